@@ -5,9 +5,9 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 deps=$root/.deps
-jobs=${TYPESHARD_JOBS:-$(getconf _NPROCESSORS_ONLN)}
 PATH=$deps/bin:$PATH
 export PYTHONDONTWRITEBYTECODE=1
+export TYPESHARD_JOBS=${TYPESHARD_JOBS:-$(nproc 2> /dev/null || getconf _NPROCESSORS_ONLN)}
 
 say() { printf 'typeshard: %s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }
@@ -116,4 +116,77 @@ need_python() {
   fi
   conda_install conda-python python pip && link_program python3 "$deps/conda-python/bin/python3"
   python_works || die "Python 3.9 or later is missing and could not be installed"
+}
+
+need_compiler() {
+  local compiler
+  if [[ -n ${CXX:-} ]]; then
+    have "${CXX%% *}" || die "CXX names $CXX, which is not on PATH"
+    return
+  fi
+  for compiler in c++ g++ clang++; do
+    have "$compiler" && return
+  done
+  system_install g++ && return
+  conda_install conda-compiler gxx && link_program c++ env "PATH=$deps/conda-compiler/bin:$PATH" g++ && return
+  die "no C++ compiler was found; install g++ 12 or clang 14, or later, or set CXX"
+}
+
+meson_works() { have meson && meson --version 2> /dev/null | awk -F. '{ new = $1 > 1 || ($1 == 1 && $2 >= 4) } END { exit !new }'; }
+
+need_meson() {
+  meson_works && return
+  rm -f "$deps/meson/.installed"
+  if pip_install meson 'meson>=1.4'; then
+    # Ninja calls Meson again by its path. From this folder the script finds its package without PYTHONPATH.
+    cp "$deps/meson/bin/meson" "$deps/meson/meson.py"
+    link_program meson python3 "$deps/meson/meson.py"
+  elif conda_install conda-meson 'meson>=1.4'; then
+    link_program meson "$deps/conda-meson/bin/meson"
+  fi
+  meson_works || die "Meson 1.4 or later is missing and could not be installed"
+}
+
+need_ninja() {
+  ninja --version > /dev/null 2>&1 && return
+  if pip_install ninja ninja; then
+    link_program ninja "$deps/ninja/bin/ninja"
+  elif debian_unpack ninja-build; then
+    link_program ninja "$deps/debian/usr/bin/ninja"
+  elif conda_install conda-ninja ninja; then
+    link_program ninja "$deps/conda-ninja/bin/ninja"
+  fi
+  ninja --version > /dev/null 2>&1 || die "Ninja is missing and could not be installed"
+}
+
+# The compiler as a command line: CXX may carry a launcher or flags.
+compiler_command() { echo "${CXX:-$(for name in c++ g++ clang++; do have $name && echo $name && break; done)}"; }
+
+# need_header FOLDER/FILE DEBIAN_PACKAGE CONDA_PACKAGE: a header-only library, on the system or in .deps/include.
+need_header() {
+  local compiler source
+  [[ -f $deps/include/$1 ]] && return
+  read -ra compiler <<< "$(compiler_command) ${CPPFLAGS:-} ${CXXFLAGS:-}"
+  printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "${compiler[@]}" -x c++ -E - > /dev/null 2>&1 && return
+  if debian_unpack "$2"; then
+    source=$deps/debian/usr/include
+  elif conda_install "conda-$3" "$3"; then
+    source=$deps/conda-$3/include
+  else
+    die "<$1> is missing and could not be installed; install $3 and add its folder to CPLUS_INCLUDE_PATH"
+  fi
+  cp -R "$source/${1%%/*}" "$deps/include/"
+}
+
+need_doctest() { need_header doctest/doctest.h doctest-dev doctest; }
+need_json() { need_header nlohmann/json.hpp nlohmann-json3-dev nlohmann_json; }
+need_cli11() { need_header CLI/CLI.hpp libcli11-dev cli11; }
+
+# need NAME...: runs need_NAME for each, in one script at a time.
+need() {
+  local name
+  for name in "$@"; do
+    locked install "need_$name" || exit 1
+  done
+  hash -r
 }

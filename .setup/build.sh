@@ -1,0 +1,43 @@
+# Keeps one Meson build folder for each purpose and compiler, and builds targets in it.
+# shellcheck shell=bash
+
+# shellcheck source=install.sh
+source "$(dirname "${BASH_SOURCE[0]}")/install.sh"
+
+# configure PURPOSE OPTION...: sets $build to a folder that is configured with these options and today's source files.
+configure() {
+  local compiler
+  need compiler python meson ninja
+  compiler=$(compiler_command)
+  compiler=${compiler##*/}
+  build=$root/build/$1-${compiler//[^[:alnum:]+.-]/_}
+  locked "${build##*/}" refresh_configuration "-Dextra_headers=$deps/include" "${@:2}"
+}
+
+refresh_configuration() {
+  local settings files
+  # Meson reads the environment only in a new folder, and lists source files only when it configures.
+  settings="$root $* $(compiler_command) ${CPPFLAGS:-} ${CXXFLAGS:-} ${LDFLAGS:-} $(command -v meson ninja)"
+  files=$(find "$root"/{tests,examples,bench} -name '*.cpp' -not -path '*/errors/*' | sort)
+  if [[ -f $build/settings.stamp && $(< "$build/settings.stamp") == "$settings" ]]; then
+    [[ $(< "$build/files.stamp") == "$files" ]] && return
+    set -- --reconfigure
+  else
+    rm -rf "$build"
+  fi
+  say "configuring $build"
+  mkdir -p "$build"
+  if ! CXX=$(compiler_command) meson setup "$@" "$build" "$root" > "$build/setup.log" 2>&1; then
+    cat "$build/setup.log" >&2
+    return 1
+  fi
+  echo "$files" > "$build/files.stamp"
+  echo "$settings" > "$build/settings.stamp"
+}
+
+# build_targets NINJA_ARGUMENT...
+build_targets() {
+  is_built "$@" || locked "${build##*/}" ninja -C "$build" -j "$TYPESHARD_JOBS" "$@" >&2
+}
+
+is_built() { [[ $(locked "${build##*/}" ninja -C "$build" -n "$@" 2> /dev/null) == *"no work to do"* ]]; }
