@@ -182,6 +182,12 @@ need_doctest() { need_header doctest/doctest.h doctest-dev doctest; }
 need_json() { need_header nlohmann/json.hpp nlohmann-json3-dev nlohmann_json; }
 need_cli11() { need_header CLI/CLI.hpp libcli11-dev cli11; }
 
+need_debian_peers() {
+  [[ -d $deps/debian/usr/include/oneapi ]] && return
+  debian_unpack libdnnl-dev libopenblas-pthread-dev libopenblas0-pthread ||
+    die "OpenBLAS and oneDNN could not be installed"
+}
+
 # need NAME...: runs need_NAME for each, in one script at a time.
 need() {
   local name
