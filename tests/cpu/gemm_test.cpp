@@ -1,0 +1,230 @@
+// Compares the matrix product with a plain double-precision one, on every instruction set that the machine has.
+#include "typeshard/cpu/gemm.hpp"
+
+#include <doctest/doctest.h>
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+namespace {
+
+using namespace typeshard;
+using namespace typeshard::detail;
+using namespace typeshard::detail::cpu;
+
+constexpr Order k_last = Order::k_last;
+constexpr Order k_first = Order::k_first;
+constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
+
+struct Size {
+  Index m, n, k;
+};
+
+// Starts one element into its storage and ends where that does. Gaps hold NaN, which spoils any result that reads one.
+struct Matrix {
+  Matrix(Index rows, Index columns, Index gap)
+      : ld(columns + gap), values(to_size(1 + (rows == 0 ? 0 : rows * ld - gap)), not_a_number) {}
+  double& at(Index i, Index j) { return values[to_size(1 + i * ld + j)]; }
+
+  Index ld;
+  std::vector<double> values;
+};
+
+// Multiples of 1/16 up to 4 fit every element type, and their dot products are exact in a float. So each result must
+// equal the reference rounded once, whatever the order of the sum.
+Matrix random_matrix(Index rows, Index columns, Index gap, std::uint32_t seed) {
+  Matrix matrix(rows, columns, gap);
+  for (Index i = 0; i < rows; ++i) {
+    for (Index j = 0; j < columns; ++j) {
+      seed = seed * 1664525U + 1013904223U;
+      matrix.at(i, j) = static_cast<double>(seed >> 25U) / 16 - 4;
+    }
+  }
+  return matrix;
+}
+
+struct Case {
+  Case(Size sizes, Order a_order, Order b_order, Index gap, bool with_bias)
+      : size(sizes),
+        has_bias(with_bias),
+        a(a_order == k_last ? random_matrix(size.m, size.k, gap, 1) : random_matrix(size.k, size.m, gap, 1)),
+        b(b_order == k_last ? random_matrix(size.n, size.k, gap, 2) : random_matrix(size.k, size.n, gap, 2)),
+        bias(random_matrix(1, size.n, 0, 3)),
+        c(size.m, size.n, gap) {
+    solve(a_order, b_order);
+  }
+
+  void solve(Order a_order, Order b_order) {
+    for (Index i = 0; i < size.m; ++i) {
+      for (Index j = 0; j < size.n; ++j) {
+        double sum = has_bias ? bias.at(0, j) : 0;
+        for (Index p = 0; p < size.k; ++p) {
+          sum += (a_order == k_last ? a.at(i, p) : a.at(p, i)) * (b_order == k_last ? b.at(j, p) : b.at(p, j));
+        }
+        c.at(i, j) = sum;
+      }
+    }
+  }
+
+  Size size;
+  bool has_bias;
+  Matrix a, b, bias, c;
+};
+
+template <class T>
+[[gnu::noinline]] std::vector<T> stored_as(const std::vector<double>& values) {
+  std::vector<T> stored(values.size());
+  for (std::size_t i = 0; i < values.size(); ++i) stored[i] = static_cast<T>(values[i]);
+  return stored;
+}
+
+template <class T>
+[[gnu::noinline]] Index differences(const std::vector<T>& actual, const std::vector<double>& exact) {
+  Index count = 0;
+  for (std::size_t i = 0; i < exact.size(); ++i) {
+    const double value = actual[i];
+    count += (std::isnan(exact[i]) ? std::isnan(value) : value == static_cast<T>(exact[i])) ? 0 : 1;
+  }
+  return count;
+}
+
+// Starts full of NaN, and has a line after its end that must stay so.
+class Scratch {
+ public:
+  explicit Scratch(Index bytes) : lines_(to_size(ceil_div(bytes, 64) + 1)) {
+    std::memset(lines_.data(), 0xff, lines_.size() * sizeof(Line));
+  }
+  void* data() { return lines_.data(); }
+  [[nodiscard]] bool overran() const {
+    bool changed = false;
+    for (const unsigned char byte : lines_.back().bytes) changed = changed || byte != 0xff;
+    return changed;
+  }
+
+ private:
+  struct alignas(64) Line {
+    unsigned char bytes[64];
+  };
+  std::vector<Line> lines_;
+};
+
+template <class X, class W>
+struct Product {
+  Order a_order, b_order;
+  Index (*scratch_bytes)(const Gemm<X, W>&, Isa);
+  void (*run)(const Gemm<X, W>&, void*, Isa);
+};
+
+template <Order A, Order B, class X, class W>
+constexpr Product<X, W> product{A, B, gemm_scratch_bytes<A, B, X, W>, gemm<A, B, X, W>};
+
+void report(const Case& test, Isa isa, Index wrong, bool overran) {
+  INFO(test.size.m, " x ", test.size.n, " x ", test.size.k, " on ", doctest::String(isa_name(isa)));
+  CHECK(wrong == 0);
+  CHECK_FALSE(overran);
+}
+
+template <class X, class W>
+[[gnu::noinline]] void check(const Product<X, W>& tested, const Case& test) {
+  const auto a = stored_as<X>(test.a.values);
+  const auto b = stored_as<W>(test.b.values);
+  const auto bias = stored_as<Wide<X>>(test.bias.values);
+  for (int level = 0; level <= static_cast<int>(machine_isa()); ++level) {
+    const auto isa = static_cast<Isa>(level);
+    auto c = stored_as<X>(std::vector<double>(test.c.values.size(), not_a_number));
+    const Gemm<X, W> g{test.size.m,  test.size.n,  test.size.k, a.data() + 1,
+                       test.a.ld,    b.data() + 1, test.b.ld,   test.has_bias ? bias.data() + 1 : nullptr,
+                       c.data() + 1, test.c.ld};
+    Scratch scratch(tested.scratch_bytes(g, isa));
+    tested.run(g, scratch.data(), isa);
+    report(test, isa, differences(c, test.c.values), scratch.overran());
+  }
+}
+
+// Each is just past a boundary of some path: a vector, a tile, a block of columns, of depth or of rows.
+constexpr Size sizes[] = {{0, 5, 5},    {5, 0, 5},      {0, 0, 0},      {3, 70, 0},  {1, 1, 1},     {8, 8, 8},
+                          {1, 67, 64},  {2, 130, 79},   {3, 5, 129},    {4, 64, 65}, {5, 81, 100},  {7, 66, 1031},
+                          {8, 1031, 9}, {9, 21, 150},   {16, 13, 257},  {6, 64, 16}, {13, 131, 17}, {35, 3, 577},
+                          {50, 1, 33},  {49, 66, 1025}, {19, 17, 2100}, {2051, 3, 2}};
+
+template <class X, class W>
+[[gnu::noinline]] void check_sizes(const Product<X, W>& tested) {
+  for (const Size size : sizes) {
+    check(tested, Case(size, tested.a_order, tested.b_order, 0, true));
+    check(tested, Case(size, tested.a_order, tested.b_order, 3, false));
+  }
+}
+
+template <class X, class W>
+void check_orders() {
+  SUBCASE("k_last, k_last") { check_sizes(product<k_last, k_last, X, W>); }
+  SUBCASE("k_last, k_first") { check_sizes(product<k_last, k_first, X, W>); }
+  SUBCASE("k_first, k_last") { check_sizes(product<k_first, k_last, X, W>); }
+  SUBCASE("k_first, k_first") { check_sizes(product<k_first, k_first, X, W>); }
+}
+
+}  // namespace
+
+TEST_CASE("gemm of floats in every order") { check_orders<float, float>(); }
+
+TEST_CASE("gemm of doubles in every order") { check_orders<double, double>(); }
+
+TEST_CASE("gemm of 16-bit types in every order") { check_orders<bf16, f16>(); }
+
+// A's type and order meet B's only in kernels that see floats, so every pair in every order would add only build time.
+TEST_CASE("gemm of the other pairs of types") {
+  SUBCASE("float, bf16") { check_sizes(product<k_last, k_last, float, bf16>); }
+  SUBCASE("float, f16") { check_sizes(product<k_last, k_first, float, f16>); }
+  SUBCASE("bf16, float") { check_sizes(product<k_last, k_last, bf16, float>); }
+  SUBCASE("bf16, bf16") { check_sizes(product<k_first, k_first, bf16, bf16>); }
+  SUBCASE("f16, float") { check_sizes(product<k_first, k_first, f16, float>); }
+  SUBCASE("f16, bf16") { check_sizes(product<k_last, k_first, f16, bf16>); }
+  SUBCASE("f16, f16") { check_sizes(product<k_last, k_last, f16, f16>); }
+}
+
+TEST_CASE("gemm over several blocks of both rows and depth") {
+  check(product<k_first, k_last, bf16, f16>, Case({389, 2, 5500}, k_first, k_last, 1, true));
+}
+
+TEST_CASE("gemm of doubles keeps digits that a float lacks") {
+  for (const Size size : {Size{2, 70, 70}, Size{50, 70, 70}}) {
+    Case test(size, k_last, k_last, 0, true);
+    for (double& value : test.a.values) value += 0x1p-30;
+    test.solve(k_last, k_last);
+    check(product<k_last, k_last, double, double>, test);
+  }
+}
+
+TEST_CASE("gemm keeps an infinity to its own row and column") {
+  for (const Size size : {Size{3, 67, 67}, Size{53, 67, 67}}) {
+    for (const auto& tested : {product<k_last, k_last, float, float>, product<k_last, k_first, float, float>}) {
+      Case test(size, tested.a_order, tested.b_order, 0, true);
+      test.a.at(size.m - 1, 66) = std::numeric_limits<double>::infinity();
+      test.b.at(66, 66) = std::numeric_limits<double>::infinity();
+      test.solve(tested.a_order, tested.b_order);
+      check(tested, test);
+    }
+  }
+}
+
+TEST_CASE_TEMPLATE("gemm of integers wraps", T, std::int32_t, std::int64_t, std::uint32_t, std::uint64_t) {
+  constexpr T top = std::numeric_limits<T>::max();
+  const T a[] = {1, 2, top, top};
+  const T b[] = {3, 4, top, 0};
+  const T bias[] = {10, 20};
+  std::vector<T> c(4);
+  const Gemm<T, T> g{2, 2, 2, a, 2, b, 2, bias, c.data(), 2};
+  CHECK(gemm_scratch_bytes<k_last, k_last>(g) == 0);
+  // top is -1 or 2^(bits - 1) - 1. Either way top * top is 1, an even multiple is negated, and an odd one keeps a top.
+  constexpr T wrapped = std::is_signed_v<T> ? std::numeric_limits<T>::min() : 0;
+  gemm<k_last, k_last>(g, nullptr);
+  CHECK(c == std::vector<T>{21, wrapped + 19, wrapped + 3, 21});
+  gemm<k_last, k_first>(g, nullptr);
+  CHECK(c == std::vector<T>{11, 24, wrapped + 8, 16});
+  gemm<k_first, k_first>(g, nullptr);
+  CHECK(c == std::vector<T>{14, 24, 17, 28});
+}
