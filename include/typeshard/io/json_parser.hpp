@@ -1,0 +1,142 @@
+// Parses JSON text within fixed limits, refusing the duplicate keys that nlohmann-json would overwrite.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "typeshard/core/index.hpp"
+#include "typeshard/io/file.hpp"
+
+namespace typeshard::detail {
+
+using Json = nlohmann::json;
+
+inline constexpr Index max_json_bytes = 100'000'000;
+inline constexpr Index max_json_values = 4'000'000;
+inline constexpr std::size_t max_json_depth = 64;
+
+// `python` also takes NaN and Infinity, and holds a whole number such as 768.0 as an integer.
+enum class JsonDialect { strict, python };
+
+class JsonParser {
+ public:
+  // `origin` names the text in errors.
+  static Json parse(std::string text, const std::string& origin, JsonDialect dialect) {
+    JsonParser parser(origin, dialect);
+    if (dialect == JsonDialect::python) text = parser.hide_non_finite(text);
+    const std::size_t zero = text.find('\0');
+    parser.stream_.str(std::move(text));
+    // The library would take a zero byte for the end of the text.
+    if (zero != std::string::npos) parser.fail_at(zero, "expected JSON text, but found a zero byte");
+    Json::sax_parse(parser.stream_, &parser);
+    return std::move(parser.open_.front()->front());
+  }
+
+  // The events of nlohmann-json's SAX interface.
+  bool null() { return add(next_null_ < nulls_.size() ? nulls_[next_null_++] : Json()); }
+  bool boolean(bool value) { return add(value); }
+  bool number_integer(Json::number_integer_t value) { return add(value); }
+  bool number_unsigned(Json::number_unsigned_t value) { return add(value); }
+  bool number_float(double value, const std::string& /*text*/) {
+    const bool whole = dialect_ == JsonDialect::python && std::abs(value) < 0x1p53 && std::trunc(value) == value;
+    return whole ? add(static_cast<Index>(value)) : add(value);
+  }
+  bool string(std::string& value) { return add(std::move(value)); }
+  bool binary(Json::binary_t& /*value*/) { fail("expected JSON text"); }
+  bool start_object(std::size_t /*size*/) { return add(Json::object()); }
+  bool start_array(std::size_t /*size*/) { return add(Json::array()); }
+  bool end_object() { return close(); }
+  bool end_array() { return close(); }
+  bool key(std::string& name) {
+    if (open_.back()->contains(name)) fail("the key " + in_quotes(name) + " appears twice");
+    key_ = std::move(name);
+    return true;
+  }
+  bool parse_error(std::size_t /*position*/, const std::string& /*token*/, const Json::exception& error) {
+    // The library's text opens with its own error number and position.
+    const std::string_view what = error.what();
+    const std::size_t colon = what.find(": ");
+    fail(printable(what.substr((colon == std::string_view::npos ? what.find("] ") : colon) + 2)));
+  }
+
+ private:
+  JsonParser(std::string origin, JsonDialect dialect) : origin_(std::move(origin)), dialect_(dialect) {}
+
+  // The library has no tokens for these numbers, so each is spelled `null`, and nulls_ says what each null stands for.
+  std::string hide_non_finite(std::string_view text) {
+    using Limits = std::numeric_limits<double>;
+    const std::pair<std::string_view, Json> words[] = {{"null", nullptr},
+                                                       {"NaN", Limits::quiet_NaN()},
+                                                       {"Infinity", Limits::infinity()},
+                                                       {"-Infinity", -Limits::infinity()}};
+    std::string plain;
+    bool in_string = false;
+    while (!text.empty() && std::cmp_less_equal(nulls_.size(), max_json_values)) {
+      const auto* word = in_string ? std::end(words) : std::ranges::find_if(words, [&](const auto& candidate) {
+        return text.starts_with(candidate.first);
+      });
+      if (word != std::end(words)) {
+        nulls_.push_back(word->second);
+        plain += "null";
+        text.remove_prefix(word->first.size());
+        continue;
+      }
+      if (text.front() == '"') in_string = !in_string;
+      const std::string_view step = text.substr(0, in_string && text.front() == '\\' ? 2 : 1);
+      plain += step;
+      text.remove_prefix(step.size());
+    }
+    return plain.append(text);
+  }
+
+  bool add(Json value) {
+    if (++values_ > max_json_values) fail("more than " + std::to_string(max_json_values) + " values, the limit");
+    Json& parent = *open_.back();
+    Json& slot = parent.is_array() ? parent.emplace_back() : parent[key_];
+    slot = std::move(value);
+    if (slot.is_structured()) {
+      if (open_.size() > max_json_depth)
+        fail("nested more than " + std::to_string(max_json_depth) + " deep, the limit");
+      open_.push_back(&slot);
+    }
+    return true;
+  }
+
+  bool close() {
+    open_.pop_back();
+    return true;
+  }
+
+  [[noreturn]] void fail(const std::string& problem) const {
+    const Index consumed = stream_.rdbuf()->pubseekoff(0, std::ios::cur, std::ios::in);
+    fail_at(to_size(greater(consumed - 1, 0)), problem);
+  }
+
+  [[noreturn]] void fail_at(std::size_t position, const std::string& problem) const {
+    const auto line = 1 + std::ranges::count(stream_.str().substr(0, position), '\n');
+    throw_file_error(origin_, "line " + std::to_string(line) + ": " + problem);
+  }
+
+  std::string origin_;
+  JsonDialect dialect_;
+  std::istringstream stream_;
+  Json document_ = Json::array();
+  std::vector<Json*> open_{&document_};
+  std::string key_;
+  Index values_ = 0;
+  std::vector<Json> nulls_;
+  std::size_t next_null_ = 0;
+};
+
+// A short form of a value, for an error message.
+inline std::string describe_json(const Json& value) { return printable(value.dump()); }
+
+}  // namespace typeshard::detail
