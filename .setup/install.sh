@@ -50,7 +50,7 @@ debian_unpack() {
   local apt=(apt-get -qq -o "Dir::Cache=$state" -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)")
   local fetch=(install -y --download-only --reinstall --no-install-recommends "$@")
   mkdir -p "$state/archives/partial" "$state/lists/partial" "$deps/debian"
-  if ! "${apt[@]}" "${fetch[@]}" > /dev/null 2>&1; then
+  if ! { "${apt[@]}" "${fetch[@]}" && compgen -G "$state/archives/*.deb"; } > /dev/null 2>&1; then
     # The system's package lists are absent or stale, and only root could refresh those.
     apt+=(-o "Dir::State::Lists=$state/lists")
     "${apt[@]}" update > "$state/log" 2>&1 || true
