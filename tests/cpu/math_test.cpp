@@ -124,5 +124,5 @@ TEST_CASE("vsqrt") { check<Function::sqrt>(0.5); }
 TEST_CASE("vtanh") { check<Function::tanh>(3); }
 TEST_CASE("vsigmoid") { check<Function::sigmoid>(4); }
 TEST_CASE("vsilu") { check<Function::silu>(4); }
-TEST_CASE("vgelu") { check<Function::gelu>(6); }
+TEST_CASE("vgelu") { check<Function::gelu>(7); }
 TEST_CASE("vgelu_tanh") { check<Function::gelu_tanh>(8); }

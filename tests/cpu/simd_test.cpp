@@ -113,8 +113,8 @@ TEST_CASE("TYPESHARD_ISA lowers the instruction set and never raises it") {
   CHECK(capped_isa(Isa::avx512, "avx2") == Isa::avx2);
   CHECK(capped_isa(Isa::avx512, "baseline") == Isa::baseline);
   CHECK(capped_isa(Isa::avx2, "avx512") == Isa::avx2);
-  CHECK_THROWS_WITH_AS(capped_isa(Isa::avx2, "sse"), "TYPESHARD_ISA is \"sse\", but must be avx512, avx2 or baseline",
-                       Error);
+  CHECK_THROWS_WITH_AS(capped_isa(Isa::avx2, "sse"),
+                       "typeshard: TYPESHARD_ISA is \"sse\", but must be avx512, avx2 or baseline", Error);
 }
 
 TEST_CASE_TEMPLATE("load widens every 16-bit value as the scalar type does", T, bf16, f16) {

@@ -12,18 +12,19 @@
 namespace typeshard::detail::cpu {
 
 inline constexpr int dot_columns = 4;
+inline constexpr Index dot_sums_ld = 64;
+inline constexpr Index spare_rows = 2;
 constexpr int dot_rows(int bytes) { return vector_registers(bytes) == 32 ? 4 : 3; }
 
-// sums(r, c) += the dot product of a's row r and b[c], over `depth`, a positive multiple of the vector width.
+// sums(r, c) += the dot product of row r of A and row c of `b`. `depth` is a positive multiple of the vector width.
+// Columns are taken four at a time, so up to three more sums are written.
 template <Floating W>
 struct Dots {
-  Index depth;
-  const Wide<W>* a;
+  Index columns, depth;
   Index lda;
-  const W* b[dot_columns];
-  Wide<W>* sums;
-  Index sums_ld;
-  // What to prefetch, and how many bytes of it for each vector along k.
+  const W* b;
+  Index ldb;
+  // The kernel prefetches from `ahead`, and moves it on by this many bytes with each vector along k.
   const char* ahead;
   Index ahead_step;
 };
@@ -56,37 +57,57 @@ TYPESHARD_INLINE void add_lane_sums(Lane<V>* to, const V (&v)[dot_columns]) {
   }
 }
 
-// Takes `MostRows` rows, or as many as the registers hold.
-template <int MostRows>
-struct MultiplyDots {
-  template <int Bytes, Floating W>
-  TYPESHARD_INLINE static void run(const Dots<W>* dots) {
-    constexpr int width = Bytes / bytes_of<Wide<W>>;
-    constexpr int rows = lesser(MostRows, dot_rows(Bytes));
-    constexpr int lines = ceil_div(bytes_of<W> * width * dot_columns, cache_line);
-    using V = Vec<Wide<W>, width>;
-    V sums[rows][dot_columns];
+template <int Bytes, int Rows, Floating W>
+TYPESHARD_INLINE void multiply_dots(Dots<W>& dots, const Wide<W>* a, Wide<W>* out) {
+  constexpr int width = Bytes / bytes_of<Wide<W>>;
+  constexpr int lines = ceil_div(bytes_of<W> * width * dot_columns, cache_line);
+  using V = Vec<Wide<W>, width>;
+  const char* ahead = dots.ahead;
+  Index j = 0;
+  do {
+    V sums[Rows][dot_columns];
+    const W* b[dot_columns];
     TYPESHARD_UNROLL
-    for (int i = 0; i < rows * dot_columns; ++i) sums[i / dot_columns][i % dot_columns] = V{};
-    const char* ahead = dots->ahead;
+    for (int c = 0; c < dot_columns; ++c) {
+      b[c] = dots.b + lesser(j + c, dots.columns - 1) * dots.ldb;
+      TYPESHARD_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r][c] = V{};
+    }
     Index p = 0;
     do {
       TYPESHARD_UNROLL
-      for (int line = 0; line < lines; ++line) __builtin_prefetch(ahead + line * cache_line, 0, 2);
-      ahead += dots->ahead_step;
-      V a[rows];
+      for (int line = 0; line < lines; ++line) __builtin_prefetch(ahead + line * cache_line);
+      ahead += dots.ahead_step;
+      V x[Rows];
       TYPESHARD_UNROLL
-      for (int r = 0; r < rows; ++r) a[r] = load<width>(dots->a + r * dots->lda + p);
+      for (int r = 0; r < Rows; ++r) x[r] = load<width>(a + r * dots.lda + p);
       TYPESHARD_UNROLL
       for (int c = 0; c < dot_columns; ++c) {
-        const V b = load<width>(dots->b[c] + p);
+        const V weights = load<width>(b[c] + p);
         TYPESHARD_UNROLL
-        for (int r = 0; r < rows; ++r) sums[r][c] += a[r] * b;
+        for (int r = 0; r < Rows; ++r) sums[r][c] += x[r] * weights;
       }
       p += width;
-    } while (p < dots->depth);
+    } while (p < dots.depth);
     TYPESHARD_UNROLL
-    for (int r = 0; r < rows; ++r) add_lane_sums(dots->sums + r * dots->sums_ld, sums[r]);
+    for (int r = 0; r < Rows; ++r) add_lane_sums(out + r * dot_sums_ld + j, sums[r]);
+    j += dot_columns;
+  } while (j < dots.columns);
+  dots.ahead = ahead;
+}
+
+// Takes `rows` rows, or as many as the registers hold. Only the numbers that repay their build time have a kernel of
+// their own; the others compute up to `spare_rows` too many.
+struct MultiplyDots {
+  template <int Bytes, Floating W>
+  TYPESHARD_INLINE static void run(Dots<W>* dots, Index rows, const Wide<W>* a, Wide<W>* sums) {
+    if constexpr (Bytes > 16 || vector_registers(Bytes) == 32) {
+      if (rows == 1) return multiply_dots<Bytes, 1>(*dots, a, sums);
+    }
+    if constexpr (vector_registers(Bytes) == 32) {
+      if (rows == 2) return multiply_dots<Bytes, 2>(*dots, a, sums);
+    }
+    multiply_dots<Bytes, dot_rows(Bytes)>(*dots, a, sums);
   }
 };
 
@@ -94,69 +115,82 @@ struct MultiplyDots {
 template <Order A, Floating X, Floating W>
 class DotProduct {
   using T = Wide<X>;
-  static constexpr Index block_columns = 64;
+  static constexpr Index most_rows = 48;
+  static constexpr Index most_columns = dot_sums_ld;
+  // Four rows each of A and B of this length stay in the first-level cache.
+  static constexpr Index most_depth = 4096 / bytes_of<T>;
 
  public:
-  // Beyond these sizes, adding up the lanes and reading A again for each group of columns cost more than packing B.
+  // Beyond these sizes, adding up the lanes costs more than packing B, or than padding a narrow B to a whole tile.
   static bool suits(const Gemm<X, W>& g, Isa isa) {
-    if (g.m <= 8) return g.k >= 64;
-    return g.m <= (isa == Isa::avx512 ? 16 : 48) && g.k >= 16 * g.m && g.m * g.k <= 65536;
+    if (g.k < 64) return false;
+    const bool few_rows = g.m <= (isa == Isa::avx512 ? 16 : most_rows) && g.k >= 16 * g.m;
+    return g.m <= 8 || few_rows || 2 * g.n <= vector_bytes(isa);
   }
 
-  // The kernel that takes four rows may be given three, so there is one to spare.
-  explicit DotProduct(const Gemm<X, W>& g) : g_(g), rows_(g.m + 1), lda_(padded_stride<T>(g.k)) {}
+  explicit DotProduct(const Gemm<X, W>& g) : g_(g), lda_(padded_stride<T>(g.k)) {}
 
-  [[nodiscard]] Index scratch_elements() const { return rows_ * (lda_ + block_columns); }
+  // A block of A, and its sums.
+  [[nodiscard]] Index scratch_elements() const {
+    return (lesser(g_.m, most_rows) + spare_rows) * (lda_ + most_columns);
+  }
 
   void run(Isa isa, T* scratch) const {
-    const Index width = vector_bytes(isa) / bytes_of<T>;
-    const Index whole = g_.k & -width;
-    T* sums = scratch + rows_ * lda_;
-    fill_zero(scratch, rows_ * lda_);
-    pack<A, Order::k_last>(isa, g_.m, g_.k, g_.a, g_.lda, scratch, lda_);
-    W tails[dot_columns * line_of<T>]{};
-    for (Index j = 0; j < g_.n; j += block_columns) {
-      const Index columns = lesser(block_columns, g_.n - j);
-      start_sums(isa, rows_, columns, g_.bias, j, sums, block_columns);
-      for (Index c = 0; c < columns; c += dot_columns) {
-        const W* b = g_.b + (j + c) * g_.ldb;
-        const Index count = lesser(dot_columns, columns - c);
-        const bool looks_ahead = g_.ldb == g_.k && j + c + 2 * dot_columns < g_.n;
-        multiply(isa, scratch, whole, b, g_.ldb, count, sums + c, looks_ahead);
-        if (whole == g_.k) continue;
-        copy_block(isa, count, g_.k - whole, b + whole, g_.ldb, tails, width);
-        multiply(isa, scratch + whole, width, tails, width, count, sums + c, false);
+    for (Index i = 0; i < g_.m; i += most_rows) {
+      const Index rows = lesser(most_rows, g_.m - i);
+      T* sums = scratch + (rows + spare_rows) * lda_;
+      fill_zero(scratch, (rows + spare_rows) * lda_);
+      pack<A, Order::k_last>(isa, rows, g_.k, element_at<A>(g_.a, g_.lda, i, 0), g_.lda, scratch, lda_);
+      for (Index j = 0; j < g_.n; j += most_columns) {
+        const Index columns = lesser(most_columns, g_.n - j);
+        start_sums(isa, rows + spare_rows, columns, g_.bias, j, sums, most_columns);
+        add_whole_vectors(isa, rows, j, columns, scratch, sums);
+        add_tails(isa, rows, j, columns, scratch, sums);
+        copy_block(isa, rows, columns, sums, most_columns, g_.c + i * g_.ldc + j, g_.ldc);
       }
-      copy_block(isa, g_.m, columns, sums, block_columns, g_.c + j, g_.ldc);
     }
   }
 
  private:
-  // Passes all of A over `count` rows of B. The passes share the prefetching of the rows that follow.
-  [[gnu::noinline]] void multiply(Isa isa, const T* a, Index depth, const W* b, Index ldb, Index count, T* sums,
-                                  bool looks_ahead) const {
-    const Index rows = dot_rows(vector_bytes(isa));
+  // Takes B in groups of rows that fit the first-level cache. The passes over one share the prefetching of the next.
+  void add_whole_vectors(Isa isa, Index rows, Index j, Index columns, const T* a, T* sums) const {
     const Index width = vector_bytes(isa) / bytes_of<T>;
-    const Index share = looks_ahead ? dot_columns * bytes_of<W> * width / ceil_div(g_.m, rows) : 0;
-    Dots<W> dots{depth, a, lda_, {}, sums, block_columns, nullptr, share};
-    for (Index c = 0; c < dot_columns; ++c) dots.b[c] = b + lesser(c, count - 1) * ldb;
-    dots.ahead = reinterpret_cast<const char*>(looks_ahead ? b + dot_columns * ldb : b);
-    for (Index r = 0; r < g_.m; r += rows) {
-      dots.a = a + r * lda_;
-      dots.sums = sums + r * block_columns;
-      if (g_.m - r == 1) {
-        dispatch_on<MultiplyDots<1>>(isa, &std::as_const(dots));
-      } else if (g_.m - r == 2) {
-        dispatch_on<MultiplyDots<2>>(isa, &std::as_const(dots));
-      } else {
-        dispatch_on<MultiplyDots<4>>(isa, &std::as_const(dots));
+    const Index whole = g_.k & -width;
+    const Index group = dot_columns * greater(1, most_depth / g_.k);
+    const Index step = dot_columns * bytes_of<W> * width / ceil_div(rows, dot_rows(vector_bytes(isa)));
+    for (Index c = 0; c < columns; c += group) {
+      const Index count = lesser(group, columns - c);
+      const W* b = g_.b + (j + c) * g_.ldb;
+      const bool looks_ahead = g_.ldb == g_.k && j + c + 2 * group + dot_columns <= g_.n;
+      const char* ahead = reinterpret_cast<const char*>(looks_ahead ? b + count * g_.ldb : b);
+      Dots<W> dots{count, 0, lda_, b, g_.ldb, ahead, looks_ahead ? step : 0};
+      for (Index p = 0; p < whole; p += most_depth) {
+        dots.depth = lesser(most_depth, whole - p);
+        dots.b = b + p;
+        multiply(isa, rows, a + p, sums + c, dots);
       }
-      dots.ahead += share * (depth / width);
+    }
+  }
+
+  // What is left of each row of B is padded with zeros to one more vector.
+  void add_tails(Isa isa, Index rows, Index j, Index columns, const T* a, T* sums) const {
+    const Index width = vector_bytes(isa) / bytes_of<T>;
+    const Index whole = g_.k & -width;
+    if (whole == g_.k) return;
+    alignas(cache_line) W tails[most_columns * line_of<T>];
+    fill_zero(tails, columns * width);
+    copy_block(isa, columns, g_.k - whole, g_.b + j * g_.ldb + whole, g_.ldb, tails, width);
+    Dots<W> dots{columns, width, lda_, tails, width, reinterpret_cast<const char*>(a), 0};
+    multiply(isa, rows, a + whole, sums, dots);
+  }
+
+  [[gnu::noinline]] static void multiply(Isa isa, Index rows, const T* a, T* sums, Dots<W>& dots) {
+    for (Index r = 0; r < rows; r += dot_rows(vector_bytes(isa))) {
+      dispatch_on<MultiplyDots>(isa, &dots, rows - r, a + r * dots.lda, sums + r * dot_sums_ld);
     }
   }
 
   const Gemm<X, W>& g_;
-  Index rows_;
   Index lda_;
 };
 

@@ -62,26 +62,38 @@ TYPESHARD_AVX2 inline void decode_f16(const Vec<std::uint16_t, 8>& from, Vec<flo
 TYPESHARD_AVX512 inline void decode_f16(const Vec<std::uint16_t, 16>& from, Vec<float, 16>& to) {
   asm("vcvtph2ps {%1, %0|%0, %1}" : "=v"(to) : "v"(from));
 }
+// g++ 12 takes four instructions for these.
+TYPESHARD_AVX2 inline void zero_extend(const Vec<std::uint16_t, 8>& from, Vec<std::uint32_t, 8>& to) {
+  asm("vpmovzxwd {%1, %0|%0, %1}" : "=x"(to) : "x"(from));
+}
+TYPESHARD_AVX512 inline void zero_extend(const Vec<std::uint16_t, 16>& from, Vec<std::uint32_t, 16>& to) {
+  asm("vpmovzxwd {%1, %0|%0, %1}" : "=v"(to) : "v"(from));
+}
 TYPESHARD_AVX2 inline void encode_f16(const Vec<float, 8>& from, Vec<std::uint16_t, 8>& to) {
   asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=x"(to) : "x"(from));
 }
 TYPESHARD_AVX512 inline void encode_f16(const Vec<float, 16>& from, Vec<std::uint16_t, 16>& to) {
   asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=v"(to) : "v"(from));
 }
+// Whether a kernel that holds W floats in a vector can use the functions above.
 template <int W>
-inline constexpr bool has_f16c = W == 8 || W == 16;
+inline constexpr bool implies_avx2 = W == 8 || W == 16;
 #else
 template <int W>
-inline constexpr bool has_f16c = false;
+inline constexpr bool implies_avx2 = false;
 #endif
 
 template <Half T, int W>
 TYPESHARD_INLINE Vec<float, W> decode(const Vec<std::uint16_t, W>& halves) {
   using Floats = Vec<float, W>;
   using Bits = Vec<std::uint32_t, W>;
-  if constexpr (std::same_as<T, bf16>) {
+  if constexpr (std::same_as<T, bf16> && implies_avx2<W>) {
+    Bits bits;
+    zero_extend(halves, bits);
+    return same_bits<Floats>(bits << 16U);
+  } else if constexpr (std::same_as<T, bf16>) {
     return same_bits<Floats>(__builtin_convertvector(halves, Bits) << 16U);
-  } else if constexpr (has_f16c<W>) {
+  } else if constexpr (implies_avx2<W>) {
     Floats result;
     decode_f16(halves, result);
     return result;
@@ -99,7 +111,7 @@ template <Half T, int W>
 TYPESHARD_INLINE Vec<std::uint16_t, W> encode(const Vec<float, W>& v) {
   using Bits = Vec<std::uint32_t, W>;
   using Halves = Vec<std::uint16_t, W>;
-  if constexpr (std::same_as<T, f16> && has_f16c<W>) {
+  if constexpr (std::same_as<T, f16> && implies_avx2<W>) {
     Halves result;
     encode_f16(v, result);
     return result;

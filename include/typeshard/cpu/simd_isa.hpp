@@ -3,18 +3,17 @@
 
 #include <cstdint>
 #include <cstdlib>
-#include <string>
 
 #include "typeshard/core/error.hpp"
 
 // A kernel takes its instruction set from the function that it is inlined into, so all of it must be inlined.
 #define TYPESHARD_INLINE [[gnu::always_inline]] inline
 
-// clang fuses a * b + c within an expression unasked.
+// clang fuses a * b + c within an expression unasked. g++ needs the second option for that at -O1.
 #ifdef __clang__
 #define TYPESHARD_FUSED
 #else
-#define TYPESHARD_FUSED __attribute__((optimize("fp-contract=fast")))
+#define TYPESHARD_FUSED __attribute__((optimize("fp-contract=fast", "expensive-optimizations")))
 #endif
 
 #ifdef __x86_64__
@@ -55,8 +54,10 @@ inline Isa capped_isa(Isa available, const char* cap) {
     const auto isa = static_cast<Isa>(level);
     if (__builtin_strcmp(cap, isa_name(isa)) == 0) return isa < available ? isa : available;
   }
-  std::string message = "TYPESHARD_ISA is \"";
-  throw Error(message.append(cap).append("\", but must be avx512, avx2 or baseline"));
+  char message[160];
+  __builtin_snprintf(message, sizeof message,
+                     "typeshard: TYPESHARD_ISA is \"%.60s\", but must be avx512, avx2 or baseline", cap);
+  throw Error(message);
 }
 
 // Decided once, so that all ranks of a process round alike.
