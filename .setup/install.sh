@@ -6,7 +6,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 deps=$root/.deps
 PATH=$deps/bin:$PATH
-export PYTHONDONTWRITEBYTECODE=1
+export PYTHONPYCACHEPREFIX=$deps/pycache
 export TYPESHARD_JOBS=${TYPESHARD_JOBS:-$(nproc 2> /dev/null || getconf _NPROCESSORS_ONLN)}
 
 say() { printf 'typeshard: %s\n' "$*" >&2; }

@@ -97,13 +97,12 @@ def check_cases(compiler: Compiler, cases: list[Case], jobs: int) -> dict[Path, 
         batch_problems = pool.submit(check_twin, compiler, batch, f"-I{folder}")
         worthwhile = len(cases) > 3 and all(case.path.parent == folder for case in cases)
         precompiled = compiler.precompile(folder / "prelude.hpp", Path(scratch)) if worthwhile else []
-
-        def check(case: Case) -> list[str]:
-            found = check_mistake(compiler, case, precompiled)
+        found = list(pool.map(lambda case: check_mistake(compiler, case, precompiled), cases))
+        if batch_problems.result():
             # Only compiling the twins one by one tells which of them broke the batch.
-            return found + (check_twin(compiler, case.path) if batch_problems.result() else [])
-
-        return dict(zip((case.path for case in cases), pool.map(check, cases)))
+            for problems, more in zip(found, pool.map(lambda case: check_twin(compiler, case.path), cases)):
+                problems += more
+    return {case.path: problems for case, problems in zip(cases, found)}
 
 
 def case_path(name: str) -> Path:
