@@ -1,7 +1,7 @@
 // The general matrix product: B is packed a block at a time into the second-level cache, and A's rows pass over it.
 #pragma once
 
-#include <concepts>
+#include <utility>
 
 #include "typeshard/core/element.hpp"
 #include "typeshard/core/index.hpp"
@@ -176,9 +176,15 @@ class BlockedProduct {
     for (Index r = 0; r < rows; r += tile_rows) {
       for (Index c = 0; c < columns; c += panel_width) {
         T* sums = scratch + sums_offset() + (g_.k > block_depth_ ? r * block_columns : 0) + c;
-        Tile<T> tile{
-            lesser(tile_rows, rows - r), depth, a + r * lda + p, lda, scratch + c * depth, p == 0 ? bias + c : sums,
-            p == 0 ? 0 : block_columns,  sums,  block_columns};
+        Tile<T> tile{.rows = lesser(tile_rows, rows - r),
+                     .depth = depth,
+                     .a = a + r * lda + p,
+                     .lda = lda,
+                     .panel = scratch + c * depth,
+                     .addend = p == 0 ? bias + c : sums,
+                     .addend_ld = p == 0 ? 0 : block_columns,
+                     .out = sums,
+                     .out_ld = block_columns};
         X* result = g_.c + (i + r) * g_.ldc + j + c;
         const Index count = lesser(panel_width, columns - c);
         if constexpr (!Half<X>) {

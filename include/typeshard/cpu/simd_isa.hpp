@@ -34,7 +34,7 @@ constexpr const char* isa_name(Isa isa) {
 constexpr int vector_bytes(Isa isa) { return 16 << static_cast<int>(isa); }
 
 // The widest that this processor and its operating system support.
-inline Isa machine_isa() {
+TYPESHARD_COLD inline Isa machine_isa() {
 #ifdef __x86_64__
   __builtin_cpu_init();
   // Every processor with these two has F16C, which clang 14 cannot ask about.
@@ -48,7 +48,7 @@ inline Isa machine_isa() {
 }
 
 // `available`, lowered to `cap`, which is a value of TYPESHARD_ISA. Null or empty means no cap.
-inline Isa capped_isa(Isa available, const char* cap) {
+TYPESHARD_COLD inline Isa capped_isa(Isa available, const char* cap) {
   if (cap == nullptr || *cap == '\0') return available;
   for (int level = 0; level <= static_cast<int>(Isa::avx512); ++level) {
     const auto isa = static_cast<Isa>(level);
@@ -61,7 +61,7 @@ inline Isa capped_isa(Isa available, const char* cap) {
 }
 
 // Decided once, so that all ranks of a process round alike.
-inline Isa best_isa() {
+[[gnu::noinline]] inline Isa best_isa() {
   static const Isa isa = capped_isa(machine_isa(), std::getenv("TYPESHARD_ISA"));  // NOLINT(concurrency-mt-unsafe)
   return isa;
 }
