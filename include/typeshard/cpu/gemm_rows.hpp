@@ -194,22 +194,19 @@ class DotProduct {
   Index lda_;
 };
 
-// sums(r, :) += a(r, p) * b(p, :), for each p below `Depth`. The `Depth` rows of B that are `ahead` are prefetched.
+// sums(r, :) += a(r, p) * b(p, :), for each p below `Depth`.
 template <int Depth>
 struct AddScaledRows {
   template <int Bytes, Floating W>
-  TYPESHARD_INLINE static void run(Index rows, Index columns, const Wide<W>* a, Index lda, const W* b, const W* ahead,
-                                   Index ldb, Wide<W>* sums, Index sums_ld) {
+  TYPESHARD_INLINE static void run(Index rows, Index columns, const Wide<W>* a, Index lda, const W* b, Index ldb,
+                                   Wide<W>* sums, Index sums_ld) {
     constexpr int width = Bytes / bytes_of<Wide<W>>;
     using V = Vec<Wide<W>, width>;
     Index j = 0;
     for (; j + width <= columns; j += width) {
       V weights[Depth];
       TYPESHARD_UNROLL
-      for (int p = 0; p < Depth; ++p) {
-        weights[p] = load<width>(b + p * ldb + j);
-        __builtin_prefetch(ahead + p * ldb + j, 0, 2);
-      }
+      for (int p = 0; p < Depth; ++p) weights[p] = load<width>(b + p * ldb + j);
       for (Index r = 0; r < rows; ++r) {
         V sum = load<width>(sums + r * sums_ld + j);
         TYPESHARD_UNROLL
@@ -255,11 +252,10 @@ class ScaledRowsProduct {
         const W* b = g_.b + p * g_.ldb + j;
         if (p + depth <= g_.k) {
           p += depth;
-          const W* ahead = p + depth <= g_.k ? b + depth * g_.ldb : b;
-          dispatch_on<AddScaledRows<depth>>(isa, g_.m, columns, a, lda_, b, ahead, g_.ldb, sums, sums_ld_);
+          dispatch_on<AddScaledRows<depth>>(isa, g_.m, columns, a, lda_, b, g_.ldb, sums, sums_ld_);
         } else {
           ++p;
-          dispatch_on<AddScaledRows<1>>(isa, g_.m, columns, a, lda_, b, b, g_.ldb, sums, sums_ld_);
+          dispatch_on<AddScaledRows<1>>(isa, g_.m, columns, a, lda_, b, g_.ldb, sums, sums_ld_);
         }
       }
       copy_block(isa, g_.m, columns, sums, sums_ld_, g_.c + j, g_.ldc);
