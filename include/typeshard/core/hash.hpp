@@ -1,0 +1,35 @@
+// The 64-bit digests by which ranks compare their calls and their data.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "typeshard/core/index.hpp"
+
+namespace typeshard::detail {
+
+using Digest = std::uint64_t;
+
+// One-to-one in each argument, so that a change to a single word always shows.
+constexpr Digest mix(Digest digest, Digest word) {
+  const Digest product = (digest ^ word) * 0x9e3779b97f4a7c15U + 1;
+  return product ^ (product >> 29U);
+}
+
+constexpr Digest mix_index(Digest digest, Index word) { return mix(digest, static_cast<Digest>(word)); }
+
+inline Digest mix_bytes(Digest digest, const void* data, Index bytes) {
+  for (Index at = 0; at < bytes; at += 8) {
+    Digest word = 0;
+    std::memcpy(&word, static_cast<const char*>(data) + at, to_size(lesser(8, bytes - at)));
+    digest = mix(digest, word);
+  }
+  return digest;
+}
+
+constexpr Digest mix_text(Digest digest, const char* text) {
+  for (; *text != '\0'; ++text) digest = mix_index(digest, *text);
+  return digest;
+}
+
+}  // namespace typeshard::detail

@@ -1,0 +1,151 @@
+// Nested strided loops over several buffers at once, and copies of host memory along them.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+
+#include "typeshard/core/index.hpp"
+
+namespace typeshard::detail {
+
+// Offsets and strides count elements.
+template <int Buffers>
+struct Loops {
+  int dims = 0;
+  Index count[max_dims] = {};
+  Index stride[max_dims][to_size(Buffers)] = {};
+  Index offset[to_size(Buffers)] = {};
+
+  // Adds a loop inside the others, merged with its parent where every buffer allows.
+  constexpr void nest(Index n, const Index (&strides)[to_size(Buffers)]) {
+    if (n == 1) return;
+    bool merges = dims > 0;
+    for (int b = 0; merges && b < Buffers; ++b) merges = stride[dims - 1][b] == n * strides[b];
+    if (merges) {
+      count[dims - 1] *= n;
+    } else {
+      count[dims++] = n;
+    }
+    for (int b = 0; b < Buffers; ++b) stride[dims - 1][b] = strides[b];
+  }
+
+  constexpr Index size() const {
+    Index total = 1;
+    for (int d = 0; d < dims; ++d) total *= count[d];
+    return total;
+  }
+};
+
+// Steps through the outermost `outer` loops, none of them empty, from iteration `first`.
+template <int Buffers>
+class Cursor {
+ public:
+  Cursor(const Loops<Buffers>& loops, int outer, Index first = 0) : loops_(loops), outer_(outer) {
+    for (int b = 0; b < Buffers; ++b) offset_[b] = loops.offset[b];
+    for (int d = outer - 1; d >= 0 && first > 0; --d) {
+      move(d, first % loops.count[d]);
+      first /= loops.count[d];
+    }
+  }
+
+  Index operator[](int buffer) const { return offset_[buffer]; }
+
+  // False once the loops are finished.
+  bool next() {
+    for (int d = outer_ - 1; d >= 0; --d) {
+      if (position_[d] + 1 < loops_.count[d]) {
+        move(d, 1);
+        return true;
+      }
+      move(d, -position_[d]);
+    }
+    return false;
+  }
+
+ private:
+  void move(int d, Index steps) {
+    position_[d] += steps;
+    for (int b = 0; b < Buffers; ++b) offset_[b] += steps * loops_.stride[d][b];
+  }
+
+  const Loops<Buffers>& loops_;
+  int outer_;
+  Index position_[max_dims] = {};
+  Index offset_[to_size(Buffers)] = {};
+};
+
+// Buffer 0 is read and buffer 1 is written.
+using Copy = Loops<2>;
+
+constexpr Copy dense_copy(Index count, Index from = 0, Index to = 0) {
+  Copy copy;
+  copy.nest(count, {1, 1});
+  copy.offset[0] = from;
+  copy.offset[1] = to;
+  return copy;
+}
+
+constexpr bool has_dense_rows(const Copy& copy) {
+  return copy.dims > 0 && copy.stride[copy.dims - 1][0] == 1 && copy.stride[copy.dims - 1][1] == 1;
+}
+
+// Calls visit(from, to, count) on the contiguous runs that make up elements [begin, end) of a copy.
+template <class Visit>
+  requires requires(Visit visit, Index i) { visit(i, i, i); }
+void for_each_run(const Copy& copy, Index begin, Index end, Visit visit) {
+  if (begin >= end) return;
+  const bool dense = has_dense_rows(copy);
+  const Index run = dense ? copy.count[copy.dims - 1] : 1;
+  const Index first = begin < run ? 0 : begin / run;
+  Cursor<2> at(copy, copy.dims - (dense ? 1 : 0), first);
+  for (Index skip = begin - first * run; begin < end; skip = 0, at.next()) {
+    const Index count = lesser(run - skip, end - begin);
+    visit(at[0] + skip, at[1] + skip, count);
+    begin += count;
+  }
+}
+
+// Copies element by element, the two innermost loops in tiles, so that a transposition uses whole cache lines.
+inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
+  constexpr Index tile = 16;
+  const int inner = copy.dims - 1;
+  const int outer = inner > 0 ? inner - 1 : 0;
+  const Index rows = inner > 0 ? copy.count[outer] : 1;
+  Cursor<2> at(copy, outer);
+  do {
+    for (Index top = 0; top < rows; top += tile) {
+      for (Index left = 0; left < copy.count[inner]; left += tile) {
+        for (Index row = top; row < lesser(top + tile, rows); ++row) {
+          const std::byte* source = from + (at[0] + row * copy.stride[outer][0]) * size;
+          std::byte* target = to + (at[1] + row * copy.stride[outer][1]) * size;
+          for (Index i = left; i < lesser(left + tile, copy.count[inner]); ++i) {
+            const std::byte* element = source + i * copy.stride[inner][0] * size;
+            std::byte* slot = target + i * copy.stride[inner][1] * size;
+            // Constant sizes become single moves.
+            if (size == 4) {
+              std::memcpy(slot, element, 4);
+            } else if (size == 2) {
+              std::memcpy(slot, element, 2);
+            } else {
+              std::memcpy(slot, element, 8);
+            }
+          }
+        }
+      }
+    }
+  } while (at.next());
+}
+
+// Elements are 2, 4 or 8 bytes in `size`.
+[[gnu::noinline]] inline void copy_on_host(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
+  const Index total = copy.size();
+  if (total > 1 && !has_dense_rows(copy)) {
+    copy_scattered(copy, size, from, to);
+    return;
+  }
+  for_each_run(copy, 0, total, [=](Index source, Index target, Index count) {
+    std::memcpy(to + target * size, from + source * size, to_size(count * size));
+  });
+}
+
+}  // namespace typeshard::detail

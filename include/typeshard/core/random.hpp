@@ -1,0 +1,101 @@
+// Random numbers that depend only on a key and an index, with the same bits on every device and in every release.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+
+#include "typeshard/core/index.hpp"
+
+namespace typeshard {
+namespace detail {
+
+struct RandomWords {
+  std::uint32_t word[4];
+};
+
+// Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3").
+TYPESHARD_HOST_DEVICE constexpr RandomWords philox(std::uint64_t key, std::uint64_t low, std::uint64_t high) {
+  using U32 = std::uint32_t;
+  RandomWords state{{U32(low), U32(low >> 32U), U32(high), U32(high >> 32U)}};
+  auto key0 = U32(key);
+  auto key1 = U32(key >> 32U);
+  for (int round = 0; round < 10; ++round, key0 += 0x9e3779b9U, key1 += 0xbb67ae85U) {
+    const std::uint64_t first = std::uint64_t{0xd2511f53U} * state.word[0];
+    const std::uint64_t second = std::uint64_t{0xcd9e8d57U} * state.word[2];
+    state = {
+        {U32(second >> 32U) ^ state.word[1] ^ key0, U32(second), U32(first >> 32U) ^ state.word[3] ^ key1, U32(first)}};
+  }
+  return state;
+}
+
+// The high half of the counter, so that one key gives unrelated numbers to each use.
+enum class Stream : std::uint8_t { normal, dropout, fold };
+
+// The words of elements 4 * block to 4 * block + 3.
+TYPESHARD_HOST_DEVICE constexpr RandomWords random_words(std::uint64_t key, Stream stream, Index block) {
+  return philox(key, static_cast<std::uint64_t>(block), static_cast<std::uint64_t>(stream));
+}
+
+// The series below are in 31-bit fixed point, because floating-point ones would change with the maths library and
+// with the compiler's use of fused multiply-adds.
+inline constexpr Index fixed_one = Index{1} << 31;
+
+// -ln((word + 0.5) / 2^32)
+TYPESHARD_HOST_DEVICE constexpr Index negative_log(std::uint32_t word) {
+  constexpr Index ln2 = 1488522236;
+  Index mantissa = 2 * Index{word} + 1;
+  Index halvings = 1;
+  for (; mantissa < 2 * fixed_one; mantissa *= 2) ++halvings;
+  const Index ratio = (mantissa / 2 - fixed_one) * fixed_one / (mantissa / 2 + fixed_one);
+  const Index square = (ratio * ratio) >> 31;
+  Index series = 0;
+  for (Index odd = 19; odd > 0; odd -= 2) series = fixed_one / odd + ((series * square) >> 31);
+  return greater(halvings * ln2 - ((series * ratio) >> 30), 0);
+}
+
+// cos(2 pi word / 2^32)
+TYPESHARD_HOST_DEVICE constexpr Index cosine_of_turn(std::uint32_t word) {
+  constexpr Index half_pi = 3373259426;
+  constexpr Index quarter = Index{1} << 30;
+  const Index folded = lesser(word, 4 * quarter - word);
+  const Index angle = (lesser(folded, 2 * quarter - folded) * half_pi) >> 30;
+  const Index square = ((angle / 2) * angle) >> 30;
+  Index series = fixed_one;
+  for (Index even = 16; even > 0; even -= 2) series = fixed_one - ((series * (square / (even * (even - 1)))) >> 31);
+  return folded > quarter ? -series : series;
+}
+
+// The Box-Muller transform: each pair of words gives two standard normal values.
+TYPESHARD_HOST_DEVICE inline void to_normals(const RandomWords& words, double (&normals)[4]) {
+  for (int pair = 0; pair < 4; pair += 2) {
+    const double radius = __builtin_sqrt(static_cast<double>(negative_log(words.word[pair])) * 0x1p-30) * 0x1p-31;
+    normals[pair] = radius * static_cast<double>(cosine_of_turn(words.word[pair + 1]));
+    normals[pair + 1] = radius * static_cast<double>(cosine_of_turn(words.word[pair + 1] - (1U << 30U)));
+  }
+}
+
+}  // namespace detail
+
+/// Names one stream of random numbers. Every rank passes the same key.
+class Key {
+ public:
+  template <std::integral Seed>
+  constexpr explicit Key(Seed seed) : seed_(static_cast<std::uint64_t>(seed)) {}
+
+  /// A key that is independent of this one and of its other folds.
+  template <std::integral N>
+  constexpr Key fold(N n) const {
+    const detail::RandomWords words = detail::random_words(seed_, detail::Stream::fold, static_cast<Index>(n));
+    return Key(std::uint64_t{words.word[0]} | (std::uint64_t{words.word[1]} << 32U));
+  }
+
+  /// `Key{key.seed()}` is `key`.
+  constexpr std::uint64_t seed() const { return seed_; }
+
+  friend constexpr bool operator==(const Key&, const Key&) = default;
+
+ private:
+  std::uint64_t seed_;
+};
+
+}  // namespace typeshard

@@ -1,0 +1,57 @@
+// A one-word shared pointer, which keeps the code generated for each tensor type to a single call.
+#pragma once
+
+#include <atomic>
+#include <utility>
+
+namespace typeshard::detail {
+
+// The base of what a Ref points to. A new object starts with the one reference that Ref's constructor takes over.
+class Counted {
+ public:
+  Counted() = default;
+  Counted(const Counted&) = delete;
+  Counted& operator=(const Counted&) = delete;
+  ~Counted() = default;
+
+  bool is_shared() const { return references_.load(std::memory_order_acquire) > 1; }
+
+ private:
+  template <class T>
+  friend class Ref;
+  std::atomic<int> references_{1};
+};
+
+template <class T>
+class Ref {
+ public:
+  Ref() = default;
+  explicit Ref(T* created) : object_(created) {}
+  Ref(const Ref& other) noexcept : object_(retained(other.object_)) {}
+  Ref(Ref&& other) noexcept : object_(other.object_) { other.object_ = nullptr; }
+  Ref& operator=(Ref other) noexcept {
+    swap(other);
+    return *this;
+  }
+  [[gnu::noinline]] ~Ref() {
+    if (object_ != nullptr && object_->references_.fetch_sub(1, std::memory_order_acq_rel) == 1) delete object_;
+  }
+
+  static Ref share(T& object) { return Ref(retained(&object)); }
+
+  void swap(Ref& other) noexcept { std::swap(object_, other.object_); }
+  T* get() const { return object_; }
+  T* operator->() const { return object_; }
+  T& operator*() const { return *object_; }
+  explicit operator bool() const { return object_ != nullptr; }
+
+ private:
+  static T* retained(T* object) {
+    if (object != nullptr) object->references_.fetch_add(1, std::memory_order_relaxed);
+    return object;
+  }
+
+  T* object_ = nullptr;
+};
+
+}  // namespace typeshard::detail

@@ -1,0 +1,54 @@
+// Layouts as text, for messages and printing.
+#pragma once
+
+#include <string>
+
+#include "typeshard/core/error.hpp"
+#include "typeshard/layout/layout.hpp"
+
+namespace typeshard::detail {
+
+struct AxisNames {
+  const char* at[max_axes] = {};
+};
+
+TYPESHARD_COLD inline std::string describe_extents(const Index* extents, int dims) {
+  std::string out = "[";
+  for (int d = 0; d < dims; ++d) append(out, {d > 0 ? ", " : "", extents[d] == dyn ? Word("dyn") : Word(extents[d])});
+  out += "]";
+  return out;
+}
+
+TYPESHARD_COLD inline std::string describe_placement(Index code) {
+  const Placement p = decode_placement(code);
+  if (p.is_shard()) return p.order == 0 ? join({"Shard<", p.dim, ">"}) : join({"Shard<", p.dim, ", ", p.order, ">"});
+  constexpr const char* partials[] = {"Partial<Sum>", "Partial<Max>", "Partial<Min>"};
+  return p.is_partial() ? partials[static_cast<int>(p.reduction)] : "Replicate";
+}
+
+// (dp: Shard<0>, tp: Replicate)
+TYPESHARD_COLD inline std::string describe_placements(const Layout& layout, const AxisNames& names) {
+  std::string out = "(";
+  for (int a = 0; a < layout.axes; ++a) {
+    append(out, {a > 0 ? ", " : "", names.at[a], ": ", describe_placement(encode_placement(layout, a))});
+  }
+  out += ")";
+  return out;
+}
+
+// float[7, 8] (dp: Shard<0>, tp: Replicate)
+TYPESHARD_COLD inline std::string describe(const Layout& layout, const AxisNames& names) {
+  return join(
+      {name_of(layout.dtype), describe_extents(layout.extent, layout.dims), " ", describe_placements(layout, names)});
+}
+
+// dp x tp
+TYPESHARD_COLD inline std::string describe_axes(Mask axes, const AxisNames& names) {
+  std::string out;
+  for (int a = 0; a < max_axes; ++a) {
+    if (has(axes, a)) append(out, {out.empty() ? "" : " x ", names.at[a]});
+  }
+  return out;
+}
+
+}  // namespace typeshard::detail

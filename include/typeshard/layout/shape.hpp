@@ -1,0 +1,160 @@
+// Shapes of whole tensors and of pieces, with static and dynamic extents in one type.
+#pragma once
+
+#include <concepts>
+#include <string>
+
+#include "typeshard/core/error.hpp"
+#include "typeshard/layout/describe.hpp"
+#include "typeshard/layout/extent.hpp"
+#include "typeshard/layout/layout.hpp"
+
+namespace typeshard {
+namespace detail {
+
+// Fills in `declared` from either its dynamic extents or all of them.
+[[gnu::noinline]] constexpr Extents checked_extents(Extents declared, const Index* given, int count, const Site& site) {
+  for (int d = 0, next = 0; d < declared.dims; ++d) {
+    if (count == declared.dims || declared.at[d] == dyn) {
+      declared.at[d] = checked_extent(declared.at[d], given[next++], site);
+    }
+  }
+  if (!is_within_limit(declared.at, declared.dims)) {
+    fail(site, {"a tensor has at most 2^58 elements: given ", describe_extents(declared.at, declared.dims)});
+  }
+  return declared;
+}
+
+template <bool IsLocal, AnySize E>
+constexpr Index size_for_shape(E size) {
+  static_assert(IsLocal || !LocalExtent<E>,
+                "typeshard: a Local extent was given where a global one belongs; use the tensor's own extent<I>()");
+  static_assert(!IsLocal || !GlobalExtent<E>,
+                "typeshard: a Global extent was given where a local one belongs; use x.local().extent<I>(), or "
+                "local_extent<Axis>(mesh, extent)");
+  return static_cast<Index>(size);
+}
+
+// A variadic constructor has no room for a defaulted location, so its first argument carries it.
+template <bool IsLocal>
+struct FirstExtent {
+  Index value;
+  Where where;
+
+  template <AnySize E>
+  constexpr FirstExtent(E size, Where call = Where::here()) : value(size_for_shape<IsLocal>(size)), where(call) {}
+};
+
+template <Index... E>
+constexpr Extents make_extents() {
+  Extents extents;
+  if constexpr (sizeof...(E) <= max_dims) ((extents.at[extents.dims++] = greater(E, dyn)), ...);
+  return extents;
+}
+
+template <bool IsLocal, Index... E>
+class BasicShape {
+  static_assert(sizeof...(E) <= max_dims, "typeshard: a tensor has at most 6 dimensions; merge some of them");
+  static_assert(((E >= 0 || E == dyn) && ...),
+                "typeshard: a size cannot be negative; write dyn for one known only at run time");
+  static constexpr int dynamic_dims = ((E == dyn ? 1 : 0) + ... + 0);
+
+ public:
+  static constexpr bool is_local = IsLocal;
+  static constexpr int dims = sizeof...(E);
+  static constexpr Extents declared = make_extents<E...>();
+
+  constexpr BasicShape() { require_count<0>(); }
+
+  template <AnySize... Rest>
+  constexpr explicit BasicShape(FirstExtent<IsLocal> first, Rest... rest) {
+    if constexpr (constexpr int count = 1 + sizeof...(Rest); count == dims || count == dynamic_dims) {
+      const Index given[] = {first.value, size_for_shape<IsLocal>(rest)...};
+      extents_ = checked_extents(declared, given, count, {IsLocal ? "LocalShape" : "Shape", first.where});
+    } else {
+      require_count<count>();
+    }
+  }
+
+  // A static extent becomes dyn implicitly, and the other way explicitly, checked.
+  template <Index... Other>
+    requires(sizeof...(Other) == sizeof...(E) && (may_equal(E, Other) && ...))
+  constexpr explicit(((E != dyn && Other == dyn) || ...))
+      BasicShape(const BasicShape<IsLocal, Other...>& other, Where where = Where::here())
+      : extents_(checked_extents(declared, other.extents().at, dims, {"a conversion of shapes", where})) {}
+
+  // From extents that are known to fit.
+  constexpr explicit BasicShape(const Index* extents, std::nullptr_t) {
+    for (int d = 0; d < declared.dims; ++d) extents_.at[d] = extents[d];
+  }
+
+  template <int I>
+  constexpr auto extent() const {
+    static_assert(I >= 0 && I < dims, "typeshard: the shape has no such dimension; they are counted from 0");
+    constexpr int dim = I >= 0 && I < dims ? I : 0;
+    return std::conditional_t<IsLocal, Local<declared.at[dim]>, Global<declared.at[dim]>>(extents_.at[dim]);
+  }
+
+  constexpr Index size() const { return product(extents_.at, 0, declared.dims); }
+  constexpr const Extents& extents() const { return extents_; }
+
+ private:
+  template <int Given>
+  static constexpr void require_count() {
+    static_assert(Given == dynamic_dims,
+                  "typeshard: a shape is built from exactly its dynamic extents, or from all of its extents");
+  }
+
+  Extents extents_ = declared;
+};
+
+}  // namespace detail
+
+/// The shape of a whole tensor, built from exactly its dynamic extents, or from all: `Shape<64, dyn, 1024>{16}`.
+/// `.extent<I>()` is a `Global`, and `.size()` counts the elements.
+template <Index... E>
+struct Shape : detail::BasicShape<false, E...> {
+  using detail::BasicShape<false, E...>::BasicShape;
+};
+
+/// The shape of one rank's piece. Like `Shape`, but its extents are `Local`, and neither converts to the other.
+template <Index... E>
+struct LocalShape : detail::BasicShape<true, E...> {
+  using detail::BasicShape<true, E...>::BasicShape;
+};
+
+namespace detail {
+
+template <class S>
+inline constexpr bool is_shape = false;
+template <Index... E>
+inline constexpr bool is_shape<Shape<E...>> = true;
+template <Index... E>
+inline constexpr bool is_shape<LocalShape<E...>> = true;
+
+template <class S>
+concept AnyShape = is_shape<S>;
+
+}  // namespace detail
+
+template <detail::AnyShape A, detail::AnyShape B>
+  requires(A::is_local == B::is_local && A::dims == B::dims)
+constexpr bool operator==(const A& a, const B& b) {
+  for (int d = 0; d < A::dims; ++d) {
+    if (a.extents().at[d] != b.extents().at[d]) return false;
+  }
+  return true;
+}
+
+/// `[64, 16, 1024]`
+template <detail::AnyShape S>
+std::string to_string(const S& shape) {
+  return detail::describe_extents(shape.extents().at, S::dims);
+}
+
+template <class Traits, detail::AnyShape S>
+std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& out, const S& shape) {
+  return out << to_string(shape);
+}
+
+}  // namespace typeshard
