@@ -1,0 +1,44 @@
+// Gathers the CPU's compute kernels under the names by which every device offers them.
+#pragma once
+
+#include <cstddef>
+
+#include "typeshard/core/device.hpp"
+#include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/cpu/elementwise.hpp"
+#include "typeshard/cpu/gemm.hpp"
+#include "typeshard/cpu/indexed.hpp"
+#include "typeshard/cpu/reduce.hpp"
+#include "typeshard/cpu/rows.hpp"
+
+namespace typeshard::detail {
+namespace cpu {
+
+struct ProductKernels {
+  template <RightOperand B, Element X, Element W>
+  static Index product_scratch_bytes(const Product<X, W>& p) {
+    return gemm_scratch_bytes<Order::k_last, order<B>>(problem<B>(p));
+  }
+
+  template <RightOperand B, Element X, Element W>
+  static void product(Queue& /*queue*/, const Product<X, W>& p, std::byte* scratch) {
+    gemm<Order::k_last, order<B>>(problem<B>(p), scratch);
+  }
+
+ private:
+  template <RightOperand B>
+  static constexpr Order order = B == RightOperand::weight ? Order::k_last : Order::k_first;
+
+  template <RightOperand B, Element X, Element W>
+  static Gemm<X, W> problem(const Product<X, W>& p) {
+    return {p.m, p.n, p.k, p.a, p.k, p.b, B == RightOperand::weight ? p.k : p.n, p.bias, p.c, p.n};
+  }
+};
+
+}  // namespace cpu
+
+template <>
+struct Kernels<Cpu>
+    : cpu::ElementwiseKernels, cpu::IndexedKernels, cpu::ProductKernels, cpu::ReduceKernels, cpu::RowKernels {};
+
+}  // namespace typeshard::detail

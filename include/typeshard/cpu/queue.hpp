@@ -1,0 +1,60 @@
+// The CPU's memory and copies. Its queue does everything at once, on the rank's own thread.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <new>
+
+#if defined(__linux__) && __has_include(<sys/mman.h>)
+#include <sys/mman.h>
+#endif
+
+#include "typeshard/core/device.hpp"
+#include "typeshard/core/loops.hpp"
+
+namespace typeshard::detail::cpu {
+
+class HostQueue final : public Queue {
+ public:
+  void* allocate(std::size_t bytes) override {
+    void* data = ::operator new(bytes, alignment(bytes), std::nothrow);
+#ifdef MADV_HUGEPAGE
+    if (data != nullptr && bytes >= huge_page) madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+    return data;
+  }
+
+  void deallocate(void* data, std::size_t bytes) noexcept override { ::operator delete(data, alignment(bytes)); }
+
+  bool is_host() const override { return true; }
+
+  void copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) override {
+    copy_on_host(copy, size, from, to);
+  }
+
+  void upload(const Copy& copy, Index size, const std::byte* host, std::byte* to) override {
+    copy_on_host(copy, size, host, to);
+  }
+
+  void download(const std::byte* from, std::byte* host, Index bytes) override {
+    if (bytes > 0) std::memcpy(host, from, to_size(bytes));
+  }
+
+  // Doubles what is filled, up to a block that stays in the cache.
+  void fill(std::byte* to, Index count, Index size, std::uint64_t pattern) override {
+    if (count == 0) return;
+    std::memcpy(to, &pattern, to_size(size));
+    for (Index filled = size, step = 0; filled < count * size; filled += step) {
+      step = lesser(lesser(filled, 16384), count * size - filled);
+      std::memcpy(to + filled, to, to_size(step));
+    }
+  }
+
+ private:
+  static constexpr std::size_t huge_page = std::size_t{2} << 20U;
+
+  static std::align_val_t alignment(std::size_t bytes) { return std::align_val_t{bytes >= huge_page ? huge_page : 64}; }
+};
+
+}  // namespace typeshard::detail::cpu

@@ -1,0 +1,114 @@
+// Kernels that reduce a dimension to one value, or to its largest few.
+#pragma once
+
+#include <algorithm>
+
+#include "typeshard/core/device.hpp"
+#include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/cpu/fold.hpp"
+
+namespace typeshard::detail::cpu {
+
+// Folds `count` vectors that lie `stride` elements apart; the last has `last` lanes, the others `active`.
+// Blocks are folded pairwise, so that a sum's error grows with the logarithm of its length.
+template <Reduction Op, int W, Element T>
+TYPESHARD_INLINE Vec<Wide<T>, W> fold_vectors(const T* x, Index count, Index stride, Index active, Index last) {
+  using V = Vec<Wide<T>, W>;
+  constexpr Index block = 32;
+  V pending[64];
+  int depth = 0;
+  for (Index first = 0, blocks = 1; first < count; first += block, ++blocks) {
+    V total = broadcast<W>(identity<Op, T>);
+    for (Index i = first; i < lesser(first + block, count); ++i) {
+      total = fold<Op>(total, load_next<W>(x + i * stride, i + 1 < count ? active : last, identity<Op, T>));
+    }
+    for (Index carries = blocks; carries % 2 == 0; carries /= 2) total = fold<Op>(pending[--depth], total);
+    pending[depth++] = total;
+  }
+  V total = broadcast<W>(identity<Op, T>);
+  while (depth > 0) total = fold<Op>(pending[--depth], total);
+  return total;
+}
+
+template <Reduction Op, int W, Element T>
+TYPESHARD_INLINE Wide<T> fold_row(const T* x, Index length) {
+  return fold_lanes<Op>(fold_vectors<Op, W>(x, ceil_div(length, W), W, W, (length - 1) % W + 1));
+}
+
+template <Reduction Op>
+struct ReduceMiddle {
+  template <int Bytes, Element T>
+  TYPESHARD_INLINE static void run(Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
+    constexpr int w = width<Bytes, T>;
+    for (Index o = 0; o < outer && inner > 0; ++o, out += inner, x += length * inner) {
+      if (inner == 1) {
+        *out = static_cast<T>(fold_row<Op, w>(x, length) / divisor);
+        continue;
+      }
+      for (Index i = 0; i < inner; i += w) {
+        auto total = fold_vectors<Op, w>(length > 0 ? x + i : x, length, inner, inner - i, inner - i);
+        if constexpr (Floating<T>) total /= divisor;
+        store_next<w>(out + i, inner - i, total);
+      }
+    }
+  }
+};
+
+// Keeps the best k of what it is offered, in a heap whose top is the worst of them.
+template <class T>
+class Best {
+ public:
+  Best(Candidate<T>* heap, Index k) : heap_(heap), k_(k) { std::fill_n(heap, k, Candidate<T>{T{}, -1}); }
+
+  void offer(const Candidate<T>& candidate) {
+    if (!candidate.beats(heap_[0])) return;
+    std::pop_heap(heap_, heap_ + k_, better);
+    heap_[k_ - 1] = candidate;
+    std::push_heap(heap_, heap_ + k_, better);
+  }
+
+  void sort() { std::sort_heap(heap_, heap_ + k_, better); }
+
+ private:
+  static bool better(const Candidate<T>& a, const Candidate<T>& b) { return a.beats(b); }
+
+  Candidate<T>* heap_;
+  Index k_;
+};
+
+struct ReduceKernels {
+  // Reduces x [outer, length, inner] along its middle, and divides by `divisor`.
+  template <Reduction Op, Element T>
+  static void reduce(Queue& /*queue*/, Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
+    dispatch<ReduceMiddle<Op>>(outer, length, inner, out, x, divisor);
+  }
+
+  // The best k of each row, in order, with their indices in the whole row.
+  template <Element T>
+  static void best_of_rows(Queue& /*queue*/, const Rows& rows, Index k, Candidate<Wide<T>>* out, const T* x) {
+    for (Index row = 0; row < rows.count && k > 0; ++row) {
+      Best<Wide<T>> best(out + row * k, k);
+      for (Index i = 0; i < rows.length; ++i) best.offer({x[row * rows.length + i], rows.offset + i});
+      best.sort();
+    }
+  }
+
+  // Merges candidates [parts, rows, k]. `merged` has room for [rows, k].
+  template <Element T>
+  static void best_of_parts(Queue& /*queue*/, Index rows, Index k, const Parts<Candidate<Wide<T>>>& parts,
+                            Candidate<Wide<T>>* merged, T* values, Index* indices) {
+    for (Index row = 0; row < rows && k > 0; ++row) {
+      Best<Wide<T>> best(merged + row * k, k);
+      for (Index part = 0; part < parts.count; ++part) {
+        for (Index i = 0; i < k; ++i) best.offer(parts.data[(part * rows + row) * k + i]);
+      }
+      best.sort();
+      for (Index i = row * k; i < (row + 1) * k; ++i) {
+        values[i] = static_cast<T>(merged[i].value);
+        indices[i] = merged[i].index;
+      }
+    }
+  }
+};
+
+}  // namespace typeshard::detail::cpu

@@ -1,0 +1,113 @@
+// A mesh at run time: how all the ranks of a launch are arranged into copies of it, and where this rank is.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "typeshard/core/error.hpp"
+#include "typeshard/core/hash.hpp"
+#include "typeshard/layout/box.hpp"
+#include "typeshard/layout/describe.hpp"
+
+namespace typeshard::detail {
+
+class Rank;
+
+// The axes of a mesh type, or, with every size known, of a mesh.
+struct Grid {
+  Layout layout;  // of a replicated scalar
+  AxisNames names;
+};
+
+// Dropping an axis leaves one copy of the mesh for each of its coordinates. Knowing all of them lets a rank work out
+// what any other needs when a tensor moves between two views.
+class Arrangement {
+ public:
+  // `order` lists the launch's ranks, one copy of the mesh after another, each row-major.
+  TYPESHARD_COLD Arrangement(Rank& rank, int self, const Grid& grid, const std::vector<int>& order)
+      : rank_(rank), grid_(grid), size_(group_size(grid.layout, ~Mask{0})), order_(order), position_(order) {
+    // Copies go by their first rank, so that two ways to reach one view give one arrangement.
+    invert();
+    for (std::size_t first = 0, next = 0; first < order.size(); ++first) {
+      if (position_[first] % size_ != 0) continue;
+      for (Index i = 0; i < size_; ++i) order_[next++] = order[to_size(position_[first] + i)];
+    }
+    invert();
+    index_ = position_[to_size(self)] % size_;
+    first_ = position_[to_size(self)] - index_;
+    coordinate_ = coordinate_of_rank(self);
+    digest_ = mix_bytes(0, order_.data(), static_cast<Index>(order_.size() * sizeof(int)));
+    for (int a = 0; a < grid.layout.axes; ++a)
+      digest_ = mix_text(mix_index(digest_, grid.layout.size[a]), grid.names.at[a]);
+  }
+
+  Rank& rank() const { return rank_; }
+  const Grid& grid() const { return grid_; }
+  const AxisNames& names() const { return grid_.names; }
+  Index size() const { return size_; }
+  Index index() const { return index_; }
+  const Coordinate& coordinate() const { return coordinate_; }
+  const std::vector<int>& order() const { return order_; }
+  // The same on every rank.
+  Digest digest() const { return digest_; }
+
+  // The launch's number for a member of our copy.
+  int rank_at(const Coordinate& at) const {
+    return order_[to_size(first_ + index_in_group(grid_.layout, ~Mask{0}, at))];
+  }
+
+  // Of any rank of the launch, within its own copy.
+  Coordinate coordinate_of_rank(int rank) const {
+    return coordinate_of(grid_.layout.size, grid_.layout.axes, position_[to_size(rank)] % size_);
+  }
+
+  Index copy_of_rank(int rank) const { return position_[to_size(rank)] / size_; }
+
+  // The order of the view whose axes are these of ours.
+  TYPESHARD_COLD std::vector<int> order_along(const int* axes, int count) const {
+    Mask dropped = ~Mask{0};
+    Index kept_size = 1;
+    for (int i = 0; i < count; ++i) {
+      dropped &= ~bit(axes[i]);
+      kept_size *= grid_.layout.size[axes[i]];
+    }
+    std::vector<int> order = order_;
+    for (const int rank : order_) {
+      const Coordinate at = coordinate_of_rank(rank);
+      Index index = 0;
+      for (int i = 0; i < count; ++i) index = index * grid_.layout.size[axes[i]] + at.at[axes[i]];
+      order[to_size(copy_of_rank(rank) * size_ + index_in_group(grid_.layout, dropped, at) * kept_size + index)] = rank;
+    }
+    return order;
+  }
+
+  // (dp: 2, tp: 3) of ranks 0, 1, 2, 3, 4, 5
+  TYPESHARD_COLD std::string describe() const {
+    constexpr Index shown = 16;
+    std::string out = "(";
+    for (int a = 0; a < grid_.layout.axes; ++a)
+      append(out, {a > 0 ? ", " : "", names().at[a], ": ", grid_.layout.size[a]});
+    for (Index i = 0; i < lesser(size_, shown); ++i)
+      append(out, {i > 0 ? ", " : ") of ranks ", order_[to_size(first_ + i)]});
+    if (size_ > shown) out += ", ...";
+    return out;
+  }
+
+ private:
+  void invert() {
+    for (std::size_t p = 0; p < order_.size(); ++p) position_[to_size(order_[p])] = static_cast<int>(p);
+  }
+
+  Rank& rank_;
+  Grid grid_;
+  Index size_;
+  std::vector<int> order_;
+  std::vector<int> position_;
+  Index index_ = 0;
+  Index first_ = 0;
+  Coordinate coordinate_;
+  Digest digest_ = 0;
+};
+
+}  // namespace typeshard::detail

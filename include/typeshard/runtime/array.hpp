@@ -1,0 +1,141 @@
+// A tensor without its type: the handle that all code below the typed front works on.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "typeshard/core/element.hpp"
+#include "typeshard/core/ref.hpp"
+#include "typeshard/layout/box.hpp"
+#include "typeshard/plan/rules.hpp"
+#include "typeshard/runtime/rank.hpp"
+
+namespace typeshard::detail {
+
+enum class Access : std::uint8_t {
+  ours,       // only the library can write it, so results may share it
+  exposed,    // the user may hold a pointer to write through
+  read_only,  // borrowed from a pointer to const, and possibly written by its owner
+};
+
+struct Storage : Counted {
+  Storage(Rank& owner, const Rank::Block& memory, Access kind)
+      : rank(Ref<Rank>::share(owner)), block(memory), access(kind) {}
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage() { rank->deallocate(block); }
+
+  Ref<Rank> rank;
+  Rank::Block block;
+  Access access;
+  // The last started transfer that reads it.
+  Ticket reader = 0;
+};
+
+// What the copies of one handle share.
+struct Node : Counted {
+  Node(const Arrangement& on, const Layout& type, const Box& piece, Ref<Storage> memory, std::byte* first)
+      : mesh(on), layout(type), box(piece), storage(std::move(memory)), data(first) {}
+
+  Rank& rank() const { return mesh.rank(); }
+  Index element_size() const { return size_of(layout.dtype); }
+  Index bytes() const { return box.count * element_size(); }
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(data);
+  }
+
+  const Arrangement& mesh;
+  Layout layout;
+  Box box;
+  Ref<Storage> storage;
+  std::byte* data;
+};
+
+using Array = Ref<Node>;
+
+[[noreturn]] TYPESHARD_COLD inline void fail_as_empty(const Site& site) {
+  fail(site, {"an empty tensor handle was used: it was never assigned, or has been moved from"});
+}
+
+// The way in for every handle that a user passes.
+[[gnu::noinline]] inline Node& usable(const Array& array, const Site& site) {
+  if (!array) fail_as_empty(site);
+  array->rank().require_current(site);
+  return *array;
+}
+
+[[noreturn]] TYPESHARD_COLD inline void refuse_meshes(const Arrangement& a, const Arrangement& b, const Site& site) {
+  fail_on(a.rank().index(), site, rule::different_meshes.text,
+          join({"mesh ", a.describe(), "; other mesh ", b.describe(),
+                &a.rank() == &b.rank() ? "" : ", of another launch"}));
+}
+
+// Uninitialised.
+[[gnu::noinline]] inline Array allocate(const Arrangement& mesh, const Layout& layout, const Box& box,
+                                        const Site& site) {
+  Ref<Storage> storage(new Storage(mesh.rank(), {}, Access::ours));
+  storage->block = mesh.rank().allocate(box.count * size_of(layout.dtype), site);
+  std::byte* data = storage->block.data;
+  return Array(new Node(mesh, layout, box, std::move(storage), data));
+}
+
+[[gnu::noinline]] inline Box own_box(const Arrangement& mesh, const Layout& layout) {
+  return box_of(layout, mesh.coordinate());
+}
+
+inline Array allocate(const Arrangement& mesh, const Layout& layout, const Site& site) {
+  return allocate(mesh, layout, own_box(mesh, layout), site);
+}
+
+// Part of x's memory under another layout, for the length of one operation.
+[[gnu::noinline]] inline Array alias(const Node& x, const Arrangement& mesh, const Layout& layout, const Box& box,
+                                     Index first = 0) {
+  return Array(new Node(mesh, layout, box, x.storage, x.data + first * x.element_size()));
+}
+
+inline void copy(const Node& from, const Node& to, const Copy& loops) {
+  from.rank().queue().copy(loops, from.element_size(), from.data, to.data);
+}
+
+[[gnu::noinline]] inline Array duplicate(const Node& x, const Arrangement& mesh, const Layout& layout, const Box& box,
+                                         const Site& site) {
+  Array result = allocate(mesh, layout, box, site);
+  copy(x, *result, dense_copy(box.count));
+  return result;
+}
+
+// x's piece as a separate value. The memory is shared until either side asks to write it.
+inline Array reinterpret(const Node& x, const Arrangement& mesh, const Layout& layout, const Box& box,
+                         const Site& site) {
+  return x.storage->access == Access::ours ? alias(x, mesh, layout, box) : duplicate(x, mesh, layout, box, site);
+}
+
+// Makes x the only tensor that a write to its memory changes.
+[[gnu::noinline]] inline void prepare_write(Node& x, const Site& site) {
+  if (x.storage->access == Access::read_only) {
+    fail_on(x.rank().index(), site, "typeshard: the tensor borrows const memory; borrow a mutable view, or clone it",
+            "");
+  }
+  x.rank().transport().wait(x.storage->reader);
+  if (x.storage->access != Access::ours || !x.storage->is_shared()) return;
+  const Array own = duplicate(x, x.mesh, x.layout, x.box, site);
+  x.storage = own->storage;
+  x.data = own->data;
+}
+
+// The encoding of the value that a reduction ignores.
+constexpr std::uint64_t identity_bits(DType type, Reduction reduction) {
+  constexpr std::uint64_t highest_bits[] = {0x7f800000U, 0x7ff0000000000000U, 0x7f80U,    0x7c00U,
+                                            INT32_MAX,   INT64_MAX,           UINT32_MAX, UINT64_MAX};
+  const std::uint64_t bits = highest_bits[static_cast<int>(type)];
+  if (reduction != Reduction::max) return reduction == Reduction::min ? bits : 0;
+  return is_floating(type) ? bits | (std::uint64_t{1} << (8 * size_of(type) - 1)) : ~bits;
+}
+
+inline void fill_identity(const Node& x, Reduction reduction) {
+  x.rank().queue().fill(x.data, x.box.count, x.element_size(), identity_bits(x.layout.dtype, reduction));
+}
+
+}  // namespace typeshard::detail

@@ -1,0 +1,77 @@
+// What every operation does first: validate its handles and, in checking mode, compare its arguments across ranks.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#include "typeshard/core/hash.hpp"
+#include "typeshard/runtime/array.hpp"
+#include "typeshard/runtime/redistribute.hpp"
+
+namespace typeshard::detail {
+
+// Fails on every member of the group over `axes` unless all give the same digest. Not counted as traffic.
+TYPESHARD_COLD inline void verify_equal(const Arrangement& mesh, Mask axes, Digest digest, const char* what,
+                                        const std::string& subject, const Site& site) {
+  Rank& rank = mesh.rank();
+  const Traffic traffic = rank.traffic();
+  const Array own = allocate_bytes(mesh, sizeof digest, site);
+  rank.queue().upload(dense_copy(1), sizeof digest, reinterpret_cast<const std::byte*>(&digest), own->data);
+  const Array all = gather_bytes(*own, axes, mix_text(mix_text(0, what), site.operation), site);
+  rank.traffic() = traffic;
+  for (Index i = 0; i < all->layout.extent[0]; ++i) {
+    Digest other = 0;
+    rank.queue().download(all->data + i * 8, reinterpret_cast<std::byte*>(&other), sizeof other);
+    if (other == digest) continue;
+    const int peer = mesh.rank_at(group_member(mesh.grid().layout, axes, mesh.coordinate(), i));
+    fail_on(rank.index(), site, join({"typeshard: ranks differ in their ", what, ", which must be the same on all"}),
+            join({subject, " differs on rank ", peer}));
+  }
+}
+
+TYPESHARD_COLD inline void verify_sizes(const Arrangement& mesh, const Layout& layout, const Site& site) {
+  verify_equal(mesh, ~Mask{0}, mix_layout(0, layout), "sizes", describe(layout, mesh.names()), site);
+}
+
+TYPESHARD_COLD inline void verify_replicas(const Node& x, const Site& site) {
+  const Mask axes = axes_of(x.layout, Placement::Kind::replicate);
+  if (group_size(x.layout, axes) == 1) return;
+  constexpr Index block = 4096;
+  std::byte buffer[block];
+  Digest digest = 0;
+  for (Index at = 0; at < x.bytes(); at += block) {
+    x.rank().queue().download(x.data + at, buffer, lesser(block, x.bytes() - at));
+    digest = mix_bytes(digest, buffer, lesser(block, x.bytes() - at));
+  }
+  verify_equal(x.mesh, axes, digest, "replicated data", describe(x.layout, x.mesh.names()), site);
+}
+
+// Scalars, keys and sizes that are arguments of an operation, as their bits.
+inline void check_arguments(const Arrangement& mesh, std::initializer_list<Digest> arguments, const Site& site) {
+  if (!mesh.rank().checks()) return;
+  Digest digest = 0;
+  for (const Digest argument : arguments) digest = mix(digest, argument);
+  verify_equal(mesh, ~Mask{0}, digest, "scalars, keys or sizes", "an argument", site);
+}
+
+inline Digest argument_bits(double value) { return __builtin_bit_cast(Digest, value); }
+inline Digest argument_bits(Index value) { return static_cast<Digest>(value); }
+
+// Returns the operands' common mesh. Null operands are optional ones that were left out.
+[[gnu::noinline]] inline const Arrangement& enter(std::initializer_list<const Array*> operands, const Site& site) {
+  const Arrangement& mesh = usable(**operands.begin(), site).mesh;
+  for (const Array* operand : operands) {
+    if (operand == nullptr || (*operand && &(*operand)->mesh == &mesh)) continue;
+    refuse_meshes(mesh, usable(*operand, site).mesh, site);
+  }
+  if (!mesh.rank().checks()) return mesh;
+  for (const Array* operand : operands) {
+    if (operand == nullptr) continue;
+    verify_sizes(mesh, (*operand)->layout, site);
+    verify_replicas(**operand, site);
+  }
+  return mesh;
+}
+
+}  // namespace typeshard::detail

@@ -1,0 +1,99 @@
+// Runs a function on one thread for each rank, and brings the first failure back to the caller.
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "typeshard/plan/placements.hpp"
+#include "typeshard/runtime/options.hpp"
+#include "typeshard/runtime/rank.hpp"
+#include "typeshard/transport/threads.hpp"
+
+namespace typeshard::detail {
+
+inline constexpr Index max_threads = 4096;
+
+// The user's function, without its type.
+struct Body {
+  void (*call)(void* function, const Arrangement& mesh);
+  void* function;
+};
+
+// `declared` with the sizes given at run time. `rank` is for the message.
+TYPESHARD_COLD inline Grid sized_grid(Grid declared, const Index* sizes, int count, int rank, const Site& site) {
+  const Verdict verdict = rules::mesh_sizes(declared.layout, sizes, count, true);
+  if (!verdict.ok()) refuse(rank, site, verdict, declared.names);
+  for (int a = 0; a < count; ++a) declared.layout.size[a] = sizes[a];
+  return declared;
+}
+
+// The mesh of a whole launch.
+TYPESHARD_COLD inline const Arrangement& arrange_in_order(Rank& rank, const Grid& grid) {
+  std::vector<int> order(to_size(group_size(grid.layout, ~Mask{0})));
+  for (std::size_t i = 0; i < order.size(); ++i) order[i] = static_cast<int>(i);
+  return rank.arrange(grid, order);
+}
+
+class ThreadLaunch {
+ public:
+  using MakeQueue = std::unique_ptr<Queue> (*)();
+
+  TYPESHARD_COLD static void run(const Grid& grid, const Options& options, MakeQueue make_queue, Body body,
+                                 const Site& site) {
+    const Index ranks = group_size(grid.layout, ~Mask{0});
+    if (ranks > max_threads)
+      fail(site, {"launch starts at most ", max_threads, " threads: the mesh has ", ranks, " ranks"});
+    ThreadLaunch launch(grid, options, make_queue, body, static_cast<int>(ranks));
+    std::vector<std::thread> threads(to_size(ranks));
+    for (int index = 0; index < ranks; ++index) {
+      try {
+        threads[to_size(index)] = std::thread([&launch, index] { launch.run_rank(index); });
+      } catch (const std::exception& error) {
+        launch.record(
+            std::make_exception_ptr(Error(join({"typeshard: cannot start rank ", index, ": ", error.what()}))), index);
+        break;
+      }
+    }
+    for (std::thread& thread : threads) {
+      if (thread.joinable()) thread.join();
+    }
+    if (launch.escaped_) std::rethrow_exception(launch.world_.first_failure());
+  }
+
+ private:
+  ThreadLaunch(const Grid& grid, const Options& options, MakeQueue make_queue, Body body, int ranks)
+      : world_(ranks, checked_timeout(options)),
+        grid_(grid),
+        checks_(options.check),
+        make_queue_(make_queue),
+        body_(body) {}
+
+  TYPESHARD_COLD void run_rank(int index) {
+    Ref<Rank> rank;
+    try {
+      rank = Ref<Rank>(new Rank(index, checks_, make_queue_(), std::make_unique<ThreadTransport>(world_, index)));
+      body_.call(body_.function, arrange_in_order(*rank, grid_));
+    } catch (...) {
+      record(std::current_exception(), index);
+    }
+    if (rank) rank->close();
+    world_.mark_returned(index);
+  }
+
+  TYPESHARD_COLD void record(const std::exception_ptr& failure, int index) {
+    world_.fail(failure, join({"typeshard: rank ", index, " failed: ", message_of(failure)}));
+    escaped_ = true;
+  }
+
+  ThreadWorld world_;
+  const Grid& grid_;
+  bool checks_;
+  MakeQueue make_queue_;
+  Body body_;
+  std::atomic<bool> escaped_{false};
+};
+
+}  // namespace typeshard::detail

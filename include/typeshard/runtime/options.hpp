@@ -1,0 +1,48 @@
+// The settings of a launch.
+#pragma once
+
+#include <cstdlib>
+#include <string>
+
+#include "typeshard/core/error.hpp"
+
+namespace typeshard {
+namespace detail {
+
+TYPESHARD_COLD inline double timeout_from_environment() {
+  const char* text = std::getenv("TYPESHARD_TIMEOUT");
+  if (text == nullptr || *text == '\0') return 600;
+  char* end = nullptr;
+  const double seconds = std::strtod(text, &end);
+  if (*end != '\0' || !(seconds > 0)) fail({"TYPESHARD_TIMEOUT is a positive number of seconds, not \"", text, "\""});
+  return seconds;
+}
+
+TYPESHARD_COLD inline bool check_from_environment() {
+  const char* text = std::getenv("TYPESHARD_CHECK");
+  if (text == nullptr || *text == '\0') return false;
+  if (text[1] != '\0' || (*text != '0' && *text != '1')) fail({"TYPESHARD_CHECK is 0 or 1, not \"", text, "\""});
+  return *text == '1';
+}
+
+}  // namespace detail
+
+/// The last argument of `launch`.
+struct Options {
+  /// Seconds that a rank waits for a peer before every rank fails. Defaults to `TYPESHARD_TIMEOUT`, or 600.
+  double timeout = detail::timeout_from_environment();
+  /// Makes every operation a collective that verifies that scalars, keys, sizes and replicated data are equal
+  /// across ranks. Slow. Defaults to `TYPESHARD_CHECK=1`.
+  bool check = detail::check_from_environment();
+};
+
+namespace detail {
+
+// Anything longer than a year is a year, which keeps clocks from overflowing.
+inline double checked_timeout(const Options& options) {
+  if (!(options.timeout > 0)) fail({"Options::timeout is a positive number of seconds"});
+  return options.timeout < 3.2e7 ? options.timeout : 3.2e7;
+}
+
+}  // namespace detail
+}  // namespace typeshard

@@ -1,0 +1,199 @@
+// Everything that one rank of one launch owns. Meshes and tensors keep it alive, and nothing else is shared.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "typeshard/core/device.hpp"
+#include "typeshard/core/error.hpp"
+#include "typeshard/core/ref.hpp"
+#include "typeshard/plan/verdict.hpp"
+#include "typeshard/runtime/arrangement.hpp"
+#include "typeshard/runtime/pool.hpp"
+#include "typeshard/runtime/schedule.hpp"
+#include "typeshard/transport/transport.hpp"
+
+namespace typeshard {
+
+/// One rank's communication since its launch began.
+struct Traffic {
+  Index collectives = 0;
+  /// Tensor data from other ranks.
+  Index bytes_received = 0;
+};
+
+/// One rank's tensor memory.
+struct Memory {
+  Index bytes_in_use = 0;
+  Index peak_bytes = 0;
+  /// How often the pool has gone to the system for more.
+  Index system_allocations = 0;
+};
+
+namespace detail {
+
+// `rank` is -1 outside a launch.
+[[noreturn]] TYPESHARD_COLD inline void fail_on(int rank, const Site& site, const std::string& text,
+                                                const std::string& facts) {
+  throw Error(
+      join({text, "\n  in ", site.operation, facts.empty() ? "" : ": ", facts, "\n  ",
+            rank < 0 ? std::string() : join({"on rank ", rank, ", "}), "at ", site.where.file, ":", site.where.line}));
+}
+
+[[noreturn]] TYPESHARD_COLD inline void refuse(int rank, const Site& site, const Verdict& verdict,
+                                               const AxisNames& names) {
+  fail_on(rank, site, verdict.rule.text, describe_facts(verdict, names));
+}
+
+class Rank : public Counted {
+ public:
+  // Belongs to the thread that makes it.
+  Rank(int index, bool checks, std::unique_ptr<Queue> queue, std::unique_ptr<Transport> transport)
+      : index_(index), checks_(checks), queue_(std::move(queue)), transport_(std::move(transport)), pool_(*queue_) {}
+  Rank(const Rank&) = delete;
+  Rank& operator=(const Rank&) = delete;
+  TYPESHARD_COLD ~Rank() = default;
+
+  int index() const { return index_; }
+  bool checks() const { return checks_; }
+  Queue& queue() const { return *queue_; }
+  Transport& transport() const { return *transport_; }
+  Traffic& traffic() { return traffic_; }
+  ScheduleCache& schedules() { return schedules_; }
+
+  bool is_current() const { return owner_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
+
+  void require_current(const Site& site) const {
+    if (!is_current()) fail_as_stranger(site);
+  }
+
+  // Ends the launch for this rank, once its started collectives have finished.
+  TYPESHARD_COLD void close() {
+    transport_.reset();
+    owner_.store({});
+    const std::lock_guard lock(mutex_);
+    pool_.trim();
+  }
+
+  // Equal views are one object, so that meshes are compared by address.
+  TYPESHARD_COLD const Arrangement& arrange(const Grid& grid, const std::vector<int>& order) {
+    auto view = std::make_unique<View>(View{Arrangement(*this, index_, grid, order), nullptr});
+    for (const View* known = views_.get(); known != nullptr; known = known->next.get()) {
+      if (known->arrangement.digest() == view->arrangement.digest()) return known->arrangement;
+    }
+    view->next = std::move(views_);
+    views_ = std::move(view);
+    return views_->arrangement;
+  }
+
+  // The mesh of this rank alone, with no axes, on which rank-local tensors lie.
+  const Arrangement& alone() {
+    if (alone_ == nullptr) alone_ = &arrange(Grid{}, views_->arrangement.order());
+    return *alone_;
+  }
+
+  // Earlier allocators stay alive for the blocks that they gave out.
+  void set_allocator(std::shared_ptr<Allocator> allocator) {
+    allocator_ = allocator ? allocator.get() : &pool_;
+    adopted_.push_back(std::move(allocator));
+    const std::lock_guard lock(mutex_);
+    pool_.trim();
+  }
+
+  struct Block {
+    std::byte* data = nullptr;
+    Index bytes = 0;
+    Allocator* source = nullptr;
+  };
+
+  Block allocate(Index bytes, const Site& site) {
+    if (bytes == 0) return {};
+    const std::lock_guard lock(mutex_);
+    void* data = nullptr;
+    try {
+      data = allocator_->allocate(to_size(bytes));
+    } catch (const std::bad_alloc&) {
+      fail_to_allocate(bytes, site);
+    }
+    if (data == nullptr) fail_to_allocate(bytes, site);
+    memory_.bytes_in_use += bytes;
+    memory_.peak_bytes = greater(memory_.peak_bytes, memory_.bytes_in_use);
+    return {static_cast<std::byte*>(data), bytes, allocator_};
+  }
+
+  // The last handle to a tensor may die on any thread.
+  [[gnu::noinline]] void deallocate(const Block& block) noexcept {
+    if (block.source == nullptr) return;
+    const std::lock_guard lock(mutex_);
+    memory_.bytes_in_use -= block.bytes;
+    block.source->deallocate(block.data, to_size(block.bytes));
+  }
+
+  Memory memory() {
+    const std::lock_guard lock(mutex_);
+    memory_.system_allocations = pool_.system_allocations();
+    return memory_;
+  }
+
+ private:
+  struct View {
+    Arrangement arrangement;
+    std::unique_ptr<View> next;
+  };
+
+  [[noreturn]] TYPESHARD_COLD void fail_as_stranger(const Site& site) const {
+    if (owner_.load() == std::thread::id{}) {
+      fail(site,
+           {"a tensor or mesh of rank ", index_, " was used after its launch ended; take values out with to_vector"});
+    }
+    fail(site, {"a tensor or mesh of rank ", index_, " was used on another rank or thread; each rank makes its own"});
+  }
+
+  [[noreturn]] TYPESHARD_COLD void fail_to_allocate(Index bytes, const Site& site) const {
+    fail_on(index_, site, "typeshard: out of memory; split the tensor over more ranks, or free others first",
+            join({"needed ", bytes, " bytes, with ", memory_.bytes_in_use, " in use"}));
+  }
+
+  int index_;
+  bool checks_;
+  std::atomic<std::thread::id> owner_{std::this_thread::get_id()};
+  std::unique_ptr<Queue> queue_;
+  std::unique_ptr<Transport> transport_;
+  Traffic traffic_;
+  std::unique_ptr<View> views_;
+  const Arrangement* alone_ = nullptr;
+  ScheduleCache schedules_;
+
+  std::mutex mutex_;
+  Pool pool_;
+  Allocator* allocator_ = &pool_;
+  std::vector<std::shared_ptr<Allocator>> adopted_;
+  Memory memory_;
+};
+
+// Throws what a rule refused, in the words of the compile error.
+inline void require(const Verdict& verdict, const Arrangement& mesh, const Site& site) {
+  if (!verdict.ok()) refuse(mesh.rank().index(), site, verdict, mesh.names());
+}
+
+// Device memory for the length of one operation.
+class Scratch {
+ public:
+  Scratch(Rank& rank, Index bytes, const Site& site) : rank_(rank), block_(rank.allocate(bytes, site)) {}
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() { rank_.deallocate(block_); }
+
+  std::byte* data() const { return block_.data; }
+
+ private:
+  Rank& rank_;
+  Rank::Block block_;
+};
+
+}  // namespace detail
+}  // namespace typeshard

@@ -1,0 +1,140 @@
+// Carries out redistributions: provides the buffers of each stage, starts the transfers and waits for them.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "typeshard/runtime/array.hpp"
+#include "typeshard/runtime/schedule.hpp"
+
+namespace typeshard::detail {
+
+struct Request {
+  const Arrangement& mesh;
+  const Layout& layout;
+  // Needed if the source is Partial.
+  Combine combine = nullptr;
+  // Tells apart transfers of equal layouts that mean different things.
+  Digest purpose = 0;
+};
+
+// A started redistribution. It keeps its buffers, and waits rather than let go of them early.
+class Flight {
+ public:
+  Flight() = default;
+  Flight(Flight&&) noexcept = default;
+  Flight& operator=(Flight&& other) noexcept {
+    Flight old(std::move(*this));
+    source_ = std::move(other.source_);
+    middle_ = std::move(other.middle_);
+    result_ = std::move(other.result_);
+    schedule_ = std::move(other.schedule_);
+    ticket_ = other.ticket_;
+    return *this;
+  }
+  ~Flight() {
+    if (ticket_ != 0 && result_) abandon();
+  }
+
+  // `into`, if given, has the requested layout and receives the result.
+  [[gnu::noinline]] Flight(const Node& x, const Request& request, const Array* into, Overlap overlap,
+                           const Site& site) {
+    Rank& rank = x.rank();
+    Schedule& schedule = rank.schedules().find(x.mesh, x.layout, request.mesh, request.layout);
+    const std::byte* data = x.data;
+    if (into != nullptr) {
+      result_ = *into;
+      if (schedule.count() == 0 && data == result_->data) return;
+      if (overlaps(x, *result_)) {
+        source_ = duplicate(x, x.mesh, x.layout, x.box, site)->storage;
+        data = source_->block.data;
+      }
+      if (schedule.count() == 0) rank.queue().copy(dense_copy(x.box.count), x.element_size(), data, result_->data);
+    } else if (schedule.count() == 0) {
+      result_ = reinterpret(x, request.mesh, request.layout, schedule.box(), site);
+    } else {
+      result_ = allocate(request.mesh, request.layout, schedule.box(), site);
+    }
+    if (schedule.count() == 2) middle_ = allocate(x.mesh, x.layout, schedule.stage(0).box, site);
+    if (overlap == Overlap::with_compute) {
+      if (!source_) source_ = x.storage;
+      schedule_ = Ref<Schedule>::share(schedule);
+    }
+    start(schedule, data, request, overlap, site);
+    if (source_) source_->reader = ticket_ != 0 ? ticket_ : source_->reader;
+  }
+
+  Array wait(const Site& site) {
+    if (ticket_ != 0 || !result_) usable(result_, site).rank().transport().wait(ticket_);
+    source_ = {};
+    middle_ = {};
+    return std::move(result_);
+  }
+
+ private:
+  static bool overlaps(const Node& a, const Node& b) {
+    const auto first = reinterpret_cast<std::uintptr_t>(a.data);
+    const auto second = reinterpret_cast<std::uintptr_t>(b.data);
+    return first < second + to_size(b.bytes()) && second < first + to_size(a.bytes());
+  }
+
+  void start(const Schedule& schedule, const std::byte* data, const Request& request, Overlap overlap,
+             const Site& site) {
+    Rank& rank = result_->rank();
+    for (int i = 0; i < schedule.count(); ++i) {
+      const Stage& stage = schedule.stage(i);
+      const Node& target = i + 1 < schedule.count() ? *middle_ : *result_;
+      if (stage.pads) fill_identity(target, reduction_of(request.layout));
+      const bool is_local = stage.transfer.kind == Collective::none;
+      if (is_local && i == 0) {
+        rank.queue().copy(stage.transfer.own().incoming, target.element_size(), data, target.data);
+      } else {
+        const Digest signature = stage.transfer.signature + request.purpose;
+        ticket_ =
+            rank.transport().start({&stage.transfer, data, target.data, request.combine, signature, site}, overlap);
+      }
+      rank.traffic().collectives += is_local ? 0 : 1;
+      rank.traffic().bytes_received += stage.bytes_received;
+      data = target.data;
+    }
+  }
+
+  // A failure is not lost here: the transport throws it again at the next collective.
+  TYPESHARD_COLD void abandon() noexcept {
+    try {
+      if (result_->rank().is_current()) result_->rank().transport().wait(ticket_);
+    } catch (...) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+
+  Ref<Storage> source_;
+  Array middle_;
+  Array result_;
+  Ref<Schedule> schedule_;
+  Ticket ticket_ = 0;
+};
+
+[[gnu::noinline]] inline Array move_to(const Node& x, const Request& request, const Site& site,
+                                       const Array* into = nullptr) {
+  return Flight(x, request, into, Overlap::none, site).wait(site);
+}
+
+// Every member's `bytes` of x's memory, a multiple of 4, one after another in the order of the group over `axes`.
+// Members of one group give equally many.
+[[gnu::noinline]] inline Array gather_bytes(const Node& x, Mask axes, Digest purpose, const Site& site) {
+  const Layout& grid = x.mesh.grid().layout;
+  const Layout whole = with_shape(grid, DType::i32, {2, {group_size(grid, axes), x.bytes() / 4}});
+  Layout split = whole;
+  for (int a = 0; a < split.axes; ++a) {
+    if (has(axes, a)) split_innermost(split, a, 0);
+  }
+  return move_to(*alias(x, x.mesh, split, own_box(x.mesh, split)), {x.mesh, whole, nullptr, purpose}, site);
+}
+
+// Uninitialised rank-local memory, in the form that gather_bytes takes.
+inline Array allocate_bytes(const Arrangement& mesh, Index bytes, const Site& site) {
+  const Layout flat{DType::i32, 1, 0, {bytes / 4}};
+  return allocate(mesh, flat, whole_box(flat), site);
+}
+
+}  // namespace typeshard::detail

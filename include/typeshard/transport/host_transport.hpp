@@ -1,0 +1,104 @@
+// Start and wait for transports of host memory, whose collectives block: overlapped ones run on a thread of their own.
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "typeshard/core/loops.hpp"
+#include "typeshard/transport/transport.hpp"
+
+namespace typeshard::detail {
+
+// A derived class calls stop() before its members go.
+class HostTransport : public Transport {
+ public:
+  Ticket start(const Call& call, Overlap overlap) final {
+    if (overlap == Overlap::with_compute) return hand_over(call);
+    wait(started_);
+    perform(call);
+    return 0;
+  }
+
+  void wait(Ticket ticket) final {
+    if (ticket > awaited_) await_worker(ticket);
+  }
+
+  // Finishes what was started.
+  TYPESHARD_COLD void stop() {
+    if (!worker_.joinable()) return;
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+    }
+    changed_.notify_all();
+    worker_.join();
+  }
+
+ protected:
+  // Carries out a collective of two or more members. Only one thread is in here at a time.
+  virtual void run(const Call& call) = 0;
+
+ private:
+  void perform(const Call& call) {
+    const Transfer& transfer = *call.transfer;
+    if (transfer.members.size() > 1) {
+      run(call);
+    } else {
+      copy_on_host(transfer.own().incoming, transfer.element_size, call.source, call.result);
+    }
+  }
+
+  TYPESHARD_COLD Ticket hand_over(const Call& call) {
+    if (!worker_.joinable()) worker_ = std::thread([this] { work(); });
+    {
+      const std::lock_guard lock(mutex_);
+      backlog_.push_back(call);
+    }
+    changed_.notify_all();
+    return ++started_;
+  }
+
+  TYPESHARD_COLD void await_worker(Ticket ticket) {
+    std::unique_lock lock(mutex_);
+    while (finished_ < ticket && !failure_) changed_.wait(lock);
+    if (finished_ < ticket) std::rethrow_exception(failure_);
+    awaited_ = ticket;
+  }
+
+  TYPESHARD_COLD void work() {
+    std::unique_lock lock(mutex_);
+    while (!failure_) {
+      while (backlog_.empty() && !stopping_) changed_.wait(lock);
+      if (backlog_.empty()) return;
+      const Call call = backlog_.front();
+      backlog_.erase(backlog_.begin());
+      lock.unlock();
+      try {
+        perform(call);
+        lock.lock();
+        ++finished_;
+      } catch (...) {
+        lock.lock();
+        failure_ = std::current_exception();
+      }
+      changed_.notify_all();
+    }
+  }
+
+  // The rank's own thread alone uses these.
+  Ticket started_ = 0;
+  Ticket awaited_ = 0;
+  std::thread worker_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Call> backlog_;
+  Ticket finished_ = 0;
+  std::exception_ptr failure_;
+  bool stopping_ = false;
+};
+
+}  // namespace typeshard::detail

@@ -1,0 +1,201 @@
+// What the threads of one launch share: how they wait for each other, and how one's failure releases the rest.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "typeshard/core/error.hpp"
+#include "typeshard/transport/transport.hpp"
+
+namespace typeshard::detail {
+
+inline void relax_processor() {
+#if defined(__x86_64__) || defined(__i386__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+TYPESHARD_COLD inline std::string message_of(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "an exception that is no std::exception";
+  }
+}
+
+class ThreadWorld {
+ public:
+  // What a rank is waiting to see. `peer` is who will write it, or -1 if that is sure to happen.
+  struct Condition {
+    const std::atomic<Digest>* word = nullptr;
+    Digest value = 0;
+    int peer = -1;
+    const Call* call = nullptr;
+
+    bool is_met() const { return word->load() == value; }
+  };
+
+  // A rank is in one collective at a time, so one slot serves all its groups. Processors fetch cache lines in pairs.
+  struct Slot {
+    // Names the round that the next three fields belong to. They stay until every peer has released them.
+    alignas(128) std::atomic<Digest> stamp{0};
+    Digest signature = 0;
+    const std::byte* data = nullptr;
+    const Call* call = nullptr;
+    alignas(128) std::atomic<Digest> releases{0};
+    // Set while this rank reads its peers' memory.
+    alignas(128) std::atomic<bool> reading{false};
+
+    // Guarded by the mutex.
+    Condition asleep_until;
+    std::condition_variable wake;
+    bool returned = false;
+  };
+
+  ThreadWorld(int ranks, double timeout_seconds)
+      : slots_(to_size(ranks)),
+        timeout_(static_cast<Index>(timeout_seconds * 1e6)),
+        // With more ranks than cores, spinning only delays the rank that is being waited for.
+        spins_(static_cast<unsigned>(ranks) <= std::thread::hardware_concurrency() ? 4000 : 0) {}
+
+  Slot& slot(int rank) { return slots_[to_size(rank)]; }
+
+  void await(int rank, const Condition& condition) {
+    for (int i = 0; i < spins_; ++i) {
+      if (condition.is_met()) return;
+      relax_processor();
+    }
+    yield_then_sleep(rank, condition);
+  }
+
+  // Call after writing a word that others may be waiting for.
+  void notify() {
+    if (sleepers_.load() > 0) wake_sleepers();
+  }
+
+  void throw_if_failed() {
+    if (failed_.load()) throw_failure();
+  }
+
+  // Keeps the first failure, and has every rank's collectives throw `message` from now on.
+  TYPESHARD_COLD void fail(const std::exception_ptr& failure, const std::string& message) {
+    const std::lock_guard lock(mutex_);
+    fail_locked(failure, message);
+  }
+
+  // After a failure, a rank may free what it has posted only once nobody is still reading.
+  TYPESHARD_COLD void await_readers() {
+    for (const Slot& other : slots_) {
+      while (other.reading.load()) std::this_thread::yield();
+    }
+  }
+
+  TYPESHARD_COLD void mark_returned(int rank) {
+    const std::lock_guard lock(mutex_);
+    slot(rank).returned = true;
+    for (Slot& other : slots_) {
+      if (other.asleep_until.peer == rank) other.wake.notify_one();
+    }
+  }
+
+  // Once every thread has been joined.
+  const std::exception_ptr& first_failure() const { return failure_; }
+
+ private:
+  TYPESHARD_COLD void yield_then_sleep(int rank, const Condition& condition) {
+    for (int i = 0; i < 200; ++i) {
+      if (condition.is_met()) return;
+      std::this_thread::yield();
+    }
+    const auto deadline = std::chrono::steady_clock::now() + timeout_;
+    std::unique_lock lock(mutex_);
+    Slot& own = slot(rank);
+    own.asleep_until = condition;
+    ++sleepers_;
+    while (!condition.is_met() && !failure_) {
+      if (condition.peer < 0) {
+        own.wake.wait(lock);
+      } else if (is_stuck(rank)) {
+        give_up(rank, absence_text);
+      } else if (own.wake.wait_until(lock, deadline) == std::cv_status::timeout && !condition.is_met()) {
+        give_up(rank, timeout_text);
+      }
+    }
+    --sleepers_;
+    own.asleep_until = {};
+    if (!condition.is_met()) throw Error(message_);
+  }
+
+  // Exact, not a guess: a sleeping rank posts nothing while we hold the mutex.
+  bool is_stuck(int rank) {
+    int at = rank;
+    for (std::size_t hops = 0; hops < slots_.size(); ++hops) {
+      const Condition& condition = slot(at).asleep_until;
+      if (condition.peer < 0 || condition.is_met()) return false;
+      at = condition.peer;
+      if (at == rank || slot(at).returned) return true;
+    }
+    return false;
+  }
+
+  TYPESHARD_COLD void give_up(int rank, const char* reason) {
+    if (failure_) return;
+    const Condition& own = slot(rank).asleep_until;
+    std::vector<std::string> doing(slots_.size());
+    for (std::size_t r = 0; r < slots_.size(); ++r) {
+      const Slot& other = slots_[r];
+      if (other.asleep_until.call != nullptr) doing[r] = describe(*other.asleep_until.call);
+      if (other.returned) doing[r] = "returned without making the call";
+    }
+    for (const Member& member : own.call->transfer->members) {
+      const Slot& other = slot(member.rank);
+      std::string& text = doing[to_size(member.rank)];
+      if (text.empty()) text = other.stamp.load() == own.value ? describe(*other.call) : "has not arrived";
+    }
+    const std::string message = reason + list_ranks(std::move(doing));
+    fail_locked(std::make_exception_ptr(Error(message)), message);
+  }
+
+  void fail_locked(const std::exception_ptr& failure, const std::string& message) {
+    if (failure_) return;
+    failure_ = failure;
+    message_ = message;
+    failed_.store(true);
+    for (Slot& other : slots_) other.wake.notify_one();
+  }
+
+  TYPESHARD_COLD void wake_sleepers() {
+    const std::lock_guard lock(mutex_);
+    for (Slot& other : slots_) {
+      if (other.asleep_until.word != nullptr && other.asleep_until.is_met()) other.wake.notify_one();
+    }
+  }
+
+  [[noreturn]] TYPESHARD_COLD void throw_failure() {
+    const std::lock_guard lock(mutex_);
+    throw Error(message_);
+  }
+
+  std::vector<Slot> slots_;
+  std::chrono::microseconds timeout_;
+  int spins_;
+  // Every collective reads these two, and only sleeping or failing writes them.
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> failed_{false};
+
+  alignas(128) std::mutex mutex_;
+  std::exception_ptr failure_;
+  std::string message_;
+};
+
+}  // namespace typeshard::detail

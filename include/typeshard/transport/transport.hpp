@@ -1,0 +1,107 @@
+// The interface through which a rank's data reaches other ranks, whatever carries it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "typeshard/core/device.hpp"
+#include "typeshard/core/error.hpp"
+#include "typeshard/core/hash.hpp"
+#include "typeshard/layout/box.hpp"
+#include "typeshard/layout/describe.hpp"
+#include "typeshard/plan/redistribution.hpp"
+
+namespace typeshard::detail {
+
+struct Member {
+  int rank = 0;  // in the launch
+  Box held;
+  Box needed;
+  // From this member's source into our result.
+  Copy incoming;
+};
+
+// One step of a plan, as one rank sees it. Every member gets what it needs of what each member holds: copied, or
+// combined in member order if the kind reduces.
+struct Transfer {
+  Collective kind = Collective::none;
+  Index element_size = 0;
+  std::vector<Member> members;
+  int self = 0;
+  // Equal on ranks that mean the same members, in the same order.
+  Digest group = 0;
+  // Equal on ranks that mean the same transfer.
+  Digest signature = 0;
+
+  // The whole redistribution that this is a step of, for messages.
+  Mask axes = 0;
+  Layout from{};
+  Layout to{};
+  AxisNames from_names{};
+  AxisNames to_names{};
+
+  const Member& own() const { return members[to_size(self)]; }
+};
+
+// Source and result are dense, hold `own().held` and `own().needed`, and do not overlap.
+struct Call {
+  const Transfer* transfer = nullptr;
+  const std::byte* source = nullptr;
+  std::byte* result = nullptr;
+  Combine combine = nullptr;
+  // What the members must agree on: the transfer's signature, and the purpose that it serves.
+  Digest signature = 0;
+  Site site{};
+};
+
+TYPESHARD_COLD inline std::string describe(const Call& call) {
+  const Transfer& t = *call.transfer;
+  return join({"called ", call.site.operation, " at ", call.site.where.file, ":", call.site.where.line, ": ",
+               name_of(t.kind), " over ", describe_axes(t.axes, t.from_names), " of ", describe(t.from, t.from_names),
+               " to ", describe_placements(t.to, t.to_names)});
+}
+
+// What each rank is doing, by rank; an empty text leaves the rank out. Ranks that do the same share a line.
+TYPESHARD_COLD inline std::string list_ranks(std::vector<std::string> doing) {
+  std::string out;
+  for (std::size_t first = 0; first < doing.size(); ++first) {
+    if (doing[first].empty()) continue;
+    append(out, {"\n  rank ", static_cast<Index>(first)});
+    for (std::size_t other = first + 1; other < doing.size(); ++other) {
+      if (doing[other] != doing[first]) continue;
+      append(out, {", rank ", static_cast<Index>(other)});
+      doing[other].clear();
+    }
+    append(out, {" ", doing[first]});
+  }
+  return out;
+}
+
+// The words of the failures that every transport reports.
+inline constexpr const char* disagreement_text =
+    "typeshard: ranks disagree on a collective; every rank of a group must make the same calls, in the same order";
+inline constexpr const char* absence_text =
+    "typeshard: a collective cannot finish, because a rank will never join it; every rank of a group must make the "
+    "same calls, in the same order";
+inline constexpr const char* timeout_text =
+    "typeshard: a collective timed out; if the wait was legitimate, raise Options::timeout or TYPESHARD_TIMEOUT";
+
+// Counts a rank's started collectives. 0 is one that needs no waiting for.
+using Ticket = std::uint64_t;
+
+enum class Overlap : std::uint8_t { none, with_compute };
+
+// One rank's end. Its collectives run in the order started, after the work already on its device's queue.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // The transfer and both buffers stay alive until the ticket has been waited for.
+  virtual Ticket start(const Call& call, Overlap overlap) = 0;
+  // Work queued after this sees the result, and may reuse the source: no peer reads it any more.
+  virtual void wait(Ticket ticket) = 0;
+};
+
+}  // namespace typeshard::detail
