@@ -1,0 +1,154 @@
+// Elementwise operations on arrays.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "typeshard/compute/operands.hpp"
+
+namespace typeshard::detail::compute {
+
+template <Device D, Element T, Unary Op>
+[[gnu::noinline]] Array unary(const Array& x, const Site& site) {
+  const Arrangement& mesh = enter({&x}, site);
+  require(rules::unary(Op, x->layout).verdict, mesh, site);
+  Array y = allocate(mesh, x->layout, x->box, site);
+  Kernels<D>::template unary<Op>(mesh.rank().queue(), x->box.count, y->as<T>(), x->as<const T>());
+  return y;
+}
+
+// An elementwise operation whose operands fit. An empty one is a scalar.
+template <int N>
+struct Mapping {
+  Array operand[to_size(N)];
+  Array result;
+  Loops<N> loops;
+
+  template <Element T>
+  Input<T> input(int k, Wide<T> scalar = {}) const {
+    return {operand[k] ? operand[k]->template as<const T>() : nullptr, scalar};
+  }
+
+  void line_up() {
+    const Node* nodes[to_size(N)] = {};
+    int ends[to_size(N)] = {};
+    for (int k = 0; k < N; ++k) {
+      nodes[k] = operand[k].get();
+      ends[k] = operand[k] ? operand[k]->layout.dims : 0;
+    }
+    loops = broadcast_loops<N>(result->box, result->box.dims, nodes, ends);
+  }
+};
+
+[[gnu::noinline]] inline Mapping<2> map_pair(Binary op, const Argument& a, const Argument& b, const Site& site) {
+  const Arrangement& mesh = enter({&a.array, &b.array}, site);
+  Mapping<2> mapping;
+  const Layout& layout = a.array->layout;
+  // The usual case, which the rule always accepts as it is.
+  if (layout == b.array->layout && !compares(op) && partial_axes(layout) == 0) {
+    return {{a.array, b.array}, allocate(mesh, layout, a.array->box, site), dense_copy(a.array->box.count)};
+  }
+  const Aligned aligned = rules::binary(op, {layout, a.units}, {b.array->layout, b.units});
+  const Accepted accepted(aligned, mesh, site);
+  mapping.operand[0] = accepted.operand(0, a.array);
+  mapping.operand[1] = accepted.operand(1, b.array);
+  mapping.result = accepted.result();
+  mapping.line_up();
+  return mapping;
+}
+
+[[noreturn]] TYPESHARD_COLD inline void raise_division(const Guard& guard, Index /*divisor*/) {
+  fail_on(guard.rank, guard.site, "typeshard: an integer was divided by zero", "");
+}
+
+template <Device D, Element T, Binary Op>
+Array run_binary(Mapping<2> mapping, Wide<T> scalar, const Site& site) {
+  using Out = std::conditional_t<compares(Op), std::int32_t, T>;
+  Rank& rank = mapping.result->rank();
+  Kernels<D>::template binary<Op>(rank.queue(), mapping.loops, mapping.result->as<Out>(), mapping.input<T>(0, scalar),
+                                  mapping.input<T>(1, scalar), Guard{raise_division, rank.index(), site});
+  return std::move(mapping.result);
+}
+
+template <Device D, Element T, Binary Op>
+[[gnu::noinline]] Array binary(const Argument& a, const Argument& b, const Site& site) {
+  return run_binary<D, T, Op>(map_pair(Op, a, b, site), {}, site);
+}
+
+// Holds every double and every 64-bit integer exactly, on the platforms that we support.
+using Number = long double;
+
+template <Element T>
+Wide<T> checked_scalar(Number value, const Arrangement& mesh, const Site& site) {
+  if (Integer<T> && (value < static_cast<Number>(lowest<T>) || value > static_cast<Number>(highest<T>))) {
+    fail_on(mesh.rank().index(), site, "typeshard: the scalar does not fit the tensor's element type; cast the tensor",
+            join({"element ", name_of(dtype_of<T>), ", given ", std::to_string(value)}));
+  }
+  const auto nearest = static_cast<double>(value);
+  check_arguments(mesh, {argument_bits(nearest), argument_bits(Integer<T> ? static_cast<double>(value - nearest) : 0)},
+                  site);
+  return static_cast<Wide<T>>(value);
+}
+
+template <Device D, Element T, Binary Op>
+[[gnu::noinline]] Array binary_with_scalar(const Array& x, Number value, Side side, const Site& site) {
+  const Arrangement& mesh = enter({&x}, site);
+  Mapping<2> mapping;
+  mapping.result = allocate_result(rules::with_scalar(Op, x->layout, side), mesh, site);
+  mapping.operand[side == Side::left ? 1 : 0] = x;
+  mapping.line_up();
+  const Wide<T> scalar = checked_scalar<T>(value, mesh, site);
+  // Added to a Partial value, a scalar is counted once.
+  const bool is_counted =
+      Op > Binary::subtract || index_in_group(x->layout, partial_axes(x->layout), mesh.coordinate()) == 0;
+  return run_binary<D, T, Op>(std::move(mapping), is_counted ? scalar : Wide<T>{}, site);
+}
+
+template <Device D, Integer C, Element T>
+[[gnu::noinline]] Array where(const Argument& condition, const Argument& a, const Argument& b, const Site& site) {
+  const Arrangement& mesh = enter({&condition.array, &a.array, &b.array}, site);
+  const Aligned aligned =
+      rules::where({condition.array->layout, condition.units}, {a.array->layout, a.units}, {b.array->layout, b.units});
+  const Accepted accepted(aligned, mesh, site);
+  Mapping<3> mapping{{accepted.operand(0, condition.array), accepted.operand(1, a.array), accepted.operand(2, b.array)},
+                     accepted.result(),
+                     {}};
+  mapping.line_up();
+  Kernels<D>::select(mesh.rank().queue(), mapping.loops, mapping.result->as<T>(), mapping.input<C>(0),
+                     mapping.input<T>(1), mapping.input<T>(2));
+  return std::move(mapping.result);
+}
+
+// With no rule: each rank converts what it holds.
+template <Device D, Element To, Element From>
+Array convert_piece(const Array& x, const Site& site) {
+  if constexpr (dtype_of<To> == dtype_of<From>) {
+    return x;
+  } else {
+    Layout layout = x->layout;
+    layout.dtype = dtype_of<To>;
+    Array y = allocate(x->mesh, layout, x->box, site);
+    Kernels<D>::cast(x->rank().queue(), x->box.count, y->as<To>(), x->as<const From>());
+    return y;
+  }
+}
+
+template <Device D, Element To, Element From>
+[[gnu::noinline]] Array cast(const Array& x, const Site& site) {
+  const Arrangement& mesh = enter({&x}, site);
+  require(rules::cast(x->layout, dtype_of<To>).verdict, mesh, site);
+  if (dtype_of<To> == dtype_of<From>) return reinterpret(*x, mesh, x->layout, x->box, site);
+  return convert_piece<D, To, From>(x, site);
+}
+
+template <Device D, Floating T>
+[[gnu::noinline]] Array swiglu(const Array& x, const Site& site) {
+  const Arrangement& mesh = enter({&x}, site);
+  Array y = allocate_result(rules::swiglu(x->layout), mesh, site);
+  const Box& box = y->box;
+  Kernels<D>::swiglu(mesh.rank().queue(), product(box.extent, 0, box.dims - 1), box.extent[box.dims - 1], y->as<T>(),
+                     x->as<const T>());
+  return y;
+}
+
+}  // namespace typeshard::detail::compute

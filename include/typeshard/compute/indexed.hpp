@@ -1,0 +1,47 @@
+// Operations on arrays that depend on global indices: lookups and random numbers.
+#pragma once
+
+#include "typeshard/compute/operands.hpp"
+#include "typeshard/core/random.hpp"
+#include "typeshard/runtime/data.hpp"
+
+namespace typeshard::detail::compute {
+
+template <Device D, Integer Id>
+[[gnu::noinline]] Array embedding(const Array& weights, const Array& tokens, const Site& site) {
+  const Arrangement& mesh = enter({&weights, &tokens}, site);
+  const Aligned aligned = rules::embedding(weights->layout, tokens->layout);
+  const Accepted accepted(aligned, mesh, site);
+  const Array table = accepted.operand(0, weights);
+  const Array ids = accepted.operand(1, tokens);
+  Array y = accepted.result();
+  const Box& held = table->box;
+  Kernels<D>::embed(mesh.rank().queue(), ids->box.count, product(held.extent, 1, held.dims) * table->element_size(),
+                    held.offset[0], held.extent[0], y->data, table->data, ids->as<const Id>(),
+                    id_guard(mesh, table->layout.extent[0], site));
+  return y;
+}
+
+inline Copy global_positions(const Node& x) { return copy_between(whole_box(x.layout), x.box); }
+
+template <Device D, Floating T>
+[[gnu::noinline]] Array normal(const Blueprint& plan, Key key, double stddev, const Site& site) {
+  Array y = allocate(plan.mesh, checked_layout(plan, site), site);
+  require_scale(stddev, "a standard deviation", plan.mesh, site);
+  check_arguments(plan.mesh, {key.seed(), argument_bits(stddev)}, site);
+  Kernels<D>::normal(plan.mesh.rank().queue(), global_positions(*y), key.seed(), stddev, y->as<T>());
+  return y;
+}
+
+template <Device D, Floating T>
+[[gnu::noinline]] Array dropout(const Array& x, double p, Key key, const Site& site) {
+  const Arrangement& mesh = enter({&x}, site);
+  require_fraction(p, "a dropout probability", mesh, site);
+  check_arguments(mesh, {key.seed(), argument_bits(p)}, site);
+  Array y = allocate_result(rules::dropout(x->layout), mesh, site);
+  Kernels<D>::dropout(mesh.rank().queue(), global_positions(*x), key.seed(), static_cast<Index>(p * 0x1p32),
+                      static_cast<Wide<T>>(p < 1 ? 1 / (1 - p) : 0), y->as<T>(), x->as<const T>());
+  return y;
+}
+
+}  // namespace typeshard::detail::compute

@@ -1,0 +1,97 @@
+// Prepares operands for a kernel: slices them to fit a rule's answer, and lines them up for broadcasting.
+#pragma once
+
+#include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/plan/alignment.hpp"
+#include "typeshard/plan/operations.hpp"
+#include "typeshard/runtime/entry.hpp"
+
+namespace typeshard::detail::compute {
+
+// A tensor argument, with what its type says beyond its layout: which extents are a static 1.
+struct Argument {
+  const Array& array;
+  Mask units = 0;
+};
+
+// x in a layout that needs nothing from other ranks. It may share x's memory, so it must not become a result.
+[[gnu::noinline]] inline Array fit(const Array& x, const Layout& layout, const Site& site) {
+  if (layout == x->layout) return x;
+  const Box box = own_box(x->mesh, layout);
+  const bool is_counted = contributes(x->layout, layout, x->mesh.coordinate());
+  const Copy loops = copy_between(x->box, box);
+  const bool is_contiguous = loops.dims == 0 || (loops.dims == 1 && has_dense_rows(loops));
+  if (is_counted && is_contiguous) return alias(*x, x->mesh, layout, box, loops.offset[0]);
+  Array result = allocate(x->mesh, layout, box, site);
+  if (is_counted) {
+    copy(*x, *result, loops);
+  } else {
+    fill_identity(*result, reduction_of(layout));
+  }
+  return result;
+}
+
+// An operation that its rule has accepted.
+class Accepted {
+ public:
+  Accepted(const Aligned& aligned, const Arrangement& mesh, const Site& site)
+      : aligned_(aligned), mesh_(mesh), site_(site) {
+    require(aligned.outcome.verdict, mesh, site);
+  }
+
+  [[gnu::noinline]] Array operand(int k, const Array& x) const {
+    return fit(x, fitted_layout(aligned_.pattern, aligned_.agreed, k), site_);
+  }
+  Array result() const { return allocate(mesh_, layout(), site_); }
+  const Layout& layout() const { return aligned_.outcome.layout; }
+
+ private:
+  const Aligned& aligned_;
+  const Arrangement& mesh_;
+  const Site& site_;
+};
+
+inline Array allocate_result(const Outcome& outcome, const Arrangement& mesh, const Site& site) {
+  require(outcome.verdict, mesh, site);
+  return allocate(mesh, outcome.layout, site);
+}
+
+// Walks dimensions [0, dims) of `result`. Each operand's dimensions [0, ends[k]) line up with the last of those, and
+// it stands still along the ones that it lacks or stretches. Null operands are scalars.
+template <int N>
+Loops<N> broadcast_loops(const Box& result, int dims, const Node* const (&operands)[to_size(N)],
+                         const int (&ends)[to_size(N)]) {
+  Strides own[to_size(N)];
+  for (int k = 0; k < N; ++k) own[k] = operands[k] != nullptr ? row_major_strides(operands[k]->box) : Strides{};
+  Loops<N> loops;
+  for (int d = 0; d < dims; ++d) {
+    Index strides[to_size(N)] = {};
+    for (int k = 0; k < N; ++k) {
+      const int dim = d - dims + ends[k];
+      if (dim >= 0 && operands[k]->box.extent[dim] != 1) strides[k] = own[k].at[dim];
+    }
+    loops.nest(result.extent[d], strides);
+  }
+  return loops;
+}
+
+[[noreturn]] TYPESHARD_COLD inline void raise_bad_id(const Guard& guard, Index id) {
+  refuse(guard.rank, guard.site, {rule::id_outside, {{Label::given, id}, {Label::global, guard.limit}}}, {});
+}
+
+inline Guard id_guard(const Arrangement& mesh, Index limit, const Site& site) {
+  return {raise_bad_id, mesh.rank().index(), site, limit};
+}
+
+inline void require_fraction(double value, const char* name, const Arrangement& mesh, const Site& site) {
+  if (value >= 0 && value <= 1) return;
+  fail_on(mesh.rank().index(), site, join({"typeshard: ", name, " lies between 0 and 1"}),
+          "given " + std::to_string(value));
+}
+
+inline void require_scale(double value, const char* name, const Arrangement& mesh, const Site& site) {
+  if (value >= 0) return;
+  fail_on(mesh.rank().index(), site, join({"typeshard: ", name, " is 0 or more"}), "given " + std::to_string(value));
+}
+
+}  // namespace typeshard::detail::compute

@@ -1,0 +1,159 @@
+// Operations along the rows of an array. Where the rows are split, ranks exchange a few numbers for each, once.
+#pragma once
+
+#include "typeshard/compute/operands.hpp"
+#include "typeshard/compute/shapes.hpp"
+
+namespace typeshard::detail::compute {
+
+// An array seen as rows that run along its dimensions from `first` on.
+class SplitRows {
+ public:
+  SplitRows(const Node& x, int first, const Site& site)
+      : x_(x),
+        site_(site),
+        axes_(axes_splitting(x.layout, dim_range(first, x.layout.dims))),
+        rows_{product(x.box.extent, 0, first), product(x.box.extent, first, x.box.dims), x.box.offset[first],
+              product(x.layout.extent, first, x.layout.dims)} {}
+
+  // `offset` means something only if the rows run along one dimension.
+  const Rows& rows() const { return rows_; }
+  bool is_split() const { return group_size(x_.layout, axes_) > 1; }
+
+  // Room for a kernel to write this rank's statistics.
+  template <class Statistic>
+  Statistic* own(Index per_row = 1) {
+    statistics_ = allocate_bytes(x_.mesh, rows_.count * per_row * static_cast<Index>(sizeof(Statistic)), site_);
+    return statistics_->as<Statistic>();
+  }
+
+  // Replaces them with those of every part.
+  template <class Statistic>
+  Parts<Statistic> gather() {
+    statistics_ = gather_bytes(*statistics_, axes_, mix_layout(mix_text(0, site_.operation), x_.layout), site_);
+    return {statistics_->as<const Statistic>(), statistics_->layout.extent[0]};
+  }
+
+ private:
+  const Node& x_;
+  const Site& site_;
+  Mask axes_;
+  Rows rows_;
+  Array statistics_;
+};
+
+// Exchanges `dim` with the last dimension; doing so twice restores the array.
+inline Array swap_with_last(const Array& x, int dim, const Site& site) {
+  return dim == x->layout.dims - 1 ? x : swap_dims(x, dim, x->layout.dims - 1, site);
+}
+
+// Layer norm if there is a bias, else RMS norm.
+template <Device D, Floating T, Floating W>
+[[gnu::noinline]] Array norm(const Array& input, const Array& scale, const Array* shift, double eps, const Site& site) {
+  const Arrangement& mesh = enter({&input, &scale, shift}, site);
+  const bool centred = shift != nullptr;
+  require_scale(eps, "eps", mesh, site);
+  check_arguments(mesh, {argument_bits(eps)}, site);
+  const Aligned aligned = rules::norm(input->layout, scale->layout, centred ? &(*shift)->layout : nullptr);
+  const Accepted accepted(aligned, mesh, site);
+  const Array x = accepted.operand(0, input);
+  const Array weight = accepted.operand(1, scale);
+  const Array bias = centred ? accepted.operand(2, *shift) : Array();
+  Array y = accepted.result();
+
+  using Statistic = Moments<Wide<T>>;
+  Queue& queue = mesh.rank().queue();
+  SplitRows split(*x, x->layout.dims - weight->layout.dims, site);
+  Parts<Statistic> parts;
+  if (split.is_split()) {
+    Kernels<D>::moments(queue, split.rows(), centred, split.own<Statistic>(), x->as<const T>());
+    parts = split.gather<Statistic>();
+  }
+  Kernels<D>::normalise(queue, split.rows(), centred, parts, eps, y->as<T>(), x->as<const T>(), weight->as<const W>(),
+                        centred ? bias->as<const W>() : nullptr);
+  return y;
+}
+
+template <Device D, Floating T>
+[[gnu::noinline]] Array softmax(const Array& input, int dim, const Site& site) {
+  const Arrangement& mesh = enter({&input}, site);
+  require(rules::softmax(input->layout, dim).verdict, mesh, site);
+  const int d = rules::dim_in(input->layout, dim);
+  const Array x = swap_with_last(input, d, site);
+  const Array y = allocate(mesh, x->layout, x->box, site);
+
+  using Statistic = Exponentials<Wide<T>>;
+  Queue& queue = mesh.rank().queue();
+  SplitRows split(*x, x->layout.dims - 1, site);
+  Parts<Statistic> parts;
+  if (split.is_split()) {
+    Kernels<D>::exponentials(queue, split.rows(), split.own<Statistic>(), x->as<const T>());
+    parts = split.gather<Statistic>();
+  }
+  Kernels<D>::softmax(queue, split.rows(), parts, y->as<T>(), x->as<const T>());
+  return swap_with_last(y, d, site);
+}
+
+struct Winners {
+  Array values;
+  Array indices;
+};
+
+template <Device D, Element T>
+[[gnu::noinline]] Winners top_k(const Array& input, int dim, Index k, const Site& site) {
+  const Arrangement& mesh = enter({&input}, site);
+  check_arguments(mesh, {argument_bits(k)}, site);
+  require(rules::top_k(input->layout, dim, k, true).verdict, mesh, site);
+  const int d = rules::dim_in(input->layout, dim);
+  const Array x = swap_with_last(input, d, site);
+  Layout layout = rules::top_k(x->layout, -1, k, true).layout;
+  const Array values = allocate(mesh, layout, site);
+  layout.dtype = DType::i64;
+  const Array indices = allocate(mesh, layout, site);
+
+  using Statistic = Candidate<Wide<T>>;
+  Queue& queue = mesh.rank().queue();
+  SplitRows split(*x, x->layout.dims - 1, site);
+  Kernels<D>::best_of_rows(queue, split.rows(), k, split.own<Statistic>(k), x->as<const T>());
+  const Scratch merged(mesh.rank(), values->box.count * static_cast<Index>(sizeof(Statistic)), site);
+  Kernels<D>::best_of_parts(queue, split.rows().count, k, split.gather<Statistic>(),
+                            reinterpret_cast<Statistic*>(merged.data()), values->as<T>(), indices->as<Index>());
+  return {swap_with_last(values, d, site), swap_with_last(indices, d, site)};
+}
+
+template <Device D, Element T>
+[[gnu::noinline]] Array argmax(const Array& x, int dim, const Site& site) {
+  const Node& node = usable(x, site);
+  const Outcome outcome = rules::argmax(node.layout, dim);
+  require(outcome.verdict, node.mesh, site);
+  return reinterpret(*top_k<D, T>(x, dim, 1, site).indices, node.mesh, outcome.layout,
+                     own_box(node.mesh, outcome.layout), site);
+}
+
+template <Device D, Floating T, Integer Id>
+[[gnu::noinline]] Array cross_entropy(const Array& scores, const Array& labels, Index ignored, double smoothing,
+                                      const Site& site) {
+  const Arrangement& mesh = enter({&scores, &labels}, site);
+  require_fraction(smoothing, "label smoothing", mesh, site);
+  check_arguments(mesh, {argument_bits(ignored), argument_bits(smoothing)}, site);
+  const Aligned aligned = rules::cross_entropy(scores->layout, labels->layout);
+  const Accepted accepted(aligned, mesh, site);
+  const Array logits = accepted.operand(0, scores);
+  const Array targets = accepted.operand(1, labels);
+  Array loss = accepted.result();
+
+  using Statistic = LogitSums<Wide<T>>;
+  Queue& queue = mesh.rank().queue();
+  SplitRows split(*logits, targets->layout.dims, site);
+  const Rows& rows = split.rows();
+  Kernels<D>::logit_sums(queue, rows, ignored, split.own<Statistic>(), logits->as<const T>(), targets->as<const Id>(),
+                         id_guard(mesh, rows.whole_length, site));
+  const Array own = allocate_bytes(mesh, sizeof(LossSum), site);
+  Kernels<D>::sum_losses(queue, rows, ignored, smoothing, split.gather<Statistic>(), own->as<LossSum>(),
+                         targets->as<const Id>());
+  const Array all = gather_bytes(*own, shard_axes(targets->layout), mix_layout(0, logits->layout), site);
+  Kernels<D>::mean_loss(queue, Parts<LossSum>{all->as<const LossSum>(), all->layout.extent[0]}, loss->as<T>());
+  return loss;
+}
+
+}  // namespace typeshard::detail::compute

@@ -1,0 +1,70 @@
+// Operations that rearrange an array's elements. They need no kernels, only the queue's copies.
+#pragma once
+
+#include <initializer_list>
+
+#include "typeshard/compute/operands.hpp"
+#include "typeshard/plan/shapes.hpp"
+
+namespace typeshard::detail::compute {
+
+[[gnu::noinline]] inline Array reshape(const Array& x, const Extents& shape, Packed placements, const Site& site) {
+  const Arrangement& mesh = enter({&x}, site);
+  const Layout layout = with_placements(with_shape(x->layout, x->layout.dtype, shape), placements);
+  check_arguments(mesh, {mix_layout(0, layout)}, site);
+  require(rules::reshape_to(x->layout, layout).verdict, mesh, site);
+  return reinterpret(*x, mesh, layout, own_box(mesh, layout), site);
+}
+
+// Dimensions i and j exist.
+[[gnu::noinline]] inline Array swap_dims(const Array& x, int i, int j, const Site& site) {
+  const Layout layout = rules::transpose(x->layout, i, j).layout;
+  const Box box = own_box(x->mesh, layout);
+  const Strides to = row_major_strides(box);
+  Strides from = row_major_strides(x->box);
+  std::swap(from.at[i], from.at[j]);
+  Copy loops;
+  for (int d = 0; d < box.dims; ++d) loops.nest(box.extent[d], {from.at[d], to.at[d]});
+  if (loops.dims == 0 || (loops.dims == 1 && has_dense_rows(loops))) return reinterpret(*x, x->mesh, layout, box, site);
+  Array y = allocate(x->mesh, layout, box, site);
+  copy(*x, *y, loops);
+  return y;
+}
+
+[[gnu::noinline]] inline Array transpose(const Array& x, int i, int j, const Site& site) {
+  const Arrangement& mesh = enter({&x}, site);
+  require(rules::transpose(x->layout, i, j).verdict, mesh, site);
+  return swap_dims(x, rules::dim_in(x->layout, i), rules::dim_in(x->layout, j), site);
+}
+
+[[gnu::noinline]] inline Array slice(const Array& x, int dim, Index start, Index length, const Site& site) {
+  const Arrangement& mesh = enter({&x}, site);
+  check_arguments(mesh, {argument_bits(start), argument_bits(length)}, site);
+  Array y = allocate_result(rules::slice(x->layout, dim, start, length, true), mesh, site);
+  Box window = y->box;
+  window.offset[rules::dim_in(x->layout, dim)] = start;
+  copy(*x, *y, copy_between(x->box, window));
+  return y;
+}
+
+// Null parts are left out, and come last.
+[[gnu::noinline]] inline Array concat(const Array* const (&parts)[max_operands], int dim, const Site& site) {
+  const Arrangement& mesh = enter({parts[0], parts[1], parts[2], parts[3]}, site);
+  const Layout* layouts[max_operands] = {};
+  for (int k = 0; k < max_operands && parts[k] != nullptr; ++k) layouts[k] = &(*parts[k])->layout;
+  const Aligned aligned = rules::concat(layouts, dim);
+  const Accepted accepted(aligned, mesh, site);
+  Array y = accepted.result();
+  const int d = rules::dim_in(y->layout, dim);
+  Index start = 0;
+  for (int k = 0; k < aligned.pattern.count; ++k) {
+    const Array part = accepted.operand(k, *parts[k]);
+    Box window = part->box;
+    window.offset[d] = start;
+    copy(*part, *y, copy_between(window, y->box));
+    start += window.extent[d];
+  }
+  return y;
+}
+
+}  // namespace typeshard::detail::compute

@@ -1,0 +1,79 @@
+// Loads sharded tensors from safetensors files.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "typeshard/io/tensor_files.hpp"
+#include "typeshard/tensor/tensor.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <Element T, class... P>
+struct Definition<op::load<T, P...>> {
+  template <AnyMesh M, AnyShape S>
+  static constexpr Outcome judge() {
+    return rules::whole_values(declare<M, P...>(dtype_of<T>, S::declared, S::is_local));
+  }
+};
+
+template <Element T>
+[[gnu::noinline]] Array load_piece(const TensorFiles& files, const std::string& name, const Blueprint& plan,
+                                   Where where) {
+  const std::span<const Index> shape(plan.shape.at, to_size(plan.shape.dims));
+  const auto read = [&](const Box& box, std::byte* host) {
+    files.read(name, shape, {box.offset, shape.size()}, {box.extent, shape.size()}, reinterpret_cast<T*>(host));
+  };
+  using Read = decltype(read);
+  // A rank with an empty piece reads nothing, but must refuse a wrong name or shape like the others.
+  read(Box{plan.shape.dims}, nullptr);
+  return make_filled(
+      plan,
+      {[](const void* call, const Box& box, std::byte* host) { (*static_cast<const Read*>(call))(box, host); }, &read},
+      {"load", where});
+}
+
+}  // namespace detail
+
+/// An open `.safetensors` file, `model.safetensors.index.json` set, or folder that holds either. Opening checks
+/// every header. Copies share the files, and all ranks may use one at once.
+class Safetensors {
+ public:
+  explicit Safetensors(const std::filesystem::path& path) : files_(std::make_shared<detail::TensorFiles>(path)) {}
+
+  std::vector<std::string> names() const { return files_->names(); }
+  bool contains(const std::string& name) const { return files_->contains(name); }
+  /// As stored.
+  std::vector<Index> shape(const std::string& name) const { return files_->entry(name).shape; }
+  /// Tensor data read so far, by all the ranks that share this object.
+  Index bytes_read() const { return files_->bytes_read(); }
+
+ private:
+  friend const detail::TensorFiles& files_of(const Safetensors& open) { return *open.files_; }
+
+  std::shared_ptr<const detail::TensorFiles> files_;
+};
+
+/// The stored tensor `name`, converted to `T`; each rank reads only its own piece. `shape` is the stored shape, or
+/// that with dimensions split further, such as [heads, head_dim, hidden] for [heads * head_dim, hidden].
+/// `P...` is Shard or Replicate. No communication.
+template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S>
+auto load(const M& mesh, const S& shape, const Safetensors& files, const std::string& name,
+          detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::load<T, P...>, M, S>;
+  if constexpr (Judged::ok) {
+    return typename detail::Build<T, M, Judged>::type(detail::load_piece<T>(
+        files_of(files), name, {arrangement_of(mesh), detail::dtype_of<T>, shape.extents(), detail::packed<Judged>},
+        where));
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<T, M>();
+  }
+}
+
+}  // namespace typeshard

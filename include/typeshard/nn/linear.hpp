@@ -1,0 +1,146 @@
+// Tensor-parallel linear layers. Each is declared by its global sizes, and communicates along its own axis only.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/ops/products.hpp"
+#include "typeshard/ops/random.hpp"
+#include "typeshard/tensor/create.hpp"
+#include "typeshard/tensor/redistribute.hpp"
+
+namespace typeshard {
+
+/// Whether a randomly initialised layer gets a bias, of zeros.
+enum class WithBias : std::uint8_t { no, yes };
+
+namespace detail {
+
+template <class A>
+struct Definition<op::column_parallel<A>> : Operation<op::column_parallel<A>> {
+  static constexpr Outcome rule(const Layout& x, const Layout& weight) {
+    const int axis = first_of(shard_axes(weight));
+    const Placement& p = x.placement[axis];
+    if (p.is_partial() || (p.is_shard() && p.dim == x.dims - 1)) return refuse_placement(rule::layer_input, x, axis);
+    return rules::linear(replicated_on(x, bit(axis)), weight, nullptr, 1).outcome;
+  }
+};
+
+// A layer's parameter. If the mesh lacks the axis, the layer says so once, and its parameters keep quiet.
+template <Element T, AnyShape S, AnyMesh M, AnyAxis A, BarePlacement P>
+using Parameter = std::conditional_t<allowed<op::axes<A>, M>, TensorOn<T, S, M, On<A, P>>, RefusedTensor<T, M>>;
+
+// The last of the shape's dimensions is the inputs, and the one before it the outputs. The spread comes from the
+// global sizes, so it is the same on any mesh.
+template <AnyTensor W, AnyMesh M, AnyShape S>
+W xavier_normal(const M& mesh, const S& shape, Key key, Where where) {
+  const Extents& sizes = shape.extents();
+  const auto fans = static_cast<double>(greater(sizes.at[S::dims - 2] + sizes.at[S::dims - 1], 1));
+  const Blueprint plan{arrangement_of(mesh), dtype_of<typename W::element_type>, sizes, packed<Traits<W>>};
+  return W(compute::normal<typename M::device_type, typename W::element_type>(plan, key, __builtin_sqrt(2 / fans),
+                                                                              {"a layer", where}));
+}
+
+// One zero for each output of a weight, or an empty handle.
+template <AnyTensor B, AnyMesh M, AnyShape S>
+B initial_bias(const M& mesh, const S& weight, WithBias wanted, Where where) {
+  if (wanted == WithBias::no) return B();
+  Extents outputs = weight.extents();
+  outputs.at[--outputs.dims] = 0;
+  return B(make_zeros({arrangement_of(mesh), dtype_of<typename B::element_type>, outputs, packed<Traits<B>>},
+                      {"a layer", where}));
+}
+
+// The parameters of a linear layer, which the two kinds split differently.
+template <AnyTensor Weight, AnyTensor Bias>
+struct LinearParameters {
+  using weight_type = Weight;
+  using bias_type = Bias;
+
+  /// [out_features, in_features]
+  Weight weight;
+  /// [out_features], or an empty handle.
+  Bias bias;
+
+  explicit LinearParameters(Weight w, Bias b = {}) : weight(std::move(w)), bias(std::move(b)) {}
+
+  /// Xavier-normal weights, with the same values on any mesh.
+  template <Index... E>
+  LinearParameters(const typename Weight::mesh_type& mesh, const Shape<E...>& shape, Key key,
+                   WithBias with_bias = WithBias::yes, Where where = Where::here()) {
+    if constexpr (!Traits<Weight>::is_refused) {
+      const typename Weight::shape_type sizes(shape, where);
+      weight = xavier_normal<Weight>(mesh, sizes, key, where);
+      bias = initial_bias<Bias>(mesh, sizes, with_bias, where);
+    }
+  }
+};
+
+// `linear`, with the bias if the layer has one.
+template <>
+struct Definition<op::affine> : Operation<op::affine> {
+  static constexpr const char* name = "a linear layer";
+  static constexpr Outcome rule(const Layout& x, const Layout& w, const Layout& bias) {
+    return rules::linear(x, w, &bias, 1).outcome;
+  }
+  template <class D, class X, class W>
+  static Array run(const Invocation& call, const Typed<D, X>& x, const Typed<D, W>& w, const Typed<D, W>& bias) {
+    return compute::linear<D, X, W, W>(x.array, w.array, bias.array ? &bias.array : nullptr, 1, call);
+  }
+};
+
+// A layer's split goes inside whatever splits the dimension already, so that other axes see no traffic.
+template <BarePlacement P>
+struct Innermost {
+  using type = P;
+};
+template <int Dim>
+struct Innermost<Shard<Dim>> {
+  using type = Shard<Dim, max_axes>;
+};
+
+}  // namespace detail
+
+/// `x [..., In] -> [..., Out]`, with the outputs split along axis `A`. On that axis the input is Replicate, or split
+/// along a leading dimension (sequence parallelism), which the layer all-gathers first.
+template <Element T, Index Out, Index In, detail::AnyMesh M, detail::AnyAxis A>
+class ColumnParallelLinear : public detail::LinearParameters<detail::Parameter<T, Shape<Out, In>, M, A, Shard<0>>,
+                                                             detail::Parameter<T, Shape<Out>, M, A, Shard<0>>> {
+  using Checked = decltype(detail::Reason<detail::Judgement<op::axes<A>, M>>::raise());
+
+ public:
+  using ColumnParallelLinear::LinearParameters::LinearParameters;
+
+  template <detail::AnyTensor X>
+  auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
+    using Judged = detail::Judgement<op::column_parallel<A>, X, decltype(this->weight)>;
+    if constexpr (Judged::ok) {
+      return detail::perform<op::affine>(where, redistribute<A, Replicate>(x, where), this->weight, this->bias);
+    } else {
+      detail::Reason<Judged>::raise();
+      return detail::RefusedTensor<typename X::element_type, M>();
+    }
+  }
+};
+
+/// `x [..., In] -> [..., Out]`, with the inputs split along axis `A`, as a column-parallel layer leaves them. The
+/// output is `Output` on that axis: `Replicate` by an all-reduce, `Shard<Dim>` by a reduce-scatter (sequence
+/// parallelism), or `Partial<>` with no communication.
+template <Element T, Index Out, Index In, detail::AnyMesh M, detail::AnyAxis A,
+          detail::BarePlacement Output = Replicate>
+class RowParallelLinear : public detail::LinearParameters<detail::Parameter<T, Shape<Out, In>, M, A, Shard<1>>,
+                                                          detail::Parameter<T, Shape<Out>, M, A, Replicate>> {
+  using Checked = decltype(detail::Reason<detail::Judgement<op::axes<A>, M>>::raise());
+
+ public:
+  using RowParallelLinear::LinearParameters::LinearParameters;
+
+  template <detail::AnyTensor X>
+  auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
+    return redistribute<A, typename detail::Innermost<Output>::type>(
+        detail::perform<op::affine>(where, x, this->weight, this->bias), where);
+  }
+};
+
+}  // namespace typeshard

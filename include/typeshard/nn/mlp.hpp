@@ -1,0 +1,102 @@
+// Tensor-parallel MLPs. The output has the input's placements: an input that is Replicate on the layer's axis costs
+// one all-reduce, and one that is split along its tokens there costs one all-gather and one reduce-scatter.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "typeshard/nn/linear.hpp"
+#include "typeshard/ops/elementwise.hpp"
+
+namespace typeshard {
+
+/// Which of `gelu` and `gelu_tanh` an MLP uses.
+enum class Gelu : std::uint8_t { erf, tanh };
+
+namespace detail {
+
+// Gives y the placements of tensor type X.
+template <AnyTensor X, AnyTensor Y>
+auto placed_like(const Y& y, Where where) {
+  if constexpr (Traits<Y>::is_refused) {
+    return y;
+  } else {
+    return [&]<class T, class S, class M, class... P>(std::type_identity<Tensor<T, S, M, P...>> /*type*/) {
+      return redistribute<P...>(y, where);
+    }(std::type_identity<typename Canonical<X>::type>{});
+  }
+}
+
+}  // namespace detail
+
+/// `down(gelu(up(x)))` on x [..., Hidden], with `Ffn` split along axis `A`.
+template <Element T, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis A>
+class GeluMlp {
+ public:
+  using up_type = ColumnParallelLinear<T, Ffn, Hidden, M, A>;
+  using down_type = RowParallelLinear<T, Hidden, Ffn, M, A, Partial<>>;
+
+  up_type up;
+  down_type down;
+  Gelu form;
+
+  GeluMlp(up_type first, down_type second, Gelu activation = Gelu::erf)
+      : up(std::move(first)), down(std::move(second)), form(activation) {}
+
+  /// Xavier-normal weights and biases of zeros, for sizes [hidden, ffn].
+  GeluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, Key key, Gelu activation = Gelu::erf,
+          detail::Where where = detail::Where::here())
+      : up(mesh, Shape<Ffn, Hidden>{sizes.template extent<1>(), sizes.template extent<0>()}, key.fold(0), WithBias::yes,
+           where),
+        down(mesh, sizes, key.fold(1), WithBias::yes, where),
+        form(activation) {}
+
+  template <detail::AnyTensor X>
+  auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
+    const auto hidden = up(x, where);
+    return detail::placed_like<X>(down(form == Gelu::erf ? gelu(hidden, where) : gelu_tanh(hidden, where), where),
+                                  where);
+  }
+};
+
+/// `down(silu(gate(x)) * up(x))` on x [..., Hidden], with `Ffn` split along axis `A`. Gate and up are one product,
+/// and a dimension of their weight, so that no split can separate a pair.
+template <Element T, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis A>
+class SwiGluMlp {
+ public:
+  using gate_up_type = detail::Parameter<T, Shape<2, Ffn, Hidden>, M, A, Shard<1>>;
+  using gate_up_bias_type = detail::Parameter<T, Shape<2, Ffn>, M, A, Shard<1>>;
+  using down_type = RowParallelLinear<T, Hidden, Ffn, M, A, Partial<>>;
+
+  /// The gate's weight, then the up projection's.
+  gate_up_type gate_up;
+  /// May be an empty handle.
+  gate_up_bias_type gate_up_bias;
+  down_type down;
+
+  SwiGluMlp(gate_up_type first, down_type second) : gate_up(std::move(first)), down(std::move(second)) {}
+  SwiGluMlp(gate_up_type first, gate_up_bias_type bias, down_type second)
+      : gate_up(std::move(first)), gate_up_bias(std::move(bias)), down(std::move(second)) {}
+
+  /// Xavier-normal weights and no biases, for sizes [hidden, ffn].
+  SwiGluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, Key key, detail::Where where = detail::Where::here())
+      : gate_up(detail::xavier_normal<gate_up_type>(
+            mesh, Shape<2, Ffn, Hidden>{2, sizes.template extent<1>(), sizes.template extent<0>()}, key.fold(0),
+            where)),
+        down(mesh, sizes, key.fold(1), WithBias::no, where) {}
+
+  template <detail::AnyTensor X>
+  auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
+    using Judged = detail::Judgement<op::column_parallel<A>, X, gate_up_type>;
+    if constexpr (Judged::ok) {
+      const auto pairs =
+          detail::perform<op::affine>(where, redistribute<A, Replicate>(x, where), gate_up, gate_up_bias);
+      return detail::placed_like<X>(down(swiglu(pairs, where), where), where);
+    } else {
+      detail::Reason<Judged>::raise();
+      return detail::RefusedTensor<typename X::element_type, M>();
+    }
+  }
+};
+
+}  // namespace typeshard

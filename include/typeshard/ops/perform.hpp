@@ -1,0 +1,73 @@
+// The one path of every typed operation: judge the types, run on the untyped arrays, and give the result its type.
+#pragma once
+
+#include <type_traits>
+
+#include "typeshard/compute/operands.hpp"
+#include "typeshard/tensor/local_tensor.hpp"
+
+namespace typeshard::detail {
+
+// A tensor argument with no more of its type than the kernels need, so that `run` is shared by all shapes.
+template <Device D, Element T>
+struct Typed : compute::Argument {};
+
+template <class A>
+struct Passed {
+  static const A& as_argument(const A& argument) { return argument; }
+};
+
+template <Device D, Element T, Mask Units>
+struct PassedTensor {
+  static Typed<D, T> as_argument(const base::Handle& x) { return {{array_of(x), Units}}; }
+};
+
+template <AnyTensor X>
+struct Passed<X> : PassedTensor<typename X::device_type, typename X::element_type, unit_dims(Traits<X>::declared)> {};
+
+// The base of a Definition with a `name`; a `rule` of its arguments' layouts, where an argument that is no tensor
+// is a std::type_identity; and a `run(call, arguments...)`.
+template <class Op>
+struct Operation {
+  template <class... Args>
+  static constexpr Outcome judge() {
+    if constexpr (constexpr Verdict verdict = check_operands<Args...>(); !verdict.ok()) {
+      return verdict;
+    } else {
+      return Definition<Op>::rule(Traits<Args>::declared...);
+    }
+  }
+};
+
+// What `run` is told besides the arguments: the call, and the placements of its result's type.
+struct Invocation : Site {
+  Packed placements;
+};
+
+constexpr rules::Broadcast broadcasting(const Layout& declared) { return {declared, unit_dims(declared)}; }
+
+// Sizes that are arguments of an operation on x may be plain integers, or extents of x's own kind.
+template <AnySize... Sizes>
+constexpr Verdict check_scope(const Layout& x) {
+  if (x.axes > 0) return (LocalExtent<Sizes> || ...) ? Verdict{rule::local_for_global} : Verdict{};
+  return (GlobalExtent<Sizes> || ...) ? Verdict{rule::global_for_local} : Verdict{};
+}
+
+// The result has element type `Preferred`, or else the first tensor's, unless the rule gives another DType.
+template <class Op, class Preferred, class... Args>
+auto perform(Where where, const Args&... arguments) {
+  using Judged = Judgement<Op, Args...>;
+  using First = Traits<Anchor<Args...>>;
+  using Default = std::conditional_t<std::is_void_v<Preferred>, typename First::element, Preferred>;
+  if constexpr (Judged::ok) {
+    using Result =
+        typename Build<ElementLike<Judged::outcome.layout.dtype, Default>, typename First::mesh, Judged>::type;
+    return Result(
+        Definition<Op>::run({{Definition<Op>::name, where}, packed<Judged>}, Passed<Args>::as_argument(arguments)...));
+  } else {
+    Reason<Judged>::raise();
+    return RefusedTensor<Default, typename First::mesh>();
+  }
+}
+
+}  // namespace typeshard::detail

@@ -1,0 +1,138 @@
+// Operations that rearrange elements. None communicates, and all take any kind of Partial.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/compute/shapes.hpp"
+#include "typeshard/ops/perform.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <int I, int J>
+struct Definition<op::transpose<I, J>> : Operation<op::transpose<I, J>> {
+  static constexpr const char* name = "transpose";
+  static constexpr Outcome rule(const Layout& x) { return rules::transpose(x, I, J); }
+  static Array run(const Invocation& call, const compute::Argument& x) {
+    return compute::transpose(x.array, I, J, call);
+  }
+};
+
+template <class... P>
+struct Definition<op::reshape<P...>> {
+  static constexpr const char* name = "reshape";
+
+  template <AnyTensor X, AnyShape S>
+  static constexpr Outcome judge() {
+    using M = typename Traits<X>::mesh;
+    const Layout& x = Traits<X>::declared;
+    if (Traits<X>::is_refused) return Verdict{already_refused};
+    if (S::is_local == AnyMesh<M>) return Verdict{S::is_local ? rule::local_for_global : rule::global_for_local};
+    if constexpr (sizeof...(P) > 0 && AnyMesh<M>) {
+      const Outcome stated = declare<M, P...>(x.dtype, S::declared, false);
+      return stated.ok() ? rules::reshape_to(x, stated.layout) : stated;
+    } else {
+      if (sizeof...(P) > 0) return Verdict{rule::placement_count, {{Label::given, sizeof...(P)}, {Label::expected, 0}}};
+      return rules::reshape(x, S::declared);
+    }
+  }
+
+  template <AnyShape S>
+  static Array run(const Invocation& call, const compute::Argument& x, const S& shape) {
+    return compute::reshape(x.array, shape.extents(), call.placements, call);
+  }
+};
+
+template <int Dim>
+struct Definition<op::slice<Dim>> : Operation<op::slice<Dim>> {
+  static constexpr const char* name = "slice";
+  template <AnySize Start, AnySize Length>
+  static constexpr Outcome rule(const Layout& x, std::type_identity<Start> /*start*/,
+                                std::type_identity<Length> /*length*/) {
+    if (const Verdict verdict = check_scope<Start, Length>(x); !verdict.ok()) return verdict;
+    return rules::slice(x, Dim, greater(static_size<Start>, 0), static_size<Length>, static_size<Length> != dyn);
+  }
+  template <AnySize Start, AnySize Length>
+  static Array run(const Invocation& call, const compute::Argument& x, Start start, Length length) {
+    return compute::slice(x.array, Dim, static_cast<Index>(start), static_cast<Index>(length), call);
+  }
+};
+
+template <int Dim>
+struct Definition<op::split<Dim>> : Operation<op::split<Dim>> {
+  template <AnySize Length>
+  static constexpr Outcome rule(const Layout& x, std::type_identity<Length> length) {
+    return Definition<op::slice<Dim>>::rule(x, std::type_identity<Index>{}, length);
+  }
+};
+
+template <int Dim>
+struct Definition<op::concat<Dim>> : Operation<op::concat<Dim>> {
+  static constexpr const char* name = "concat";
+  template <std::same_as<Layout>... Parts>
+  static constexpr Outcome rule(const Parts&... parts) {
+    return rules::concat({&parts...}, Dim).outcome;
+  }
+  template <std::derived_from<compute::Argument>... Parts>
+  static Array run(const Invocation& call, const Parts&... parts) {
+    return compute::concat({&parts.array...}, Dim, call);
+  }
+};
+
+}  // namespace detail
+
+/// Exchanges two dimensions, and their placements with them.
+template <int I, int J, detail::AnyTensor X>
+auto transpose(const X& x, detail::Where where = detail::Where::here()) {
+  return detail::perform<op::transpose<I, J>>(where, x);
+}
+
+/// The same elements, row-major, in another shape. Refused unless every rank's piece stays what it is. The
+/// placements are inferred, or stated as `P...` where they would depend on run-time sizes.
+template <class... P, detail::AnyTensor X, detail::AnyShape S>
+auto reshape(const X& x, const S& shape, detail::Where where = detail::Where::here()) {
+  return detail::perform<op::reshape<P...>>(where, x, shape);
+}
+
+/// Elements [start, start + length) of an unsplit dimension. The extent is static if `length` is a static `Global`.
+template <int Dim, detail::AnyTensor X, detail::AnySize Start, detail::AnySize Length>
+auto slice(const X& x, Start start, Length length, detail::Where where = detail::Where::here()) {
+  return detail::perform<op::slice<Dim>>(where, x, start, length);
+}
+
+/// The first `length` elements of an unsplit dimension, and the rest, as a pair.
+template <int Dim, detail::AnyTensor X, detail::AnySize Length>
+auto split(const X& x, Length length, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::split<Dim>, X, Length>;
+  if constexpr (Judged::ok) {
+    constexpr int dim = detail::rules::dim_in(detail::Traits<X>::declared, Dim);
+    constexpr Index whole = detail::Traits<X>::declared.extent[dim];
+    constexpr Index first = detail::static_size<Length>;
+    constexpr Index rest = whole == dyn || first == dyn ? dyn : whole - first;
+    auto head = slice<Dim>(x, 0, length, where);
+    const std::conditional_t<X::shape_type::is_local, Local<rest>, Global<rest>> others(x.template extent<dim>() -
+                                                                                        length);
+    return std::pair(std::move(head), slice<Dim>(x, length, others, where));
+  } else {
+    detail::Reason<Judged>::raise();
+    using Refused = detail::RefusedTensor<typename X::element_type, typename detail::Traits<X>::mesh>;
+    return std::pair<Refused, Refused>();
+  }
+}
+
+/// Joins two, three or four tensors along a dimension that none splits. The others line up as they do for `+`.
+template <int Dim, detail::AnyTensor A, detail::AnyTensor B>
+auto concat(const A& a, const B& b, detail::Where where = detail::Where::here()) {
+  return detail::perform<op::concat<Dim>>(where, a, b);
+}
+template <int Dim, detail::AnyTensor A, detail::AnyTensor B, detail::AnyTensor C>
+auto concat(const A& a, const B& b, const C& c, detail::Where where = detail::Where::here()) {
+  return detail::perform<op::concat<Dim>>(where, a, b, c);
+}
+template <int Dim, detail::AnyTensor A, detail::AnyTensor B, detail::AnyTensor C, detail::AnyTensor D>
+auto concat(const A& a, const B& b, const C& c, const D& d, detail::Where where = detail::Where::here()) {
+  return detail::perform<op::concat<Dim>>(where, a, b, c, d);
+}
+
+}  // namespace typeshard

@@ -1,0 +1,11 @@
+// Meshes, typed tensors and redistribution, without any compute kernel: for engines that bring their own.
+#pragma once
+
+// First, so that compilers print the shortest chain of includes above an error.
+#include "typeshard/plan/rules.hpp"
+
+#include "typeshard/tensor/create.hpp"
+#include "typeshard/tensor/launch.hpp"
+#include "typeshard/tensor/plan.hpp"
+#include "typeshard/tensor/redistribute.hpp"
+#include "typeshard/tensor/tabulate.hpp"

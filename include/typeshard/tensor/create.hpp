@@ -1,0 +1,163 @@
+// Makes tensors from memory: the whole of one, or each rank's piece.
+#pragma once
+
+#include <concepts>
+#include <type_traits>
+
+#include "typeshard/tensor/local_tensor.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <class... P>
+struct Definition<op::distribute<P...>> {
+  template <AnyMesh M, AnyView V>
+  static constexpr Outcome judge() {
+    using S = typename V::shape_type;
+    if (!is_readable_on<V, M>) return Verdict{rule::different_devices};
+    return rules::whole_values(declare<M, P...>(dtype_of<typename V::value_type>, S::declared, S::is_local));
+  }
+};
+
+template <class Piece>
+using PieceElement = std::remove_const_t<typename Piece::element_type>;
+
+template <AnyMesh M, AnyShape S, class Piece, class... P>
+constexpr Outcome judge_piece(bool device_fits) {
+  using Given = typename Piece::shape_type;
+  const Outcome outcome = declare<M, P...>(dtype_of<PieceElement<Piece>>, S::declared, S::is_local);
+  if (!outcome.ok()) return outcome;
+  if (Traits<Piece>::is_refused) return Verdict{already_refused};
+  if (!Given::is_local) return Verdict{rule::global_for_local};
+  if (!device_fits) return Verdict{rule::different_devices};
+  const Verdict verdict = rules::piece_on_some_rank(outcome.layout, Given::declared.at, Given::dims);
+  return verdict.ok() ? outcome : verdict;
+}
+
+template <class... P>
+struct Definition<op::borrow<P...>> {
+  template <AnyMesh M, AnyShape S, class Piece>
+  static constexpr Outcome judge() {
+    return judge_piece<M, S, Piece, P...>(std::same_as<typename Piece::device_type, typename M::device_type>);
+  }
+};
+
+template <class... P>
+struct Definition<op::from_local<P...>> {
+  template <AnyMesh M, AnyShape S, class Piece>
+  static constexpr Outcome judge() {
+    if constexpr (AnyView<Piece>) {
+      return judge_piece<M, S, Piece, P...>(is_readable_on<Piece, M>);
+    } else {
+      return Definition<op::borrow<P...>>::template judge<M, S, Piece>();
+    }
+  }
+};
+
+template <class A>
+struct Definition<op::local_extent<A>> {
+  template <AnyMesh M, AnySize E>
+  static constexpr Outcome judge() {
+    return declare<M, On<A, Shard<0>>>(DType::f32, {1, {static_size<E>}}, LocalExtent<E>);
+  }
+};
+
+[[gnu::noinline]] inline Box planned_piece(const Blueprint& plan, const Site& site) {
+  return own_box(plan.mesh, checked_layout(plan, site));
+}
+
+}  // namespace detail
+
+/// A tensor of zeros, in any placements. No communication.
+template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S>
+auto zeros(const M& mesh, const S& shape, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::declare<P...>, M, S>;
+  if constexpr (Judged::ok) {
+    return typename detail::Build<T, M, Judged>::type(detail::make_zeros(
+        {arrangement_of(mesh), detail::dtype_of<T>, shape.extents(), detail::packed<Judged>}, {"zeros", where}));
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<T, M>();
+  }
+}
+
+/// Each rank copies its piece out of `whole`, which every rank has. `P...` is Shard or Replicate. No communication.
+template <class... P, detail::AnyMesh M, detail::AnyView V>
+auto distribute(const M& mesh, const V& whole, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::distribute<P...>, M, V>;
+  using T = typename V::value_type;
+  if constexpr (Judged::ok) {
+    const detail::Extents shape = whole.shape().extents();
+    return typename detail::Build<T, M, Judged>::type(
+        detail::make_from_whole({arrangement_of(mesh), detail::dtype_of<T>, shape, detail::packed<Judged>},
+                                detail::foreign(whole, shape), {"distribute", where}));
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<T, M>();
+  }
+}
+
+/// The tensor of global shape `shape` of which `piece`, a view or a LocalTensor, is a copy of this rank's piece, or
+/// of its term. No communication.
+template <class... P, detail::AnyMesh M, detail::AnyShape S, class Piece>
+  requires detail::AnyView<Piece> || detail::AnyTensor<Piece>
+auto from_local(const M& mesh, const S& shape, const Piece& piece, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::from_local<P...>, M, S, Piece>;
+  using T = detail::PieceElement<Piece>;
+  if constexpr (Judged::ok) {
+    using Result = typename detail::Build<T, M, Judged>::type;
+    const detail::Blueprint plan{arrangement_of(mesh), detail::dtype_of<T>, shape.extents(), detail::packed<Judged>};
+    if constexpr (detail::AnyView<Piece>) {
+      return Result(
+          detail::make_from_piece(plan, detail::foreign(piece, piece.shape().extents()), {"from_local", where}));
+    } else {
+      return Result(detail::make_from_local(plan, array_of(piece), {"from_local", where}));
+    }
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<T, M>();
+  }
+}
+
+/// Like `from_local`, without the copy: the memory must outlive the tensor, and be on the mesh's device. A tensor
+/// that borrows const memory cannot be written.
+template <class... P, detail::AnyMesh M, detail::AnyShape S, detail::AnyView V>
+auto borrow(const M& mesh, const S& shape, const V& piece, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::borrow<P...>, M, S, V>;
+  using T = typename V::value_type;
+  if constexpr (Judged::ok) {
+    constexpr auto access =
+        std::is_const_v<typename V::element_type> ? detail::Access::read_only : detail::Access::exposed;
+    return typename detail::Build<T, M, Judged>::type(
+        detail::make_borrowed({arrangement_of(mesh), detail::dtype_of<T>, shape.extents(), detail::packed<Judged>},
+                              detail::foreign(piece, piece.shape().extents()), access, {"borrow", where}));
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<T, M>();
+  }
+}
+
+/// The `LocalShape` of this rank's piece of such a tensor, for sizing a buffer.
+template <class... P, detail::AnyMesh M, detail::AnyShape S>
+auto local_shape(const M& mesh, const S& shape, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::declare<P...>, M, S>;
+  detail::Reason<Judged>::raise();
+  const detail::Blueprint plan{arrangement_of(mesh), detail::DType::f32, shape.extents(), detail::packed<Judged>};
+  return typename detail::BuildLocalShape<Judged>::type(detail::planned_piece(plan, {"local_shape", where}).extent,
+                                                        nullptr);
+}
+
+/// This rank's share, as a `Local`, of a global size that is split along axis `A`.
+template <detail::AnyAxis A, detail::AnyMesh M, detail::AnySize E>
+auto local_extent(const M& mesh, E global, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::local_extent<A>, M, E>;
+  if constexpr (Judged::ok) {
+    const Index size = detail::checked_extent(dyn, static_cast<Index>(global), {"local_extent", where});
+    return local_shape<On<A, Shard<0>>>(mesh, Shape<detail::static_size<E>>{size}, where).template extent<0>();
+  } else {
+    detail::Reason<Judged>::raise();
+    return Local<dyn>{0};
+  }
+}
+
+}  // namespace typeshard

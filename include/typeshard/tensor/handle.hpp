@@ -1,0 +1,108 @@
+// What Tensor and LocalTensor have in common: the untyped array, and the operators.
+#pragma once
+
+#include <utility>
+
+#include "typeshard/runtime/array.hpp"
+#include "typeshard/tensor/judgement.hpp"
+
+namespace typeshard::detail {
+
+// Defined with the operations, which the header for sharding alone leaves out.
+template <class Op, class Preferred = void, class... Args>
+auto perform(Where where, const Args&... arguments);
+
+// An operator takes no default argument, but the conversion of its operand to this does.
+template <class X>
+struct Located {
+  const X& tensor;
+  Where where;
+
+  Located(const X& operand, Where call = Where::here()) : tensor(operand), where(call) {}
+};
+
+// In a namespace of its own, so that argument-dependent lookup finds nothing else of ours.
+namespace base {
+
+class Handle {
+ public:
+  Handle() = default;
+  explicit Handle(Array&& array) : array_(std::move(array)) {}
+
+  /// False if the handle was never assigned, or has been moved from.
+  bool has_value() const { return static_cast<bool>(array_); }
+
+ private:
+  friend const Array& array_of(const Handle& handle) { return handle.array_; }
+
+  Array array_;
+};
+
+// clang-format off
+#define TYPESHARD_OPERATOR(symbol, tag) \
+  template <TensorOrScalar B> \
+  friend auto operator symbol(Located<Self> a, const B& b) { return perform<op::tag>(a.where, a.tensor, b); }
+// clang-format on
+
+template <class Self>
+struct Operators {
+  TYPESHARD_OPERATOR(+, add)
+  TYPESHARD_OPERATOR(-, subtract)
+  TYPESHARD_OPERATOR(*, multiply)
+  TYPESHARD_OPERATOR(/, divide)
+  TYPESHARD_OPERATOR(<, less)
+  TYPESHARD_OPERATOR(<=, less_equal)
+  TYPESHARD_OPERATOR(>, greater)
+  TYPESHARD_OPERATOR(>=, greater_equal)
+
+  template <class Op = op::negate>
+  friend auto operator-(Located<Self> x) {
+    return perform<Op>(x.where, x.tensor);
+  }
+};
+
+#undef TYPESHARD_OPERATOR
+
+}  // namespace base
+
+template <int Dim>
+struct Definition<op::extent<Dim>> {
+  template <AnyTensor X>
+  static constexpr Outcome judge() {
+    if (Traits<X>::is_refused) return Verdict{already_refused};
+    const int dims = Traits<X>::declared.dims;
+    return Dim >= 0 && Dim < dims
+               ? Verdict{}
+               : Verdict{rule::shape_dimension, {{Label::dimension, Dim}, {Label::dimensions, dims}}};
+  }
+};
+
+// Whether a handle of layout `from` may be one of layout `to`, and whether that takes a check of its sizes.
+constexpr bool may_convert(const Layout& from, const Layout& to) {
+  return rules::same_tensor(from, to).ok() && pack_placements(from) == pack_placements(to);
+}
+
+constexpr bool narrows(const Layout& from, const Layout& to) {
+  for (int d = 0; d < to.dims; ++d) {
+    if (from.extent[d] == dyn && to.extent[d] != dyn) return true;
+  }
+  return false;
+}
+
+// An empty handle stays empty.
+[[gnu::noinline]] inline Array converted(const Array& x, const Extents& declared, const Site& site) {
+  if (x) require(rules::same_tensor(x->layout, with_shape(x->layout, x->layout.dtype, declared)), x->mesh, site);
+  return x;
+}
+
+template <class From, class To>
+concept ConvertsTo = AnyTensor<From> && !std::same_as<From, To> &&
+                     (Traits<From>::is_refused || Traits<To>::is_refused ||
+                      (std::same_as<typename Traits<From>::element, typename Traits<To>::element> &&
+                       std::same_as<typename Traits<From>::mesh, typename Traits<To>::mesh> &&
+                       may_convert(Traits<From>::declared, Traits<To>::declared)));
+
+template <AnyTensor From, AnyTensor To>
+inline constexpr bool converts_explicitly = narrows(Traits<From>::declared, Traits<To>::declared);
+
+}  // namespace typeshard::detail

@@ -1,0 +1,126 @@
+// Asks an operation's rule about its arguments' types, and turns a refusal into one compile error.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/plan/rules.hpp"
+#include "typeshard/tensor/op.hpp"
+#include "typeshard/tensor/traits.hpp"
+
+namespace typeshard {
+namespace detail {
+
+// These exist to be printed by the compiler.
+namespace fact {
+
+template <Label L, Index Value, class M>
+struct Of;
+
+// clang-format off
+#define TYPESHARD_FACT(label, parameter, ...) \
+  template <parameter> struct label; \
+  template <Index Value, class M> struct Of<Label::label, Value, M> { using type = label<__VA_ARGS__>; };
+// clang-format on
+TYPESHARD_FACT(axis, class, typename MeshTraits<M>::template axis<Value>)
+TYPESHARD_FACT(other_axis, class, typename MeshTraits<M>::template axis<Value>)
+TYPESHARD_FACT(placement, class, typename Decoded<Value>::type)
+TYPESHARD_FACT(other_placement, class, typename Decoded<Value>::type)
+TYPESHARD_FACT(element, class, ElementOf<static_cast<DType>(Value)>)
+TYPESHARD_FACT(other_element, class, ElementOf<static_cast<DType>(Value)>)
+TYPESHARD_FACT(dimension, Index, Value)
+TYPESHARD_FACT(dimensions, Index, Value)
+TYPESHARD_FACT(extent, Index, Value)
+TYPESHARD_FACT(other_extent, Index, Value)
+TYPESHARD_FACT(global, Index, Value)
+TYPESHARD_FACT(local, Index, Value)
+TYPESHARD_FACT(given, Index, Value)
+TYPESHARD_FACT(expected, Index, Value)
+TYPESHARD_FACT(start, Index, Value)
+#undef TYPESHARD_FACT
+
+}  // namespace fact
+
+// Each operation specialises this with `judge<Args...>()`, which gives an Outcome.
+template <class Op>
+struct Definition;
+
+// The first argument that is a mesh or a tensor. Its mesh names the axes in a refusal.
+template <class... Args>
+using Anchor =
+    typename Nth<std::is_void_v<typename Traits<typename Nth<0, Args...>::type>::mesh> ? 1 : 0, Args...>::type;
+
+// Whether X may meet an operand of mesh type M.
+template <MeshOrAlone M, class X>
+constexpr Verdict check_operand() {
+  using Other = typename Traits<X>::mesh;
+  if constexpr (Traits<X>::is_refused) {
+    return already_refused;
+  } else if constexpr (std::is_void_v<Other> || std::same_as<Other, M>) {
+    return {};
+  } else if constexpr (AnyMesh<Other> != AnyMesh<M>) {
+    return rule::local_with_global;
+  } else {
+    return std::same_as<typename Other::device_type, typename M::device_type> ? rule::different_meshes
+                                                                              : rule::different_devices;
+  }
+}
+
+template <class... Args>
+constexpr Verdict check_operands() {
+  if constexpr ((Traits<Args>::is_refused || ...)) return already_refused;
+  Verdict verdict;
+  static_cast<void>(((verdict = check_operand<typename Traits<Anchor<Args...>>::mesh, Args>()).ok() && ...));
+  return verdict;
+}
+
+template <class Op, class... Args>
+struct Judgement {
+  static constexpr Outcome outcome = Definition<Op>::template judge<Args...>();
+  static constexpr bool ok = outcome.ok();
+};
+
+template <class J>
+inline constexpr Packed packed = pack_placements(J::outcome.layout);
+
+constexpr std::size_t count_facts(const Verdict& verdict) {
+  std::size_t count = 0;
+  while (count < max_facts && verdict.facts[count].label != Label::none) ++count;
+  return count;
+}
+
+template <class Op, class M, class Source, class Facts = std::make_index_sequence<count_facts(Source::outcome.verdict)>>
+struct Explain;
+
+template <class Op, class M, class Source, std::size_t... I>
+struct Explain<Op, M, Source, std::index_sequence<I...>> {
+  using type = Refusal<
+      Source::outcome.verdict.rule.id, Op,
+      typename fact::Of<Source::outcome.verdict.facts[I].label, Source::outcome.verdict.facts[I].value, M>::type...>;
+};
+
+template <class J>
+struct ReasonOf;
+
+template <class Op, class... Args>
+struct ReasonOf<Judgement<Op, Args...>> : Explain<Op, typename Traits<Anchor<Args...>>::mesh, Judgement<Op, Args...>> {
+};
+
+// `Reason<J>::raise()` is the error, if there is one. Callers spell that call out, because each function between the
+// assertion and the user's line adds lines to the message.
+template <class J>
+using Reason = typename ReasonOf<J>::type;
+
+}  // namespace detail
+
+/// Whether operation `Op`, a tag from `op`, accepts arguments of these types. Asking never fails.
+/// What depends on run-time sizes is checked by the call itself.
+template <class Op, class... Args>
+inline constexpr bool allowed = detail::Judgement<Op, std::remove_cvref_t<Args>...>::ok;
+
+/// The message with which `Op` refuses arguments of these types; empty if it accepts them.
+template <class Op, class... Args>
+inline constexpr const char* refusal = detail::Judgement<Op, std::remove_cvref_t<Args>...>::outcome.verdict.rule.text;
+
+}  // namespace typeshard

@@ -1,0 +1,56 @@
+// Starts the ranks of a mesh as threads.
+#pragma once
+
+#include <concepts>
+#include <memory>
+
+#include "typeshard/cpu/backend.hpp"
+#include "typeshard/runtime/launch.hpp"
+#include "typeshard/tensor/mesh.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <>
+struct Definition<op::launch> {
+  template <AnyMesh M>
+  static constexpr Outcome judge() {
+    return require_static_sizes<M>();
+  }
+};
+
+// Through a pointer to the pointer, since F may be a function, or const.
+template <AnyMesh M, class F>
+void call_body(void* pointer, const Arrangement& arrangement) {
+  M mesh(arrangement);
+  (**static_cast<F**>(pointer))(mesh);
+}
+
+template <AnyMesh M, class F>
+Body body_of(F*& function) {
+  return {call_body<M, F>, static_cast<void*>(&function)};
+}
+
+}  // namespace detail
+
+/// Calls `function(mesh)` once on every rank, each on a thread of its own, and returns when all have. `sizes` lists
+/// every axis's size. If a rank throws, the others are released, and the failure that came first is rethrown.
+template <detail::AnyMesh M, class F>
+void launch(const detail::Sizes& sizes, F&& function, const Options& options = {},
+            detail::Where where = detail::Where::here()) {
+  const detail::Site site{"launch", where};
+  auto* pointer = std::addressof(function);
+  detail::ThreadLaunch::run(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options,
+                            detail::Backend<typename M::device_type>::make_queue, detail::body_of<M>(pointer), site);
+}
+
+/// The same, for a mesh whose axes all have static sizes.
+template <detail::AnyMesh M, class F>
+auto launch(F&& function, const Options& options = {}, detail::Where where = detail::Where::here()) {
+  detail::Reason<detail::Judgement<op::launch, M>>::raise();
+  auto* pointer = std::addressof(function);
+  detail::ThreadLaunch::run(detail::MeshTraits<M>::grid, options, detail::Backend<typename M::device_type>::make_queue,
+                            detail::body_of<M>(pointer), {"launch", where});
+}
+
+}  // namespace typeshard

@@ -1,0 +1,118 @@
+// The typed handle of data that belongs to one rank.
+#pragma once
+
+#include <concepts>
+#include <utility>
+
+#include "typeshard/tensor/tensor.hpp"
+
+namespace typeshard {
+namespace detail {
+
+// Host memory can be copied to any device.
+template <AnyView V, AnyMesh M>
+inline constexpr bool is_readable_on =
+    std::same_as<typename V::device_type, Cpu> || std::same_as<typename V::device_type, typename M::device_type>;
+
+template <AnyView V>
+Foreign foreign(const V& view, const Extents& shape) {
+  return {view.data(), shape, std::same_as<typename V::device_type, Cpu>};
+}
+
+template <>
+struct Definition<op::local_tensor> {
+  template <AnyMesh M, AnyShape S>
+  static constexpr Outcome judge() {
+    return S::is_local ? Verdict{} : Verdict{rule::global_for_local};
+  }
+  template <AnyMesh M, AnyView V>
+  static constexpr Outcome judge() {
+    return is_readable_on<V, M> ? judge<M, typename V::shape_type>() : Verdict{rule::different_devices};
+  }
+};
+
+inline const Arrangement& alone_in(const MeshHandle& mesh, const Site& site) {
+  Rank& rank = arrangement_of(mesh).rank();
+  rank.require_current(site);
+  return rank.alone();
+}
+
+}  // namespace detail
+
+/// Owned data of this rank alone, of any size, such as an expert's tokens. Operations take local tensors as they
+/// take tensors, but never the two together. Copies share their storage.
+template <Element T, detail::AnyShape S, detail::Device D = Cpu>
+class LocalTensor : public detail::base::Handle, public detail::base::Operators<LocalTensor<T, S, D>> {
+  using Checked = decltype(detail::Explain<op::local_tensor, void, detail::Traits<LocalTensor>>::type::raise());
+
+ public:
+  using element_type = T;
+  using shape_type = S;
+  using local_shape_type = S;
+  using device_type = D;
+
+  /// An empty handle. Using it throws.
+  LocalTensor() = default;
+  explicit LocalTensor(detail::Array&& array) : Handle(std::move(array)) {}
+
+  /// Zeros, in the memory of this rank of `mesh`.
+  template <detail::AnyAxis... Axes>
+  LocalTensor(const Mesh<D, Axes...>& mesh, const S& shape, detail::Where where = detail::Where::here())
+      : Handle(detail::make_zeros(
+            {detail::alone_in(mesh, {"LocalTensor", where}), detail::dtype_of<T>, shape.extents(), {}},
+            {"LocalTensor", where})) {}
+
+  /// A copy of a view.
+  template <detail::AnyAxis... Axes, detail::AnyView V>
+    requires std::same_as<typename V::value_type, T>
+  LocalTensor(const Mesh<D, Axes...>& mesh, const V& view, detail::Where where = detail::Where::here()) {
+    using Judged = detail::Judgement<op::local_tensor, Mesh<D, Axes...>, V>;
+    if constexpr (Judged::ok && S::is_local) {
+      const detail::Site site{"LocalTensor", where};
+      const S shape(view.shape());
+      const detail::Blueprint plan{detail::alone_in(mesh, site), detail::dtype_of<T>, shape.extents(), {}};
+      *this = LocalTensor(detail::make_from_piece(plan, detail::foreign(view, shape.extents()), site));
+    } else if constexpr (S::is_local) {
+      detail::Reason<Judged>::raise();
+    }
+  }
+
+  template <detail::ConvertsTo<LocalTensor> X>
+  explicit(detail::converts_explicitly<X, LocalTensor>)
+      LocalTensor(const X& other, detail::Where where = detail::Where::here())
+      : Handle(detail::converted(array_of(other), S::declared, {"a conversion of tensors", where})) {}
+
+  S shape(detail::Where where = detail::Where::here()) const {
+    return S(usable(array_of(*this), {"shape()", where}).layout.extent, nullptr);
+  }
+
+  /// A `Local`.
+  template <int I>
+  auto extent(detail::Where where = detail::Where::here()) const {
+    return shape(where).template extent<I>();
+  }
+
+  /// As for `Tensor`.
+  View<const T, S, D> local(detail::Where where = detail::Where::here()) const {
+    return {usable(array_of(*this), {"local()", where}).template as<const T>(), shape(where)};
+  }
+  View<T, S, D> mutable_local(detail::Where where = detail::Where::here()) const {
+    return {exposed(array_of(*this), {"mutable_local()", where}).template as<T>(), shape(where)};
+  }
+};
+
+template <detail::AnyMesh M, detail::AnyView V>
+LocalTensor(M, V) -> LocalTensor<typename V::value_type, typename V::shape_type, typename M::device_type>;
+
+/// This rank's piece of `x`, or its term, as a separate value. No communication.
+template <detail::MeshTensor X>
+auto to_local(const X& x, detail::Where where = detail::Where::here()) {
+  if constexpr (detail::Traits<X>::is_refused) {
+    return x;
+  } else {
+    using Result = LocalTensor<typename X::element_type, typename X::local_shape_type, typename X::device_type>;
+    return Result(detail::piece_as_local(array_of(x), {"to_local", where}));
+  }
+}
+
+}  // namespace typeshard

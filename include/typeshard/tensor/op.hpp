@@ -1,0 +1,140 @@
+// A tag for each operation: compile errors name it, and `allowed` takes it.
+#pragma once
+
+#include "typeshard/plan/operations.hpp"
+
+/// The comments give the argument types that `allowed` takes after the tag; the default is the tensor operands.
+namespace typeshard::op {
+
+/// Mesh.
+struct mesh {};
+/// Mesh. Launching it without a list of sizes.
+struct launch {};
+/// Mesh. Naming each of these axes of it, as `submesh` and `mesh.size` do.
+template <class... Axes>
+struct axes {};
+/// New mesh, mesh. Without, or with, a list of sizes.
+template <bool WithSizes = true>
+struct refactor {};
+
+/// Mesh, shape. Declaring a tensor type; `zeros` and `local_shape` too.
+template <class... P>
+struct declare {};
+/// Mesh, shape, function.
+template <class... P>
+struct tabulate {};
+/// Mesh, view.
+template <class... P>
+struct distribute {};
+/// Mesh, shape, view or local tensor.
+template <class... P>
+struct from_local {};
+/// Mesh, shape, view.
+template <class... P>
+struct borrow {};
+/// Mesh, shape.
+template <class T, class... P>
+struct normal {};
+/// Mesh, shape.
+template <class T, class... P>
+struct load {};
+/// Mesh, shape or view.
+struct local_tensor {};
+/// Mesh, extent.
+template <class Axis>
+struct local_extent {};
+
+/// Tensor; or target mesh, tensor.
+template <class... P>
+struct redistribute {};
+struct redistribute_into {};
+/// Source, target. As a constant, or for run-time sizes.
+template <bool IsConstant = true>
+struct plan {};
+/// Tensor. `extent<Dim>()` and `offset<Dim>()`.
+template <int Dim>
+struct extent {};
+
+/// Either operand of these may be a scalar type.
+struct add {};
+struct subtract {};
+struct multiply {};
+struct divide {};
+struct less {};
+struct less_equal {};
+struct greater {};
+struct greater_equal {};
+struct equal {};
+struct not_equal {};
+
+struct negate {};
+struct relu {};
+struct silu {};
+struct gelu {};
+struct gelu_tanh {};
+struct exp {};
+struct log {};
+struct sqrt {};
+struct tanh {};
+struct sigmoid {};
+struct swiglu {};
+struct where {};
+struct dropout {};
+template <class To>
+struct cast {};
+
+template <int In = 1>
+struct linear {};
+struct matmul {};
+
+template <int Dim = detail::all_dims>
+struct sum {};
+template <int Dim = detail::all_dims>
+struct mean {};
+template <int Dim = detail::all_dims>
+struct max {};
+template <int Dim = detail::all_dims>
+struct min {};
+template <int Dim>
+struct argmax {};
+/// Tensor, k.
+template <int Dim>
+struct top_k {};
+template <int Dim>
+struct softmax {};
+
+template <int I, int J>
+struct transpose {};
+/// Tensor, shape.
+template <class... P>
+struct reshape {};
+/// Tensor, start, length.
+template <int Dim>
+struct slice {};
+/// Tensor, length of the first part.
+template <int Dim>
+struct split {};
+template <int Dim>
+struct concat {};
+
+struct layer_norm {};
+struct rms_norm {};
+struct embedding {};
+struct cross_entropy {};
+
+/// Input, weight. What column-parallel layers and MLPs ask of their input.
+template <class Axis>
+struct column_parallel {};
+/// Input, weight, bias. The product inside a linear layer.
+struct affine {};
+/// Mesh, input features, output features.
+struct grouped_features {};
+/// Rows, weight.
+struct grouped_linear {};
+/// FC1's weight, FC2's weight.
+struct grouped_mlp {};
+/// `apply_op` of a user's operation.
+template <class Operation>
+struct custom {};
+
+}  // namespace typeshard::op

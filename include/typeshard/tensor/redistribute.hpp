@@ -1,0 +1,151 @@
+// Moves a tensor from one layout to another: the only way in which tensors travel between ranks.
+#pragma once
+
+#include <concepts>
+#include <new>
+#include <utility>
+#include <vector>
+
+#include "typeshard/cpu/backend.hpp"
+#include "typeshard/tensor/tensor.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <class... P>
+struct Definition<op::redistribute<P...>> {
+  template <AnyTensor X>
+  static constexpr Outcome judge() {
+    if constexpr (Traits<X>::is_refused) {
+      return Verdict{already_refused};
+    } else if constexpr (AnyMesh<typename Traits<X>::mesh>) {
+      return rules::place(Traits<X>::declared, {listed<typename Traits<X>::mesh, P>()...});
+    } else {
+      return Verdict{rule::local_for_global};
+    }
+  }
+
+  template <AnyMesh M, AnyTensor X>
+  static constexpr Outcome judge() {
+    if (Traits<X>::is_refused) return Verdict{already_refused};
+    if (!std::same_as<typename X::device_type, typename M::device_type>) return Verdict{rule::different_devices};
+    return declare<M, P...>(dtype_of<typename X::element_type>, X::shape_type::declared, X::shape_type::is_local);
+  }
+};
+
+template <AnyAxis A, BarePlacement P>
+struct Definition<op::redistribute<A, P>> : Definition<op::redistribute<On<A, P>>> {};
+
+template <>
+struct Definition<op::redistribute_into> {
+  template <AnyTensor Out, AnyTensor X>
+  static constexpr Outcome judge() {
+    const Verdict verdict = check_operands<Out, X>();
+    return verdict.ok() ? rules::same_tensor(Traits<Out>::declared, Traits<X>::declared) : verdict;
+  }
+};
+
+// Only a program that has a Partial value of some type and kind compiles the kernel that reduces it.
+template <AnyTensor X>
+constexpr Combine combine_for() {
+  if constexpr (partial_axes(Traits<X>::declared) == 0) {
+    return nullptr;
+  } else {
+    return Backend<typename X::device_type>::template combine<typename X::element_type,
+                                                              reduction_of(Traits<X>::declared)>;
+  }
+}
+
+template <Element T>
+[[gnu::noinline]] std::vector<T> whole_vector(const Array& x, Combine combine, const Site& site) {
+  const Index count = whole_box(usable(x, site).layout).count;
+  std::vector<T> values;
+  try {
+    values = std::vector<T>(to_size(count));
+  } catch (const std::bad_alloc&) {
+    fail_on(x->rank().index(), site, "typeshard: out of memory for the whole tensor; read it piece by piece",
+            join({count, " elements"}));
+  }
+  gather_whole(x, values.data(), combine, site);
+  return values;
+}
+
+}  // namespace detail
+
+/// A redistribution that has been started. Dropping it waits for it.
+template <detail::AnyTensor X>
+class Pending {
+ public:
+  Pending() = default;
+  explicit Pending(detail::Flight&& flight) : flight_(std::move(flight)) {}
+
+  /// The result, once.
+  X wait(detail::Where where = detail::Where::here()) { return X(flight_.wait({"wait()", where})); }
+
+ private:
+  detail::Flight flight_;
+};
+
+/// The same value in other placements: one for each axis; `<Axis, Placement>`; or some as `On<Axis, Placement>`,
+/// which leaves the other axes as they are. Collective. Without Partial, each rank receives exactly the elements
+/// that it needs and does not hold.
+template <class... P, detail::AnyTensor X>
+auto redistribute(const X& x, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::redistribute<P...>, X>;
+  using M = typename detail::Traits<X>::mesh;
+  if constexpr (Judged::ok) {
+    constexpr detail::Combine combine = detail::combine_for<X>();
+    return typename detail::Build<typename X::element_type, M, Judged>::type(
+        detail::move_now(array_of(x), nullptr, detail::packed<Judged>, combine, {"redistribute", where}));
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<typename X::element_type, M>();
+  }
+}
+
+/// The same value on another view of the launch's ranks; axes that are not named are replicated. Collective over
+/// x's mesh, with no traffic where the pieces coincide. To join into a larger mesh, the copies of x's mesh must hold
+/// the same tensor.
+template <class... P, detail::AnyTensor X, detail::AnyMesh M>
+auto redistribute(const X& x, const M& mesh, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::redistribute<P...>, M, X>;
+  if constexpr (Judged::ok) {
+    return typename detail::Build<typename X::element_type, M, Judged>::type(detail::move_now(
+        array_of(x), &arrangement_of(mesh), detail::packed<Judged>, detail::combine_for<X>(), {"redistribute", where}));
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<typename X::element_type, M>();
+  }
+}
+
+/// Starts `redistribute<P...>(x)`, which goes on while this rank computes. Collectives finish in the order started.
+/// `x.mutable_local()` waits for it; memory that x borrows must not be written until then.
+template <class... P, detail::AnyTensor X>
+auto start_redistribute(const X& x, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::redistribute<P...>, X>;
+  using M = typename detail::Traits<X>::mesh;
+  if constexpr (Judged::ok) {
+    return Pending<typename detail::Build<typename X::element_type, M, Judged>::type>(
+        detail::start_move(array_of(x), nullptr, detail::packed<Judged>, detail::combine_for<X>(),
+                           detail::Overlap::with_compute, {"start_redistribute", where}));
+  } else {
+    detail::Reason<Judged>::raise();
+    return Pending<detail::RefusedTensor<typename X::element_type, M>>();
+  }
+}
+
+/// Writes the value of `x` into `out`, in out's placements. Collective. The two may borrow overlapping memory.
+template <detail::AnyTensor Out, detail::AnyTensor X>
+auto redistribute_into(const Out& out, const X& x, detail::Where where = detail::Where::here()) {
+  detail::Reason<detail::Judgement<op::redistribute_into, Out, X>>::raise();
+  detail::move_into(array_of(out), array_of(x), detail::combine_for<X>(), {"redistribute_into", where});
+}
+
+/// The whole value, row-major, on every rank. Collective.
+template <detail::AnyTensor X>
+std::vector<typename X::element_type> to_vector(const X& x, detail::Where where = detail::Where::here()) {
+  constexpr detail::Combine combine = detail::combine_for<X>();
+  return detail::whole_vector<typename X::element_type>(array_of(x), combine, {"to_vector", where});
+}
+
+}  // namespace typeshard

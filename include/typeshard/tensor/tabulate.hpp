@@ -1,0 +1,92 @@
+// Makes a tensor from a function of its global indices.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/tensor/tensor.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <class F, class Dims>
+struct Tabulator {
+  using element = void;
+};
+
+// The loop over a piece is shared by all functions; only the one over a row is compiled for each.
+using RowFiller = void (*)(const void* function, const Index* first, Index count, std::byte* row);
+
+struct Tabulation {
+  RowFiller fill_row;
+  const void* function;
+  Index element_size;
+
+  static void fill(const void* source, const Box& box, std::byte* host) {
+    const Tabulation& self = *static_cast<const Tabulation*>(source);
+    const Index length = box.dims > 0 ? box.extent[box.dims - 1] : 1;
+    Box at = box;
+    for (Index done = 0; done < box.count; done += length) {
+      self.fill_row(self.function, at.offset, length, host + done * self.element_size);
+      for (int d = box.dims - 2; d >= 0 && ++at.offset[d] == box.offset[d] + box.extent[d]; --d)
+        at.offset[d] = box.offset[d];
+    }
+  }
+};
+
+template <class F, std::size_t... D>
+  requires requires(F& function) { function(static_cast<Index>(D)...); }
+struct Tabulator<F, std::index_sequence<D...>> {
+  using element = std::remove_cvref_t<decltype(std::declval<F&>()(static_cast<Index>(D)...))>;
+
+  static void fill_row(const void* function, [[maybe_unused]] const Index* first, Index count, std::byte* row) {
+    F& f = **static_cast<F* const*>(function);
+    for (Index i = 0; i < count; ++i)
+      reinterpret_cast<element*>(row)[i] = f((first[D] + (D + 1 == sizeof...(D) ? i : 0))...);
+  }
+};
+
+template <class F, AnyShape S>
+using TabulatorFor = Tabulator<std::remove_reference_t<F>, std::make_index_sequence<to_size(S::dims)>>;
+
+template <class... P>
+struct Definition<op::tabulate<P...>> {
+  template <AnyMesh M, AnyShape S, class F>
+  static constexpr Outcome judge() {
+    using T = typename TabulatorFor<F, S>::element;
+    if constexpr (Element<T>) {
+      return rules::whole_values(declare<M, P...>(dtype_of<T>, S::declared, S::is_local));
+    } else {
+      return Verdict{rule::tabulate_function, {{Label::dimensions, S::dims}}};
+    }
+  }
+};
+
+[[gnu::noinline]] inline Array make_tabulated(const Blueprint& plan, RowFiller fill_row, const void* function,
+                                              Where where) {
+  const Tabulation tabulation{fill_row, function, size_of(plan.dtype)};
+  return make_filled(plan, {Tabulation::fill, &tabulation}, {"tabulate", where});
+}
+
+}  // namespace detail
+
+/// The tensor whose element (i, j, ...) is `function(i, j, ...)`, of the type that that returns. Each rank computes
+/// only its own piece, on the host. `P...` is Shard or Replicate. No communication.
+template <class... P, detail::AnyMesh M, detail::AnyShape S, class F>
+auto tabulate(const M& mesh, const S& shape, F&& function, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::tabulate<P...>, M, S, std::remove_reference_t<F>>;
+  if constexpr (Judged::ok) {
+    using Rows = detail::TabulatorFor<F, S>;
+    using T = typename Rows::element;
+    auto* const pointer = &function;
+    return typename detail::Build<T, M, Judged>::type(
+        detail::make_tabulated({arrangement_of(mesh), detail::dtype_of<T>, shape.extents(), detail::packed<Judged>},
+                               Rows::fill_row, static_cast<const void*>(&pointer), where));
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<float, M>();
+  }
+}
+
+}  // namespace typeshard

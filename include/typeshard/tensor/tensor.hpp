@@ -1,0 +1,135 @@
+// The typed handle of a tensor that lies on a mesh.
+#pragma once
+
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/layout/view.hpp"
+#include "typeshard/runtime/data.hpp"
+#include "typeshard/tensor/handle.hpp"
+#include "typeshard/tensor/mesh.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <class... P>
+struct Definition<op::declare<P...>> {
+  template <AnyMesh M, AnyShape S>
+  static constexpr Outcome judge() {
+    return declare<M, P...>(DType::f32, S::declared, S::is_local);
+  }
+};
+
+}  // namespace detail
+
+/// A tensor of global shape `S` that lies on mesh `M` by one placement for each axis. Copies share their storage.
+/// A static extent converts to `dyn` implicitly, and back explicitly; placements never convert.
+template <Element T, detail::AnyShape S, detail::MeshOrAlone M, class... P>
+class Tensor : public detail::base::Handle, public detail::base::Operators<Tensor<T, S, M, P...>> {
+  using Declared = detail::Traits<Tensor>;
+  using Checked = decltype(detail::Explain<op::declare<P...>, M, Declared>::type::raise());
+
+ public:
+  using element_type = T;
+  using shape_type = S;
+  using mesh_type = M;
+  using device_type = typename M::device_type;
+  /// `dyn` where the extent is not static, or differs between ranks.
+  using local_shape_type = typename detail::BuildLocalShape<Declared>::type;
+
+  /// An empty handle. Using it throws.
+  Tensor() = default;
+  explicit Tensor(detail::Array&& array) : Handle(std::move(array)) {}
+
+  template <detail::ConvertsTo<Tensor> X>
+  explicit(detail::converts_explicitly<X, Tensor>) Tensor(const X& other, detail::Where where = detail::Where::here())
+      : Handle(detail::converted(array_of(other), S::declared, {"a conversion of tensors", where})) {}
+
+  M mesh(detail::Where where = detail::Where::here()) const {
+    return M(usable(array_of(*this), {"mesh()", where}).mesh);
+  }
+
+  S shape(detail::Where where = detail::Where::here()) const {
+    return S(usable(array_of(*this), {"shape()", where}).layout.extent, nullptr);
+  }
+
+  /// The whole tensor's extent, as a `Global`.
+  template <int I>
+  auto extent(detail::Where where = detail::Where::here()) const {
+    using Judged = detail::Judgement<op::extent<I>, Tensor>;
+    if constexpr (Judged::ok) {
+      return shape(where).template extent<I>();
+    } else {
+      detail::Reason<Judged>::raise();
+      return Global<dyn>{0};
+    }
+  }
+
+  /// The global index at which this rank's piece starts; the global extent if the piece is empty along `I`.
+  template <int I>
+  auto offset(detail::Where where = detail::Where::here()) const {
+    using Judged = detail::Judgement<op::extent<I>, Tensor>;
+    detail::Reason<Judged>::raise();
+    return Index{usable(array_of(*this), {"offset()", where}).box.offset[Judged::ok ? I : 0]};
+  }
+
+  /// This rank's piece, or its term of a Partial value. The view lasts until the last handle goes, or until the
+  /// tensor is first written, which may move it.
+  View<const T, local_shape_type, device_type> local(detail::Where where = detail::Where::here()) const {
+    const detail::Node& node = usable(array_of(*this), {"local()", where});
+    return {node.as<const T>(), local_shape_type(node.box.extent, nullptr)};
+  }
+
+  /// The piece, for writing, once no started transfer reads it. Copies of the handle see the change; results of
+  /// operations do not. Replicas must be kept equal.
+  View<T, local_shape_type, device_type> mutable_local(detail::Where where = detail::Where::here()) const {
+    const detail::Node& node = exposed(array_of(*this), {"mutable_local()", where});
+    return {node.as<T>(), local_shape_type(node.box.extent, nullptr)};
+  }
+};
+
+namespace detail {
+
+// The canonical spelling of a tensor type. One that is refused stays as it is, and says why when it is used.
+template <class X, bool IsRefused = Traits<X>::is_refused>
+struct Canonical : Build<typename Traits<X>::element, typename Traits<X>::mesh, Traits<X>> {};
+template <class X>
+struct Canonical<X, true> {
+  using type = X;
+};
+
+template <class T, class S, class M, class... P>
+struct Named : Canonical<Tensor<T, S, M, P...>> {};
+template <class T, class S, class D, class... Axes>
+struct Named<T, S, Mesh<D, Axes...>> : Canonical<Tensor<T, S, Mesh<D, Axes...>, On<Axes, Replicate>...>> {};
+
+// What a refused operation returns.
+template <Element T, MeshOrAlone M>
+using RefusedTensor = Tensor<T, Shape<>, M, Refused>;
+
+}  // namespace detail
+
+/// The tensor type with the placements given as `On<Axis, Placement>`, and replicated along the other axes.
+template <Element T, detail::AnyShape S, detail::AnyMesh M, class... P>
+using TensorOn = typename detail::Named<T, S, M, P...>::type;
+
+/// A tensor with the same value and storage of its own. No communication.
+template <detail::AnyTensor X>
+X clone(const X& x, detail::Where where = detail::Where::here()) {
+  return X(detail::make_clone(array_of(x), {"clone", where}));
+}
+
+/// `float[7, 8] (dp: Shard<0>, tp: Replicate)`. No communication.
+template <detail::AnyTensor X>
+std::string to_string(const X& x, detail::Where where = detail::Where::here()) {
+  const detail::Node& node = usable(array_of(x), {"to_string", where});
+  return detail::describe(node.layout, node.mesh.names());
+}
+
+template <class Chars, detail::AnyTensor X>
+std::basic_ostream<char, Chars>& operator<<(std::basic_ostream<char, Chars>& out, const X& x) {
+  return out << to_string(x);
+}
+
+}  // namespace typeshard

@@ -1,0 +1,20 @@
+// All of typeshard that needs only the standard library and threads.
+#pragma once
+
+// These two first, so that compilers print the shortest chain of includes above an error.
+#include "typeshard/plan/rules.hpp"
+
+#include "typeshard/ops/perform.hpp"
+
+#include "typeshard/cpu/kernels.hpp"
+#include "typeshard/nn/grouped.hpp"
+#include "typeshard/nn/linear.hpp"
+#include "typeshard/nn/mlp.hpp"
+#include "typeshard/ops/custom.hpp"
+#include "typeshard/ops/elementwise.hpp"
+#include "typeshard/ops/networks.hpp"
+#include "typeshard/ops/products.hpp"
+#include "typeshard/ops/random.hpp"
+#include "typeshard/ops/reductions.hpp"
+#include "typeshard/ops/shapes.hpp"
+#include "typeshard/sharding.hpp"

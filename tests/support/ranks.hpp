@@ -1,0 +1,52 @@
+// How tests get their ranks. A test that goes through this header, and whose ranks share no memory, runs unchanged
+// on every transport and device.
+#pragma once
+
+#include <doctest/doctest.h>
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "typeshard/sharding.hpp"
+
+namespace support {
+
+using Device = typeshard::Cpu;
+
+struct dp : typeshard::Axis<"dp"> {};
+struct tp : typeshard::Axis<"tp"> {};
+struct cp : typeshard::Axis<"cp"> {};
+
+using Line = typeshard::Mesh<Device, tp>;
+using Plane = typeshard::Mesh<Device, dp, tp>;
+using Cube = typeshard::Mesh<Device, dp, cp, tp>;
+
+using Sizes = std::vector<typeshard::Index>;
+
+// Runs `body(mesh)` on every rank of a mesh of these sizes.
+template <class M, class F>
+void on_mesh(const Sizes& sizes, F&& body) {
+  typeshard::launch<M>(sizes, std::forward<F>(body));
+}
+
+// This rank's piece, or term, in host memory.
+template <class X>
+auto piece(const X& x) {
+  return to_vector(to_local(x));
+}
+
+// The message of the Error that `action` throws, or a text that says that it threw none.
+template <class F>
+std::string error_of(F&& action) {
+  try {
+    action();
+  } catch (const typeshard::Error& error) {
+    return error.what();
+  }
+  return "(no error)";
+}
+
+inline bool mentions(const std::string& text, const std::string& part) { return text.find(part) != std::string::npos; }
+
+}  // namespace support
