@@ -39,6 +39,7 @@ class Queue : public Allocator {
  public:
   virtual bool is_host() const = 0;
   virtual void copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) = 0;
+  // Writes `to` densely from its start. The host's memory is free again on return.
   virtual void upload(const Copy& copy, Index size, const std::byte* host, std::byte* to) = 0;
   virtual void download(const std::byte* from, std::byte* host, Index bytes) = 0;
   // Repeats the low `size` bytes of `pattern`.
@@ -48,6 +49,7 @@ class Queue : public Allocator {
 enum class Reduction : std::uint8_t { sum, max, min };
 
 // Writes `count` elements to `result`: the reduction, in order, of two or more terms from element `first` on.
+// Only transports of host memory need one.
 using Combine = void (*)(std::byte* result, const std::byte* const* terms, int parts, Index first, Index count);
 
 // Each device specialises these: what moving tensors needs, and what computing on them needs.

@@ -50,6 +50,8 @@ struct Product {
   const W* b;
   const Wide<X>* bias;
   X* c;
+  // Takes the place of `bias` if that was given in 16 bits, on a device whose kernels have `takes_narrow_bias`.
+  const X* narrow_bias = nullptr;
 };
 
 // Whether b is stored [n, k], as weights are, or [k, n].

@@ -15,6 +15,8 @@ namespace typeshard::detail {
 namespace cpu {
 
 struct ProductKernels {
+  static constexpr bool takes_narrow_bias = false;
+
   template <RightOperand B, Element X, Element W>
   static Index product_scratch_bytes(const Product<X, W>& p) {
     return gemm_scratch_bytes<Order::k_last, order<B>>(problem<B>(p));

@@ -31,6 +31,8 @@ class Piece : public View<T, S, D> {
   }
 
  private:
+  friend const detail::Node& node_of(const Piece& piece) { return *piece.node_; }
+
   const detail::Node* node_;
 };
 

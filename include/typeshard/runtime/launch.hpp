@@ -4,6 +4,7 @@
 #include <atomic>
 #include <exception>
 #include <memory>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -37,16 +38,32 @@ TYPESHARD_COLD inline const Arrangement& arrange_in_order(Rank& rank, const Grid
   return rank.arrange(grid, order);
 }
 
+// A rank's place in a launch.
+struct Seat {
+  int index;
+  const Grid& grid;
+  const Options& options;
+  const Site& site;
+  // Common to all the ranks if they share an address space, and else null.
+  std::mutex* neighbours = nullptr;
+};
+
+// Makes a rank on some device, given the launch's transport of host memory.
+using MakeRank = Ref<Rank> (*)(const Seat& seat, std::unique_ptr<Transport> host);
+
+// A device whose memory that transport cannot carry specialises this.
+template <Device D>
+TYPESHARD_COLD Ref<Rank> make_rank(const Seat& seat, std::unique_ptr<Transport> host) {
+  return Ref<Rank>(new Rank(seat.index, seat.options.check, Backend<D>::make_queue(), std::move(host)));
+}
+
 class ThreadLaunch {
  public:
-  using MakeQueue = std::unique_ptr<Queue> (*)();
-
-  TYPESHARD_COLD static void run(const Grid& grid, const Options& options, MakeQueue make_queue, Body body,
-                                 const Site& site) {
+  TYPESHARD_COLD static void run(const Grid& grid, const Options& options, MakeRank make, Body body, const Site& site) {
     const Index ranks = group_size(grid.layout, ~Mask{0});
     if (ranks > max_threads)
       fail(site, {"launch starts at most ", max_threads, " threads: the mesh has ", ranks, " ranks"});
-    ThreadLaunch launch(grid, options, make_queue, body, static_cast<int>(ranks));
+    ThreadLaunch launch(grid, options, make, body, site, static_cast<int>(ranks));
     std::vector<std::thread> threads(to_size(ranks));
     for (int index = 0; index < ranks; ++index) {
       try {
@@ -64,18 +81,20 @@ class ThreadLaunch {
   }
 
  private:
-  ThreadLaunch(const Grid& grid, const Options& options, MakeQueue make_queue, Body body, int ranks)
+  ThreadLaunch(const Grid& grid, const Options& options, MakeRank make, Body body, const Site& site, int ranks)
       : world_(ranks, checked_timeout(options)),
         grid_(grid),
-        checks_(options.check),
-        make_queue_(make_queue),
+        options_(options),
+        site_(site),
+        make_(make),
         body_(body) {}
 
   TYPESHARD_COLD void run_rank(int index) {
     Ref<Rank> rank;
     try {
-      rank = Ref<Rank>(new Rank(index, checks_, make_queue_(), std::make_unique<ThreadTransport>(world_, index)));
+      rank = make_({index, grid_, options_, site_, &neighbours_}, std::make_unique<ThreadTransport>(world_, index));
       body_.call(body_.function, arrange_in_order(*rank, grid_));
+      rank->transport().finish();
     } catch (...) {
       record(std::current_exception(), index);
     }
@@ -90,8 +109,10 @@ class ThreadLaunch {
 
   ThreadWorld world_;
   const Grid& grid_;
-  bool checks_;
-  MakeQueue make_queue_;
+  const Options& options_;
+  const Site& site_;
+  MakeRank make_;
+  std::mutex neighbours_;
   Body body_;
   std::atomic<bool> escaped_{false};
 };

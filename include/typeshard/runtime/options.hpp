@@ -27,6 +27,8 @@ TYPESHARD_COLD inline bool check_from_environment() {
 
 }  // namespace detail
 
+struct CudaOptions;
+
 /// The last argument of `launch`.
 struct Options {
   /// Seconds that a rank waits for a peer before every rank fails. Defaults to `TYPESHARD_TIMEOUT`, or 600.
@@ -34,6 +36,8 @@ struct Options {
   /// Makes every operation a collective that verifies that scalars, keys, sizes and replicated data are equal
   /// across ranks. Slow. Defaults to `TYPESHARD_CHECK=1`.
   bool check = detail::check_from_environment();
+  /// Settings for a `Cuda` mesh, from <typeshard/cuda.hpp>. Other devices ignore them.
+  const CudaOptions* cuda = nullptr;
 };
 
 namespace detail {

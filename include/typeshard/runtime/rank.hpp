@@ -104,6 +104,9 @@ class Rank : public Counted {
     pool_.trim();
   }
 
+  // For a while only, and without keeping it alive. Returns the one that it replaces.
+  Allocator* exchange_allocator(Allocator* allocator) { return std::exchange(allocator_, allocator); }
+
   struct Block {
     std::byte* data = nullptr;
     Index bytes = 0;

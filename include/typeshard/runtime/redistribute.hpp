@@ -27,6 +27,7 @@ class Flight {
     Flight old(std::move(*this));
     source_ = std::move(other.source_);
     middle_ = std::move(other.middle_);
+    scratch_ = std::move(other.scratch_);
     result_ = std::move(other.result_);
     schedule_ = std::move(other.schedule_);
     ticket_ = other.ticket_;
@@ -68,6 +69,7 @@ class Flight {
     if (ticket_ != 0 || !result_) usable(result_, site).rank().transport().wait(ticket_);
     source_ = {};
     middle_ = {};
+    scratch_ = {};
     return std::move(result_);
   }
 
@@ -81,6 +83,7 @@ class Flight {
   void start(const Schedule& schedule, const std::byte* data, const Request& request, Overlap overlap,
              const Site& site) {
     Rank& rank = result_->rank();
+    std::byte* scratch = rank.queue().is_host() ? nullptr : make_scratch(rank, schedule, site);
     for (int i = 0; i < schedule.count(); ++i) {
       const Stage& stage = schedule.stage(i);
       const Node& target = i + 1 < schedule.count() ? *middle_ : *result_;
@@ -90,13 +93,25 @@ class Flight {
         rank.queue().copy(stage.transfer.own().incoming, target.element_size(), data, target.data);
       } else {
         const Digest signature = stage.transfer.signature + request.purpose;
-        ticket_ =
-            rank.transport().start({&stage.transfer, data, target.data, request.combine, signature, site}, overlap);
+        const Call call{&stage.transfer, data, target.data, request.combine, signature, site, nullptr, scratch};
+        ticket_ = rank.transport().start(call, overlap);
       }
       rank.traffic().collectives += is_local ? 0 : 1;
       rank.traffic().bytes_received += stage.bytes_received;
       data = target.data;
     }
+  }
+
+  // The stages run one after another, so they share it.
+  [[gnu::noinline]] std::byte* make_scratch(Rank& rank, const Schedule& schedule, const Site& site) {
+    Index bytes = 0;
+    for (int i = 0; i < schedule.count(); ++i) {
+      bytes = greater(bytes, rank.transport().scratch_bytes(schedule.stage(i).transfer));
+    }
+    if (bytes == 0) return nullptr;
+    scratch_ = Ref<Storage>(new Storage(rank, {}, Access::ours));
+    scratch_->block = rank.allocate(bytes, site);
+    return scratch_->block.data;
   }
 
   // A failure is not lost here: the transport throws it again at the next collective.
@@ -109,6 +124,7 @@ class Flight {
 
   Ref<Storage> source_;
   Array middle_;
+  Ref<Storage> scratch_;
   Array result_;
   Ref<Schedule> schedule_;
   Ticket ticket_ = 0;

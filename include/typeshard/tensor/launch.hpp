@@ -41,7 +41,7 @@ void launch(const detail::Sizes& sizes, F&& function, const Options& options = {
   const detail::Site site{"launch", where};
   auto* pointer = std::addressof(function);
   detail::ThreadLaunch::run(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options,
-                            detail::Backend<typename M::device_type>::make_queue, detail::body_of<M>(pointer), site);
+                            detail::make_rank<typename M::device_type>, detail::body_of<M>(pointer), site);
 }
 
 /// The same, for a mesh whose axes all have static sizes.
@@ -49,7 +49,7 @@ template <detail::AnyMesh M, class F>
 auto launch(F&& function, const Options& options = {}, detail::Where where = detail::Where::here()) {
   detail::Reason<detail::Judgement<op::launch, M>>::raise();
   auto* pointer = std::addressof(function);
-  detail::ThreadLaunch::run(detail::MeshTraits<M>::grid, options, detail::Backend<typename M::device_type>::make_queue,
+  detail::ThreadLaunch::run(detail::MeshTraits<M>::grid, options, detail::make_rank<typename M::device_type>,
                             detail::body_of<M>(pointer), {"launch", where});
 }
 

@@ -17,6 +17,13 @@ class ThreadTransport final : public HostTransport {
   ThreadTransport& operator=(const ThreadTransport&) = delete;
   ~ThreadTransport() override { stop(); }
 
+  void poll() override { world_.throw_if_failed(); }
+
+  void finish() override {
+    stop();
+    world_.mark_returned(rank_);
+  }
+
  private:
   struct Group {
     Digest id;

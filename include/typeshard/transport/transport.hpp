@@ -54,9 +54,14 @@ struct Call {
   // What the members must agree on: the transfer's signature, and the purpose that it serves.
   Digest signature = 0;
   Site site{};
+  // Where a device's transport only keeps its ranks in step with this call: the one that messages should name.
+  const Call* serves = nullptr;
+  // Holds `Transport::scratch_bytes`, and lives as long as the other buffers.
+  std::byte* scratch = nullptr;
 };
 
 TYPESHARD_COLD inline std::string describe(const Call& call) {
+  if (call.serves != nullptr) return describe(*call.serves);
   const Transfer& t = *call.transfer;
   return join({"called ", call.site.operation, " at ", call.site.where.file, ":", call.site.where.line, ": ",
                name_of(t.kind), " over ", describe_axes(t.axes, t.from_names), " of ", describe(t.from, t.from_names),
@@ -102,6 +107,13 @@ class Transport {
   virtual Ticket start(const Call& call, Overlap overlap) = 0;
   // Work queued after this sees the result, and may reuse the source: no peer reads it any more.
   virtual void wait(Ticket ticket) = 0;
+
+  // Device memory in which to pack what a transfer sends and receives.
+  virtual Index scratch_bytes(const Transfer& /*transfer*/) { return 0; }
+  // Throws if another rank is known to have failed, so that a wait for a device can give up.
+  virtual void poll() {}
+  // The rank's function has returned: completes its work, and throws what went wrong with it.
+  virtual void finish() {}
 };
 
 }  // namespace typeshard::detail
