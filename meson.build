@@ -48,6 +48,10 @@ foreach name, library : header_libraries
   endif
 endforeach
 
+# Empty where MPI is not found. MPICXX names the compiler wrapper of another MPI than the default.
+mpi = dependency('mpi', language: 'cpp', include_type: 'system', required: get_option('mpi'))
+with_mpi = mpi.found() ? [mpi, declare_dependency(compile_args: '-DTYPESHARD_WITH_MPI')] : []
+
 foreach folder : ['tests', 'examples', 'bench']
   if get_option(folder)
     subdir(folder)

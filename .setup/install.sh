@@ -182,6 +182,15 @@ need_doctest() { need_header doctest/doctest.h doctest-dev doctest; }
 need_json() { need_header nlohmann/json.hpp nlohmann-json3-dev nlohmann_json; }
 need_cli11() { need_header CLI/CLI.hpp libcli11-dev cli11; }
 
+need_mpi() {
+  need_program mpicxx libopenmpi-dev openmpi-bin
+  need_program mpirun openmpi-bin
+}
+
+# Open MPI refuses root, and more processes than cores, unless told otherwise. MPICH ignores these.
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+
 need_debian_peers() {
   [[ -d $deps/debian/usr/include/oneapi ]] && return
   debian_unpack libdnnl-dev libopenblas-pthread-dev libopenblas0-pthread ||

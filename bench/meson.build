@@ -21,11 +21,7 @@ else
   onednn = cpp.find_library('dnnl', dirs: library_folders)
 endif
 
-mpi = [
-  dependency('mpi', language: 'cpp', include_type: 'system', required: false, disabler: true),
-  declare_dependency(compile_args: '-DOMPI_SKIP_MPICXX'),
-]
-peers_of = {'linear': [openblas, onednn], 'redistribute': mpi}
+peers_of = {'linear': [openblas, onednn], 'redistribute': mpi.found() ? mpi : disabler()}
 
 foreach file : run_command(list_files, meson.current_source_dir(), '*.cpp', check: true).stdout().split()
   executable(fs.stem(file), file, dependencies: [typeshard_dep, peers_of.get(fs.stem(file), [])])

@@ -9,7 +9,15 @@ endforeach
 doctest = declare_dependency(compile_args: '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS', dependencies: third_party['doctest'])
 test_main = static_library('test_main', 'main.cpp', dependencies: doctest, override_options: ['optimization=0'])
 
+# These get their ranks from support::on_mesh, so the same object files also run under mpirun.
+portable_tests = 'tensor/redistribute*_test.cpp ops/*_test.cpp nn/*_test.cpp'
+portable_files = run_command(list_files, meson.current_source_dir(), portable_tests, check: true).stdout().split()
+portable_objects = []
+
 foreach folder, files : suites
+  if folder == 'mpi'
+    continue
+  endif
   suite = executable(
     folder + '_test',
     files,
@@ -17,4 +25,17 @@ foreach folder, files : suites
     dependencies: [typeshard_dep, doctest, third_party['nlohmann_json']],
   )
   test(folder, suite, timeout: 300)
+  foreach file : files
+    if file in portable_files
+      portable_objects += suite.extract_objects(file)
+    endif
+  endforeach
 endforeach
+
+if mpi.found() and 'mpi' in suites
+  mpi_programs = [
+    executable('mpi_test', 'mpi/main.cpp', suites['mpi'], objects: portable_objects, dependencies: [typeshard_dep, doctest, mpi]),
+    executable('mpi_jobs', 'mpi/jobs.cpp', dependencies: [typeshard_dep, mpi]),
+  ]
+  test('mpi', find_program('python3'), args: [files('mpi/jobs_test.py'), meson.current_build_dir(), '300'], depends: mpi_programs, timeout: 900)
+endif

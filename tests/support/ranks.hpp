@@ -24,10 +24,18 @@ using Cube = typeshard::Mesh<Device, dp, cp, tp>;
 
 using Sizes = std::vector<typeshard::Index>;
 
-// Runs `body(mesh)` on every rank of a mesh of these sizes.
+// Set by a test program whose ranks are processes, so that its tests need not be compiled again.
+inline void (*run_on_processes)(const typeshard::detail::Grid& grid, typeshard::detail::Body body) = nullptr;
+
+// Runs `body(mesh)` on every rank of a mesh of these sizes. Under mpirun a process may be left out of the mesh, and a
+// mesh of more ranks than processes is skipped, so every check belongs inside `body`.
 template <class M, class F>
 void on_mesh(const Sizes& sizes, F&& body) {
-  typeshard::launch<M>(sizes, std::forward<F>(body));
+  namespace detail = typeshard::detail;
+  if (run_on_processes == nullptr) return typeshard::launch<M>(sizes, std::forward<F>(body));
+  auto* pointer = &body;
+  run_on_processes(detail::Sizes(sizes).applied_to(detail::MeshTraits<M>::grid, -1, {"on_mesh", detail::Where::here()}),
+                   detail::body_of<M>(pointer));
 }
 
 // This rank's piece, or term, in host memory.
