@@ -1,13 +1,16 @@
-// Loads sharded tensors from safetensors files.
+// Loads sharded tensors from safetensors files, and writes whole ones.
 #pragma once
 
 #include <cstddef>
 #include <filesystem>
+#include <initializer_list>
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "typeshard/io/safetensors_writer.hpp"
 #include "typeshard/io/tensor_files.hpp"
 #include "typeshard/tensor/tensor.hpp"
 
@@ -31,12 +34,22 @@ template <Element T>
   };
   using Read = decltype(read);
   // A rank with an empty piece reads nothing, but must refuse a wrong name or shape like the others.
-  read(Box{plan.shape.dims}, nullptr);
+  if (!shape.empty()) read(Box{plan.shape.dims}, nullptr);
   return make_filled(
       plan,
       {[](const void* call, const Box& box, std::byte* host) { (*static_cast<const Read*>(call))(box, host); }, &read},
       {"load", where});
 }
+
+// A view of a whole tensor in host memory, and its name.
+struct NamedView : TensorToWrite {
+  template <class T, Index... E>
+  NamedView(std::string key, const View<T, Shape<E...>>& view)
+      : TensorToWrite{std::move(key), dtype_of<std::remove_const_t<T>>, {}, view.data()} {
+    const Extents extents = view.shape().extents();
+    shape.assign(extents.at, extents.at + extents.dims);
+  }
+};
 
 }  // namespace detail
 
@@ -74,6 +87,13 @@ auto load(const M& mesh, const S& shape, const Safetensors& files, const std::st
     detail::Reason<Judged>::raise();
     return detail::RefusedTensor<T, M>();
   }
+}
+
+/// Writes whole tensors from host memory, as in `save(path, {{"y", View{data, shape}}})`. The file appears complete
+/// or not at all. Call it on one rank.
+inline void save(const std::filesystem::path& path, std::initializer_list<detail::NamedView> tensors) {
+  const std::vector<detail::TensorToWrite> list(tensors.begin(), tensors.end());
+  detail::write_safetensors(path, list);
 }
 
 }  // namespace typeshard

@@ -1,7 +1,10 @@
 // Shapes of whole tensors and of pieces, with static and dynamic extents in one type.
 #pragma once
 
+#include <array>
 #include <concepts>
+#include <cstddef>
+#include <initializer_list>
 #include <string>
 
 #include "typeshard/core/error.hpp"
@@ -45,6 +48,8 @@ struct FirstExtent {
   constexpr FirstExtent(E size, Where call = Where::here()) : value(size_for_shape<IsLocal>(size)), where(call) {}
 };
 
+using GivenExtents = std::initializer_list<Index>;
+
 template <Index... E>
 constexpr Extents make_extents() {
   Extents extents;
@@ -63,18 +68,6 @@ class BasicShape {
   static constexpr bool is_local = IsLocal;
   static constexpr int dims = sizeof...(E);
   static constexpr Extents declared = make_extents<E...>();
-
-  constexpr BasicShape() { require_count<0>(); }
-
-  template <AnySize... Rest>
-  constexpr explicit BasicShape(FirstExtent<IsLocal> first, Rest... rest) {
-    if constexpr (constexpr int count = 1 + sizeof...(Rest); count == dims || count == dynamic_dims) {
-      const Index given[] = {first.value, size_for_shape<IsLocal>(rest)...};
-      extents_ = checked_extents(declared, given, count, {IsLocal ? "LocalShape" : "Shape", first.where});
-    } else {
-      require_count<count>();
-    }
-  }
 
   // A static extent becomes dyn implicitly, and the other way explicitly, checked.
   template <Index... Other>
@@ -96,15 +89,30 @@ class BasicShape {
   }
 
   constexpr Index size() const { return product(extents_.at, 0, declared.dims); }
-  constexpr const Extents& extents() const { return extents_; }
 
- private:
-  template <int Given>
-  static constexpr void require_count() {
-    static_assert(Given == dynamic_dims,
-                  "typeshard: a shape is built from exactly its dynamic extents, or from all of its extents");
+  // Plain numbers, for code that handles any count of dimensions.
+  constexpr std::array<Index, sizeof...(E)> to_array() const {
+    std::array<Index, sizeof...(E)> plain{};
+    for (std::size_t d = 0; d < plain.size(); ++d) plain[d] = extents_.at[d];
+    return plain;
   }
 
+  constexpr const Extents& extents() const { return extents_; }
+
+ protected:
+  // The shapes spell their constructors out, because g++ drops the user's line from an error in an inherited one.
+  constexpr BasicShape(const Index* given, int count, Where where) {
+    if (count > 0) extents_ = checked_extents(declared, given, count, {IsLocal ? "LocalShape" : "Shape", where});
+  }
+
+  template <int Given>
+  static constexpr int checked_count() {
+    static_assert(Given == dynamic_dims || Given == dims,
+                  "typeshard: a shape is built from exactly its dynamic extents, or from all of its extents");
+    return Given == dynamic_dims || Given == dims ? Given : 0;
+  }
+
+ private:
   Extents extents_ = declared;
 };
 
@@ -115,12 +123,24 @@ class BasicShape {
 template <Index... E>
 struct Shape : detail::BasicShape<false, E...> {
   using detail::BasicShape<false, E...>::BasicShape;
+
+  constexpr Shape() : Shape::BasicShape(nullptr, Shape::template checked_count<0>(), {}) {}
+  template <detail::AnySize... Rest>
+  constexpr explicit Shape(detail::FirstExtent<false> first, Rest... rest)
+      : Shape::BasicShape(detail::GivenExtents{first.value, detail::size_for_shape<false>(rest)...}.begin(),
+                          Shape::template checked_count<1 + sizeof...(Rest)>(), first.where) {}
 };
 
 /// The shape of one rank's piece. Like `Shape`, but its extents are `Local`, and neither converts to the other.
 template <Index... E>
 struct LocalShape : detail::BasicShape<true, E...> {
   using detail::BasicShape<true, E...>::BasicShape;
+
+  constexpr LocalShape() : LocalShape::BasicShape(nullptr, LocalShape::template checked_count<0>(), {}) {}
+  template <detail::AnySize... Rest>
+  constexpr explicit LocalShape(detail::FirstExtent<true> first, Rest... rest)
+      : LocalShape::BasicShape(detail::GivenExtents{first.value, detail::size_for_shape<true>(rest)...}.begin(),
+                               LocalShape::template checked_count<1 + sizeof...(Rest)>(), first.where) {}
 };
 
 namespace detail {

@@ -16,9 +16,7 @@ template <>
 struct Definition<op::grouped_features> {
   template <AnyMesh M, AnySize In, AnySize Out>
   static constexpr Outcome judge() {
-    if (LocalExtent<In> && LocalExtent<Out>) return Verdict{};
-    const Index given = LocalExtent<Out> ? static_size<In> : static_size<Out>;
-    return Verdict{rule::local_features, {{Label::dimension, LocalExtent<Out> ? 2 : 1}, {Label::given, given}}};
+    return LocalExtent<In> && LocalExtent<Out> ? Verdict{} : Verdict{rule::local_features};
   }
 };
 

@@ -19,6 +19,7 @@ struct Refusal {
 inline constexpr Rule already_refused{-1, "typeshard: an operand is the result of a refused operation"};
 
 // A static_assert takes only a literal, so each rule needs an assertion of its own. Its line is its id.
+// Each stays on one line, since clang quotes all the lines of a macro's use in the error.
 // clang-format off
 #define TYPESHARD_RULE(name, text) \
   namespace rule { inline constexpr Rule name{__LINE__, text}; } \
@@ -26,7 +27,6 @@ inline constexpr Rule already_refused{-1, "typeshard: an operand is the result o
   struct Refusal<rule::name.id, Operation, Facts...> { \
     static auto raise() { static_assert(holds<Operation, Facts...>, text); } \
   };
-// clang-format on
 
 // Meshes and lists of placements.
 
@@ -34,130 +34,68 @@ TYPESHARD_RULE(axis_count, "typeshard: a mesh has 1 to 5 axes; merge axes, and t
 TYPESHARD_RULE(axis_size, "typeshard: an axis has at least 1 rank, and a mesh at most 2^20; correct the size")
 TYPESHARD_RULE(axis_twice, "typeshard: an axis is named twice; name each axis once, and give each its own name")
 TYPESHARD_RULE(axis_missing, "typeshard: the mesh has no such axis; name one of its own, or add the axis to the mesh")
-TYPESHARD_RULE(axis_sizes_needed,
-               "typeshard: an axis has no static size; list every axis's size, as in launch<M>({2, 4}, fn)")
+TYPESHARD_RULE(axis_sizes_needed, "typeshard: an axis has no static size; list every axis's size, as in launch<M>({2, 4}, fn)")
 TYPESHARD_RULE(axis_size_count, "typeshard: the list of sizes does not match the mesh; give one size for every axis")
-TYPESHARD_RULE(axis_size_differs,
-               "typeshard: a listed size differs from the axis's static size; list that size, or declare the axis "
-               "without one")
-TYPESHARD_RULE(rank_count,
-               "typeshard: the axis sizes do not multiply to the number of ranks; choose sizes whose product does")
-TYPESHARD_RULE(placement_count,
-               "typeshard: a tensor has one placement for each mesh axis; list them all in mesh order, or name each "
-               "as On<Axis, Placement>")
-TYPESHARD_RULE(placement_spelling,
-               "typeshard: a list of placements holds only Shard, Replicate and Partial, or only On<Axis, Placement>; "
-               "write it in one of those ways")
-TYPESHARD_RULE(shard_dimension,
-               "typeshard: Shard<Dim> names a dimension that the tensor does not have; count dimensions from 0")
-TYPESHARD_RULE(mixed_partials,
-               "typeshard: different kinds of Partial cannot be mixed, as the result would depend on their order; "
-               "reduce one first with redistribute<Axis, Replicate>")
+TYPESHARD_RULE(axis_size_differs, "typeshard: a listed size differs from the axis's static size; list that size, or declare the axis without one")
+TYPESHARD_RULE(rank_count, "typeshard: the axis sizes do not multiply to the number of ranks; choose sizes whose product does")
+TYPESHARD_RULE(placement_count, "typeshard: a tensor has one placement for each mesh axis; list them all in mesh order, or name each as On<Axis, Placement>")
+TYPESHARD_RULE(placement_spelling, "typeshard: a list of placements holds only Shard, Replicate and Partial, or only On<Axis, Placement>; write it in one of those ways")
+TYPESHARD_RULE(shard_dimension, "typeshard: Shard<Dim> names a dimension that the tensor does not have; count dimensions from 0")
+TYPESHARD_RULE(mixed_partials, "typeshard: different kinds of Partial cannot be mixed, as the result would depend on their order; reduce one first with redistribute<Axis, Replicate>")
 
 // Local and global.
 
-TYPESHARD_RULE(local_for_global,
-               "typeshard: one rank's piece was given where the whole tensor belongs; pass a Shape and the whole "
-               "data, or assemble the pieces with from_local")
-TYPESHARD_RULE(global_for_local,
-               "typeshard: a whole tensor was given where one rank's piece belongs; split it with distribute, or pass "
-               "this rank's piece with a LocalShape")
-TYPESHARD_RULE(piece_extent,
-               "typeshard: the local data is not the size of this rank's piece; split whole data with distribute, or "
-               "size the piece with local_shape<Placements...>(mesh, shape)")
-TYPESHARD_RULE(local_with_global,
-               "typeshard: a LocalTensor and a Tensor cannot meet in one operation; convert one with to_local or "
-               "from_local")
-TYPESHARD_RULE(local_features,
-               "typeshard: a rank-local layer takes Local extents, and neither a global size nor local x TP is one; "
-               "use local_extent<Axis>(mesh, extent)")
-TYPESHARD_RULE(gate_up_width,
-               "typeshard: in FC1 -> SwiGLU -> FC2, FC1 has twice as many outputs as FC2 has inputs; declare FC1's "
-               "outputs as gate_and_up(FC2's inputs)")
-TYPESHARD_RULE(group_counts,
-               "typeshard: the row counts are one for each group, none negative, and add up to the rows given; count "
-               "this rank's own rows")
-TYPESHARD_RULE(creates_partial,
-               "typeshard: this function makes whole values, never Partial ones; wrap each rank's term with "
-               "from_local, or choose Shard or Replicate")
-TYPESHARD_RULE(tabulate_function,
-               "typeshard: tabulate calls its function with one Index for each dimension, and needs a float, double, "
-               "bf16, f16 or 32- or 64-bit integer back; change the function to match")
-TYPESHARD_RULE(plan_is_dynamic,
-               "typeshard: a plan is a constant only if every extent and axis size is static; call "
-               "plan<From, To>(mesh, shape)")
+TYPESHARD_RULE(local_for_global, "typeshard: one rank's piece was given where the whole tensor belongs; pass a Shape and the whole data, or assemble the pieces with from_local")
+TYPESHARD_RULE(global_for_local, "typeshard: a whole tensor was given where one rank's piece belongs; split it with distribute, or pass this rank's piece with a LocalShape")
+TYPESHARD_RULE(piece_extent, "typeshard: the local data is not the size of this rank's piece; split whole data with distribute, or size the piece with local_shape<Placements...>(mesh, shape)")
+TYPESHARD_RULE(local_with_global, "typeshard: a LocalTensor and a Tensor cannot meet in one operation; convert one with to_local or from_local")
+TYPESHARD_RULE(local_features, "typeshard: a rank-local layer takes Local extents, and neither a global size nor local x TP is one; use local_extent<Axis>(mesh, extent)")
+TYPESHARD_RULE(gate_up_width, "typeshard: in FC1 -> SwiGLU -> FC2, FC1 has twice as many outputs as FC2 has inputs; declare FC1's outputs as gate_and_up(FC2's inputs)")
+TYPESHARD_RULE(group_counts, "typeshard: the row counts are one for each group, none negative, and add up to the rows given; count this rank's own rows")
+TYPESHARD_RULE(creates_partial, "typeshard: this function makes whole values, never Partial ones; wrap each rank's term with from_local, or choose Shard or Replicate")
+TYPESHARD_RULE(tabulate_function, "typeshard: tabulate calls its function with one Index for each dimension, and needs a float, double, bf16, f16 or 32- or 64-bit integer back; change the function to match")
+TYPESHARD_RULE(plan_is_dynamic, "typeshard: a plan is a constant only if every extent and axis size is static; call plan<From, To>(mesh, shape)")
 
 // Operands that do not belong together.
 
-TYPESHARD_RULE(different_meshes,
-               "typeshard: the operands are on different meshes; move one with redistribute<Placements...>(x, mesh)")
+TYPESHARD_RULE(different_meshes, "typeshard: the operands are on different meshes; move one with redistribute<Placements...>(x, mesh)")
 TYPESHARD_RULE(different_devices, "typeshard: the operands are on different devices; copy one to the other's device")
 TYPESHARD_RULE(different_elements, "typeshard: the operands have different element types; convert one with cast<T>")
 TYPESHARD_RULE(needs_floating, "typeshard: this operation is for floating-point elements; convert with cast<float>")
 TYPESHARD_RULE(needs_integer, "typeshard: ids, targets and conditions are integers; convert with cast<Index>")
-TYPESHARD_RULE(different_extents,
-               "typeshard: the operands' extents differ, and only a missing dimension or an unsplit static 1 "
-               "broadcasts; correct the shapes, or reshape one")
-TYPESHARD_RULE(dimension_count,
-               "typeshard: an operand has the wrong number of dimensions for this operation; reshape it")
+TYPESHARD_RULE(different_extents, "typeshard: the operands' extents differ, and only a missing dimension or an unsplit static 1 broadcasts; correct the shapes, or reshape one")
+TYPESHARD_RULE(dimension_count, "typeshard: an operand has the wrong number of dimensions for this operation; reshape it")
 TYPESHARD_RULE(no_such_dimension, "typeshard: the tensor has no such dimension; count from 0, or from -1 for the last")
 TYPESHARD_RULE(shape_dimension, "typeshard: the tensor has no such extent; count its dimensions from 0")
 TYPESHARD_RULE(too_large, "typeshard: a tensor has at most 6 dimensions and 2^58 elements; make the result smaller")
 
 // Placements that would need communication.
 
-TYPESHARD_RULE(placements_conflict,
-               "typeshard: the operands' placements on this axis would need communication; gather or re-split one "
-               "with redistribute<Axis, Placement>")
-TYPESHARD_RULE(splits_conflict,
-               "typeshard: the operands split one dimension by different axes, or in a different order; redistribute "
-               "one to match the other")
-TYPESHARD_RULE(needs_whole_dimension,
-               "typeshard: this operation needs the dimension whole on every rank; gather it with "
-               "redistribute<Axis, Replicate>, or split another")
-TYPESHARD_RULE(reshape_moves_data,
-               "typeshard: this reshape would move data between ranks; redistribute first, so that each split "
-               "dimension stays outermost in a new one and is cut at the same elements")
-TYPESHARD_RULE(reshape_is_dynamic,
-               "typeshard: the placements after this reshape depend on run-time sizes; state them, as in "
-               "reshape<Placements...>(x, shape)")
+TYPESHARD_RULE(placements_conflict, "typeshard: the operands' placements on this axis would need communication; gather or re-split one with redistribute<Axis, Placement>")
+TYPESHARD_RULE(splits_conflict, "typeshard: the operands split one dimension by different axes, or in a different order; redistribute one to match the other")
+TYPESHARD_RULE(needs_whole_dimension, "typeshard: this operation needs the dimension whole on every rank; gather it with redistribute<Axis, Replicate>, or split another")
+TYPESHARD_RULE(reshape_moves_data, "typeshard: this reshape would move data between ranks; redistribute first, so that each split dimension stays outermost in a new one and is cut at the same elements")
+TYPESHARD_RULE(reshape_is_dynamic, "typeshard: the placements after this reshape depend on run-time sizes; state them, as in reshape<Placements...>(x, shape)")
 TYPESHARD_RULE(reshape_size, "typeshard: a reshape keeps the number of elements; correct the new shape")
-TYPESHARD_RULE(layer_input,
-               "typeshard: a tensor-parallel layer takes an input that is Replicate on its axis, or split there along "
-               "a leading dimension; redistribute<Axis, Replicate> it first")
+TYPESHARD_RULE(layer_input, "typeshard: a tensor-parallel layer takes an input that is Replicate on its axis, or split there along a leading dimension; redistribute<Axis, Replicate> it first")
 
 // Partial values.
 
-TYPESHARD_RULE(partial_not_linear,
-               "typeshard: this operation is not linear, so it cannot be applied to the terms of a Partial value; "
-               "reduce it first with redistribute<Axis, Replicate>")
-TYPESHARD_RULE(partial_product,
-               "typeshard: the product of two Partial values is not the sum of their terms' products; reduce one "
-               "first with redistribute<Axis, Replicate>")
-TYPESHARD_RULE(partial_cast,
-               "typeshard: a narrowing or integer cast would round each term of a Partial value apart; reduce it "
-               "first with redistribute<Axis, Replicate>")
-TYPESHARD_RULE(partial_extremum,
-               "typeshard: Partial<Max> and Partial<Min> admit only shape operations and their own reduction; reduce "
-               "first with redistribute<Axis, Replicate>")
-TYPESHARD_RULE(partial_bias,
-               "typeshard: a bias may be Partial only on axes where the product is; reduce it first with "
-               "redistribute<Axis, Replicate>, or add it with +")
+TYPESHARD_RULE(partial_not_linear, "typeshard: this operation is not linear, so it cannot be applied to the terms of a Partial value; reduce it first with redistribute<Axis, Replicate>")
+TYPESHARD_RULE(partial_product, "typeshard: the product of two Partial values is not the sum of their terms' products; reduce one first with redistribute<Axis, Replicate>")
+TYPESHARD_RULE(partial_cast, "typeshard: a narrowing or integer cast would round each term of a Partial value apart; reduce it first with redistribute<Axis, Replicate>")
+TYPESHARD_RULE(partial_extremum, "typeshard: Partial<Max> and Partial<Min> admit only shape operations and their own reduction; reduce first with redistribute<Axis, Replicate>")
+TYPESHARD_RULE(partial_bias, "typeshard: a bias may be Partial only on axes where the product is; reduce it first with redistribute<Axis, Replicate>, or add it with +")
 
 // Arguments.
 
-TYPESHARD_RULE(empty_reduction,
-               "typeshard: a dimension of no elements has no largest or smallest one; check the extent first")
+TYPESHARD_RULE(empty_reduction, "typeshard: a dimension of no elements has no largest or smallest one; check the extent first")
 TYPESHARD_RULE(range_outside, "typeshard: the range does not lie within the dimension; correct its start or length")
-TYPESHARD_RULE(id_outside,
-               "typeshard: an id is out of range; ids run from 0 to one less than the global extent that they index")
-TYPESHARD_RULE(real_scalar,
-               "typeshard: a floating-point scalar would be truncated by a tensor of integers; cast<float> the tensor, "
-               "or pass an integer")
-TYPESHARD_RULE(bad_signature,
-               "typeshard: the operation's signature is malformed; write one group of letters for each operand, as in "
-               "\"...k,nk->...n\", with each result letter taken from an operand")
+TYPESHARD_RULE(id_outside, "typeshard: an id is out of range; ids run from 0 to one less than the global extent that they index")
+TYPESHARD_RULE(real_scalar, "typeshard: a floating-point scalar would be truncated by a tensor of integers; cast<float> the tensor, or pass an integer")
+TYPESHARD_RULE(bad_signature, "typeshard: the operation's signature is malformed; write one group of letters for each operand, as in \"...k,nk->...n\", with each result letter taken from an operand")
 
 #undef TYPESHARD_RULE
+// clang-format on
 
 }  // namespace typeshard::detail

@@ -68,11 +68,11 @@ struct MeshTraits<Mesh<D, Axes...>> {
   static constexpr Verdict verdict = check_grid(grid, sizeof...(Axes));
 
   template <Index I>
-  using axis = typename Nth<to_size(I), Axes...>::type;
+  using axis = typename Nth<to_size(I), Axes..., void>::type;
 
   template <class A>
   static constexpr int index_of() {
-    int index = 0;
+    [[maybe_unused]] int index = 0;
     return ((std::same_as<A, Axes> || (++index, false)) || ...) ? index : rules::Listed::not_in_mesh;
   }
 };

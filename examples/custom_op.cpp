@@ -1,0 +1,76 @@
+// Adds two operations of one's own: a kernel over local pieces, and a signature from which its placement rule follows.
+#include <CLI/CLI.hpp>
+#include <cmath>
+#include <exception>
+#include <iostream>
+#include <typeshard/typeshard.hpp>
+
+#include "support/run.hpp"
+
+using namespace typeshard;
+
+namespace {
+
+struct tp : Axis<"tp"> {};
+using Line = Mesh<Cpu, tp>;
+
+// The dot product of each row with a vector. `k` is missing from the result, so splitting it gives a Partial sum.
+struct RowDot {
+  static constexpr Signature signature{"rk,k->r", Linearity::each};
+
+  static void kernel(auto out, auto rows, auto vector) {
+    for (Index r = 0; r < rows.template extent<0>(); ++r) {
+      for (Index k = 0; k < vector.size(); ++k) out(r) += rows(r, k) * vector(k);
+    }
+  }
+};
+
+// A running sum along each row, which decays, and starts from the row's global number. A capital letter is a
+// dimension that the kernel needs whole.
+struct DecayingSum {
+  static constexpr Signature signature{"rK->rK"};
+  float decay;
+
+  void kernel(auto out, auto x) const {
+    for (Index r = 0; r < x.template extent<0>(); ++r) {
+      auto total = static_cast<float>(x.template offset<0>() + r);
+      for (Index k = 0; k < x.template extent<1>(); ++k) out(r, k) = total = decay * total + x(r, k);
+    }
+  }
+};
+
+void print(const Line& mesh, const char* name, const auto& x) {
+  const std::vector<float> values = to_vector(x);
+  if (mesh.rank() != 0) return;
+  std::cout << name << ": " << x << " =";
+  for (const float value : values) std::cout << ' ' << value;
+  std::cout << '\n';
+}
+
+void show(const Line& mesh) {
+  const auto by_columns =
+      tabulate<Shard<1>>(mesh, Shape<3, 5>{}, [](Index r, Index k) { return static_cast<float>(k - r); });
+  const auto weights = tabulate<Replicate>(mesh, Shape<5>{}, [](Index k) { return static_cast<float>(k); });
+  print(mesh, "RowDot", apply_op(RowDot{}, by_columns, weights));
+
+  // Users' rules are asked, and enforced, like the library's own.
+  using Refused = op::custom<DecayingSum>;
+  static_assert(!allowed<Refused, decltype(by_columns)>);
+  if (mesh.rank() == 0)
+    std::cout << "DecayingSum of split rows would not compile:\n  " << refusal<Refused, decltype(by_columns)> << '\n';
+  print(mesh, "DecayingSum", apply_op(DecayingSum{0.5F}, redistribute<tp, Shard<0>>(by_columns)));
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  Index ranks = example::default_ranks(2);
+  CLI::App app("Shows how to add an operation with a checked placement rule.");
+  app.add_option("--ranks", ranks, "How many ranks share the work")->check(CLI::Range(1, 4096))->capture_default_str();
+  CLI11_PARSE(app, argc, argv);
+  example::launch<Line>({ranks}, show);
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << "custom_op: " << error.what() << '\n';
+  return 1;
+}

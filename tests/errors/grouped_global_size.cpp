@@ -1,0 +1,15 @@
+// A rank-local layer is declared with a global size
+// FC1 then has TP times too many outputs for FC2.
+// error: typeshard: a rank-local layer takes Local
+// shows: op::grouped_features
+// shows: Global<16>
+#include "prelude.hpp"
+
+void example(const Line& mesh) {
+  [[maybe_unused]] const Local<4> ffn = local_extent<tp>(mesh, Global<8>{});
+#ifdef MISTAKE
+  const GroupedLinear<float, 16, 16> fc1(mesh, 1, Local<16>{}, Global<16>{});
+#else
+  const GroupedLinear<float, 16, 8> fc1(mesh, 1, Local<16>{}, gate_and_up(ffn));
+#endif
+}

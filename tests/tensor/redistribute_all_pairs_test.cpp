@@ -1,0 +1,225 @@
+// Redistributes between every pair of layouts, below the typed front so that no pair needs compiling.
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "support/oracle.hpp"
+#include "support/ranks.hpp"
+
+namespace {
+
+using namespace typeshard;
+using oracle::Numbers;
+using oracle::Spots;
+using Values = std::vector<std::int32_t>;
+
+detail::Packed packed(const Spots& spots) {
+  detail::Layout layout;
+  for (const oracle::Spot& spot : spots) {
+    detail::Placement& placement = layout.placement[layout.axes++];
+    if (spot.kind == 'S') placement = detail::shard(spot.dim, spot.depth);
+    if (spot.kind == '+') placement = detail::partial(detail::Reduction::sum);
+    if (spot.kind == '>') placement = detail::partial(detail::Reduction::max);
+    if (spot.kind == '<') placement = detail::partial(detail::Reduction::min);
+  }
+  return detail::pack_placements(layout);
+}
+
+char pending_kind(const Spots& spots) {
+  const auto found =
+      std::find_if(spots.begin(), spots.end(), [](const oracle::Spot& spot) { return spot.is_partial(); });
+  return found == spots.end() ? '\0' : found->kind;
+}
+
+detail::Combine combine_for(const Spots& spots) {
+  using Backend = detail::Backend<support::Device>;
+  if (pending_kind(spots) == '>') return Backend::combine<std::int32_t, detail::Reduction::max>;
+  if (pending_kind(spots) == '<') return Backend::combine<std::int32_t, detail::Reduction::min>;
+  return Backend::combine<std::int32_t, detail::Reduction::sum>;
+}
+
+// Of mixed signs, and not proportional between terms.
+std::int32_t term(Index position, Index number) {
+  return static_cast<std::int32_t>((position * 37 + 11) * (number * number * 5 + 3) % 1009 - 500);
+}
+
+// One rank's view of a tensor of one shape on one mesh.
+class Subject {
+ public:
+  Subject(const detail::Arrangement& mesh, const Numbers& shape) : mesh_(mesh), shape_(shape) {
+    const detail::Layout& grid = mesh.grid().layout;
+    sizes_.assign(grid.size, grid.size + grid.axes);
+    for (const Index extent : shape) extents_.at[extents_.dims++] = extent;
+  }
+
+  const detail::Arrangement& mesh() const { return mesh_; }
+  std::vector<Spots> layouts(char partial) const {
+    return oracle::all_layouts(extents_.dims, static_cast<int>(sizes_.size()), partial);
+  }
+  Numbers held(const Spots& spots) const { return oracle::held(shape_, sizes_, spots, mesh_.index()); }
+
+  detail::Array make(const Spots& spots) const {
+    const Numbers at = oracle::coordinates(sizes_, mesh_.index());
+    Index number = 0;
+    for (std::size_t a = 0; a < spots.size(); ++a) number = spots[a].is_partial() ? number * sizes_[a] + at[a] : number;
+    Values values;
+    for (const Index position : held(spots)) values.push_back(term(position, number));
+    const auto fill = [](const void* source, const detail::Box& box, std::byte* host) {
+      const Values& own = *static_cast<const Values*>(source);
+      std::copy_n(own.begin(), std::min<Index>(box.count, static_cast<Index>(own.size())),
+                  reinterpret_cast<std::int32_t*>(host));
+    };
+    return detail::make_filled({mesh_, detail::DType::i32, extents_, packed(spots)}, {fill, &values}, site());
+  }
+
+  // The values at `positions` of a tensor that `make` made with these placements.
+  Values expected(const Spots& made, const Numbers& positions) const {
+    Index terms = 1;
+    for (std::size_t a = 0; a < made.size(); ++a) terms *= made[a].is_partial() ? sizes_[a] : 1;
+    const char kind = pending_kind(made);
+    Values values;
+    for (const Index position : positions) {
+      std::int32_t total = term(position, 0);
+      for (Index number = 1; number < terms; ++number) {
+        const std::int32_t next = term(position, number);
+        total = kind == '+' ? total + next : (kind == '>' ? std::max(total, next) : std::min(total, next));
+      }
+      values.push_back(total);
+    }
+    return values;
+  }
+
+  // Pending axes are reduced first, since any terms with the right total will do.
+  Values read(const detail::Array& x, const Spots& spots) const {
+    Spots settled = spots;
+    for (oracle::Spot& spot : settled) spot.kind = spot.is_partial() ? 'R' : spot.kind;
+    const detail::Array y = detail::move_now(x, nullptr, packed(settled), combine_for(spots), site());
+    return detail::whole_vector<std::int32_t>(detail::piece_as_local(y, site()), nullptr, site());
+  }
+
+  static detail::Site site() { return {"a test", detail::Where::here()}; }
+
+ private:
+  const detail::Arrangement& mesh_;
+  Numbers shape_;
+  Numbers sizes_;
+  detail::Extents extents_;
+};
+
+// Returns what went wrong, if anything did.
+std::string try_pair(const Subject& source, const detail::Array& x, const Spots& from, const Subject& target,
+                     const Spots& to) {
+  const Traffic before = source.mesh().rank().traffic();
+  const detail::Array y = detail::move_now(x, &target.mesh(), packed(to), combine_for(from), Subject::site());
+  const Traffic after = source.mesh().rank().traffic();
+  const Index bytes = after.bytes_received - before.bytes_received;
+  const Index collectives = after.collectives - before.collectives;
+
+  const Numbers needed = target.held(to);
+  const bool is_pending = pending_kind(from) != 0 || pending_kind(to) != 0;
+  std::string wrong;
+  if (target.read(y, to) != source.expected(from, needed)) wrong += "values ";
+  if (!is_pending && bytes != 4 * oracle::missing(needed, source.held(from))) wrong += "bytes ";
+  if (collectives > (pending_kind(from) != 0 ? 2 : 1)) wrong += "rounds ";
+  if (&source.mesh() == &target.mesh()) {
+    const Plan plan(x->layout, y->layout, {});
+    if (plan.bytes_received(source.mesh().index()) != bytes || plan.collectives() != collectives) wrong += "plan ";
+  }
+  return wrong.empty() ? wrong : wrong + "of " + oracle::name(from) + "-> " + oracle::name(to) + "\n";
+}
+
+// Every pair, or every `stride`-th where there are very many.
+void try_pairs(const Subject& source, char from_partial, const Subject& target, char to_partial,
+               std::size_t stride = 1) {
+  const std::vector<Spots> targets = target.layouts(to_partial);
+  std::string wrong;
+  std::size_t pair = 0;
+  for (const Spots& from : source.layouts(from_partial)) {
+    const detail::Array x = source.make(from);
+    for (const Spots& to : targets) {
+      if (pair++ % stride == 0) wrong += try_pair(source, x, from, target, to);
+    }
+  }
+  CHECK(pair > 0);
+  CHECK(wrong.substr(0, 400) == "");
+}
+
+template <class M>
+void try_mesh(const support::Sizes& sizes, const Numbers& shape, char from_partial = 0, char to_partial = 0,
+              std::size_t stride = 1) {
+  support::on_mesh<M>(sizes, [&](const M& mesh) {
+    const Subject subject(arrangement_of(mesh), shape);
+    try_pairs(subject, from_partial, subject, to_partial, stride);
+  });
+}
+
+struct outer : Axis<"outer"> {};
+struct inner : Axis<"inner"> {};
+
+}  // namespace
+
+TEST_CASE("the oracle splits as the documentation says") {
+  CHECK(oracle::held({5}, {4}, {{'S'}}, 2) == Numbers{4});
+  CHECK(oracle::held({5}, {4}, {{'S'}}, 3).empty());
+  CHECK(oracle::held({5}, {2, 2}, {{'S', 0, 0}, {'S', 0, 1}}, 1) == Numbers{2});
+  CHECK(oracle::held({5}, {2, 2}, {{'S', 0, 1}, {'S', 0, 0}}, 1) == Numbers{3});
+  CHECK(oracle::all_layouts(2, 2).size() == 11);
+  CHECK(oracle::all_layouts(3, 3).size() == 106);
+}
+
+TEST_CASE("every pair of layouts gives the right values and the least bytes") {
+  for (const Numbers& shape : {Numbers{5, 7}, Numbers{3, 4, 5}}) {
+    for (const Index ranks : {1, 2, 3, 4, 8}) try_mesh<support::Line>({ranks}, shape);
+    for (const support::Sizes& sizes : {support::Sizes{2, 2}, {1, 3}, {2, 1}, {3, 2}, {2, 4}})
+      try_mesh<support::Plane>(sizes, shape);
+    try_mesh<support::Cube>({2, 2, 2}, shape);
+  }
+  try_mesh<support::Cube>({2, 1, 2}, {5, 7});
+  try_mesh<support::Cube>({2, 3, 2}, {5, 7});
+}
+
+TEST_CASE("every pair of layouts with pending sums gives the right values, at the bytes that its plan states") {
+  for (const Numbers& shape : {Numbers{5, 7}, Numbers{3, 4, 5}}) {
+    for (const Index ranks : {1, 2, 3, 4}) try_mesh<support::Line>({ranks}, shape, '+', '+');
+    for (const support::Sizes& sizes : {support::Sizes{2, 2}, {3, 2}}) try_mesh<support::Plane>(sizes, shape, '+', '+');
+  }
+  try_mesh<support::Cube>({2, 2, 2}, {5, 7}, '+', '+');
+}
+
+TEST_CASE("pending maxima and minima are reduced, kept, or turned into another kind") {
+  for (const char from : {'>', '<', '+'}) {
+    for (const char to : {'>', '<', '+'}) try_mesh<support::Plane>({2, 2}, {3, 1}, from, to);
+  }
+}
+
+TEST_CASE("tensors of no dimensions, of no elements and of six dimensions are redistributed") {
+  for (const Numbers& shape : {Numbers{}, Numbers{0}, Numbers{3, 0}, Numbers{1}}) {
+    try_mesh<support::Line>({3}, shape, '+', '+');
+    try_mesh<support::Plane>({2, 2}, shape, '+', '>');
+  }
+  try_mesh<support::Plane>({2, 2}, {2, 1, 3, 2, 1, 3}, '+', 0, 7);
+}
+
+TEST_CASE("a mesh of five axes is redistributed over") {
+  using Five = Mesh<support::Device, support::dp, support::cp, support::tp, outer, inner>;
+  try_mesh<Five>({2, 2, 2, 2, 2}, {5, 7}, '+', '+', 49999);
+}
+
+TEST_CASE("tensors move between any layouts on two views of the same ranks, at the least bytes") {
+  for (const support::Sizes& sizes : {support::Sizes{2, 2}, {2, 3}}) {
+    support::on_mesh<support::Plane>(sizes, [&](const support::Plane& mesh) {
+      const Numbers shape{5, 7};
+      const Subject plane(arrangement_of(mesh), shape);
+      const Subject views[] = {{arrangement_of(refactor<outer>(mesh, {mesh.size()})), shape},
+                               {arrangement_of(refactor<outer, inner>(mesh, {sizes[1], sizes[0]})), shape},
+                               {arrangement_of(submesh<support::tp, support::dp>(mesh)), shape},
+                               {arrangement_of(submesh<support::dp>(mesh)), shape}};
+      for (const Subject& view : views) {
+        try_pairs(plane, '+', view, '+');
+        try_pairs(view, '+', plane, '+');
+      }
+    });
+  }
+}
