@@ -69,12 +69,16 @@ class BasicShape {
   static constexpr int dims = sizeof...(E);
   static constexpr Extents declared = make_extents<E...>();
 
-  // A static extent becomes dyn implicitly, and the other way explicitly, checked.
+  // A static extent becomes dyn implicitly, and the other way explicitly, checked. These are two constructors because
+  // g++ 12 drops explicit(bool) from an inherited one.
   template <Index... Other>
-    requires(sizeof...(Other) == sizeof...(E) && (may_equal(E, Other) && ...))
-  constexpr explicit(((E != dyn && Other == dyn) || ...))
-      BasicShape(const BasicShape<IsLocal, Other...>& other, Where where = Where::here())
-      : extents_(checked_extents(declared, other.extents().at, dims, {"a conversion of shapes", where})) {}
+    requires(sizeof...(Other) == sizeof...(E) && ((E == dyn || E == Other) && ...))
+  constexpr BasicShape(const BasicShape<IsLocal, Other...>& other, Where /*where*/ = {}) : extents_(other.extents()) {}
+
+  template <Index... Other>
+    requires(sizeof...(Other) == sizeof...(E) && (may_equal(E, Other) && ...) && ((E != dyn && Other == dyn) || ...))
+  constexpr explicit BasicShape(const BasicShape<IsLocal, Other...>& other, Where where = Where::here())
+      : BasicShape(other.extents().at, dims, where) {}
 
   // From extents that are known to fit.
   constexpr explicit BasicShape(const Index* extents, std::nullptr_t) {
