@@ -39,6 +39,9 @@ class Ref {
 
   static Ref share(T& object) { return Ref(retained(&object)); }
 
+  // Gives up the reference, for the constructor to take over again.
+  T* release() { return std::exchange(object_, nullptr); }
+
   void swap(Ref& other) noexcept { std::swap(object_, other.object_); }
   T* get() const { return object_; }
   T* operator->() const { return object_; }

@@ -1,8 +1,6 @@
 // Kernels that reduce a dimension to one value, or to its largest few.
 #pragma once
 
-#include <algorithm>
-
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/kernel_arguments.hpp"
 #include "typeshard/cpu/fold.hpp"
@@ -54,23 +52,38 @@ struct ReduceMiddle {
   }
 };
 
-// Keeps the best k of what it is offered, in a heap whose top is the worst of them.
+// Keeps the best k of what it is offered, in a heap whose top is the worst of them. <algorithm> has no way to replace
+// a heap's top in one pass.
 template <class T>
 class Best {
  public:
-  Best(Candidate<T>* heap, Index k) : heap_(heap), k_(k) { std::fill_n(heap, k, Candidate<T>{T{}, -1}); }
-
-  void offer(const Candidate<T>& candidate) {
-    if (!candidate.beats(heap_[0])) return;
-    std::pop_heap(heap_, heap_ + k_, better);
-    heap_[k_ - 1] = candidate;
-    std::push_heap(heap_, heap_ + k_, better);
+  Best(Candidate<T>* heap, Index k) : heap_(heap), k_(k) {
+    for (Index i = 0; i < k; ++i) heap[i] = {T{}, -1};
   }
 
-  void sort() { std::sort_heap(heap_, heap_ + k_, better); }
+  void offer(const Candidate<T>& candidate) {
+    if (candidate.beats(heap_[0])) replace_top(candidate, k_);
+  }
+
+  // Best first.
+  void sort() {
+    for (Index size = k_ - 1; size > 0; --size) {
+      const Candidate<T> last = heap_[size];
+      heap_[size] = heap_[0];
+      replace_top(last, size);
+    }
+  }
 
  private:
-  static bool better(const Candidate<T>& a, const Candidate<T>& b) { return a.beats(b); }
+  void replace_top(const Candidate<T>& candidate, Index size) {
+    Index hole = 0;
+    for (Index child = 1; child < size; hole = child, child = 2 * child + 1) {
+      if (child + 1 < size && heap_[child].beats(heap_[child + 1])) ++child;
+      if (!candidate.beats(heap_[child])) break;
+      heap_[hole] = heap_[child];
+    }
+    heap_[hole] = candidate;
+  }
 
   Candidate<T>* heap_;
   Index k_;

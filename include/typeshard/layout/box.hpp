@@ -13,7 +13,7 @@ struct Coordinate {
 };
 
 // Ranks are numbered row-major.
-constexpr Coordinate coordinate_of(const Index* sizes, int axes, Index rank) {
+[[gnu::noinline]] constexpr Coordinate coordinate_of(const Index* sizes, int axes, Index rank) {
   Coordinate coordinate;
   for (int a = axes - 1; a >= 0; --a) {
     coordinate.at[a] = rank % sizes[a];
@@ -37,7 +37,8 @@ constexpr Index index_in_group(const Layout& layout, Mask axes, const Coordinate
   return index;
 }
 
-constexpr Coordinate group_member(const Layout& layout, Mask axes, Coordinate any_member, Index index) {
+[[gnu::noinline]] constexpr Coordinate group_member(const Layout& layout, Mask axes, Coordinate any_member,
+                                                    Index index) {
   for (int a = layout.axes - 1; a >= 0; --a) {
     if (!has(axes, a)) continue;
     any_member.at[a] = index % layout.size[a];
@@ -76,7 +77,7 @@ constexpr Box whole_box(const Layout& layout) {
 }
 
 // As in PyTorch, an empty range sits at the end of its dimension.
-constexpr Box box_of(const Layout& layout, const Coordinate& coordinate) {
+[[gnu::noinline]] constexpr Box box_of(const Layout& layout, const Coordinate& coordinate) {
   Box box{layout.dims, 1};
   for (int d = 0; d < layout.dims; ++d) {
     const Chain chain = chain_of(layout, d);
@@ -91,7 +92,7 @@ constexpr Box box_of(const Layout& layout, const Coordinate& coordinate) {
   return box;
 }
 
-constexpr Box intersect(const Box& a, const Box& b) {
+[[gnu::noinline]] constexpr Box intersect(const Box& a, const Box& b) {
   Box box{a.dims, a.count > 0 && b.count > 0 ? 1 : 0};
   for (int d = 0; d < a.dims; ++d) {
     box.offset[d] = greater(a.offset[d], b.offset[d]);
@@ -119,7 +120,7 @@ constexpr Strides row_major_strides(const Box& box) {
 }
 
 // Copies what two boxes share, from a dense buffer that holds `from` into one that holds `to`.
-constexpr Copy copy_between(const Box& from, const Box& to) {
+[[gnu::noinline]] constexpr Copy copy_between(const Box& from, const Box& to) {
   const Box shared = intersect(from, to);
   if (shared.count == 0) return dense_copy(0);
   const Strides from_strides = row_major_strides(from);

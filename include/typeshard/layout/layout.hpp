@@ -6,6 +6,7 @@
 
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/element.hpp"
+#include "typeshard/core/error.hpp"
 #include "typeshard/core/hash.hpp"
 #include "typeshard/core/index.hpp"
 
@@ -44,7 +45,7 @@ struct Layout {
   Index size[max_axes] = {};
   Placement placement[max_axes] = {};
 
-  friend constexpr bool operator==(const Layout& a, const Layout& b) {
+  [[gnu::noinline]] friend constexpr bool operator==(const Layout& a, const Layout& b) {
     if (a.dtype != b.dtype || a.dims != b.dims || a.axes != b.axes) return false;
     for (int d = 0; d < a.dims; ++d) {
       if (a.extent[d] != b.extent[d]) return false;
@@ -61,7 +62,7 @@ struct Extents {
   Index at[max_dims] = {};
 };
 
-constexpr Layout with_shape(Layout layout, DType dtype, const Extents& shape) {
+[[gnu::noinline]] constexpr Layout with_shape(Layout layout, DType dtype, const Extents& shape) {
   layout.dtype = dtype;
   layout.dims = shape.dims;
   for (int d = 0; d < max_dims; ++d) layout.extent[d] = shape.at[d];
@@ -74,7 +75,7 @@ struct Chain {
   int axis[max_axes] = {};
 };
 
-constexpr Chain chain_of(const Layout& layout, int dim) {
+[[gnu::noinline]] constexpr Chain chain_of(const Layout& layout, int dim) {
   Chain chain;
   for (int a = 0; a < layout.axes; ++a) {
     const Placement& p = layout.placement[a];
@@ -92,7 +93,7 @@ constexpr int common_prefix(const Chain& a, const Chain& b) {
 }
 
 // Turns any orders into 0, 1, 2... within each dimension; mesh order breaks ties.
-constexpr void renumber(Layout& layout) {
+[[gnu::noinline]] constexpr void renumber(Layout& layout) {
   int orders[max_axes] = {};
   for (int a = 0; a < layout.axes; ++a) {
     const Placement& p = layout.placement[a];
@@ -126,7 +127,7 @@ constexpr void split_innermost(Layout& layout, int axis, int dim) {
   layout.placement[axis] = shard(dim, chain_of(layout, dim).length);
 }
 
-constexpr Layout replicated_on(Layout layout, Mask axes) {
+[[gnu::noinline]] constexpr Layout replicated_on(Layout layout, Mask axes) {
   for (int a = 0; a < layout.axes; ++a) {
     if (has(axes, a)) layout.placement[a] = {};
   }
@@ -134,7 +135,7 @@ constexpr Layout replicated_on(Layout layout, Mask axes) {
   return layout;
 }
 
-constexpr Mask axes_of(const Layout& layout, Placement::Kind kind) {
+[[gnu::noinline]] constexpr Mask axes_of(const Layout& layout, Placement::Kind kind) {
   Mask axes = 0;
   for (int a = 0; a < layout.axes; ++a) axes |= layout.placement[a].kind == kind ? bit(a) : 0;
   return axes;
@@ -192,7 +193,7 @@ constexpr bool is_static(const Layout& layout) {
 }
 
 // Small enough to be a template argument. The Depth is the canonical one.
-constexpr Index encode_placement(const Layout& layout, int axis) {
+TYPESHARD_COLD constexpr Index encode_placement(const Layout& layout, int axis) {
   const Placement& p = layout.placement[axis];
   if (p.kind == Placement::Kind::shard) return 4 + p.dim + max_dims * depth_of(layout, axis);
   return p.kind == Placement::Kind::partial ? 1 + static_cast<int>(p.reduction) : 0;
@@ -215,7 +216,7 @@ constexpr Packed pack_placements(const Layout& layout) {
   return static_cast<Packed>(word);
 }
 
-constexpr Layout with_placements(Layout layout, Packed placements) {
+[[gnu::noinline]] constexpr Layout with_placements(Layout layout, Packed placements) {
   auto word = static_cast<std::uint64_t>(placements);
   for (int a = 0; a < layout.axes; ++a, word /= 1024) {
     layout.placement[a] = {static_cast<Placement::Kind>(word / 256 % 4), static_cast<Reduction>(word / 64 % 4),
@@ -224,7 +225,7 @@ constexpr Layout with_placements(Layout layout, Packed placements) {
   return layout;
 }
 
-constexpr Digest mix_layout(Digest digest, const Layout& layout) {
+[[gnu::noinline]] constexpr Digest mix_layout(Digest digest, const Layout& layout) {
   digest = mix(digest, static_cast<Digest>(pack_placements(layout)) * 64 + static_cast<Digest>(layout.dtype) * 8 +
                            to_size(layout.dims));
   for (int d = 0; d < layout.dims; ++d) digest = mix_index(digest, layout.extent[d]);

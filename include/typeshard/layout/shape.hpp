@@ -57,8 +57,22 @@ constexpr Extents make_extents() {
   return extents;
 }
 
+// The part of a shape that does not depend on its type.
+class ShapeValue {
+ public:
+  [[gnu::noinline]] constexpr explicit ShapeValue(const Extents& extents) : extents_(extents) {}
+  [[gnu::noinline]] constexpr ShapeValue(const Extents& declared, const Index* given, int count, const char* name,
+                                         Where where)
+      : extents_(checked_extents(declared, given, count, {name, where})) {}
+
+  constexpr const Extents& extents() const { return extents_; }
+
+ protected:
+  Extents extents_;
+};
+
 template <bool IsLocal, Index... E>
-class BasicShape {
+class BasicShape : public ShapeValue {
   static_assert(sizeof...(E) <= max_dims, "typeshard: a tensor has at most 6 dimensions; merge some of them");
   static_assert(((E >= 0 || E == dyn) && ...),
                 "typeshard: a size cannot be negative; write dyn for one known only at run time");
@@ -73,7 +87,8 @@ class BasicShape {
   // g++ 12 drops explicit(bool) from an inherited one.
   template <Index... Other>
     requires(sizeof...(Other) == sizeof...(E) && ((E == dyn || E == Other) && ...))
-  constexpr BasicShape(const BasicShape<IsLocal, Other...>& other, Where /*where*/ = {}) : extents_(other.extents()) {}
+  constexpr BasicShape(const BasicShape<IsLocal, Other...>& other, Where /*where*/ = {})
+      : ShapeValue(other.extents()) {}
 
   template <Index... Other>
     requires(sizeof...(Other) == sizeof...(E) && (may_equal(E, Other) && ...) && ((E != dyn && Other == dyn) || ...))
@@ -81,7 +96,7 @@ class BasicShape {
       : BasicShape(other.extents().at, dims, where) {}
 
   // From extents that are known to fit.
-  constexpr explicit BasicShape(const Index* extents, std::nullptr_t) {
+  constexpr explicit BasicShape(const Index* extents, std::nullptr_t) : ShapeValue(declared) {
     for (int d = 0; d < declared.dims; ++d) extents_.at[d] = extents[d];
   }
 
@@ -101,13 +116,11 @@ class BasicShape {
     return plain;
   }
 
-  constexpr const Extents& extents() const { return extents_; }
-
  protected:
   // The shapes spell their constructors out, because g++ drops the user's line from an error in an inherited one.
-  constexpr BasicShape(const Index* given, int count, Where where) {
-    if (count > 0) extents_ = checked_extents(declared, given, count, {IsLocal ? "LocalShape" : "Shape", where});
-  }
+  constexpr BasicShape(const Index* given, int count, Where where)
+      : ShapeValue(declared, given, count, IsLocal ? "LocalShape" : "Shape", where) {}
+  constexpr explicit BasicShape(std::integral_constant<int, 0>) : ShapeValue(declared) {}
 
   template <int Given>
   static constexpr int checked_count() {
@@ -115,9 +128,6 @@ class BasicShape {
                   "typeshard: a shape is built from exactly its dynamic extents, or from all of its extents");
     return Given == dynamic_dims || Given == dims ? Given : 0;
   }
-
- private:
-  Extents extents_ = declared;
 };
 
 }  // namespace detail
@@ -128,7 +138,7 @@ template <Index... E>
 struct Shape : detail::BasicShape<false, E...> {
   using detail::BasicShape<false, E...>::BasicShape;
 
-  constexpr Shape() : Shape::BasicShape(nullptr, Shape::template checked_count<0>(), {}) {}
+  constexpr Shape() : Shape::BasicShape(std::integral_constant<int, Shape::template checked_count<0>()>{}) {}
   template <detail::AnySize... Rest>
   constexpr explicit Shape(detail::FirstExtent<false> first, Rest... rest)
       : Shape::BasicShape(detail::GivenExtents{first.value, detail::size_for_shape<false>(rest)...}.begin(),
@@ -140,7 +150,8 @@ template <Index... E>
 struct LocalShape : detail::BasicShape<true, E...> {
   using detail::BasicShape<true, E...>::BasicShape;
 
-  constexpr LocalShape() : LocalShape::BasicShape(nullptr, LocalShape::template checked_count<0>(), {}) {}
+  constexpr LocalShape()
+      : LocalShape::BasicShape(std::integral_constant<int, LocalShape::template checked_count<0>()>{}) {}
   template <detail::AnySize... Rest>
   constexpr explicit LocalShape(detail::FirstExtent<true> first, Rest... rest)
       : LocalShape::BasicShape(detail::GivenExtents{first.value, detail::size_for_shape<true>(rest)...}.begin(),

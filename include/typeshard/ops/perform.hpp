@@ -14,16 +14,21 @@ struct Typed : compute::Argument {};
 
 template <class A>
 struct Passed {
+  using kind = Passed;
+  using parameter = A;
   static const A& as_argument(const A& argument) { return argument; }
 };
 
 template <Device D, Element T, Mask Units>
 struct PassedTensor {
+  using parameter = base::Handle;
   static Typed<D, T> as_argument(const base::Handle& x) { return {{array_of(x), Units}}; }
 };
 
 template <AnyTensor X>
-struct Passed<X> : PassedTensor<typename X::device_type, typename X::element_type, unit_dims(Traits<X>::declared)> {};
+struct Passed<X> {
+  using kind = PassedTensor<typename X::device_type, typename X::element_type, unit_dims(Traits<X>::declared)>;
+};
 
 // The base of a Definition with a `name`; a `rule` of its arguments' layouts, where an argument that is no tensor
 // is a std::type_identity; and a `run(call, arguments...)`.
@@ -53,6 +58,11 @@ constexpr Verdict check_scope(const Layout& x) {
   return (GlobalExtent<Sizes> || ...) ? Verdict{rule::global_for_local} : Verdict{};
 }
 
+template <class Op, class... Kinds>
+[[gnu::noinline]] Released invoke(Where where, Packed placements, const typename Kinds::parameter&... arguments) {
+  return {Definition<Op>::run({{Definition<Op>::name, where}, placements}, Kinds::as_argument(arguments)...).release()};
+}
+
 // The result has element type `Preferred`, or else the first tensor's, unless the rule gives another DType.
 template <class Op, class Preferred, class... Args>
 auto perform(Where where, const Args&... arguments) {
@@ -62,8 +72,7 @@ auto perform(Where where, const Args&... arguments) {
   if constexpr (Judged::ok) {
     using Result =
         typename Build<ElementLike<Judged::outcome.layout.dtype, Default>, typename First::mesh, Judged>::type;
-    return Result(
-        Definition<Op>::run({{Definition<Op>::name, where}, packed<Judged>}, Passed<Args>::as_argument(arguments)...));
+    return Result(invoke<Op, typename Passed<Args>::kind...>(where, packed<Judged>, arguments...));
   } else {
     Reason<Judged>::raise();
     return RefusedTensor<Default, typename First::mesh>();

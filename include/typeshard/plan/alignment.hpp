@@ -209,8 +209,10 @@ struct Aligned {
   Alignment agreed;
   Outcome outcome{Layout{}};
 
-  constexpr Aligned(const Pattern& operation) : pattern(operation) { outcome = align(pattern, agreed); }
-  constexpr Aligned(const Verdict& refusal) : outcome(refusal) {}
+  [[gnu::noinline]] constexpr Aligned(const Pattern& operation) : pattern(operation) {
+    outcome = align(pattern, agreed);
+  }
+  TYPESHARD_COLD constexpr Aligned(const Verdict& refusal) : outcome(refusal) {}
 };
 
 }  // namespace typeshard::detail

@@ -48,7 +48,7 @@ struct Verdict {
   Fact facts[max_facts];
 
   constexpr Verdict() = default;
-  constexpr Verdict(const Rule& broken, std::initializer_list<Fact> evidence = {}) : rule(broken) {
+  TYPESHARD_COLD constexpr Verdict(const Rule& broken, std::initializer_list<Fact> evidence = {}) : rule(broken) {
     int i = 0;
     for (const Fact& fact : evidence) facts[i++] = fact;
   }
@@ -61,24 +61,25 @@ struct Outcome {
   Layout layout;
 
   constexpr Outcome(const Layout& result) : layout(result) {}
-  constexpr Outcome(const Verdict& refusal) : verdict(refusal) {}
+  TYPESHARD_COLD constexpr Outcome(const Verdict& refusal) : verdict(refusal) {}
   constexpr bool ok() const { return verdict.rule.id == 0; }
 };
 
 constexpr Fact element_fact(DType type, Label label = Label::element) { return {label, static_cast<Index>(type)}; }
 
-constexpr Verdict refuse_placement(const Rule& rule, const Layout& layout, int axis) {
+TYPESHARD_COLD constexpr Verdict refuse_placement(const Rule& rule, const Layout& layout, int axis) {
   return {rule, {{Label::axis, axis}, {Label::placement, encode_placement(layout, axis)}}};
 }
 
-constexpr Verdict refuse_placements(const Rule& rule, const Layout& a, const Layout& b, int axis) {
+TYPESHARD_COLD constexpr Verdict refuse_placements(const Rule& rule, const Layout& a, const Layout& b, int axis) {
   return {rule,
           {{Label::axis, axis},
            {Label::placement, encode_placement(a, axis)},
            {Label::other_placement, encode_placement(b, axis)}}};
 }
 
-constexpr Verdict refuse_two_axes(const Rule& rule, const Layout& a, int axis, const Layout& b, int other) {
+TYPESHARD_COLD constexpr Verdict refuse_two_axes(const Rule& rule, const Layout& a, int axis, const Layout& b,
+                                                 int other) {
   return {rule,
           {{Label::axis, axis},
            {Label::placement, encode_placement(a, axis)},

@@ -81,7 +81,7 @@ class Rank : public Counted {
 
   // Equal views are one object, so that meshes are compared by address.
   TYPESHARD_COLD const Arrangement& arrange(const Grid& grid, const std::vector<int>& order) {
-    auto view = std::make_unique<View>(View{Arrangement(*this, index_, grid, order), nullptr});
+    Ref<View> view(new View(*this, grid, order));
     for (const View* known = views_.get(); known != nullptr; known = known->next.get()) {
       if (known->arrangement.digest() == view->arrangement.digest()) return known->arrangement;
     }
@@ -143,9 +143,11 @@ class Rank : public Counted {
   }
 
  private:
-  struct View {
+  struct View : Counted {
+    View(Rank& rank, const Grid& grid, const std::vector<int>& order) : arrangement(rank, rank.index_, grid, order) {}
+
     Arrangement arrangement;
-    std::unique_ptr<View> next;
+    Ref<View> next;
   };
 
   [[noreturn]] TYPESHARD_COLD void fail_as_stranger(const Site& site) const {
@@ -167,7 +169,7 @@ class Rank : public Counted {
   std::unique_ptr<Queue> queue_;
   std::unique_ptr<Transport> transport_;
   Traffic traffic_;
-  std::unique_ptr<View> views_;
+  Ref<View> views_;
   const Arrangement* alone_ = nullptr;
   ScheduleCache schedules_;
 

@@ -21,13 +21,18 @@ struct Located {
   Located(const X& operand, Where call = Where::here()) : tensor(operand), where(call) {}
 };
 
+// An Array on its way into a typed handle. It has no destructor, so the code for each tensor type is a bare call.
+struct Released {
+  Node* node;
+};
+
 // In a namespace of its own, so that argument-dependent lookup finds nothing else of ours.
 namespace base {
 
 class Handle {
  public:
   Handle() = default;
-  explicit Handle(Array&& array) : array_(std::move(array)) {}
+  explicit Handle(Node* released) : array_(released) {}
 
   /// False if the handle was never assigned, or has been moved from.
   bool has_value() const { return static_cast<bool>(array_); }

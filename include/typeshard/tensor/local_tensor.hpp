@@ -53,12 +53,13 @@ class LocalTensor : public detail::base::Handle, public detail::base::Operators<
 
   /// An empty handle. Using it throws.
   LocalTensor() = default;
-  explicit LocalTensor(detail::Array&& array) : Handle(std::move(array)) {}
+  explicit LocalTensor(detail::Array&& array) : Handle(array.release()) {}
+  explicit LocalTensor(detail::Released array) : Handle(array.node) {}
 
   /// Zeros, in the memory of this rank of `mesh`.
   template <detail::AnyAxis... Axes>
   LocalTensor(const Mesh<D, Axes...>& mesh, const S& shape, detail::Where where = detail::Where::here())
-      : Handle(detail::make_zeros(
+      : LocalTensor(detail::make_zeros(
             {detail::alone_in(mesh, {"LocalTensor", where}), detail::dtype_of<T>, shape.extents(), {}},
             {"LocalTensor", where})) {}
 
@@ -80,7 +81,7 @@ class LocalTensor : public detail::base::Handle, public detail::base::Operators<
   template <detail::ConvertsTo<LocalTensor> X>
   explicit(detail::converts_explicitly<X, LocalTensor>)
       LocalTensor(const X& other, detail::Where where = detail::Where::here())
-      : Handle(detail::converted(array_of(other), S::declared, {"a conversion of tensors", where})) {}
+      : LocalTensor(detail::converted(array_of(other), S::declared, {"a conversion of tensors", where})) {}
 
   S shape(detail::Where where = detail::Where::here()) const {
     return S(usable(array_of(*this), {"shape()", where}).layout.extent, nullptr);

@@ -56,6 +56,11 @@ constexpr Combine combine_for() {
   }
 }
 
+[[gnu::noinline]] inline Released redistributed(const base::Handle& x, Packed placements, Combine combine,
+                                                Where where) {
+  return {move_now(array_of(x), nullptr, placements, combine, {"redistribute", where}).release()};
+}
+
 template <Element T>
 [[gnu::noinline]] std::vector<T> whole_vector(const Array& x, Combine combine, const Site& site) {
   const Index count = whole_box(usable(x, site).layout).count;
@@ -96,7 +101,7 @@ auto redistribute(const X& x, detail::Where where = detail::Where::here()) {
   if constexpr (Judged::ok) {
     constexpr detail::Combine combine = detail::combine_for<X>();
     return typename detail::Build<typename X::element_type, M, Judged>::type(
-        detail::move_now(array_of(x), nullptr, detail::packed<Judged>, combine, {"redistribute", where}));
+        detail::redistributed(x, detail::packed<Judged>, combine, where));
   } else {
     detail::Reason<Judged>::raise();
     return detail::RefusedTensor<typename X::element_type, M>();

@@ -40,11 +40,12 @@ class Tensor : public detail::base::Handle, public detail::base::Operators<Tenso
 
   /// An empty handle. Using it throws.
   Tensor() = default;
-  explicit Tensor(detail::Array&& array) : Handle(std::move(array)) {}
+  explicit Tensor(detail::Array&& array) : Handle(array.release()) {}
+  explicit Tensor(detail::Released array) : Handle(array.node) {}
 
   template <detail::ConvertsTo<Tensor> X>
   explicit(detail::converts_explicitly<X, Tensor>) Tensor(const X& other, detail::Where where = detail::Where::here())
-      : Handle(detail::converted(array_of(other), S::declared, {"a conversion of tensors", where})) {}
+      : Handle(detail::converted(array_of(other), S::declared, {"a conversion of tensors", where}).release()) {}
 
   M mesh(detail::Where where = detail::Where::here()) const {
     return M(usable(array_of(*this), {"mesh()", where}).mesh);

@@ -1,8 +1,8 @@
 // What the threads of one launch share: how they wait for each other, and how one's failure releases the rest.
 #pragma once
 
+// The clocks come with <condition_variable>. All of <chrono> would add a twentieth to a small program's build time.
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
