@@ -61,6 +61,8 @@ class Schedule : public Counted {
     transfer.to = to_;
     transfer.from_names = source_.names();
     transfer.to_names = target_.names();
+    transfer.order = &source_.order();
+    transfer.mesh = source_.digest();
     return stage;
   }
 

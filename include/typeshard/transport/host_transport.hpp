@@ -1,6 +1,7 @@
 // Start and wait for transports of host memory, whose collectives block: overlapped ones run on a thread of their own.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -16,7 +17,7 @@ namespace typeshard::detail {
 class HostTransport : public Transport {
  public:
   Ticket start(const Call& call, Overlap overlap) final {
-    if (overlap == Overlap::with_compute) return hand_over(call);
+    if (overlap == Overlap::with_compute && may_use_thread()) return hand_over(call);
     wait(started_);
     perform(call);
     return 0;
@@ -30,7 +31,8 @@ class HostTransport : public Transport {
   TYPESHARD_COLD void stop() {
     if (!worker_.joinable()) return;
     {
-      const std::lock_guard lock(mutex_);
+      std::unique_lock lock(mutex_);
+      await_ticket(lock, started_);
       stopping_ = true;
     }
     changed_.notify_all();
@@ -40,6 +42,10 @@ class HostTransport : public Transport {
  protected:
   // Carries out a collective of two or more members. Only one thread is in here at a time.
   virtual void run(const Call& call) = 0;
+  // If not, a collective is finished as soon as it is started.
+  virtual bool may_use_thread() const { return true; }
+  // Does what the worker may not, on the thread that waits for it. Returns whether to be called again soon.
+  virtual bool attend() noexcept { return false; }
 
  private:
   void perform(const Call& call) {
@@ -63,9 +69,19 @@ class HostTransport : public Transport {
 
   TYPESHARD_COLD void await_worker(Ticket ticket) {
     std::unique_lock lock(mutex_);
-    while (finished_ < ticket && !failure_) changed_.wait(lock);
+    await_ticket(lock, ticket);
     if (finished_ < ticket) std::rethrow_exception(failure_);
     awaited_ = ticket;
+  }
+
+  TYPESHARD_COLD void await_ticket(std::unique_lock<std::mutex>& lock, Ticket ticket) {
+    while (finished_ < ticket && !failure_) {
+      if (attend()) {
+        changed_.wait_for(lock, std::chrono::milliseconds(1));
+      } else {
+        changed_.wait(lock);
+      }
+    }
   }
 
   TYPESHARD_COLD void work() {

@@ -42,6 +42,10 @@ struct Transfer {
   AxisNames from_names{};
   AxisNames to_names{};
 
+  // The launch's ranks as `from` arranges them, and that arrangement's digest: where the other groups of this step lie.
+  const std::vector<int>* order = nullptr;
+  Digest mesh = 0;
+
   const Member& own() const { return members[to_size(self)]; }
 };
 
