@@ -8,10 +8,8 @@
 
 #include "typeshard/sharding.hpp"
 
-#if defined(TYPESHARD_WITH_MPI) && __has_include("typeshard/mpi.hpp")
+#ifdef TYPESHARD_WITH_MPI
 #include "typeshard/mpi.hpp"
-#else
-#undef TYPESHARD_WITH_MPI
 #endif
 
 namespace example {

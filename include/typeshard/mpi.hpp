@@ -1,0 +1,74 @@
+// Meshes whose ranks are MPI processes. Link with an MPI library of version 3 or later.
+#pragma once
+
+#include <concepts>
+#include <memory>
+
+#include "typeshard/sharding.hpp"
+
+#include "typeshard/mpi/launch.hpp"
+
+namespace typeshard {
+namespace detail::mpi {
+
+template <AnyMesh M>
+Enlistment enlistment(const Grid& grid, const Options& options, const Site& site) {
+  using D = typename M::device_type;
+  return {grid, options, make_rank<D>, std::same_as<D, Cpu>, site};
+}
+
+template <AnyMesh M>
+M mesh_on(MPI_Comm comm, const Enlistment& mesh) {
+  const Ref<Rank> rank = seat_rank(open_world(comm, mesh), mesh);
+  return M(arrange_in_order(*rank, mesh.grid));
+}
+
+}  // namespace detail::mpi
+
+namespace mpi {
+
+/// Calls `function(mesh)` on this thread of every process of the job, and returns when all have. `sizes` lists every
+/// axis's size, and their product is the number of processes. Initialises MPI unless the program has, and then
+/// finalises it at exit. If `function` throws, the rank and the message are printed and the job is aborted.
+template <detail::AnyMesh M, class F>
+  requires std::invocable<F&, M&>
+void launch(const detail::Sizes& sizes, F&& function, const Options& options = {},
+            detail::Where where = detail::Where::here()) {
+  const detail::Site site{"mpi::launch", where};
+  auto* pointer = std::addressof(function);
+  detail::mpi::run_job(
+      detail::mpi::enlistment<M>(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options, site),
+      detail::body_of<M>(pointer));
+}
+
+/// The same, for a mesh whose axes all have static sizes.
+template <detail::AnyMesh M, class F>
+  requires std::invocable<F&, M&>
+auto launch(F&& function, const Options& options = {}, detail::Where where = detail::Where::here()) {
+  detail::Reason<detail::Judgement<op::launch, M>>::raise();
+  auto* pointer = std::addressof(function);
+  detail::mpi::run_job(detail::mpi::enlistment<M>(detail::MeshTraits<M>::grid, options, {"mpi::launch", where}),
+                       detail::body_of<M>(pointer));
+}
+
+/// A mesh of the processes of `comm`, in its order, for use on this thread. Collective. The program initialises and
+/// finalises MPI, and may go on using `comm` or free it. The mesh lives as long as a handle or a tensor of it does.
+template <detail::AnyMesh M>
+M adopt(MPI_Comm comm, const detail::Sizes& sizes, const Options& options = {},
+        detail::Where where = detail::Where::here()) {
+  const detail::Site site{"mpi::adopt", where};
+  return detail::mpi::mesh_on<M>(
+      comm, detail::mpi::enlistment<M>(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options, site));
+}
+
+/// The same, for a mesh whose axes all have static sizes.
+template <detail::AnyMesh M>
+auto adopt(MPI_Comm comm, detail::Where where = detail::Where::here()) {
+  detail::Reason<detail::Judgement<op::launch, M>>::raise();
+  const Options options;
+  return detail::mpi::mesh_on<M>(
+      comm, detail::mpi::enlistment<M>(detail::MeshTraits<M>::grid, options, {"mpi::adopt", where}));
+}
+
+}  // namespace mpi
+}  // namespace typeshard

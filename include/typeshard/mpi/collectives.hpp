@@ -1,0 +1,225 @@
+// Builds each collective from steps within hosts and steps across them, so that a link carries no byte twice.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "typeshard/mpi/folds.hpp"
+#include "typeshard/mpi/network.hpp"
+#include "typeshard/mpi/shared_memory.hpp"
+#include "typeshard/mpi/teams.hpp"
+
+namespace typeshard::detail::mpi {
+
+class Collectives {
+ public:
+  Collectives(SharedMemory& shared, Network& network) : shared_(shared), network_(network), teams_(shared.segment()) {}
+
+  void run(const Call& call) {
+    const Transfer& transfer = *call.transfer;
+    const Teams& hosts = teams_.by_host(transfer);
+    // Within one host, the first round of data checks this.
+    if (hosts.count() > 1) network_.agree(call, hosts.all);
+    if (reduces(transfer.kind)) {
+      reduce(call, hosts);
+    } else if (transfer.kind == Collective::all_gather) {
+      portions_.clear();
+      for (const Member& member : transfer.members) portions_.push_back(all_of(member.incoming));
+      gather(call, hosts, Side::source);
+    } else {
+      exchange(call, hosts);
+    }
+  }
+
+ private:
+  // Up to here, summing everything on every rank costs less than a second round.
+  static constexpr Index single_hop_bytes = 16384;
+
+  // Gives every member all of `portions_`. Ours lies on `side`.
+  void gather(const Call& call, const Teams& hosts, Side side) {
+    const Portion& own = portions_[hosts.all.self];
+    const std::vector<std::size_t>& neighbours = hosts.members[hosts.own];
+    routes_.reset(neighbours.size(), true);
+    routes_.common.add(own, side);
+    for (std::size_t i = 0; i < neighbours.size(); ++i) {
+      if (i != hosts.local.self) routes_.in[i].add(portions_[neighbours[i]], Side::result);
+    }
+    const bool is_placed = side == Side::result;
+    shared_.exchange(call, hosts.local, routes_, is_placed ? call.result : call.source,
+                     is_placed ? nullptr : &own.loops);
+    if (hosts.count() > 1) gather_across(call, hosts);
+  }
+
+  // Each rail gathers its share of every host's portions, and then hands that to its neighbours.
+  [[gnu::noinline]] void gather_across(const Call& call, const Teams& hosts) {
+    const std::size_t own_rail = hosts.local.self;
+    if (own_rail < hosts.rails) {
+      routes_.reset(hosts.count(), true);
+      Index longest = 0;
+      for (std::size_t m = 0; m < portions_.size(); ++m) {
+        if (hosts.place_of[m] % hosts.rails != own_rail) continue;
+        Stream& stream = hosts.team_of[m] == hosts.own ? routes_.common : routes_.in[hosts.team_of[m]];
+        stream.add(portions_[m], Side::result);
+        longest = greater(longest, stream.left());
+      }
+      network_.exchange(call, hosts.rail, routes_, call.result, longest);
+    }
+    routes_.reset(hosts.local.size(), true);
+    for (std::size_t m = 0; m < portions_.size(); ++m) {
+      if (hosts.team_of[m] == hosts.own) continue;
+      const std::size_t rail = hosts.place_of[m] % hosts.rails;
+      (rail == own_rail ? routes_.common : routes_.in[rail]).add(portions_[m], Side::result);
+    }
+    shared_.exchange(call, hosts.local, routes_, call.result, nullptr);
+  }
+
+  static Portion outgoing(const Transfer& transfer, std::size_t member) {
+    return all_of(copy_between(transfer.own().held, transfer.members[member].needed));
+  }
+
+  void exchange(const Call& call, const Teams& hosts) {
+    const Transfer& transfer = *call.transfer;
+    const std::vector<std::size_t>& neighbours = hosts.members[hosts.own];
+    routes_.reset(neighbours.size(), false);
+    for (std::size_t i = 0; i < neighbours.size(); ++i) {
+      if (i == hosts.local.self) continue;
+      routes_.out[i].add(outgoing(transfer, neighbours[i]), Side::source);
+      routes_.in[i].add(all_of(transfer.members[neighbours[i]].incoming), Side::result);
+    }
+    shared_.exchange(call, hosts.local, routes_, call.source, &transfer.own().incoming);
+    if (hosts.count() > 1) exchange_across(call, hosts);
+  }
+
+  // The first member of its host that needs the same box, and receives it for all of those.
+  static std::size_t receiver_for(const Transfer& transfer, const Teams& hosts, std::size_t member) {
+    if (transfer.kind == Collective::all_to_all) return member;
+    for (const std::size_t other : hosts.members[hosts.team_of[member]]) {
+      if (coincide(transfer.members[other].needed, transfer.members[member].needed)) return other;
+    }
+    return member;
+  }
+
+  // No member needs more than this from any other.
+  static Index largest_overlap(const Transfer& transfer) {
+    Index count = 1;
+    for (int d = 0; d < transfer.own().held.dims; ++d) {
+      Index held = 0;
+      Index needed = 0;
+      for (const Member& member : transfer.members) {
+        held = greater(held, member.held.extent[d]);
+        needed = greater(needed, member.needed.extent[d]);
+      }
+      count *= lesser(held, needed);
+    }
+    return count;
+  }
+
+  [[gnu::noinline]] void exchange_across(const Call& call, const Teams& hosts) {
+    const Transfer& transfer = *call.transfer;
+    const std::size_t receiver = receiver_for(transfer, hosts, hosts.all.self);
+    routes_.reset(hosts.all.size(), false);
+    for (std::size_t m = 0; m < hosts.all.size(); ++m) {
+      if (hosts.team_of[m] == hosts.own) continue;
+      const Portion out = outgoing(transfer, m);
+      if (out.range.extent > 0 && receiver_for(transfer, hosts, m) == m) routes_.out[m].add(out, Side::source);
+      if (receiver == hosts.all.self) routes_.in[m].add(all_of(transfer.members[m].incoming), Side::result);
+    }
+    network_.exchange(call, hosts.all, routes_, call.source, largest_overlap(transfer));
+    if (transfer.kind == Collective::all_to_all) return;
+
+    int sharers = 0;
+    for (const std::size_t m : hosts.members[hosts.own]) {
+      sharers += coincide(transfer.members[m].needed, transfer.own().needed) ? 1 : 0;
+    }
+    routes_.reset(hosts.local.size(), true);
+    Stream& stream = receiver == hosts.all.self ? routes_.common : routes_.in[hosts.place_of[receiver]];
+    for (std::size_t m = 0; m < hosts.all.size() && sharers > 1; ++m) {
+      if (hosts.team_of[m] != hosts.own) stream.add(all_of(transfer.members[m].incoming), Side::result);
+    }
+    shared_.exchange(call, hosts.local, routes_, call.result, nullptr);
+  }
+
+  // Each element is summed by one rank, or by all in the same order, so replicas get the same bits. MPI's own
+  // reductions promise neither that nor fp32 for 16-bit terms, and their maximum loses NaNs.
+  void reduce(const Call& call, const Teams& hosts) {
+    const Transfer& transfer = *call.transfer;
+    const Teams& teams = teams_.for_sums(transfer);
+    const Portion whole = all_of(transfer.own().incoming);
+    const Index members = static_cast<Index>(teams.all.size());
+    const Index size = transfer.element_size;
+    const bool to_all = transfer.kind == Collective::all_reduce;
+    if (to_all && teams.count() == 1 && (members == 2 || whole.range.extent * size <= single_hop_bytes / members)) {
+      routes_.reset(teams.all.size(), true);
+      routes_.common.add(whole, Side::source);
+      routes_.out[teams.all.self].add(whole, Side::source);
+      return shared_.reduce(call, teams.all, routes_, {call.combine, size}, call.result);
+    }
+
+    portions_.clear();
+    for (Index m = 0; m < members; ++m) {
+      portions_.push_back(to_all ? Portion{whole.loops, piece_of(whole.range, members, m)}
+                                 : outgoing(transfer, to_size(m)));
+    }
+    std::byte* result = call.result + portions_[teams.all.self].range.offset * size;
+    if (teams.count() == 1) {
+      routes_.reset(portions_.size(), false);
+      for (std::size_t m = 0; m < portions_.size(); ++m) routes_.out[m].add(portions_[m], Side::source);
+      shared_.reduce(call, teams.all, routes_, {call.combine, size}, result);
+    } else {
+      // Nothing has been checked yet if all are on one host, and a member that disagrees would be waiting there.
+      if (hosts.count() == 1) {
+        routes_.reset(hosts.all.size(), true);
+        shared_.exchange(call, hosts.all, routes_, nullptr, nullptr);
+      }
+      reduce_across(call, teams, result);
+    }
+    if (to_all) gather(call, hosts, Side::result);
+  }
+
+  // Sums each member's portion into its `result`, a slice at a time: its agent in every team sums that team's terms,
+  // and it sums what the agents send.
+  [[gnu::noinline]] void reduce_across(const Call& call, const Teams& teams, std::byte* result) {
+    const Folds folds = folds_of(call, teams);
+    const Index wide = folds.within.result_size;
+    const std::size_t self = teams.all.self;
+    const Index lane = network_.lane(teams.count() * ((teams.largest + teams.rails - 1) / teams.rails), wide);
+    Index longest = 0;
+    for (const Portion& portion : portions_) longest = greater(longest, portion.range.extent);
+    terms_.resize(teams.count());
+    for (Index first = 0; first < longest; first += lane) {
+      const auto slice_of = [&](std::size_t member) {
+        const Range& range = portions_[member].range;
+        return Portion{portions_[member].loops, {range.offset + first, greater(lesser(lane, range.extent - first), 0)}};
+      };
+      const Index count = slice_of(self).range.extent;
+      routes_.reset(teams.local.size(), false);
+      network_.out().clear();
+      network_.in().clear();
+      for (std::size_t m = 0; m < portions_.size(); ++m) {
+        const Portion slice = slice_of(m);
+        const std::size_t agent = teams.agent_in(teams.own, m);
+        routes_.out[teams.place_of[agent]].add(slice, Side::source);
+        network_.out().add(agent == self ? slice.range.extent * wide : 0);
+        network_.in().add(teams.agent_in(teams.team_of[m], self) == m ? count * wide : 0);
+      }
+      shared_.reduce(call, teams.local, routes_, folds.within, network_.out().at(0));
+      network_.all_to_all(call, teams.all);
+      if (count == 0) continue;
+      for (std::size_t team = 0; team < teams.count(); ++team) {
+        terms_[team] = network_.in().at(teams.agent_in(team, self));
+      }
+      folds.across(result + first * call.transfer->element_size, terms_.data(), static_cast<int>(teams.count()), 0,
+                   count);
+    }
+  }
+
+  SharedMemory& shared_;
+  Network& network_;
+  TeamCache teams_;
+  Routes routes_;
+  // By member: what it contributes to a gather, or what it sums.
+  std::vector<Portion> portions_;
+  std::vector<const std::byte*> terms_;
+};
+
+}  // namespace typeshard::detail::mpi

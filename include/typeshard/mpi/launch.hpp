@@ -1,0 +1,107 @@
+// Makes a rank of each process of a communicator, and ends the job when one fails.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "typeshard/cpu/simd_isa.hpp"
+#include "typeshard/mpi/transport.hpp"
+#include "typeshard/runtime/launch.hpp"
+
+namespace typeshard::detail::mpi {
+
+// A mesh that is about to be put on processes. `make` alone knows the device.
+struct Enlistment {
+  Grid grid;
+  const Options& options;
+  MakeRank make;
+  bool computes_on_host;
+  Site site;
+  Tuning tuning{};
+};
+
+// The calls that set a communicator up block, so they are made only once everyone has come.
+TYPESHARD_COLD inline void await_everyone(MPI_Comm comm, double timeout_seconds, const Site& site) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  check(MPI_Ibarrier(comm, &request), "MPI_Ibarrier");
+  for (const Patience patience; !is_complete(&request); patience.pause()) {
+    if (patience.seconds() < timeout_seconds) continue;
+    fail_on(rank_in(comm), site, timeout_text, "not every process of the communicator has made the call");
+  }
+}
+
+// Vectors of different widths sum in different orders, so replicas would drift apart.
+TYPESHARD_COLD inline void require_one_instruction_set(MPI_Comm comm, const Site& site) {
+  const int own = static_cast<int>(cpu::best_isa());
+  int bounds[] = {own, -own};
+  check(MPI_Allreduce(MPI_IN_PLACE, bounds, 2, MPI_INT, MPI_MIN, comm), "MPI_Allreduce");
+  if (bounds[0] == -bounds[1]) return;
+  const char* least = cpu::isa_name(static_cast<cpu::Isa>(bounds[0]));
+  fail_on(rank_in(comm), site,
+          join({"typeshard: the processes use different instruction sets, so their replicas would differ; set "
+                "TYPESHARD_ISA=",
+                least, " for all"}),
+          join({"from ", least, " to ", cpu::isa_name(static_cast<cpu::Isa>(-bounds[1]))}));
+}
+
+// Collective over `comm`, which is not used afterwards.
+TYPESHARD_COLD inline std::shared_ptr<World> open_world(MPI_Comm comm, const Enlistment& mesh) {
+  const Site& site = mesh.site;
+  const double timeout = checked_timeout(mesh.options);
+  const int level = Process::thread_level(site);
+  int joins_groups = 0;
+  if (comm == MPI_COMM_NULL) fail(site, {"the communicator is MPI_COMM_NULL, so this process is not in the mesh"});
+  check(MPI_Comm_test_inter(comm, &joins_groups), "MPI_Comm_test_inter");
+  if (joins_groups != 0) fail(site, {"an intercommunicator is no ordered set of ranks; use MPI_Intercomm_merge"});
+  if (const Index ranks = group_size(mesh.grid.layout, ~Mask{0}); ranks != count_ranks(comm)) {
+    fail_on(rank_in(comm), site,
+            "typeshard: the mesh does not match the number of processes; start one process for each rank",
+            join({"mesh of ", ranks, ranks == 1 ? " rank, " : " ranks, ", count_ranks(comm),
+                  count_ranks(comm) == 1 ? " process" : " processes"}));
+  }
+  await_everyone(comm, timeout, site);
+  if (mesh.computes_on_host) require_one_instruction_set(comm, site);
+  // Unlike a duplicate, a split copies none of the program's attributes.
+  MPI_Comm own = MPI_COMM_NULL;
+  check(MPI_Comm_split(comm, 0, 0, &own), "MPI_Comm_split");
+  MPI_Comm_set_errhandler(own, MPI_ERRORS_RETURN);
+  return std::make_shared<World>(own, level, timeout, mesh.tuning);
+}
+
+TYPESHARD_COLD inline Ref<Rank> seat_rank(const std::shared_ptr<World>& world, const Enlistment& mesh) {
+  return mesh.make({rank_in(world->comm), mesh.grid, mesh.options, mesh.site}, std::make_unique<MpiTransport>(world));
+}
+
+[[noreturn]] TYPESHARD_COLD inline void end_job(int rank, const std::exception_ptr& failure) {
+  std::fflush(nullptr);
+  std::fputs(join({"typeshard: rank ", rank, " failed: ", message_of(failure), "\n"}).c_str(), stderr);
+  // Gives the launcher time to pass the message on.
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  int ended = 0;
+  MPI_Finalized(&ended);
+  if (ended == 0) MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
+  std::_Exit(EXIT_FAILURE);
+}
+
+TYPESHARD_COLD inline void run_job(const Enlistment& mesh, Body body) {
+  Process::instance().initialise();
+  const std::shared_ptr<World> world = open_world(MPI_COMM_WORLD, mesh);
+  const int index = rank_in(world->comm);
+  // Outlives a failure, since its leaving would have the others report its absence instead of the cause.
+  Ref<Rank> rank;
+  try {
+    rank = seat_rank(world, mesh);
+    body.call(body.function, arrange_in_order(*rank, mesh.grid));
+    rank->transport().finish();
+  } catch (...) {
+    end_job(index, std::current_exception());
+  }
+  rank->close();
+  Process::instance().await_others(*world);
+}
+
+}  // namespace typeshard::detail::mpi

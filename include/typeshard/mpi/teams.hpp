@@ -1,0 +1,127 @@
+// Divides the members of a collective into teams that share a host.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "typeshard/mpi/segment.hpp"
+#include "typeshard/transport/transport.hpp"
+
+namespace typeshard::detail::mpi {
+
+// Some ranks of the launch, this one among them.
+struct Party {
+  std::vector<int> ranks;
+  std::size_t self = 0;
+
+  std::size_t size() const { return ranks.size(); }
+};
+
+// Members are indices into a transfer's list. Teams go by their first member, and each is in member order.
+struct Teams {
+  // Members with equal labels are a team.
+  TYPESHARD_COLD Teams(const Transfer& transfer, const std::vector<int>& labels) {
+    std::map<int, std::size_t> numbers;
+    for (std::size_t m = 0; m < labels.size(); ++m) {
+      const std::size_t team = numbers.emplace(labels[m], numbers.size()).first->second;
+      members.resize(numbers.size());
+      team_of.push_back(team);
+      place_of.push_back(members[team].size());
+      members[team].push_back(m);
+      all.ranks.push_back(transfer.members[m].rank);
+    }
+    all.self = to_size(transfer.self);
+    own = team_of[all.self];
+    local.self = place_of[all.self];
+    for (const std::size_t m : members[own]) local.ranks.push_back(all.ranks[m]);
+    rails = labels.size();
+    for (const auto& team : members) {
+      rails = team.size() < rails ? team.size() : rails;
+      largest = team.size() > largest ? team.size() : largest;
+    }
+    if (local.self >= rails) return;
+    for (const auto& team : members) rail.ranks.push_back(all.ranks[team[local.self]]);
+    rail.self = own;
+  }
+
+  std::size_t count() const { return members.size(); }
+
+  // The member of `team` that works for `member`. Teams of equal size spread that work evenly.
+  std::size_t agent_in(std::size_t team, std::size_t member) const {
+    return members[team][place_of[member] % members[team].size()];
+  }
+
+  std::vector<std::vector<std::size_t>> members;
+  std::vector<std::size_t> team_of;
+  std::vector<std::size_t> place_of;
+  std::size_t own = 0;
+  std::size_t largest = 0;
+  // A rail joins the members that have the same place in every team, so the smallest team sets their number.
+  std::size_t rails = 0;
+  Party all;
+  Party local;
+  // Empty if this rank is on none.
+  Party rail;
+};
+
+class TeamCache {
+ public:
+  explicit TeamCache(const Segment& segment) : segment_(segment) {}
+
+  const Teams& by_host(const Transfer& transfer) {
+    const auto known = teams_.find(transfer.group);
+    return known != teams_.end() ? known->second : add(transfer.group, transfer, host_labels(transfer));
+  }
+
+  // Teams decide where a sum has its parentheses. Groups that sum the same terms must get the same bits however they
+  // lie on the hosts, so two members are in one team only if they share a host in all of those groups.
+  const Teams& for_sums(const Transfer& transfer) {
+    if (transfer.order == nullptr || to_size(segment_.ranks_on_host()) == transfer.order->size()) {
+      return by_host(transfer);
+    }
+    const Mask replicas = axes_of(transfer.from, Placement::Kind::replicate);
+    const Digest key = mix(mix(transfer.group, transfer.mesh), Digest{replicas} << 32U | transfer.axes);
+    const auto known = teams_.find(key);
+    return known != teams_.end() ? known->second : add(key, transfer, common_labels(transfer, replicas));
+  }
+
+ private:
+  TYPESHARD_COLD const Teams& add(Digest key, const Transfer& transfer, const std::vector<int>& labels) {
+    return teams_.try_emplace(key, transfer, labels).first->second;
+  }
+
+  TYPESHARD_COLD std::vector<int> host_labels(const Transfer& transfer) const {
+    std::vector<int> labels(transfer.members.size());
+    for (std::size_t m = 0; m < labels.size(); ++m) labels[m] = segment_.host_of(transfer.members[m].rank);
+    return labels;
+  }
+
+  TYPESHARD_COLD std::vector<int> common_labels(const Transfer& transfer, Mask replicas) const {
+    const std::vector<int>& order = *transfer.order;
+    const Layout& grid = transfer.from;
+    const Index size = group_size(grid, ~Mask{0});
+    Index position = 0;
+    while (order[to_size(position)] != transfer.own().rank) ++position;
+    const Coordinate own = coordinate_of(grid.size, grid.axes, position % size);
+    std::vector<int> labels(transfer.members.size());
+    for (Index copy = 0; copy < static_cast<Index>(order.size()); copy += size) {
+      for (Index replica = 0; replica < group_size(grid, replicas); ++replica) {
+        const Coordinate twin = group_member(grid, replicas, own, replica);
+        std::map<std::pair<int, int>, int> finer;
+        for (std::size_t m = 0; m < labels.size(); ++m) {
+          const Coordinate at = group_member(grid, transfer.axes, twin, static_cast<Index>(m));
+          const int host = segment_.host_of(order[to_size(copy + index_in_group(grid, ~Mask{0}, at))]);
+          labels[m] = finer.emplace(std::pair(labels[m], host), static_cast<int>(finer.size())).first->second;
+        }
+      }
+    }
+    return labels;
+  }
+
+  const Segment& segment_;
+  std::map<Digest, Teams> teams_;
+};
+
+}  // namespace typeshard::detail::mpi
