@@ -40,6 +40,25 @@ TYPESHARD_HOST_DEVICE constexpr RandomWords random_words(std::uint64_t key, Stre
 // with the compiler's use of fused multiply-adds.
 inline constexpr Index fixed_one = Index{1} << 31;
 
+// Both recur at compile time, so that they divide only by constants. This one is 1/Odd + square/(Odd + 2) + ...
+template <Index Odd>
+TYPESHARD_HOST_DEVICE constexpr Index atanh_series(Index square) {
+  if constexpr (Odd > 19) {
+    return 0;
+  } else {
+    return fixed_one / Odd + ((atanh_series<Odd + 2>(square) * square) >> 31);
+  }
+}
+
+template <Index Even>
+TYPESHARD_HOST_DEVICE constexpr Index cosine_series(Index square) {
+  if constexpr (Even > 16) {
+    return fixed_one;
+  } else {
+    return fixed_one - ((cosine_series<Even + 2>(square) * (square / (Even * (Even - 1)))) >> 31);
+  }
+}
+
 // -ln((word + 0.5) / 2^32)
 TYPESHARD_HOST_DEVICE constexpr Index negative_log(std::uint32_t word) {
   constexpr Index ln2 = 1488522236;
@@ -47,9 +66,7 @@ TYPESHARD_HOST_DEVICE constexpr Index negative_log(std::uint32_t word) {
   Index halvings = 1;
   for (; mantissa < 2 * fixed_one; mantissa *= 2) ++halvings;
   const Index ratio = (mantissa / 2 - fixed_one) * fixed_one / (mantissa / 2 + fixed_one);
-  const Index square = (ratio * ratio) >> 31;
-  Index series = 0;
-  for (Index odd = 19; odd > 0; odd -= 2) series = fixed_one / odd + ((series * square) >> 31);
+  const Index series = atanh_series<1>((ratio * ratio) >> 31);
   return greater(halvings * ln2 - ((series * ratio) >> 30), 0);
 }
 
@@ -59,9 +76,7 @@ TYPESHARD_HOST_DEVICE constexpr Index cosine_of_turn(std::uint32_t word) {
   constexpr Index quarter = Index{1} << 30;
   const Index folded = lesser(word, 4 * quarter - word);
   const Index angle = (lesser(folded, 2 * quarter - folded) * half_pi) >> 30;
-  const Index square = ((angle / 2) * angle) >> 30;
-  Index series = fixed_one;
-  for (Index even = 16; even > 0; even -= 2) series = fixed_one - ((series * (square / (even * (even - 1)))) >> 31);
+  const Index series = cosine_series<2>(((angle / 2) * angle) >> 30);
   return folded > quarter ? -series : series;
 }
 

@@ -23,6 +23,9 @@ struct Definition<op::column_parallel<A>> : Operation<op::column_parallel<A>> {
     const int axis = first_of(shard_axes(weight));
     const Placement& p = x.placement[axis];
     if (p.is_partial() || (p.is_shard() && p.dim == x.dims - 1)) return refuse_placement(rule::layer_input, x, axis);
+    if (p.is_shard() && p.order + 1 < chain_of(x, p.dim).length) {
+      return refuse_two_axes(rule::layer_nesting, x, axis, x, chain_of(x, p.dim).axis[p.order + 1]);
+    }
     return rules::linear(replicated_on(x, bit(axis)), weight, nullptr, 1).outcome;
   }
 };
@@ -95,15 +98,15 @@ template <BarePlacement P>
 struct Innermost {
   using type = P;
 };
-template <int Dim>
-struct Innermost<Shard<Dim>> {
+template <int Dim, int Depth>
+struct Innermost<Shard<Dim, Depth>> {
   using type = Shard<Dim, max_axes>;
 };
 
 }  // namespace detail
 
 /// `x [..., In] -> [..., Out]`, with the outputs split along axis `A`. On that axis the input is Replicate, or split
-/// along a leading dimension (sequence parallelism), which the layer all-gathers first.
+/// along a leading dimension after any other axis (sequence parallelism), which the layer all-gathers first.
 template <Element T, Index Out, Index In, detail::AnyMesh M, detail::AnyAxis A>
 class ColumnParallelLinear : public detail::LinearParameters<detail::Parameter<T, Shape<Out, In>, M, A, Shard<0>>,
                                                              detail::Parameter<T, Shape<Out>, M, A, Shard<0>>> {
@@ -126,7 +129,7 @@ class ColumnParallelLinear : public detail::LinearParameters<detail::Parameter<T
 
 /// `x [..., In] -> [..., Out]`, with the inputs split along axis `A`, as a column-parallel layer leaves them. The
 /// output is `Output` on that axis: `Replicate` by an all-reduce, `Shard<Dim>` by a reduce-scatter (sequence
-/// parallelism), or `Partial<>` with no communication.
+/// parallelism, after any other axis that splits `Dim`), or `Partial<>` with no communication.
 template <Element T, Index Out, Index In, detail::AnyMesh M, detail::AnyAxis A,
           detail::BarePlacement Output = Replicate>
 class RowParallelLinear : public detail::LinearParameters<detail::Parameter<T, Shape<Out, In>, M, A, Shard<1>>,

@@ -54,8 +54,13 @@ class GeluMlp {
   template <detail::AnyTensor X>
   auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
     const auto hidden = up(x, where);
-    return detail::placed_like<X>(down(form == Gelu::erf ? gelu(hidden, where) : gelu_tanh(hidden, where), where),
-                                  where);
+    if constexpr (allowed<op::gelu, decltype(hidden)>) {
+      return detail::placed_like<X>(down(form == Gelu::erf ? gelu(hidden, where) : gelu_tanh(hidden, where), where),
+                                    where);
+    } else {
+      // One error, not one for each form.
+      return gelu(hidden, where);
+    }
   }
 };
 

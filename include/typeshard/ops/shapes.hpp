@@ -59,11 +59,17 @@ struct Definition<op::slice<Dim>> : Operation<op::slice<Dim>> {
   }
 };
 
+// Gives the first part.
 template <int Dim>
 struct Definition<op::split<Dim>> : Operation<op::split<Dim>> {
+  static constexpr const char* name = "split";
   template <AnySize Length>
   static constexpr Outcome rule(const Layout& x, std::type_identity<Length> length) {
     return Definition<op::slice<Dim>>::rule(x, std::type_identity<Index>{}, length);
+  }
+  template <AnySize Length>
+  static Array run(const Invocation& call, const compute::Argument& x, Length length) {
+    return compute::slice(x.array, Dim, 0, static_cast<Index>(length), call);
   }
 };
 
@@ -110,10 +116,9 @@ auto split(const X& x, Length length, detail::Where where = detail::Where::here(
     constexpr Index whole = detail::Traits<X>::declared.extent[dim];
     constexpr Index first = detail::static_size<Length>;
     constexpr Index rest = whole == dyn || first == dyn ? dyn : whole - first;
-    auto head = slice<Dim>(x, 0, length, where);
-    const std::conditional_t<X::shape_type::is_local, Local<rest>, Global<rest>> others(x.template extent<dim>() -
-                                                                                        length);
-    return std::pair(std::move(head), slice<Dim>(x, length, others, where));
+    using Rest = std::conditional_t<X::shape_type::is_local, Local<rest>, Global<rest>>;
+    auto head = detail::perform<op::split<Dim>>(where, x, length);
+    return std::pair(std::move(head), slice<Dim>(x, length, Rest(x.template extent<dim>() - length), where));
   } else {
     detail::Reason<Judged>::raise();
     using Refused = detail::RefusedTensor<typename X::element_type, typename detail::Traits<X>::mesh>;

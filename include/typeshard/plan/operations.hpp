@@ -95,11 +95,11 @@ constexpr Aligned where(Broadcast condition, Broadcast a, Broadcast b) {
   return elementwise({condition, a, b}, a.layout.dtype);
 }
 
-// Whether every value of one type is a value of the other.
+// Whether converting terms converts their sum. Unsigned terms may rely on wrapping, as a difference's do, and a wider
+// sum would not wrap.
 constexpr bool widens(DType from, DType to) {
   if (size_of(to) <= size_of(from)) return false;
-  if (is_floating(from)) return is_floating(to);
-  return from == DType::u32 || to != DType::u64;
+  return is_floating(from) ? is_floating(to) : from == DType::i32 && to != DType::u64;
 }
 
 constexpr Outcome cast(const Layout& x, DType to) {
@@ -108,8 +108,7 @@ constexpr Outcome cast(const Layout& x, DType to) {
   const Mask pending = partial_axes(x);
   if (pending == 0 || to == x.dtype) return result;
   if (reduction_of(x) != Reduction::sum) return refuse_placement(rule::partial_extremum, x, first_of(pending));
-  // Unsigned terms may rely on wrapping, as a difference's do, and a wider sum would not wrap.
-  if (widens(x.dtype, to) && x.dtype != DType::u32) return result;
+  if (widens(x.dtype, to)) return result;
   Verdict verdict = refuse_placement(rule::partial_cast, x, first_of(pending));
   verdict.facts[2] = element_fact(x.dtype);
   verdict.facts[3] = element_fact(to, Label::other_element);

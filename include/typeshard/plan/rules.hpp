@@ -78,6 +78,7 @@ TYPESHARD_RULE(reshape_moves_data, "typeshard: this reshape would move data betw
 TYPESHARD_RULE(reshape_is_dynamic, "typeshard: the placements after this reshape depend on run-time sizes; state them, as in reshape<Placements...>(x, shape)")
 TYPESHARD_RULE(reshape_size, "typeshard: a reshape keeps the number of elements; correct the new shape")
 TYPESHARD_RULE(layer_input, "typeshard: a tensor-parallel layer takes an input that is Replicate on its axis, or split there along a leading dimension; redistribute<Axis, Replicate> it first")
+TYPESHARD_RULE(layer_nesting, "typeshard: a layer's axis must be the last to split a dimension, or gathering it would move data along other axes too; give it the greatest Depth, as in Shard<Dim, 1>")
 
 // Partial values.
 

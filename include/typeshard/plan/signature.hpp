@@ -19,7 +19,8 @@ enum class Linearity : std::uint8_t {
 /// What a user's kernel promises. `dims` names each operand's dimensions and the result's, as in `"...k,nk->...n"`:
 /// - dimensions with one letter have one extent and are split alike; `...` is the same leading dimensions;
 /// - a capital letter is a dimension that the kernel needs whole, so splitting it is refused;
-/// - a small letter that the result lacks is summed over, so splitting it gives `Partial<Sum>`.
+/// - a small letter that the result lacks is summed over, so splitting it gives `Partial<Sum>`. An `additive`
+///   operation refuses that unless every operand has the letter.
 struct Signature {
   const char* dims = "";
   Linearity linearity = Linearity::none;
@@ -80,6 +81,19 @@ class SignatureReader {
   Mask capitals_ = 0;
 };
 
+// The labels that are summed over although some operand lacks them. If the operands are addends, a kernel may add that
+// one to the sum or to each of its terms, and no way of splitting the sum is right for both.
+constexpr Mask unevenly_summed(const Pattern& pattern) {
+  Mask shared = ~Mask{0};
+  for (int k = 0; k < pattern.count; ++k) {
+    Mask own = 0;
+    for (int d = 0; d < pattern.operand[k].layout->dims; ++d) own |= bit(pattern.operand[k].label[d]);
+    shared &= own;
+  }
+  for (int d = 0; d < pattern.dims; ++d) shared |= bit(pattern.label[d]);
+  return ~shared;
+}
+
 // Null operands are left out, and come last.
 constexpr Aligned custom(const Signature& signature, const Layout* const (&operands)[max_operands], DType result) {
   SignatureReader reader(signature.dims);
@@ -100,6 +114,7 @@ constexpr Aligned custom(const Signature& signature, const Layout* const (&opera
     return Verdict{rule::bad_signature};
   }
   pattern.whole = reader.capitals();
+  if (signature.linearity == Linearity::additive) pattern.whole |= unevenly_summed(pattern);
   return pattern;
 }
 
