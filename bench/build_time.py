@@ -29,29 +29,28 @@ struct dp : Axis<"dp", 2> {};
 struct tp : Axis<"tp", 3> {};
 using Grid = Mesh<Cpu, dp, tp>;
 
+template <Index In, Index Hidden, Index Out>
+void network(Grid mesh) {
+  auto ramp = [](Index i, Index j) { return float(i - j); };
+  auto x = tabulate<Shard<0>, Shard<0>>(mesh, Shape<dyn, In>{7}, ramp);
+  auto w1 = tabulate<Replicate, Shard<0>>(mesh, Shape<Hidden, In>{}, ramp);
+  auto w2 = tabulate<Replicate, Shard<1>>(mesh, Shape<Out, Hidden>{}, ramp);
+  auto y = linear(relu(linear(redistribute<tp, Replicate>(x), w1)), w2);
+  static_assert(std::same_as<decltype(y), Tensor<float, Shape<dyn, Out>, Grid, Shard<0>, Partial<>>>);
+  std::vector<float> whole = to_vector(y);
+}
+
 int main() {
   launch<Grid>([](Grid mesh) {
-    auto ramp = [](Index i, Index j) { return float(i - j); };
+    network<8, 10, 3>(mesh);
 %s  });
 }
 """
 
-NETWORK = """\
-    {{
-      auto x = tabulate<Shard<0>, Shard<0>>(mesh, Shape<dyn, {inputs}>{{7}}, ramp);
-      auto w1 = tabulate<Replicate, Shard<0>>(mesh, Shape<{hidden}, {inputs}>{{}}, ramp);
-      auto w2 = tabulate<Replicate, Shard<1>>(mesh, Shape<{outputs}, {hidden}>{{}}, ramp);
-      auto y = linear(relu(linear(redistribute<tp, Replicate>(x), w1)), w2);
-      static_assert(std::same_as<decltype(y), Tensor<float, Shape<dyn, {outputs}>, Grid, Shard<0>, Partial<>>>);
-      std::vector<float> whole = to_vector(y);
-    }}
-"""
-
 
 def program(further: int) -> str:
-    """The network, and then again at `further` other sizes, no two of which share a tensor type."""
-    sizes = [(8, 10, 3)] + [(100 + i, 200 + i, 300 + i) for i in range(further)]
-    return PROGRAM % "".join(NETWORK.format(inputs=i, hidden=h, outputs=o) for i, h, o in sizes)
+    """The network, and then again at `further` other hidden sizes, each of which brings three new shapes."""
+    return PROGRAM % "".join(f"    network<8, {100 + i}, 3>(mesh);\n" for i in range(further))
 
 
 def seconds_to_compile(compiler: list[str], source: Path) -> float:

@@ -96,7 +96,7 @@ TYPESHARD_COLD inline const Arrangement& view_as(const Arrangement& mesh, const 
 class MeshHandle {
  public:
   explicit MeshHandle(const Arrangement& mesh) : owner_(Ref<Rank>::share(mesh.rank())), mesh_(&mesh) {}
-  MeshHandle(const MeshHandle&) = default;
+  [[gnu::noinline]] MeshHandle(const MeshHandle&) = default;
   MeshHandle& operator=(const MeshHandle&) = default;
   ~MeshHandle() = default;
 

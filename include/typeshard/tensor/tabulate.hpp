@@ -38,7 +38,6 @@ struct Tabulation {
 template <class F, std::size_t... D>
   requires requires(F& function) { function(static_cast<Index>(D)...); }
 struct Tabulator<F, std::index_sequence<D...>> {
-  using function_type = F;
   using element = std::remove_cvref_t<decltype(std::declval<F&>()(static_cast<Index>(D)...))>;
 
   static void fill_row(const void* function, [[maybe_unused]] const Index* first, Index count, std::byte* row) {
@@ -64,12 +63,10 @@ struct Definition<op::tabulate<P...>> {
   }
 };
 
-template <class Rows>
+template <Element T>
 [[gnu::noinline]] Released make_tabulated(const MeshHandle& mesh, const ShapeValue& shape, Packed placements,
-                                          typename Rows::function_type& function, Where where) {
-  using T = typename Rows::element;
-  auto* const pointer = &function;
-  const Tabulation tabulation{Rows::fill_row, static_cast<const void*>(&pointer), sizeof(T)};
+                                          RowFiller fill_row, const void* function, Where where) {
+  const Tabulation tabulation{fill_row, function, sizeof(T)};
   const Blueprint plan{arrangement_of(mesh), dtype_of<T>, shape.extents(), placements};
   return {make_filled(plan, {Tabulation::fill, &tabulation}, {"tabulate", where}).release()};
 }
@@ -83,8 +80,10 @@ auto tabulate(const M& mesh, const S& shape, F&& function, detail::Where where =
   using Judged = detail::Judgement<op::tabulate<P...>, M, S, std::remove_reference_t<F>>;
   if constexpr (Judged::ok) {
     using Rows = detail::TabulatorFor<F, S>;
-    return typename detail::Build<typename Rows::element, M, Judged>::type(
-        detail::make_tabulated<Rows>(mesh, shape, detail::packed<Judged>, function, where));
+    using T = typename Rows::element;
+    auto* const pointer = &function;
+    return typename detail::Build<T, M, Judged>::type(detail::make_tabulated<T>(
+        mesh, shape, detail::packed<Judged>, Rows::fill_row, static_cast<const void*>(&pointer), where));
   } else {
     detail::Reason<Judged>::raise();
     return detail::RefusedTensor<float, M>();
