@@ -1,0 +1,163 @@
+// Random programs are refused as the documented table says, or give the one-device result; broken rules are caught.
+#include <doctest/doctest.h>
+
+#include <string>
+#include <vector>
+
+#include "property/trial.hpp"
+
+namespace {
+
+using namespace property;
+
+// The sanitizer builds are not optimised.
+#ifdef __OPTIMIZE__
+constexpr Index meshes = 240;
+#else
+constexpr Index meshes = 30;
+#endif
+constexpr Index programs_each = 100;
+
+TEST_CASE("the table has a row for each operation, and no other") {
+  const Table table = parse_table(read_page());
+  std::size_t rows = 0;
+  for (const auto& [family, variants] : families) {
+    if (family >= Family::reshape) continue;
+    for (const std::string& name : variants) CHECK_MESSAGE(table.contains(name), name);
+    rows += variants.size();
+  }
+  CHECK(table.size() == rows);
+}
+
+TEST_CASE("each step of a random program is refused as the table says, or equals the reference") {
+  const Table table = parse_table(read_page());
+  Trial trial;
+  for (Index stream = 0; stream < meshes; ++stream) trial.run(draw_batch(table, stream, programs_each), by_library);
+  for (const auto& fault : trial.faults) FAIL_CHECK(fault.second);
+
+  const Index programs = meshes * programs_each;
+  const auto at_least = [&](const std::string& what, Index least) { CHECK_MESSAGE(trial.counts[what] >= least, what); };
+  at_least("programs", programs);
+  at_least("accepted", 2 * programs);
+  at_least("refused", programs);
+  at_least("refused for its placements", programs / 2);
+  for (const char* kind : {"Partial<Sum>", "Partial<Max>", "Partial<Min>", "nested against mesh order",
+                           "an empty piece", "an empty tensor", "a scalar"}) {
+    at_least(kind, programs / 100);
+  }
+  for (const auto& [family, variants] : families) {
+    for (const std::string& name : variants) {
+      at_least("accepted " + name, programs / 500);
+      if (family != Family::transpose && family != Family::redistribute) at_least("refused " + name, programs / 3000);
+    }
+  }
+}
+
+// The same bytes under another label: how a wrong rule would see them.
+Array relabelled(const Array& x, const Layout& layout) { return alias(*x, x->mesh, layout, x->box); }
+
+Array relu_of_terms(const Step& step, const Arrays& in) {
+  if (step.name != "relu") return by_library(step, in);
+  const Layout& layout = in[0]->layout;
+  return relabelled(by_library(step, {relabelled(in[0], replicated_on(layout, partial_axes(layout)))}), layout);
+}
+
+Array addend_on_every_rank(const Step& step, const Arrays& in) {
+  if (step.name != "a + b" || partial_axes(in[1]->layout) != 0) return by_library(step, in);
+  Layout layout = in[1]->layout;
+  for (int a = 0; a < layout.axes; ++a) {
+    const Placement& other = in[0]->layout.placement[a];
+    if (other.is_partial() && layout.placement[a].is_replicate()) layout.placement[a] = other;
+  }
+  return by_library(step, {in[0], relabelled(in[1], layout)});
+}
+
+Array maximum_as_sum(const Step& step, const Arrays& in) {
+  const Array y = by_library(step, in);
+  Layout layout = y->layout;
+  for (Placement& p : layout.placement) p.reduction = step.name == "max<Dim>" ? Reduction::sum : p.reduction;
+  return relabelled(y, layout);
+}
+
+Array softmax_of_pieces(const Step& step, const Arrays& in) {
+  const Array& x = in[0];
+  if (step.family != Family::softmax || !step.expected.is_legal) return by_library(step, in);
+  return alias(*by_library(step, {piece_as_local(x, site)}), x->mesh, x->layout, x->box);
+}
+
+Array nesting_forgotten(const Step& step, const Arrays& in) {
+  const Array y = by_library(step, in);
+  Layout layout = y->layout;
+  for (Placement& p : layout.placement) p.order = step.family == Family::binary ? 0 : p.order;
+  renumber(layout);
+  return relabelled(y, layout);
+}
+
+Array reshape_unchecked(const Step& step, const Arrays& in) {
+  return step.family == Family::reshape ? relabelled(in[0], step.expected.layout) : by_library(step, in);
+}
+
+Array operand_gathered(const Step& step, const Arrays& in) {
+  if (step.family != Family::matmul || partial_axes(in[1]->layout) != 0) return by_library(step, in);
+  return by_library(step, {in[0], move_now(in[1], nullptr, {}, nullptr, site)});
+}
+
+Array partial_input_refused(const Step& step, const Arrays& in) {
+  if (step.family == Family::linear && partial_axes(in[0]->layout) != 0) throw typeshard::Error("typeshard: refused");
+  return by_library(step, in);
+}
+
+Array last_bit_by_rank(const Step& step, const Arrays& in) {
+  Array y = by_library(step, in);
+  if (step.family != Family::norm) return y;
+  return compute::binary_with_scalar<Device, double, Binary::multiply>(y, 1 + 0x1p-52 * double(y->mesh.index()),
+                                                                       detail::Side::right, site);
+}
+
+TEST_CASE("broken rules are caught") {
+  struct Breakage {
+    Library library;
+    Texts faults;
+  };
+  const Breakage breakages[] = {
+      {relu_of_terms, {"accepts what is illegal", "wrong value"}},
+      {addend_on_every_rank, {"wrong value"}},
+      {maximum_as_sum, {"wrong layout", "wrong value"}},
+      {softmax_of_pieces, {"wrong value"}},
+      {nesting_forgotten, {"wrong layout", "wrong value"}},
+      {reshape_unchecked, {"accepts what is illegal", "wrong value"}},
+      {operand_gathered, {"hidden traffic"}},
+      {partial_input_refused, {"refuses what is legal"}},
+      {last_bit_by_rank, {"replicas differ"}},
+  };
+  const Table table = parse_table(read_page());
+  for (const Breakage& breakage : breakages) {
+    Trial trial;
+    Index stream = 0;
+    for (const std::string& fault : breakage.faults) {
+      while (!trial.faults.contains(fault) && stream < 30)
+        trial.run(draw_batch(table, stream++, programs_each), breakage.library);
+      CHECK_MESSAGE(trial.faults.contains(fault), "breakage ", &breakage - breakages, " does not show as: ", fault);
+    }
+  }
+}
+
+TEST_CASE("a page that has drifted from the library is caught") {
+  const Texts edits[] = {
+      {"`Sum`: `a` or `b`", "`Sum`: `a` and `b`", "refuses what is legal"},
+      {"`Max`: `x`", "", "accepts what is illegal"},
+      {"`K`: exchanged", "", "hidden traffic"},
+      {"`v`: `Partial<Sum>`", "`v`: exchanged", "wrong layout"},
+  };
+  for (const Texts& edit : edits) {
+    std::string page = read_page();
+    const Table table = parse_table(page.replace(page.find(edit[0]), edit[0].size(), edit[1]));
+    Trial trial;
+    for (Index stream = 0; stream < 30 && !trial.faults.contains(edit[2]); ++stream) {
+      trial.run(draw_batch(table, stream, programs_each), by_library);
+    }
+    CHECK_MESSAGE(trial.faults.contains(edit[2]), edit[0]);
+  }
+}
+
+}  // namespace
