@@ -1,13 +1,13 @@
 // A mesh of run-time size is launched without one
 // error: typeshard: an axis has no static size
 // shows: op::launch
-// shows: axis<any>
+// shows: axis<flex>
 #include "prelude.hpp"
 
 void example() {
 #ifdef MISTAKE
-  launch<Mesh<Cpu, dp, any>>([](auto) {});
+  launch<Mesh<Cpu, dp, flex>>([](auto) {});
 #else
-  launch<Mesh<Cpu, dp, any>>({2, 4}, [](auto) {});
+  launch<Mesh<Cpu, dp, flex>>({2, 4}, [](auto) {});
 #endif
 }

@@ -3,10 +3,10 @@
 // shows: op::grouped_features
 #include "prelude.hpp"
 
-void example(const Mesh<Cpu, any>& mesh, Global<dyn> features) {
+void example(const Mesh<Cpu, flex>& mesh, Global<dyn> features) {
 #ifdef MISTAKE
   const GroupedLinear<float, 16, dyn> fc1(mesh, 1, Local<16>{}, features);
 #else
-  const GroupedLinear<float, 16, dyn> fc1(mesh, 1, Local<16>{}, local_extent<any>(mesh, features));
+  const GroupedLinear<float, 16, dyn> fc1(mesh, 1, Local<16>{}, local_extent<flex>(mesh, features));
 #endif
 }

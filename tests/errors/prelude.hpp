@@ -9,7 +9,7 @@ struct dp : Axis<"dp", 2> {};
 struct tp : Axis<"tp", 2> {};
 struct ep : Axis<"ep", 4> {};
 struct solo : Axis<"solo", 1> {};
-struct any : Axis<"any"> {};
+struct flex : Axis<"flex"> {};
 
 using Line = Mesh<Cpu, tp>;
 using Grid = Mesh<Cpu, dp, tp>;

@@ -22,10 +22,10 @@ using Floats = std::vector<float>;
 
 struct dp : Axis<"dp", 2> {};
 struct tp : Axis<"tp", 2> {};
-struct any : Axis<"any"> {};
+struct flex : Axis<"flex"> {};
 using Line = Mesh<Cpu, tp>;
 using Grid = Mesh<Cpu, dp, tp>;
-using Open = Mesh<Cpu, any>;
+using Open = Mesh<Cpu, flex>;
 
 template <Index N, class P = Shard<0>>
 using Vector = Tensor<float, Shape<N>, Line, P>;
@@ -101,11 +101,11 @@ TEST_CASE("a tensor knows its shape, its piece and where that lies") {
     CHECK(x.offset<1>() == std::vector<Index>{0, 2, 4, 5}[rank]);
     CHECK(x.local().extent<1>() == std::vector<Index>{2, 2, 1, 0}[rank]);
     CHECK(x.local().shape() == local_shape<Shard<1>>(mesh, x.shape()));
-    CHECK(x.local().extent<1>() == local_extent<any>(mesh, 5));
+    CHECK(x.local().extent<1>() == local_extent<flex>(mesh, 5));
     if (rank < 3) CHECK(x.local()(1, 0) == 10 + x.offset<1>());
     std::ostringstream text;
     text << x << ' ' << x.shape() << ' ' << mesh;
-    CHECK(text.str() == "int64[2, 5] (any: Shard<1>) [2, 5] (any: 4) of ranks 0, 1, 2, 3");
+    CHECK(text.str() == "int64[2, 5] (flex: Shard<1>) [2, 5] (flex: 4) of ranks 0, 1, 2, 3");
     CHECK(to_vector(tabulate<Replicate>(mesh, Shape<>{}, [] { return 2.5; })) == std::vector{2.5});
   });
 }
@@ -203,7 +203,7 @@ TEST_CASE("two meshes of one type that are different groups are both named") {
     const std::string message = error_of([&] { redistribute_into(rows, columns); });
     CHECK(mentions(message, "the operands are on different meshes"));
     if (mesh.rank() == 0) CHECK(mentions(message, "mesh (tp: 2) of ranks 0, 1; other mesh (tp: 2) of ranks 0, 2"));
-    CHECK(mentions(error_of([&] { refactor<any>(mesh, {3}); }), "given 3, expected 4"));
+    CHECK(mentions(error_of([&] { refactor<flex>(mesh, {3}); }), "given 3, expected 4"));
   });
 }
 

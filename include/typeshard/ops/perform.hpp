@@ -60,7 +60,8 @@ constexpr Verdict check_scope(const Layout& x) {
 
 template <class Op, class... Kinds>
 [[gnu::noinline]] Released invoke(Where where, Packed placements, const typename Kinds::parameter&... arguments) {
-  return {Definition<Op>::run({{Definition<Op>::name, where}, placements}, Kinds::as_argument(arguments)...).release()};
+  return Released{
+      Definition<Op>::run({{Definition<Op>::name, where}, placements}, Kinds::as_argument(arguments)...).release()};
 }
 
 // The result has element type `Preferred`, or else the first tensor's, unless the rule gives another DType.

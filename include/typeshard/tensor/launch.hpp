@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <memory>
+#include <utility>
 
 #include "typeshard/cpu/backend.hpp"
 #include "typeshard/runtime/launch.hpp"
@@ -36,9 +37,11 @@ Body body_of(F*& function) {
 /// Calls `function(mesh)` once on every rank, each on a thread of its own, and returns when all have. `sizes` lists
 /// every axis's size. If a rank throws, the others are released, and the failure that came first is rethrown.
 template <detail::AnyMesh M, class F>
-void launch(const detail::Sizes& sizes, F&& function, const Options& options = {},
+auto launch(const detail::Sizes& sizes, F&& function, const Options& options = {},
             detail::Where where = detail::Where::here()) {
   const detail::Site site{"launch", where};
+  // Instantiating a generic lambda here, not further in, shortens the trace of any error inside it.
+  using Instantiated [[maybe_unused]] = decltype(function(std::declval<M&>()));
   auto* pointer = std::addressof(function);
   detail::ThreadLaunch::run(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options,
                             detail::make_rank<typename M::device_type>, detail::body_of<M>(pointer), site);
@@ -48,6 +51,7 @@ void launch(const detail::Sizes& sizes, F&& function, const Options& options = {
 template <detail::AnyMesh M, class F>
 auto launch(F&& function, const Options& options = {}, detail::Where where = detail::Where::here()) {
   detail::Reason<detail::Judgement<op::launch, M>>::raise();
+  using Instantiated [[maybe_unused]] = decltype(function(std::declval<M&>()));
   auto* pointer = std::addressof(function);
   detail::ThreadLaunch::run(detail::MeshTraits<M>::grid, options, detail::make_rank<typename M::device_type>,
                             detail::body_of<M>(pointer), {"launch", where});

@@ -58,7 +58,7 @@ constexpr Combine combine_for() {
 
 [[gnu::noinline]] inline Released redistributed(const base::Handle& x, Packed placements, Combine combine,
                                                 Where where) {
-  return {move_now(array_of(x), nullptr, placements, combine, {"redistribute", where}).release()};
+  return Released{move_now(array_of(x), nullptr, placements, combine, {"redistribute", where}).release()};
 }
 
 template <Element T>

@@ -68,7 +68,7 @@ template <Element T>
                                           RowFiller fill_row, const void* function, Where where) {
   const Tabulation tabulation{fill_row, function, sizeof(T)};
   const Blueprint plan{arrangement_of(mesh), dtype_of<T>, shape.extents(), placements};
-  return {make_filled(plan, {Tabulation::fill, &tabulation}, {"tabulate", where}).release()};
+  return Released{make_filled(plan, {Tabulation::fill, &tabulation}, {"tabulate", where}).release()};
 }
 
 }  // namespace detail
