@@ -193,7 +193,7 @@ void two_hosts() {
   });
 }
 
-// On two processes, each piece has more than 2^31 elements. Needs 17 GiB.
+// Of two processes, one sends the other more than 2^31 elements. Needs 13 GiB.
 void beyond_int(int domain) {
   constexpr Index count = (Index{1} << 31) + 12345;
   const Options options;

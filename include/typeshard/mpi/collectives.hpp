@@ -34,6 +34,12 @@ class Collectives {
  private:
   // Up to here, summing everything on every rank costs less than a second round.
   static constexpr Index single_hop_bytes = 16384;
+  static constexpr std::size_t remembered_transfers = 64;
+
+  struct Remembered {
+    Digest key = 0;
+    std::vector<Portion> portions;
+  };
 
   // Gives every member all of `portions_`. Ours lies on `side`.
   void gather(const Call& call, const Teams& hosts, Side side) {
@@ -73,8 +79,17 @@ class Collectives {
     shared_.exchange(call, hosts.local, routes_, call.result, nullptr);
   }
 
-  static Portion outgoing(const Transfer& transfer, std::size_t member) {
-    return all_of(copy_between(transfer.own().held, transfer.members[member].needed));
+  // What each member needs of our source. Intersecting the boxes again would be a tenth of a small collective.
+  const std::vector<Portion>& outgoing(const Transfer& transfer) {
+    const Digest key = mix_index(mix(transfer.signature, transfer.group), static_cast<Index>(transfer.kind));
+    Remembered& entry = recent_[key % remembered_transfers];
+    if (entry.key == key) return entry.portions;
+    entry.portions.clear();
+    for (const Member& member : transfer.members) {
+      entry.portions.push_back(all_of(copy_between(transfer.own().held, member.needed)));
+    }
+    entry.key = key;
+    return entry.portions;
   }
 
   void exchange(const Call& call, const Teams& hosts) {
@@ -83,7 +98,7 @@ class Collectives {
     routes_.reset(neighbours.size(), false);
     for (std::size_t i = 0; i < neighbours.size(); ++i) {
       if (i == hosts.local.self) continue;
-      routes_.out[i].add(outgoing(transfer, neighbours[i]), Side::source);
+      routes_.out[i].add(outgoing(transfer)[neighbours[i]], Side::source);
       routes_.in[i].add(all_of(transfer.members[neighbours[i]].incoming), Side::result);
     }
     shared_.exchange(call, hosts.local, routes_, call.source, &transfer.own().incoming);
@@ -120,7 +135,7 @@ class Collectives {
     routes_.reset(hosts.all.size(), false);
     for (std::size_t m = 0; m < hosts.all.size(); ++m) {
       if (hosts.team_of[m] == hosts.own) continue;
-      const Portion out = outgoing(transfer, m);
+      const Portion& out = outgoing(transfer)[m];
       if (out.range.extent > 0 && receiver_for(transfer, hosts, m) == m) routes_.out[m].add(out, Side::source);
       if (receiver == hosts.all.self) routes_.in[m].add(all_of(transfer.members[m].incoming), Side::result);
     }
@@ -155,10 +170,11 @@ class Collectives {
       return shared_.reduce(call, teams.all, routes_, {call.combine, size}, call.result);
     }
 
-    portions_.clear();
-    for (Index m = 0; m < members; ++m) {
-      portions_.push_back(to_all ? Portion{whole.loops, piece_of(whole.range, members, m)}
-                                 : outgoing(transfer, to_size(m)));
+    if (to_all) {
+      portions_.clear();
+      for (Index m = 0; m < members; ++m) portions_.push_back({whole.loops, piece_of(whole.range, members, m)});
+    } else {
+      portions_ = outgoing(transfer);
     }
     std::byte* result = call.result + portions_[teams.all.self].range.offset * size;
     if (teams.count() == 1) {
@@ -217,6 +233,7 @@ class Collectives {
   Network& network_;
   TeamCache teams_;
   Routes routes_;
+  Remembered recent_[remembered_transfers];
   // By member: what it contributes to a gather, or what it sums.
   std::vector<Portion> portions_;
   std::vector<const std::byte*> terms_;

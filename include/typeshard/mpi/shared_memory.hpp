@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "typeshard/mpi/segment.hpp"
@@ -116,6 +117,7 @@ class SharedMemory {
  private:
   // Leaves every peer a lane of a cache line at least, however many they are.
   static constexpr Index spare_per_peer = 64;
+  static constexpr Index small_round_bytes = 8192;
 
   struct Reader {
     int rank;
@@ -145,11 +147,12 @@ class SharedMemory {
     current_ ^= 1U;
     await_readers(call);
     std::byte* out = buffer(rank_, current_);
-    routes.common.pack(lane / size, size, source, out);
+    posted_bytes_ = size * routes.common.pack(lane / size, size, source, out);
     bool more = routes.common.left() > 0;
     for (std::size_t i = 0; i < party.size() && !routes.is_common; ++i) {
       if (i == party.self) continue;
-      routes.out[i].pack(lane / size, size, source, out + lane_offset(routes, lane, party.self, i));
+      const Index offset = lane_offset(routes, lane, party.self, i);
+      posted_bytes_ = offset + size * routes.out[i].pack(lane / size, size, source, out + offset);
       more = more || routes.out[i].left() > 0;
     }
     for (const int peer : party.ranks) {
@@ -192,7 +195,21 @@ class SharedMemory {
       inbox_[i] = buffer(peer, signal.buffer) + lane_offset(routes, lane, i, party.self);
     }
     if (!agreed) watch_.give_up(call, disagreement_text);
+    if (posted_bytes_ <= small_round_bytes) claim_next_buffer();
     return more;
+  }
+
+  // The peers have finished with it. Taking it out of their caches now saves the next small round a hop.
+  void claim_next_buffer() const {
+    const std::byte* next = buffer(rank_, current_ ^ 1U);
+    for (Index at = 0; at < posted_bytes_; at += 64) {
+#ifdef __x86_64__
+      // The builtin asks only to read, unless the whole program is compiled for a newer processor.
+      asm volatile("prefetchw %0" : : "m"(next[at]));
+#else
+      __builtin_prefetch(next + at, 1);
+#endif
+    }
   }
 
   void release(const Party& party) {
@@ -207,6 +224,7 @@ class SharedMemory {
   Index buffer_bytes_;
   Index common_bytes_;
   std::uint32_t current_ = 0;
+  Index posted_bytes_ = 0;
   std::vector<Reader> readers_[2];
   std::vector<const std::byte*> inbox_;
   std::vector<const std::byte*> terms_;

@@ -8,8 +8,8 @@ namespace typeshard::detail::mpi {
 
 // The same on every rank, apart from `domain`.
 struct Tuning {
-  // One of a rank's two buffers in shared memory; a multiple of 64. Both, and what they copy, fit a core's cache.
-  Index round_bytes = Index{128} << 10;
+  // One of a rank's two buffers in shared memory; a multiple of 64. Both fit in a core's own cache.
+  Index round_bytes = Index{256} << 10;
   // What a rank sends or receives through MPI in one step, which keeps counts and offsets far below 2^31.
   Index step_bytes = Index{16} << 20;
   // Ranks that differ in this are treated as if on different hosts.
