@@ -1,0 +1,178 @@
+// Row-major matrix products through cuBLASLt, with a plan kept for each kind of problem.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+
+#include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/cuda/queue.hpp"
+
+namespace typeshard::detail::gpu {
+
+inline void check(cublasStatus_t status, const char* doing) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail({"cuBLASLt failed while ", doing, ": ", cublasLtGetStatusString(status)});
+}
+
+// c [m, n] = a [m, k] times b, plus a bias of c's type if there is one. No size is 0.
+struct Gemm {
+  Index m, n, k;
+  RightOperand right;
+  DType input, output;
+  const void* a;
+  const void* b;
+  const void* bias;
+  void* c;
+};
+
+// cuBLASLt is column-major, so it is asked for the transpose of c: that of b, times that of a.
+class Blas {
+ public:
+  static Blas& of(DeviceQueue& queue) {
+    if (!queue.blas()) queue.blas() = std::make_shared<Blas>(queue);
+    return *queue.blas();
+  }
+
+  TYPESHARD_COLD explicit Blas(DeviceQueue& queue) : queue_(queue) {
+    cublasLtHandle_t handle = nullptr;
+    check(cublasLtCreate(&handle), "starting");
+    handle_.reset(handle);
+  }
+
+  // False if no algorithm has an epilogue for this bias.
+  bool multiply(const Gemm& g) {
+    const Plan& plan = plan_for(g);
+    if (!plan.is_supported) return false;
+    if (g.bias != nullptr) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
+    const float singles[] = {1, 0};
+    const double doubles[] = {1, 0};
+    const bool is_double = g.input == DType::f64;
+    const void* alpha = is_double ? static_cast<const void*>(doubles) : singles;
+    const void* beta = is_double ? static_cast<const void*>(doubles + 1) : singles + 1;
+    check(cublasLtMatmul(handle_.get(), plan.operation.get(), alpha, g.b, plan.b.get(), g.a, plan.a.get(), beta, g.c,
+                         plan.c.get(), g.c, plan.c.get(), &plan.algorithm, queue_.workspace(),
+                         DeviceQueue::workspace_bytes, queue_.stream()),
+          "multiplying matrices");
+    return true;
+  }
+
+ private:
+  using Matrix = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+
+  struct Problem {
+    Index m, n, k;
+    RightOperand right;
+    DType input, output;
+    // Alignments in bytes; 0 for no bias.
+    std::uint32_t a, b, c, bias;
+
+    auto operator<=>(const Problem&) const = default;
+  };
+
+  struct Plan {
+    Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
+    Matrix a, b, c;
+    cublasLtMatmulAlgo_t algorithm{};
+    bool is_supported = false;
+  };
+
+  // Sizes known only at run time must not make the cache grow without bound.
+  static constexpr std::size_t max_plans = 4096;
+
+  // No more than every Allocator promises, so that replicas choose one algorithm wherever their blocks lie.
+  static std::uint32_t alignment_of(const void* address) {
+    std::uint32_t bytes = 64;
+    while (!is_aligned(address, bytes)) bytes /= 2;
+    return bytes;
+  }
+
+  static cudaDataType_t type_of(DType type) {
+    if (type == DType::bf16) return CUDA_R_16BF;
+    if (type == DType::f16) return CUDA_R_16F;
+    return type == DType::f64 ? CUDA_R_64F : CUDA_R_32F;
+  }
+
+  template <class Value>
+  static void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t name, Value value) {
+    check(cublasLtMatmulDescSetAttribute(operation, name, static_cast<const void*>(&value), sizeof(Value)),
+          "describing a product");
+  }
+
+  template <class Value>
+  static void set(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttributes_t name, Value value) {
+    check(cublasLtMatmulPreferenceSetAttribute(preference, name, &value, sizeof(Value)), "describing a product");
+  }
+
+  // The column-major view of a dense row-major matrix.
+  static Matrix transposed(DType type, Index rows, Index columns) {
+    cublasLtMatrixLayout_t layout = nullptr;
+    check(cublasLtMatrixLayoutCreate(&layout, type_of(type), to_size(columns), to_size(rows), columns),
+          "describing a matrix");
+    return Matrix(layout);
+  }
+
+  const Plan& plan_for(const Gemm& g) {
+    Problem problem{g.m, g.n, g.k, g.right, g.input, g.output, alignment_of(g.a), alignment_of(g.b), alignment_of(g.c),
+                    0};
+    if (g.bias != nullptr) problem.bias = alignment_of(g.bias);
+    if (const auto known = plans_.find(problem); known != plans_.end()) return known->second;
+    if (plans_.size() == max_plans) plans_.clear();
+    return plans_.emplace(problem, make_plan(problem)).first->second;
+  }
+
+  TYPESHARD_COLD Plan make_plan(const Problem& p) const {
+    const bool is_double = p.input == DType::f64;
+    cublasComputeType_t compute = is_double ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
+    if (p.input == DType::f32 && queue_.allows_tf32()) compute = CUBLAS_COMPUTE_32F_FAST_TF32;
+    cublasLtMatmulDesc_t operation = nullptr;
+    check(cublasLtMatmulDescCreate(&operation, compute, is_double ? CUDA_R_64F : CUDA_R_32F), "describing a product");
+    Plan plan;
+    plan.operation.reset(operation);
+    const bool is_weight = p.right == RightOperand::weight;
+    set<std::int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA, is_weight ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (p.bias != 0) {
+      set<std::uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      // The heuristic reads only this pointer's alignment, so it gets the least that the plan will serve.
+      set<std::uintptr_t>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+    }
+    plan.a = transposed(p.input, p.m, p.k);
+    plan.b = is_weight ? transposed(p.input, p.n, p.k) : transposed(p.input, p.k, p.n);
+    plan.c = transposed(p.output, p.m, p.n);
+    choose_algorithm(p, plan);
+    return plan;
+  }
+
+  TYPESHARD_COLD void choose_algorithm(const Problem& p, Plan& plan) const {
+    cublasLtMatmulPreference_t preference = nullptr;
+    check(cublasLtMatmulPreferenceCreate(&preference), "describing a product");
+    const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> owner(preference);
+    set<std::uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, DeviceQueue::workspace_bytes);
+    // The other schemes add the parts of a split sum in the result's type.
+    set<std::uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, p.b);
+    set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, p.a);
+    set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, p.c);
+    set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, p.c);
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(handle_.get(), plan.operation.get(), plan.b.get(), plan.a.get(), plan.c.get(),
+                                       plan.c.get(), preference, 1, &best, &found);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choosing an algorithm");
+    plan.is_supported = status == CUBLAS_STATUS_SUCCESS && found > 0 && best.state == CUBLAS_STATUS_SUCCESS;
+    plan.algorithm = best.algo;
+    if (!plan.is_supported && p.bias == 0) {
+      fail(
+          {"cuBLASLt has no algorithm for ", name_of(p.input), " [", p.m, ", ", p.k, "] times [", p.k, ", ", p.n, "]"});
+    }
+  }
+
+  DeviceQueue& queue_;
+  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
+  std::map<Problem, Plan> plans_;
+};
+
+}  // namespace typeshard::detail::gpu

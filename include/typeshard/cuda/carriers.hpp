@@ -1,0 +1,153 @@
+// What delivers runs of elements between ranks' devices, and the two ways of doing so that need no NCCL.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "typeshard/cuda/channel.hpp"
+#include "typeshard/cuda/itinerary.hpp"
+#include "typeshard/cuda/queue.hpp"
+
+namespace typeshard::detail::gpu {
+
+// A delivery with its buffers. The call gives the element type, the reduction and the words of any failure.
+struct Shipment {
+  const Call& call;
+  const Group& group;
+  const Delivery& delivery;
+  const std::byte* from;
+  std::byte* to;
+  cudaStream_t stream;
+
+  Index size() const { return call.transfer->element_size; }
+  const std::byte* sent(std::size_t member) const { return from + delivery.sent[member].offset * size(); }
+  std::byte* received(std::size_t member) const { return to + delivery.received[member].offset * size(); }
+};
+
+class Carrier {
+ public:
+  virtual ~Carrier() = default;
+
+  // Work put on the stream afterwards sees what was received, and may overwrite what was sent.
+  virtual void deliver(const Shipment& shipment) = 0;
+  // Whether it takes deliveries that reduce.
+  virtual bool reduces(DType /*type*/, Reduction /*reduction*/) const { return false; }
+  // Whether a graph can hold its deliveries.
+  virtual bool is_capturable() const { return false; }
+  // Throws if a delivery has failed, or should have ended after so many seconds.
+  virtual void watch(double /*waited*/) {}
+  // After the last delivery has ended well. Without this, the destructor cancels what is under way.
+  virtual void finish() {}
+};
+
+// For ranks that are threads of one process: each copies from its peers' memory, ordered with them by events.
+class CopyCarrier final : public Carrier {
+ public:
+  // `devices` lists every rank's.
+  CopyCarrier(Channel& channel, std::mutex& neighbours, std::vector<int> devices, int rank)
+      : channel_(channel), neighbours_(neighbours), devices_(std::move(devices)), device_(devices_[to_size(rank)]) {}
+  CopyCarrier(const CopyCarrier&) = delete;
+  CopyCarrier& operator=(const CopyCarrier&) = delete;
+
+  // After a failure, peers may have queued copies from memory that we are about to free.
+  ~CopyCarrier() override {
+    if (!is_lending_) return;
+    const std::lock_guard lock(neighbours_);
+    for (const int device : devices_) {
+      cudaSetDevice(device);
+      cudaDeviceSynchronize();
+    }
+    cudaSetDevice(device_);
+  }
+
+  void deliver(const Shipment& s) override {
+    const Occasion occasion = occasion_of(s.call);
+    const std::size_t members = s.group.ranks.size();
+    const auto self = to_size(s.group.self);
+    record(ready_.get(), s.stream);
+    std::vector<Channel::Word> own{word_of(ready_.get()), word_of(done_.get())};
+    for (std::size_t i = 0; i < members; ++i) own.push_back(word_of(s.sent(i)));
+    is_lending_ = true;
+    const std::vector<Channel::Word> all = channel_.all_gather(s.group, own, occasion);
+
+    with_peers(members, [&](std::size_t i) {
+      const Channel::Word* theirs = &all[i * own.size()];
+      const auto* source = pointer_of<const std::byte*>(theirs[2 + self]);
+      const std::size_t bytes = to_size(s.delivery.received[i].extent * s.size());
+      if (bytes == 0 || source == s.received(i)) return;
+      if (i != self) follow(s.stream, pointer_of<cudaEvent_t>(theirs[0]));
+      const int device = devices_[to_size(s.group.ranks[i])];
+      check(device == device_ ? cudaMemcpyAsync(s.received(i), source, bytes, cudaMemcpyDeviceToDevice, s.stream)
+                              : cudaMemcpyPeerAsync(s.received(i), device_, source, device, bytes, s.stream),
+            "copying from another rank");
+    });
+    record(done_.get(), s.stream);
+    // A stream waits for what an event had recorded at the time of the call: so not before everyone has recorded it,
+    // and nobody may record it again, or destroy it, before everyone has called.
+    channel_.meet(s.group, occasion);
+    with_peers(members, [&](std::size_t i) {
+      if (i != self) follow(s.stream, pointer_of<cudaEvent_t>(all[i * own.size() + 1]));
+    });
+    channel_.meet(s.group, occasion);
+    is_lending_ = false;
+  }
+
+ private:
+  static Channel::Word word_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
+  template <class Pointer>
+  static Pointer pointer_of(Channel::Word word) {
+    return reinterpret_cast<Pointer>(word);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  // A peer that has failed takes the lock before its events and memory go.
+  template <std::invocable<std::size_t> Visit>
+  void with_peers(std::size_t members, Visit visit) {
+    const std::lock_guard lock(neighbours_);
+    channel_.host().poll();
+    for (std::size_t i = 0; i < members; ++i) visit(i);
+  }
+
+  Channel& channel_;
+  std::mutex& neighbours_;
+  std::vector<int> devices_;
+  int device_;
+  OwnedEvent ready_ = make_event();
+  OwnedEvent done_ = make_event();
+  bool is_lending_ = false;
+};
+
+// For processes that share a GPU, which NCCL refuses: through host memory, waiting for the device. Slow.
+class HostCarrier final : public Carrier {
+ public:
+  HostCarrier(Channel& channel, DeviceQueue& queue) : channel_(channel), queue_(queue) {}
+
+  void deliver(const Shipment& s) override {
+    const std::size_t members = s.group.ranks.size();
+    const std::size_t share = to_size(ceil_div(s.delivery.longest * s.size(), sizeof(Channel::Word)));
+    std::vector<Channel::Word> words(members * share);
+    queue_.drain(s.stream);
+    for (std::size_t i = 0; i < members; ++i) {
+      copy(s, &words[i * share], s.sent(i), s.delivery.sent[i].extent, cudaMemcpyDeviceToHost);
+    }
+    queue_.drain(s.stream);
+    words = channel_.all_to_all(s.group, words, occasion_of(s.call));
+    for (std::size_t i = 0; i < members; ++i) {
+      copy(s, s.received(i), &words[i * share], s.delivery.received[i].extent, cudaMemcpyHostToDevice);
+    }
+    queue_.drain(s.stream);
+  }
+
+ private:
+  static void copy(const Shipment& s, void* to, const void* from, Index count, cudaMemcpyKind kind) {
+    if (count > 0) check(cudaMemcpyAsync(to, from, to_size(count * s.size()), kind, s.stream), "copying via the host");
+  }
+
+  Channel& channel_;
+  DeviceQueue& queue_;
+};
+
+}  // namespace typeshard::detail::gpu

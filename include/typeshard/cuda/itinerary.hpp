@@ -1,0 +1,132 @@
+// Turns a transfer into what devices can carry: boxes packed into runs, runs delivered, and runs unpacked or combined.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "typeshard/cuda/copy.hpp"
+#include "typeshard/transport/transport.hpp"
+
+namespace typeshard::detail::gpu {
+
+// One run of elements to each member, and one from each. All members have the same kind. Unless that is `exchange`,
+// runs are equally long and follow one another, or are all the same run where the collective has only one.
+struct Delivery {
+  Collective kind = Collective::none;
+  std::vector<Range> sent;
+  std::vector<Range> received;
+  // Between any two members.
+  Index longest = 0;
+};
+
+// The boxes of a buffer, as runs: where they lie already, or else in scratch memory.
+struct Runs {
+  std::vector<Range> ranges;
+  // Between the buffer and scratch memory; none if the runs are in place.
+  std::vector<Copy> boxes;
+  Index staged = 0;
+};
+
+// In each copy, side `buffer` is the tensor's memory and the other is dense.
+inline Runs runs_of(const std::vector<Copy>& boxes, int buffer, bool must_adjoin) {
+  Runs runs;
+  bool in_place = true;
+  for (const Copy& box : boxes) {
+    const bool adjoins = runs.ranges.empty() || box.offset[buffer] == runs.ranges.back().offset + box.size();
+    in_place = in_place && (box.size() == 0 || is_one_run(box)) && (adjoins || !must_adjoin);
+    runs.ranges.push_back({box.offset[buffer], box.size()});
+  }
+  for (std::size_t i = 0; i < boxes.size() && !in_place; ++i) {
+    runs.ranges[i].offset = runs.staged;
+    if (boxes[i].size() == 0) continue;
+    runs.boxes.push_back(boxes[i]);
+    runs.boxes.back().offset[1 - buffer] = runs.staged;
+    runs.staged += boxes[i].size();
+  }
+  return runs;
+}
+
+struct Itinerary {
+  // `carrier_reduces` says that the library's own reductions give the result that we promise.
+  TYPESHARD_COLD Itinerary(const Transfer& transfer, bool carrier_reduces) : size_(transfer.element_size) {
+    const std::vector<Member>& members = transfer.members;
+    const Member& own = transfer.own();
+    Index shortest = max_elements;
+    bool need_alike = true;
+    for (const Member& to : members) {
+      need_alike = need_alike && coincide(to.needed, own.needed);
+      for (const Member& from : members) {
+        const Index count = intersect(from.held, to.needed).count;
+        shortest = lesser(shortest, count);
+        first.longest = greater(first.longest, count);
+      }
+    }
+    if (first.longest == 0) return;
+    first.kind = kind_for(transfer.kind, shortest == first.longest, need_alike, carrier_reduces);
+
+    std::vector<Copy> boxes;
+    for (std::size_t i = 0; i < (need_alike ? 1 : members.size()); ++i) {
+      boxes.push_back(copy_between(own.held, intersect(own.held, members[i].needed)));
+    }
+    outgoing = runs_of(boxes, 0, first.kind != Collective::exchange);
+    first.sent = outgoing.ranges;
+    first.sent.resize(members.size(), outgoing.ranges[0]);
+
+    if (reduces(first.kind)) {
+      first.received.assign(members.size(), {0, own.needed.count});
+    } else if (reduces(transfer.kind)) {
+      plan_combining(transfer);
+    } else {
+      boxes.clear();
+      for (const Member& from : members) boxes.push_back(copy_between(intersect(from.held, own.needed), own.needed));
+      incoming = runs_of(boxes, 1, first.kind != Collective::exchange);
+      first.received = incoming.ranges;
+    }
+  }
+
+  // Outgoing runs come first in scratch memory.
+  Index incoming_offset() const { return ceil_div(outgoing.staged * size_, 256) * 256; }
+  Index scratch_bytes() const { return incoming_offset() + incoming.staged * size_; }
+
+  Runs outgoing;
+  Delivery first;
+  Runs incoming;
+  // The part of the result that we reduce ourselves, from the incoming runs.
+  Range combined;
+  // Passes the reduced parts round, within the result.
+  Delivery second;
+
+ private:
+  static Collective kind_for(Collective wanted, bool is_even, bool need_alike, bool carrier_reduces) {
+    if (!is_even) return Collective::exchange;
+    if (reduces(wanted) && carrier_reduces) return need_alike ? Collective::all_reduce : Collective::reduce_scatter;
+    return need_alike ? Collective::all_gather : Collective::all_to_all;
+  }
+
+  void plan_combining(const Transfer& transfer) {
+    const auto members = static_cast<Index>(transfer.members.size());
+    const Range all{0, transfer.own().needed.count};
+    combined = all;
+    // Two members receive no more by each reducing everything, nor do any number for a single element.
+    if (first.kind == Collective::all_gather && members > 2 && all.extent > 1) {
+      const bool is_even = all.extent % members == 0;
+      const Range whole = first.sent[0];
+      combined = piece_of(all, members, transfer.self);
+      first.kind = is_even ? Collective::all_to_all : Collective::exchange;
+      second.kind = is_even ? Collective::all_gather : Collective::exchange;
+      first.longest = second.longest = ceil_div(all.extent, members);
+      for (Index i = 0; i < members; ++i) {
+        const bool stays = !is_even && i == transfer.self;
+        first.sent[to_size(i)] = piece_of(whole, members, i);
+        second.sent.push_back(stays ? Range{} : combined);
+        second.received.push_back(stays ? Range{} : piece_of(all, members, i));
+      }
+    }
+    for (Index i = 0; i < members; ++i) first.received.push_back({i * combined.extent, combined.extent});
+    incoming.staged = members * combined.extent;
+  }
+
+  Index size_;
+};
+
+}  // namespace typeshard::detail::gpu

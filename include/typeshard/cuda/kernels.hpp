@@ -1,0 +1,17 @@
+// Gathers the GPU's compute kernels under the names by which every device offers them.
+#pragma once
+
+#include "typeshard/cuda/elementwise.hpp"
+#include "typeshard/cuda/indexed.hpp"
+#include "typeshard/cuda/options.hpp"
+#include "typeshard/cuda/products.hpp"
+#include "typeshard/cuda/reduce.hpp"
+#include "typeshard/cuda/rows.hpp"
+
+namespace typeshard::detail {
+
+template <>
+struct Kernels<Cuda>
+    : gpu::ElementwiseKernels, gpu::IndexedKernels, gpu::ProductKernels, gpu::ReduceKernels, gpu::RowKernels {};
+
+}  // namespace typeshard::detail

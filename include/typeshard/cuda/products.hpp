@@ -1,0 +1,119 @@
+// Matrix products of every pair of element types: what cuBLASLt lacks is converted for it, or has a kernel here.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <type_traits>
+
+#include "typeshard/cuda/blas.hpp"
+#include "typeshard/cuda/elementwise.hpp"
+
+namespace typeshard::detail::gpu {
+
+template <RightOperand B, Integer T>
+__global__ void integer_product_kernel(Product<T, T> p) {
+  for (Index item = first_item(); item < p.m * p.n; item += item_step()) {
+    const Index row = item / p.n;
+    const Index column = item % p.n;
+    auto sum = wrapping(p.bias != nullptr ? p.bias[column] : T{});
+    for (Index i = 0; i < p.k; ++i) {
+      sum +=
+          wrapping(p.a[row * p.k + i]) * wrapping(p.b[B == RightOperand::weight ? column * p.k + i : i * p.n + column]);
+    }
+    p.c[item] = static_cast<T>(sum);
+  }
+}
+
+// Where fp32 copies lie in a product's scratch memory, so that the sum is in fp32 and is rounded once. cuBLASLt wants
+// a and b of one type, and a bias of the result's.
+struct Widened {
+  Index a = 0, b = 0, c = 0, bytes = 0;
+  bool has_c = false;
+
+  template <Floating X, Floating W>
+  explicit Widened(const Product<X, W>& p) {
+    constexpr bool is_mixed = !std::same_as<X, W>;
+    if (p.m == 0 || p.n == 0 || p.k == 0) return;
+    if (is_mixed && Half<X>) a = take(p.m * p.k);
+    if (is_mixed && Half<W>) b = take(p.n * p.k);
+    has_c = Half<X> && (is_mixed || p.bias != nullptr);
+    if (has_c) c = take(p.m * p.n);
+  }
+
+ private:
+  Index take(Index floats) { return std::exchange(bytes, bytes + ceil_div(floats * 4, 256) * 256); }
+};
+
+struct ProductKernels {
+  static constexpr bool takes_narrow_bias = true;
+
+  template <RightOperand B, Element X, Element W>
+  static Index product_scratch_bytes([[maybe_unused]] const Product<X, W>& p) {
+    if constexpr (Integer<X>) {
+      return 0;
+    } else {
+      return Widened(p).bytes;
+    }
+  }
+
+  template <RightOperand B, Element X, Element W>
+  static void product(Queue& queue, const Product<X, W>& p, [[maybe_unused]] std::byte* scratch) {
+    if (p.m == 0 || p.n == 0) return;
+    if constexpr (Integer<X>) {
+      run_items(stream_of(queue), integer_product_kernel<B, X>, p.m * p.n, p);
+    } else if (p.k == 0) {
+      add_bias<Wide<X>>(queue, p, nullptr);
+    } else {
+      floating_product(queue, B, p, scratch);
+    }
+  }
+
+ private:
+  template <Floating X, Floating W>
+  static void floating_product(Queue& queue, RightOperand right, const Product<X, W>& p, std::byte* scratch) {
+    Blas& blas = Blas::of(device_of(queue));
+    const Widened widened(p);
+    Gemm gemm{p.m, p.n, p.k, right, dtype_of<X>, dtype_of<X>, p.a, p.b, nullptr, p.c};
+    if constexpr (!std::same_as<X, W>) {
+      gemm.input = DType::f32;
+      gemm.a = as_floats(queue, p.m * p.k, p.a, scratch + widened.a);
+      gemm.b = as_floats(queue, p.n * p.k, p.b, scratch + widened.b);
+    }
+    if (widened.has_c) {
+      gemm.output = DType::f32;
+      gemm.c = scratch + widened.c;
+      blas.multiply(gemm);
+      add_bias(queue, p, static_cast<const Wide<X>*>(gemm.c));
+      return;
+    }
+    gemm.bias = p.narrow_bias != nullptr ? static_cast<const void*>(p.narrow_bias) : p.bias;
+    if (blas.multiply(gemm)) return;
+    gemm.bias = nullptr;
+    blas.multiply(gemm);
+    add_bias<X>(queue, p, p.c);
+  }
+
+  template <Floating T>
+  static const float* as_floats([[maybe_unused]] Queue& queue, [[maybe_unused]] Index count, const T* x,
+                                [[maybe_unused]] std::byte* room) {
+    if constexpr (Half<T>) {
+      ElementwiseKernels::cast(queue, count, reinterpret_cast<float*>(room), x);
+      return reinterpret_cast<const float*>(room);
+    } else {
+      return x;
+    }
+  }
+
+  // Writes sums + bias to the result. Either may be absent.
+  template <Floating S, Floating X, Floating W>
+  static void add_bias(Queue& queue, const Product<X, W>& p, const S* sums) {
+    const Loops<2> loops = rows_of(p.m, p.n, p.n, 0);
+    if (p.narrow_bias != nullptr) {
+      map(queue, BinaryFunction<Binary::add>{}, loops, p.c, Input<S>{sums}, Input<X>{p.narrow_bias});
+    } else {
+      map(queue, BinaryFunction<Binary::add>{}, loops, p.c, Input<S>{sums}, Input<Wide<X>>{p.bias});
+    }
+  }
+};
+
+}  // namespace typeshard::detail::gpu

@@ -1,0 +1,175 @@
+// What all our kernels share: how they are launched, how threads divide work, and 16-byte loads and stores.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "typeshard/core/element.hpp"
+#include "typeshard/core/loops.hpp"
+#include "typeshard/cuda/api.hpp"
+
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#endif
+
+// Arrays stay in registers only if every loop over them is unrolled.
+#ifdef __CUDA_ARCH__
+#define TYPESHARD_EACH_LANE _Pragma("unroll")
+#else
+#define TYPESHARD_EACH_LANE
+#endif
+
+namespace typeshard::detail::gpu {
+
+inline constexpr int block_threads = 256;
+
+// Kernels stride over their work, so a grid may be smaller than it.
+inline unsigned grid_of(Index blocks) { return static_cast<unsigned>(lesser(blocks, Index{1} << 20)); }
+
+template <class... Parameters, class... Arguments>
+void run_blocks(cudaStream_t stream, void (*kernel)(Parameters...), dim3 grid, int threads,
+                const Arguments&... arguments) {
+  if (grid.x == 0) return;
+  cudaLaunchConfig_t config{};
+  config.gridDim = grid;
+  config.blockDim = dim3(static_cast<unsigned>(threads));
+  config.stream = stream;
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+// For a kernel that goes from first_item() in steps of item_step().
+template <class... Parameters, class... Arguments>
+void run_items(cudaStream_t stream, void (*kernel)(Parameters...), Index items, const Arguments&... arguments) {
+  run_blocks(stream, kernel, grid_of(ceil_div(items, block_threads)), block_threads, arguments...);
+}
+
+__device__ inline Index first_item() { return Index{blockIdx.x} * block_threads + threadIdx.x; }
+__device__ inline Index item_step() { return Index{gridDim.x} * block_threads; }
+
+template <int N>
+struct Offsets {
+  Index at[to_size(N)];
+};
+
+// Where iteration i of the outermost `dims` loops lies in each buffer.
+template <int N>
+__device__ __forceinline__ Offsets<N> locate(const Loops<N>& loops, int dims, Index i) {
+  Offsets<N> offsets;
+  for (int b = 0; b < N; ++b) offsets.at[b] = loops.offset[b];
+  for (int d = dims - 1; d >= 0; --d) {
+    const Index outer = d > 0 ? i / loops.count[d] : 0;
+    for (int b = 0; b < N; ++b) offsets.at[b] += (i - outer * loops.count[d]) * loops.stride[d][b];
+    i = outer;
+  }
+  return offsets;
+}
+
+// The innermost loop cut into packs of some lanes, each of which is one thread's work.
+struct Packs {
+  int outer_dims;
+  Index length;
+  Index per_row;
+  Index count;
+
+  __device__ Index row_of(Index pack) const { return outer_dims > 0 ? pack / per_row : 0; }
+};
+
+template <int N>
+Packs packs_of(const Loops<N>& loops, int lanes) {
+  const Index length = loops.dims > 0 ? loops.count[loops.dims - 1] : 1;
+  const Index per_row = ceil_div(length, lanes);
+  return {loops.dims > 0 ? loops.dims - 1 : 0, length, per_row, length > 0 ? loops.size() / length * per_row : 0};
+}
+
+// Enough elements that the narrowest of these types fills 16 bytes.
+template <Element... T>
+inline constexpr int lanes_for = ((sizeof(T) == 2) || ...) ? 8 : (((sizeof(T) == 4) || ...) ? 4 : 2);
+
+template <class T, int W>
+struct Pack {
+  T at[to_size(W)];
+};
+
+// The portable conversions of f16 branch, which a memory-bound kernel would notice.
+template <Element T>
+__device__ __forceinline__ Wide<T> widen(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<T, f16>) return __half2float(__ushort_as_half(x.bits));
+#endif
+  return x;
+}
+
+template <Element T, Element From>
+__device__ __forceinline__ T narrow(From x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<T, f16> && std::same_as<From, float>) {
+    f16 result;
+    result.bits = __half_as_ushort(__float2half_rn(x));
+    return result;
+  }
+#endif
+  return convert<T>(x);
+}
+
+TYPESHARD_HOST_DEVICE inline bool is_aligned(const void* address, Index bytes) {
+  return reinterpret_cast<std::uintptr_t>(address) % to_size(bytes) == 0;
+}
+
+// `left` elements remain; if they are too few, the other lanes hold `fill`.
+template <int W, Element T>
+__device__ __forceinline__ Pack<Wide<T>, W> load(const T* from, Index left, Wide<T> fill = {}) {
+  Pack<Wide<T>, W> pack;
+  if (left >= W && is_aligned(from, 16)) {
+    constexpr int words = W / lanes_for<T>;
+    uint4 raw[to_size(words)];
+    TYPESHARD_EACH_LANE
+    for (int i = 0; i < words; ++i) raw[i] = reinterpret_cast<const uint4*>(from)[i];
+    Pack<T, W> stored;
+    memcpy(&stored, static_cast<const void*>(raw), sizeof stored);
+    TYPESHARD_EACH_LANE
+    for (int i = 0; i < W; ++i) pack.at[i] = widen(stored.at[i]);
+  } else {
+    TYPESHARD_EACH_LANE
+    for (int i = 0; i < W; ++i) pack.at[i] = i < left ? widen(from[i]) : fill;
+  }
+  return pack;
+}
+
+template <Element T, Element From, int W>
+__device__ __forceinline__ void store(T* to, Index left, const Pack<From, W>& pack) {
+  Pack<T, W> stored;
+  TYPESHARD_EACH_LANE
+  for (int i = 0; i < W; ++i) stored.at[i] = narrow<T>(pack.at[i]);
+  if (left >= W && is_aligned(to, 16)) {
+    constexpr int words = W / lanes_for<T>;
+    uint4 raw[to_size(words)];
+    memcpy(static_cast<void*>(raw), &stored, sizeof stored);
+    TYPESHARD_EACH_LANE
+    for (int i = 0; i < words; ++i) reinterpret_cast<uint4*>(to)[i] = raw[i];
+  } else {
+    TYPESHARD_EACH_LANE
+    for (int i = 0; i < W; ++i) {
+      if (i < left) to[i] = stored.at[i];
+    }
+  }
+}
+
+// The first bad value that a rank's kernels have met since the host last waited.
+struct Fault {
+  // Counts the queue's guards from 1.
+  unsigned guard;
+  Index value;
+};
+
+// A Guard, as a kernel holds it.
+struct Alarm {
+  Fault* fault;
+  unsigned guard;
+  Index limit;
+
+  __device__ void raise(Index value) const {
+    if (atomicCAS(&fault->guard, 0U, guard) == 0) fault->value = value;
+  }
+};
+
+}  // namespace typeshard::detail::gpu

@@ -1,0 +1,191 @@
+// Collectives of device memory: packs, delivers, and unpacks or combines, in order with the compute stream.
+#pragma once
+
+#include <deque>
+#include <exception>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "typeshard/cuda/carriers.hpp"
+#include "typeshard/cuda/combine.hpp"
+#include "typeshard/runtime/rank.hpp"
+
+namespace typeshard::detail::gpu {
+
+// Overlapped collectives run on the communication stream, and others on the compute stream once those have ended. So
+// a rank has one launch order across all its communicators, which NCCL needs in order not to deadlock.
+class DeviceTransport final : public Transport {
+ public:
+  DeviceTransport(DeviceQueue& queue, std::unique_ptr<Channel> channel)
+      : queue_(queue), channel_(std::move(channel)), stream_(make_stream(highest_priority())) {}
+  DeviceTransport(const DeviceTransport&) = delete;
+  DeviceTransport& operator=(const DeviceTransport&) = delete;
+
+  TYPESHARD_COLD ~DeviceTransport() override {
+    if (cpu_rank_) cpu_rank_->close();
+    // A mesh that no launch owns ends here, and its peers still need the collectives that it has started.
+    if (carrier_ && std::uncaught_exceptions() == 0) {
+      try {
+        join();
+        queue_.drain(queue_.stream());
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      }
+    }
+    carrier_.reset();
+    if (!pending_.empty()) cudaStreamWaitEvent(queue_.stream(), pending_.back().get(), 0);
+    queue_.retire();
+  }
+
+  Channel& channel() const { return *channel_; }
+
+  void set_carrier(std::unique_ptr<Carrier> carrier) {
+    carrier_ = std::move(carrier);
+    queue_.set_watch([this](double waited) {
+      carrier_->watch(waited);
+      poll();
+    });
+  }
+
+  // The same rank as a CPU, whose collectives go through `channel().host()`. Empty until it is asked for.
+  Ref<Rank>& cpu_rank() { return cpu_rank_; }
+
+  Index scratch_bytes(const Transfer& transfer) override {
+    return transfer.members.size() > 1 ? route_of(transfer)->itinerary.scratch_bytes() : 0;
+  }
+
+  Ticket start(const Call& call, Overlap overlap) override {
+    // A graph that is cut at each delivery cannot leave work on a second stream.
+    if (overlap == Overlap::none || (queue_.recording() != nullptr && !carrier_->is_capturable())) {
+      join();
+      perform(call, queue_.stream());
+      return 0;
+    }
+    if (spare_.empty()) spare_.push_back(make_event());
+    cudaEvent_t event = spare_.back().get();
+    record(event, queue_.stream());
+    follow(stream_.get(), event);
+    perform(call, stream_.get());
+    record(event, stream_.get());
+    pending_.push_back(std::move(spare_.back()));
+    spare_.pop_back();
+    return awaited_ + pending_.size();
+  }
+
+  void wait(Ticket ticket) override {
+    if (ticket <= awaited_) return;
+    follow(queue_.stream(), pending_[ticket - awaited_ - 1].get());
+    for (; awaited_ < ticket; ++awaited_) {
+      spare_.push_back(std::move(pending_.front()));
+      pending_.pop_front();
+    }
+  }
+
+  // Puts the compute stream after every collective that has been started.
+  void join() { wait(awaited_ + pending_.size()); }
+
+  // The events of a capture that failed cannot be waited for.
+  void forget_pending() {
+    awaited_ += pending_.size();
+    pending_.clear();
+  }
+
+  void poll() override { channel_->host().poll(); }
+
+  TYPESHARD_COLD void finish() override {
+    try {
+      poll();
+    } catch (const Error&) {
+      // The failure is another rank's to report, or one that this rank's function has dealt with.
+      return;
+    }
+    join();
+    queue_.wait();
+    channel_->host().finish();
+    carrier_->finish();
+  }
+
+ private:
+  struct Route {
+    Transfer transfer;
+    Group group;
+    Itinerary itinerary;
+  };
+
+  static constexpr std::size_t max_routes = 1024;
+
+  // Lets communication take its few processors while a long kernel still has blocks to run.
+  static int highest_priority() {
+    int least = 0;
+    int greatest = 0;
+    check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "creating a stream");
+    return greatest;
+  }
+
+  // Shared, because a recording keeps those that it uses.
+  std::shared_ptr<const Route> route_of(const Transfer& transfer) {
+    const Digest key = mix_index(mix(transfer.signature, transfer.group), static_cast<Index>(transfer.kind));
+    if (const auto known = routes_.find(key); known != routes_.end()) return known->second;
+    if (routes_.size() == max_routes) routes_.clear();
+    const Itinerary itinerary(transfer, carrier_->reduces(transfer.from.dtype, reduction_of(transfer.from)));
+    return routes_[key] = std::make_shared<const Route>(Route{transfer, group_of(transfer), itinerary});
+  }
+
+  void perform(Call call, cudaStream_t stream) {
+    const Index size = call.transfer->element_size;
+    if (call.transfer->members.size() == 1) {
+      copy_boxes(stream, {&call.transfer->own().incoming, 1}, size, call.source, call.result);
+      return;
+    }
+    const std::shared_ptr<const Route> route = route_of(*call.transfer);
+    call.transfer = &route->transfer;
+    const Itinerary& plan = route->itinerary;
+    if (Recording* recording = queue_.recording()) {
+      recording->note_collective(route->group.digest, call.signature, [this, route, call](Digest signature) {
+        channel_->meet(route->group, {signature, call.site, &call});
+      });
+    }
+    if (plan.first.kind == Collective::none) {
+      // Nothing moves, as far as this rank knows: its peers must think so too.
+      channel_->meet(route->group, occasion_of(call));
+      return;
+    }
+
+    const std::byte* from = plan.outgoing.staged > 0 ? call.scratch : call.source;
+    std::byte* to = plan.incoming.staged > 0 ? call.scratch + plan.incoming_offset() : call.result;
+    copy_boxes(stream, plan.outgoing.boxes, size, call.source, call.scratch);
+    deliver(route, plan.first, call, from, to, stream);
+    copy_boxes(stream, plan.incoming.boxes, size, to, call.result);
+    const Layout& layout = route->transfer.from;
+    combine_terms(stream, layout.dtype, reduction_of(layout), static_cast<Index>(route->group.ranks.size()),
+                  plan.combined.extent, call.result + plan.combined.offset * size, to);
+    if (plan.second.kind != Collective::none) deliver(route, plan.second, call, call.result, call.result, stream);
+  }
+
+  void deliver(const std::shared_ptr<const Route>& route, const Delivery& delivery, const Call& call,
+               const std::byte* from, std::byte* to, cudaStream_t stream) {
+    if (queue_.recording() == nullptr || carrier_->is_capturable()) {
+      carrier_->deliver({call, route->group, delivery, from, to, stream});
+      return;
+    }
+    queue_.recording()->interrupt([this, route, &delivery, call, from, to, stream] {
+      carrier_->deliver({call, route->group, delivery, from, to, stream});
+    });
+  }
+
+  DeviceQueue& queue_;
+  std::unique_ptr<Channel> channel_;
+  OwnedStream stream_;
+  std::unique_ptr<Carrier> carrier_;
+  Ref<Rank> cpu_rank_;
+  std::map<Digest, std::shared_ptr<const Route>> routes_;
+  // The ends of the collectives after ticket `awaited_`.
+  std::deque<OwnedEvent> pending_;
+  Ticket awaited_ = 0;
+  std::vector<OwnedEvent> spare_;
+};
+
+inline DeviceTransport& transport_of(Rank& rank) { return static_cast<DeviceTransport&>(rank.transport()); }
+
+}  // namespace typeshard::detail::gpu
