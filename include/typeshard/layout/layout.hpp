@@ -60,6 +60,8 @@ struct Layout {
 struct Extents {
   int dims = 0;
   Index at[max_dims] = {};
+  // Of a shape type that has already given a compile error.
+  bool is_refused = false;
 };
 
 [[gnu::noinline]] constexpr Layout with_shape(Layout layout, DType dtype, const Extents& shape) {

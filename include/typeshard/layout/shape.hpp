@@ -53,8 +53,16 @@ using GivenExtents = std::initializer_list<Index>;
 template <Index... E>
 constexpr Extents make_extents() {
   Extents extents;
+  extents.is_refused = sizeof...(E) > max_dims || ((E < dyn) || ...);
   if constexpr (sizeof...(E) <= max_dims) ((extents.at[extents.dims++] = greater(E, dyn)), ...);
   return extents;
+}
+
+// Asserting in the class itself would leave it unusable on clang, and bring more errors.
+template <bool Fits, bool AreSizes>
+auto require_extents() {
+  static_assert(Fits, "typeshard: a tensor has at most 6 dimensions; merge some of them");
+  static_assert(AreSizes, "typeshard: a size cannot be negative; write dyn for one known only at run time");
 }
 
 // The part of a shape that does not depend on its type.
@@ -73,9 +81,7 @@ class ShapeValue {
 
 template <bool IsLocal, Index... E>
 class BasicShape : public ShapeValue {
-  static_assert(sizeof...(E) <= max_dims, "typeshard: a tensor has at most 6 dimensions; merge some of them");
-  static_assert(((E >= 0 || E == dyn) && ...),
-                "typeshard: a size cannot be negative; write dyn for one known only at run time");
+  using Checked = decltype(require_extents<sizeof...(E) <= max_dims, ((E >= dyn) && ...)>());
   static constexpr int dynamic_dims = ((E == dyn ? 1 : 0) + ... + 0);
 
  public:

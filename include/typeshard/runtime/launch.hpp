@@ -65,7 +65,9 @@ class ThreadLaunch {
       fail(site, {"launch starts at most ", max_threads, " threads: the mesh has ", ranks, " ranks"});
     ThreadLaunch launch(grid, options, make, body, site, static_cast<int>(ranks));
     std::vector<std::thread> threads(to_size(ranks));
-    for (int index = 0; index < ranks; ++index) {
+    int started = 0;
+    for (; started < ranks; ++started) {
+      const int index = started;
       try {
         threads[to_size(index)] = std::thread([&launch, index] { launch.run_rank(index); });
       } catch (const std::exception& error) {
@@ -74,6 +76,7 @@ class ThreadLaunch {
         break;
       }
     }
+    if (started == ranks) launch.world_.report_if_held_up();
     for (std::thread& thread : threads) {
       if (thread.joinable()) thread.join();
     }

@@ -13,6 +13,10 @@ template <bool IsConstant>
 struct Definition<op::plan<IsConstant>> {
   template <AnyTensor From, AnyTensor To>
   static constexpr Outcome judge() {
+    // These types may never be completed, which is what reports a mistake in one.
+    if (Traits<From>::is_refused) return Traits<From>::outcome;
+    if (Traits<To>::is_refused && std::is_same_v<typename Traits<From>::mesh, typename Traits<To>::mesh>)
+      return Traits<To>::outcome;
     const Outcome outcome = Definition<op::redistribute_into>::judge<From, To>();
     const bool is_known = is_static(Traits<From>::declared) && is_static(Traits<To>::declared);
     return outcome.ok() && IsConstant && !is_known ? Verdict{rule::plan_is_dynamic} : outcome;

@@ -118,6 +118,7 @@ constexpr Outcome declare(DType dtype, const Extents& shape, bool is_local) {
   if constexpr ((std::same_as<P, Refused> || ...) || !MeshTraits<M>::verdict.ok()) {
     return Verdict{already_refused};
   } else {
+    if (shape.is_refused) return Verdict{already_refused};
     if (is_local) return Verdict{rule::local_for_global};
     return rules::place(with_shape(MeshTraits<M>::grid.layout, dtype, shape), {listed<M, P>()...});
   }

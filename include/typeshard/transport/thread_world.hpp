@@ -4,6 +4,7 @@
 // The clocks come with <condition_variable>. All of <chrono> would add a twentieth to a small program's build time.
 #include <atomic>
 #include <condition_variable>
+#include <cstdio>
 #include <exception>
 #include <mutex>
 #include <string>
@@ -103,8 +104,22 @@ class ThreadWorld {
   TYPESHARD_COLD void mark_returned(int rank) {
     const std::lock_guard lock(mutex_);
     slot(rank).returned = true;
+    if (++returned_ == slots_.size()) settled_.notify_one();
     for (Slot& other : slots_) {
       if (other.asleep_until.peer == rank) other.wake.notify_one();
+    }
+  }
+
+  // A thread cannot be stopped from outside. If one keeps a failed launch from ending, at least say what failed.
+  TYPESHARD_COLD void report_if_held_up() {
+    std::unique_lock lock(mutex_);
+    while (returned_ < slots_.size() && !failure_) settled_.wait(lock);
+    const auto deadline = std::chrono::steady_clock::now() + grace;
+    while (returned_ < slots_.size()) {
+      if (settled_.wait_until(lock, deadline) == std::cv_status::no_timeout) continue;
+      std::fprintf(stderr, "%s\ntypeshard: launch is waiting for %zu of its ranks to return\n", message_.c_str(),
+                   slots_.size() - returned_);
+      return;
     }
   }
 
@@ -171,6 +186,7 @@ class ThreadWorld {
     failure_ = failure;
     message_ = message;
     failed_.store(true);
+    settled_.notify_one();
     for (Slot& other : slots_) other.wake.notify_one();
   }
 
@@ -186,6 +202,8 @@ class ThreadWorld {
     throw Error(message_);
   }
 
+  static constexpr std::chrono::microseconds grace{5000000};
+
   std::vector<Slot> slots_;
   std::chrono::microseconds timeout_;
   int spins_;
@@ -196,6 +214,8 @@ class ThreadWorld {
   alignas(128) std::mutex mutex_;
   std::exception_ptr failure_;
   std::string message_;
+  std::size_t returned_ = 0;
+  std::condition_variable settled_;
 };
 
 }  // namespace typeshard::detail

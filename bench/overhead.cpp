@@ -1,0 +1,59 @@
+// Measures what a call costs besides its work: the smallest collective, checks included, against a bare handshake.
+#include <atomic>
+#include <cstdint>
+#include <cstdio>
+#include <typeshard/typeshard.hpp>
+#include <vector>
+
+#include "timing.hpp"
+
+using namespace typeshard;
+
+namespace {
+
+struct tp : Axis<"tp", 2> {};
+using Pair = Mesh<Cpu, tp>;
+
+// The least that an all-gather from peers' buffers takes: say that ours is ready, read theirs, and say that we have.
+struct Mailbox {
+  alignas(128) std::atomic<std::int64_t> ready{0};
+  alignas(128) std::atomic<std::int64_t> done{0};
+  alignas(128) float value = 1;
+};
+
+void await(const std::atomic<std::int64_t>& counter, std::int64_t round) {
+  while (counter.load() < round) detail::relax_processor();
+}
+
+}  // namespace
+
+int main() {
+  Mailbox boxes[2];
+  launch<Pair>([&](const Pair& mesh) {
+    Mailbox& own = boxes[mesh.rank()];
+    Mailbox& peer = boxes[1 - mesh.rank()];
+    const auto x = zeros<float, Shard<0>>(mesh, Shape<2>{});
+    const auto out = zeros<float, Replicate>(mesh, Shape<2>{});
+    const auto a = zeros<float, Shard<0>>(mesh, Shape<8, 8>{});
+    std::int64_t round = 0;
+    volatile float received = 0;
+
+    const bench::Work bare = [&] {
+      own.ready.store(++round);
+      await(peer.ready, round);
+      received = peer.value;
+      own.done.store(round);
+      await(peer.done, round);
+    };
+    const bench::Work checked = [&] { redistribute_into(out, x); };
+    const bench::Work add = [&] { const auto sum = a + a; };
+    const std::vector<double> seconds = bench::median_seconds({bare, checked, add}, {20000, 20000, 20000}, 41);
+    if (mesh.rank() != 0) return;
+    std::printf("| Call, on 2 threads | ns |\n|---|--:|\n");
+    std::printf("| a bare handshake that gathers one float | %.0f |\n", seconds[0] * 1e9);
+    std::printf("| the same by `redistribute_into`, with every check | %.0f |\n", seconds[1] * 1e9);
+    std::printf("| the difference, of which the check that ranks agree is part | %.0f |\n",
+                (seconds[1] - seconds[0]) * 1e9);
+    std::printf("| `a + b` on 8x8 | %.0f |\n", seconds[2] * 1e9);
+  });
+}
