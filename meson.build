@@ -11,6 +11,24 @@ project(
 typeshard_dep = declare_dependency(include_directories: 'include', dependencies: dependency('threads'))
 meson.override_dependency('typeshard', typeshard_dep)
 
+cpp = meson.get_compiler('cpp')
+fs = import('fs')
+
+# typeshard-cuda is for sources that nvcc compiles.
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+toolkit = dependency('cuda', modules: ['cublasLt'], required: get_option('cuda').disable_auto_if(not nvcc.found()))
+has_cuda = nvcc.found() and toolkit.found()
+if has_cuda
+  nccl_folders = []
+  foreach folder : [fs.parent(fs.parent(nvcc.full_path())) / 'lib64', '/usr/local/cuda/lib64']
+    nccl_folders += fs.is_dir(folder) ? [folder] : []
+  endforeach
+  nccl = cpp.find_library('nccl', dirs: nccl_folders, required: get_option('nccl'))
+  cuda_defines = nccl.found() ? [] : ['-DTYPESHARD_NO_NCCL']
+  typeshard_cuda_dep = declare_dependency(compile_args: cuda_defines, dependencies: [typeshard_dep, toolkit, nccl])
+  meson.override_dependency('typeshard-cuda', typeshard_cuda_dep)
+endif
+
 if meson.is_subproject()
   subdir_done()
 endif
@@ -24,8 +42,6 @@ import('pkgconfig').generate(
   install_dir: get_option('datadir') / 'pkgconfig',
 )
 
-cpp = meson.get_compiler('cpp')
-fs = import('fs')
 add_project_arguments('-Wconversion', '-Wshadow', language: 'cpp')
 
 # Meson has no globbing. The run scripts reconfigure when a file appears; by hand, use `meson setup --reconfigure`.
@@ -51,6 +67,29 @@ endforeach
 # Empty where MPI is not found. MPICXX names the compiler wrapper of another MPI than the default.
 mpi = dependency('mpi', language: 'cpp', include_type: 'system', required: get_option('mpi'))
 with_mpi = mpi.found() ? [mpi, declare_dependency(compile_args: '-DTYPESHARD_WITH_MPI')] : []
+
+# Meson would give a .cpp file to the C++ compiler, and ours serve both devices. No target of nvcc is built unasked.
+if has_cuda
+  nvcc_flags = ['-x', 'cu', '-std=c++20', '-O' + get_option('optimization'), '-arch=' + get_option('gpu_arch')]
+  nvcc_flags += ['-Xcompiler=-fPIE', '-I' + meson.current_source_dir() / 'include', cuda_defines]
+  if get_option('extra_headers') != ''
+    nvcc_flags += ['-isystem', get_option('extra_headers')]
+  endif
+  if mpi.found()
+    nvcc_flags += '-DTYPESHARD_WITH_MPI'
+    mpicxx = find_program('mpicxx', required: false)
+    foreach flag : mpicxx.found() ? run_command(mpicxx, '-show', check: false).stdout().split() : []
+      nvcc_flags += flag.startswith('-I') ? ['-isystem', flag.substring(2)] : []
+    endforeach
+  endif
+  with_nvcc = generator(
+    nvcc,
+    output: '@PLAINNAME@.o',
+    depfile: '@PLAINNAME@.d',
+    arguments: [nvcc_flags, '@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
+  )
+  gpu_program = {'dependencies': [typeshard_cuda_dep, mpi], 'link_language': 'cpp', 'build_by_default': false}
+endif
 
 foreach folder : ['tests', 'examples', 'bench']
   if get_option(folder)

@@ -42,3 +42,7 @@ build_targets() {
 }
 
 is_built() { [[ $(locked "${build##*/}" ninja -C "$build" -n "$@" 2> /dev/null) == *"no work to do"* ]]; }
+
+has_target() { [[ $(ninja -C "$build" -t targets all) == *"$1":* ]]; }
+
+has_gpu() { compgen -G '/dev/nvidia[0-9]*' > /dev/null || [[ $(nvidia-smi -L 2> /dev/null) == GPU* ]]; }

@@ -15,7 +15,7 @@ portable_files = run_command(list_files, meson.current_source_dir(), portable_te
 portable_objects = []
 
 foreach folder, files : suites
-  if folder == 'mpi'
+  if folder in ['mpi', 'cuda']
     continue
   endif
   suite = executable(
@@ -39,3 +39,5 @@ if mpi.found() and 'mpi' in suites
   ]
   test('mpi', find_program('python3'), args: [files('mpi/jobs_test.py'), meson.current_build_dir(), '300'], depends: mpi_programs, timeout: 900)
 endif
+
+subdir('cuda')

@@ -10,9 +10,17 @@
 
 #include "typeshard/sharding.hpp"
 
+#ifdef TYPESHARD_TEST_CUDA
+#include "typeshard/cuda.hpp"
+#endif
+
 namespace support {
 
+#ifdef TYPESHARD_TEST_CUDA
+using Device = typeshard::Cuda;
+#else
 using Device = typeshard::Cpu;
+#endif
 
 struct dp : typeshard::Axis<"dp"> {};
 struct tp : typeshard::Axis<"tp"> {};

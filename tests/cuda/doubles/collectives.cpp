@@ -1,0 +1,249 @@
+// NCCL's collectives, sends and receives. None ends before its peers' streams have reached the matching call.
+#include <cmath>
+#include <cstring>
+
+#include "communicator.hpp"
+#include "typeshard/core/element.hpp"
+
+using namespace doubles;
+
+namespace {
+
+// What passes between us and one peer, in one direction. The two ends must have the same label.
+struct Message {
+  int peer;
+  std::string label;
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;
+  std::size_t bytes = 0;
+};
+
+struct Operation {
+  ncclComm* comm = nullptr;
+  Stream* stream = nullptr;
+  std::vector<Message> sends{};
+  std::vector<Message> receives{};
+  // If set, what is received is reduced instead of stored.
+  std::function<void(const std::vector<std::string>&)> reduce{};
+};
+
+thread_local int group_depth = 0;
+thread_local Operation grouped;
+
+std::size_t size_of(ncclDataType_t type) {
+  if (type == ncclFloat16 || type == ncclBfloat16) return 2;
+  return type == ncclInt32 || type == ncclUint32 || type == ncclFloat32 ? 4 : 8;
+}
+
+std::string label_of(const char* call, std::size_t count, ncclDataType_t type, ncclRedOp_t operation = ncclSum) {
+  return call + (" of " + std::to_string(count)) + ", type " + std::to_string(type) + ", operation " +
+         std::to_string(operation);
+}
+
+// As round a ring: it starts at any member, and rounds to the element type at every step. Like fmax, it drops NaN.
+template <class T>
+void reduce_as(const std::vector<std::string>& terms, std::size_t start, ncclRedOp_t operation, std::byte* to) {
+  for (std::size_t at = 0; at < terms[0].size(); at += sizeof(T)) {
+    T total{};
+    for (std::size_t step = 0; step < terms.size(); ++step) {
+      T term;
+      std::memcpy(&term, terms[(start + step) % terms.size()].data() + at, sizeof term);
+      if (step == 0) {
+        total = term;
+      } else if constexpr (std::is_integral_v<T>) {
+        using Bits = std::make_unsigned_t<T>;
+        const auto sum = static_cast<T>(static_cast<Bits>(total) + static_cast<Bits>(term));
+        total = operation == ncclSum ? sum : (operation == ncclMax ? std::max(total, term) : std::min(total, term));
+      } else {
+        const typeshard::detail::Wide<T> a = total;
+        const typeshard::detail::Wide<T> b = term;
+        total =
+            static_cast<T>(operation == ncclSum ? a + b : (operation == ncclMax ? std::fmax(a, b) : std::fmin(a, b)));
+      }
+    }
+    std::memcpy(to + at, &total, sizeof total);
+  }
+}
+
+auto reducer(ncclDataType_t type, std::size_t start, ncclRedOp_t operation, std::byte* to) {
+  constexpr decltype(&reduce_as<float>) by_type[] = {
+      reduce_as<std::int32_t>,   reduce_as<std::uint32_t>, reduce_as<std::int64_t>, reduce_as<std::uint64_t>,
+      reduce_as<typeshard::f16>, reduce_as<float>,         reduce_as<double>,       reduce_as<typeshard::bf16>};
+  return [=, reduce = by_type[type - ncclInt32]](const std::vector<std::string>& terms) {
+    reduce(terms, start, operation, to);
+  };
+}
+
+// One run of an operation on its stream.
+class Progress {
+ public:
+  explicit Progress(std::shared_ptr<const Operation> operation) : operation_(std::move(operation)) {}
+
+  bool operator()() {
+    const ncclComm& comm = *operation_->comm;
+    if (comm.is_aborted) return true;
+    if (is_broken(comm)) return false;
+    require_live(&comm);
+    if (!std::exchange(has_arrived_, true)) arrive();
+    if (!gather()) pull(comm.clique);
+    if (!gather()) return false;
+    deliver();
+    return true;
+  }
+
+ private:
+  // A sender needs to hear that its receiver has come, as NCCL's does.
+  void arrive() {
+    ncclComm& comm = *operation_->comm;
+    for (const Message& message : operation_->receives) {
+      if (message.bytes > 0) require_memory(message.to, message.bytes, comm.device);
+      post(next_letter(comm, "ready", comm.rank, message.peer), message.label);
+      expected_.push_back(next_letter(comm, "data", message.peer, ~comm.rank));
+    }
+    for (const Message& message : operation_->sends) {
+      if (message.bytes > 0) require_memory(message.from, message.bytes, comm.device);
+      post(next_letter(comm, "data", comm.rank, message.peer),
+           std::string(reinterpret_cast<const char*>(message.from), message.bytes));
+      expected_.push_back(next_letter(comm, "ready", message.peer, ~comm.rank));
+    }
+  }
+
+  bool gather() {
+    while (heard_.size() < expected_.size()) {
+      std::optional<std::string> letter = collect(expected_[heard_.size()]);
+      if (!letter) return false;
+      heard_.push_back(std::move(*letter));
+    }
+    return true;
+  }
+
+  void deliver() {
+    const std::vector<Message>& receives = operation_->receives;
+    for (std::size_t i = 0; i < operation_->sends.size(); ++i) {
+      const std::string& ours = operation_->sends[i].label;
+      const std::string& theirs = heard_[receives.size() + i];
+      if (ours != theirs) violation(std::string("members disagree: ").append(ours).append(" meets ").append(theirs));
+    }
+    heard_.resize(receives.size());
+    for (std::size_t i = 0; i < receives.size(); ++i) {
+      require(heard_[i].size() == receives[i].bytes, "members disagree: on how much is sent");
+      if (!operation_->reduce && receives[i].bytes > 0)
+        std::memcpy(receives[i].to, heard_[i].data(), receives[i].bytes);
+    }
+    if (operation_->reduce) operation_->reduce(heard_);
+  }
+
+  std::shared_ptr<const Operation> operation_;
+  bool has_arrived_ = false;
+  std::vector<std::string> expected_;
+  std::vector<std::string> heard_;
+};
+
+ncclResult_t launch(Entry& entry, Operation made) {
+  const auto operation = std::make_shared<const Operation>(std::move(made));
+  return carry_out(entry, *operation->comm, [operation, is_queued = false]() mutable {
+    Stream& stream = *operation->stream;
+    if (!std::exchange(is_queued, true)) {
+      submit_collective(stream, [operation] { return Work{Progress(operation), operation->comm->clique}; });
+    }
+    // Another process cannot make our stream run, so it runs now.
+    return !spans_processes() || stream.capture || drain(stream);
+  });
+}
+
+Operation open(ncclComm_t comm, cudaStream_t stream) {
+  require_ready(comm);
+  require(!comm->is_finalised && comm->error == ncclSuccess, "a communicator is used after its end");
+  require(stream_of(stream).device == comm->device, "a communicator is used with a stream of another device");
+  return {comm, &stream_of(stream)};
+}
+
+// `splits` says that each peer is sent its own `count` elements; `joins`, that each peer's have their own place.
+ncclResult_t collective(const char* call, const void* from, void* to, std::size_t count, ncclDataType_t type,
+                        ncclRedOp_t reduction, ncclComm_t comm, cudaStream_t stream, bool splits, bool joins) {
+  Entry entry(call);
+  require(group_depth == 0, "collectives in groups are not modelled");
+  Operation operation = open(comm, stream);
+  if (count == 0) return ncclSuccess;
+  const std::size_t bytes = count * size_of(type);
+  const auto* source = static_cast<const std::byte*>(from);
+  auto* result = static_cast<std::byte*>(to);
+  const auto ranks = static_cast<std::size_t>(comm->ranks);
+  const auto rank = static_cast<std::size_t>(comm->rank);
+  const bool is_in_place =
+      !(splits && joins) && source + (splits ? rank * bytes : 0) == result + (joins ? rank * bytes : 0);
+  require(is_in_place || !overlap(from, (splits ? ranks : 1) * bytes, to, (joins ? ranks : 1) * bytes),
+          "a collective's buffers overlap, and not in the way that makes it in place");
+  const std::string label = label_of(call, count, type, reduction);
+  for (std::size_t peer = 0; peer < ranks; ++peer) {
+    operation.sends.push_back({static_cast<int>(peer), label, source + (splits ? peer * bytes : 0), nullptr, bytes});
+    operation.receives.push_back({static_cast<int>(peer), label, nullptr, result + (joins ? peer * bytes : 0), bytes});
+  }
+  if (!joins) operation.reduce = reducer(type, splits ? rank + 1 : 1, reduction, result);
+  return launch(entry, std::move(operation));
+}
+
+ncclResult_t point_to_point(const char* call, Message message, ncclComm_t comm, cudaStream_t stream, bool sends) {
+  Entry entry(call);
+  const Operation opened = open(comm, stream);
+  require(message.peer >= 0 && message.peer < comm->ranks, "a peer is outside its communicator");
+  require(message.peer != comm->rank || group_depth > 0, "a message to oneself needs a group");
+  if (grouped.comm == nullptr) grouped = opened;
+  require(grouped.comm == comm && grouped.stream == opened.stream, "groups over several streams are not modelled");
+  (sends ? grouped.sends : grouped.receives).push_back(std::move(message));
+  return group_depth > 0 ? ncclSuccess : launch(entry, std::exchange(grouped, {}));
+}
+
+}  // namespace
+
+ncclResult_t ncclGroupStart() {
+  ++group_depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  Entry entry(__func__);
+  require(group_depth > 0, "a group ends that has not started");
+  if (--group_depth > 0 || grouped.comm == nullptr) return ncclSuccess;
+  for (const Message& in : grouped.receives) {
+    for (const Message& out : grouped.sends) {
+      require(!overlap(in.to, in.bytes, out.from, out.bytes), "a group receives into what it sends");
+    }
+  }
+  return launch(entry, std::exchange(grouped, {}));
+}
+
+ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return collective(__func__, from, to, count, type, ncclSum, comm, stream, false, true);
+}
+
+ncclResult_t ncclAlltoAll(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream) {
+  return collective(__func__, from, to, count, type, ncclSum, comm, stream, true, true);
+}
+
+ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t operation,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return collective(__func__, from, to, count, type, operation, comm, stream, false, false);
+}
+
+ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, ncclDataType_t type,
+                               ncclRedOp_t operation, ncclComm_t comm, cudaStream_t stream) {
+  return collective(__func__, from, to, count, type, operation, comm, stream, true, false);
+}
+
+ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  const Message message{peer, label_of("a message", count, type), static_cast<const std::byte*>(from), nullptr,
+                        count * size_of(type)};
+  return point_to_point(__func__, message, comm, stream, true);
+}
+
+ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  if (settings().fault == Fault::short_receives) --count;
+  const Message message{peer, label_of("a message", count, type), nullptr, static_cast<std::byte*>(to),
+                        count * size_of(type)};
+  return point_to_point(__func__, message, comm, stream, false);
+}

@@ -1,0 +1,41 @@
+// A pretend NCCL communicator, and the post by which its members reach each other.
+#pragma once
+
+#include <nccl.h>
+
+#include <optional>
+
+#include "machine.hpp"
+
+struct ncclComm {
+  // Common to all members.
+  std::string clique;
+  int ranks;
+  int rank;
+  int device;
+  bool blocks;
+  // What a call that answered ncclInProgress has yet to do; true once it has.
+  std::function<bool()> unfinished{};
+  int polls = 0;
+  ncclResult_t error = ncclSuccess;
+  bool is_aborted = false;
+  bool is_finalised = false;
+  std::map<std::string, int> counters{};
+};
+
+namespace doubles {
+
+// The next letter in a series between two members. Both ends count, so letters match in order.
+std::string next_letter(ncclComm& comm, const char* series, int from, int to);
+void post(const std::string& letter, std::string contents);
+std::optional<std::string> collect(const std::string& letter);
+
+// With TYPESHARD_PRETEND_NETWORK set to a folder, letters are files in it, so members may be other processes.
+bool spans_processes();
+bool is_broken(const ncclComm& comm);
+
+void require_ready(ncclComm_t comm);
+// Does `task` now if the communicator blocks, and else only as its state is polled.
+ncclResult_t carry_out(Entry& entry, ncclComm& comm, std::function<bool()> task);
+
+}  // namespace doubles

@@ -1,0 +1,210 @@
+// Device memory, which host code cannot touch; pinned memory; and copies between them.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "machine.hpp"
+
+using namespace doubles;
+
+struct CUmemPoolHandle_st {
+  int device;
+};
+
+namespace doubles {
+namespace {
+
+constexpr std::size_t arena_bytes = std::size_t{64} << 30;
+constexpr std::size_t device_bytes = std::size_t{2} << 30;
+constexpr std::size_t alignment = 256;
+// Reads as NaN, or as -1. Only the start of a large block gets it, so that its pages stay untouched.
+constexpr int poison = 0xff;
+constexpr std::size_t poisoned_bytes = std::size_t{256} << 10;
+constexpr std::byte fence{0xa5};
+
+struct Block {
+  std::size_t bytes;
+  int device;
+  bool is_usable = false;
+};
+
+std::size_t room_for(std::size_t bytes) { return (bytes + 2 * alignment - 1) / alignment * alignment; }
+
+std::byte* arena() {
+  static void* const start = mmap(nullptr, arena_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  require(start != MAP_FAILED, "no address space for device memory");
+  return static_cast<std::byte*>(start);
+}
+
+std::size_t arena_used = alignment;
+int visitors = 0;
+std::map<const std::byte*, Block> blocks;
+std::multimap<std::size_t, std::byte*> vacant;
+std::map<int, std::size_t> bytes_in_use;
+std::map<const std::byte*, std::size_t> pinned;
+
+bool is_on_device(const void* data) { return overlap(data, 1, arena(), arena_bytes); }
+
+bool is_pinned(const void* data, std::size_t bytes) {
+  const auto* first = static_cast<const std::byte*>(data);
+  auto found = pinned.upper_bound(first);
+  return found != pinned.begin() && (--found, first + bytes <= found->first + found->second);
+}
+
+std::byte* take_room(std::size_t room) {
+  if (const auto found = vacant.find(room); found != vacant.end()) return vacant.extract(found).mapped();
+  require(arena_used + room <= arena_bytes, "the pretend GPUs are out of address space");
+  return arena() + std::exchange(arena_used, arena_used + room);
+}
+
+cudaError_t allocate(void** data, std::size_t bytes, int device, cudaStream_t stream) {
+  require(!stream_of(stream).capture, "memory allocated in a capture belongs to the graph, which is not modelled");
+  if (bytes > device_bytes - bytes_in_use[device]) return cudaErrorMemoryAllocation;
+  bytes_in_use[device] += bytes;
+  std::byte* start = take_room(room_for(bytes));
+  blocks[start] = {bytes, device};
+  admit(start);
+  submit(stream, [start, bytes] {
+    blocks.at(start).is_usable = true;
+    std::memset(start, poison, std::min(bytes, poisoned_bytes));
+    std::fill(start + bytes, start + room_for(bytes), fence);
+  });
+  *data = start;
+  return cudaSuccess;
+}
+
+void copy_between_devices(void* to, int to_device, const void* from, int from_device, std::size_t bytes,
+                          cudaStream_t stream) {
+  require(!overlap(to, bytes, from, bytes), "the two sides of a copy overlap");
+  submit(stream, [=] {
+    require_memory(to, bytes, to_device);
+    require_memory(from, bytes, from_device);
+    std::memcpy(to, from, bytes);
+  });
+}
+
+}  // namespace
+
+OnDevice::OnDevice() {
+  if (visitors++ == 0) mprotect(arena(), arena_used, PROT_READ | PROT_WRITE);
+}
+
+OnDevice::~OnDevice() {
+  if (--visitors == 0) mprotect(arena(), arena_used, PROT_NONE);
+}
+
+void require_memory(const void* data, std::size_t bytes, int device) {
+  const auto* first = static_cast<const std::byte*>(data);
+  require(is_on_device(data), "the device is given host memory");
+  auto found = blocks.upper_bound(first);
+  require(found != blocks.begin(), "an access outside any allocation");
+  --found;
+  require(first + bytes <= found->first + found->second.bytes, "an access outside any allocation");
+  require(found->second.is_usable, "memory is used before its allocation, in stream order");
+  require(found->second.device == device, "an access to another GPU's memory");
+}
+
+}  // namespace doubles
+
+cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties) {
+  const Entry entry(__func__);
+  require(
+      properties->allocType == cudaMemAllocationTypePinned && properties->location.type == cudaMemLocationTypeDevice,
+      "a pool's type or location is not set");
+  *pool = create(CUmemPoolHandle_st{properties->location.id});
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolDestroy(cudaMemPool_t pool) {
+  const Entry entry(__func__);
+  release(pool);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_t pool, cudaStream_t stream) {
+  const Entry entry(__func__);
+  require_live(pool);
+  return allocate(data, bytes, pool->device, stream);
+}
+
+cudaError_t cudaMallocAsync(void** data, std::size_t bytes, cudaStream_t stream) {
+  const Entry entry(__func__);
+  return allocate(data, bytes, stream_of(stream).device, stream);
+}
+
+cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
+  const Entry entry(__func__);
+  require(!stream_of(stream).capture, "a capture frees memory that is not the graph's");
+  release(data);
+  auto* start = static_cast<std::byte*>(data);
+  const Block block = blocks.at(start);
+  bytes_in_use[block.device] -= block.bytes;
+  submit(stream, [start, bytes = block.bytes] {
+    require(blocks.at(start).is_usable, "memory is freed before its allocation, in stream order");
+    require(std::all_of(start + bytes, start + room_for(bytes), [](std::byte value) { return value == fence; }),
+            "something wrote past the end of an allocation");
+    std::memset(start, poison, std::min(bytes, poisoned_bytes));
+    blocks.erase(start);
+    vacant.emplace(room_for(bytes), start);
+  });
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
+  const Entry entry(__func__);
+  *data = std::malloc(bytes);
+  std::memset(*data, poison, std::min(bytes, alignment));
+  pinned[static_cast<std::byte*>(*data)] = bytes;
+  admit(*data);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* data) {
+  const Entry entry(__func__);
+  release(data);
+  pinned.erase(static_cast<std::byte*>(data));
+  std::free(data);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream) {
+  const Entry entry(__func__);
+  submit(stream, [=, device = stream_of(stream).device] {
+    require_memory(data, bytes, device);
+    std::memset(data, value, bytes);
+  });
+  return cudaSuccess;
+}
+
+// With pinned memory the copy is put off like any other work; with pageable memory, the call waits for the stream.
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+  Entry entry(__func__);
+  const int device = stream_of(stream).device;
+  require(
+      is_on_device(to) == (kind != cudaMemcpyDeviceToHost) && is_on_device(from) == (kind != cudaMemcpyHostToDevice),
+      "a copy's direction does not match its pointers");
+  if (kind == cudaMemcpyDeviceToDevice) {
+    copy_between_devices(to, device, from, device, bytes, stream);
+    return cudaSuccess;
+  }
+  const void* host = kind == cudaMemcpyHostToDevice ? from : to;
+  const bool was_pinned = is_pinned(host, bytes);
+  submit(stream, [=] {
+    require_memory(kind == cudaMemcpyHostToDevice ? to : from, bytes, device);
+    require(!was_pinned || is_pinned(host, bytes), "pinned memory was freed before a copy that uses it");
+    std::memcpy(to, from, bytes);
+  });
+  if (was_pinned) return cudaSuccess;
+  count_call("a pageable copy");
+  entry.block_until([&] { return drain(stream_of(stream)); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int from_device, std::size_t bytes,
+                                cudaStream_t stream) {
+  const Entry entry(__func__);
+  copy_between_devices(to, to_device, from, from_device, bytes, stream);
+  return cudaSuccess;
+}

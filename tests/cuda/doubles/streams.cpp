@@ -1,0 +1,337 @@
+// Streams, events and graphs, whose work is put off for as long as the documentation allows.
+#include <algorithm>
+#include <set>
+
+#include "machine.hpp"
+
+namespace doubles {
+
+// A point in a captured stream.
+struct Mark {
+  std::size_t lane = 0;
+  std::uint64_t position = 0;
+};
+
+// Either work, or a wait for another lane.
+struct Node {
+  std::size_t lane;
+  std::function<Work()> make;
+  Mark after;
+};
+
+struct Capture {
+  struct Lane {
+    Stream* stream;
+    std::uint64_t issued = 0;
+    // The position of the last real work; and how far each lane is known to have come.
+    std::uint64_t worked = 0;
+    std::map<std::size_t, std::uint64_t> seen{};
+  };
+
+  std::vector<Lane> lanes;
+  std::vector<Node> nodes;
+  bool is_open = true;
+  bool has_collectives = false;
+};
+
+}  // namespace doubles
+
+using namespace doubles;
+
+struct CUevent_st {
+  int device;
+  Stream* stream = nullptr;
+  std::uint64_t position = 0;
+  std::uint64_t collectives_seen = 0;
+  std::shared_ptr<Capture> capture{};
+  std::size_t lane = 0;
+  std::map<std::size_t, std::uint64_t> seen{};
+};
+
+struct CUgraph_st {
+  std::shared_ptr<Capture> capture;
+};
+
+struct CUgraphExec_st {
+  std::shared_ptr<Capture> capture;
+};
+
+namespace doubles {
+namespace {
+
+std::set<Stream*> busy;
+std::map<int, std::uint64_t> collectives_issued;
+
+void enqueue(Stream& stream, Work work) {
+  stream.backlog.push_back(std::move(work));
+  ++stream.issued;
+  busy.insert(&stream);
+}
+
+bool advance(Stream& stream, std::uint64_t position) {
+  const auto is_there = [&] { return stream.issued - stream.backlog.size() >= position; };
+  if (is_there() || stream.is_running) return is_there();
+  const OnDevice access;
+  stream.is_running = true;
+  while (!is_there() && stream.backlog.front().run()) stream.backlog.pop_front();
+  stream.is_running = false;
+  if (stream.backlog.empty()) busy.erase(&stream);
+  return is_there();
+}
+
+void enqueue_wait(Stream& stream, Stream& other, std::uint64_t position) {
+  enqueue(stream, {[&other, position] { return advance(other, position); }});
+}
+
+void add(Stream& stream, std::function<Work()> make) {
+  if (!stream.capture) {
+    enqueue(stream, make());
+    return;
+  }
+  Capture::Lane& lane = stream.capture->lanes[stream.lane];
+  lane.worked = ++lane.issued;
+  stream.capture->nodes.push_back({stream.lane, std::move(make), {}});
+}
+
+bool has_collectives_under_way(int device) {
+  return std::ranges::any_of(busy, [&](const Stream* stream) {
+    return stream->device == device &&
+           std::ranges::any_of(stream->backlog, [](const Work& work) { return !work.clique.empty(); });
+  });
+}
+
+// NCCL's kernels on one GPU can deadlock unless something orders them.
+void number_collective(Stream& stream) {
+  std::uint64_t& issued = collectives_issued[stream.device];
+  if (stream.collectives_seen != issued) {
+    require(stream.capture ? !stream.capture->has_collectives : !has_collectives_under_way(stream.device),
+            "two collectives on one GPU are not ordered by a stream or an event");
+  }
+  stream.collectives_seen = ++issued;
+  if (stream.capture) stream.capture->has_collectives = true;
+}
+
+void wait_in_capture(Stream& stream, const CUevent_st& event) {
+  require(event.capture != nullptr, "a capturing stream waits for an event from outside the capture");
+  require(event.capture->is_open, "a wait for an event of a capture that has ended");
+  require(!stream.capture || stream.capture == event.capture, "a wait that would merge two captures");
+  Capture& capture = *event.capture;
+  if (!stream.capture) {
+    stream.capture = event.capture;
+    stream.lane = capture.lanes.size();
+    capture.lanes.push_back({&stream});
+  }
+  Capture::Lane& lane = capture.lanes[stream.lane];
+  ++lane.issued;
+  for (const auto& [other, position] : event.seen) lane.seen[other] = std::max(lane.seen[other], position);
+  capture.nodes.push_back({stream.lane, {}, {event.lane, event.position}});
+}
+
+}  // namespace
+
+Stream& stream_of(cudaStream_t handle) {
+  static std::map<int, Stream> legacy;
+  if (handle == nullptr || handle == cudaStreamLegacy) {
+    return legacy.try_emplace(current_device(), Stream{current_device()}).first->second;
+  }
+  require_live(handle);
+  return *handle;
+}
+
+void submit(cudaStream_t handle, std::function<void()> work) {
+  Stream& stream = stream_of(handle);
+  add(stream, [work = std::move(work)] {
+    return Work{[work] {
+      work();
+      return true;
+    }};
+  });
+}
+
+void submit_collective(Stream& stream, std::function<Work()> make) {
+  number_collective(stream);
+  add(stream, std::move(make));
+}
+
+void pull(const std::string& clique) {
+  // Each member that is pulled would pull all the others again.
+  static std::set<std::string> under_way;
+  const auto [mark, is_first] = under_way.insert(clique);
+  if (!is_first) return;
+  for (Stream* stream : std::vector(busy.begin(), busy.end())) {
+    const auto found = std::ranges::find(stream->backlog, clique, &Work::clique);
+    if (found == stream->backlog.end()) continue;
+    advance(*stream, stream->issued + 1 - static_cast<std::uint64_t>(stream->backlog.end() - found));
+  }
+  under_way.erase(mark);
+}
+
+bool drain(Stream& stream) {
+  require(!stream.capture, "a capturing stream is queried or synchronised");
+  return advance(stream, stream.issued);
+}
+
+}  // namespace doubles
+
+cudaError_t cudaDeviceSynchronize() {
+  Entry entry(__func__);
+  for (Stream* stream : std::vector(busy.begin(), busy.end())) {
+    if (stream->device == current_device()) entry.block_until([&] { return advance(*stream, stream->issued); });
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+  const Entry entry(__func__);
+  require(flags == cudaStreamNonBlocking, "streams that synchronise with the legacy one are not modelled");
+  *stream = create(Stream{current_device()});
+  return cudaSuccess;
+}
+
+// Its work still runs, and nothing else would ask for it.
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const Entry entry(__func__);
+  drain(stream_of(stream));
+  release(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetDevice(cudaStream_t stream, int* device) {
+  const Entry entry(__func__);
+  *device = stream_of(stream).device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  const Entry entry(__func__);
+  return drain(stream_of(stream)) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  Entry entry(__func__);
+  entry.block_until([&] { return drain(stream_of(stream)); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  const Entry entry(__func__);
+  *event = create(CUevent_st{current_device()});
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  const Entry entry(__func__);
+  release(event);
+  *event = {event->device};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const Entry entry(__func__);
+  require_live(event);
+  Stream& on = stream_of(stream);
+  require(on.device == event->device, "an event is recorded on a stream of another device");
+  *event = {on.device, &on, on.issued, on.collectives_seen, on.capture, on.lane};
+  if (on.capture) {
+    event->seen = on.capture->lanes[on.lane].seen;
+    event->seen[on.lane] = event->position = on.capture->lanes[on.lane].issued;
+  }
+  return cudaSuccess;
+}
+
+// Asking does not make the work run, so that a caller who then goes on without waiting is found out. Only one who
+// keeps asking is waiting.
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const Entry entry(__func__);
+  thread_local cudaEvent_t asked_last = nullptr;
+  thread_local int times = 0;
+  require_live(event);
+  require(!event->capture, "a captured event is queried");
+  times = std::exchange(asked_last, event) == event ? times + 1 : 0;
+  if (event->stream == nullptr) return cudaSuccess;
+  if (times > 100) advance(*event->stream, event->position);
+  return event->stream->issued - event->stream->backlog.size() >= event->position ? cudaSuccess : cudaErrorNotReady;
+}
+
+// What counts is the event's state now; one that was never recorded is no reason to wait.
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  const Entry entry(__func__);
+  require_live(event);
+  Stream& on = stream_of(stream);
+  if (event->stream == nullptr) return cudaSuccess;
+  if (on.device == event->device) on.collectives_seen = std::max(on.collectives_seen, event->collectives_seen);
+  if (on.capture || event->capture) {
+    wait_in_capture(on, *event);
+  } else if (settings().fault != Fault::no_event_waits) {
+    enqueue_wait(on, *event->stream, event->position);
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  const Entry entry(__func__);
+  require_live(stream);
+  require(!stream->capture, "the stream is capturing already");
+  stream->capture = std::make_shared<Capture>();
+  stream->capture->lanes.push_back({stream});
+  stream->lane = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  const Entry entry(__func__);
+  const std::shared_ptr<Capture> capture = stream_of(stream).capture;
+  require(capture && stream->lane == 0, "a capture ends on a stream that did not begin it");
+  capture->is_open = false;
+  bool is_joined = true;
+  for (std::size_t i = 0; i < capture->lanes.size(); ++i) {
+    capture->lanes[i].stream->capture = nullptr;
+    is_joined = is_joined && (i == 0 || capture->lanes[0].seen[i] >= capture->lanes[i].worked);
+  }
+  *graph = is_joined ? create(CUgraph_st{capture}) : nullptr;
+  return is_joined ? cudaSuccess : cudaErrorStreamCaptureUnjoined;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long /*flags*/) {
+  const Entry entry(__func__);
+  require_live(graph);
+  *executable = create(CUgraphExec_st{graph->capture});
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+  const Entry entry(__func__);
+  require_live(executable);
+  const Capture& capture = *executable->capture;
+  std::vector<Stream*> lanes{&stream_of(stream)};
+  require(!lanes[0]->capture, "graphs within graphs are not modelled");
+  if (capture.has_collectives) number_collective(*lanes[0]);
+  while (lanes.size() < capture.lanes.size()) {
+    lanes.push_back(create(Stream{lanes[0]->device}));
+    release(lanes.back());
+  }
+  const std::uint64_t start = lanes[0]->issued;
+  for (const Node& node : capture.nodes) {
+    if (node.make) {
+      enqueue(*lanes[node.lane], node.make());
+    } else {
+      enqueue_wait(*lanes[node.lane], *lanes[node.after.lane],
+                   node.after.position + (node.after.lane == 0 ? start : 0));
+    }
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  const Entry entry(__func__);
+  release(graph);
+  graph->capture = nullptr;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  const Entry entry(__func__);
+  release(executable);
+  executable->capture = nullptr;
+  return cudaSuccess;
+}

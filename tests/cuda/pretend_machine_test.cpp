@@ -1,0 +1,172 @@
+// What the back end asks of CUDA, cuBLASLt and NCCL, and what it does when they fail.
+#include <barrier>
+#include <cmath>
+
+#include "cuda/pretend.hpp"
+
+namespace {
+
+using namespace typeshard;
+using namespace support;
+
+TEST_CASE("launch says whether the driver or the GPU is missing") {
+  const Machine machine(0);
+  const auto failure = [] { return error_of([] { launch<Line>({2}, [](Line) {}); }); };
+  CHECK(mentions(failure(), "there is no GPU"));
+  doubles::settings().driver_status = cudaErrorStubLibrary;
+  CHECK(mentions(failure(), "no NVIDIA driver, only the toolkit's stub"));
+  doubles::settings().driver_status = cudaErrorInsufficientDriver;
+  doubles::settings().driver_version = 12040;
+  CHECK(mentions(failure(), "too old: it supports CUDA 12.4"));
+  doubles::settings().driver_version = 0;
+  CHECK(mentions(failure(), "there is no NVIDIA driver;"));
+  expect_calls({{"cudaGetDeviceCount", 0}}, [] { launch<Mesh<Cpu, tp>>({2}, [](auto) {}); });
+}
+
+TEST_CASE("no operation waits for the device, and a repeated step allocates and plans nothing") {
+  for (const int gpus : {1, 2}) {
+    const Machine machine(gpus);
+    std::barrier together(2);
+    launch<Line>({2}, [&](Line mesh) {
+      const auto step = [&] {
+        const auto x = redistribute<R>(counting<S1>(mesh, 4, 6));
+        const auto tokens = tabulate<R>(mesh, Shape<4>{}, [](Index i) { return i; });
+        cross_entropy(
+            linear(redistribute<R>(embedding(counting<S0>(mesh, 4, 6), tokens)) + x, counting<S0>(mesh, 8, 6)), tokens);
+        together.arrive_and_wait();
+      };
+      step();
+      expect_calls({{"cudaStreamQuery", 0},
+                    {"cudaStreamSynchronize", 0},
+                    {"cudaEventQuery", 0},
+                    {"a pageable copy", 0},
+                    {"cudaMallocFromPoolAsync", 0},
+                    {"cublasLtMatmulAlgoGetHeuristic", 0}},
+                   step);
+      together.arrive_and_wait();
+    });
+  }
+}
+
+TEST_CASE("equal pieces take a named collective, others sends and receives, and one kernel packs all the boxes") {
+  const Machine machine(4);
+  const auto on_four = [](auto body) { return [=] { launch<Line>({4}, body); }; };
+  expect_calls({{"ncclAllGather", 4}, {"ncclSend", 0}, {"kernel", 0}},
+               on_four([](Line mesh) { redistribute<R>(counting<S0>(mesh, 8, 8)); }));
+  expect_calls({{"ncclAlltoAll", 4}, {"ncclSend", 0}, {"kernel", 4}},
+               on_four([](Line mesh) { redistribute<S1>(counting<S0>(mesh, 8, 8)); }));
+  expect_calls({{"ncclReduceScatter", 4}, {"kernel", 0}},
+               on_four([](Line mesh) { redistribute<S0>(terms(mesh, 8, 1.0F)); }));
+  expect_calls({{"ncclAllReduce", 4}, {"kernel", 0}},
+               on_four([](Line mesh) { redistribute<R>(terms(mesh, 8, 1.0F)); }));
+  // The last rank's piece is empty.
+  expect_calls({{"ncclAllGather", 0}, {"ncclSend", 12}, {"ncclRecv", 12}},
+               on_four([](Line mesh) { redistribute<R>(counting<S0>(mesh, 5, 8)); }));
+}
+
+TEST_CASE("communicators are split for each set of axes, and made for the groups of other views") {
+  const Machine machine(8);
+  expect_calls(
+      {{"ncclCommInitRankConfig", 8}, {"ncclCommSplit", 8 * 6}, {"ncclCommDestroy", 8 * 7}, {"ncclCommAbort", 0}},
+      [] { launch<Cube>({2, 2, 2}, [](Cube mesh) { to_vector(counting<S0, R, S1>(mesh, 4, 4)); }); });
+  // Only half of the ranks communicate, so a split would never end.
+  expect_calls({{"ncclCommInitRankConfig", 4 + 2}, {"ncclCommSplit", 0}}, [] {
+    launch<Line>({4}, [](Line mesh) {
+      const auto pair = submesh<tp>(refactor<dp, tp>(mesh, {2, 2}));
+      if (mesh.rank() < 2) CHECK(to_vector(counting<S0>(pair, 2, 2)) == counted(4));
+    });
+  });
+}
+
+TEST_CASE("with more ranks than GPUs, ranks share them and copy") {
+  const Machine machine(2);
+  const int peer_copies = doubles::calls("cudaMemcpyPeerAsync");
+  expect_calls({{"ncclCommInitRankConfig", 0}}, [] {
+    launch<Line>({5}, [](Line mesh) { CHECK(to_vector(redistribute<S1>(counting<S0>(mesh, 7, 6))) == counted(42)); });
+  });
+  CHECK(doubles::calls("cudaMemcpyPeerAsync") > peer_copies);
+}
+
+TEST_CASE("16-bit sums are rounded once unless NCCL's rounding is asked for, and a maximum keeps NaN") {
+  const Machine machine(3);
+  for (const bool rounds : {false, true}) {
+    const CudaOptions settings{.nccl_rounding = rounds};
+    const auto body = [&](Line mesh) {
+      for (const Index count : {1, 6, 7}) {
+        const auto total = to_vector(terms(mesh, count, bf16(mesh.rank() == 1 ? 256 : 1)));
+        CHECK(static_cast<float>(total.back()) == (rounds ? 256 : 258));
+      }
+      CHECK(std::isnan(to_vector(terms<Max>(mesh, 3, mesh.rank() == 1 ? std::nanf("") : 1))[0]));
+    };
+    launch<Line>({3}, body, {.cuda = &settings});
+  }
+}
+
+TEST_CASE("TF32 is used only when asked for") {
+  const Machine machine(1);
+  for (const bool tf32 : {false, true}) {
+    const CudaOptions settings{.tf32 = tf32};
+    const auto body = [&](Line mesh) {
+      CHECK(to_vector(linear(counting<R>(mesh, 1, 1, 4097), counting<R>(mesh, 1, 1, 1)))[0] == (tf32 ? 4096 : 4097));
+    };
+    launch<Line>({1}, body, {.cuda = &settings});
+  }
+}
+
+TEST_CASE("a bias goes into the product's epilogue, or into a kernel where there is none") {
+  const Machine machine(1);
+  for (const bool has_epilogue : {true, false}) {
+    doubles::settings().has_bias_epilogue = has_epilogue;
+    launch<Line>({1}, [&](Line mesh) {
+      const auto x = cast<bf16>(counting<R>(mesh, 2, 2));
+      const auto bias = tabulate<R>(mesh, Shape<dyn>{2}, [](Index i) { return bf16(10 * i); });
+      decltype(linear(x, x, bias)) y;
+      expect_calls({{"cublasLtMatmul", 1}, {"kernel", has_epilogue ? 0 : 1}}, [&] { y = linear(x, x, bias); });
+      CHECK((to_vector(cast<float>(y)) == Floats{1, 13, 3, 23}));
+    });
+  }
+}
+
+TEST_CASE("a full GPU is an error that the rank survives") {
+  const Machine machine(1);
+  launch<Line>({1}, [](Line mesh) {
+    CHECK(mentions(error_of([&] { zeros<float, R>(mesh, Matrix{1 << 20, 1 << 20}); }), "out of memory"));
+    CHECK(to_vector(counting<R>(mesh, 2, 2)) == counted(4));
+  });
+}
+
+TEST_CASE("a collective that fails, or never ends, aborts every rank with a message") {
+  for (const bool is_reported : {true, false}) {
+    const Machine machine(4);
+    const auto body = [&](Plane mesh) {
+      const auto x = counting<S0, S1>(mesh, 4, 4);
+      if (mesh.rank() == 3) doubles::break_nccl(3, is_reported);
+      to_vector(x);
+    };
+    expect_calls({{"ncclCommDestroy", 0}}, [&] {
+      const std::string message = error_of([&] { launch<Plane>({2, 2}, body, {.timeout = is_reported ? 60 : 1.0}); });
+      CHECK_MESSAGE(mentions(message, is_reported ? "NCCL failed on rank 3" : "waiting for NCCL"), message);
+    });
+  }
+}
+
+TEST_CASE("a replay is one launch, and a rank that does not replay is reported") {
+  const Machine machine(2);
+  const auto body = [](Line mesh) {
+    const auto x = counting<S0>(mesh, 4, 4);
+    const CudaGraph graph(mesh, [&] { redistribute<R>(redistribute<S1>(x + 1)); });
+    graph.replay();
+    if (mesh.rank() == 0) graph.replay();
+  };
+  expect_calls({{"cudaGraphLaunch", 2}},
+               [&] { CHECK(mentions(error_of([&] { launch<Line>({2}, body); }), "a rank will never join it")); });
+}
+
+TEST_CASE("a tensor may outlive its launch") {
+  const Machine machine(1);
+  Tensor<float, Matrix, Line, R> kept;
+  launch<Line>({1}, [&](Line mesh) { kept = counting<R>(mesh, 2, 2); });
+  CHECK(mentions(error_of([&] { to_vector(kept); }), "after its launch"));
+}
+
+}  // namespace
