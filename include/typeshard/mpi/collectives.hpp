@@ -160,7 +160,7 @@ class Collectives {
     const Transfer& transfer = *call.transfer;
     const Teams& teams = teams_.for_sums(transfer);
     const Portion whole = all_of(transfer.own().incoming);
-    const Index members = static_cast<Index>(teams.all.size());
+    const auto members = static_cast<Index>(teams.all.size());
     const Index size = transfer.element_size;
     const bool to_all = transfer.kind == Collective::all_reduce;
     if (to_all && teams.count() == 1 && (members == 2 || whole.range.extent * size <= single_hop_bytes / members)) {

@@ -48,10 +48,12 @@ class Stream {
       Leg& leg = legs_[next_];
       Range& range = leg.portion.range;
       const Index taken = lesser(range.extent, total - done);
+      Index visited = done;
       for_each_run(leg.portion.loops, range.offset, range.offset + taken, [&](Index from, Index to, Index count) {
-        visit(leg.side == Side::source ? from : to, done, count);
-        done += count;
+        visit(leg.side == Side::source ? from : to, visited, count);
+        visited += count;
       });
+      done += taken;
       range = {range.offset + taken, range.extent - taken};
       if (range.extent == 0) ++next_;
     }
