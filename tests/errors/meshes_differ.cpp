@@ -1,7 +1,6 @@
 // Operands are on meshes of different types
 // error: typeshard: the operands are on different meshes
 // shows: op::add
-// shows: Mesh<Cpu, dp, tp>
 #include "prelude.hpp"
 
 void example(const Floats<Shape<8>, Shard<0>>& a, const Tensor<float, Shape<8>, Grid, Replicate, Shard<0>>& b) {

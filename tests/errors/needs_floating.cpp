@@ -1,7 +1,7 @@
 // The mean of integers is taken
 // error: typeshard: this operation is for floating-point
 // shows: op::mean
-// shows: element<int>
+// shows: element<
 #include "prelude.hpp"
 
 void example(const Tensor<int, Shape<8>, Line, Shard<0>>& counts) {

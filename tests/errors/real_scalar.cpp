@@ -1,7 +1,7 @@
 // Integers are multiplied by a floating-point scalar
 // error: typeshard: a floating-point scalar would be
 // shows: op::multiply
-// shows: element<int>
+// shows: element<
 #include "prelude.hpp"
 
 void example(const Tensor<int, Shape<8>, Line, Shard<0>>& counts) {

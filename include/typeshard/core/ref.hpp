@@ -1,4 +1,4 @@
-// A one-word shared pointer, which keeps the code generated for each tensor type to a single call.
+// A one-word shared pointer, which takes far less code for each type than std::shared_ptr.
 #pragma once
 
 #include <atomic>
@@ -33,8 +33,8 @@ class Ref {
     swap(other);
     return *this;
   }
-  [[gnu::noinline]] ~Ref() {
-    if (object_ != nullptr && object_->references_.fetch_sub(1, std::memory_order_acq_rel) == 1) delete object_;
+  ~Ref() {
+    if (object_ != nullptr) drop(object_);
   }
 
   static Ref share(T& object) { return Ref(retained(&object)); }
@@ -49,6 +49,11 @@ class Ref {
   explicit operator bool() const { return object_ != nullptr; }
 
  private:
+  // The only holder cannot race with anyone, which saves the atomic write.
+  [[gnu::noinline]] static void drop(T* object) {
+    if (!object->is_shared() || object->references_.fetch_sub(1, std::memory_order_acq_rel) == 1) delete object;
+  }
+
   static T* retained(T* object) {
     if (object != nullptr) object->references_.fetch_add(1, std::memory_order_relaxed);
     return object;

@@ -157,7 +157,7 @@ class ScheduleCache {
  public:
   // The reference lasts until the next call.
   Schedule& find(const Arrangement& source, const Layout& from, const Arrangement& target, const Layout& to) {
-    Ref<Schedule>* ways = entries_ + ways_per_set * (mix(mix_layout(0, from), mix_layout(1, to)) % sets);
+    Ref<Schedule>* ways = entries_ + ways_per_set * set_of(from, to);
     std::size_t found = 0;
     while (found < ways_per_set && !(ways[found] && ways[found]->serves(source, from, target, to))) ++found;
     if (found == ways_per_set) ways[--found] = Ref<Schedule>(new Schedule(source, from, target, to));
@@ -166,6 +166,18 @@ class ScheduleCache {
   }
 
  private:
+  // The two have one shape. This is on the path of every collective, so it is cheaper than a full digest.
+  static std::size_t set_of(const Layout& from, const Layout& to) {
+    auto key = static_cast<Digest>(from.dtype);
+    for (int d = 0; d < from.dims; ++d) key = key * 1021 + to_size(from.extent[d]);
+    for (const Layout* layout : {&from, &to}) {
+      for (int a = 0; a < layout->axes; ++a) {
+        key = key * 31 + static_cast<Digest>(layout->placement[a].kind) + 3 * to_size(layout->placement[a].dim);
+      }
+    }
+    return mix(0, key) % sets;
+  }
+
   static constexpr std::size_t sets = 64;
   static constexpr std::size_t ways_per_set = 4;
   Ref<Schedule> entries_[sets * ways_per_set];

@@ -33,6 +33,11 @@ class Handle {
  public:
   Handle() = default;
   explicit Handle(Node* released) : array_(released) {}
+  Handle(const Handle&) = default;
+  Handle(Handle&&) = default;
+  Handle& operator=(const Handle&) = default;
+  Handle& operator=(Handle&&) = default;
+  [[gnu::noinline]] ~Handle() = default;
 
   /// False if the handle was never assigned, or has been moved from.
   bool has_value() const { return static_cast<bool>(array_); }
