@@ -90,9 +90,12 @@ TEST_CASE("a failed collective of an adopted communicator is reported, and neith
   Machine machine(4);
   machine.must_be_clean = false;
   const Engine engine;
+  // The error shows only once the collective is on the stream.
+  doubles::break_nccl(3, false);
   const auto body = [](Plane mesh) {
+    const auto x = redistribute<R, R>(counting<R, S0>(mesh, 4, 4));
     if (mesh.rank() == 0) doubles::break_nccl(3, true);
-    to_vector(counting<R, S0>(mesh, 4, 4));
+    to_vector(x);
   };
   expect_calls({{"ncclCommAbort", 0}},
                [&] { CHECK(mentions(error_of([&] { engine.run(false, body); }), "NCCL failed on rank 0")); });

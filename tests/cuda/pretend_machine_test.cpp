@@ -138,8 +138,10 @@ TEST_CASE("a full GPU is an error that the rank survives") {
 TEST_CASE("a collective that fails, or never ends, aborts every rank with a message") {
   for (const bool is_reported : {true, false}) {
     const Machine machine(4);
+    // The error shows only once the collective is on the stream.
+    doubles::break_nccl(3, false);
     const auto body = [&](Plane mesh) {
-      const auto x = counting<S0, S1>(mesh, 4, 4);
+      const auto x = redistribute<R, R>(counting<S0, S1>(mesh, 4, 4));
       if (mesh.rank() == 3) doubles::break_nccl(3, is_reported);
       to_vector(x);
     };

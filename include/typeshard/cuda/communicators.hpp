@@ -175,9 +175,10 @@ class Communicators {
   TYPESHARD_COLD void abort() noexcept {
     if (entries_.empty()) return;
     ncclGroupStart();
-    for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
-      ncclComm_t comm = std::atomic_ref(entry->comm).load();
-      if (entry->is_ours && comm != nullptr) ncclCommAbort(comm);
+    for (std::size_t left = entries_.size(); left > 0; --left) {
+      Entry& entry = entries_[left - 1];
+      ncclComm_t comm = std::atomic_ref(entry.comm).load();
+      if (entry.is_ours && comm != nullptr) ncclCommAbort(comm);
     }
     ncclGroupEnd();
     entries_.clear();

@@ -63,7 +63,7 @@ void run_copies(cudaStream_t stream, std::span<const Copy> boxes, Index size, co
     longest = greater(longest, copies.at[i].words);
   }
   const dim3 grid(grid_of(ceil_div(longest, block_threads)), static_cast<unsigned>(boxes.size()));
-  run_blocks(stream, copy_kernel<Capacity>, grid, block_threads, copies);
+  run_blocks(stream, copy_kernel<Capacity>, grid, threads_for(longest), copies);
 }
 
 constexpr bool is_one_run(const Copy& copy) { return copy.dims == 0 || (copy.dims == 1 && has_dense_rows(copy)); }

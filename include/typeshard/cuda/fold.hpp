@@ -77,8 +77,6 @@ __device__ __forceinline__ Wide<T> fold_row(const T* x, Index length) {
   return fold_row<Threads, Op>(x, length, identity<Op, T>, [](Wide<T> value) { return value; });
 }
 
-inline constexpr int warp_threads = 32;
-
 // One block a row: a single warp if the rows are short. The two kernels differ only in their number of threads.
 template <class... Parameters, class... Arguments>
 void run_rows(cudaStream_t stream, void (*short_rows)(Parameters...), void (*long_rows)(Parameters...), Index rows,

@@ -16,8 +16,6 @@ namespace detail::gpu {
 class GraphMemory final : public Allocator {
  public:
   explicit GraphMemory(Queue& queue) : pool_(queue) {}
-  GraphMemory(const GraphMemory&) = delete;
-  GraphMemory& operator=(const GraphMemory&) = delete;
 
   void* allocate(std::size_t bytes) override {
     void* data = pool_.allocate(bytes);
@@ -35,8 +33,6 @@ class GraphMemory final : public Allocator {
   Index bytes_in_use() const { return bytes_in_use_; }
 
  private:
-  ~GraphMemory() override = default;
-
   Pool pool_;
   Index bytes_in_use_ = 0;
 };
@@ -52,9 +48,10 @@ class CapturedStep {
     transport_of(rank).join();
     queue.wait();
 
-    auto* memory = new GraphMemory(queue);
-    const Capturing capturing(rank, recording_, *memory);
+    auto unanchored = std::make_unique<GraphMemory>(queue);
+    const Capturing capturing(rank, recording_, *unanchored);
     anchor_ = std::make_unique<Scratch>(rank, 1, site);
+    const GraphMemory* memory = unanchored.release();
     const Index others_before = rank.memory().bytes_in_use - memory->bytes_in_use();
     const Traffic before = rank.traffic();
     recording_.begin();
@@ -118,8 +115,8 @@ class CapturedStep {
 class CudaGraph {
  public:
   /// Calls `step()` once and records its work instead of running it. The step must not copy from or to the host.
-  /// Tensors that it makes and keeps are rewritten by every replay; those that it reads must stay alive, and are
-  /// changed between replays with `redistribute_into` or through `mutable_local()`. Every rank of the step's
+  /// Tensors that it makes and keeps are rewritten by every replay. Those that it reads must stay alive and in place:
+  /// call `mutable_local()` before the capture on any that will be written between replays. Every rank of the step's
   /// collectives must capture and replay alike.
   template <detail::AnyAxis... Axes, std::invocable Step>
   CudaGraph(const Mesh<Cuda, Axes...>& mesh, Step step, detail::Where where = detail::Where::here())

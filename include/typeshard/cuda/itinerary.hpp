@@ -65,6 +65,7 @@ struct Itinerary {
     first.kind = kind_for(transfer.kind, shortest == first.longest, need_alike, carrier_reduces);
 
     std::vector<Copy> boxes;
+    boxes.reserve(members.size());
     for (std::size_t i = 0; i < (need_alike ? 1 : members.size()); ++i) {
       boxes.push_back(copy_between(own.held, intersect(own.held, members[i].needed)));
     }

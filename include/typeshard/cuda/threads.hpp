@@ -21,7 +21,13 @@
 
 namespace typeshard::detail::gpu {
 
+inline constexpr int warp_threads = 32;
 inline constexpr int block_threads = 256;
+
+// Whole warps, and no more of them than the work needs.
+inline int threads_for(Index items) {
+  return static_cast<int>(lesser(ceil_div(items, warp_threads) * warp_threads, block_threads));
+}
 
 // Kernels stride over their work, so a grid may be smaller than it.
 inline unsigned grid_of(Index blocks) { return static_cast<unsigned>(lesser(blocks, Index{1} << 20)); }
@@ -40,11 +46,11 @@ void run_blocks(cudaStream_t stream, void (*kernel)(Parameters...), dim3 grid, i
 // For a kernel that goes from first_item() in steps of item_step().
 template <class... Parameters, class... Arguments>
 void run_items(cudaStream_t stream, void (*kernel)(Parameters...), Index items, const Arguments&... arguments) {
-  run_blocks(stream, kernel, grid_of(ceil_div(items, block_threads)), block_threads, arguments...);
+  run_blocks(stream, kernel, grid_of(ceil_div(items, block_threads)), threads_for(items), arguments...);
 }
 
-__device__ inline Index first_item() { return Index{blockIdx.x} * block_threads + threadIdx.x; }
-__device__ inline Index item_step() { return Index{gridDim.x} * block_threads; }
+__device__ inline Index first_item() { return Index{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ inline Index item_step() { return Index{gridDim.x} * blockDim.x; }
 
 template <int N>
 struct Offsets {

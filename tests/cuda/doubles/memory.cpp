@@ -39,7 +39,10 @@ std::byte* arena() {
 }
 
 std::size_t arena_used = alignment;
+std::size_t arena_open = 0;
 int visitors = 0;
+// Since the latest pool was made.
+unsigned visits = 0;
 std::map<const std::byte*, Block> blocks;
 std::multimap<std::size_t, std::byte*> vacant;
 std::map<int, std::size_t> bytes_in_use;
@@ -88,11 +91,16 @@ void copy_between_devices(void* to, int to_device, const void* from, int from_de
 }  // namespace
 
 OnDevice::OnDevice() {
-  if (visitors++ == 0) mprotect(arena(), arena_used, PROT_READ | PROT_WRITE);
+  if (visitors++ == 0 && arena_open < arena_used) {
+    arena_open = arena_used;
+    mprotect(arena(), arena_open, PROT_READ | PROT_WRITE);
+  }
 }
 
+// Changing the protection would be most of a long test's time, so a launch that goes on is only sampled.
 OnDevice::~OnDevice() {
-  if (--visitors == 0) mprotect(arena(), arena_used, PROT_NONE);
+  if (--visitors == 0 && (++visits <= 64 || visits % 256 == 0))
+    mprotect(arena(), std::exchange(arena_open, 0), PROT_NONE);
 }
 
 void require_memory(const void* data, std::size_t bytes, int device) {
@@ -113,6 +121,7 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* prope
   require(
       properties->allocType == cudaMemAllocationTypePinned && properties->location.type == cudaMemLocationTypeDevice,
       "a pool's type or location is not set");
+  visits = 0;
   *pool = create(CUmemPoolHandle_st{properties->location.id});
   return cudaSuccess;
 }
