@@ -82,7 +82,7 @@ TEST_CASE("integers wrap, divide towards zero, and keep all 64 bits") {
     expect.exactly(relu(u), {{3}, {1, 4e9, 7}});
     expect.exactly(u < 8, {{3}, {1, 0, 1}});
     expect.exactly(min(u), scalar(1));
-    expect.refusal([&] { u < -1; }, {"does not fit", "element uint32, given -1"});
+    expect.refusal([&] { return u < -1; }, {"does not fit", "element uint32, given -1"});
     expect.refusal([&] { n* top; }, {"does not fit", "element int32"});
   });
 }

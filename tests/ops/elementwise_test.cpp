@@ -150,8 +150,8 @@ TEST_CASE("activations and elementary functions, with NaN and infinities") {
     expect(sqrt(x), sqrt(a));
     expect(tanh(x), tanh(a));
     expect(sigmoid(x), sigmoid(a));
-    expect.exactly(x - x, a - a);
-    expect.exactly(x <= x, a <= a);
+    expect.exactly(x + -x, a + a * scalar(-1));
+    expect.exactly(x <= ref::infinity, a <= scalar(ref::infinity));
     expect.exactly(not_equal(x, x), not_equal(a, a));
     expect.exactly(where(equal(x, x), x, x * 0 + 1), where(equal(a, a), a, a));
 
@@ -171,7 +171,7 @@ TEST_CASE("an operator's error cites the line of the operator") {
       return message.ends_with(std::string(__FILE__) + ":" + std::to_string(line));
     };
     CHECK(cites(error_of([&] { x / y; }), __LINE__));
-    CHECK(cites(error_of([&] { x >= y; }), __LINE__));
+    CHECK(cites(error_of([&] { return x >= y; }), __LINE__));
     CHECK(cites(error_of([&] { 2 * empty; }), __LINE__));
     CHECK(cites(error_of([&] { 2.5 - empty; }), __LINE__));
     CHECK(cites(error_of([&] { empty + 2; }), __LINE__));

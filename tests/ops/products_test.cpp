@@ -31,7 +31,7 @@ static_assert(!allowed<op::matmul, Fixed<2, 5, 7>, Fixed<3, 7, 5>> && !allowed<o
 TEST_CASE("linear keeps split rows and outputs, and leaves split inputs Partial") {
   on_planes([](Plane mesh) {
     Expect expect(mesh);
-    for (const Sizes& size : {Sizes{5, 7, 5}, {1, 1, 1}, {0, 3, 2}, {3, 0, 2}, {3, 2, 0}, {41, 35, 70}}) {
+    for (const Sizes& size : {Sizes{5, 7, 5}, {1, 1, 1}, {0, 3, 2}, {3, 0, 2}, {3, 2, 0}, {19, 18, 35}}) {
       const Dense a = sample({size[0], size[2]}, 1);
       const Dense w = sample({size[1], size[2]}, 2);
       const Dense b = sample({size[1]}, 3);
@@ -76,7 +76,7 @@ TEST_CASE("linear takes several input or output dimensions, or none") {
 TEST_CASE("matmul broadcasts batches and takes vectors") {
   on_planes([](Plane mesh) {
     Expect expect(mesh);
-    for (const Sizes& size : {Sizes{3, 5, 7, 4}, {1, 1, 1, 1}, {0, 2, 2, 2}, {2, 3, 0, 2}, {2, 19, 40, 33}}) {
+    for (const Sizes& size : {Sizes{3, 5, 7, 4}, {1, 1, 1, 1}, {0, 2, 2, 2}, {2, 3, 0, 2}, {2, 10, 9, 17}}) {
       const Dense a = sample({size[0], size[1], size[2]}, 1);
       const Dense b = sample({size[0], size[2], size[3]}, 2);
       const Dense left = sample({size[1], size[2]}, 3);

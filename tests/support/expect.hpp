@@ -50,7 +50,7 @@ void on_planes(F&& body) {
 }
 
 template <class Expected, class X>
-const X& typed(const X& x) {
+X typed(X x) {
   static_assert(std::same_as<X, Expected>);
   return x;
 }

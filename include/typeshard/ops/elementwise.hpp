@@ -68,8 +68,10 @@ struct BinaryOperation : Operation<Op> {
 };
 
 // clang-format off
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define TYPESHARD_DEFINE(tag, Base, Kinds) \
   template <> struct Definition<op::tag> : Base<op::tag, Kinds::tag> { static constexpr const char* name = #tag; };
+// NOLINTEND(bugprone-macro-parentheses)
 // clang-format on
 TYPESHARD_DEFINE(negate, UnaryOperation, Unary)
 TYPESHARD_DEFINE(relu, UnaryOperation, Unary)
