@@ -201,11 +201,13 @@ void beyond_int(int domain) {
                                               options, {"a test", detail::Where::here()});
   wanted.tuning.domain = domain;
   const Line mesh = detail::mpi::mesh_on<Line>(MPI_COMM_WORLD, wanted);
-  const auto value = [](Index i) { return bf16(i % 251); };
+  const auto value = [](Index i) { return __builtin_bit_cast(bf16, static_cast<std::uint16_t>(i + (i >> 19))); };
   const auto x = tabulate<Shard<0>>(mesh, Shape<1, count>{}, [&](Index, Index j) { return value(j); });
   const auto whole = redistribute<Replicate>(x);
   const bf16* data = whole.local().data();
-  for (Index i = 0; i < count; ++i) require(data[i].bits == value(i).bits, "every element arrives");
+  Index wrong = 0;
+  for (Index i = 0; i < count; ++i) wrong += data[i].bits != value(i).bits ? 1 : 0;
+  require(wrong == 0, "every element arrives");
 }
 
 void run(const std::string& job) {
