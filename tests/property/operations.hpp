@@ -180,7 +180,7 @@ Array by_library_as(const Step& step, const Arrays& in) {
   // Half of the steps count their dimension from the last.
   const int dim = step.dim - (step.length % 2 == 1 ? x->layout.dims : 0);
   const auto unary = [&]<Unary Op>() {
-    return compute::unary<D, std::conditional_t<(Op > Unary::relu), double, T>, Op>(x, site);
+    return compute::unary<D, std::conditional_t<Op == Unary::negate || Op == Unary::relu, T, double>, Op>(x, site);
   };
   const auto binary = [&]<Binary Op>() {
     if (step.scalar < 0) return compute::binary<D, T, Op>(operand(0), operand(1), site);
