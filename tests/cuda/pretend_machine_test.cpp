@@ -87,6 +87,11 @@ TEST_CASE("with more ranks than GPUs, ranks share them and copy") {
   CHECK(doubles::calls("cudaMemcpyPeerAsync") > peer_copies);
 }
 
+TEST_CASE("a rank's pool is opened to the GPUs that can reach it") {
+  const Machine machine(3);
+  expect_calls({{"cudaMemPoolSetAccess", 2}}, [] { launch<Line>({3}, [](Line) {}); });
+}
+
 TEST_CASE("16-bit sums are rounded once unless NCCL's rounding is asked for, and a maximum keeps NaN") {
   const Machine machine(3);
   for (const bool rounds : {false, true}) {

@@ -94,6 +94,9 @@ class Setup {
       fail(seat_.site, {"ranks must have the same CudaOptions and lend the same kinds of communicator: rank ",
                         seat_.index, " and rank ", static_cast<Index>(i / 3), " differ"});
     }
+    if (seat_.neighbours != nullptr) {
+      for (const int peer : std::set(devices.begin(), devices.end())) queue.open_to(peer);
+    }
 #ifdef TYPESHARD_NO_NCCL
     if (lent_communicators() != 0) fail(seat_.site, {"a communicator was lent, but this build has no NCCL"});
 #else

@@ -51,6 +51,18 @@ class DeviceQueue final : public Queue {
   cudaStream_t stream() const { return stream_; }
   std::shared_ptr<Blas>& blas() { return blas_; }
 
+  // Within a process, NCCL may hand our pointers straight to a peer, and enabling peer access does not cover pools.
+  TYPESHARD_COLD void open_to(int peer) {
+    int can_reach = 0;
+    if (peer != device_) check(cudaDeviceCanAccessPeer(&can_reach, peer, device_), "asking about peer access");
+    if (can_reach == 0) return;
+    cudaMemAccessDesc access{};
+    access.location.type = cudaMemLocationTypeDevice;
+    access.location.id = peer;
+    access.flags = cudaMemAccessFlagsProtReadWrite;
+    check(cudaMemPoolSetAccess(pool_.get(), &access, 1), "opening a memory pool to another GPU");
+  }
+
   // For one operation at a time, on the compute stream.
   std::byte* workspace() {
     if (workspace_ == nullptr) workspace_ = allocate_for_good(workspace_bytes);

@@ -53,7 +53,9 @@ bool is_on_device(const void* data) { return overlap(data, 1, arena(), arena_byt
 bool is_pinned(const void* data, std::size_t bytes) {
   const auto* first = static_cast<const std::byte*>(data);
   auto found = pinned.upper_bound(first);
-  return found != pinned.begin() && (--found, first + bytes <= found->first + found->second);
+  if (found == pinned.begin()) return false;
+  --found;
+  return first + bytes <= found->first + found->second;
 }
 
 std::byte* take_room(std::size_t room) {
@@ -99,8 +101,9 @@ OnDevice::OnDevice() {
 
 // Changing the protection would be most of a long test's time, so a launch that goes on is only sampled.
 OnDevice::~OnDevice() {
-  if (--visitors == 0 && (++visits <= 64 || visits % 256 == 0))
-    mprotect(arena(), std::exchange(arena_open, 0), PROT_NONE);
+  if (--visitors > 0) return;
+  ++visits;
+  if (visits <= 64 || visits % 256 == 0) mprotect(arena(), std::exchange(arena_open, 0), PROT_NONE);
 }
 
 void require_memory(const void* data, std::size_t bytes, int device) {
@@ -123,6 +126,22 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* prope
       "a pool's type or location is not set");
   visits = 0;
   *pool = create(CUmemPoolHandle_st{properties->location.id});
+  return cudaSuccess;
+}
+
+// GPUs reach each other in pairs: 0 and 1, 2 and 3, and so on.
+cudaError_t cudaDeviceCanAccessPeer(int* can_access, int device, int peer) {
+  *can_access = (device ^ peer) == 1 ? 1 : 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolSetAccess(cudaMemPool_t pool, const cudaMemAccessDesc* list, std::size_t count) {
+  const Entry entry(__func__);
+  require_live(pool);
+  for (std::size_t i = 0; i < count; ++i) {
+    require(list[i].location.type == cudaMemLocationTypeDevice && (list[i].location.id ^ pool->device) == 1,
+            "a pool is opened to a GPU that cannot reach it");
+  }
   return cudaSuccess;
 }
 

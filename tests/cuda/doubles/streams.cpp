@@ -1,40 +1,8 @@
-// Streams, events and graphs, whose work is put off for as long as the documentation allows.
+// Streams and events, whose work is put off for as long as the documentation allows.
 #include <algorithm>
 #include <set>
 
-#include "machine.hpp"
-
-namespace doubles {
-
-// A point in a captured stream.
-struct Mark {
-  std::size_t lane = 0;
-  std::uint64_t position = 0;
-};
-
-// Either work, or a wait for another lane.
-struct Node {
-  std::size_t lane;
-  std::function<Work()> make;
-  Mark after;
-};
-
-struct Capture {
-  struct Lane {
-    Stream* stream;
-    std::uint64_t issued = 0;
-    // The position of the last real work; and how far each lane is known to have come.
-    std::uint64_t worked = 0;
-    std::map<std::size_t, std::uint64_t> seen{};
-  };
-
-  std::vector<Lane> lanes;
-  std::vector<Node> nodes;
-  bool is_open = true;
-  bool has_collectives = false;
-};
-
-}  // namespace doubles
+#include "capture.hpp"
 
 using namespace doubles;
 
@@ -48,25 +16,11 @@ struct CUevent_st {
   std::map<std::size_t, std::uint64_t> seen{};
 };
 
-struct CUgraph_st {
-  std::shared_ptr<Capture> capture;
-};
-
-struct CUgraphExec_st {
-  std::shared_ptr<Capture> capture;
-};
-
 namespace doubles {
 namespace {
 
 std::set<Stream*> busy;
 std::map<int, std::uint64_t> collectives_issued;
-
-void enqueue(Stream& stream, Work work) {
-  stream.backlog.push_back(std::move(work));
-  ++stream.issued;
-  busy.insert(&stream);
-}
 
 bool advance(Stream& stream, std::uint64_t position) {
   const auto is_there = [&] { return stream.issued - stream.backlog.size() >= position; };
@@ -77,10 +31,6 @@ bool advance(Stream& stream, std::uint64_t position) {
   stream.is_running = false;
   if (stream.backlog.empty()) busy.erase(&stream);
   return is_there();
-}
-
-void enqueue_wait(Stream& stream, Stream& other, std::uint64_t position) {
-  enqueue(stream, {[&other, position] { return advance(other, position); }});
 }
 
 void add(Stream& stream, std::function<Work()> make) {
@@ -100,17 +50,6 @@ bool has_collectives_under_way(int device) {
   });
 }
 
-// NCCL's kernels on one GPU can deadlock unless something orders them.
-void number_collective(Stream& stream) {
-  std::uint64_t& issued = collectives_issued[stream.device];
-  if (stream.collectives_seen != issued) {
-    require(stream.capture ? !stream.capture->has_collectives : !has_collectives_under_way(stream.device),
-            "two collectives on one GPU are not ordered by a stream or an event");
-  }
-  stream.collectives_seen = ++issued;
-  if (stream.capture) stream.capture->has_collectives = true;
-}
-
 void wait_in_capture(Stream& stream, const CUevent_st& event) {
   require(event.capture != nullptr, "a capturing stream waits for an event from outside the capture");
   require(event.capture->is_open, "a wait for an event of a capture that has ended");
@@ -128,6 +67,26 @@ void wait_in_capture(Stream& stream, const CUevent_st& event) {
 }
 
 }  // namespace
+
+void enqueue(Stream& stream, Work work) {
+  stream.backlog.push_back(std::move(work));
+  ++stream.issued;
+  busy.insert(&stream);
+}
+
+void enqueue_wait(Stream& stream, Stream& other, std::uint64_t position) {
+  enqueue(stream, {[&other, position] { return advance(other, position); }});
+}
+
+void number_collective(Stream& stream) {
+  std::uint64_t& issued = collectives_issued[stream.device];
+  if (stream.collectives_seen != issued) {
+    require(stream.capture ? !stream.capture->has_collectives : !has_collectives_under_way(stream.device),
+            "two collectives on one GPU are not ordered by a stream or an event");
+  }
+  stream.collectives_seen = ++issued;
+  if (stream.capture) stream.capture->has_collectives = true;
+}
 
 Stream& stream_of(cudaStream_t handle) {
   static std::map<int, Stream> legacy;
@@ -265,73 +224,5 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   } else if (settings().fault != Fault::no_event_waits) {
     enqueue_wait(on, *event->stream, event->position);
   }
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
-  const Entry entry(__func__);
-  require_live(stream);
-  require(!stream->capture, "the stream is capturing already");
-  stream->capture = std::make_shared<Capture>();
-  stream->capture->lanes.push_back({stream});
-  stream->lane = 0;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  const Entry entry(__func__);
-  const std::shared_ptr<Capture> capture = stream_of(stream).capture;
-  require(capture && stream->lane == 0, "a capture ends on a stream that did not begin it");
-  capture->is_open = false;
-  bool is_joined = true;
-  for (std::size_t i = 0; i < capture->lanes.size(); ++i) {
-    capture->lanes[i].stream->capture = nullptr;
-    is_joined = is_joined && (i == 0 || capture->lanes[0].seen[i] >= capture->lanes[i].worked);
-  }
-  *graph = is_joined ? create(CUgraph_st{capture}) : nullptr;
-  return is_joined ? cudaSuccess : cudaErrorStreamCaptureUnjoined;
-}
-
-cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long /*flags*/) {
-  const Entry entry(__func__);
-  require_live(graph);
-  *executable = create(CUgraphExec_st{graph->capture});
-  return cudaSuccess;
-}
-
-cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-  const Entry entry(__func__);
-  require_live(executable);
-  const Capture& capture = *executable->capture;
-  std::vector<Stream*> lanes{&stream_of(stream)};
-  require(!lanes[0]->capture, "graphs within graphs are not modelled");
-  if (capture.has_collectives) number_collective(*lanes[0]);
-  while (lanes.size() < capture.lanes.size()) {
-    lanes.push_back(create(Stream{lanes[0]->device}));
-    release(lanes.back());
-  }
-  const std::uint64_t start = lanes[0]->issued;
-  for (const Node& node : capture.nodes) {
-    if (node.make) {
-      enqueue(*lanes[node.lane], node.make());
-    } else {
-      enqueue_wait(*lanes[node.lane], *lanes[node.after.lane],
-                   node.after.position + (node.after.lane == 0 ? start : 0));
-    }
-  }
-  return cudaSuccess;
-}
-
-cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-  const Entry entry(__func__);
-  release(graph);
-  graph->capture = nullptr;
-  return cudaSuccess;
-}
-
-cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
-  const Entry entry(__func__);
-  release(executable);
-  executable->capture = nullptr;
   return cudaSuccess;
 }
