@@ -18,7 +18,7 @@ refresh_configuration() {
   local settings files
   # Meson reads the environment only in a new folder, and lists source files only when it configures.
   settings="$root $* $(compiler_command) ${CPPFLAGS:-} ${CXXFLAGS:-} ${LDFLAGS:-}"
-  settings+=" $(command -v meson ninja "${MPICXX:-mpicxx}" || true)"
+  settings+=" $(command -v meson ninja nvcc "${MPICXX:-mpicxx}" || true)"
   files=$(find "$root"/{tests,examples,bench} -name '*.cpp' -not -path '*/errors/*' | sort)
   if [[ -f $build/settings.stamp && $(< "$build/settings.stamp") == "$settings" ]]; then
     [[ $(< "$build/files.stamp") == "$files" ]] && return

@@ -24,5 +24,9 @@ endif
 peers_of = {'linear': [openblas, onednn], 'redistribute': mpi.found() ? mpi : disabler()}
 
 foreach file : run_command(list_files, meson.current_source_dir(), '*.cpp', check: true).stdout().split()
-  executable(fs.stem(file), file, dependencies: [typeshard_dep, peers_of.get(fs.stem(file), [])])
+  if file != 'gpu.cpp'
+    executable(fs.stem(file), file, dependencies: [typeshard_dep, peers_of.get(fs.stem(file), [])])
+  elif has_cuda and nccl.found()
+    executable('gpu', with_nvcc.process(file), kwargs: gpu_program)
+  endif
 endforeach

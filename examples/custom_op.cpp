@@ -3,6 +3,7 @@
 #include <cmath>
 #include <exception>
 #include <iostream>
+#include <string>
 #include <typeshard/typeshard.hpp>
 
 #include "support/run.hpp"
@@ -12,7 +13,27 @@ using namespace typeshard;
 namespace {
 
 struct tp : Axis<"tp"> {};
-using Line = Mesh<Cpu, tp>;
+
+#ifdef TYPESHARD_WITH_CUDA
+// On a GPU, each row gets a block of one thread, which is short to write and slow to run.
+__global__ void row_dot(Index length, float* out, const float* rows, const float* vector) {
+  for (Index k = 0; k < length; ++k) out[blockIdx.x] += rows[blockIdx.x * length + k] * vector[k];
+}
+
+__global__ void decaying_sum(Index length, Index first_row, float decay, float* out, const float* x) {
+  auto total = static_cast<float>(first_row + blockIdx.x);
+  for (Index i = blockIdx.x * length; i < (blockIdx.x + 1) * length; ++i) out[i] = total = decay * total + x[i];
+}
+
+void launch_rows(const auto& out, auto kernel, auto... arguments) {
+  if (out.size() == 0) return;
+  cudaLaunchConfig_t config{};
+  config.gridDim = static_cast<unsigned>(out.shape().to_array()[0]);
+  config.blockDim = 1;
+  config.stream = cuda_stream(out);
+  if (cudaLaunchKernelEx(&config, kernel, arguments...) != cudaSuccess) throw Error("a kernel did not launch");
+}
+#endif
 
 // The dot product of each row with a vector. `k` is missing from the result, so splitting it gives a Partial sum.
 struct RowDot {
@@ -23,6 +44,13 @@ struct RowDot {
       for (Index k = 0; k < vector.size(); ++k) out(r) += rows(r, k) * vector(k);
     }
   }
+
+#ifdef TYPESHARD_WITH_CUDA
+  template <class S>
+  static void kernel(Piece<float, S, Cuda> out, auto rows, auto vector) {
+    launch_rows(out, row_dot, vector.size(), out.data(), rows.data(), vector.data());
+  }
+#endif
 };
 
 // A running sum along each row, which decays, and starts from the row's global number. A capital letter is a
@@ -37,9 +65,16 @@ struct DecayingSum {
       for (Index k = 0; k < x.template extent<1>(); ++k) out(r, k) = total = decay * total + x(r, k);
     }
   }
+
+#ifdef TYPESHARD_WITH_CUDA
+  template <class S>
+  void kernel(Piece<float, S, Cuda> out, auto x) const {
+    launch_rows(out, decaying_sum, x.shape().to_array()[1], x.template offset<0>(), decay, out.data(), x.data());
+  }
+#endif
 };
 
-void print(const Line& mesh, const char* name, const auto& x) {
+void print(const auto& mesh, const char* name, const auto& x) {
   const std::vector<float> values = to_vector(x);
   if (mesh.rank() != 0) return;
   std::cout << name << ": " << x << " =";
@@ -47,6 +82,7 @@ void print(const Line& mesh, const char* name, const auto& x) {
   std::cout << '\n';
 }
 
+template <class Line>
 void show(const Line& mesh) {
   const auto by_columns =
       tabulate<Shard<1>>(mesh, Shape<3, 5>{}, [](Index r, Index k) { return static_cast<float>(k - r); });
@@ -65,10 +101,15 @@ void show(const Line& mesh) {
 
 int main(int argc, char** argv) try {
   Index ranks = example::default_ranks(2);
+  std::string device = "cpu";
   CLI::App app("Shows how to add an operation with a checked placement rule.");
   app.add_option("--ranks", ranks, "How many ranks share the work")->check(CLI::Range(1, 4096))->capture_default_str();
+  example::add_device_option(app, device);
   CLI11_PARSE(app, argc, argv);
-  example::launch<Line>({ranks}, show);
+  example::on_device(device, [&](auto chosen) {
+    using Line = Mesh<decltype(chosen), tp>;
+    example::launch<Line>({ranks}, show<Line>);
+  });
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "custom_op: " << error.what() << '\n';

@@ -12,6 +12,7 @@ namespace {
 
 struct Arguments {
   typeshard::Index ranks = example::default_ranks(2);
+  std::string device = "cpu";
   std::string model;
   typeshard::Index layer = 0;
   std::string input;
@@ -41,6 +42,7 @@ int main(int argc, char** argv) try {
   app.add_option("--ranks", arguments.ranks, "How many ranks share the work")
       ->check(CLI::Range(1, 4096))
       ->capture_default_str();
+  example::add_device_option(app, arguments.device);
   auto* model = app.add_option("--model", arguments.model, "A Hugging Face folder of the GPT-2 or Llama family")
                     ->check(CLI::ExistingDirectory);
   app.add_option("--layer", arguments.layer, "The layer whose x + mlp(norm(x)) is computed")
@@ -50,7 +52,7 @@ int main(int argc, char** argv) try {
       ->needs(model);
   app.add_option("--output", arguments.output, "The safetensors file that gets y")->needs(model);
   CLI11_PARSE(app, argc, argv);
-  run<typeshard::Cpu>(arguments);
+  example::on_device(arguments.device, [&](auto device) { run<decltype(device)>(arguments); });
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "sharded_mlp: " << error.what() << '\n';

@@ -1,13 +1,18 @@
-// Gives the examples their ranks: processes when `mpirun` started the program, and threads otherwise.
+// Gives the examples their device, and their ranks: processes when `mpirun` started the program, and else threads.
 #pragma once
 
+#include <CLI/CLI.hpp>
 #include <cstdlib>
 #include <initializer_list>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "typeshard/sharding.hpp"
 
+#ifdef TYPESHARD_WITH_CUDA
+#include "typeshard/cuda.hpp"
+#endif
 #ifdef TYPESHARD_WITH_MPI
 #include "typeshard/mpi.hpp"
 #endif
@@ -31,6 +36,23 @@ inline Index processes() { return from_environment({"OMPI_COMM_WORLD_SIZE", "PMI
 inline bool is_first_process() { return from_environment({"OMPI_COMM_WORLD_RANK", "PMI_RANK"}) == 0; }
 
 inline Index default_ranks(Index on_threads) { return processes() > 0 ? processes() : on_threads; }
+
+inline void add_device_option(CLI::App& app, std::string& device) {
+  app.add_option("--device", device, "What the ranks compute on")
+      ->check(CLI::IsMember({"cpu", "cuda"}))
+      ->capture_default_str();
+}
+
+// Calls `body(Cpu{})` or `body(Cuda{})`.
+template <class F>
+void on_device(const std::string& device, F&& body) {
+  if (device == "cpu") return body(typeshard::Cpu{});
+#ifdef TYPESHARD_WITH_CUDA
+  body(typeshard::Cuda{});
+#else
+  throw typeshard::Error("typeshard: this example was built without CUDA; start it with examples/run, which uses nvcc");
+#endif
+}
 
 // Runs `body(mesh)` on every rank of a mesh of these sizes.
 template <class M, class F>

@@ -1,0 +1,250 @@
+// Times the CUDA back end against bare cuBLASLt, a device copy, bare NCCL and PyTorch.
+#include <cublasLt.h>
+#include <nccl.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <string>
+#include <vector>
+
+#include "timing.hpp"
+#include "typeshard/cuda.hpp"
+
+namespace {
+
+using namespace typeshard;
+
+struct tp : Axis<"tp"> {};
+using Line = Mesh<Cuda, tp>;
+using Matrix = Shape<dyn, dyn>;
+
+struct Settings {
+  // Tiny sizes show only that the program works.
+  Index shrink = 1;
+  int calls = 20;
+  int rounds = 11;
+  double torch_seconds = 0;
+};
+
+template <class Status>
+void require(Status status, const char* call) {
+  if (status != Status{}) throw Error(std::string(call) + " failed with status " + std::to_string(status));
+}
+
+class Bench {
+ public:
+  Bench(const Line& mesh, const Settings& settings) : mesh_(mesh), settings_(settings), stream_(cuda_stream(mesh)) {}
+
+  void products() const {
+    for (const Index rows : {16, 512, 8192}) {
+      product<bf16>("bf16", CUDA_R_16BF, size(rows));
+      product<float>("float", CUDA_R_32F, size(rows));
+    }
+  }
+
+  // A copy reads and writes as much as one operand; `passes` counts an operation's reads and writes in those.
+  void memory_bound() const {
+    const auto x = noise<bf16>(size(16384), size(8192));
+    const auto other = clone(x);
+    const auto weight = normal<bf16, Replicate>(mesh_, Shape<dyn>{size(8192)}, Key{2});
+    const auto pairs = reshape<Replicate>(x, Shape<dyn, 2, dyn>{size(16384), size(8192) / 2});
+    bf16* const target = other.mutable_local().data();
+    const auto bytes = static_cast<std::size_t>(x.local().size()) * sizeof(bf16);
+    const auto copy = [&] {
+      require(cudaMemcpyAsync(target, x.local().data(), bytes, cudaMemcpyDeviceToDevice, stream_), "cudaMemcpyAsync");
+    };
+    const auto row = [&](const char* name, double passes, const bench::Work& work) {
+      const std::vector<double> times = seconds({work, copy});
+      report(name, times[0], "copy bandwidth", times[1] * passes / 2, 0.85);
+    };
+    row("add", 3, [&] { x + other; });
+    row("silu", 2, [&] { silu(x); });
+    row("swiglu", 1.5, [&] { swiglu(pairs); });
+    row("cast to float", 3, [&] { cast<float>(x); });
+    row("rms_norm", 2, [&] { rms_norm(x, weight, 1e-5); });
+    row("layer_norm", 2, [&] { layer_norm(x, weight, weight, 1e-5); });
+    row("softmax", 2, [&] { softmax<1>(x); });
+    row("sum of rows", 1, [&] { sum<1>(x); });
+    row("sum of columns", 1, [&] { sum<0>(x); });
+  }
+
+  void swiglu_block() const {
+    const auto x = noise<bf16>(size(4096), size(4096));
+    const auto scale = normal<bf16, Replicate>(mesh_, Shape<dyn>{size(4096)}, Key{2});
+    const SwiGluMlp<bf16, dyn, dyn, Line, tp> mlp(mesh_, Matrix{size(4096), size(14336)}, Key{3});
+    const double ours = seconds({[&] { x + mlp(rms_norm(x, scale, 1e-5)); }})[0];
+    if (settings_.torch_seconds > 0) {
+      report("SwiGLU block", ours, "PyTorch", settings_.torch_seconds, 1);
+    } else {
+      std::printf("SwiGLU block: %.1f us; against PyTorch: not measured\n", ours * 1e6);
+    }
+  }
+
+  // On these shapes every piece lies as the bare call leaves it.
+  void collectives(ncclComm_t comm) const {
+    const Index ranks = mesh_.size();
+    for (const Index width : {size(1 << 16), size(1 << 23)}) {
+      const Shape<dyn, dyn, dyn> shape{ranks, ranks, width};
+      const auto pieces = zeros<float, Shard<0>>(mesh_, shape);
+      const auto terms = zeros<float, Partial<>>(mesh_, shape);
+      const auto out = zeros<float, Replicate>(mesh_, shape);
+      const float* from = terms.local().data();
+      float* to = out.mutable_local().data();
+      const auto piece = static_cast<std::size_t>(ranks * width);
+      const auto row = [&](const char* name, const bench::Work& ours, const auto& bare) {
+        const std::vector<double> times = seconds({ours, [&] { require(bare(), name); }});
+        report(name + (" of " + std::to_string(ranks * ranks * width * 4)) + " bytes", times[0], "NCCL", times[1],
+               0.95);
+      };
+      row(
+          "all_gather", [&] { redistribute<Replicate>(pieces); },
+          [&] { return ncclAllGather(from, to, piece, ncclFloat32, comm, stream_); });
+      row(
+          "all_to_all", [&] { redistribute<Shard<1>>(pieces); },
+          [&] { return ncclAlltoAll(from, to, static_cast<std::size_t>(width), ncclFloat32, comm, stream_); });
+      row(
+          "reduce_scatter", [&] { redistribute<Shard<0>>(terms); },
+          [&] { return ncclReduceScatter(from, to, piece, ncclFloat32, ncclSum, comm, stream_); });
+      row(
+          "all_reduce", [&] { redistribute<Replicate>(terms); },
+          [&] {
+            return ncclAllReduce(from, to, piece * static_cast<std::size_t>(ranks), ncclFloat32, ncclSum, comm,
+                                 stream_);
+          });
+    }
+  }
+
+ private:
+  Index size(Index full) const { return (full + settings_.shrink - 1) / settings_.shrink; }
+
+  template <class T>
+  Tensor<T, Matrix, Line, Replicate> noise(Index rows, Index columns) const {
+    return normal<T, Replicate>(mesh_, Matrix{rows, columns}, Key{rows});
+  }
+
+  // Of one call of each side, queued back to back.
+  std::vector<double> seconds(const std::vector<bench::Work>& sides) const {
+    std::vector<bench::Work> turns;
+    turns.reserve(sides.size());
+    for (const bench::Work& side : sides) {
+      turns.emplace_back([this, &side] {
+        for (int call = 0; call < settings_.calls; ++call) side();
+        synchronize(mesh_);
+      });
+    }
+    auto times = bench::median_seconds(turns, std::vector<std::int64_t>(sides.size(), 1), settings_.rounds);
+    for (double& time : times) time /= settings_.calls;
+    return times;
+  }
+
+  void report(const std::string& name, double ours, const char* peer, double theirs, double goal) const {
+    if (mesh_.rank() != 0) return;
+    std::printf("%-36s %10.1f us  %5.2f times %s (goal %.2f)\n", name.c_str(), ours * 1e6, theirs / ours, peer, goal);
+  }
+
+  // The peer has cuBLASLt's own first choice, with no limit on how it splits sums.
+  template <class T>
+  void product(const char* name, cudaDataType_t type, Index m) const {
+    const Index n = size(8192);
+    const Index k = size(4096);
+    const auto x = noise<T>(m, k);
+    const auto w = noise<T>(n, k);
+    const auto y = noise<T>(m, n);
+    const std::size_t workspace_bytes = std::size_t{32} << 20U;
+    const auto workspace = zeros<float, Replicate>(mesh_, Shape<dyn>{workspace_bytes / sizeof(float)});
+
+    cublasLtHandle_t handle = nullptr;
+    cublasLtMatmulDesc_t operation = nullptr;
+    cublasLtMatmulPreference_t preference = nullptr;
+    const std::int32_t transpose = CUBLAS_OP_T;
+    require(cublasLtCreate(&handle), "cublasLtCreate");
+    require(cublasLtMatmulDescCreate(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "cublasLtMatmulDescCreate");
+    cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof transpose);
+    require(cublasLtMatmulPreferenceCreate(&preference), "cublasLtMatmulPreferenceCreate");
+    cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes,
+                                         sizeof workspace_bytes);
+    const auto layout = [type](Index rows, Index columns) {
+      cublasLtMatrixLayout_t made = nullptr;
+      cublasLtMatrixLayoutCreate(&made, type, static_cast<std::uint64_t>(rows), static_cast<std::uint64_t>(columns),
+                                 rows);
+      return made;
+    };
+    cublasLtMatrixLayout_t layouts[] = {layout(k, n), layout(k, m), layout(n, m)};
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    require(cublasLtMatmulAlgoGetHeuristic(handle, operation, layouts[0], layouts[1], layouts[2], layouts[2],
+                                           preference, 1, &best, &found),
+            "cublasLtMatmulAlgoGetHeuristic");
+
+    const float one = 1;
+    const float zero = 0;
+    const T* const operands[] = {w.local().data(), x.local().data()};
+    T* const out = y.mutable_local().data();
+    float* const room = workspace.mutable_local().data();
+    const auto bare = [&] {
+      require(cublasLtMatmul(handle, operation, &one, operands[0], layouts[0], operands[1], layouts[1], &zero, out,
+                             layouts[2], out, layouts[2], &best.algo, room, workspace_bytes, stream_),
+              "cublasLtMatmul");
+    };
+    const std::vector<double> times = seconds({[&] { linear(x, w); }, bare});
+    report("linear, " + std::to_string(m) + " rows of " + name, times[0], "cuBLASLt", times[1], 0.97);
+
+    for (cublasLtMatrixLayout_t made : layouts) cublasLtMatrixLayoutDestroy(made);
+    cublasLtMatmulPreferenceDestroy(preference);
+    cublasLtMatmulDescDestroy(operation);
+    cublasLtDestroy(handle);
+  }
+
+  Line mesh_;
+  Settings settings_;
+  cudaStream_t stream_;
+};
+
+Settings parse(const std::vector<std::string>& arguments) {
+  Settings settings;
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i] == "--tiny") {
+      settings = {512, 1, 1, settings.torch_seconds};
+    } else if (arguments[i] == "--torch-seconds" && i + 1 < arguments.size()) {
+      settings.torch_seconds = std::stod(arguments[++i]);
+    } else {
+      throw Error("usage: gpu [--tiny] [--torch-seconds SECONDS]");
+    }
+  }
+  return settings;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const Settings settings = parse({argv + 1, argv + argc});
+  int gpus = 0;
+  if (cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) {
+    std::puts("not measured (no GPU)");
+    return 0;
+  }
+  launch<Line>({1}, [&](const Line& mesh) {
+    const Bench bench(mesh, settings);
+    bench.products();
+    bench.memory_bound();
+    bench.swiglu_block();
+  });
+  if (gpus < 2) {
+    std::puts("redistribute: not measured (it needs two GPUs)");
+    return 0;
+  }
+  ncclUniqueId id{};
+  require(ncclGetUniqueId(&id), "ncclGetUniqueId");
+  launch<Line>({2}, [&](const Line& mesh) {
+    ncclComm_t comm = nullptr;
+    require(ncclCommInitRank(&comm, 2, id, mesh.rank()), "ncclCommInitRank");
+    Bench(mesh, settings).collectives(comm);
+    ncclCommDestroy(comm);
+  });
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "gpu: %s\n", error.what());
+  return 1;
+}
