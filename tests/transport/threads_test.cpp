@@ -1,4 +1,5 @@
 // Launching threads as ranks, and every way in which they can fail each other without hanging.
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -71,6 +72,16 @@ TEST_CASE("32 ranks make progress through many collectives on overlapping groups
       y = redistribute<Shard<0>, Shard<1>>(redistribute<Replicate, Partial<>>(whole));
     }
     CHECK(support::piece(y) == support::piece(x));
+  });
+}
+
+TEST_CASE("results too large for the cache arrive whole, from uneven pieces at odd addresses") {
+  launch<Line>({3}, [](const Line& mesh) {
+    const auto position = [](Index i, Index j) { return i * 1301 + j; };
+    const Shape<1619, 1301> shape;
+    const auto whole = redistribute<Replicate>(tabulate<Shard<1>>(mesh, shape, position));
+    const auto expected = tabulate<Replicate>(mesh, shape, position);
+    CHECK(std::equal(whole.local().begin(), whole.local().end(), expected.local().begin()));
   });
 }
 

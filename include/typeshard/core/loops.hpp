@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 
 #include "typeshard/core/index.hpp"
@@ -146,6 +147,29 @@ inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, 
   for_each_run(copy, 0, total, [=](Index source, Index target, Index count) {
     std::memcpy(to + target * size, from + source * size, to_size(count * size));
   });
+}
+
+// For results too large for the cache: whole lines go straight to memory, which saves reading them first.
+[[gnu::noinline]] inline void copy_past_cache(const std::byte* from, std::byte* to, Index bytes) {
+  Index done = 0;
+#ifdef __x86_64__
+  using Quarter = long long __attribute__((vector_size(16)));
+  done = lesser(static_cast<Index>(-reinterpret_cast<std::uintptr_t>(to) % 64), bytes);
+  std::memcpy(to, from, to_size(done));
+  for (const Index end = done + (bytes - done) / 64 * 64; done < end; done += 16) {
+    Quarter quarter;
+    std::memcpy(&quarter, from + done, 16);
+    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(*reinterpret_cast<Quarter*>(to + done)) : "x"(quarter));
+  }
+#endif
+  std::memcpy(to + done, from + done, to_size(bytes - done));
+}
+
+// Other threads see those copies only after this.
+inline void finish_copies_past_cache() {
+#ifdef __x86_64__
+  asm volatile("sfence" ::: "memory");
+#endif
 }
 
 }  // namespace typeshard::detail

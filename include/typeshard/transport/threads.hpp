@@ -25,6 +25,9 @@ class ThreadTransport final : public HostTransport {
   }
 
  private:
+  static constexpr Index beyond_cache_bytes = Index{16} << 20;
+  static constexpr Index turn_bytes = Index{256} << 10;
+
   struct Group {
     Digest id;
     Digest rounds;
@@ -49,6 +52,11 @@ class ThreadTransport final : public HostTransport {
 
   void gather(const Call& call) {
     const Transfer& transfer = *call.transfer;
+    if (transfer.own().needed.count * transfer.element_size >= beyond_cache_bytes) {
+      meet(call);
+      gather_large(call);
+      return;
+    }
     // Our own part needs nobody, so it fills the wait for the others.
     copy_on_host(transfer.own().incoming, transfer.element_size, call.source, call.result);
     meet(call);
@@ -58,6 +66,23 @@ class ThreadTransport final : public HostTransport {
       i = i + 1 == count ? 0 : i + 1;
       copy_on_host(transfer.members[i].incoming, transfer.element_size, posted_[i], call.result);
     }
+  }
+
+  // All ranks go through all sources at the same pace, so that one fetch from memory serves them all.
+  TYPESHARD_COLD void gather_large(const Call& call) const {
+    const std::vector<Member>& members = call.transfer->members;
+    const Index size = call.transfer->element_size;
+    const Index turns = call.transfer->own().needed.count * size / turn_bytes;
+    for (Index turn = 0; turn < turns; ++turn) {
+      for (std::size_t i = 0; i < members.size(); ++i) {
+        const Range part = piece_of({0, members[i].incoming.size()}, turns, turn);
+        for_each_run(members[i].incoming, part.offset, part.offset + part.extent,
+                     [&](Index from, Index to, Index count) {
+                       copy_past_cache(posted_[i] + from * size, call.result + to * size, count * size);
+                     });
+      }
+    }
+    finish_copies_past_cache();
   }
 
   void reduce(const Call& call) {
