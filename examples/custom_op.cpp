@@ -35,9 +35,9 @@ void launch_rows(const auto& out, auto kernel, auto... arguments) {
 }
 #endif
 
-// The dot product of each row with a vector. `k` is missing from the result, so splitting it gives a Partial sum.
+// The dot product of each row with a vector. It is a sum over `k`, so splitting that gives a Partial sum.
 struct RowDot {
-  static constexpr Signature signature{"rk,k->r", Linearity::each};
+  static constexpr Signature signature{"rk,k->r", Linearity::each, Dropped::summed};
 
   static void kernel(auto out, auto rows, auto vector) {
     for (Index r = 0; r < rows.template extent<0>(); ++r) {

@@ -5,10 +5,10 @@
 // shows: expected<8>
 #include "prelude.hpp"
 
-void example(const Line& mesh, const GroupedLinear<float, 4, 16>& fc2) {
+void example(const Line& mesh, const GroupedLinear<float, 16, 4>& fc2) {
 #ifdef MISTAKE
   const GroupedMlp mlp(GroupedLinear<float, 16, 16>(mesh, 1, Local<16>{}, Local<16>{}), fc2);
 #else
-  const GroupedMlp mlp(GroupedLinear<float, 16, 8>(mesh, 1, Local<16>{}, gate_and_up(Local<4>{})), fc2);
+  const GroupedMlp mlp(GroupedLinear<float, 8, 16>(mesh, 1, gate_and_up(Local<4>{}), Local<16>{}), fc2);
 #endif
 }

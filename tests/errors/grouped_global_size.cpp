@@ -8,8 +8,8 @@
 void example(const Line& mesh) {
   [[maybe_unused]] const Local<4> ffn = local_extent<tp>(mesh, Global<8>{});
 #ifdef MISTAKE
-  const GroupedLinear<float, 16, 16> fc1(mesh, 1, Local<16>{}, Global<16>{});
+  const GroupedLinear<float, 16, 16> fc1(mesh, 1, Global<16>{}, Local<16>{});
 #else
-  const GroupedLinear<float, 16, 8> fc1(mesh, 1, Local<16>{}, gate_and_up(ffn));
+  const GroupedLinear<float, 8, 16> fc1(mesh, 1, gate_and_up(ffn), Local<16>{});
 #endif
 }

@@ -7,8 +7,8 @@
 void example(const Line& mesh) {
   const Local<4> ffn = local_extent<tp>(mesh, Global<8>{});
 #ifdef MISTAKE
-  const GroupedLinear<float, 16, dyn> fc1(mesh, 1, Local<16>{}, gate_and_up(ffn) * mesh.size(tp{}));
+  const GroupedLinear<float, dyn, 16> fc1(mesh, 1, gate_and_up(ffn) * mesh.size(tp{}), Local<16>{});
 #else
-  const GroupedLinear<float, 16, 8> fc1(mesh, 1, Local<16>{}, gate_and_up(ffn));
+  const GroupedLinear<float, 8, 16> fc1(mesh, 1, gate_and_up(ffn), Local<16>{});
 #endif
 }

@@ -5,8 +5,8 @@
 
 void example(const Mesh<Cpu, flex>& mesh, Global<dyn> features) {
 #ifdef MISTAKE
-  const GroupedLinear<float, 16, dyn> fc1(mesh, 1, Local<16>{}, features);
+  const GroupedLinear<float, dyn, 16> fc1(mesh, 1, features, Local<16>{});
 #else
-  const GroupedLinear<float, 16, dyn> fc1(mesh, 1, Local<16>{}, local_extent<flex>(mesh, features));
+  const GroupedLinear<float, dyn, 16> fc1(mesh, 1, local_extent<flex>(mesh, features), Local<16>{});
 #endif
 }

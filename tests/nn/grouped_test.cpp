@@ -12,10 +12,11 @@ using Rows = LocalOf<float, dyn, dyn>;
 using Weights = LocalOf<float, dyn, dyn, dyn>;
 using Layer = GroupedLinear<float, dyn, dyn, Device>;
 
-static_assert(allowed<op::grouped_features, Line, Local<4>, Local<dyn>>);
-static_assert(!allowed<op::grouped_features, Line, Local<4>, Global<8>> &&
-              !allowed<op::grouped_features, Line, Global<dyn>, Local<4>>);
-static_assert(!allowed<op::grouped_features, Line, Local<4>, decltype(Local<4>{} * 2)>);
+static_assert(allowed<op::grouped_features<>, Line, Local<4>, Local<dyn>>);
+static_assert(!allowed<op::grouped_features<>, Line, Local<4>, Global<8>> &&
+              !allowed<op::grouped_features<>, Line, Global<dyn>, Local<4>>);
+static_assert(!allowed<op::grouped_features<>, Line, Local<4>, decltype(Local<4>{} * 2)>);
+static_assert(!allowed<op::grouped_features<8, 4>, Line, Local<4>, Local<4>>);
 static_assert(allowed<op::grouped_mlp, LocalOf<float, 2, 8, 3>, LocalOf<float, 2, 3, 4>>);
 static_assert(!allowed<op::grouped_mlp, LocalOf<float, 2, 16, 3>, LocalOf<float, 2, 3, 4>>);
 static_assert(!allowed<op::grouped_linear, Matrix<R, R>, Weights> && !allowed<op::grouped_linear, Weights, Weights>);
@@ -68,10 +69,10 @@ TEST_CASE("FC1's outputs must be twice FC2's inputs, with run-time sizes too") {
   on_planes([](Plane mesh) {
     Expect expect(mesh);
     const Local<dyn> hidden{3};
-    const Layer fc2(mesh, 2, Local<dyn>{4}, hidden);
+    const Layer fc2(mesh, 2, hidden, Local<dyn>{4});
     expect.exactly(fc2.weight, ref::integers({2, 3, 4}, 0, 0, 1));
-    const Layer wide(mesh, 2, hidden, Local<dyn>{16});
-    const Layer more(mesh, 3, hidden, Local<dyn>{8});
+    const Layer wide(mesh, 2, Local<dyn>{16}, hidden);
+    const Layer more(mesh, 3, Local<dyn>{8}, hidden);
     constexpr const char* words = refusal<op::grouped_mlp, LocalOf<float, 2, 16, 3>, LocalOf<float, 2, 3, 4>>;
     expect.refusal([&] { (void)GroupedMlp(wide, fc2); }, {words, "given 16, expected 8"});
     expect.refusal([&] { (void)GroupedMlp(more, fc2); }, {"extent 3, other extent 2"});

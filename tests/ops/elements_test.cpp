@@ -15,7 +15,7 @@ using ref::scalar;
 template <class From, class To, class Kind = P>
 constexpr bool casts = allowed<op::cast<To>, Vector<R, Kind, From>>;
 
-static_assert(casts<bf16, float> && casts<f16, double> && casts<float, double> && casts<std::int32_t, Index>);
+static_assert(casts<bf16, float> && casts<f16, double> && casts<float, double> && !casts<std::int32_t, Index>);
 static_assert(!casts<float, bf16> && !casts<bf16, f16> && !casts<double, float> && !casts<float, Index>);
 static_assert(!casts<Index, double> && !casts<std::int32_t, float> && !casts<std::int32_t, std::uint64_t>);
 static_assert(!casts<std::uint32_t, std::uint64_t> && !casts<float, double, Partial<Max>>);
@@ -33,6 +33,7 @@ void check_common_kernels(Plane mesh) {
   const auto y = place<Vector<R, R, T>>(mesh, b);
   expect.exactly(typed<Matrix<S0, S1, T>>(x * y), a * b);
   expect.exactly(where(x < y, x, y), where(a < b, a, b));
+  expect.exactly(where(x < y, x, 3), where(a < b, a, scalar(3)));
   expect.exactly(typed<Vector<S0, P, T>>(sum<1>(x)), sum(a, 1));
   expect.exactly(top_k<1>(x, 3).values, top_values(a, 1, 3), {mesh.size(tp{}) > 1, any_bytes});
 }

@@ -10,7 +10,7 @@ using ref::sample;
 using ref::scalar;
 
 struct Project {
-  static constexpr Signature signature{"...k,nk->...n", Linearity::each};
+  static constexpr Signature signature{"...k,nk->...n", Linearity::each, Dropped::summed};
 
   void kernel(auto y, auto x, auto w) const {
     const auto outputs = Index(w.template extent<0>());
@@ -57,7 +57,7 @@ struct Positions {
 
 template <detail::AxisName Text, Linearity Kind = Linearity::none>
 struct Declared {
-  static constexpr Signature signature{Text.text, Kind};
+  static constexpr Signature signature{Text.text, Kind, Dropped::summed};
 };
 template <class Op, class... X>
 constexpr bool takes = allowed<op::custom<Op>, X...>;
@@ -80,6 +80,12 @@ static_assert(!takes<Declared<"abc,def,g->abcdefg">, Batch<R, R>, Batch<R, R>, V
 static_assert(takes<Declared<"rk,r->r", Linearity::additive>, Matrix<R, S0>, Vector<R, R>>);
 static_assert(!takes<Declared<"rk,r->r", Linearity::additive>, Matrix<R, S1>, Vector<R, R>>);
 static_assert(takes<Declared<"rk,k->r", Linearity::additive>, Matrix<R, S1>, Vector<R, R>>);
+
+// A row maximum has this signature too, so a dropped dimension is summed only if the operation says so.
+struct RowPeak {
+  static constexpr Signature signature{"rk->r"};
+};
+static_assert(allowed<op::custom<RowPeak>, Matrix<S0, R>> && !allowed<op::custom<RowPeak>, Matrix<R, S1>>);
 
 TEST_CASE("a signature places a user's operation as ours are placed") {
   on_planes([](Plane mesh) {

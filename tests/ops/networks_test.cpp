@@ -122,7 +122,7 @@ TEST_CASE("cross_entropy is the mean over the targets that count, wherever they 
     const Dense t = integers({3, 4}, 4, 0, 5);
     const auto loss = cross_entropy(place<Batch<S1, S0, bf16>>(mesh, a), place<Matrix<R, R, std::int32_t>>(mesh, t),
                                     {.ignore_index = 2});
-    expect(typed<Scalar<R, R, bf16>>(loss), cross_entropy(a, t, 0, 2), gathered(mesh.size(), 16));
+    expect(typed<Scalar<R, R>>(loss), cross_entropy(a, t, 0, 2), gathered(mesh.size(), 16));
   });
 }
 

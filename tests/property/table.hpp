@@ -186,10 +186,7 @@ class Oracle {
     demand(partial_axes(result) == 0 || reduction_of(result) == reduction_of(layout));
     if (mentions(clauses[0], " or ") && !follows) demand(++partial_operands_ == 1);
     if (mentions(clauses[0], "in floating point")) demand(is_floating(layout.dtype));
-    if (mentions(clauses[0], "if it widens")) {
-      demand(layout.dtype == DType::i32 ? size_of(result.dtype) == 8
-                                        : layout.dtype == DType::f32 && result.dtype == DType::f64);
-    }
+    if (mentions(clauses[0], "if it widens")) demand(layout.dtype == DType::f32 && result.dtype == DType::f64);
     for (int a = 0; a < layout.axes; ++a) {
       if (!layout.placement[a].is_partial()) continue;
       demand(follows ? result.placement[a].is_partial() : !splits_[a]);

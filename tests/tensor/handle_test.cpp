@@ -108,6 +108,10 @@ TEST_CASE("a tensor knows its shape, its piece and where that lies") {
     CHECK(x.local().shape() == local_shape<Shard<1>>(mesh, x.shape()));
     CHECK(x.local().extent<1>() == local_extent<flex>(mesh, 5));
     if (rank < 3) CHECK(x.local()(1, 0) == 10 + x.offset<1>());
+#ifndef NDEBUG
+    CHECK(mentions(error_of([&] { x.local()(0, 4); }), "not by global indices: index 4"));
+    CHECK(mentions(error_of([&] { x.local()[-1]; }), "index -1"));
+#endif
     std::ostringstream text;
     text << x << ' ' << x.shape() << ' ' << mesh;
     CHECK(text.str() == "int64[2, 5] (flex: Shard<1>) [2, 5] (flex: 4) of ranks 0, 1, 2, 3");

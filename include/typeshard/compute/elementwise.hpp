@@ -81,8 +81,9 @@ using Number = long double;
 template <Element T>
 Wide<T> checked_scalar(Number value, const Arrangement& mesh, const Site& site) {
   if (Integer<T> && (value < static_cast<Number>(lowest<T>) || value > static_cast<Number>(highest<T>))) {
+    const std::string digits = std::to_string(value);
     fail_on(mesh.rank().index(), site, "typeshard: the scalar does not fit the tensor's element type; cast the tensor",
-            join({"element ", name_of(dtype_of<T>), ", given ", std::to_string(value)}));
+            join({"element ", name_of(dtype_of<T>), ", given ", digits.substr(0, digits.find('.'))}));
   }
   const auto nearest = static_cast<double>(value);
   check_arguments(mesh, {argument_bits(nearest), argument_bits(Integer<T> ? static_cast<double>(value - nearest) : 0)},
@@ -117,6 +118,18 @@ template <Device D, Integer C, Element T>
   Kernels<D>::select(mesh.rank().queue(), mapping.loops, mapping.result->as<T>(), mapping.input<C>(0),
                      mapping.input<T>(1), mapping.input<T>(2));
   return std::move(mapping.result);
+}
+
+// A scalar as a replicated array of no dimensions, on the mesh of `like`.
+template <Element T>
+Array scalar_array(const Array& like, Number value, const Site& site) {
+  const Arrangement& mesh = usable(like, site).mesh;
+  const auto element = static_cast<T>(checked_scalar<T>(value, mesh, site));
+  std::uint64_t bits = 0;
+  __builtin_memcpy(&bits, &element, sizeof element);
+  Array scalar = allocate(mesh, rules::scalar_like(like->layout), site);
+  mesh.rank().queue().fill(scalar->data, 1, sizeof element, bits);
+  return scalar;
 }
 
 // With no rule: each rank converts what it holds.

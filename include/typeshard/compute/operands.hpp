@@ -36,7 +36,7 @@ class Accepted {
  public:
   Accepted(const Aligned& aligned, const Arrangement& mesh, const Site& site)
       : aligned_(aligned), mesh_(mesh), site_(site) {
-    require(aligned.outcome.verdict, mesh, site);
+    if (!aligned.outcome.ok()) refuse_operands();
   }
 
   [[gnu::noinline]] Array operand(int k, const Array& x) const {
@@ -46,6 +46,14 @@ class Accepted {
   const Layout& layout() const { return aligned_.outcome.layout; }
 
  private:
+  [[noreturn]] TYPESHARD_COLD void refuse_operands() const {
+    std::string facts = describe_facts(aligned_.outcome.verdict, mesh_.names());
+    for (int k = 0; k < aligned_.pattern.count; ++k) {
+      append(facts, {k == 0 ? "\n  of " : " and ", describe(*aligned_.pattern.operand[k].layout, mesh_.names())});
+    }
+    fail_on(mesh_.rank().index(), site_, aligned_.outcome.verdict.rule.text, facts);
+  }
+
   const Aligned& aligned_;
   const Arrangement& mesh_;
   const Site& site_;

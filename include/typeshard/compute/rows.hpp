@@ -152,7 +152,7 @@ template <Device D, Floating T, Integer Id>
   Kernels<D>::sum_losses(queue, rows, ignored, smoothing, split.gather<Statistic>(), own->as<LossSum>(),
                          targets->as<const Id>());
   const Array all = gather_bytes(*own, shard_axes(targets->layout), mix_layout(0, logits->layout), site);
-  Kernels<D>::mean_loss(queue, Parts<LossSum>{all->as<const LossSum>(), all->layout.extent[0]}, loss->as<T>());
+  Kernels<D>::mean_loss(queue, Parts<LossSum>{all->as<const LossSum>(), all->layout.extent[0]}, loss->as<Wide<T>>());
   return loss;
 }
 

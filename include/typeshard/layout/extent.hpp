@@ -80,6 +80,7 @@ inline constexpr Index static_size<E> = E::static_value;
 
 }  // namespace detail
 
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define TYPESHARD_EXTENT_OPERATOR(symbol)                      \
   template <class A, class B>                                  \
     requires detail::ExtentOperands<A, B>                      \
@@ -93,6 +94,7 @@ TYPESHARD_EXTENT_OPERATOR(/)
 TYPESHARD_EXTENT_OPERATOR(%)
 TYPESHARD_EXTENT_OPERATOR(<=>)
 #undef TYPESHARD_EXTENT_OPERATOR
+// NOLINTEND(bugprone-macro-parentheses)
 
 template <class A, class B>
   requires detail::ExtentOperands<A, B>

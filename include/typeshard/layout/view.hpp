@@ -9,9 +9,18 @@
 #include "typeshard/layout/shape.hpp"
 
 namespace typeshard {
+namespace detail {
+
+[[noreturn]] TYPESHARD_COLD inline void fail_outside_view(Index index, Index extent, bool is_local) {
+  fail({"an index is outside a view",
+        is_local ? "; a piece is indexed from 0 to its own local extent, not by global indices" : "", ": index ", index,
+        ", extent ", extent});
+}
+
+}  // namespace detail
 
 /// `View{pointer, shape}`: a whole tensor if `S` is a `Shape`, one rank's piece if it is a `LocalShape`.
-/// Only a view of host memory can be indexed or iterated; indices are not checked.
+/// Only a view of host memory can be indexed or iterated; an index outside it throws, unless NDEBUG is defined.
 template <class T, detail::AnyShape S, detail::Device D = Cpu>
   requires Element<std::remove_const_t<T>>
 class View {
@@ -53,7 +62,7 @@ class View {
   constexpr T& operator[](I position) const
     requires on_host
   {
-    return data_[position];
+    return data_[checked(static_cast<Index>(position), size())];
   }
   /// By one index for each dimension, counted from the view's own first element.
   template <std::integral... I>
@@ -62,11 +71,19 @@ class View {
   {
     Index position = 0;
     [[maybe_unused]] int d = 0;
-    ((position = position * shape_.extents().at[d++] + static_cast<Index>(indices)), ...);
+    [[maybe_unused]] const Index* extents = shape_.extents().at;
+    ((position = position * extents[d] + checked(static_cast<Index>(indices), extents[d]), ++d), ...);
     return data_[position];
   }
 
  private:
+  static constexpr Index checked(Index index, [[maybe_unused]] Index extent) {
+#ifndef NDEBUG
+    if (index < 0 || index >= extent) detail::fail_outside_view(index, extent, S::is_local);
+#endif
+    return index;
+  }
+
   T* data_;
   S shape_;
 };

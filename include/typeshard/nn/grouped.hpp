@@ -12,11 +12,14 @@
 namespace typeshard {
 namespace detail {
 
-template <>
-struct Definition<op::grouped_features> {
-  template <AnyMesh M, AnySize In, AnySize Out>
+template <Index Out, Index In>
+struct Definition<op::grouped_features<Out, In>> {
+  template <AnyMesh M, AnySize OutFeatures, AnySize InFeatures>
   static constexpr Outcome judge() {
-    return LocalExtent<In> && LocalExtent<Out> ? Verdict{} : Verdict{rule::local_features};
+    if (!LocalExtent<OutFeatures> || !LocalExtent<InFeatures>) return Verdict{rule::local_features};
+    const Extents given{3, {dyn, static_size<OutFeatures>, static_size<InFeatures>}};
+    return rules::same_tensor(with_shape(Layout{}, DType::f32, given),
+                              with_shape(Layout{}, DType::f32, {3, {dyn, Out, In}}));
   }
 };
 
@@ -49,7 +52,7 @@ constexpr auto gate_and_up(Local<N> features) {
 
 /// One weight for each group of rows. It lives on one rank and never communicates, so its features are `Local`
 /// extents: a global size, or local x TP, does not compile, even where TP is 1.
-template <Element T, Index In, Index Out, detail::Device D = Cpu>
+template <Element T, Index Out, Index In, detail::Device D = Cpu>
 class GroupedLinear {
  public:
   using weight_type = LocalTensor<T, LocalShape<dyn, Out, In>, D>;
@@ -57,15 +60,17 @@ class GroupedLinear {
   /// [groups, out_features, in_features]
   weight_type weight;
 
+  GroupedLinear() = default;
+
   /// From this rank's weights, such as `to_local` of a sharded tensor.
   template <Index Groups>
   explicit GroupedLinear(const LocalTensor<T, LocalShape<Groups, Out, In>, D>& weights) : weight(weights) {}
 
   /// Weights of zeros, to be filled through `weight.mutable_local()`.
-  template <detail::AnyAxis... Axes, detail::AnySize Groups, detail::AnySize InFeatures, detail::AnySize OutFeatures>
-  GroupedLinear(const Mesh<D, Axes...>& mesh, Groups groups, InFeatures in_features, OutFeatures out_features,
+  template <detail::AnyAxis... Axes, detail::AnySize Groups, detail::AnySize OutFeatures, detail::AnySize InFeatures>
+  GroupedLinear(const Mesh<D, Axes...>& mesh, Groups groups, OutFeatures out_features, InFeatures in_features,
                 detail::Where where = detail::Where::here()) {
-    using Judged = detail::Judgement<op::grouped_features, Mesh<D, Axes...>, InFeatures, OutFeatures>;
+    using Judged = detail::Judgement<op::grouped_features<Out, In>, Mesh<D, Axes...>, OutFeatures, InFeatures>;
     if constexpr (Judged::ok) {
       weight = weight_type(mesh, LocalShape<dyn, Out, In>({groups, where}, out_features, in_features), where);
     } else {
@@ -81,7 +86,7 @@ class GroupedLinear {
 };
 
 template <Element T, Index Groups, Index Out, Index In, detail::Device D>
-GroupedLinear(LocalTensor<T, LocalShape<Groups, Out, In>, D>) -> GroupedLinear<T, In, Out, D>;
+GroupedLinear(LocalTensor<T, LocalShape<Groups, Out, In>, D>) -> GroupedLinear<T, Out, In, D>;
 
 /// `fc2(swiglu(fc1(x)))` for each group. FC1's outputs are the gates and then the up projections, so they must be
 /// twice FC2's inputs.

@@ -66,6 +66,7 @@ struct LinearParameters {
   /// [out_features], or an empty handle.
   Bias bias;
 
+  LinearParameters() = default;
   explicit LinearParameters(Weight w, Bias b = {}) : weight(std::move(w)), bias(std::move(b)) {}
 
   /// Xavier-normal weights, with the same values on any mesh.

@@ -38,8 +38,9 @@ class GeluMlp {
 
   up_type up;
   down_type down;
-  Gelu form;
+  Gelu form = Gelu::erf;
 
+  GeluMlp() = default;
   GeluMlp(up_type first, down_type second, Gelu activation = Gelu::erf)
       : up(std::move(first)), down(std::move(second)), form(activation) {}
 
@@ -79,6 +80,7 @@ class SwiGluMlp {
   gate_up_bias_type gate_up_bias;
   down_type down;
 
+  SwiGluMlp() = default;
   SwiGluMlp(gate_up_type first, down_type second) : gate_up(std::move(first)), down(std::move(second)) {}
   SwiGluMlp(gate_up_type first, gate_up_bias_type bias, down_type second)
       : gate_up(std::move(first)), gate_up_bias(std::move(bias)), down(std::move(second)) {}

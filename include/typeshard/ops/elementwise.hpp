@@ -111,6 +111,17 @@ struct Definition<op::where> : Operation<op::where> {
   static constexpr Outcome rule(const Layout& condition, const Layout& a, const Layout& b) {
     return rules::where(broadcasting(condition), broadcasting(a), broadcasting(b)).outcome;
   }
+  template <class S>
+  static constexpr Outcome rule(const Layout& condition, const Layout& a, std::type_identity<S> /*b*/) {
+    if (!is_floating(a.dtype) && !std::integral<S>) return Verdict{rule::real_scalar, {element_fact(a.dtype)}};
+    return rule(condition, a, rules::scalar_like(a));
+  }
+
+  template <class D, class C, class T, Scalar S>
+  static Array run(const Invocation& call, const Typed<D, C>& condition, const Typed<D, T>& a, const S& b) {
+    const Array scalar = compute::scalar_array<T>(a.array, static_cast<compute::Number>(b), call);
+    return compute::where<D, C, T>(condition, a, {scalar}, call);
+  }
   template <class D, class C, class T, class U>
   static Array run(const Invocation& call, const Typed<D, C>& condition, const Typed<D, T>& a, const Typed<D, U>& b) {
     return compute::where<D, C, T>(condition, a, b, call);
@@ -159,8 +170,8 @@ auto not_equal(const A& a, const B& b, detail::Where where = detail::Where::here
   return detail::perform<op::not_equal>(where, a, b);
 }
 
-/// `a` where the integer `condition` is not 0, else `b`. `a` and `b` may be `Partial<Sum>`.
-template <detail::AnyTensor C, detail::AnyTensor A, detail::AnyTensor B>
+/// `a` where the integer `condition` is not 0, else `b`, which may be a scalar. `a` and `b` may be `Partial<Sum>`.
+template <detail::AnyTensor C, detail::AnyTensor A, detail::TensorOrScalar B>
 auto where(const C& condition, const A& a, const B& b, detail::Where call = detail::Where::here()) {
   return detail::perform<op::where, typename A::element_type>(call, condition, a, b);
 }

@@ -89,7 +89,8 @@ auto embedding(const Table& table, const Ids& ids, detail::Where where = detail:
 }
 
 /// The mean loss of logits [rows..., classes] over the targets [rows...] that are not ignored, as a replicated
-/// scalar; NaN if all are. Split classes exchange four numbers a row, and split rows two numbers in all.
+/// scalar, a float for 16-bit logits; NaN if all are. Split classes exchange four numbers a row, and split rows two
+/// numbers in all.
 template <detail::AnyTensor Logits, detail::AnyTensor Targets>
 auto cross_entropy(const Logits& logits, const Targets& targets, const LossOptions& options = {},
                    detail::Where where = detail::Where::here()) {

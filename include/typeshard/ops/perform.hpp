@@ -16,7 +16,7 @@ template <class A>
 struct Passed {
   using kind = Passed;
   using parameter = A;
-  static const A& as_argument(const A& argument) { return argument; }
+  static A as_argument(const A& argument) { return argument; }
 };
 
 template <Device D, Element T, Mask Units>

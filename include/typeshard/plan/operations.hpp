@@ -95,11 +95,9 @@ constexpr Aligned where(Broadcast condition, Broadcast a, Broadcast b) {
   return elementwise({condition, a, b}, a.layout.dtype);
 }
 
-// Whether converting terms converts their sum. Unsigned terms may rely on wrapping, as a difference's do, and a wider
-// sum would not wrap.
+// Whether converting terms converts their sum. Never so for integers, whose sum wraps in the narrower type only.
 constexpr bool widens(DType from, DType to) {
-  if (size_of(to) <= size_of(from)) return false;
-  return is_floating(from) ? is_floating(to) : from == DType::i32 && to != DType::u64;
+  return is_floating(from) && is_floating(to) && size_of(to) > size_of(from);
 }
 
 constexpr Outcome cast(const Layout& x, DType to) {
@@ -288,7 +286,7 @@ constexpr Aligned embedding(const Layout& table, const Layout& ids) {
   return pattern;
 }
 
-// logits [rows..., classes] and targets [rows...] give a replicated scalar.
+// logits [rows..., classes] and targets [rows...] give a replicated scalar, which 16 bits would be too coarse for.
 constexpr Aligned cross_entropy(const Layout& logits, const Layout& targets) {
   if (!is_floating(logits.dtype)) return refuse_integer(logits.dtype);
   if (is_floating(targets.dtype)) return refuse_floating(targets.dtype);
@@ -297,7 +295,9 @@ constexpr Aligned cross_entropy(const Layout& logits, const Layout& targets) {
   pattern.add(logits, Role::opaque, 0);
   pattern.add(targets, Role::opaque, 0);
   Aligned aligned(pattern);
-  if (aligned.outcome.ok()) aligned.outcome = scalar_like(logits);
+  if (!aligned.outcome.ok()) return aligned;
+  aligned.outcome = scalar_like(logits);
+  if (size_of(logits.dtype) == 2) aligned.outcome.layout.dtype = DType::f32;
   return aligned;
 }
 

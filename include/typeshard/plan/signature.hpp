@@ -16,14 +16,21 @@ enum class Linearity : std::uint8_t {
   each,      ///< Linear in each while the others stay fixed, as a product is: one of them may be Partial.
 };
 
+/// What a kernel does along a dimension that its result lacks.
+enum class Dropped : std::uint8_t {
+  whole,   ///< Anything, so splitting the dimension is refused.
+  summed,  ///< It adds up one term for each element and nothing else, so splitting it gives `Partial<Sum>`.
+};
+
 /// What a user's kernel promises. `dims` names each operand's dimensions and the result's, as in `"...k,nk->...n"`:
 /// - dimensions with one letter have one extent and are split alike; `...` is the same leading dimensions;
 /// - a capital letter is a dimension that the kernel needs whole, so splitting it is refused;
-/// - a small letter that the result lacks is summed over, so splitting it gives `Partial<Sum>`. An `additive`
-///   operation refuses that unless every operand has the letter.
+/// - a small letter that the result lacks may be split only if `dropped` is `summed`, and, in an `additive`
+///   operation, only if every operand has it.
 struct Signature {
   const char* dims = "";
   Linearity linearity = Linearity::none;
+  Dropped dropped = Dropped::whole;
 };
 
 namespace detail::rules {
@@ -81,6 +88,12 @@ class SignatureReader {
   Mask capitals_ = 0;
 };
 
+constexpr Mask dropped_labels(const Pattern& pattern) {
+  Mask dropped = ~Mask{0};
+  for (int d = 0; d < pattern.dims; ++d) dropped &= ~bit(pattern.label[d]);
+  return dropped;
+}
+
 // The labels that are summed over although some operand lacks them. If the operands are addends, a kernel may add that
 // one to the sum or to each of its terms, and no way of splitting the sum is right for both.
 constexpr Mask unevenly_summed(const Pattern& pattern) {
@@ -90,8 +103,7 @@ constexpr Mask unevenly_summed(const Pattern& pattern) {
     for (int d = 0; d < pattern.operand[k].layout->dims; ++d) own |= bit(pattern.operand[k].label[d]);
     shared &= own;
   }
-  for (int d = 0; d < pattern.dims; ++d) shared |= bit(pattern.label[d]);
-  return ~shared;
+  return ~shared & dropped_labels(pattern);
 }
 
 // Null operands are left out, and come last.
@@ -114,6 +126,7 @@ constexpr Aligned custom(const Signature& signature, const Layout* const (&opera
     return Verdict{rule::bad_signature};
   }
   pattern.whole = reader.capitals();
+  if (signature.dropped == Dropped::whole) pattern.whole |= dropped_labels(pattern);
   if (signature.linearity == Linearity::additive) pattern.whole |= unevenly_summed(pattern);
   return pattern;
 }

@@ -112,6 +112,11 @@ concept ConvertsTo = AnyTensor<From> && !std::same_as<From, To> &&
                        std::same_as<typename Traits<From>::mesh, typename Traits<To>::mesh> &&
                        may_convert(Traits<From>::declared, Traits<To>::declared)));
 
+template <class From, class To>
+concept DiffersInPlacementFrom = AnyTensor<From> && !std::same_as<From, To> && !ConvertsTo<From, To> &&
+                                 std::same_as<typename Traits<From>::mesh, typename Traits<To>::mesh> &&
+                                 (rules::same_tensor(Traits<From>::declared, Traits<To>::declared).ok());
+
 template <AnyTensor From, AnyTensor To>
 inline constexpr bool converts_explicitly = narrows(Traits<From>::declared, Traits<To>::declared);
 

@@ -127,7 +127,8 @@ template <class Axis>
 struct column_parallel {};
 /// Input, weight, bias. The product inside a linear layer.
 struct affine {};
-/// Mesh, input features, output features.
+/// Mesh, output features, input features. Building a `GroupedLinear<T, Out, In>`.
+template <Index Out = dyn, Index In = dyn>
 struct grouped_features {};
 /// Rows, weight.
 struct grouped_linear {};

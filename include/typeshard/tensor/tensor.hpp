@@ -47,6 +47,12 @@ class Tensor : public detail::base::Handle, public detail::base::Operators<Tenso
   explicit(detail::converts_explicitly<X, Tensor>) Tensor(const X& other, detail::Where where = detail::Where::here())
       : Handle(detail::converted(array_of(other), S::declared, {"a conversion of tensors", where}).release()) {}
 
+  // Deleted, not an assertion, so that std::is_convertible stays true to its word. Compilers quote the last line.
+  // clang-format off
+  template <detail::DiffersInPlacementFrom<Tensor> X>
+  Tensor(const X&) = delete;  // typeshard: placements never convert; use redistribute<Placements...>(x)
+  // clang-format on
+
   M mesh(detail::Where where = detail::Where::here()) const {
     return M(usable(array_of(*this), {"mesh()", where}).mesh);
   }
