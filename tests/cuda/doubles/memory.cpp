@@ -64,6 +64,13 @@ std::byte* take_room(std::size_t room) {
   return arena() + std::exchange(arena_used, arena_used + room);
 }
 
+// Every page in use makes a change of protection slower.
+void drop_pages(std::byte* start, std::size_t bytes) {
+  constexpr std::size_t page = std::size_t{64} << 10;
+  const std::size_t skip = page - reinterpret_cast<std::uintptr_t>(start) % page;
+  madvise(start + skip, (bytes - skip) / page * page, MADV_DONTNEED);
+}
+
 cudaError_t allocate(void** data, std::size_t bytes, int device, cudaStream_t stream) {
   require(!stream_of(stream).capture, "memory allocated in a capture belongs to the graph, which is not modelled");
   if (bytes > device_bytes - bytes_in_use[device]) return cudaErrorMemoryAllocation;
@@ -103,7 +110,7 @@ OnDevice::OnDevice() {
 OnDevice::~OnDevice() {
   if (--visitors > 0) return;
   ++visits;
-  if (visits <= 64 || visits % 256 == 0) mprotect(arena(), std::exchange(arena_open, 0), PROT_NONE);
+  if (visits <= 16 || visits % 256 == 0) mprotect(arena(), std::exchange(arena_open, 0), PROT_NONE);
 }
 
 void require_memory(const void* data, std::size_t bytes, int device) {
@@ -174,6 +181,7 @@ cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
     require(std::all_of(start + bytes, start + room_for(bytes), [](std::byte value) { return value == fence; }),
             "something wrote past the end of an allocation");
     std::memset(start, poison, std::min(bytes, poisoned_bytes));
+    if (bytes > poisoned_bytes) drop_pages(start, bytes);
     blocks.erase(start);
     vacant.emplace(room_for(bytes), start);
   });
