@@ -10,9 +10,10 @@ namespace typeshard::detail {
 
 using Digest = std::uint64_t;
 
-// One-to-one in each argument, so that a change to a single word always shows.
+// One-to-one in each argument, so that a change to a single word always shows. The offset keeps small words, such as
+// ranks, from mapping to small digests, which the next word could cancel.
 constexpr Digest mix(Digest digest, Digest word) {
-  const Digest product = (digest ^ word) * 0x9e3779b97f4a7c15U + 1;
+  const Digest product = ((digest ^ word) + 0xd1b54a32d192ed03U) * 0x9e3779b97f4a7c15U;
   return product ^ (product >> 29U);
 }
 
