@@ -104,7 +104,7 @@ TEST_CASE("a float bias is added to a 16-bit product before the one rounding") {
 
 TEST_CASE("an upload larger than the pinned memory arrives whole, and strided") {
   on_mesh<Line>({2}, [](Line mesh) {
-    constexpr Index columns = 6 * 3'000'001;
+    constexpr Index columns = 18'000'006;
     static const std::vector<std::int64_t> whole = [] {
       std::vector<std::int64_t> values(columns);
       for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<std::int64_t>(i);
