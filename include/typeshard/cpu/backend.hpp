@@ -33,7 +33,7 @@ struct CombineTerms {
 
 template <>
 struct Backend<Cpu> {
-  static std::unique_ptr<Queue> make_queue() { return std::make_unique<cpu::HostQueue>(); }
+  static std::unique_ptr<Queue> make_queue() { return std::unique_ptr<Queue>(new cpu::HostQueue); }
 
   template <Element T, Reduction Op>
   static void combine(std::byte* result, const std::byte* const* terms, int parts, Index first, Index count) {

@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cstddef>
-#include <vector>
+#include <utility>
 
+#include "typeshard/core/fixed_array.hpp"
 #include "typeshard/plan/placements.hpp"
 #include "typeshard/runtime/entry.hpp"
 #include "typeshard/runtime/redistribute.hpp"
@@ -46,10 +47,10 @@ struct Filler {
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
   Queue& queue = plan.mesh.rank().queue();
   if (array->box.count > 0) {
-    std::vector<std::byte> staging(queue.is_host() ? 0 : to_size(array->bytes()));
-    filler.fill(filler.source, array->box, queue.is_host() ? array->data : staging.data());
+    const FixedArray<std::byte> staging(queue.is_host() ? 0 : to_size(array->bytes()));
+    filler.fill(filler.source, array->box, queue.is_host() ? array->data : staging.begin());
     if (!queue.is_host())
-      queue.upload(dense_copy(array->box.count), array->element_size(), staging.data(), array->data);
+      queue.upload(dense_copy(array->box.count), array->element_size(), staging.begin(), array->data);
   }
   return finished(std::move(array), site);
 }

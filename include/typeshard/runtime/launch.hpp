@@ -64,12 +64,12 @@ class ThreadLaunch {
     if (ranks > max_threads)
       fail(site, {"launch starts at most ", max_threads, " threads: the mesh has ", ranks, " ranks"});
     ThreadLaunch launch(grid, options, make, body, site, static_cast<int>(ranks));
-    std::vector<std::thread> threads(to_size(ranks));
+    const FixedArray<std::thread> threads(to_size(ranks));
     int started = 0;
     for (; started < ranks; ++started) {
       const int index = started;
       try {
-        threads[to_size(index)] = std::thread([&launch, index] { launch.run_rank(index); });
+        threads[to_size(index)] = std::thread(Task{run_task, &launch, index});
       } catch (const std::exception& error) {
         launch.record(
             std::make_exception_ptr(Error(join({"typeshard: cannot start rank ", index, ": ", error.what()}))), index);
@@ -92,10 +92,13 @@ class ThreadLaunch {
         make_(make),
         body_(body) {}
 
+  static void run_task(void* launch, int index) { static_cast<ThreadLaunch*>(launch)->run_rank(index); }
+
   TYPESHARD_COLD void run_rank(int index) {
     Ref<Rank> rank;
     try {
-      rank = make_({index, grid_, options_, site_, &neighbours_}, std::make_unique<ThreadTransport>(world_, index));
+      rank = make_({index, grid_, options_, site_, &neighbours_},
+                   std::unique_ptr<Transport>(new ThreadTransport(world_, index)));
       body_.call(body_.function, arrange_in_order(*rank, grid_));
       rank->transport().finish();
     } catch (...) {

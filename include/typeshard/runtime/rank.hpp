@@ -99,7 +99,7 @@ class Rank : public Counted {
   // Earlier allocators stay alive for the blocks that they gave out.
   void set_allocator(std::shared_ptr<Allocator> allocator) {
     allocator_ = allocator ? allocator.get() : &pool_;
-    adopted_.push_back(std::move(allocator));
+    adopted_ = Ref<Kept>(new KeptAllocator(std::move(allocator), adopted_));
     const std::lock_guard lock(mutex_);
     pool_.trim();
   }
@@ -143,6 +143,18 @@ class Rank : public Counted {
   }
 
  private:
+  // Behind a base, so that only a program that sets an allocator compiles std::shared_ptr.
+  struct Kept : Counted {
+    virtual ~Kept() = default;
+  };
+  struct KeptAllocator : Kept {
+    KeptAllocator(std::shared_ptr<Allocator> own, Ref<Kept> before)
+        : allocator(std::move(own)), earlier(std::move(before)) {}
+
+    std::shared_ptr<Allocator> allocator;
+    Ref<Kept> earlier;
+  };
+
   struct View : Counted {
     View(Rank& rank, const Grid& grid, const std::vector<int>& order) : arrangement(rank, rank.index_, grid, order) {}
 
@@ -176,7 +188,7 @@ class Rank : public Counted {
   std::mutex mutex_;
   Pool pool_;
   Allocator* allocator_ = &pool_;
-  std::vector<std::shared_ptr<Allocator>> adopted_;
+  Ref<Kept> adopted_;
   Memory memory_;
 };
 

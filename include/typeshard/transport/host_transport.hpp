@@ -6,12 +6,21 @@
 #include <exception>
 #include <mutex>
 #include <thread>
-#include <vector>
 
+#include "typeshard/core/fixed_array.hpp"
 #include "typeshard/core/loops.hpp"
 #include "typeshard/transport/transport.hpp"
 
 namespace typeshard::detail {
+
+// What a thread runs. One type for all, so that std::thread is instantiated once.
+struct Task {
+  void (*function)(void* owner, int index);
+  void* owner;
+  int index;
+
+  void operator()() const { function(owner, index); }
+};
 
 // A derived class calls stop() before its members go.
 class HostTransport : public Transport {
@@ -58,13 +67,22 @@ class HostTransport : public Transport {
   }
 
   TYPESHARD_COLD Ticket hand_over(const Call& call) {
-    if (!worker_.joinable()) worker_ = std::thread([this] { work(); });
+    if (!worker_.joinable())
+      worker_ = std::thread(Task{[](void* self, int) { static_cast<HostTransport*>(self)->work(); }, this, 0});
     {
       const std::lock_guard lock(mutex_);
-      backlog_.push_back(call);
+      if (started_ - finished_ == backlog_.size()) widen_backlog();
+      backlog_[started_++ % backlog_.size()] = call;
     }
     changed_.notify_all();
-    return ++started_;
+    return started_;
+  }
+
+  // In a ring twice as long, a call's place is the same or one old length further, so both get it.
+  void widen_backlog() {
+    const std::size_t length = backlog_.size();
+    backlog_.grow_to(2 * length);
+    for (std::size_t i = 0; i < length; ++i) backlog_[length + i] = backlog_[i];
   }
 
   TYPESHARD_COLD void await_worker(Ticket ticket) {
@@ -87,10 +105,9 @@ class HostTransport : public Transport {
   TYPESHARD_COLD void work() {
     std::unique_lock lock(mutex_);
     while (!failure_) {
-      while (backlog_.empty() && !stopping_) changed_.wait(lock);
-      if (backlog_.empty()) return;
-      const Call call = backlog_.front();
-      backlog_.erase(backlog_.begin());
+      while (finished_ == started_ && !stopping_) changed_.wait(lock);
+      if (finished_ == started_) return;
+      const Call call = backlog_[finished_ % backlog_.size()];
       lock.unlock();
       try {
         perform(call);
@@ -104,14 +121,15 @@ class HostTransport : public Transport {
     }
   }
 
-  // The rank's own thread alone uses these.
+  // The rank's own thread alone writes these.
   Ticket started_ = 0;
   Ticket awaited_ = 0;
   std::thread worker_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Call> backlog_;
+  // A ring of the calls from `finished_` to `started_`.
+  FixedArray<Call> backlog_{2};
   Ticket finished_ = 0;
   std::exception_ptr failure_;
   bool stopping_ = false;

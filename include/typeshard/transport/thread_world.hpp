@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "typeshard/core/error.hpp"
+#include "typeshard/core/fixed_array.hpp"
 #include "typeshard/transport/transport.hpp"
 
 namespace typeshard::detail {
@@ -204,7 +205,7 @@ class ThreadWorld {
 
   static constexpr std::chrono::microseconds grace{5000000};
 
-  std::vector<Slot> slots_;
+  FixedArray<Slot> slots_;
   std::chrono::microseconds timeout_;
   int spins_;
   // Every collective reads these two, and only sleeping or failing writes them.

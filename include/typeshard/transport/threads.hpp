@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "typeshard/core/fixed_array.hpp"
 #include "typeshard/transport/host_transport.hpp"
 #include "typeshard/transport/thread_world.hpp"
 
@@ -96,7 +97,7 @@ class ThreadTransport final : public HostTransport {
     meet(call);
     for_each_run(transfer.own().incoming, share.offset, share.offset + share.extent,
                  [&](Index from, Index to, Index count) {
-                   call.combine(call.result + to * size, posted_.data(), members, from, count);
+                   call.combine(call.result + to * size, posted_.begin(), members, from, count);
                  });
     if (!in_shares) return;
     release(call);
@@ -113,7 +114,10 @@ class ThreadTransport final : public HostTransport {
     const Digest id = call.transfer->group;
     std::size_t g = 0;
     while (g < groups_.size() && groups_[g].id != id) ++g;
-    if (g == groups_.size()) groups_.push_back({id, 0});
+    if (g == groups_.size()) {
+      groups_.grow_to(g + 1);
+      groups_[g].id = id;
+    }
     stamp_ = mix(id, ++groups_[g].rounds);
     data_ = data;
 
@@ -128,7 +132,7 @@ class ThreadTransport final : public HostTransport {
   // Waits for every member's post, and leaves us free to read what they posted.
   void meet(const Call& call) {
     const std::vector<Member>& members = call.transfer->members;
-    if (posted_.size() < members.size()) posted_ = std::vector<const std::byte*>(members.size());
+    if (posted_.size() < members.size()) posted_.grow_to(members.size());
     bool agreed = true;
     for (std::size_t i = 0; i < members.size(); ++i) {
       const int peer = members[i].rank;
@@ -173,11 +177,11 @@ class ThreadTransport final : public HostTransport {
 
   ThreadWorld& world_;
   int rank_;
-  std::vector<Group> groups_;
+  FixedArray<Group> groups_;
   Digest stamp_ = 0;
   const std::byte* data_ = nullptr;
   Digest releases_ = 0;
-  std::vector<const std::byte*> posted_;
+  FixedArray<const std::byte*> posted_;
 };
 
 }  // namespace typeshard::detail
