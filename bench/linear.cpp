@@ -59,7 +59,12 @@ class OnednnMatmul {
     const dnnl::memory x = wrap(o.x, o.rows, in_features, Tag::ab);
     const dnnl::memory w = wrap(o.w, in_features, out_features, Tag::ba);
     const dnnl::memory y = wrap(o.y, o.rows, out_features, Tag::ab);
+#if DNNL_VERSION_MAJOR >= 3
     const dnnl::matmul::primitive_desc description(engine_, x.get_desc(), w.get_desc(), y.get_desc());
+#else
+    const dnnl::matmul::primitive_desc description(dnnl::matmul::desc(x.get_desc(), w.get_desc(), y.get_desc()),
+                                                   engine_);
+#endif
     kernel_ = description.impl_info_str();
     matmul_ = dnnl::matmul(description);
     arguments_ = {{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, w}, {DNNL_ARG_DST, y}};
