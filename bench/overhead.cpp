@@ -1,5 +1,6 @@
 // Measures what a call costs besides its work: the smallest collective, checks included, against a bare handshake.
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <cstdio>
 #include <typeshard/typeshard.hpp>
@@ -46,14 +47,24 @@ int main() {
       await(peer.done, round);
     };
     const bench::Work checked = [&] { redistribute_into(out, x); };
+    // The part of that call in which ranks are compared, and absent or failed ones noticed.
+    const detail::Node& from = *array_of(x);
+    const detail::Node& to = *array_of(out);
+    const detail::Schedule schedule(from.mesh, from.layout, to.mesh, to.layout);
+    const detail::Transfer& transfer = schedule.stage(0).transfer;
+    const detail::Call call{&transfer, from.data,          to.data,
+                            nullptr,   transfer.signature, {"overhead", detail::Where::here()}};
+    const bench::Work transport = [&] { from.rank().transport().start(call, detail::Overlap::none); };
     const bench::Work add = [&] { const auto sum = a + a; };
-    const std::vector<double> seconds = bench::median_seconds({bare, checked, add}, {20000, 20000, 20000}, 41);
+    const std::vector<double> seconds =
+        bench::median_seconds({bare, transport, checked, add}, std::vector<std::int64_t>(4, 5000), 201);
     if (mesh.rank() != 0) return;
-    std::printf("| Call, on 2 threads | ns |\n|---|--:|\n");
-    std::printf("| a bare handshake that gathers one float | %.0f |\n", seconds[0] * 1e9);
-    std::printf("| the same by `redistribute_into`, with every check | %.0f |\n", seconds[1] * 1e9);
-    std::printf("| the difference, of which the check that ranks agree is part | %.0f |\n",
-                (seconds[1] - seconds[0]) * 1e9);
-    std::printf("| `a + b` on 8x8 | %.0f |\n", seconds[2] * 1e9);
+    const char* names[] = {"a bare handshake that gathers one float",
+                           "the same by the transport, which checks that ranks agree",
+                           "the same by `redistribute_into`, with every check"};
+    std::printf("| Call, on 2 threads | ns | Over the bare handshake |\n|---|--:|--:|\n");
+    for (std::size_t i = 0; i < 3; ++i)
+      std::printf("| %s | %.0f | %.0f |\n", names[i], seconds[i] * 1e9, (seconds[i] - seconds[0]) * 1e9);
+    std::printf("| `a + b` on 8x8 | %.0f | |\n", seconds[3] * 1e9);
   });
 }

@@ -156,10 +156,16 @@ inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, 
   using Quarter = long long __attribute__((vector_size(16)));
   done = lesser(static_cast<Index>(-reinterpret_cast<std::uintptr_t>(to) % 64), bytes);
   std::memcpy(to, from, to_size(done));
-  for (const Index end = done + (bytes - done) / 64 * 64; done < end; done += 16) {
-    Quarter quarter;
-    std::memcpy(&quarter, from + done, 16);
-    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(*reinterpret_cast<Quarter*>(to + done)) : "x"(quarter));
+  for (; done + 64 <= bytes; done += 64) {
+    // The processor's own prefetcher stops at each page.
+    asm("prefetcht1 {4096(%0)|[%0 + 4096]}" : : "r"(from + done));
+    Quarter line[4];
+    std::memcpy(line, from + done, 64);
+    auto* out = reinterpret_cast<Quarter*>(to + done);
+    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(out[0]) : "x"(line[0]));
+    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(out[1]) : "x"(line[1]));
+    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(out[2]) : "x"(line[2]));
+    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(out[3]) : "x"(line[3]));
   }
 #endif
   std::memcpy(to + done, from + done, to_size(bytes - done));
