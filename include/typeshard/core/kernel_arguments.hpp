@@ -54,8 +54,9 @@ struct Product {
   const X* narrow_bias = nullptr;
 };
 
-// Whether b is stored [n, k], as weights are, or [k, n].
-enum class RightOperand : std::uint8_t { weight, matrix };
+// Whether b is stored [n, k], as weights are, or [k, n]. `outer` is the product that gives a weight's gradient: b is
+// stored [k, n], and a is stored [k, m].
+enum class RightOperand : std::uint8_t { weight, matrix, outer };
 
 // A dense matrix whose rows are parts of longer ones.
 struct Rows {
