@@ -10,7 +10,7 @@ doctest = declare_dependency(compile_args: '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS'
 test_main = static_library('test_main', 'main.cpp', dependencies: doctest, override_options: ['optimization=0'])
 
 # These get their ranks from support::on_mesh, so the same object files also run under mpirun.
-portable_tests = 'tensor/redistribute*_test.cpp ops/*_test.cpp nn/*_test.cpp'
+portable_tests = 'tensor/redistribute*_test.cpp ops/*_test.cpp nn/*_test.cpp autograd/*_test.cpp train/*_test.cpp'
 portable_files = run_command(list_files, meson.current_source_dir(), portable_tests, check: true).stdout().split()
 portable_objects = []
 
