@@ -94,6 +94,24 @@ TEST_CASE("products agree with the CPU for mixed types and unaligned operands") 
   });
 }
 
+TEST_CASE("the product that gives a weight's gradient reads its left operand transposed") {
+  on_mesh<Line>({1}, [](Line mesh) {
+    const auto check = [&]<class X, class W>(X, W) {
+      const auto a = cast<X>(counting<R>(mesh, 4, 3, -5));
+      const auto b = cast<W>(counting<R>(mesh, 4, 5, -9));
+      const auto c = zeros<X, R>(mesh, Matrix{3, 5});
+      const detail::Product<X, W> problem{
+          3, 5, 4, a.local().data(), b.local().data(), nullptr, c.mutable_local().data()};
+      detail::compute::multiply<Cuda, detail::RightOperand::outer>(arrangement_of(mesh).rank(), problem,
+                                                                   {"outer", detail::Where::here()});
+      check_close(c, matmul(transpose<0, 1>(a), b), 0);
+    };
+    check(float{}, float{});
+    check(bf16{}, float{});
+    check(int{}, int{});
+  });
+}
+
 TEST_CASE("a float bias is added to a 16-bit product before the one rounding") {
   on_mesh<Line>({1}, [](Line mesh) {
     const auto x = zeros<bf16, R>(mesh, Shape<1, 1>{}) + 16;

@@ -17,7 +17,7 @@ inline void check(cublasStatus_t status, const char* doing) {
   if (status != CUBLAS_STATUS_SUCCESS) fail({"cuBLASLt failed while ", doing, ": ", cublasLtGetStatusString(status)});
 }
 
-// c [m, n] = a [m, k] times b, plus a bias of c's type if there is one. No size is 0.
+// c [m, n] = a times b, stored as `right` says, plus a bias of c's type if there is one. No size is 0.
 struct Gemm {
   Index m, n, k;
   RightOperand right;
@@ -133,12 +133,14 @@ class Blas {
     plan.operation.reset(operation);
     const bool is_weight = p.right == RightOperand::weight;
     set<std::int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSA, is_weight ? CUBLAS_OP_T : CUBLAS_OP_N);
+    const bool is_outer = p.right == RightOperand::outer;
+    set<std::int32_t>(operation, CUBLASLT_MATMUL_DESC_TRANSB, is_outer ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (p.bias != 0) {
       set<std::uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       // The heuristic reads only this pointer's alignment, so it gets the least that the plan will serve.
       set<std::uintptr_t>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
     }
-    plan.a = transposed(p.input, p.m, p.k);
+    plan.a = is_outer ? transposed(p.input, p.k, p.m) : transposed(p.input, p.m, p.k);
     plan.b = is_weight ? transposed(p.input, p.n, p.k) : transposed(p.input, p.k, p.n);
     plan.c = transposed(p.output, p.m, p.n);
     choose_algorithm(p, plan);

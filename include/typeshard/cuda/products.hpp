@@ -17,8 +17,8 @@ __global__ void integer_product_kernel(Product<T, T> p) {
     const Index column = item % p.n;
     auto sum = wrapping(p.bias != nullptr ? p.bias[column] : T{});
     for (Index i = 0; i < p.k; ++i) {
-      sum +=
-          wrapping(p.a[row * p.k + i]) * wrapping(p.b[B == RightOperand::weight ? column * p.k + i : i * p.n + column]);
+      sum += wrapping(p.a[B == RightOperand::outer ? i * p.m + row : row * p.k + i]) *
+             wrapping(p.b[B == RightOperand::weight ? column * p.k + i : i * p.n + column]);
     }
     p.c[item] = static_cast<T>(sum);
   }
