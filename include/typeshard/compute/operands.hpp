@@ -5,6 +5,7 @@
 #include "typeshard/plan/alignment.hpp"
 #include "typeshard/plan/operations.hpp"
 #include "typeshard/runtime/entry.hpp"
+#include "typeshard/runtime/tape.hpp"
 
 namespace typeshard::detail::compute {
 

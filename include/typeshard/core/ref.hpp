@@ -22,6 +22,11 @@ class Counted {
   std::atomic<int> references_{1};
 };
 
+// Lets a Ref own an object whose type, and whose code, only some programs need.
+struct Erased : Counted {
+  virtual ~Erased() = default;
+};
+
 template <class T>
 class Ref {
  public:

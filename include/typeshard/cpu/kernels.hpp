@@ -19,21 +19,25 @@ struct ProductKernels {
 
   template <RightOperand B, Element X, Element W>
   static Index product_scratch_bytes(const Product<X, W>& p) {
-    return gemm_scratch_bytes<Order::k_last, order<B>>(problem<B>(p));
+    return gemm_scratch_bytes<left<B>, right<B>>(problem<B>(p));
   }
 
   template <RightOperand B, Element X, Element W>
   static void product(Queue& /*queue*/, const Product<X, W>& p, std::byte* scratch) {
-    gemm<Order::k_last, order<B>>(problem<B>(p), scratch);
+    gemm<left<B>, right<B>>(problem<B>(p), scratch);
   }
 
  private:
   template <RightOperand B>
-  static constexpr Order order = B == RightOperand::weight ? Order::k_last : Order::k_first;
+  static constexpr Order left = B == RightOperand::outer ? Order::k_first : Order::k_last;
+  template <RightOperand B>
+  static constexpr Order right = B == RightOperand::weight ? Order::k_last : Order::k_first;
 
   template <RightOperand B, Element X, Element W>
   static Gemm<X, W> problem(const Product<X, W>& p) {
-    return {p.m, p.n, p.k, p.a, p.k, p.b, B == RightOperand::weight ? p.k : p.n, p.bias, p.c, p.n};
+    const Index lda = left<B> == Order::k_last ? p.k : p.m;
+    const Index ldb = right<B> == Order::k_last ? p.k : p.n;
+    return {p.m, p.n, p.k, p.a, lda, p.b, ldb, p.bias, p.c, p.n};
   }
 };
 

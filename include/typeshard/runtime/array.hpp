@@ -51,6 +51,10 @@ struct Node : Counted {
   Box box;
   Ref<Storage> storage;
   std::byte* data;
+  // Counts the writes, so that `backward` notices when a value that it needs has changed.
+  Index version = 0;
+  // The step of the tape that receives its gradient, if it is tracked.
+  Ref<Erased> origin;
 };
 
 using Array = Ref<Node>;
@@ -119,6 +123,7 @@ inline Array reinterpret(const Node& x, const Arrangement& mesh, const Layout& l
             "");
   }
   x.rank().transport().wait(x.storage->reader);
+  ++x.version;
   if (x.storage->access != Access::ours || !x.storage->is_shared()) return;
   const Array own = duplicate(x, x.mesh, x.layout, x.box, site);
   x.storage = own->storage;

@@ -49,6 +49,13 @@ namespace detail {
   fail_on(rank, site, verdict.rule.text, describe_facts(verdict, names));
 }
 
+struct Gradients {
+  // A Tape, once a tensor has required a gradient.
+  Ref<Erased> tape;
+  bool is_on = true;
+  bool saves_pieces = false;
+};
+
 class Rank : public Counted {
  public:
   // Belongs to the thread that makes it.
@@ -64,6 +71,7 @@ class Rank : public Counted {
   Transport& transport() const { return *transport_; }
   Traffic& traffic() { return traffic_; }
   ScheduleCache& schedules() { return schedules_; }
+  Gradients& gradients() { return gradients_; }
 
   bool is_current() const { return owner_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
 
@@ -73,6 +81,7 @@ class Rank : public Counted {
 
   // Ends the launch for this rank, once its started collectives have finished.
   TYPESHARD_COLD void close() {
+    gradients_.tape = {};
     transport_.reset();
     owner_.store({});
     const std::lock_guard lock(mutex_);
@@ -99,7 +108,7 @@ class Rank : public Counted {
   // Earlier allocators stay alive for the blocks that they gave out.
   void set_allocator(std::shared_ptr<Allocator> allocator) {
     allocator_ = allocator ? allocator.get() : &pool_;
-    adopted_ = Ref<Kept>(new KeptAllocator(std::move(allocator), adopted_));
+    adopted_ = Ref<Erased>(new KeptAllocator(std::move(allocator), adopted_));
     const std::lock_guard lock(mutex_);
     pool_.trim();
   }
@@ -144,15 +153,12 @@ class Rank : public Counted {
 
  private:
   // Behind a base, so that only a program that sets an allocator compiles std::shared_ptr.
-  struct Kept : Counted {
-    virtual ~Kept() = default;
-  };
-  struct KeptAllocator : Kept {
-    KeptAllocator(std::shared_ptr<Allocator> own, Ref<Kept> before)
+  struct KeptAllocator : Erased {
+    KeptAllocator(std::shared_ptr<Allocator> own, Ref<Erased> before)
         : allocator(std::move(own)), earlier(std::move(before)) {}
 
     std::shared_ptr<Allocator> allocator;
-    Ref<Kept> earlier;
+    Ref<Erased> earlier;
   };
 
   struct View : Counted {
@@ -184,11 +190,12 @@ class Rank : public Counted {
   Ref<View> views_;
   const Arrangement* alone_ = nullptr;
   ScheduleCache schedules_;
+  Gradients gradients_;
 
   std::mutex mutex_;
   Pool pool_;
   Allocator* allocator_ = &pool_;
-  Ref<Kept> adopted_;
+  Ref<Erased> adopted_;
   Memory memory_;
 };
 
