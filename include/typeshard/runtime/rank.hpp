@@ -54,6 +54,8 @@ struct Gradients {
   Ref<Erased> tape;
   bool is_on = true;
   bool saves_pieces = false;
+  // The depth of accumulate_gradients.
+  int accumulating = 0;
 };
 
 class Rank : public Counted {

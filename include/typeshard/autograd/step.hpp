@@ -1,0 +1,145 @@
+// The graph that the tape records. A tracked array owns the step that made it, and a step owns its operands' steps.
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "typeshard/core/fixed_array.hpp"
+#include "typeshard/runtime/tape.hpp"
+
+namespace typeshard::detail::autograd {
+
+struct Step;
+
+// Part of a gradient. Parts in different placements stay apart until the sum is needed.
+struct Term : Counted {
+  Term(Array part, Index holders, Ref<Term> rest) : value(std::move(part)), copies(holders), next(std::move(rest)) {}
+
+  Array value;
+  // How many copies of its mesh hold this same part. It matters where their gradients meet in a larger mesh.
+  Index copies;
+  Ref<Term> next;
+};
+
+// What a step keeps of a Use.
+struct Edge {
+  // Empty if the operand needs no gradient.
+  Ref<Step> source;
+  // As the kernel saw it.
+  Layout layout;
+  bool is_needed = false;
+  // Empty if it is not needed, or will be made again.
+  Array saved;
+  Index version = 0;
+};
+
+// The owner of parameters whose values are at hand only while it lends them. Each has a slot.
+struct Lender : Erased {
+  // What this rank keeps of the parameter: a leaf, which gets the parameter's gradient.
+  virtual const Array& shard(int slot) const = 0;
+
+  // The calls of one backward pass, in order. `expect` comes for each slot that takes part, in the order of need.
+  virtual void expect(int slot, bool is_read, Lender* previous) = 0;
+  virtual Array restore(int slot, const Site& site) = 0;
+  virtual void arrive(int slot, Array gradient, const Site& site) = 0;
+  virtual void reset() noexcept = 0;
+};
+
+// Operations that are run again in the backward pass instead of saving what they need.
+struct Region : Erased {
+  virtual void run_again(const Site& site) = 0;
+
+  Index steps = 0;
+  // Those of the second run, in order.
+  FixedArray<Ref<Step>> again;
+};
+
+struct Step : Erased {
+  Step(const Node& value, std::size_t uses, const Site& call)
+      : mesh(value.mesh), layout(value.layout), version(value.version), site(call), edges(uses) {}
+  Step(const Step&) = delete;
+  Step& operator=(const Step&) = delete;
+
+  // A loop, since a graph may be deeper than the stack.
+  ~Step() override {
+    Ref<Step> orphans;
+    let_go(orphans);
+    while (orphans) {
+      const Ref<Step> step = std::move(orphans);
+      orphans = std::move(step->next);
+      step->let_go(orphans);
+    }
+  }
+
+  bool is_leaf() const { return edges.size() == 0; }
+
+  // Of the array that it made.
+  const Arrangement& mesh;
+  Layout layout;
+  Index version;
+
+  Site site;
+  // Counts the rank's steps; for a leaf, the leaves of its mesh, which every member counts alike.
+  Index sequence = 0;
+  FixedArray<Edge> edges;
+  Derivative derivative;
+  Ref<Closure> closure;
+  Ref<Region> region;
+  Index place_in_region = 0;
+  // A redistribution whose readers save nothing: it is repeated for them, once, into `restored`.
+  bool is_repeatable = false;
+  bool has_local_leaf = false;
+  // An operand was written after the step that made it, so that step no longer says how.
+  bool has_written_operand = false;
+  bool is_spent = false;
+
+  // Leaves only.
+  Array gradient;
+  Ref<Lender> lender;
+  int slot = 0;
+
+  // The state of a backward pass.
+  Ref<Term> terms;
+  Array restored;
+  Index visit = 0;
+  Index readers = 0;
+  bool is_waiting = false;
+  Ref<Step> next;
+
+ private:
+  void let_go(Ref<Step>& orphans) {
+    for (Edge& edge : edges) edge.saved = {};
+    region = {};
+    for (Edge& edge : edges) {
+      Ref<Step> source = std::move(edge.source);
+      if (!source || source->is_shared()) continue;
+      source->next = std::move(orphans);
+      orphans = std::move(source);
+    }
+  }
+};
+
+inline Step* origin_of(const Node& x) { return static_cast<Step*>(x.origin.get()); }
+
+// What this rank keeps of a parameter: under FSDP its shard, and otherwise the parameter itself.
+inline const Array& stored(const Array& x) {
+  const Step* leaf = origin_of(*x);
+  return leaf != nullptr && leaf->lender ? leaf->lender->shard(leaf->slot) : x;
+}
+
+// The leaf that collects the gradient of a stored array. Its `gradient` is empty until one arrives.
+inline Step& finished_leaf(const Node& x, const Site& site) {
+  Step* leaf = origin_of(x);
+  const char* problem = nullptr;
+  if (leaf == nullptr || !leaf->is_leaf()) {
+    problem = "typeshard: only a tensor on which requires_grad() was called keeps its gradient";
+  } else if (leaf->lender) {
+    problem = "typeshard: no rank holds this gradient, since fully_shard has split it; read it through Parameters";
+  } else if (x.rank().gradients().accumulating > 0) {
+    problem = "typeshard: gradients are unfinished inside accumulate_gradients; read them after it returns";
+  }
+  if (problem != nullptr) fail_on(x.rank().index(), site, problem, "");
+  return *leaf;
+}
+
+}  // namespace typeshard::detail::autograd
