@@ -60,27 +60,41 @@ inline bool is_index(const Json& value) {
   return value.is_number_unsigned() ? value.get<std::uint64_t>() <= INT64_MAX : value.is_number_integer();
 }
 
-// The value under `key` as a bool, an Index, a double or a string. Json::get would cut 768.5 to 768 without a word.
 template <class T>
-  requires std::same_as<T, bool> || std::same_as<T, Index> || std::same_as<T, double> || std::same_as<T, std::string>
+concept JsonScalar =
+    std::same_as<T, bool> || std::same_as<T, Index> || std::same_as<T, double> || std::same_as<T, std::string>;
+
+// What a T is called in errors, if `value` is not one; else null. Json::get would cut 768.5 to 768 without a word.
+template <JsonScalar T>
+const char* expected_instead(const Json* value) {
+  const bool present = value != nullptr;
+  if constexpr (std::same_as<T, bool>) {
+    return present && value->is_boolean() ? nullptr : "true or false";
+  } else if constexpr (std::same_as<T, Index>) {
+    return present && is_index(*value) ? nullptr : "an integer";
+  } else if constexpr (std::same_as<T, double>) {
+    return present && value->is_number() ? nullptr : "a number";
+  } else {
+    return present && value->is_string() ? nullptr : "a string";
+  }
+}
+
+[[noreturn]] inline void throw_unexpected(const std::string& file, const std::string& key, const std::string& expected,
+                                          const Json* value) {
+  throw_file_error(file, "expected " + expected + " for " + (key.empty() ? "the whole file" : in_quotes(key)) +
+                             ", but " + (value != nullptr ? "found " + describe_json(*value) : "it is missing"));
+}
+
+template <JsonScalar T>
 T json_field(const Json& object, const std::string& key, const std::filesystem::path& file) {
   const auto field = object.find(key);
-  const bool present = field != object.end();
-  const auto expect = [&](bool matches, const std::string& kind) {
-    if (matches) return;
-    throw_file_error(file.string(), "expected " + kind + " for " + in_quotes(key) + ", but " +
-                                        (present ? "found " + describe_json(*field) : "it is missing"));
-  };
-  if constexpr (std::same_as<T, bool>) expect(present && field->is_boolean(), "true or false");
-  if constexpr (std::same_as<T, Index>) expect(present && is_index(*field), "an integer");
-  if constexpr (std::same_as<T, double>) expect(present && field->is_number(), "a number");
-  if constexpr (std::same_as<T, std::string>) expect(present && field->is_string(), "a string");
-  return field->template get<T>();
+  const Json* value = field == object.end() ? nullptr : &*field;
+  if (const char* expected = expected_instead<T>(value)) throw_unexpected(file.string(), key, expected, value);
+  return value->template get<T>();
 }
 
 // As above, with `fallback` for a key that is absent or null.
-template <class T>
-  requires requires(Json object) { json_field<T>(object, {}, {}); }
+template <JsonScalar T>
 T json_field(const Json& object, const std::string& key, const std::filesystem::path& file, T fallback) {
   const auto field = object.find(key);
   return field == object.end() || field->is_null() ? fallback : json_field<T>(object, key, file);

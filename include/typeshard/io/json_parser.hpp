@@ -137,6 +137,11 @@ class JsonParser {
 };
 
 // A short form of a value, for an error message.
-inline std::string describe_json(const Json& value) { return printable(value.dump()); }
+inline std::string describe_json(const Json& value) {
+  const double number = value.is_number_float() ? value.get<double>() : 0;
+  if (std::isnan(number)) return "NaN";
+  if (std::isinf(number)) return number > 0 ? "Infinity" : "-Infinity";
+  return printable(value.dump());
+}
 
 }  // namespace typeshard::detail
