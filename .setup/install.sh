@@ -182,6 +182,28 @@ need_doctest() { need_header doctest/doctest.h doctest-dev doctest; }
 need_json() { need_header nlohmann/json.hpp nlohmann-json3-dev nlohmann_json; }
 need_cli11() { need_header CLI/CLI.hpp libcli11-dev cli11; }
 
+# need_library NAME HEADER DEBIAN_PACKAGE CONDA_PACKAGE: a C library, on the system or in .deps/include and .deps/lib.
+need_library() {
+  local compiler source files
+  [[ -f $deps/include/$2 ]] && return
+  read -ra compiler <<< "$(compiler_command) ${CPPFLAGS:-} ${CXXFLAGS:-} ${LDFLAGS:-}"
+  printf '#if !__has_include(<%s>)\n#error\n#endif\nint main() {}\n' "$2" |
+    "${compiler[@]}" -x c++ - "-l$1" -o "$deps/locks/probe" > /dev/null 2>&1 && return
+  if debian_unpack "$3"; then
+    source=$deps/debian/usr files=("$source"/lib/*/"lib$1.a")
+  elif conda_install "conda-$4" "$4"; then
+    source=$deps/conda-$4 files=("$source/lib/lib$1".*)
+  else
+    die "lib$1 is missing and could not be installed; install it (Debian: apt-get install $3)"
+  fi
+  # The header comes last, since it marks the library as installed.
+  mkdir -p "$deps/lib" && cp -P "${files[@]}" "$deps/lib/" && cp "$source/include/$2" "$deps/include/"
+}
+
+need_text_libraries() {
+  need_library pcre2-8 pcre2.h libpcre2-dev pcre2 && need_library utf8proc utf8proc.h libutf8proc-dev libutf8proc
+}
+
 need_mpi() {
   need_program mpicxx libopenmpi-dev openmpi-bin
   need_program mpirun openmpi-bin

@@ -1,11 +1,29 @@
 # Builds one program from each .cpp file in this folder, and with nvcc another that also takes `--device cuda`.
+text_libraries = []
+library_folders = get_option('extra_headers') == '' ? [] : [fs.parent(get_option('extra_headers')) / 'lib']
+foreach name : ['pcre2-8', 'utf8proc']
+  text_libraries += cpp.find_library(name, dirs: library_folders)
+endforeach
+model_files = static_library(
+  'model_files',
+  ['text/tokenizer.cpp', 'lm/folder.cpp', 'lm/settings.cpp'],
+  dependencies: [typeshard_dep, third_party['nlohmann_json'], text_libraries],
+)
+
 foreach file : run_command(list_files, meson.current_source_dir(), '*.cpp', check: true).stdout().split()
+  # The other programs need not wait for this library.
+  source = fs.read(file)
+  reads_models = source.contains('#include "lm/') or source.contains('#include "text/')
+  # examples/run moves the program, so a path relative to it would not find a shared library.
+  linked = reads_models ? {'link_with': model_files, 'build_rpath': ':'.join(library_folders)} : {}
   executable(
     fs.stem(file),
     file,
     dependencies: [typeshard_dep, with_mpi, third_party['CLI11'], third_party['nlohmann_json']],
+    kwargs: linked,
   )
   if has_cuda
-    executable(fs.stem(file) + '-cuda', with_nvcc.process(file, extra_args: '-DTYPESHARD_WITH_CUDA'), kwargs: gpu_program)
+    objects = with_nvcc.process(file, extra_args: '-DTYPESHARD_WITH_CUDA')
+    executable(fs.stem(file) + '-cuda', objects, kwargs: gpu_program + linked)
   endif
 endforeach

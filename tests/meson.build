@@ -9,6 +9,24 @@ endforeach
 doctest = declare_dependency(compile_args: '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS', dependencies: third_party['doctest'])
 test_main = static_library('test_main', 'main.cpp', dependencies: doctest, override_options: ['optimization=0'])
 
+# The tokenizer and settings of the examples, and the checkpoints that tests/tools/tiny_models.py wrote.
+text_libraries = []
+library_folders = get_option('extra_headers') == '' ? [] : [fs.parent(get_option('extra_headers')) / 'lib']
+foreach name : ['pcre2-8', 'utf8proc']
+  text_libraries += cpp.find_library(name, dirs: library_folders)
+endforeach
+model_files = static_library(
+  'model_files',
+  ['../examples/text/tokenizer.cpp', '../examples/lm/folder.cpp', '../examples/lm/settings.cpp'],
+  dependencies: [typeshard_dep, third_party['nlohmann_json'], text_libraries],
+  override_options: ['optimization=0'],
+)
+with_models = declare_dependency(
+  link_with: model_files,
+  compile_args: '-DTYPESHARD_FIXTURES="@0@"'.format(meson.current_source_dir() / 'models/fixtures'),
+)
+executable('encode', 'text/encode.cpp', dependencies: [typeshard_dep, with_models], build_by_default: false)
+
 # These get their ranks from support::on_mesh, so the same object files also run under mpirun.
 portable_tests = 'tensor/redistribute*_test.cpp ops/*_test.cpp nn/*_test.cpp autograd/*_test.cpp train/*_test.cpp'
 portable_files = run_command(list_files, meson.current_source_dir(), portable_tests, check: true).stdout().split()
@@ -22,7 +40,7 @@ foreach folder, files : suites
     folder + '_test',
     files,
     link_with: test_main,
-    dependencies: [typeshard_dep, doctest, third_party['nlohmann_json']],
+    dependencies: [typeshard_dep, doctest, third_party['nlohmann_json'], folder in ['text', 'models'] ? with_models : []],
   )
   test(folder, suite, timeout: 300)
   foreach file : files

@@ -1,0 +1,90 @@
+// Looks a model up as huggingface_hub lays out its cache.
+#include "folder.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <fstream>
+#include <iomanip>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "typeshard/io/file.hpp"
+
+namespace lm {
+namespace {
+
+namespace fs = std::filesystem;
+using typeshard::Error;
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+fs::path cache_folder() {
+  const std::pair<const char*, const char*> places[] = {
+      {"HF_HUB_CACHE", ""}, {"HUGGINGFACE_HUB_CACHE", ""}, {"HF_HOME", "/hub"}, {"XDG_CACHE_HOME", "/huggingface/hub"}};
+  for (const auto& [name, below] : places) {
+    std::string folder = variable(name);
+    if (folder == "~" || folder.starts_with("~/")) folder.replace(0, 1, variable("HOME"));
+    if (!folder.empty()) return folder + below;
+  }
+  return variable("HOME") + "/.cache/huggingface/hub";
+}
+
+bool is_name_part(std::string_view part) {
+  const auto is_word = [](char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; };
+  return !part.empty() && part.size() <= 96 && is_word(part.front()) && is_word(part.back()) &&
+         part.find("--") == std::string_view::npos && part.find("..") == std::string_view::npos &&
+         std::ranges::all_of(part, [&](char c) { return is_word(c) || c == '-' || c == '.'; });
+}
+
+// Such a name has nothing that a shell would interpret, and cannot lead out of the cache.
+bool is_hub_name(std::string_view name) {
+  const std::size_t slash = name.find('/');
+  return is_name_part(name.substr(0, slash)) && is_name_part(name.substr(slash + 1));
+}
+
+// The first needed file that the folder lacks, or nothing.
+std::string lacking(const fs::path& folder, Needs needs) {
+  std::error_code ignored;
+  const auto has = [&](const char* name) { return fs::exists(folder / name, ignored); };
+  if (!has("config.json")) return "config.json";
+  if (needs.weights && !has("model.safetensors") && !has("model.safetensors.index.json")) return "model.safetensors";
+  return needs.tokenizer && !has("tokenizer.json") ? "tokenizer.json" : "";
+}
+
+}  // namespace
+
+fs::path find_model(const std::string& model, Needs needs) {
+  const std::string shown = "typeshard: the model " + typeshard::detail::in_quotes(model);
+  std::error_code ignored;
+  if (fs::is_directory(model, ignored)) {
+    const std::string file = lacking(model, needs);
+    if (file.empty()) return model;
+    const bool pickled = file == "model.safetensors" && fs::exists(fs::path(model) / "pytorch_model.bin", ignored);
+    throw Error(shown + " has no " + file + (pickled ? "; pytorch_model.bin is not supported" : ""));
+  }
+  if (fs::exists(model, ignored)) throw Error(shown + " is a file; give the folder that holds config.json");
+  if (!is_hub_name(model)) throw Error(shown + " is neither a folder nor a name such as openai-community/gpt2");
+
+  std::string entry = "models--" + model;
+  if (const std::size_t slash = entry.find('/'); slash != std::string::npos) entry.replace(slash, 1, "--");
+  const fs::path cache = cache_folder();
+  std::string revision;
+  std::ifstream(cache / entry / "refs" / "main") >> std::setw(96) >> revision;
+  std::string problem = " is neither a folder nor in";
+  if (is_name_part(revision)) {
+    fs::path folder = cache / entry / "snapshots" / revision;
+    const std::string file = lacking(folder, needs);
+    if (file.empty()) return folder;
+    problem = " has no " + file + " in";
+  }
+  throw Error(shown + problem + " the Hugging Face cache, " + cache.string() +
+              ". Download it with huggingface_hub's command:\n  hf download " + model + " --include '*.json'" +
+              (needs.weights ? " --include 'model*.safetensors'" : ""));
+}
+
+}  // namespace lm

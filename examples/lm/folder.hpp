@@ -1,0 +1,19 @@
+// Finds the folder of a model that is given as a path or by its name on the Hugging Face hub.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace lm {
+
+/// What a program reads besides config.json.
+struct Needs {
+  bool weights = true;
+  bool tokenizer = false;
+};
+
+/// `model` itself if it is a folder, and else the main revision of that name in the Hugging Face cache. Nothing is
+/// downloaded: if the cache lacks what is needed, the error gives the command that fetches it.
+std::filesystem::path find_model(const std::string& model, Needs needs = {});
+
+}  // namespace lm

@@ -1,0 +1,320 @@
+// Reads each family's settings with the defaults that transformers gives them.
+#include "settings.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <system_error>
+#include <utility>
+
+#include "../support/choice.hpp"
+
+namespace lm {
+namespace {
+
+using example::choice;
+using example::choice_index;
+using typeshard::Config;
+
+// Small enough that no product of three sizes overflows.
+constexpr Index max_size = Index{1} << 20;
+constexpr Index max_count = Index{1} << 31;
+constexpr Index max_layers = 4096;
+
+Index size(const Config& value, Index fallback, Index least = 1, Index most = max_size) {
+  const auto number = value.as<Index>(fallback);
+  if (number >= least && number <= most) return number;
+  value.refuse("expected " + std::to_string(least) + " to " + std::to_string(most) +
+               (value.is_set() ? "" : ", which the default of " + std::to_string(fallback) + " is not"));
+}
+
+double positive(const Config& value) {
+  const auto number = value.as<double>();
+  if (!std::isfinite(number) || number <= 0) value.refuse("expected a finite number above 0");
+  return number;
+}
+
+double positive(const Config& value, double fallback) { return value.is_set() ? positive(value) : fallback; }
+
+// Some settings take 0 to mean their default.
+double positive_unless_zero(const Config& value, double fallback) {
+  return value.as(0.0) == 0 ? fallback : positive(value);
+}
+
+double fraction(const Config& value, double fallback) {
+  const auto number = value.as(fallback);
+  if (std::isnan(number) || number < 0 || number > 1) value.refuse("expected 0 to 1");
+  return number;
+}
+
+// For a setting that is on by default, and that null turns off.
+bool on_if_absent(const Config& value) { return value.as(value.is_absent()); }
+
+Config either(const Config& first, const Config& second) { return first.is_set() ? first : second; }
+
+void require_multiple(Index whole, const std::string& name, Index part, const Config& origin) {
+  if (whole % part == 0) return;
+  origin.refuse(std::to_string(part) + " does not divide " + name + ", which is " + std::to_string(whole));
+}
+
+void refuse_unsupported(const Config& config) {
+  const std::pair<const char*, const char*> features[] = {{"quantization_config", "quantised weights are"},
+                                                          {"compression_config", "compressed weights are"},
+                                                          {"pruned_heads", "pruned heads are"},
+                                                          {"per_layer_config", "settings for single layers are"},
+                                                          {"attention_chunk_size", "chunked attention is"}};
+  for (const auto& [key, what] : features) {
+    if (!config[key].is_empty()) config[key].refuse(std::string(what) + " not supported");
+  }
+  for (const char* key : {"add_cross_attention", "is_encoder_decoder"}) {
+    if (config.get(key, false)) config[key].refuse("cross-attention is not supported");
+  }
+  if (!config.get("is_causal", true)) config["is_causal"].refuse("only causal attention is supported");
+}
+
+void refuse_sliding_windows(const Config& config, const Settings& model) {
+  const Config window = config["sliding_window"];
+  if (config["layer_types"].is_set()) {
+    config["layer_types"].for_each_item([](const Config& type) { choice(type, {"full_attention"}); });
+  } else if (model.family == Family::qwen2 || model.family == Family::qwen3) {
+    if (config.get("use_sliding_window", false) && (window.is_absent() || window.is_set()) &&
+        config.get<Index>("max_window_layers", 28) < model.layers) {
+      config["use_sliding_window"].refuse("sliding windows are not supported");
+    }
+  } else if (window.as(model.max_positions) < model.max_positions) {
+    window.refuse("sliding windows are not supported");
+  }
+}
+
+void read_gpt2(const Config& config, Settings& model) {
+  const Config heads = either(config["num_attention_heads"], config["n_head"]);
+  model.vocabulary = size(config["vocab_size"], 50257, 1, max_count);
+  model.hidden = size(either(config["hidden_size"], config["n_embd"]), 768);
+  model.ffn = size(config["n_inner"], 4 * model.hidden);
+  model.layers = size(either(config["num_hidden_layers"], config["n_layer"]), 12, 1, max_layers);
+  model.heads = model.kv_heads = size(heads, 12);
+  require_multiple(model.hidden, "n_embd", model.heads, heads);
+  model.head_dim = model.value_dim = model.hidden / model.heads;
+  model.max_positions = size(either(config["max_position_embeddings"], config["n_positions"]), 1024, 1, max_count);
+  model.qkv_bias = model.output_bias = model.mlp_bias = true;
+  model.tied = on_if_absent(config["tie_word_embeddings"]);
+  model.norm_eps = fraction(config["layer_norm_epsilon"], 1e-5);
+  const Config activation = config["activation_function"];
+  const bool exact =
+      activation.is_set() && choice_index(activation, {"gelu", "gelu_python", "gelu_new", "gelu_fast", "gelu_accurate",
+                                                       "gelu_pytorch_tanh", "gelu_python_tanh"}) < 2;
+  model.activation = exact ? Activation::gelu_erf : Activation::gelu_tanh;
+  if (on_if_absent(config["scale_attn_weights"]))
+    model.attention_scale = 1 / std::sqrt(static_cast<double>(model.head_dim));
+  model.scale_by_inverse_layer = config.get("scale_attn_by_inverse_layer_idx", false);
+  model.dropout = {fraction(config["embd_pdrop"], 0.1), fraction(config["attn_pdrop"], 0.1),
+                   fraction(config["resid_pdrop"], 0.1)};
+}
+
+// YaRN's correction to the size of queries and keys.
+double magnitude(double factor, double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; }
+
+void read_yarn(const Config& given, Settings& model) {
+  RopeSettings& rope = model.rope;
+  const double stretch = static_cast<double>(model.max_positions) / static_cast<double>(rope.original_positions);
+  rope.factor = given["factor"].is_absent() ? positive(given["factor"]) : positive(given["factor"], stretch);
+  rope.beta_fast = positive_unless_zero(given["beta_fast"], 32);
+  rope.beta_slow = positive_unless_zero(given["beta_slow"], 1);
+  rope.truncate = on_if_absent(given["truncate"]);
+  const double above = positive_unless_zero(given["mscale"], 0);
+  const double below = positive_unless_zero(given["mscale_all_dim"], 0);
+  const double usual = above > 0 && below > 0 ? magnitude(rope.factor, above) / magnitude(rope.factor, below)
+                                              : magnitude(rope.factor, 1);
+  rope.attention_factor = positive(given["attention_factor"], usual);
+}
+
+// transformers 4 has `rope_theta` and `rope_scaling`; 5 has both in `rope_parameters`.
+void read_rope(const Config& config, Settings& model) {
+  const Config given = config[config["rope_scaling"].is_empty() ? "rope_parameters" : "rope_scaling"];
+  const Config partial = either(given["partial_rotary_factor"], config["partial_rotary_factor"]);
+  if (partial.as(1.0) != 1) partial.refuse("turning only part of a head is not supported");
+  if (given.is_set()) {
+    given.for_each_key([](const std::string& key, const Config& value) {
+      if (value.is_object() || key == "mrope_section") value.refuse("only one RoPE for the whole model is supported");
+    });
+  }
+  RopeSettings& rope = model.rope;
+  const Config type = either(given["rope_type"], given["type"]);
+  const RopeKind kinds[] = {RopeKind::plain, RopeKind::linear, RopeKind::llama3, RopeKind::yarn};
+  rope.kind = kinds[type.is_set() ? choice_index(type, {"default", "linear", "llama3", "yarn"}) : 0];
+  const Config theta = either(given["rope_theta"], config["rope_theta"]);
+  rope.theta = positive(theta, 10000);
+  if (rope.theta <= 1) theta.refuse("expected a number above 1");
+  if (rope.kind == RopeKind::plain) return;
+
+  const char* original = "original_max_position_embeddings";
+  rope.original_positions = size(either(config[original], given[original]), model.max_positions, 1, max_count);
+  if (rope.kind == RopeKind::yarn) {
+    read_yarn(given, model);
+  } else {
+    rope.factor = positive(given["factor"]);
+  }
+  if (rope.kind == RopeKind::llama3) {
+    rope.low_freq_factor = positive(given["low_freq_factor"]);
+    rope.high_freq_factor = positive(given["high_freq_factor"]);
+    if (rope.high_freq_factor < rope.low_freq_factor) given["high_freq_factor"].refuse("it is below low_freq_factor");
+  } else {
+    // These two stretch the context, and the file often still gives the length before that.
+    const double stretched = std::min(rope.factor * static_cast<double>(rope.original_positions), double{max_count});
+    model.max_positions = std::max(model.max_positions, static_cast<Index>(stretched));
+  }
+  if (model.family == Family::deepseek_v3) {
+    model.attention_scale *= std::pow(magnitude(rope.factor, positive_unless_zero(given["mscale_all_dim"], 0)), 2);
+  }
+  if (!std::isfinite(model.attention_scale * rope.attention_factor)) given.refuse("its scales overflow");
+}
+
+void read_latent_attention(const Config& config, Settings& model) {
+  if (model.kv_heads != model.heads) config["num_key_value_heads"].refuse("latent attention needs one for each head");
+  const Config query_rank = config["q_lora_rank"];
+  model.latent.query_rank = query_rank.is_absent() || query_rank.is_set() ? size(query_rank, 1536) : 0;
+  model.latent.kv_rank = size(config["kv_lora_rank"], 512);
+  model.latent.plain_dims = size(config["qk_nope_head_dim"], 128, 0);
+  model.rope.dims = size(config["qk_rope_head_dim"], 64);
+  model.rope.interleaved = on_if_absent(config["rope_interleave"]);
+  model.head_dim = model.latent.plain_dims + model.rope.dims;
+  model.value_dim = size(config["v_head_dim"], 128);
+}
+
+void read_experts(const Config& config, Settings& model) {
+  ExpertSettings& experts = model.experts;
+  if (config["scoring_func"].is_set()) choice(config["scoring_func"], {"sigmoid"});
+  if (config["topk_method"].is_set()) choice(config["topk_method"], {"noaux_tc"});
+  if (config.get<Index>("moe_layer_freq", 1) != 1) config["moe_layer_freq"].refuse("only 1 is supported");
+  experts.dense_layers = std::min(size(config["first_k_dense_replace"], 3, 0), model.layers);
+  if (experts.dense_layers == model.layers) return;
+  experts.routed = size(either(config["num_local_experts"], config["n_routed_experts"]), 256, 2);
+  // A group is scored by its two best experts.
+  experts.groups = size(config["n_group"], 8, 1, experts.routed / 2);
+  require_multiple(experts.routed, "n_routed_experts", experts.groups, config["n_group"]);
+  experts.groups_per_token = size(config["topk_group"], 4, 1, experts.groups);
+  const Index candidates = experts.routed / experts.groups * experts.groups_per_token;
+  experts.per_token = size(config["num_experts_per_tok"], 8, 1, candidates);
+  experts.ffn = size(config["moe_intermediate_size"], 2048);
+  experts.shared_ffn = experts.ffn * size(config["n_shared_experts"], 1, 0, max_size / experts.ffn);
+  experts.normalize = on_if_absent(config["norm_topk_prob"]);
+  experts.scale = positive(config["routed_scaling_factor"], 2.5);
+}
+
+// Llama, and the families that derive from it.
+void read_llama(const Config& config, Settings& model) {
+  struct Defaults {
+    Index vocabulary, hidden, ffn, layers, heads, positions;
+  };
+  const bool llama = model.family == Family::llama;
+  const bool deepseek = model.family == Family::deepseek_v3;
+  Defaults defaults{151936, 4096, 22016, 32, 32, 32768};
+  if (llama) defaults = {32000, 4096, 11008, 32, 32, 2048};
+  if (deepseek) defaults = {129280, 7168, 18432, 61, 128, 4096};
+  model.vocabulary = size(config["vocab_size"], defaults.vocabulary, 1, max_count);
+  model.hidden = size(config["hidden_size"], defaults.hidden);
+  model.ffn = size(config["intermediate_size"], defaults.ffn);
+  model.layers = size(config["num_hidden_layers"], defaults.layers, 1, max_layers);
+  model.heads = size(config["num_attention_heads"], defaults.heads);
+  model.max_positions = size(config["max_position_embeddings"], defaults.positions, 1, max_count);
+  const Config kv_heads = config["num_key_value_heads"];
+  model.kv_heads = size(kv_heads, kv_heads.is_absent() && !llama ? defaults.heads : model.heads);
+  require_multiple(model.heads, "num_attention_heads", model.kv_heads, kv_heads);
+
+  if (deepseek) {
+    read_latent_attention(config, model);
+    read_experts(config, model);
+  } else {
+    model.head_dim = size(config["head_dim"], model.family == Family::qwen3 ? 128 : model.hidden / model.heads);
+    model.value_dim = model.rope.dims = model.head_dim;
+  }
+  if (model.rope.dims % 2 != 0) {
+    config[deepseek ? "qk_rope_head_dim" : "head_dim"].refuse("RoPE turns pairs, but a head has " +
+                                                              std::to_string(model.rope.dims) + " values");
+  }
+  model.output_bias = model.family != Family::qwen2 && config.get("attention_bias", false);
+  model.qkv_bias = model.family == Family::qwen2 || model.output_bias;
+  model.mlp_bias = llama && config.get("mlp_bias", false);
+  model.head_norms = model.family == Family::qwen3;
+  model.tied = config.get("tie_word_embeddings", false);
+  model.norm_eps = fraction(config["rms_norm_eps"], 1e-6);
+  if (config["hidden_act"].is_set()) choice(config["hidden_act"], {"silu", "swish"});
+  model.attention_scale = 1 / std::sqrt(static_cast<double>(model.head_dim));
+  model.dropout.attention = fraction(config["attention_dropout"], 0);
+  if (const Config padding = config["pad_token_id"]; padding.is_set()) {
+    // PyTorch counts a negative one from the end.
+    model.padding_token =
+        (size(padding, 0, -model.vocabulary, model.vocabulary - 1) + model.vocabulary) % model.vocabulary;
+  }
+  read_rope(config, model);
+}
+
+// An id beyond the vocabulary is kept: it never comes up, and small test models often inherit one.
+std::vector<Index> read_end_tokens(const Config& value) {
+  std::vector<Index> tokens;
+  const auto add = [&](const Config& token) { tokens.push_back(token.as<Index>()); };
+  if (value.is_list()) {
+    value.for_each_item(add);
+  } else if (value.is_set()) {
+    add(value);
+  }
+  return tokens;
+}
+
+void read_decoding(const Config& given, DecodingSettings& decoding) try {
+  decoding.sample = given.get("do_sample", false);
+  decoding.temperature = positive_unless_zero(given["temperature"], given["temperature"].is_set() ? 0 : 1);
+  decoding.top_k = size(given["top_k"], 0, 0, max_count);
+  decoding.top_p = fraction(given["top_p"], 1);
+  decoding.repetition_penalty = positive(given["repetition_penalty"], 1);
+  const std::string reason = "this way of decoding is not supported; remove the setting";
+  const std::pair<const char*, double> neutral[] = {{"num_beams", 1},
+                                                    {"no_repeat_ngram_size", 0},
+                                                    {"min_length", 0},
+                                                    {"min_new_tokens", 0},
+                                                    {"penalty_alpha", 0},
+                                                    {"guidance_scale", 1},
+                                                    {"encoder_repetition_penalty", 1},
+                                                    {"encoder_no_repeat_ngram_size", 0}};
+  for (const auto& [key, value] : neutral) {
+    if (given.get(key, value) != value) given[key].refuse(reason);
+  }
+  for (const char* key : {"bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens",
+                          "sequence_bias", "forced_bos_token_id", "forced_eos_token_id",
+                          "exponential_decay_length_penalty", "stop_strings", "watermarking_config", "dola_layers"}) {
+    if (!given[key].is_empty()) given[key].refuse(reason);
+  }
+} catch (const typeshard::Error& error) {
+  decoding.refusal = error.what();
+}
+
+}  // namespace
+
+Settings read_settings(const std::filesystem::path& folder) {
+  const Config config(folder / "config.json");
+  Settings model;
+  model.family =
+      static_cast<Family>(choice_index(config["model_type"], {"gpt2", "llama", "qwen2", "qwen3", "deepseek_v3"}));
+  refuse_unsupported(config);
+  if (model.family == Family::gpt2) {
+    read_gpt2(config, model);
+  } else {
+    read_llama(config, model);
+  }
+  refuse_sliding_windows(config, model);
+
+  // Older models have their decoding settings in config.json.
+  std::error_code ignored;
+  const std::filesystem::path generation = folder / "generation_config.json";
+  const Config decoding = std::filesystem::exists(generation, ignored) ? Config(generation) : config;
+  read_decoding(decoding, model.decoding);
+  const Config end = either(decoding["eos_token_id"], config["eos_token_id"]);
+  model.decoding.end_tokens = read_end_tokens(end);
+  if (end.is_absent()) {
+    if (model.family == Family::gpt2) model.decoding.end_tokens.push_back(50256);
+    if (model.family == Family::llama) model.decoding.end_tokens.push_back(2);
+    if (model.family == Family::deepseek_v3) model.decoding.end_tokens.push_back(1);
+  }
+  return model;
+}
+
+}  // namespace lm

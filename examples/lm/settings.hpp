@@ -1,0 +1,109 @@
+// What a Hugging Face model's config.json and generation_config.json say, in the same words for every family.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "typeshard/core/index.hpp"
+
+namespace lm {
+
+using typeshard::Index;
+
+enum class Family { gpt2, llama, qwen2, qwen3, deepseek_v3 };
+
+/// GPT-2 has one of the GELUs; the other families gate with SiLU.
+enum class Activation { gelu_erf, gelu_tanh, silu };
+
+/// GPT-2 has `none`: it learns its positions.
+enum class RopeKind { none, plain, linear, llama3, yarn };
+
+struct RopeSettings {
+  RopeKind kind = RopeKind::none;
+  Index dims = 0;            ///< how many of a head's values turn: all, or the last ones under latent attention
+  bool interleaved = false;  ///< pairs are (2i, 2i + 1), not (i, i + dims / 2)
+  double theta = 10000;
+  double factor = 1;
+  Index original_positions = 0;  ///< llama3 and YaRN
+  double low_freq_factor = 1;    ///< llama3
+  double high_freq_factor = 4;   ///< llama3
+  double beta_fast = 32;         ///< YaRN
+  double beta_slow = 1;          ///< YaRN
+  bool truncate = true;          ///< YaRN
+  double attention_factor = 1;   ///< multiplies cos and sin; YaRN's mscale options are already folded in
+};
+
+/// DeepSeek's latent attention. A query or key head is `plain_dims` values and then `rope.dims`.
+struct LatentSettings {
+  Index query_rank = 0;  ///< 0 if queries come from one `q_proj`
+  Index kv_rank = 0;
+  Index plain_dims = 0;
+  double norm_eps = 1e-6;  ///< of the two latent norms, whatever `rms_norm_eps` is
+};
+
+/// DeepSeek's mixture of experts, with sigmoid scores and a selection bias. `routed` is 0 in other families.
+struct ExpertSettings {
+  Index routed = 0;
+  Index per_token = 0;
+  Index groups = 1;
+  Index groups_per_token = 1;
+  Index ffn = 0;           ///< of one routed expert
+  Index shared_ffn = 0;    ///< of the shared experts together; may be 0
+  Index dense_layers = 0;  ///< the first ones, which have a plain MLP
+  bool normalize = false;
+  double scale = 1;
+};
+
+struct DropoutSettings {
+  double embedding = 0;
+  double attention = 0;
+  double residual = 0;
+};
+
+/// How the model's makers would decode. None of it concerns training.
+struct DecodingSettings {
+  std::vector<Index> end_tokens;
+  bool sample = false;
+  double temperature = 1;
+  Index top_k = 0;  ///< 0 for no limit
+  double top_p = 1;
+  double repetition_penalty = 1;
+  /// If not empty, the message with which a program that decodes must refuse the model, as for beam search.
+  std::string refusal;
+};
+
+struct Settings {
+  Family family = Family::llama;
+  Index vocabulary = 0;
+  Index hidden = 0;
+  Index ffn = 0;
+  Index layers = 0;
+  Index heads = 0;
+  Index kv_heads = 0;
+  Index head_dim = 0;   ///< of queries and keys
+  Index value_dim = 0;  ///< of values
+  Index max_positions = 0;
+
+  bool qkv_bias = false;  ///< under latent attention, of `q_a_proj` and `kv_a_proj_with_mqa`
+  bool output_bias = false;
+  bool mlp_bias = false;
+  bool head_norms = false;  ///< an RMS norm on each query and key head, before RoPE
+  bool tied = false;        ///< the head is the embedding
+  double norm_eps = 0;
+  Activation activation = Activation::silu;
+  double attention_scale = 1;           ///< multiplies the scores
+  bool scale_by_inverse_layer = false;  ///< and layer i, from 0, also divides them by i + 1
+  Index padding_token = -1;             ///< looking this token up gives its embedding no gradient; -1 if there is none
+
+  RopeSettings rope;
+  LatentSettings latent;
+  ExpertSettings experts;
+  DropoutSettings dropout;
+  DecodingSettings decoding;
+};
+
+/// Reads no weights. A setting that would change the result and is not supported is refused by name.
+Settings read_settings(const std::filesystem::path& folder);
+
+}  // namespace lm

@@ -1,0 +1,231 @@
+// Puts the steps of a tokenizer.json together: added tokens, normal form, words, merges and template.
+#include "tokenizer.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <limits>
+#include <optional>
+#include <system_error>
+#include <unordered_map>
+
+#include "../support/choice.hpp"
+#include "added_tokens.hpp"
+#include "bpe.hpp"
+#include "unicode.hpp"
+#include "words.hpp"
+
+namespace text {
+
+using namespace detail;
+using example::choice;
+using typeshard::Error;
+
+namespace {
+
+constexpr std::size_t max_added_token_bytes = 1024;
+constexpr std::size_t max_text_bytes = std::size_t{1} << 30;
+constexpr std::string_view replacement_character = "\xef\xbf\xbd";
+
+// Any sequence of normal forms equals one of them.
+void read_normalizer(const Config& step, std::optional<NormalForm>& form) {
+  const std::string type = choice(step["type"], {"Sequence", "NFC", "NFD", "NFKC", "NFKD"});
+  if (type == "Sequence") {
+    step["normalizers"].for_each_item([&](const Config& inner) { read_normalizer(inner, form); });
+  } else {
+    form = NormalForm{type.ends_with('C'), type.starts_with("NFK") || (form && form->compatible)};
+  }
+}
+
+// The ids that go round those of the text.
+struct Template {
+  std::vector<Index> before;
+  std::vector<Index> after;
+  bool has_text = false;
+
+  void read(const Config& step) {
+    const std::string type = choice(step["type"], {"Sequence", "ByteLevel", "TemplateProcessing"});
+    if (type == "Sequence") step["processors"].for_each_item([&](const Config& inner) { read(inner); });
+    if (type != "TemplateProcessing") return;
+    if (has_text) step["type"].refuse("only one template is supported");
+    step["single"].for_each_item([&](const Config& piece) {
+      if (piece["Sequence"].is_set()) {
+        choice(piece["Sequence"]["id"], {"A"});
+        if (std::exchange(has_text, true)) piece.refuse("the text can appear only once in a template");
+        return;
+      }
+      const Config ids = step["special_tokens"][piece["SpecialToken"].get<std::string>("id")]["ids"];
+      ids.for_each_item([&](const Config& id) { (has_text ? after : before).push_back(read_id(id)); });
+      if (before.size() + after.size() > 1024) piece.refuse("the limit for a template is 1024 tokens");
+    });
+    if (!has_text) step["single"].refuse("the text must appear in a template");
+  }
+};
+
+// Training scripts leave these two settings in the file. We neither cut nor pad, so a text that they would change is
+// refused.
+struct LengthLimits {
+  Index most;
+  Index least = 0;
+  Index multiple;
+
+  explicit LengthLimits(const Config& file)
+      : most(file["truncation"].get("max_length", std::numeric_limits<Index>::max())),
+        multiple(std::max<Index>(file["padding"].get<Index>("pad_to_multiple_of", 1), 1)) {
+    const Config strategy = file["padding"]["strategy"];
+    if (strategy.is_object()) least = strategy.get<Index>("Fixed");
+  }
+
+  void check(Index tokens, const std::string& path) const {
+    if (tokens <= most && tokens >= least && tokens % multiple == 0) return;
+    throw Error("typeshard: " + path + ": '" + (tokens > most ? "truncation" : "padding") + "' would change these " +
+                std::to_string(tokens) + " tokens, which is not supported; set it to null");
+  }
+};
+
+std::filesystem::path locate(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored) ? path / "tokenizer.json" : path;
+}
+
+}  // namespace
+
+struct Tokenizer::Tables {
+  std::string path;
+  Bpe bpe;
+  WordCutter cutter;
+  LengthLimits limits;
+  std::optional<NormalForm> form;
+  // Found before and after normalising.
+  AddedTokens raw_tokens;
+  AddedTokens normal_tokens;
+  Template frame;
+  std::vector<std::string> bytes;
+
+  Tables(const Config& file, std::string name)
+      : path(std::move(name)), bpe(file["model"]), cutter(file["pre_tokenizer"]), limits(file) {
+    if (file["normalizer"].is_set()) read_normalizer(file["normalizer"], form);
+    if (file["post_processor"].is_set()) frame.read(file["post_processor"]);
+    if (file["decoder"].is_set()) choice(file["decoder"]["type"], {"ByteLevel"});
+    bpe.for_each_token([&](Id id, std::string token) { bytes_at(id) = std::move(token); });
+    if (file["added_tokens"].is_set()) read_added_tokens(file["added_tokens"]);
+  }
+
+  std::string& bytes_at(Id id) {
+    if (id >= std::ssize(bytes)) bytes.resize(to_size(id) + 1);
+    return bytes[to_size(id)];
+  }
+
+  // The `tokenizers` package numbers these itself, whatever ids the file gives them.
+  void read_added_tokens(const Config& list) {
+    std::unordered_map<std::string, Id> known;
+    auto next = static_cast<Id>(bpe.size());
+    list.for_each_item([&](const Config& entry) {
+      const auto content = entry.get<std::string>("content");
+      if (content.empty()) return;
+      if (content.size() > max_added_token_bytes) {
+        entry["content"].refuse("the limit is " + std::to_string(max_added_token_bytes) + " bytes");
+      }
+      Id& id = known.try_emplace(content, bpe.find(content)).first->second;
+      if (id == no_id) id = next;
+      next = std::max(next, id + 1);
+      const AddedToken token{id, entry.get("single_word", false), entry.get("lstrip", false),
+                             entry.get("rstrip", false)};
+      if (entry.get("normalized", !entry.get("special", false))) {
+        normal_tokens.add(form ? normalize(content, *form) : content, token);
+      } else {
+        raw_tokens.add(content, token);
+      }
+      bytes_at(id) = content;
+    });
+  }
+};
+
+Tokenizer::Tokenizer(const std::filesystem::path& path)
+    : tables_(std::make_shared<const Tables>(Config(locate(path)), locate(path).string())) {}
+
+std::vector<Index> Tokenizer::encode(std::string_view utf8, bool add_special) const {
+  require_utf8(utf8, "the text");
+  const Tables& tables = *tables_;
+  std::vector<Index> ids;
+  if (add_special) ids = tables.frame.before;
+
+  // Where in `ids` a word's tokens already stand. Most words of a long text have come before.
+  std::unordered_map<std::string, std::pair<std::size_t, std::size_t>> seen;
+  const auto on_word = [&](std::string_view word) {
+    const std::size_t begin = ids.size();
+    if (const auto found = seen.find(std::string(word)); found != seen.end()) {
+      for (std::size_t at = found->second.first; at < found->second.second; ++at) ids.push_back(ids[at]);
+      return;
+    }
+    tables.bpe.encode(word, ids);
+    if (word.size() < 64 && seen.size() < 100'000) seen.try_emplace(std::string(word), begin, ids.size());
+  };
+  const Matcher matcher(utf8.size());
+  const auto on_token = [&](Id id) { ids.push_back(id); };
+  const auto on_text = [&](std::string_view piece) { tables.cutter.for_each_word(piece, matcher, on_word); };
+  tables.raw_tokens.split(utf8, on_token, [&](std::string_view piece) {
+    const std::string normal = tables.form ? normalize(piece, *tables.form) : std::string();
+    tables.normal_tokens.split(tables.form ? normal : piece, on_token, on_text);
+  });
+
+  if (add_special) ids.insert(ids.end(), tables.frame.after.begin(), tables.frame.after.end());
+  tables.limits.check(std::ssize(ids), tables.path);
+  return ids;
+}
+
+std::string_view Tokenizer::bytes_of(Index id) const {
+  return id >= 0 && id < size() ? tables_->bytes[to_size(id)] : std::string_view();
+}
+
+Index Tokenizer::size() const { return std::ssize(tables_->bytes); }
+
+std::string Decoder::push(Index id) {
+  pending_ += tokenizer_.bytes_of(id);
+  std::string out;
+  std::string_view rest = pending_;
+  while (!rest.empty()) {
+    const std::size_t whole = first_character(rest).bytes;
+    const std::size_t length = whole > 0 ? whole : valid_beginning(rest);
+    if (whole == 0 && length == rest.size()) break;
+    out += whole > 0 ? rest.substr(0, whole) : replacement_character;
+    rest.remove_prefix(std::max<std::size_t>(length, 1));
+  }
+  pending_.erase(0, pending_.size() - rest.size());
+  return out;
+}
+
+std::string Decoder::finish() { return std::string(std::exchange(pending_, {}).empty() ? "" : replacement_character); }
+
+std::string read_text(const std::filesystem::path& path) {
+  const auto refuse = [&](const std::string& problem) { throw Error("typeshard: " + path.string() + ": " + problem); };
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
+  if (!file) refuse("cannot be opened: " + std::generic_category().message(errno));
+  const std::string too_large = "has more than " + std::to_string(max_text_bytes) + " bytes, the limit for text";
+  std::error_code is_pipe;
+  if (std::filesystem::file_size(path, is_pipe) > max_text_bytes && !is_pipe) refuse(too_large);
+
+  std::string bytes;
+  std::string block(65536, '\0');
+  while (const std::size_t got = std::fread(block.data(), 1, block.size(), file.get())) {
+    if (bytes.append(block, 0, got).size() > max_text_bytes) refuse(too_large);
+  }
+  if (std::ferror(file.get()) != 0) refuse("cannot be read: " + std::generic_category().message(errno));
+  require_utf8(bytes, path.string() + ":");
+  if (const std::size_t zero = bytes.find('\0'); zero != std::string::npos) {
+    refuse("is not UTF-8 text: byte " + std::to_string(zero) + " is zero, as in UTF-16 or in a binary file");
+  }
+
+  // As Python reads text.
+  std::size_t kept = 0;
+  char previous = '\0';
+  for (const char byte : std::string_view(bytes).substr(bytes.starts_with("\xef\xbb\xbf") ? 3 : 0)) {
+    if (byte != '\n' || previous != '\r') bytes[kept++] = byte == '\r' ? '\n' : byte;
+    previous = byte;
+  }
+  bytes.resize(kept);
+  if (bytes.empty()) refuse("is empty");
+  return bytes;
+}
+
+}  // namespace text

@@ -1,0 +1,121 @@
+// Reads UTF-8, and brings it into a normal form, with utf8proc.
+#pragma once
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "typeshard/core/error.hpp"
+#include "typeshard/core/index.hpp"
+
+namespace text::detail {
+
+using typeshard::Index;
+using typeshard::detail::to_size;
+
+struct Character {
+  std::int32_t code = -1;  // negative if the bytes are not a whole character
+  std::size_t bytes = 0;
+};
+
+inline Character first_character(std::string_view utf8) {
+  std::int32_t code = -1;
+  const Index bytes = utf8proc_iterate(reinterpret_cast<const std::uint8_t*>(utf8.data()), std::ssize(utf8), &code);
+  return bytes > 0 ? Character{code, to_size(bytes)} : Character{};
+}
+
+inline bool is_continuation(char byte) { return (static_cast<unsigned char>(byte) & 0xc0U) == 0x80U; }
+
+inline Character last_character(std::string_view utf8) {
+  std::size_t start = utf8.size();
+  while (start > 0 && is_continuation(utf8[--start])) continue;
+  return first_character(utf8.substr(start));
+}
+
+// How many bytes of a broken or unfinished character could begin a valid one.
+inline std::size_t valid_beginning(std::string_view bytes) {
+  for (std::size_t length = std::min<std::size_t>(bytes.size(), 3); length > 0; --length) {
+    // Whatever the first byte, one of these two may follow it.
+    for (const char filler : {'\x80', '\xbf'}) {
+      if (first_character(std::string(bytes.substr(0, length)).append(3, filler)).bytes > length) return length;
+    }
+  }
+  return 0;
+}
+
+inline void require_utf8(std::string_view bytes, const std::string& what) {
+  for (std::size_t at = 0; at < bytes.size();) {
+    const std::size_t length = first_character(bytes.substr(at)).bytes;
+    if (length == 0) {
+      const bool utf16 = bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff");
+      throw typeshard::Error("typeshard: " + what + " is not UTF-8 at byte " + std::to_string(at) +
+                             (utf16 ? "; it looks like UTF-16, so save it as UTF-8" : ""));
+    }
+    at += length;
+  }
+}
+
+inline bool is_space(std::int32_t code) {
+  const auto category = utf8proc_category(code);
+  return (code >= '\t' && code <= '\r') || code == 0x85 ||
+         (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
+}
+
+// Unicode's \w: letters, marks, decimal digits, letter numbers, connectors, joiners and enclosed letters.
+inline bool is_word(std::int32_t code) {
+  const auto category = utf8proc_category(code);
+  const auto within = [&](std::int32_t first, std::int32_t last) { return code >= first && code <= last; };
+  return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) || category == UTF8PROC_CATEGORY_PC ||
+         within(0x200c, 0x200d) || within(0x24b6, 0x24e9) || within(0x1f130, 0x1f149) || within(0x1f150, 0x1f169) ||
+         within(0x1f170, 0x1f189);
+}
+
+// NFD if neither is set.
+struct NormalForm {
+  bool composed = false;
+  bool compatible = false;
+};
+
+// In steps, since utf8proc_map takes quadratic time to order a long run of marks.
+inline std::string normalize(std::string_view utf8, NormalForm form) {
+  if (std::ranges::all_of(utf8, [](char byte) { return static_cast<unsigned char>(byte) < 0x80; })) {
+    return std::string(utf8);
+  }
+  std::vector<std::int32_t> codes;
+  const auto decompose = static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (form.compatible ? UTF8PROC_COMPAT : 0));
+  while (!utf8.empty()) {
+    const Character next = first_character(utf8);
+    std::int32_t parts[32];  // the longest decomposition has 18
+    codes.insert(codes.end(), parts, parts + utf8proc_decompose_char(next.code, parts, 32, decompose, nullptr));
+    utf8.remove_prefix(next.bytes);
+  }
+
+  const auto order = [](std::int32_t code) { return utf8proc_get_property(code)->combining_class; };
+  for (auto first = codes.begin(); first != codes.end();) {
+    const auto last = std::ranges::find(first, codes.end(), 0, order);
+    if (last - first > 1) std::stable_sort(first, last, [&](auto a, auto b) { return order(a) < order(b); });
+    first = last == codes.end() ? last : last + 1;
+  }
+
+  std::string result;
+  const auto compose = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+  for (auto first = codes.begin(); first != codes.end();) {
+    // U+11A7 composes with nothing, but utf8proc lets a Hangul syllable before it swallow it.
+    const auto last = std::find(first + 1, codes.end(), 0x11a7);
+    const Index count = form.composed ? utf8proc_normalize_utf32(&*first, last - first, compose) : last - first;
+    for (Index i = 0; i < count; ++i) {
+      std::uint8_t bytes[4];
+      result.append(reinterpret_cast<const char*>(bytes), to_size(utf8proc_encode_char(first[i], bytes)));
+    }
+    first = last;
+  }
+  return result;
+}
+
+}  // namespace text::detail

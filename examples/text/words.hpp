@@ -1,0 +1,115 @@
+// Cuts text into the words that BPE merges within: the `pre_tokenizer` of a tokenizer.json.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "../support/choice.hpp"
+#include "pattern.hpp"
+
+namespace text::detail {
+
+// What becomes of a pattern's matches.
+enum class Behavior { isolated, removed, merged_with_previous, merged_with_next, contiguous };
+
+struct Split {
+  Pattern pattern;
+  Behavior behavior = Behavior::isolated;
+  bool invert = false;
+
+  // Appends the pieces of `utf8` that are not empty.
+  void cut(std::string_view utf8, const Matcher& matcher, std::vector<std::string_view>& pieces) const {
+    std::size_t begin = 0;
+    std::size_t end = 0;
+    bool was_match = false;
+    const auto close = [&] {
+      if (begin < end && !(was_match && behavior == Behavior::removed))
+        pieces.push_back(utf8.substr(begin, end - begin));
+      begin = end;
+    };
+    const auto extend = [&](std::size_t to, bool is_match) {
+      if (!joins(was_match, is_match)) close();
+      end = to;
+      was_match = is_match;
+    };
+    pattern.for_each_match(utf8, matcher, [&](std::size_t first, std::size_t last) {
+      if (end < first) extend(first, invert);
+      extend(last, !invert);
+    });
+    if (end < utf8.size()) extend(utf8.size(), invert);
+    close();
+  }
+
+  bool joins(bool left_matches, bool right_matches) const {
+    if (behavior == Behavior::merged_with_previous) return !left_matches && right_matches;
+    if (behavior == Behavior::merged_with_next) return left_matches && !right_matches;
+    return behavior == Behavior::contiguous && left_matches == right_matches;
+  }
+};
+
+class WordCutter {
+ public:
+  explicit WordCutter(const Config& config) {
+    if (config.is_set()) read(config);
+    if (!is_complete_) config.refuse("only byte-level BPE is supported, whose last pre-tokenizer is ByteLevel");
+  }
+
+  // Calls `visit(word)` in order.
+  template <class F>
+  void for_each_word(std::string_view utf8, const Matcher& matcher, F&& visit) const {
+    std::vector<std::string_view> pieces{utf8};
+    std::vector<std::string_view> words;
+    for (const Split& split : splits_) {
+      for (const std::string_view piece : pieces) split.cut(piece, matcher, words);
+      pieces.swap(words);
+      words.clear();
+    }
+    std::string spaced;
+    for (std::string_view piece : pieces) {
+      if (add_prefix_space_ && !piece.starts_with(' ')) piece = spaced.assign(1, ' ').append(piece);
+      words.clear();
+      if (last_split_) {
+        last_split_->cut(piece, matcher, words);
+      } else {
+        words.push_back(piece);
+      }
+      for (const std::string_view word : words) visit(word);
+    }
+  }
+
+ private:
+  static constexpr std::size_t max_splits = 64;
+
+  void read(const Config& step) {
+    const std::string type = example::choice(step["type"], {"Sequence", "Split", "Digits", "ByteLevel"});
+    if (type == "Sequence") return step["pretokenizers"].for_each_item([&](const Config& inner) { read(inner); });
+    if (is_complete_) step["type"].refuse("no pre-tokenizer is supported after ByteLevel");
+    if (splits_.size() > max_splits) step["type"].refuse("the limit is " + std::to_string(max_splits) + " splits");
+    if (type == "Split") {
+      const Config regex = step["pattern"]["Regex"];
+      const Config source = regex.is_set() ? regex : step["pattern"]["String"];
+      const auto spelled = source.as<std::string>();
+      const auto behavior = static_cast<Behavior>(example::choice_index(
+          step["behavior"], {"Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"}));
+      splits_.push_back(
+          {{regex.is_set() ? spelled : literal_pattern(spelled), source}, behavior, step.get("invert", false)});
+    } else if (type == "Digits") {
+      splits_.push_back({{step.get<bool>("individual_digits") ? R"(\p{N})" : R"(\p{N}+)", step}});
+    } else {
+      is_complete_ = true;
+      add_prefix_space_ = step.get<bool>("add_prefix_space");
+      const char* gpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+      if (step.get("use_regex", true)) last_split_ = Split{{gpt2, step}};
+    }
+  }
+
+  std::vector<Split> splits_;
+  bool add_prefix_space_ = false;
+  std::optional<Split> last_split_;
+  bool is_complete_ = false;
+};
+
+}  // namespace text::detail
