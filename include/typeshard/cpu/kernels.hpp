@@ -14,6 +14,10 @@
 namespace typeshard::detail {
 namespace cpu {
 
+// Defined by transformer.hpp, so that other programs do not parse them.
+struct AttentionKernels;
+struct RopeKernels;
+
 struct ProductKernels {
   static constexpr bool takes_narrow_bias = false;
 
@@ -45,6 +49,9 @@ struct ProductKernels {
 
 template <>
 struct Kernels<Cpu>
-    : cpu::ElementwiseKernels, cpu::IndexedKernels, cpu::ProductKernels, cpu::ReduceKernels, cpu::RowKernels {};
+    : cpu::ElementwiseKernels, cpu::IndexedKernels, cpu::ProductKernels, cpu::ReduceKernels, cpu::RowKernels {
+  using Attention = cpu::AttentionKernels;
+  using Rope = cpu::RopeKernels;
+};
 
 }  // namespace typeshard::detail

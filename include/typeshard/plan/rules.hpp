@@ -80,6 +80,12 @@ TYPESHARD_RULE(reshape_size, "typeshard: a reshape keeps the number of elements;
 TYPESHARD_RULE(layer_input, "typeshard: a tensor-parallel layer takes an input that is Replicate on its axis, or split there along a leading dimension; redistribute<Axis, Replicate> it first")
 TYPESHARD_RULE(layer_nesting, "typeshard: a layer's axis must be the last to split a dimension, or gathering it would move data along other axes too; give it the greatest Depth, as in Shard<Dim, 1>")
 
+// Attention.
+
+TYPESHARD_RULE(attention_dims, "typeshard: attention takes q [batch, tokens, kv_heads, group, head_dim], and k and v without the group; reshape them")
+TYPESHARD_RULE(split_tokens, "typeshard: a query needs the keys of other ranks when the tokens are split; call ring_attention, or gather them with redistribute<Axis, Replicate>")
+TYPESHARD_RULE(cache_placement, "typeshard: the KV cache is not split as the batch and the KV heads are; declare it with the placements of the keys")
+
 // Partial values.
 
 TYPESHARD_RULE(partial_not_linear, "typeshard: this operation is not linear, so it cannot be applied to the terms of a Partial value; reduce it first with redistribute<Axis, Replicate>")

@@ -122,6 +122,16 @@ struct rms_norm {};
 struct embedding {};
 struct cross_entropy {};
 
+/// q, k, v, and perhaps a tensor of positions.
+struct attention {};
+struct ring_attention {};
+/// q, k, v, the cache's `keys_type`.
+struct cached_attention {};
+/// Positions.
+struct rope_rotation {};
+/// Tensor, the rotation's table.
+struct rope {};
+
 /// Input, weight. What column-parallel layers and MLPs ask of their input.
 template <class Axis>
 struct column_parallel {};

@@ -1,0 +1,280 @@
+// Attention on arrays, and its gradient. Where the tokens are split, blocks of keys and values go round a ring.
+#pragma once
+
+#include <utility>
+
+#include "typeshard/compute/elementwise.hpp"
+#include "typeshard/compute/token_order.hpp"
+#include "typeshard/plan/attention.hpp"
+#include "typeshard/runtime/passage.hpp"
+
+namespace typeshard {
+
+/// The last argument of `attention` and `ring_attention`.
+struct AttentionOptions {
+  /// What the scores are multiplied by; 0 stands for 1 / sqrt(head_dim).
+  double scale = 0;
+  /// Whether a query sees only the keys that are not after it.
+  bool causal = true;
+};
+
+namespace detail::compute {
+
+inline void require_options(const AttentionOptions& options, const Arrangement& mesh, const Site& site) {
+  require_scale(options.scale, "attention's scale", mesh, site);
+  check_arguments(mesh, {argument_bits(options.scale), argument_bits(Index{options.causal})}, site);
+}
+
+// Of a piece q against `keys` keys.
+inline AttentionSizes attention_sizes(const Box& q, Index keys, Index value_dim, const AttentionOptions& options,
+                                      const Positions& query_at, const Positions& key_at) {
+  namespace dim = attention_dim;
+  const Index head_dim = q.extent[dim::features];
+  const double usual_scale = 1 / __builtin_sqrt(static_cast<double>(greater(head_dim, 1)));
+  return {.batch = q.extent[dim::batch],
+          .heads = q.extent[dim::heads],
+          .group = q.extent[dim::group],
+          .queries = q.extent[dim::tokens],
+          .keys = keys,
+          .head_dim = head_dim,
+          .value_dim = value_dim,
+          .scale = options.scale != 0 ? options.scale : usual_scale,
+          .query_at = options.causal ? query_at : Positions{nullptr, nullptr, max_elements},
+          .key_at = options.causal ? key_at : Positions{}};
+}
+
+// Of a piece [batch, tokens, heads, length].
+template <class T>
+Heads<T> dense_heads(const Node& x) {
+  const Strides steps = row_major_strides(x.box);
+  return {x.as<T>(), steps.at[0], steps.at[1], steps.at[2]};
+}
+
+template <Device D, Floating T, Floating K>
+void attend(Rank& rank, const Attention<T, K>& problem, const Attended<T>& result, const Site& site) {
+  const Scratch scratch(rank, Kernels<D>::Attention::scratch_bytes(problem, result), site);
+  Kernels<D>::Attention::attend(rank.queue(), problem, result, scratch.data());
+}
+
+// Uninitialised room for x's piece in the type of its arithmetic.
+template <Floating T>
+Array allocate_wide(const Node& x, const Site& site) {
+  Layout layout = x.layout;
+  layout.dtype = dtype_of<Wide<T>>;
+  return allocate(x.mesh, layout, x.box, site);
+}
+
+// One number for each query of a result.
+template <Floating T>
+Array allocate_for_queries(const Node& y, const Site& site) {
+  const Index* extent = y.layout.extent;
+  return allocate(y.mesh, with_shape(y.layout, dtype_of<Wide<T>>, {4, {extent[0], extent[1], extent[2], extent[3]}}),
+                  site);
+}
+
+// Each member's keys and values in turn, our own first. The next are on their way while these are in hand.
+class KeyBlocks {
+ public:
+  KeyBlocks(Array k, Array v, const Site& site)
+      : ring_(k->mesh, axes_splitting(k->layout, bit(attention_dim::tokens))),
+        site_(site),
+        k_(std::move(k)),
+        v_(std::move(v)) {
+    send();
+  }
+
+  const Ring& ring() const { return ring_; }
+  Index hops() const { return hops_; }
+  bool is_last() const { return hops_ + 1 == ring_.size(); }
+  const Node& k() const { return *k_; }
+  const Node& v() const { return *v_; }
+
+  // False after the last.
+  [[gnu::noinline]] bool next() {
+    if (is_last()) return false;
+    k_ = next_k_.wait();
+    v_ = next_v_.wait();
+    ++hops_;
+    send();
+    return true;
+  }
+
+  template <Floating T>
+  Attention<T> against(const Node& q, const TokenOrder& order, const AttentionOptions& options) const {
+    constexpr int tokens = attention_dim::tokens;
+    return {attention_sizes(q.box, k_->box.extent[tokens], v_->box.extent[3], options, order.from(q.box.offset[tokens]),
+                            order.from(k_->box.offset[tokens])),
+            q.as<const T>(), dense_heads<const T>(*k_), dense_heads<const T>(*v_)};
+  }
+
+ private:
+  void send() {
+    if (is_last()) return;
+    next_k_ = ring_.shift(k_, hops_, mix_text(0, "keys"), site_);
+    next_v_ = ring_.shift(v_, hops_, mix_text(0, "values"), site_);
+  }
+
+  Ring ring_;
+  const Site& site_;
+  Array k_, v_;
+  Passage next_k_, next_v_;
+  Index hops_ = 0;
+};
+
+// The gradient of keys or of values. It follows each block round the ring, a hop behind, and gains every member's term.
+template <Device D, Floating V>
+class TravellingSum {
+ public:
+  explicit TravellingSum(const char* name) : purpose_(mix_text(0, name)) {}
+
+  void add(const KeyBlocks& blocks, Array term, const Site& site) {
+    if (blocks.hops() == 0) {
+      own_ = std::move(term);
+      return;
+    }
+    add_arrival(*term);
+    passage_ = blocks.ring().shift(term, blocks.hops(), purpose_, site);
+  }
+
+  Array finish() {
+    add_arrival(*own_);
+    return std::move(own_);
+  }
+
+ private:
+  void add_arrival(const Node& sum) {
+    if (!passage_.is_pending()) return;
+    const Array earlier = passage_.wait();
+    if (sum.box.count > 0)
+      Kernels<D>::Attention::add(sum.rank().queue(), sum.box.count, sum.as<V>(), earlier->as<const V>());
+  }
+
+  Digest purpose_;
+  Array own_;
+  Passage passage_;
+};
+
+// The uses that attention records.
+namespace attention_use {
+inline constexpr int q = 0, k = 1, v = 2, result = 3, log_sums = 4, positions = 5;
+}
+
+// This rank's term of operand k's gradient, in the placements that it stands for.
+template <Device D, Floating T>
+void give_term(Backward& pass, int k, const Node& gradient, const Array& wide) {
+  if (!pass.wants(k)) return;
+  const Array term = convert_piece<D, T, Wide<T>>(wide, pass.site());
+  Layout layout = term->layout;
+  for (int a = 0; a < layout.axes; ++a) {
+    if (layout.placement[a].is_replicate() && !gradient.layout.placement[a].is_replicate()) {
+      layout.placement[a] = partial(Reduction::sum);
+    }
+  }
+  pass.give(k, alias(*term, term->mesh, layout, term->box));
+}
+
+template <Device D, Floating T>
+void attention_gradient(Backward& pass, const TokenOrder& order, const AttentionOptions& options) {
+  namespace use = attention_use;
+  using V = Wide<T>;
+  using Kernel = typename Kernels<D>::Attention;
+  const Site& site = pass.site();
+  const Array dy = pass.gradient();
+  const Array q = pass.saved(use::q);
+  const Array y = pass.saved(use::result);
+  const Array log_sums = pass.saved(use::log_sums);
+  KeyBlocks blocks(pass.saved(use::k), pass.saved(use::v), site);
+  Rank& rank = q->rank();
+  const Array overlaps = allocate_for_queries<T>(*y, site);
+  Kernel::dot_rows(rank.queue(), overlaps->box.count, y->box.extent[attention_dim::features], overlaps->as<V>(),
+                   y->as<const T>(), dy->as<const T>());
+  const Array dq = allocate_wide<T>(*q, site);
+  fill_identity(*dq, Reduction::sum);
+  TravellingSum<D, V> dk("the keys' gradient");
+  TravellingSum<D, V> dv("the values' gradient");
+  do {
+    Array k_term = allocate_wide<T>(blocks.k(), site);
+    Array v_term = allocate_wide<T>(blocks.v(), site);
+    if (y->box.count > 0 && v_term->box.count > 0) {
+      const Attention<T> problem = blocks.against<T>(*q, order, options);
+      const Scratch scratch(rank, Kernel::gradient_scratch_bytes(problem), site);
+      const AttentionGradients<T> gradients{dy->as<const T>(), log_sums->as<const V>(), overlaps->as<const V>(),
+                                            dq->as<V>(),       k_term->as<V>(),         v_term->as<V>()};
+      Kernel::differentiate(rank.queue(), problem, gradients, scratch.data());
+    } else {
+      fill_identity(*k_term, Reduction::sum);
+      fill_identity(*v_term, Reduction::sum);
+    }
+    dk.add(blocks, std::move(k_term), site);
+    dv.add(blocks, std::move(v_term), site);
+  } while (blocks.next());
+  give_term<D, T>(pass, use::q, *dy, dq);
+  give_term<D, T>(pass, use::k, *dy, dk.finish());
+  give_term<D, T>(pass, use::v, *dy, dv.finish());
+}
+
+struct AttentionOperands {
+  const Array &q, &k, &v;
+};
+
+template <Device D, Floating T>
+[[gnu::noinline]] Array accepted_attention(const Accepted& accepted, const AttentionOperands& given,
+                                           const TokenOrder& order, const AttentionOptions& options, const Site& site) {
+  using V = Wide<T>;
+  const Arrangement& mesh = given.q->mesh;
+  require_options(options, mesh, site);
+  const Array q = accepted.operand(0, given.q);
+  const Array k = accepted.operand(1, given.k);
+  const Array v = accepted.operand(2, given.v);
+  Array y = accepted.result();
+  const bool is_recorded = is_tracked(given.q) || is_tracked(given.k) || is_tracked(given.v);
+
+  KeyBlocks blocks(k, v, site);
+  const Array log_sums = is_recorded || !blocks.is_last() ? allocate_for_queries<T>(*y, site) : Array();
+  const Array running = Half<T> && !blocks.is_last() ? allocate_wide<T>(*y, site) : y;
+  do {
+    if (y->box.count == 0) continue;
+    const Attended<T> result{blocks.is_last() ? y->as<T>() : nullptr, running->as<V>(),
+                             log_sums ? log_sums->as<V>() : nullptr, blocks.hops() > 0};
+    attend<D>(mesh.rank(), blocks.against<T>(*q, order, options), result, site);
+  } while (blocks.next());
+
+  if (!is_recorded) return y;
+  const auto backward = [options, on_host = order.on_host,
+                         is_listed = static_cast<bool>(order.listed)](Backward& pass) {
+    attention_gradient<D, T>(pass, {is_listed ? pass.saved(attention_use::positions) : Array(), on_host}, options);
+  };
+  recorder(mesh)->record(y,
+                         {{&given.q, always, q.get()},
+                          {&given.k, always, k.get()},
+                          {&given.v, always, v.get()},
+                          {&y, always},
+                          {&log_sums, always},
+                          {&order.listed, always}},
+                         backward, site);
+  return y;
+}
+
+// `mask` may be null.
+template <Device D, Floating T>
+[[gnu::noinline]] Array attention(const AttentionOperands& x, Tokens tokens, const TokenOrder* mask,
+                                  const AttentionOptions& options, const Site& site) {
+  const Arrangement& mesh = enter({&x.q, &x.k, &x.v}, site);
+  const Aligned aligned = rules::attention(x.q->layout, x.k->layout, x.v->layout, nullptr, tokens);
+  const Accepted accepted(aligned, mesh, site);
+  if (mask != nullptr) require_order(*mask, mesh, x.q->layout.extent[attention_dim::tokens], site);
+  return accepted_attention<D, T>(accepted, x, mask != nullptr ? *mask : TokenOrder{}, options, site);
+}
+
+template <Device D, Floating T, Integer Id>
+[[gnu::noinline]] Array attention_at(const AttentionOperands& x, Tokens tokens, const Array& positions,
+                                     const AttentionOptions& options, const Site& site) {
+  const Arrangement& mesh = enter({&x.q, &x.k, &x.v, &positions}, site);
+  const Aligned aligned = rules::attention(x.q->layout, x.k->layout, x.v->layout, &positions->layout, tokens);
+  const Accepted accepted(aligned, mesh, site);
+  const Array whole = move_to(*positions, {mesh, with_placements(positions->layout, {})}, site);
+  return accepted_attention<D, T>(accepted, x, {convert_piece<D, Index, Id>(whole, site), {}}, options, site);
+}
+
+}  // namespace detail::compute
+}  // namespace typeshard

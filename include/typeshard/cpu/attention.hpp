@@ -1,0 +1,99 @@
+// The CPU's attention kernels, under the names by which every device offers them.
+#pragma once
+
+#include <cstddef>
+
+#include "typeshard/core/device.hpp"
+#include "typeshard/cpu/attention_blocked.hpp"
+#include "typeshard/cpu/attention_rows.hpp"
+#include "typeshard/cpu/fold.hpp"
+
+namespace typeshard::detail::cpu {
+
+struct DotRows {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(Index rows, Index length, Wide<T>* out, const T* a, const T* b) {
+    constexpr int w = width<Bytes, T>;
+    for (Index row = 0; row < rows; ++row, a += length, b += length) {
+      Vec<Wide<T>, w> sums{};
+      for (Index i = 0; i < length; i += w) sums += load_next<w>(a + i, length - i) * load_next<w>(b + i, length - i);
+      out[row] = horizontal_sum(sums);
+    }
+  }
+};
+
+struct AddTerm {
+  template <int Bytes, Floating V>
+  TYPESHARD_INLINE static void run(Index count, V* sum, const V* term) {
+    constexpr int w = width<Bytes, V>;
+    for (Index i = 0; i < count; i += w) {
+      store_next<w>(sum + i, count - i, load_next<w>(sum + i, count - i) + load_next<w>(term + i, count - i));
+    }
+  }
+};
+
+// `attend` and `differentiate` are given at least one query, and values of at least one element.
+struct AttentionKernels {
+  template <Floating T, Floating K>
+  static Index scratch_bytes(const Attention<T, K>& a, const Attended<T>& result) {
+    using FewRows = FewRowsAttention<T, K>;
+    return FewRows::suits(a, result.resumes) ? bytes_for<FewRows>(a) : bytes_for<BlockedAttention<T, K>>(a);
+  }
+
+  template <Floating T, Floating K>
+  static void attend(Queue& /*queue*/, const Attention<T, K>& a, const Attended<T>& result, std::byte* scratch) {
+    if (FewRowsAttention<T, K>::suits(a, result.resumes)) {
+      each_head<FewRowsAttention<T, K>>(a, result, scratch);
+    } else {
+      each_head<BlockedAttention<T, K>>(a, result, scratch);
+    }
+  }
+
+  template <Floating T>
+  static Index gradient_scratch_bytes(const Attention<T>& a) {
+    return bytes_for<BlockedAttentionGradient<T>>(a);
+  }
+
+  // There is at least one key.
+  template <Floating T>
+  static void differentiate(Queue& /*queue*/, const Attention<T>& a, const AttentionGradients<T>& gradients,
+                            std::byte* scratch) {
+    each_head<BlockedAttentionGradient<T>>(a, gradients, scratch);
+  }
+
+  template <Floating T>
+  static void dot_rows(Queue& /*queue*/, Index rows, Index length, Wide<T>* out, const T* a, const T* b) {
+    dispatch<DotRows>(rows, length, out, a, b);
+  }
+
+  template <Floating V>
+  static void add(Queue& /*queue*/, Index count, V* sum, const V* term) {
+    dispatch<AddTerm>(count, sum, term);
+  }
+
+  // No count is 0.
+  template <Floating To, Floating From>
+  static void copy_heads(Queue& /*queue*/, const HeadCounts& n, const Heads<To>& to, const Heads<const From>& from) {
+    for (Index i = 0; i < n.batch * n.heads; ++i) {
+      copy_block(best_isa(), n.tokens, n.length, from.at(i / n.heads, 0, i % n.heads), from.token_step,
+                 to.at(i / n.heads, 0, i % n.heads), to.token_step);
+    }
+  }
+
+ private:
+  template <class Method, Floating T, Floating K>
+  static Index bytes_for(const Attention<T, K>& a) {
+    Carver<Wide<T>> counter(nullptr);
+    const Method method(a, counter, Isa::baseline);
+    return counter.bytes();
+  }
+
+  template <class Method, Floating T, Floating K, class Result>
+  static void each_head(const Attention<T, K>& a, const Result& result, std::byte* scratch) {
+    Carver<Wide<T>> carver(scratch);
+    Method method(a, carver, best_isa());
+    for (Index i = 0; i < a.batch * a.heads; ++i) method.run(i / a.heads, i % a.heads, result);
+  }
+};
+
+}  // namespace typeshard::detail::cpu

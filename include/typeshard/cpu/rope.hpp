@@ -1,0 +1,78 @@
+// The CPU's kernels for rotary position embeddings.
+#pragma once
+
+#include <concepts>
+#include <utility>
+
+#include "typeshard/core/attention_arguments.hpp"
+#include "typeshard/core/device.hpp"
+#include "typeshard/core/fixed_array.hpp"
+#include "typeshard/cpu/fold.hpp"
+#include "typeshard/cpu/gemm_pack.hpp"
+
+namespace typeshard::detail::cpu {
+
+// All the heads of one token. Its cosines and sines have the type of the arithmetic.
+struct TurnHeads {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(const Turn* turn, const Wide<T>* cosines, T* out, const T* x) {
+    constexpr int w = width<Bytes, T>;
+    const Index length = turn->counts.length;
+    const bool is_halved = turn->pairs == RopePairs::halves;
+    const Index run = is_halved ? length / 2 : length;
+    const auto direction = static_cast<Wide<T>>(turn->direction);
+    for (Index head = 0; head < turn->counts.heads; ++head, out += length, x += length) {
+      for (Index start = 0; start < length; start += run) {
+        for (Index i = start, left = run; left > 0; i += w, left -= w) {
+          const auto own = load_next<w>(x + i, left);
+          const auto partner =
+              is_halved ? load_next<w>(x + (start == 0 ? i + run : i - run), left) : swap_neighbours(own);
+          const auto sines = load_next<w>(cosines + length + i, left) * direction;
+          store_next<w>(out + i, left, own * load_next<w>(cosines + i, left) + partner * sines);
+        }
+      }
+    }
+  }
+
+  template <Vector V>
+  TYPESHARD_INLINE static V swap_neighbours(const V& x) {
+    V evens = x;
+    V odds = x;
+    exchange_runs<1>(evens, odds, std::make_integer_sequence<int, lanes<V>>{});
+    exchange_runs<1>(odds, evens, std::make_integer_sequence<int, lanes<V>>{});
+    return odds;
+  }
+};
+
+struct RopeKernels {
+  // The frequencies are on the host. As in transformers, an angle is rounded to fp32 before its sine is taken.
+  template <Integer Id>
+  static void tabulate(Queue& /*queue*/, Index tokens, Index head_dim, RopePairs pairs, const float* frequencies,
+                       float amplitude, float* table, const Id* positions) {
+    for (Index token = 0; token < tokens; ++token) {
+      for (Index pair = 0; pair < head_dim / 2; ++pair) {
+        const float angle = static_cast<float>(positions[token]) * frequencies[pair];
+        set_rotation(table + token * 2 * head_dim, head_dim, rope_pair(pairs, pair, head_dim),
+                     __builtin_cosf(angle) * amplitude, __builtin_sinf(angle) * amplitude);
+      }
+    }
+  }
+
+  // x is [batch, tokens, heads, length], and not empty.
+  template <Floating T>
+  static void rotate(Queue& /*queue*/, const Turn& turn, T* out, const T* x) {
+    const HeadCounts& n = turn.counts;
+    const FixedArray<double> widened(std::same_as<T, double> ? to_size(2 * n.length) : 0);
+    for (Index i = 0; i < n.batch * n.tokens; ++i, out += n.heads * n.length, x += n.heads * n.length) {
+      const float* row = turn.table + i % n.tokens * 2 * n.length;
+      if constexpr (std::same_as<T, double>) {
+        for (double& entry : widened) entry = *row++;
+        dispatch<TurnHeads>(&turn, widened.begin(), out, x);
+      } else {
+        dispatch<TurnHeads>(&turn, row, out, x);
+      }
+    }
+  }
+};
+
+}  // namespace typeshard::detail::cpu
