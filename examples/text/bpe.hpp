@@ -38,9 +38,7 @@ class ByteAlphabet {
       const bool visible = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
       const std::size_t code = visible ? byte : spare++;
       bytes_[code] = static_cast<int>(byte);
-      std::uint8_t utf8[4];
-      const Index length = utf8proc_encode_char(static_cast<std::int32_t>(code), utf8);
-      letters_[byte].assign(reinterpret_cast<const char*>(utf8), to_size(length));
+      append_character(letters_[byte], static_cast<std::int32_t>(code));
     }
   }
 

@@ -38,6 +38,7 @@ class Respelling {
   Respelling(std::string_view pattern, const Config& origin) : rest_(pattern), origin_(origin) {}
 
   std::string result() && {
+    if (rest_.size() > max_bytes) origin_.refuse("the limit for a pattern is " + std::to_string(max_bytes) + " bytes");
     while (!rest_.empty()) {
       if (rest_[0] == '\\' && rest_.size() > 1) {
         escape();
@@ -53,6 +54,8 @@ class Respelling {
   }
 
  private:
+  static constexpr std::size_t max_bytes = 65536;
+
   void escape() {
     // PCRE2's own \s also takes U+180E.
     const std::string spaces = R"(\t-\r\x{85}\p{Z})";
@@ -61,14 +64,27 @@ class Respelling {
     if (letter == 'S') return replace(2, in_class_ ? R"(\P{White_Space})" : "[^" + spaces + ']');
     if (letter == 'v') return replace(2, R"(\x0b)");
     if (letter == 'u') return replace(6, R"(\x{)" + std::string(rest_.substr(2, 4)) + '}');
+    if (letter == 'd' || letter == 'D') return category(2, "Nd", letter == 'D');
     if (letter == 'p' || letter == 'P') {
       // General categories only: for the name of a script, PCRE2 takes more characters.
       const std::size_t close = rest_.find('}');
-      if (close != 4 && close != 5) refuse(close + 1);
-      return copy(close + 1);
+      if ((close != 4 && close != 5) || rest_[2] != '{' || rest_[3] == '^') refuse(close + 1);
+      return category(close + 1, rest_.substr(3, close - 3), letter == 'P');
     }
-    if (is_alphanumeric(letter) && std::string_view("dDfnrtxAzZ").find(letter) == std::string_view::npos) refuse(2);
+    if (is_alphanumeric(letter) && std::string_view("fnrtxAzZ").find(letter) == std::string_view::npos) refuse(2);
     copy(2);
+  }
+
+  void category(std::size_t bytes, std::string_view name, bool negated) {
+    if (negated && in_class_) refuse(bytes);
+    std::string members;
+    for (const CodeRange& range : after_unicode_14) {
+      if (!std::string_view(range.category).starts_with(name)) continue;
+      append_character(members, range.first);
+      append_character(members += '-', range.last);
+    }
+    members.insert(0, R"(\p{)" + std::string(name) + '}');
+    replace(bytes, in_class_ ? members : (negated ? "[^" : "[") + members + ']');
   }
 
   void outside_class() {

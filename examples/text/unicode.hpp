@@ -9,10 +9,12 @@
 #include <iterator>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/index.hpp"
+#include "unicode_ages.hpp"
 
 namespace text::detail {
 
@@ -28,6 +30,11 @@ inline Character first_character(std::string_view utf8) {
   std::int32_t code = -1;
   const Index bytes = utf8proc_iterate(reinterpret_cast<const std::uint8_t*>(utf8.data()), std::ssize(utf8), &code);
   return bytes > 0 ? Character{code, to_size(bytes)} : Character{};
+}
+
+inline void append_character(std::string& utf8, std::int32_t code) {
+  std::uint8_t bytes[4];
+  utf8.append(reinterpret_cast<const char*>(bytes), to_size(utf8proc_encode_char(code, bytes)));
 }
 
 inline bool is_continuation(char byte) { return (static_cast<unsigned char>(byte) & 0xc0U) == 0x80U; }
@@ -82,39 +89,53 @@ struct NormalForm {
   bool compatible = false;
 };
 
+inline bool is_after_unicode_9(std::int32_t code) {
+  const CodeRange* range = std::ranges::lower_bound(after_unicode_9, code, {}, &CodeRange::last);
+  return range != std::end(after_unicode_9) && range->first <= code;
+}
+
+// Sorts each run of combining marks by class, and keeps the order of equals.
+inline void order_marks(std::vector<std::int32_t>& codes) {
+  std::vector<std::tuple<int, std::size_t, std::int32_t>> run;
+  for (std::size_t at = 0; at <= codes.size(); ++at) {
+    if (const int order = at < codes.size() ? utf8proc_get_property(codes[at])->combining_class : 0) {
+      run.emplace_back(order, at, codes[at]);
+      continue;
+    }
+    std::sort(run.begin(), run.end());
+    for (std::size_t i = 0; i < run.size(); ++i) codes[at - run.size() + i] = std::get<2>(run[i]);
+    run.clear();
+  }
+}
+
 // In steps, since utf8proc_map takes quadratic time to order a long run of marks.
 inline std::string normalize(std::string_view utf8, NormalForm form) {
   if (std::ranges::all_of(utf8, [](char byte) { return static_cast<unsigned char>(byte) < 0x80; })) {
     return std::string(utf8);
   }
-  std::vector<std::int32_t> codes;
   const auto decompose = static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (form.compatible ? UTF8PROC_COMPAT : 0));
+  const auto compose = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+  std::string result;
+  std::vector<std::int32_t> codes;
+  const auto flush = [&] {
+    order_marks(codes);
+    if (form.composed) codes.resize(to_size(utf8proc_normalize_utf32(codes.data(), std::ssize(codes), compose)));
+    for (const std::int32_t code : codes) append_character(result, code);
+    codes.clear();
+  };
   while (!utf8.empty()) {
     const Character next = first_character(utf8);
-    std::int32_t parts[32];  // the longest decomposition has 18
-    codes.insert(codes.end(), parts, parts + utf8proc_decompose_char(next.code, parts, 32, decompose, nullptr));
     utf8.remove_prefix(next.bytes);
-  }
-
-  const auto order = [](std::int32_t code) { return utf8proc_get_property(code)->combining_class; };
-  for (auto first = codes.begin(); first != codes.end();) {
-    const auto last = std::ranges::find(first, codes.end(), 0, order);
-    if (last - first > 1) std::stable_sort(first, last, [&](auto a, auto b) { return order(a) < order(b); });
-    first = last == codes.end() ? last : last + 1;
-  }
-
-  std::string result;
-  const auto compose = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
-  for (auto first = codes.begin(); first != codes.end();) {
-    // U+11A7 composes with nothing, but utf8proc lets a Hangul syllable before it swallow it.
-    const auto last = std::find(first + 1, codes.end(), 0x11a7);
-    const Index count = form.composed ? utf8proc_normalize_utf32(&*first, last - first, compose) : last - first;
-    for (Index i = 0; i < count; ++i) {
-      std::uint8_t bytes[4];
-      result.append(reinterpret_cast<const char*>(bytes), to_size(utf8proc_encode_char(first[i], bytes)));
+    // U+11A7 composes with nothing, but utf8proc would let a Hangul syllable before it swallow it.
+    if (next.code == 0x11a7 || is_after_unicode_9(next.code)) {
+      flush();
+      append_character(result, next.code);
+    } else {
+      std::int32_t parts[32];  // the longest decomposition has 18
+      codes.insert(codes.end(), parts, parts + utf8proc_decompose_char(next.code, parts, 32, decompose, nullptr));
     }
-    first = last;
   }
+  flush();
   return result;
 }
 

@@ -23,6 +23,7 @@ TEXTS = [
     "分片的张量。これはテンソルです、ABC한국어 \u1112\u1161\u11ab \uac00\u11a7 \U00020000",
     "caf\u00e9 cafe\u0301 a\u0307\u0323 \u0301x \u212b \ufb01 \u0958 \u0915\u093f\u0924\u093e\u092c \u0e19\u0e49\u0e33",
     "a\u00a0b \u2003c\u3000\u3000d\u0085e \u180e\u180e f\u200bg\u2028 \ufeffh\x00\x04\x1c\x1f \x7f",
+    "new: \U0001fa77! !\U0001fae9 a\U00031350b \U0002ebf0\u4e00 1\U0001e4f0 a\u1df6\u0323 a\u0301\u1ac0 \u32ff",
     "<|end|>a<|end|> <|end|><|end|>x <|en <|end|>more",
     "a <left>  b  <right>  <left>c word words sword _word word. \u00e9word <cafe\u0301> <caf\u00e9> tensor",
 ]

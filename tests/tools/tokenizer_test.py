@@ -24,10 +24,11 @@ def short_texts(draw, count):
 
 
 def character_texts(draw):
-    """Characters of every kind, among neighbours of other kinds. Unicode 3.2 is known to every library involved."""
-    known = [c for c in map(chr, range(0x10000)) if unicodedata.ucd_3_2_0.category(c) not in ("Cn", "Cs", "Co")]
-    known = [c for c in known if unicodedata.category(c) != "Lo" or ord(c) < 0x3400 or draw.random() < 0.05]
-    known += map(chr, range(0x1F300, 0x1F650))
+    """Characters of every kind and age, among neighbours of other kinds. Ideographs and syllables are sampled."""
+    dense = [*range(0x3400), *range(0xA000, 0xAC00), *range(0xF900, 0x12000), *range(0x1D000, 0x1FC00)]
+    sparse = [*range(0x3400, 0xD800, 23), *range(0x12000, 0x1D000, 23), *range(0x20000, 0x323B0, 97)]
+    # Which of the very newest characters the package knows depends on its build.
+    known = [c for c in map(chr, dense + sparse) if unicodedata.category(c) != "Cn" or ord(c) >= 0x1F300]
     pieces = [c + draw.choice(("", " ", "a", "1", "!", "'s", "\n", "\u0301", "\u0323")) for c in known]
     return ["".join(pieces[at : at + 16]) for at in range(0, len(pieces), 16)]
 

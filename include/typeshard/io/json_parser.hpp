@@ -56,8 +56,9 @@ class JsonParser {
   bool end_object() { return close(); }
   bool end_array() { return close(); }
   bool key(std::string& name) {
-    if (open_.back()->contains(name)) fail("the key " + in_quotes(name) + " appears twice");
-    key_ = std::move(name);
+    const auto [entry, is_new] = open_.back()->get_ref<Json::object_t&>().try_emplace(name);
+    if (!is_new) fail("the key " + in_quotes(name) + " appears twice");
+    keyed_ = &entry->second;
     return true;
   }
   bool parse_error(std::size_t /*position*/, const std::string& /*token*/, const Json::exception& error) {
@@ -79,28 +80,28 @@ class JsonParser {
                                                        {"-Infinity", -Limits::infinity()}};
     std::string plain;
     bool in_string = false;
-    while (!text.empty() && std::cmp_less_equal(nulls_.size(), max_json_values)) {
-      const auto* word = in_string ? std::end(words) : std::ranges::find_if(words, [&](const auto& candidate) {
-        return text.starts_with(candidate.first);
-      });
-      if (word != std::end(words)) {
-        nulls_.push_back(word->second);
-        plain += "null";
-        text.remove_prefix(word->first.size());
-        continue;
+    std::size_t copied = 0;
+    for (std::size_t at = 0; at < text.size() && std::cmp_less_equal(nulls_.size(), max_json_values); ++at) {
+      const char c = text[at];
+      if (c == '"') in_string = !in_string;
+      if (in_string && c == '\\') ++at;
+      if (in_string || (c != 'n' && c != 'N' && c != 'I' && c != '-')) continue;
+      for (const auto& [word, value] : words) {
+        if (!text.substr(at).starts_with(word)) continue;
+        nulls_.push_back(value);
+        plain.append(text.substr(copied, at - copied)).append("null");
+        copied = at + word.size();
+        at = copied - 1;
+        break;
       }
-      if (text.front() == '"') in_string = !in_string;
-      const std::string_view step = text.substr(0, in_string && text.front() == '\\' ? 2 : 1);
-      plain += step;
-      text.remove_prefix(step.size());
     }
-    return plain.append(text);
+    return plain.append(text.substr(copied));
   }
 
   bool add(Json value) {
     if (++values_ > max_json_values) fail("more than " + std::to_string(max_json_values) + " values, the limit");
     Json& parent = *open_.back();
-    Json& slot = parent.is_array() ? parent.emplace_back() : parent[key_];
+    Json& slot = parent.is_array() ? parent.emplace_back() : *keyed_;
     slot = std::move(value);
     if (slot.is_structured()) {
       if (open_.size() > max_json_depth)
@@ -130,7 +131,7 @@ class JsonParser {
   std::istringstream stream_;
   Json document_ = Json::array();
   std::vector<Json*> open_{&document_};
-  std::string key_;
+  Json* keyed_ = nullptr;
   Index values_ = 0;
   std::vector<Json> nulls_;
   std::size_t next_null_ = 0;
