@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "property/gradients.hpp"
 #include "property/trial.hpp"
 
 namespace {
@@ -50,6 +51,16 @@ TEST_CASE("each step of a random program is refused as the table says, or equals
       at_least("accepted " + name, programs / 500);
       if (family != Family::transpose && family != Family::redistribute) at_least("refused " + name, programs / 3000);
     }
+  }
+}
+
+TEST_CASE("the gradients of a random program equal differences of the reference") {
+  const Table table = parse_table(read_page());
+  GradientTrial trial;
+  for (Index stream = 0; stream < meshes / 2; ++stream) trial.run(draw_batch(table, stream, programs_each));
+  for (std::size_t i = 0; i < std::min<std::size_t>(trial.faults.size(), 5); ++i) FAIL_CHECK(trial.faults[i]);
+  for (const auto& [family, variants] : families) {
+    for (const std::string& name : variants) CHECK_MESSAGE(trial.compared[name] >= meshes / 30, name);
   }
 }
 

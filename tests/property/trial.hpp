@@ -66,6 +66,14 @@ inline Batch draw_batch(const Table& table, Index stream, Index programs) {
   return batch;
 }
 
+template <class Body>
+void on_grid(const Layout& grid, const Body& body) {
+  const Sizes sizes(grid.size, grid.size + grid.axes);
+  if (sizes.size() == 1) on_mesh<Line>(sizes, body);
+  if (sizes.size() == 2) on_mesh<Plane>(sizes, body);
+  if (sizes.size() == 3) on_mesh<Cube>(sizes, body);
+}
+
 // A tensor put together from its ranks' pieces.
 struct Assembled {
   Dense whole;
@@ -86,10 +94,7 @@ class Trial {
         item(records, mesh.rank()).push_back(observe(program, library, arrangement_of(mesh)));
       }
     };
-    const Sizes sizes(batch.grid.size, batch.grid.size + batch.grid.axes);
-    if (sizes.size() == 1) on_mesh<Line>(sizes, body);
-    if (sizes.size() == 2) on_mesh<Plane>(sizes, body);
-    if (sizes.size() == 3) on_mesh<Cube>(sizes, body);
+    on_grid(batch.grid, body);
 
     for (std::size_t p = 0; p < batch.programs.size(); ++p, ++counts["programs"]) {
       value_ = {};

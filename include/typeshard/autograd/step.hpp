@@ -10,6 +10,7 @@
 namespace typeshard::detail::autograd {
 
 struct Step;
+class Reducer;
 
 // Part of a gradient. Parts in different placements stay apart until the sum is needed.
 struct Term : Counted {
@@ -38,16 +39,18 @@ struct Lender : Erased {
   // What this rank keeps of the parameter: a leaf, which gets the parameter's gradient.
   virtual const Array& shard(int slot) const = 0;
 
-  // The calls of one backward pass, in order. `expect` comes for each slot that takes part, in the order of need.
-  virtual void expect(int slot, bool is_read, Lender* previous) = 0;
+  // The calls of one backward pass. First, each use of a parameter is announced, in the order of the pass; the answer
+  // is whether this is the first that reads the lender's values, and `previous` is the last that answered so.
+  virtual bool expect(int slot, bool is_read, Lender* previous) = 0;
   virtual Array restore(int slot, const Site& site) = 0;
-  virtual void arrive(int slot, Array gradient, const Site& site) = 0;
+  // After a parameter's last use. The gradient is empty if it is frozen.
+  virtual void arrive(int slot, Array gradient, Reducer& reducer) = 0;
   virtual void reset() noexcept = 0;
 };
 
 // Operations that are run again in the backward pass instead of saving what they need.
 struct Region : Erased {
-  virtual void run_again(const Site& site) = 0;
+  virtual void run_again(const Step& asker) = 0;
 
   Index steps = 0;
   // Those of the second run, in order.
@@ -72,6 +75,7 @@ struct Step : Erased {
   }
 
   bool is_leaf() const { return edges.size() == 0; }
+  bool collects() const { return lender ? static_cast<bool>(lender->shard(slot)->origin) : has_gradient; }
 
   // Of the array that it made.
   const Arrangement& mesh;
@@ -88,13 +92,19 @@ struct Step : Erased {
   Index place_in_region = 0;
   // A redistribution whose readers save nothing: it is repeated for them, once, into `restored`.
   bool is_repeatable = false;
+  // False for one that is recorded only to be repeated.
+  bool has_gradient = true;
+  // Whether it depends on a tracked LocalTensor, and on a tracked Tensor.
   bool has_local_leaf = false;
+  bool has_shared_leaf = false;
   // An operand was written after the step that made it, so that step no longer says how.
   bool has_written_operand = false;
   bool is_spent = false;
 
   // Leaves only.
   Array gradient;
+  // The gradient is zeros that were made to be read. Unless they are written, an optimiser still skips the leaf.
+  bool is_blank = false;
   Ref<Lender> lender;
   int slot = 0;
 
@@ -134,12 +144,27 @@ inline Step& finished_leaf(const Node& x, const Site& site) {
   if (leaf == nullptr || !leaf->is_leaf()) {
     problem = "typeshard: only a tensor on which requires_grad() was called keeps its gradient";
   } else if (leaf->lender) {
-    problem = "typeshard: no rank holds this gradient, since fully_shard has split it; read it through Parameters";
+    problem = "typeshard: no rank holds this gradient, since fully_shard has split it; use gather_grad(w)";
   } else if (x.rank().gradients().accumulating > 0) {
     problem = "typeshard: gradients are unfinished inside accumulate_gradients; read them after it returns";
   }
   if (problem != nullptr) fail_on(x.rank().index(), site, problem, "");
   return *leaf;
+}
+
+[[gnu::noinline]] inline Array gradient_of(const Array& x, const Site& site) {
+  const Node& value = described(x, site);
+  Step& leaf = finished_leaf(value, site);
+  if (leaf.gradient) return leaf.gradient;
+  leaf.gradient = allocate(value.mesh, value.layout, value.box, site);
+  leaf.is_blank = true;
+  fill_identity(*leaf.gradient, Reduction::sum);
+  return leaf.gradient;
+}
+
+[[gnu::noinline]] inline void forget_gradient(const Array& x, const Site& site) {
+  described(x, site);
+  if (stored(x)->origin) finished_leaf(*stored(x), site).gradient = {};
 }
 
 }  // namespace typeshard::detail::autograd

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "typeshard/compute/operands.hpp"
+#include "typeshard/core/gradient_arguments.hpp"
 
 namespace typeshard::detail::compute {
 
@@ -14,6 +15,11 @@ template <Device D, Element T, Unary Op>
   require(rules::unary(Op, x->layout).verdict, mesh, site);
   Array y = allocate(mesh, x->layout, x->box, site);
   Kernels<D>::template unary<Op>(mesh.rank().queue(), x->box.count, y->as<T>(), x->as<const T>());
+  if (Tape* tape = recorder(mesh)) {
+    constexpr Mask result = slope_uses_result(Op) ? always : 0;
+    constexpr Mask argument = Op == Unary::negate ? 0 : ~result;
+    tape->record(y, {{&x, argument}, {&y, result}}, Derivative{Derivative::Of::unary, static_cast<Index>(Op)}, site);
+  }
   return y;
 }
 
@@ -30,13 +36,13 @@ struct Mapping {
   }
 
   void line_up() {
-    const Node* nodes[to_size(N)] = {};
+    const Box* boxes[to_size(N)] = {};
     int ends[to_size(N)] = {};
     for (int k = 0; k < N; ++k) {
-      nodes[k] = operand[k].get();
+      boxes[k] = operand[k] ? &operand[k]->box : nullptr;
       ends[k] = operand[k] ? operand[k]->layout.dims : 0;
     }
-    loops = broadcast_loops<N>(result->box, result->box.dims, nodes, ends);
+    loops = broadcast_loops<N>(result->box, result->box.dims, boxes, ends);
   }
 };
 
@@ -61,18 +67,31 @@ struct Mapping {
   fail_on(guard.rank, guard.site, "typeshard: an integer was divided by zero", "");
 }
 
+// A null operand is the scalar.
+[[gnu::noinline]] inline void record_binary(Tape& tape, Binary op, const Mapping<2>& mapping, const Array* a,
+                                            const Array* b, double scalar, const Site& site) {
+  const Mask needs_a = op >= Binary::multiply ? bit(1) : 0;
+  const Mask needs_b = op == Binary::multiply ? bit(0) : (op == Binary::divide ? always : 0);
+  const Index scalar_side = a == nullptr ? 0 : (b == nullptr ? 1 : -1);
+  tape.record(mapping.result, {{a, needs_a, mapping.operand[0].get()}, {b, needs_b, mapping.operand[1].get()}},
+              Derivative{Derivative::Of::binary, static_cast<Index>(op), scalar_side, scalar}, site);
+}
+
 template <Device D, Element T, Binary Op>
-Array run_binary(Mapping<2> mapping, Wide<T> scalar, const Site& site) {
+Array run_binary(Mapping<2> mapping, const Array* a, const Array* b, Wide<T> scalar, const Site& site) {
   using Out = std::conditional_t<compares(Op), std::int32_t, T>;
   Rank& rank = mapping.result->rank();
   Kernels<D>::template binary<Op>(rank.queue(), mapping.loops, mapping.result->as<Out>(), mapping.input<T>(0, scalar),
                                   mapping.input<T>(1, scalar), Guard{raise_division, rank.index(), site});
+  if (Tape* tape = recorder(mapping.result->mesh)) {
+    record_binary(*tape, Op, mapping, a, b, static_cast<double>(scalar), site);
+  }
   return std::move(mapping.result);
 }
 
 template <Device D, Element T, Binary Op>
 [[gnu::noinline]] Array binary(const Argument& a, const Argument& b, const Site& site) {
-  return run_binary<D, T, Op>(map_pair(Op, a, b, site), {}, site);
+  return run_binary<D, T, Op>(map_pair(Op, a, b, site), &a.array, &b.array, {}, site);
 }
 
 // Holds every double and every 64-bit integer exactly, on the platforms that we support.
@@ -102,7 +121,8 @@ template <Device D, Element T, Binary Op>
   // Added to a Partial value, a scalar is counted once.
   const bool is_counted =
       Op > Binary::subtract || index_in_group(x->layout, partial_axes(x->layout), mesh.coordinate()) == 0;
-  return run_binary<D, T, Op>(std::move(mapping), is_counted ? scalar : Wide<T>{}, site);
+  return run_binary<D, T, Op>(std::move(mapping), side == Side::left ? nullptr : &x, side == Side::left ? &x : nullptr,
+                              is_counted ? scalar : Wide<T>{}, site);
 }
 
 template <Device D, Integer C, Element T>
@@ -117,6 +137,13 @@ template <Device D, Integer C, Element T>
   mapping.line_up();
   Kernels<D>::select(mesh.rank().queue(), mapping.loops, mapping.result->as<T>(), mapping.input<C>(0),
                      mapping.input<T>(1), mapping.input<T>(2));
+  if (Tape* tape = recorder(mesh)) {
+    const Array* fitted = mapping.operand;
+    tape->record(
+        mapping.result,
+        {{&condition.array, always, fitted[0].get()}, {&a.array, 0, fitted[1].get()}, {&b.array, 0, fitted[2].get()}},
+        Derivative{Derivative::Of::where}, site);
+  }
   return std::move(mapping.result);
 }
 
@@ -150,8 +177,9 @@ template <Device D, Element To, Element From>
 [[gnu::noinline]] Array cast(const Array& x, const Site& site) {
   const Arrangement& mesh = enter({&x}, site);
   require(rules::cast(x->layout, dtype_of<To>).verdict, mesh, site);
-  if (dtype_of<To> == dtype_of<From>) return reinterpret(*x, mesh, x->layout, x->box, site);
-  return convert_piece<D, To, From>(x, site);
+  if (dtype_of<To> != dtype_of<From>)
+    return recorded(convert_piece<D, To, From>(x, site), x, {Derivative::Of::cast}, site);
+  return recorded(reinterpret(*x, mesh, x->layout, x->box, site), x, {Derivative::Of::move}, site);
 }
 
 template <Device D, Floating T>
@@ -161,6 +189,7 @@ template <Device D, Floating T>
   const Box& box = y->box;
   Kernels<D>::swiglu(mesh.rank().queue(), product(box.extent, 0, box.dims - 1), box.extent[box.dims - 1], y->as<T>(),
                      x->as<const T>());
+  if (Tape* tape = recorder(mesh)) tape->record(y, {{&x, always}}, Derivative{Derivative::Of::swiglu}, site);
   return y;
 }
 

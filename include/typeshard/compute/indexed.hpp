@@ -19,6 +19,10 @@ template <Device D, Integer Id>
   Kernels<D>::embed(mesh.rank().queue(), ids->box.count, product(held.extent, 1, held.dims) * table->element_size(),
                     held.offset[0], held.extent[0], y->data, table->data, ids->as<const Id>(),
                     id_guard(mesh, table->layout.extent[0], site));
+  if (Tape* tape = recorder(mesh)) {
+    tape->record(y, {{&weights, 0, table.get()}, {&tokens, always, ids.get()}}, Derivative{Derivative::Of::embedding},
+                 site);
+  }
   return y;
 }
 
@@ -34,14 +38,19 @@ template <Device D, Floating T>
 }
 
 template <Device D, Floating T>
+void drop(const Node& y, const Node& x, double p, std::uint64_t key) {
+  Kernels<D>::dropout(x.rank().queue(), global_positions(x), key, static_cast<Index>(p * 0x1p32),
+                      static_cast<Wide<T>>(p < 1 ? 1 / (1 - p) : 0), y.as<T>(), x.as<const T>());
+}
+
+template <Device D, Floating T>
 [[gnu::noinline]] Array dropout(const Array& x, double p, Key key, const Site& site) {
   const Arrangement& mesh = enter({&x}, site);
   require_fraction(p, "a dropout probability", mesh, site);
   check_arguments(mesh, {key.seed(), argument_bits(p)}, site);
   Array y = allocate_result(rules::dropout(x->layout), mesh, site);
-  Kernels<D>::dropout(mesh.rank().queue(), global_positions(*x), key.seed(), static_cast<Index>(p * 0x1p32),
-                      static_cast<Wide<T>>(p < 1 ? 1 / (1 - p) : 0), y->as<T>(), x->as<const T>());
-  return y;
+  drop<D, T>(*y, *x, p, key.seed());
+  return recorded(std::move(y), x, {Derivative::Of::dropout, static_cast<Index>(key.seed()), 0, p}, site);
 }
 
 }  // namespace typeshard::detail::compute

@@ -21,8 +21,7 @@ struct Argument {
   const Box box = own_box(x->mesh, layout);
   const bool is_counted = contributes(x->layout, layout, x->mesh.coordinate());
   const Copy loops = copy_between(x->box, box);
-  const bool is_contiguous = loops.dims == 0 || (loops.dims == 1 && has_dense_rows(loops));
-  if (is_counted && is_contiguous) return alias(*x, x->mesh, layout, box, loops.offset[0]);
+  if (is_counted && is_one_run(loops)) return alias(*x, x->mesh, layout, box, loops.offset[0]);
   Array result = allocate(x->mesh, layout, box, site);
   if (is_counted) {
     copy(*x, *result, loops);
@@ -68,16 +67,16 @@ inline Array allocate_result(const Outcome& outcome, const Arrangement& mesh, co
 // Walks dimensions [0, dims) of `result`. Each operand's dimensions [0, ends[k]) line up with the last of those, and
 // it stands still along the ones that it lacks or stretches. Null operands are scalars.
 template <int N>
-Loops<N> broadcast_loops(const Box& result, int dims, const Node* const (&operands)[to_size(N)],
+Loops<N> broadcast_loops(const Box& result, int dims, const Box* const (&operands)[to_size(N)],
                          const int (&ends)[to_size(N)]) {
   Strides own[to_size(N)];
-  for (int k = 0; k < N; ++k) own[k] = operands[k] != nullptr ? row_major_strides(operands[k]->box) : Strides{};
+  for (int k = 0; k < N; ++k) own[k] = operands[k] != nullptr ? row_major_strides(*operands[k]) : Strides{};
   Loops<N> loops;
   for (int d = 0; d < dims; ++d) {
     Index strides[to_size(N)] = {};
     for (int k = 0; k < N; ++k) {
       const int dim = d - dims + ends[k];
-      if (dim >= 0 && operands[k]->box.extent[dim] != 1) strides[k] = own[k].at[dim];
+      if (dim >= 0 && operands[k]->extent[dim] != 1) strides[k] = own[k].at[dim];
     }
     loops.nest(result.extent[d], strides);
   }

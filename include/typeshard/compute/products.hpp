@@ -1,6 +1,8 @@
 // Matrix products of arrays.
 #pragma once
 
+#include <vector>
+
 #include "typeshard/compute/elementwise.hpp"
 #include "typeshard/compute/operands.hpp"
 
@@ -28,6 +30,10 @@ struct LinearOperands {
   fitted.m = product(rows.extent, 0, rows.dims - in);
   fitted.k = product(rows.extent, rows.dims - in, rows.dims);
   fitted.n = product(fitted.w->box.extent, 0, w->layout.dims - in);
+  if (Tape* tape = recorder(mesh)) {
+    tape->record(fitted.y, {{&x, bit(1), fitted.x.get()}, {&w, bit(0), fitted.w.get()}, {bias, 0, fitted.bias.get()}},
+                 Derivative{Derivative::Of::linear, in}, site);
+  }
   return fitted;
 }
 
@@ -46,6 +52,22 @@ template <Device D, Element X, Element W, Element B = Wide<X>>
   return std::move(f.y);
 }
 
+// The products that make up c = matmul(a, b). Against a single matrix, the batches are just more rows.
+struct Batches {
+  Batches(const Box& a, const Box& b, const Box& c)
+      : batch_dims{b.dims > 2 && a.dims > 2 ? a.dims - 2 : 0, b.dims > 2 ? b.dims - 2 : 0},
+        dims(batch_dims[0] > batch_dims[1] ? batch_dims[0] : batch_dims[1]),
+        m(product(a.extent, batch_dims[0], a.dims - 1)),
+        n(b.dims > 1 ? b.extent[b.dims - 1] : 1),
+        k(a.extent[a.dims - 1]),
+        loops(broadcast_loops<2>(c, dims, {&a, &b}, batch_dims)) {}
+
+  int batch_dims[2];
+  int dims;
+  Index m, n, k;
+  Loops<2> loops;
+};
+
 template <Device D, Element X, Element W>
 [[gnu::noinline]] Array matmul(const Argument& left, const Argument& right, const Site& site) {
   const Arrangement& mesh = enter({&left.array, &right.array}, site);
@@ -54,26 +76,54 @@ template <Device D, Element X, Element W>
   const Array a = accepted.operand(0, left.array);
   const Array b = accepted.operand(1, right.array);
   Array c = accepted.result();
+  if (Tape* tape = recorder(mesh)) {
+    tape->record(c, {{&left.array, bit(1), a.get()}, {&right.array, bit(0), b.get()}},
+                 Derivative{Derivative::Of::matmul}, site);
+  }
   if (c->box.count == 0) return c;
 
-  const int a_dims = a->box.dims;
-  const int b_dims = b->box.dims;
-  // Against a single matrix, the batches are just more rows.
-  const int a_batch = b_dims > 2 && a_dims > 2 ? a_dims - 2 : 0;
-  const int b_batch = b_dims > 2 ? b_dims - 2 : 0;
-  const Index m = product(a->box.extent, a_batch, a_dims - 1);
-  const Index n = b_dims > 1 ? b->box.extent[b_dims - 1] : 1;
-  const Index k = a->box.extent[a_dims - 1];
-  const Loops<2> batches =
-      broadcast_loops<2>(c->box, a_batch > b_batch ? a_batch : b_batch, {a.get(), b.get()}, {a_batch, b_batch});
-  Cursor<2> at(batches, batches.dims);
+  const Batches batches(a->box, b->box, c->box);
+  Cursor<2> at(batches.loops, batches.loops.dims);
   X* out = c->as<X>();
   do {
-    multiply<D, RightOperand::matrix>(
-        mesh.rank(), Product<X, W>{m, n, k, a->as<const X>() + at[0], b->as<const W>() + at[1], nullptr, out}, site);
-    out += m * n;
+    multiply<D, RightOperand::matrix>(mesh.rank(),
+                                      Product<X, W>{batches.m, batches.n, batches.k, a->as<const X>() + at[0],
+                                                    b->as<const W>() + at[1], nullptr, out},
+                                      site);
+    out += batches.m * batches.n;
   } while (at.next());
   return c;
+}
+
+// Uses: x, w.
+template <Device D, Floating X, Floating W>
+void grouped_linear_gradient(Backward& pass, const std::vector<Index>& counts) {
+  const Array g = pass.gradient();
+  const Layout weight = pass.layout(1);
+  const Index n = weight.extent[1];
+  const Index k = weight.extent[2];
+  for (int use = 0; use < 2; ++use) {
+    if (!pass.wants(use)) continue;
+    const Array other = pass.saved(1 - use);
+    Layout layout = pass.layout(use);
+    layout.dtype = dtype_of<X>;
+    const Array out = allocate(g->mesh, layout, pass.site());
+    Index row = 0;
+    Index at = 0;
+    for (const Index count : counts) {
+      const X* rows = g->as<const X>() + row * n;
+      if (use == 0) {
+        const Product<X, W> problem{count, k, n, rows, other->as<const W>() + at, nullptr, out->as<X>() + row * k};
+        multiply<D, RightOperand::matrix>(g->rank(), problem, pass.site());
+      } else {
+        const Product<X, X> problem{n, k, count, rows, other->as<const X>() + row * k, nullptr, out->as<X>() + at};
+        multiply<D, RightOperand::outer>(g->rank(), problem, pass.site());
+      }
+      row += count;
+      at += n * k;
+    }
+    pass.give_piece(use, out);
+  }
 }
 
 // Rank-local. x [rows, in] holds `counts[g]` rows for each group g of w [groups, out, in], one group after another.
@@ -89,6 +139,13 @@ template <Device D, Element X, Element W>
     const Product<X, W> problem{
         counts[g], n, k, x->as<const X>() + row * k, w->as<const W>() + g * n * k, nullptr, y->as<X>() + row * n};
     multiply<D, RightOperand::weight>(mesh.rank(), problem, site);
+  }
+  if constexpr (Floating<X>) {
+    if (!is_tracked(x) && !is_tracked(w)) return y;
+    const auto backward = [rows = std::vector<Index>(counts, counts + groups)](Backward& pass) {
+      grouped_linear_gradient<D, X, W>(pass, rows);
+    };
+    recorder(mesh)->record(y, {{&x, bit(1)}, {&w, bit(0)}}, backward, site);
   }
   return y;
 }

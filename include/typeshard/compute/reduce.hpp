@@ -16,6 +16,13 @@ template <Device D, Element T, rules::Reduce Op>
   Kernels<D>::template reduce<rules::reduction_for(Op)>(
       mesh.rank().queue(), product(extents, 0, begin), product(extents, begin, end), product(extents, end, x->box.dims),
       y->as<T>(), x->as<const T>(), static_cast<Wide<T>>(divisor));
+  if (Tape* tape = recorder(mesh)) {
+    constexpr bool is_sum = rules::reduction_for(Op) == Reduction::sum;
+    constexpr Mask needed = is_sum ? 0 : always;
+    constexpr auto operation = is_sum ? Derivative::Of::sum : Derivative::Of::extremum;
+    tape->record(y, {{&x, needed}, {&y, needed}}, Derivative{operation, begin, end, static_cast<double>(divisor)},
+                 site);
+  }
   return y;
 }
 

@@ -6,6 +6,12 @@
 
 namespace typeshard::detail::compute {
 
+// What `gather_bytes` returned.
+template <class Statistic>
+Parts<Statistic> parts_in(const Node& gathered) {
+  return {gathered.as<const Statistic>(), gathered.layout.extent[0]};
+}
+
 // An array seen as rows that run along its dimensions from `first` on.
 class SplitRows {
  public:
@@ -31,8 +37,10 @@ class SplitRows {
   template <class Statistic>
   Parts<Statistic> gather() {
     statistics_ = gather_bytes(*statistics_, axes_, mix_layout(mix_text(0, site_.operation), x_.layout), site_);
-    return {statistics_->as<const Statistic>(), statistics_->layout.extent[0]};
+    return parts_in<Statistic>(*statistics_);
   }
+
+  const Array& statistics() const { return statistics_; }
 
  private:
   const Node& x_;
@@ -71,6 +79,11 @@ template <Device D, Floating T, Floating W>
   }
   Kernels<D>::normalise(queue, split.rows(), centred, parts, eps, y->as<T>(), x->as<const T>(), weight->as<const W>(),
                         centred ? bias->as<const W>() : nullptr);
+  if (Tape* tape = recorder(mesh)) {
+    const Mask needed = bit(0) | bit(1);
+    tape->record(y, {{&input, needed, x.get()}, {&scale, needed, weight.get()}, {shift, 0, bias.get()}},
+                 Derivative{Derivative::Of::norm, centred ? 1 : 0, 0, eps}, site);
+  }
   return y;
 }
 
@@ -91,7 +104,11 @@ template <Device D, Floating T>
     parts = split.gather<Statistic>();
   }
   Kernels<D>::softmax(queue, split.rows(), parts, y->as<T>(), x->as<const T>());
-  return swap_with_last(y, d, site);
+  Array result = swap_with_last(y, d, site);
+  if (Tape* tape = recorder(mesh)) {
+    tape->record(result, {{&input}, {&result, always}}, Derivative{Derivative::Of::softmax, d}, site);
+  }
+  return result;
 }
 
 struct Winners {
@@ -118,7 +135,11 @@ template <Device D, Element T>
   const Scratch merged(mesh.rank(), values->box.count * static_cast<Index>(sizeof(Statistic)), site);
   Kernels<D>::best_of_parts(queue, split.rows().count, k, split.gather<Statistic>(),
                             reinterpret_cast<Statistic*>(merged.data()), values->as<T>(), indices->as<Index>());
-  return {swap_with_last(values, d, site), swap_with_last(indices, d, site)};
+  Winners winners{swap_with_last(values, d, site), swap_with_last(indices, d, site)};
+  if (Tape* tape = recorder(mesh)) {
+    tape->record(winners.values, {{&input}, {&winners.indices, always}}, Derivative{Derivative::Of::top_k, d}, site);
+  }
+  return winners;
 }
 
 template <Device D, Element T>
@@ -152,7 +173,15 @@ template <Device D, Floating T, Integer Id>
   Kernels<D>::sum_losses(queue, rows, ignored, smoothing, split.gather<Statistic>(), own->as<LossSum>(),
                          targets->as<const Id>());
   const Array all = gather_bytes(*own, shard_axes(targets->layout), mix_layout(0, logits->layout), site);
-  Kernels<D>::mean_loss(queue, Parts<LossSum>{all->as<const LossSum>(), all->layout.extent[0]}, loss->as<Wide<T>>());
+  Kernels<D>::mean_loss(queue, parts_in<LossSum>(*all), loss->as<Wide<T>>());
+  if (Tape* tape = recorder(mesh)) {
+    tape->record(loss,
+                 {{&scores, always, logits.get()},
+                  {&labels, always, targets.get()},
+                  {&split.statistics(), always},
+                  {&all, always}},
+                 Derivative{Derivative::Of::cross_entropy, ignored, 0, smoothing}, site);
+  }
   return loss;
 }
 

@@ -13,7 +13,7 @@ namespace typeshard::detail::compute {
   const Layout layout = with_placements(with_shape(x->layout, x->layout.dtype, shape), placements);
   check_arguments(mesh, {mix_layout(0, layout)}, site);
   require(rules::reshape_to(x->layout, layout).verdict, mesh, site);
-  return reinterpret(*x, mesh, layout, own_box(mesh, layout), site);
+  return recorded(reinterpret(*x, mesh, layout, own_box(mesh, layout), site), x, {Derivative::Of::reshape}, site);
 }
 
 // Dimensions i and j exist.
@@ -25,7 +25,7 @@ namespace typeshard::detail::compute {
   std::swap(from.at[i], from.at[j]);
   Copy loops;
   for (int d = 0; d < box.dims; ++d) loops.nest(box.extent[d], {from.at[d], to.at[d]});
-  if (loops.dims == 0 || (loops.dims == 1 && has_dense_rows(loops))) return reinterpret(*x, x->mesh, layout, box, site);
+  if (is_one_run(loops)) return reinterpret(*x, x->mesh, layout, box, site);
   Array y = allocate(x->mesh, layout, box, site);
   copy(*x, *y, loops);
   return y;
@@ -34,7 +34,9 @@ namespace typeshard::detail::compute {
 [[gnu::noinline]] inline Array transpose(const Array& x, int i, int j, const Site& site) {
   const Arrangement& mesh = enter({&x}, site);
   require(rules::transpose(x->layout, i, j).verdict, mesh, site);
-  return swap_dims(x, rules::dim_in(x->layout, i), rules::dim_in(x->layout, j), site);
+  i = rules::dim_in(x->layout, i);
+  j = rules::dim_in(x->layout, j);
+  return recorded(swap_dims(x, i, j, site), x, {Derivative::Of::transpose, i, j}, site);
 }
 
 [[gnu::noinline]] inline Array slice(const Array& x, int dim, Index start, Index length, const Site& site) {
@@ -44,7 +46,7 @@ namespace typeshard::detail::compute {
   Box window = y->box;
   window.offset[rules::dim_in(x->layout, dim)] = start;
   copy(*x, *y, copy_between(x->box, window));
-  return y;
+  return recorded(std::move(y), x, {Derivative::Of::slice, rules::dim_in(x->layout, dim), start}, site);
 }
 
 // Null parts are left out, and come last.
@@ -57,12 +59,18 @@ namespace typeshard::detail::compute {
   Array y = accepted.result();
   const int d = rules::dim_in(y->layout, dim);
   Index start = 0;
+  Array fitted[max_operands];
   for (int k = 0; k < aligned.pattern.count; ++k) {
-    const Array part = accepted.operand(k, *parts[k]);
+    const Array& part = fitted[k] = accepted.operand(k, *parts[k]);
     Box window = part->box;
     window.offset[d] = start;
     copy(*part, *y, copy_between(window, y->box));
     start += window.extent[d];
+  }
+  if (Tape* tape = recorder(mesh)) {
+    const auto use = [&](int k) { return Use{parts[k], 0, fitted[k].get()}; };
+    tape->record(y, {use(0), use(1), use(2), use(3)}, Derivative{Derivative::Of::concat, d, aligned.pattern.count},
+                 site);
   }
   return y;
 }

@@ -90,6 +90,8 @@ constexpr bool has_dense_rows(const Copy& copy) {
   return copy.dims > 0 && copy.stride[copy.dims - 1][0] == 1 && copy.stride[copy.dims - 1][1] == 1;
 }
 
+constexpr bool is_one_run(const Copy& copy) { return copy.dims == 0 || (copy.dims == 1 && has_dense_rows(copy)); }
+
 // Calls visit(from, to, count) on the contiguous runs that make up elements [begin, end) of a copy.
 template <class Visit>
   requires requires(Visit visit, Index i) { visit(i, i, i); }

@@ -7,6 +7,7 @@
 #include "typeshard/core/kernel_arguments.hpp"
 #include "typeshard/cpu/elementwise.hpp"
 #include "typeshard/cpu/gemm.hpp"
+#include "typeshard/cpu/gradients.hpp"
 #include "typeshard/cpu/indexed.hpp"
 #include "typeshard/cpu/reduce.hpp"
 #include "typeshard/cpu/rows.hpp"
@@ -48,8 +49,12 @@ struct ProductKernels {
 }  // namespace cpu
 
 template <>
-struct Kernels<Cpu>
-    : cpu::ElementwiseKernels, cpu::IndexedKernels, cpu::ProductKernels, cpu::ReduceKernels, cpu::RowKernels {
+struct Kernels<Cpu> : cpu::ElementwiseKernels,
+                      cpu::GradientKernels,
+                      cpu::IndexedKernels,
+                      cpu::ProductKernels,
+                      cpu::ReduceKernels,
+                      cpu::RowKernels {
   using Attention = cpu::AttentionKernels;
   using Rope = cpu::RopeKernels;
 };

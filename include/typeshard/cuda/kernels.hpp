@@ -2,6 +2,7 @@
 #pragma once
 
 #include "typeshard/cuda/elementwise.hpp"
+#include "typeshard/cuda/gradients.hpp"
 #include "typeshard/cuda/indexed.hpp"
 #include "typeshard/cuda/options.hpp"
 #include "typeshard/cuda/products.hpp"
@@ -11,7 +12,11 @@
 namespace typeshard::detail {
 
 template <>
-struct Kernels<Cuda>
-    : gpu::ElementwiseKernels, gpu::IndexedKernels, gpu::ProductKernels, gpu::ReduceKernels, gpu::RowKernels {};
+struct Kernels<Cuda> : gpu::ElementwiseKernels,
+                       gpu::GradientKernels,
+                       gpu::IndexedKernels,
+                       gpu::ProductKernels,
+                       gpu::ReduceKernels,
+                       gpu::RowKernels {};
 
 }  // namespace typeshard::detail

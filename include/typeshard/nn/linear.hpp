@@ -79,11 +79,18 @@ struct LinearParameters {
       bias = initial_bias<Bias>(mesh, sizes, with_bias, where);
     }
   }
+
+  void parameters(auto& list) const {
+    list.add("weight", weight);
+    list.add("bias", bias);
+  }
 };
 
 // `linear`, with the bias if the layer has one.
+struct affine {};
+
 template <>
-struct Definition<op::affine> : Operation<op::affine> {
+struct Definition<affine> : Operation<affine> {
   static constexpr const char* name = "a linear layer";
   static constexpr Outcome rule(const Layout& x, const Layout& w, const Layout& bias) {
     return rules::linear(x, w, &bias, 1).outcome;
@@ -120,7 +127,7 @@ class ColumnParallelLinear : public detail::LinearParameters<detail::Parameter<T
   auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
     using Judged = detail::Judgement<op::column_parallel<A>, X, decltype(this->weight)>;
     if constexpr (Judged::ok) {
-      return detail::perform<op::affine>(where, redistribute<A, Replicate>(x, where), this->weight, this->bias);
+      return detail::perform<detail::affine>(where, redistribute<A, Replicate>(x, where), this->weight, this->bias);
     } else {
       detail::Reason<Judged>::raise();
       return detail::RefusedTensor<typename X::element_type, M>();
@@ -143,7 +150,7 @@ class RowParallelLinear : public detail::LinearParameters<detail::Parameter<T, S
   template <detail::AnyTensor X>
   auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
     return redistribute<A, typename detail::Innermost<Output>::type>(
-        detail::perform<op::affine>(where, x, this->weight, this->bias), where);
+        detail::perform<detail::affine>(where, x, this->weight, this->bias), where);
   }
 };
 

@@ -52,6 +52,11 @@ class GeluMlp {
         down(mesh, sizes, key.fold(1), WithBias::yes, where),
         form(activation) {}
 
+  void parameters(auto& list) const {
+    list.add("up", up);
+    list.add("down", down);
+  }
+
   template <detail::AnyTensor X>
   auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
     const auto hidden = up(x, where);
@@ -92,12 +97,18 @@ class SwiGluMlp {
             where)),
         down(mesh, sizes, key.fold(1), WithBias::no, where) {}
 
+  void parameters(auto& list) const {
+    list.add("gate_up.weight", gate_up);
+    list.add("gate_up.bias", gate_up_bias);
+    list.add("down", down);
+  }
+
   template <detail::AnyTensor X>
   auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
     using Judged = detail::Judgement<op::column_parallel<A>, X, gate_up_type>;
     if constexpr (Judged::ok) {
       const auto pairs =
-          detail::perform<op::affine>(where, redistribute<A, Replicate>(x, where), gate_up, gate_up_bias);
+          detail::perform<detail::affine>(where, redistribute<A, Replicate>(x, where), gate_up, gate_up_bias);
       return detail::placed_like<X>(down(swiglu(pairs, where), where), where);
     } else {
       detail::Reason<Judged>::raise();

@@ -3,8 +3,10 @@
 
 #include <concepts>
 #include <cstddef>
+#include <type_traits>
 #include <utility>
 
+#include "typeshard/autograd/engine.hpp"
 #include "typeshard/ops/perform.hpp"
 #include "typeshard/plan/signature.hpp"
 
@@ -97,6 +99,57 @@ struct CustomCall {
   return call;
 }
 
+template <Element T, class Judged, Device D>
+struct PieceTypes {
+  using writable = Piece<T, typename BuildLocalShape<Judged>::type, D>;
+  using readable = Piece<const T, typename BuildLocalShape<Judged>::type, D>;
+};
+
+// Whether Op has a member named `backward`, of any signature: if so, the name is ambiguous in this class. A mistake in
+// its parameters is then a compile error, not a missing gradient.
+struct NamesBackward {
+  int backward;
+};
+template <class Op>
+struct AlsoNamesBackward : Op, NamesBackward {};
+
+template <class Op, class... Pieces>
+constexpr bool has_backward() {
+  if constexpr (std::is_final_v<Op>) {
+    return requires(const Op& operation, Pieces... pieces) { operation.backward(pieces...); };
+  } else {
+    return !requires { &AlsoNamesBackward<Op>::backward; };
+  }
+}
+
+template <class Op, class Result, class... Operands>
+struct CustomGradient {
+  Op operation;
+
+  template <std::size_t... K>
+  void run(Backward& pass, std::index_sequence<K...> /*positions*/) const {
+    const Array g = pass.whole_gradient();
+    const Array saved[] = {pass.saved(K)...};
+    const Array out[] = {pass.blank(K)...};
+    for (const Array& gradient : out) fill_identity(*gradient, Reduction::sum);
+    operation.backward(typename Operands::writable(*out[K])..., typename Result::readable(*g),
+                       typename Operands::readable(*saved[K])...);
+    (pass.give(K, out[K]), ...);
+  }
+
+  static constexpr bool exists =
+      has_backward<Op, typename Operands::writable..., typename Result::readable, typename Operands::readable...>();
+
+  void operator()(Backward& pass) const { run(pass, std::index_sequence_for<Operands...>{}); }
+};
+
+[[noreturn]] TYPESHARD_COLD inline void lack_gradient(Backward& pass) {
+  fail_on(pass.whole_gradient()->rank().index(), pass.site(),
+          "typeshard: the operation has no gradient; give it a member backward(gradients..., result_gradient, "
+          "operands...), or detach its operands",
+          "");
+}
+
 template <class Op, std::size_t... K, class... X>
 auto perform_custom(const Op& operation, Where where, std::index_sequence<K...> /*positions*/, const X&... operands) {
   using Judged = Judgement<op::custom<Op>, X...>;
@@ -109,6 +162,18 @@ auto perform_custom(const Op& operation, Where where, std::index_sequence<K...> 
                      Piece<const typename X::element_type, typename BuildLocalShape<Fitted<Op, K, X...>>::type, D>(
                          *call.operand[K])...);
     if (call.result->rank().checks()) verify_replicas(*call.result, {"apply_op", where});
+    if ((is_tracked(array_of(operands)) || ...)) {
+      using Gradient =
+          CustomGradient<Op, PieceTypes<T, Judged, D>, PieceTypes<typename X::element_type, Fitted<Op, K, X...>, D>...>;
+      Tape& tape = *recorder(call.result->mesh);
+      if constexpr (Gradient::exists) {
+        (autograd::bridge<D, typename X::element_type, T>(array_of(operands)), ...);
+        tape.record(call.result, {Use{&array_of(operands), always, call.operand[K].get()}...}, Gradient{operation},
+                    {"apply_op", where});
+      } else {
+        tape.record(call.result, {Use{&array_of(operands)}...}, &lack_gradient, {"apply_op", where});
+      }
+    }
     return typename Build<T, M, Judged>::type(std::move(call.result));
   } else {
     Reason<Judged>::raise();
@@ -121,6 +186,8 @@ auto perform_custom(const Op& operation, Where where, std::index_sequence<K...> 
 /// Runs a user's operation on one to four tensors. `Op` has a `static constexpr Signature signature`, and a
 /// `kernel(result, operands...)` over `Piece`s, which every rank calls once, even with empty ones. The result starts
 /// as zeros, of `Op::result_type` if there is one and else of the first operand's element type. No communication.
+/// For gradients it has `backward(gradients..., result_gradient, operands...)`, which writes one piece for each
+/// operand, starting from zeros, as if the pieces were whole tensors. A copy of `operation` is kept until then.
 template <detail::UserOperation Op, detail::AnyTensor A>
 auto apply_op(const Op& operation, const A& a, detail::Where where = detail::Where::here()) {
   return detail::perform_custom(operation, where, std::make_index_sequence<1>{}, a);

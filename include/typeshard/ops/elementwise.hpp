@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "typeshard/autograd/engine.hpp"
 #include "typeshard/compute/elementwise.hpp"
 #include "typeshard/ops/perform.hpp"
 
@@ -101,6 +102,7 @@ struct Definition<op::cast<To>> : Operation<op::cast<To>> {
   static constexpr Outcome rule(const Layout& x) { return rules::cast(x, dtype_of<To>); }
   template <class D, class T>
   static Array run(const Invocation& call, const Typed<D, T>& x) {
+    autograd::bridge<D, T, To>(x.array);
     return compute::cast<D, To, T>(x.array, call);
   }
 };

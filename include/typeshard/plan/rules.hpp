@@ -94,6 +94,13 @@ TYPESHARD_RULE(partial_cast, "typeshard: a narrowing or integer cast would round
 TYPESHARD_RULE(partial_extremum, "typeshard: Partial<Max> and Partial<Min> admit only shape operations and their own reduction; reduce first with redistribute<Axis, Replicate>")
 TYPESHARD_RULE(partial_bias, "typeshard: a bias may be Partial only on axes where the product is; reduce it first with redistribute<Axis, Replicate>, or add it with +")
 
+// Gradients.
+
+TYPESHARD_RULE(loss_is_scalar, "typeshard: backward starts from a scalar; take a sum or a mean, or give the result's gradient, as in backward(y, dy)")
+TYPESHARD_RULE(local_parameter, "typeshard: a parameter needs a global shape, for checkpoints and the global norm; keep it as a Tensor, and take to_local of it in the forward pass")
+TYPESHARD_RULE(partial_parameter, "typeshard: a parameter cannot be Partial, since no rank could update its term alone; reduce it with redistribute<Axis, Replicate>")
+TYPESHARD_RULE(not_a_model, "typeshard: this is neither a tensor nor a layer, range or pointer that holds some; give it a member void parameters(auto& list) const")
+
 // Arguments.
 
 TYPESHARD_RULE(empty_reduction, "typeshard: a dimension of no elements has no largest or smallest one; check the extent first")

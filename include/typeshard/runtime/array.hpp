@@ -33,6 +33,9 @@ struct Storage : Counted {
   Ticket reader = 0;
 };
 
+// A parameter under FSDP is lent its value for each use, and has no memory in between.
+enum class Presence : std::uint8_t { own, lent, away };
+
 // What the copies of one handle share.
 struct Node : Counted {
   Node(const Arrangement& on, const Layout& type, const Box& piece, Ref<Storage> memory, std::byte* first)
@@ -55,6 +58,7 @@ struct Node : Counted {
   Index version = 0;
   // The step of the tape that receives its gradient, if it is tracked.
   Ref<Erased> origin;
+  Presence presence = Presence::own;
 };
 
 using Array = Ref<Node>;
@@ -63,10 +67,20 @@ using Array = Ref<Node>;
   fail(site, {"an empty tensor handle was used: it was never assigned, or has been moved from"});
 }
 
-// The way in for every handle that a user passes.
-[[gnu::noinline]] inline Node& usable(const Array& array, const Site& site) {
+[[noreturn]] TYPESHARD_COLD inline void fail_as_away(const Node& x, const Site& site) {
+  fail_on(x.rank().index(), site,
+          "typeshard: fully_shard has split this parameter; use it while a Gathered of its layer is in scope", "");
+}
+
+// The way in for every handle that a user passes: to ask about it, and to use its data.
+[[gnu::noinline]] inline Node& described(const Array& array, const Site& site) {
   if (!array) fail_as_empty(site);
   array->rank().require_current(site);
+  return *array;
+}
+
+inline Node& usable(const Array& array, const Site& site) {
+  if (described(array, site).presence == Presence::away) fail_as_away(*array, site);
   return *array;
 }
 
@@ -76,11 +90,16 @@ using Array = Ref<Node>;
                 &a.rank() == &b.rank() ? "" : ", of another launch"}));
 }
 
-// Uninitialised.
+// Uninitialised, like the arrays below.
+inline Ref<Storage> make_storage(Rank& rank, Index bytes, const Site& site) {
+  Ref<Storage> storage(new Storage(rank, {}, Access::ours));
+  storage->block = rank.allocate(bytes, site);
+  return storage;
+}
+
 [[gnu::noinline]] inline Array allocate(const Arrangement& mesh, const Layout& layout, const Box& box,
                                         const Site& site) {
-  Ref<Storage> storage(new Storage(mesh.rank(), {}, Access::ours));
-  storage->block = mesh.rank().allocate(box.count * size_of(layout.dtype), site);
+  Ref<Storage> storage = make_storage(mesh.rank(), box.count * size_of(layout.dtype), site);
   std::byte* data = storage->block.data;
   return Array(new Node(mesh, layout, box, std::move(storage), data));
 }
@@ -118,6 +137,11 @@ inline Array reinterpret(const Node& x, const Arrangement& mesh, const Layout& l
 
 // Makes x the only tensor that a write to its memory changes.
 [[gnu::noinline]] inline void prepare_write(Node& x, const Site& site) {
+  if (x.presence != Presence::own) {
+    fail_on(x.rank().index(), site,
+            "typeshard: a gathered parameter is a copy, so a write to it would be lost; write it before fully_shard",
+            "");
+  }
   if (x.storage->access == Access::read_only) {
     fail_on(x.rank().index(), site, "typeshard: the tensor borrows const memory; borrow a mutable view, or clone it",
             "");

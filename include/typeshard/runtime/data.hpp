@@ -8,6 +8,7 @@
 #include "typeshard/plan/placements.hpp"
 #include "typeshard/runtime/entry.hpp"
 #include "typeshard/runtime/redistribute.hpp"
+#include "typeshard/runtime/tape.hpp"
 
 namespace typeshard::detail {
 
@@ -98,8 +99,12 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
   const Layout layout = checked_layout(plan, site);
   const Node& piece = usable(local, site);
   if (&piece.rank() != &plan.mesh.rank()) refuse_meshes(plan.mesh, piece.mesh, site);
-  return finished(
-      reinterpret(piece, plan.mesh, layout, checked_piece(plan.mesh, layout, piece.layout.extent, site), site), site);
+  Array x = reinterpret(piece, plan.mesh, layout, checked_piece(plan.mesh, layout, piece.layout.extent, site), site);
+  if (Tape* tape = recorder(plan.mesh)) {
+    const Use use{&local, reduction_of(layout) == Reduction::sum ? 0 : always};
+    tape->record(x, {use}, Derivative{Derivative::Of::from_local}, site);
+  }
+  return finished(std::move(x), site);
 }
 
 [[gnu::noinline]] inline Array make_borrowed(const Blueprint& plan, const Foreign& piece, Access access,
@@ -115,12 +120,13 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
   const Node& node = usable(x, site);
   Layout layout{node.layout.dtype, node.layout.dims};
   for (int d = 0; d < layout.dims; ++d) layout.extent[d] = node.box.extent[d];
-  return reinterpret(node, node.rank().alone(), layout, whole_box(layout), site);
+  return recorded(reinterpret(node, node.rank().alone(), layout, whole_box(layout), site), x,
+                  {Derivative::Of::to_local}, site);
 }
 
 [[gnu::noinline]] inline Array make_clone(const Array& x, const Site& site) {
   const Node& node = usable(x, site);
-  return duplicate(node, node.mesh, node.layout, node.box, site);
+  return recorded(duplicate(node, node.mesh, node.layout, node.box, site), x, {Derivative::Of::move}, site);
 }
 
 [[gnu::noinline]] inline Node& exposed(const Array& x, const Site& site) {
@@ -130,18 +136,24 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
   return node;
 }
 
+inline Layout replicated_over(const Layout& x, const Arrangement& mesh) {
+  Extents shape{x.dims};
+  for (int d = 0; d < shape.dims; ++d) shape.at[d] = x.extent[d];
+  return with_shape(mesh.grid().layout, x.dtype, shape);
+}
+
 // Onto `target`, or x's own mesh if that is null.
 [[gnu::noinline]] inline Flight start_move(const Array& x, const Arrangement* target, Packed placements,
                                            Combine combine, Overlap overlap, const Site& site) {
   const Arrangement& source = enter({&x}, site);
   const Arrangement& mesh = target != nullptr ? *target : source;
   if (&mesh.rank() != &source.rank()) refuse_meshes(source, mesh, site);
-  Extents shape{x->layout.dims};
-  for (int d = 0; d < shape.dims; ++d) shape.at[d] = x->layout.extent[d];
-  const Layout to = with_placements(with_shape(mesh.grid().layout, x->layout.dtype, shape), placements);
+  const Layout to = with_placements(target != nullptr ? replicated_over(x->layout, mesh) : x->layout, placements);
   // Copies of a smaller mesh that join into a larger one claim to hold the same tensor.
   if (mesh.rank().checks() && mesh.size() > source.size()) verify_sizes(mesh, to, site);
-  return {*x, {mesh, to, combine}, nullptr, overlap, site};
+  Flight flight(*x, {mesh, to, combine}, nullptr, overlap, site);
+  if (Tape* tape = recorder(mesh)) tape->record(flight.result(), {{&x}}, Derivative{Derivative::Of::move}, site);
+  return flight;
 }
 
 [[gnu::noinline]] inline Array move_now(const Array& x, const Arrangement* target, Packed placements, Combine combine,
@@ -154,8 +166,10 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
   Node& target = usable(out, site);
   if (&target.mesh != &mesh) refuse_meshes(target.mesh, mesh, site);
   require(rules::same_tensor(target.layout, x->layout), mesh, site);
+  if (&target == x.get()) return;
   prepare_write(target, site);
   move_to(*x, {mesh, target.layout, combine}, site, &out);
+  if (Tape* tape = recorder(mesh)) tape->overwritten(target, x, site);
 }
 
 // `host` has room for the whole tensor.

@@ -56,6 +56,9 @@ struct Gradients {
   bool saves_pieces = false;
   // The depth of accumulate_gradients.
   int accumulating = 0;
+  // From these, FSDP learns the order of its units.
+  Erased* last_gathered = nullptr;
+  Index units_gathered = 0;
 };
 
 class Rank : public Counted {

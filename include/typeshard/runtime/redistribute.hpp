@@ -65,6 +65,9 @@ class Flight {
     if (source_) source_->reader = ticket_ != 0 ? ticket_ : source_->reader;
   }
 
+  // Its contents are not there until `wait`.
+  const Array& result() const { return result_; }
+
   Array wait(const Site& site) {
     if (ticket_ != 0 || !result_) usable(result_, site).rank().transport().wait(ticket_);
     source_ = {};
@@ -109,8 +112,7 @@ class Flight {
       bytes = greater(bytes, rank.transport().scratch_bytes(schedule.stage(i).transfer));
     }
     if (bytes == 0) return nullptr;
-    scratch_ = Ref<Storage>(new Storage(rank, {}, Access::ours));
-    scratch_->block = rank.allocate(bytes, site);
+    scratch_ = make_storage(rank, bytes, site);
     return scratch_->block.data;
   }
 

@@ -53,6 +53,8 @@ class Backward {
   virtual Array blank(int k) = 0;
   // Adds to operand k's gradient, unless it needs none: an array of its shape and mesh, in any placements.
   virtual void give(int k, Array gradient) = 0;
+  // The same for the contents of a `blank(k)` that lie in another array, of any floating type.
+  virtual void give_piece(int k, const Array& piece) = 0;
 
   // Of the forward call.
   virtual const Site& site() const = 0;
@@ -79,7 +81,6 @@ struct Derivative {
     dropout,
     linear,
     matmul,
-    grouped_linear,
     sum,
     extremum,
     softmax,
@@ -94,6 +95,8 @@ struct Derivative {
   Index first = 0;
   Index second = 0;
   double number = 0;
+
+  friend bool operator==(const Derivative&, const Derivative&) = default;
 };
 
 // The gradient of any other operation. It must not hold tensors, which belong among the uses.
@@ -110,14 +113,17 @@ class Tape : public Erased {
 
   template <std::invocable<Backward&> Function>
   void record(const Array& result, std::initializer_list<Use> uses, Function backward, const Site& site) {
-    struct Rule final : Closure {
-      explicit Rule(Function&& given) : function(std::move(given)) {}
+    struct Held final : Closure {
+      explicit Held(Function&& given) : function(std::move(given)) {}
       void operator()(Backward& pass) const override { function(pass); }
       Function function;
     };
-    const Ref<Closure> rule(new Rule(std::move(backward)));
+    const Ref<Closure> rule(new Held(std::move(backward)));
     add(*result, uses, {}, rule.get(), site);
   }
+
+  // `target` has been given the value of x.
+  virtual void overwritten(Node& target, const Array& x, const Site& site) = 0;
 
  private:
   virtual void add(Node& result, std::initializer_list<Use> uses, const Derivative& derivative, Closure* closure,
@@ -132,6 +138,12 @@ inline Tape* recorder(const Arrangement& mesh) {
 
 // Whether an operation on x would be recorded. One that saves less at inference asks this first.
 inline bool is_tracked(const Array& x) { return x && x->origin && recorder(x->mesh) != nullptr; }
+
+// For an operation on one array whose gradient needs nothing saved. Returns `result`.
+[[gnu::noinline]] inline Array recorded(Array result, const Array& x, const Derivative& derivative, const Site& site) {
+  if (Tape* tape = recorder(x->mesh)) tape->record(result, {{&x}}, derivative, site);
+  return result;
+}
 
 // Keeps the operations inside one that records its own gradient off the tape.
 class Unrecorded {

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "typeshard/runtime/array.hpp"
+#include "typeshard/autograd/step.hpp"
 #include "typeshard/tensor/judgement.hpp"
 
 namespace typeshard::detail {
@@ -11,6 +11,18 @@ namespace typeshard::detail {
 // Defined with the operations, which the header for sharding alone leaves out.
 template <class Op, class Preferred = void, class... Args>
 auto perform(Where where, const Args&... arguments);
+template <Device D, Element T>
+auto start_tracking(const Array& x, Where where);
+
+template <>
+struct Definition<op::requires_grad> {
+  template <AnyTensor X>
+  static constexpr Outcome judge() {
+    if (Traits<X>::is_refused) return Verdict{already_refused};
+    const DType type = Traits<X>::declared.dtype;
+    return is_floating(type) ? Verdict{} : rules::refuse_integer(type);
+  }
+};
 
 // An operator takes no default argument, but the conversion of its operand to this does.
 template <class X>
@@ -72,6 +84,35 @@ struct Operators {
 };
 
 #undef TYPESHARD_OPERATOR
+
+template <class Self>
+class Differentiable : public Operators<Self> {
+ public:
+  /// Switches tracking on, for every copy of this handle: `backward` will add to `grad()`. If operations made the
+  /// tensor, gradients now stop here. Returns the handle.
+  auto requires_grad(Where where = Where::here()) const {
+    using Judged = Judgement<op::requires_grad, Self>;
+    if constexpr (Judged::ok) {
+      start_tracking<typename Self::device_type, typename Self::element_type>(array_of(self()), where);
+    } else {
+      Reason<Judged>::raise();
+    }
+    return self();
+  }
+
+  /// The sum of the gradients since `zero_grad()`, or zeros. No communication.
+  Self grad(Where where = Where::here()) const {
+    return Self(autograd::gradient_of(array_of(self()), {"grad()", where}));
+  }
+
+  /// Forgets the gradient, and frees its memory.
+  void zero_grad(Where where = Where::here()) const {
+    autograd::forget_gradient(array_of(self()), {"zero_grad()", where});
+  }
+
+ private:
+  const Self& self() const { return static_cast<const Self&>(*this); }
+};
 
 }  // namespace base
 

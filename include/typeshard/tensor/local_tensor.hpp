@@ -42,7 +42,7 @@ inline const Arrangement& alone_in(const MeshHandle& mesh, const Site& site) {
 /// Owned data of this rank alone, of any size, such as an expert's tokens. Operations take local tensors as they
 /// take tensors, but never the two together. Copies share their storage.
 template <Element T, detail::AnyShape S, detail::Device D = Cpu>
-class LocalTensor : public detail::base::Handle, public detail::base::Operators<LocalTensor<T, S, D>> {
+class LocalTensor : public detail::base::Handle, public detail::base::Differentiable<LocalTensor<T, S, D>> {
   using Checked = decltype(detail::Explain<op::local_tensor, void, detail::Traits<LocalTensor>>::type::raise());
 
  public:
@@ -84,7 +84,7 @@ class LocalTensor : public detail::base::Handle, public detail::base::Operators<
       : LocalTensor(detail::converted(array_of(other), S::declared, {"a conversion of tensors", where})) {}
 
   S shape(detail::Where where = detail::Where::here()) const {
-    return S(usable(array_of(*this), {"shape()", where}).layout.extent, nullptr);
+    return S(described(array_of(*this), {"shape()", where}).layout.extent, nullptr);
   }
 
   /// A `Local`.

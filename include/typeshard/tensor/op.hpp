@@ -132,11 +132,16 @@ struct rope_rotation {};
 /// Tensor, the rotation's table.
 struct rope {};
 
+/// Tensor. `grad()` and `zero_grad()` too.
+struct requires_grad {};
+/// Loss; or tensor, gradient.
+struct backward {};
+/// Tensor. Listing it among a model's parameters.
+struct parameter {};
+
 /// Input, weight. What column-parallel layers and MLPs ask of their input.
 template <class Axis>
 struct column_parallel {};
-/// Input, weight, bias. The product inside a linear layer.
-struct affine {};
 /// Mesh, output features, input features. Building a `GroupedLinear<T, Out, In>`.
 template <Index Out = dyn, Index In = dyn>
 struct grouped_features {};

@@ -26,7 +26,7 @@ struct Definition<op::declare<P...>> {
 /// A tensor of global shape `S` that lies on mesh `M` by one placement for each axis. Copies share their storage.
 /// A static extent converts to `dyn` implicitly, and back explicitly; placements never convert.
 template <Element T, detail::AnyShape S, detail::MeshOrAlone M, class... P>
-class Tensor : public detail::base::Handle, public detail::base::Operators<Tensor<T, S, M, P...>> {
+class Tensor : public detail::base::Handle, public detail::base::Differentiable<Tensor<T, S, M, P...>> {
   using Declared = detail::Traits<Tensor>;
   using Checked = decltype(detail::Explain<op::declare<P...>, M, Declared>::type::raise());
 
@@ -54,11 +54,11 @@ class Tensor : public detail::base::Handle, public detail::base::Operators<Tenso
   // clang-format on
 
   M mesh(detail::Where where = detail::Where::here()) const {
-    return M(usable(array_of(*this), {"mesh()", where}).mesh);
+    return M(described(array_of(*this), {"mesh()", where}).mesh);
   }
 
   S shape(detail::Where where = detail::Where::here()) const {
-    return S(usable(array_of(*this), {"shape()", where}).layout.extent, nullptr);
+    return S(described(array_of(*this), {"shape()", where}).layout.extent, nullptr);
   }
 
   /// The whole tensor's extent, as a `Global`.
@@ -78,7 +78,7 @@ class Tensor : public detail::base::Handle, public detail::base::Operators<Tenso
   auto offset(detail::Where where = detail::Where::here()) const {
     using Judged = detail::Judgement<op::extent<I>, Tensor>;
     detail::Reason<Judged>::raise();
-    return Index{usable(array_of(*this), {"offset()", where}).box.offset[Judged::ok ? I : 0]};
+    return Index{described(array_of(*this), {"offset()", where}).box.offset[Judged::ok ? I : 0]};
   }
 
   /// This rank's piece, or its term of a Partial value. The view lasts until the last handle goes, or until the
@@ -130,7 +130,7 @@ X clone(const X& x, detail::Where where = detail::Where::here()) {
 /// `float[7, 8] (dp: Shard<0>, tp: Replicate)`. No communication.
 template <detail::AnyTensor X>
 std::string to_string(const X& x, detail::Where where = detail::Where::here()) {
-  const detail::Node& node = usable(array_of(x), {"to_string", where});
+  const detail::Node& node = described(array_of(x), {"to_string", where});
   return detail::describe(node.layout, node.mesh.names());
 }
 

@@ -1,0 +1,224 @@
+// A rank's tape: records steps, and runs backward passes over them.
+#pragma once
+
+#include <concepts>
+#include <initializer_list>
+#include <utility>
+
+#include "typeshard/autograd/pass.hpp"
+#include "typeshard/autograd/rules.hpp"
+
+namespace typeshard::detail::autograd {
+
+// Sets a variable for the length of a scope.
+template <class T>
+class Assigned {
+ public:
+  Assigned(T& variable, T value) : variable_(variable), before_(std::exchange(variable, value)) {}
+  Assigned(const Assigned&) = delete;
+  Assigned& operator=(const Assigned&) = delete;
+  ~Assigned() { variable_ = before_; }
+
+ private:
+  T& variable_;
+  T before_;
+};
+
+class Engine final : public Tape {
+ public:
+  static Engine& of(Rank& rank) {
+    Ref<Erased>& tape = rank.gradients().tape;
+    if (!tape) tape = Ref<Erased>(new Engine);
+    return static_cast<Engine&>(*tape);
+  }
+
+  Sums& sums() { return sums_; }
+  bool is_in_pass() const { return is_in_pass_; }
+
+  // Whatever made x is forgotten.
+  Step& make_leaf(Node& x, const Site& site) {
+    auto* leaf = new Step(x, 0, site);
+    x.origin = Ref<Erased>(leaf);
+    leaf->has_local_leaf = x.layout.axes == 0;
+    leaf->has_shared_leaf = x.layout.axes > 0;
+    Count* count = leaves_.get();
+    while (count != nullptr && count->mesh != &x.mesh) count = count->next.get();
+    if (count == nullptr) count = (leaves_ = Ref<Count>(new Count(x.mesh, std::move(leaves_)))).get();
+    leaf->sequence = count->leaves++;
+    return *leaf;
+  }
+
+  // `seed` is the gradient of `result`, which is tracked, and belongs to nothing else.
+  void backward(const Node& result, Array seed, const Site& site) {
+    Rank& rank = result.rank();
+    if (is_in_pass_ || region_ != nullptr) {
+      fail_on(rank.index(), site, "typeshard: backward cannot run inside recompute, or inside another backward", "");
+    }
+    const Ref<Step> root = Ref<Step>::share(*origin_of(result));
+    if (!root->is_leaf() && root->version != result.version) fail_as_written(*root);
+    Pass pass(sums_, reducer_, ++passes_);
+    pass.prepare(*root);
+    const Assigned<bool> running(is_in_pass_, true);
+    const Unrecorded unrecorded(rank);
+    try {
+      pass.run(*root, std::move(seed));
+      reducer_.finish(false);
+    } catch (...) {
+      reducer_.abandon();
+      throw;
+    }
+  }
+
+  // Runs `body`, in which backward passes leave sums unfinished, and finishes them.
+  template <std::invocable Body>
+  void accumulate(Rank& rank, Body& body) {
+    int& depth = rank.gradients().accumulating;
+    try {
+      {
+        const Assigned<int> inside(depth, depth + 1);
+        body();
+      }
+      if (depth == 0) reducer_.finish(true);
+    } catch (...) {
+      reducer_.abandon();
+      throw;
+    }
+  }
+
+  // A leaf stays one, and takes the value alone.
+  void overwritten(Node& target, const Array& x, const Site& site) override {
+    if (const Step* origin = origin_of(target); origin != nullptr && origin->is_leaf()) return;
+    target.origin = {};
+    add(target, {{&x}}, {Derivative::Of::move}, nullptr, site);
+  }
+
+  // Within a region, an inner one is only part of it.
+  bool is_in_region() const { return region_ != nullptr; }
+
+  // Runs the operations of a region, which save nothing the first time, and are collected the second.
+  template <std::invocable Body>
+  auto within(Region& region, Rank& rank, Body body) {
+    const Assigned<Region*> inside(region_, &region);
+    const Assigned<bool> recording(rank.gradients().is_on, true);
+    const Assigned<bool> saving(rank.gradients().saves_pieces, false);
+    region.steps = 0;
+    return body();
+  }
+
+ private:
+  struct Count : Counted {
+    Count(const Arrangement& of, Ref<Count> rest) : mesh(&of), next(std::move(rest)) {}
+
+    const Arrangement* mesh;
+    Index leaves = 0;
+    Ref<Count> next;
+  };
+
+  void add(Node& result, std::initializer_list<Use> uses, const Derivative& derivative, Closure* closure,
+           const Site& site) override {
+    if (!is_floating(result.layout.dtype)) return;
+    Mask wanted = 0;
+    int k = 0;
+    for (const Use& use : uses) {
+      if (const Step* source = source_of(use, result); source != nullptr && source->collects()) wanted |= bit(k);
+      ++k;
+    }
+    const bool repeats = closure == nullptr && derivative.operation == Derivative::Of::move &&
+                         result.rank().gradients().saves_pieces && region_ == nullptr &&
+                         gathers(**uses.begin()->given, result);
+    if (wanted == 0 && !repeats) return;
+
+    Ref<Step> step(new Step(result, uses.size(), site));
+    step->sequence = ++steps_;
+    step->derivative = derivative;
+    step->has_gradient = wanted != 0;
+    step->is_repeatable = repeats;
+    if (closure != nullptr) step->closure = Ref<Closure>::share(*closure);
+    Edge* edge = step->edges.begin();
+    for (const Use& use : uses) connect(*step, *edge++, use, result, repeats || (use.needed_by & wanted) != 0);
+    if (region_ != nullptr) enter_region(step);
+    result.origin = Ref<Erased>(step.release());
+  }
+
+  static Step* source_of(const Use& use, const Node& result) {
+    const bool is_operand = use.given != nullptr && *use.given && use.given->get() != &result;
+    return is_operand ? origin_of(**use.given) : nullptr;
+  }
+
+  static bool gathers(const Node& x, const Node& result) {
+    return &x.mesh == &result.mesh && partial_axes(x.layout) == 0 &&
+           group_size(x.layout, shard_axes(x.layout) & ~shard_axes(result.layout)) > 1;
+  }
+
+  void connect(Step& step, Edge& edge, const Use& use, const Node& result, bool is_needed) const {
+    if (use.given == nullptr || !*use.given) return;
+    const Node& x = **use.given;
+    edge.layout = (use.fitted != nullptr ? *use.fitted : x).layout;
+    edge.is_needed = is_needed;
+    edge.version = x.version;
+    Step* source = source_of(use, result);
+    if (source != nullptr) {
+      edge.source = Ref<Step>::share(*source);
+      step.has_local_leaf = step.has_local_leaf || source->has_local_leaf;
+      step.has_shared_leaf = step.has_shared_leaf || source->has_shared_leaf;
+      step.has_written_operand = step.has_written_operand || (!source->is_leaf() && source->version != x.version);
+      if (source->lender) edge.version = source->lender->shard(source->slot)->version;
+      if (source->lender || (source->is_repeatable && region_ == nullptr)) return;
+    }
+    if (!is_needed || (region_ != nullptr && !is_in_pass_)) return;
+    // The result itself would own its own step.
+    edge.saved = &x == &result ? reinterpret(x, x.mesh, x.layout, x.box, step.site) : *use.given;
+  }
+
+  void enter_region(const Ref<Step>& step) const {
+    const Index place = region_->steps++;
+    if (!is_in_pass_) {
+      step->region = Ref<Region>::share(*region_);
+      step->place_in_region = place;
+    } else if (to_size(place) < region_->again.size()) {
+      region_->again[to_size(place)] = step;
+    } else {
+      fail_as_unrepeatable(step->mesh, step->site);
+    }
+  }
+
+  Sums sums_;
+  Reducer reducer_{sums_};
+  Ref<Count> leaves_;
+  Region* region_ = nullptr;
+  Index steps_ = 0;
+  Index passes_ = 0;
+  bool is_in_pass_ = false;
+};
+
+// The rank's tape, able to differentiate in T. Only a program that comes here compiles the rules.
+template <Device D, Floating T>
+Engine& engine_for(Rank& rank) {
+  Engine& engine = Engine::of(rank);
+  engine.sums().provide(dtype_of<Wide<T>>, calculus_for<D, Wide<T>>);
+  return engine;
+}
+
+// For an operation from From to To. A stretch of doubles between floats, or the reverse, holds neither a leaf nor the
+// loss, but always has such an operation from double at one end.
+template <Device D, Element From, Element To>
+void bridge([[maybe_unused]] const Array& x) {
+  if constexpr (std::same_as<From, double> && Floating<To> && !std::same_as<To, double>) {
+    if (!is_tracked(x)) return;
+    engine_for<D, double>(x->rank());
+    engine_for<D, float>(x->rank());
+  }
+}
+
+template <Device D, Floating T>
+void track(const Array& x, const Site& site) {
+  Engine& engine = engine_for<D, T>(described(x, site).rank());
+  Node& value = *stored(x);
+  const Step* origin = origin_of(value);
+  if (origin != nullptr && origin->is_leaf()) return;
+  Step& leaf = engine.make_leaf(value, site);
+  // A shard goes by its parameter's number, whenever it is asked for.
+  if (&value != x.get()) leaf.sequence = origin_of(*x)->sequence;
+}
+
+}  // namespace typeshard::detail::autograd

@@ -1,0 +1,186 @@
+// Brings each leaf's gradient into the leaf's own placements while the backward pass goes on. Small sums travel
+// together. What is sent when depends only on global sizes, so that all ranks decide alike.
+#pragma once
+
+#include <utility>
+
+#include "typeshard/autograd/sums.hpp"
+
+namespace typeshard::detail::autograd {
+
+// A leaf's part of a message, in a list.
+struct Portion : Counted {
+  Portion(Step& owner, Array part, Ref<Portion> rest)
+      : leaf(Ref<Step>::share(owner)), value(std::move(part)), next(std::move(rest)) {}
+
+  Ref<Step> leaf;
+  // Until it is packed.
+  Array value;
+  // Where it lies in the message that arrives, and what it is by then.
+  Index offset = 0;
+  Layout layout;
+  Ref<Portion> next;
+};
+
+// The size of the largest piece, which is the first rank's.
+inline Index largest_bytes(const Layout& layout) { return box_of(layout, {}).count * size_of(layout.dtype); }
+
+class Reducer {
+ public:
+  explicit Reducer(const Sums& sums) : sums_(sums) {}
+
+  // Nothing more will be added to the leaf's terms in this pass.
+  void settle(Step& leaf) {
+    if (!leaf.terms) return;
+    if (leaf.mesh.rank().gradients().accumulating > 0 && communicates(leaf)) {
+      if (!std::exchange(leaf.is_waiting, true)) waiting_ = Ref<Portion>(new Portion(leaf, {}, std::move(waiting_)));
+      return;
+    }
+    const bool is_single = !leaf.terms->next;
+    Array term = is_single ? std::move(leaf.terms->value) : sums_.take(leaf, any_copies, always);
+    leaf.terms = {};
+    // Its own handle, which no other holder of the term will change.
+    term = alias(*term, term->mesh, term->layout, term->box);
+    const Layout& from = term->layout;
+    if (!communicates(from, leaf.layout)) {
+      term = sums_.moved(std::move(term), leaf.layout, leaf);
+      leaf.gradient = sums_.add(std::move(leaf.gradient), term, leaf.site);
+      leaf.is_blank = false;
+    } else if (whole_layout(from) == leaf.layout && largest_bytes(from) < bucket_bytes) {
+      gather(leaf, std::move(term));
+    } else {
+      send_alone(leaf, term);
+    }
+  }
+
+  void receive(Step& leaf, Array term) {
+    sums_.deposit(leaf, std::move(term), any_copies);
+    settle(leaf);
+  }
+
+  // Waits for the transfer under way, which bounds the memory that messages hold.
+  void make_room() {
+    while (arriving_) {
+      const Ref<Portion> portions = std::move(arriving_);
+      const Array message = flight_.wait(portions->leaf->site);
+      for (const Portion* p = portions.get(); p != nullptr; p = p->next.get()) {
+        const Arrangement& mesh = p->leaf->mesh;
+        sums_.deposit(*p->leaf, alias(*message, mesh, p->layout, own_box(mesh, p->layout), p->offset), any_copies);
+      }
+      for (const Portion* p = portions.get(); p != nullptr; p = p->next.get()) settle(*p->leaf);
+    }
+  }
+
+  // Starts moving `message` to `layout`. Its portions then become terms of their leaves.
+  void send(const Array& message, const Layout& layout, Ref<Portion> portions, Index most_bytes, const Site& site) {
+    make_room();
+    Digest purpose = 0;
+    for (const Portion* p = portions.get(); p != nullptr; p = p->next.get())
+      purpose = mix(purpose, purpose_of(*p->leaf));
+    const Overlap overlap = most_bytes >= overlap_bytes && !is_finishing_ ? Overlap::with_compute : Overlap::none;
+    flight_ = Flight(*message, sums_.request(message->mesh, layout, purpose), nullptr, overlap, site);
+    arriving_ = std::move(portions);
+    if (overlap == Overlap::none) make_room();
+  }
+
+  // Completes every gradient, but those that wait for the end of an accumulation.
+  void finish(bool with_waiting) {
+    is_finishing_ = true;
+    while (with_waiting && waiting_) {
+      const Ref<Portion> first = std::move(waiting_);
+      waiting_ = std::move(first->next);
+      first->leaf->is_waiting = false;
+      settle(*first->leaf);
+    }
+    for (make_room(); buckets_; make_room()) close(buckets_);
+    is_finishing_ = false;
+  }
+
+  // After a failure.
+  void abandon() noexcept {
+    for (; waiting_; waiting_ = Ref<Portion>(waiting_->next)) {
+      waiting_->leaf->is_waiting = false;
+      waiting_->leaf->terms = {};
+    }
+    flight_ = {};
+    arriving_ = {};
+    buckets_ = {};
+    is_finishing_ = false;
+  }
+
+ private:
+  // Large enough to hide a collective's latency, and small enough to start early.
+  static constexpr Index bucket_bytes = Index{8} << 20U;
+  // Below this, handing a transfer over costs more than waiting for it.
+  static constexpr Index overlap_bytes = Index{256} << 10U;
+
+  // Terms that one all-reduce will sum.
+  struct Bucket : Counted {
+    Ref<Portion> portions;
+    Index most_bytes = 0;
+    Ref<Bucket> next;
+  };
+
+  static bool communicates(const Layout& from, const Layout& to) {
+    const Route route = route_between(from, to);
+    return route.count > 0 && route.step[0].kind != Collective::none;
+  }
+
+  static bool communicates(const Step& leaf) {
+    const Term* term = leaf.terms.get();
+    while (term != nullptr && !communicates(term->value->layout, leaf.layout)) term = term->next.get();
+    return term != nullptr;
+  }
+
+  static Mask summed_axes(const Node& term) { return partial_axes(without_trivial_axes(term.layout)); }
+
+  void send_alone(Step& leaf, const Array& term) {
+    Ref<Portion> all(new Portion(leaf, {}, {}));
+    all->layout = leaf.layout;
+    send(term, leaf.layout, std::move(all), largest_bytes(term->layout), leaf.site);
+  }
+
+  void gather(Step& leaf, Array term) {
+    Ref<Bucket>* link = &buckets_;
+    for (; *link; link = &(*link)->next) {
+      const Node& other = *(*link)->portions->value;
+      const bool is_alike = &other.mesh == &term->mesh && other.layout.dtype == term->layout.dtype;
+      if (is_alike && summed_axes(other) == summed_axes(*term)) break;
+    }
+    if (!*link) *link = Ref<Bucket>(new Bucket);
+    Bucket& bucket = **link;
+    bucket.most_bytes += largest_bytes(term->layout);
+    bucket.portions = Ref<Portion>(new Portion(leaf, std::move(term), std::move(bucket.portions)));
+    if (bucket.most_bytes >= bucket_bytes) close(*link);
+  }
+
+  void close(Ref<Bucket>& link) {
+    const Ref<Bucket> bucket = std::move(link);
+    link = std::move(bucket->next);
+    Portion& first = *bucket->portions;
+    if (!first.next) return send_alone(*first.leaf, first.value);
+    Index count = 0;
+    for (Portion* p = &first; p != nullptr; p = p->next.get()) {
+      p->offset = std::exchange(count, count + p->value->box.count);
+      p->layout = p->leaf->layout;
+    }
+    const Arrangement& mesh = first.leaf->mesh;
+    const Site site{"the sum of gradients that were asked for", first.leaf->site.where};
+    const Layout sum = with_shape(mesh.grid().layout, first.layout.dtype, {1, {count}});
+    const Array message = allocate(mesh, summed_on(sum, summed_axes(*first.value)), site);
+    for (Portion* p = &first; p != nullptr; p = p->next.get()) {
+      const Array term = std::move(p->value);
+      copy(*term, *alias(*message, mesh, term->layout, term->box, p->offset), dense_copy(term->box.count));
+    }
+    send(message, sum, std::move(bucket->portions), bucket->most_bytes, site);
+  }
+
+  const Sums& sums_;
+  Ref<Bucket> buckets_;
+  Flight flight_;
+  Ref<Portion> arriving_;
+  Ref<Portion> waiting_;
+  bool is_finishing_ = false;
+};
+
+}  // namespace typeshard::detail::autograd

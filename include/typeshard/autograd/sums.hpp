@@ -1,0 +1,125 @@
+// Adds up the terms of a gradient, with the least communication that gives the placements asked for.
+#pragma once
+
+#include <utility>
+
+#include "typeshard/autograd/step.hpp"
+#include "typeshard/compute/elementwise.hpp"
+
+namespace typeshard::detail::autograd {
+
+// The arithmetic of the backward pass for one device, in float, which also serves 16-bit values, or in double.
+struct Calculus {
+  Array (*convert)(const Array& x, DType to, const Site& site);
+  // Piece by piece. Reuses a's memory if nothing else holds it.
+  Array (*add)(Array a, const Array& b, const Site& site);
+  Array (*scale)(const Array& x, double factor, const Site& site);
+  Combine (*combine)(DType type);
+  Array (*to_winning_terms)(const Array& g, const Array& terms, const Site& site);
+  void (*differentiate)(Backward& pass, const Derivative& derivative);
+};
+
+// The same piece under another label. x itself where the label is its own, so that a reduction of it is shared.
+inline Array relabelled(const Array& x, const Layout& layout) {
+  return x->layout == layout ? x : alias(*x, x->mesh, layout, own_box(x->mesh, layout));
+}
+
+constexpr Layout as_type(Layout layout, DType type) {
+  layout.dtype = type;
+  return layout;
+}
+
+constexpr Layout summed_on(const Layout& layout, Mask axes) {
+  Layout terms = replicated_on(layout, axes);
+  for (int a = 0; a < terms.axes; ++a) {
+    if (has(axes, a)) terms.placement[a] = partial(Reduction::sum);
+  }
+  return terms;
+}
+
+// The placements of a finished gradient of a value that lies like this.
+constexpr Layout whole_layout(const Layout& value) { return replicated_on(value, partial_axes(value)); }
+
+// Tells the collectives of one step from those of another, so that ranks whose graphs differ get an error.
+inline Digest purpose_of(const Step& step) {
+  return step.is_leaf() ? mix_index(1, step.sequence) : mix_text(0, step.site.operation);
+}
+
+// Stands for every number of copies, where that no longer matters.
+inline constexpr Index any_copies = 0;
+
+class Sums {
+ public:
+  void provide(DType wide, const Calculus& calculus) { (wide == DType::f64 ? in_double_ : in_float_) = &calculus; }
+
+  const Calculus& calculus(DType type) const { return type == DType::f64 ? *in_double_ : *in_float_; }
+
+  Array convert(const Array& x, DType to, const Site& site) const {
+    const DType from = x->layout.dtype;
+    return from == to ? x : calculus(from == DType::f64 ? from : to).convert(x, to, site);
+  }
+
+  Array add(Array a, const Array& b, const Site& site) const {
+    return a ? calculus(b->layout.dtype).add(std::move(a), b, site) : b;
+  }
+
+  Request request(const Arrangement& mesh, const Layout& layout, Digest purpose) const {
+    return {mesh, layout, calculus(layout.dtype).combine(layout.dtype), purpose};
+  }
+
+  void deposit(Step& step, Array part, Index copies) const {
+    if (step.is_leaf()) copies = any_copies;
+    Ref<Term>* end = &step.terms;
+    for (; *end; end = &(*end)->next) {
+      Term& term = **end;
+      if (term.copies != copies || term.value->layout != part->layout) continue;
+      term.value = add(std::move(term.value), part, step.site);
+      return;
+    }
+    *end = Ref<Term>(new Term(std::move(part), copies, {}));
+  }
+
+  // Takes the step's terms of that many copies. Along the axes in `pending` the sum stays Partial if a term is.
+  Array take(Step& step, Index copies, Mask pending) const {
+    const Layout whole = whole_layout(step.layout);
+    Mask unsummed = 0;
+    int count = 0;
+    for (const Term* term = step.terms.get(); term != nullptr; term = term->next.get()) {
+      if (term->copies != copies) continue;
+      unsummed |= partial_axes(term->value->layout) & ~shard_axes(whole);
+      ++count;
+    }
+    // Terms that are summed before they are reduced are reduced once.
+    const Layout common = summed_on(whole, count > 1 ? unsummed : unsummed & pending);
+    Array sum;
+    for (Ref<Term>* link = &step.terms; *link;) {
+      if ((*link)->copies != copies) {
+        link = &(*link)->next;
+        continue;
+      }
+      const Ref<Term> term = std::move(*link);
+      *link = std::move(term->next);
+      sum = add(std::move(sum), moved(std::move(term->value), common, step), step.site);
+    }
+    return moved(std::move(sum), summed_on(whole, unsummed & pending), step);
+  }
+
+  // Where this only finishes sums, the other holders of x, such as the other operand of `+`, are spared doing so.
+  Array moved(Array x, const Layout& layout, const Step& step) const {
+    if (x->layout == layout) return x;
+    Array result = move_to(*x, request(x->mesh, layout, purpose_of(step)), step.site);
+    if (!x->is_shared() || replicated_on(x->layout, partial_axes(x->layout) & ~partial_axes(layout)) != layout) {
+      return result;
+    }
+    x->layout = layout;
+    x->storage = result->storage;
+    x->data = result->data;
+    return x;
+  }
+
+ private:
+  const Calculus* in_float_ = nullptr;
+  const Calculus* in_double_ = nullptr;
+};
+
+}  // namespace typeshard::detail::autograd

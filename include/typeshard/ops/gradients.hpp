@@ -1,0 +1,186 @@
+// The backward pass, and the scopes that change what the forward pass keeps for it.
+#pragma once
+
+#include <concepts>
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/autograd/engine.hpp"
+#include "typeshard/ops/perform.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <>
+struct Definition<op::backward> {
+  template <AnyTensor Loss>
+  static constexpr Outcome judge() {
+    const Outcome tracked = Definition<op::requires_grad>::judge<Loss>();
+    if (!tracked.ok() || Traits<Loss>::declared.dims == 0) return tracked;
+    return Verdict{rule::loss_is_scalar, {{Label::dimensions, Traits<Loss>::declared.dims}}};
+  }
+
+  template <AnyTensor X, AnyTensor Gradient>
+  static constexpr Outcome judge() {
+    const Outcome tracked = Definition<op::requires_grad>::judge<X>();
+    if (!tracked.ok()) return tracked;
+    if (const Verdict verdict = check_operands<X, Gradient>(); !verdict.ok()) return verdict;
+    const Layout& gradient = Traits<Gradient>::declared;
+    if (reduction_of(gradient) != Reduction::sum) {
+      return refuse_placement(rule::partial_extremum, gradient, first_of(partial_axes(gradient)));
+    }
+    return rules::same_tensor(Traits<X>::declared, gradient);
+  }
+};
+
+template <Device D, Element T>
+auto start_tracking(const Array& x, Where where) {
+  autograd::track<D, T>(x, {"requires_grad", where});
+}
+
+// Without a `given` gradient, the result's is 1.
+template <Device D, Floating T>
+[[gnu::noinline]] void run_backward(const Array& result, const Array* given, const Site& site) {
+  const Arrangement& mesh = enter({&result, given}, site);
+  const autograd::Step* root = autograd::origin_of(*result);
+  if (root == nullptr || !root->collects()) {
+    fail_on(mesh.rank().index(), site,
+            "typeshard: the result depends on no tensor that requires a gradient; call requires_grad() before the "
+            "forward pass, and run that outside NoGrad",
+            "");
+  }
+  if (result->layout.axes == 0 && root->has_shared_leaf) {
+    fail_on(mesh.rank().index(), site,
+            "typeshard: one rank's own loss does not say what the whole loss is; make it a tensor with from_local, as "
+            "Partial<> if the ranks' losses add up",
+            "");
+  }
+  Array seed;
+  if (given != nullptr) {
+    require(rules::same_tensor(result->layout, (*given)->layout), mesh, site);
+    seed = reinterpret(**given, mesh, (*given)->layout, (*given)->box, site);
+  } else {
+    seed = compute::scalar_array<T>(result, 1, site);
+  }
+  autograd::engine_for<D, T>(mesh.rank()).backward(*result, std::move(seed), site);
+}
+
+// Keeps a function and its tensors, for the backward pass to call again.
+template <class Call, std::size_t Count>
+class Rerun final : public autograd::Region {
+ public:
+  template <std::same_as<Array>... Inputs>
+  explicit Rerun(Call call, const Inputs&... inputs)
+      : call_(std::move(call)), inputs_{inputs...}, versions_{inputs->version...} {}
+
+  auto run() {
+    return autograd::Engine::of(rank()).within(*this, rank(), [this] { return call_(); });
+  }
+
+  void run_again(const autograd::Step& asker) override {
+    for (std::size_t k = 0; k < Count; ++k) {
+      if (inputs_[k]->version != versions_[k]) autograd::fail_as_written(asker);
+    }
+    again.grow_to(to_size(steps));
+    run();
+  }
+
+ private:
+  Rank& rank() const { return inputs_[0]->rank(); }
+
+  Call call_;
+  Array inputs_[Count];
+  Index versions_[Count];
+};
+
+// Sets one of a rank's switches for the length of a scope.
+template <bool Gradients::* Switch, bool Value>
+class GradientScope {
+ public:
+  explicit GradientScope(const MeshHandle& mesh, Where where = Where::here())
+      : mesh_(mesh), assigned_(current(mesh, where).*Switch, Value) {}
+
+ private:
+  static Gradients& current(const MeshHandle& mesh, Where where) {
+    arrangement_of(mesh).rank().require_current({"a scope", where});
+    return arrangement_of(mesh).rank().gradients();
+  }
+
+  MeshHandle mesh_;
+  autograd::Assigned<bool> assigned_;
+};
+
+}  // namespace detail
+
+/// Adds the gradient of the scalar `loss`, in any placements, to `grad()` of every tensor that requires one and that
+/// the loss depends on, and frees what the forward pass saved as it goes. Collective: it finishes every sum.
+template <detail::AnyTensor Loss>
+auto backward(const Loss& loss, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::backward, Loss>;
+  if constexpr (Judged::ok) {
+    detail::run_backward<typename Loss::device_type, typename Loss::element_type>(array_of(loss), nullptr,
+                                                                                  {"backward", where});
+  } else {
+    detail::Reason<Judged>::raise();
+  }
+}
+
+/// The same for a loss whose gradient with respect to `x` is `gradient`, which has x's shape, in any placements.
+template <detail::AnyTensor X, detail::AnyTensor Gradient>
+auto backward(const X& x, const Gradient& gradient, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::backward, X, Gradient>;
+  if constexpr (Judged::ok) {
+    detail::run_backward<typename X::device_type, typename X::element_type>(array_of(x), &array_of(gradient),
+                                                                            {"backward", where});
+  } else {
+    detail::Reason<Judged>::raise();
+  }
+}
+
+/// The same value, which no gradient passes through. No communication.
+template <detail::AnyTensor X>
+X detach(const X& x, detail::Where where = detail::Where::here()) {
+  const detail::Site site{"detach", where};
+  const detail::Node& node = usable(array_of(x), site);
+  return X(detail::reinterpret(node, node.mesh, node.layout, node.box, site));
+}
+
+/// While `const NoGrad scope(mesh);` lives, this rank records nothing.
+class [[nodiscard]] NoGrad : detail::GradientScope<&detail::Gradients::is_on, false> {
+ public:
+  using GradientScope::GradientScope;
+};
+
+/// While `const SavePieces scope(mesh);` lives, what a redistribution gathers is not saved for the backward pass,
+/// which gathers it once more from this rank's piece.
+class [[nodiscard]] SavePieces : detail::GradientScope<&detail::Gradients::saves_pieces, true> {
+ public:
+  using GradientScope::GradientScope;
+};
+
+/// Calls `body`, whose backward passes, one for each micro-batch, add up their gradients on each rank; the sums
+/// across ranks are made once, at the end. Inside, `grad()` throws. Collective.
+template <detail::AnyMesh M, std::invocable Body>
+void accumulate_gradients(const M& mesh, Body body, detail::Where where = detail::Where::here()) {
+  detail::Rank& rank = arrangement_of(mesh).rank();
+  rank.require_current({"accumulate_gradients", where});
+  detail::autograd::Engine::of(rank).accumulate(rank, body);
+}
+
+/// Returns `function(x, others...)`, and saves only those tensors: the backward pass calls a copy of `function` again,
+/// collectives included. So it must do the same both times, and what it refers to must last until then.
+template <class Function, detail::AnyTensor X, detail::AnyTensor... Others>
+  requires std::invocable<Function&, const X&, const Others&...>
+auto recompute(Function function, const X& x, const Others&... others) {
+  const detail::Site site{"recompute", detail::Where::here()};
+  const detail::Arrangement& mesh = described(array_of(x), site).mesh;
+  (static_cast<void>(described(array_of(others), site)), ...);
+  if (detail::recorder(mesh) == nullptr || detail::autograd::Engine::of(mesh.rank()).is_in_region()) {
+    return function(x, others...);
+  }
+  auto call = [function = std::move(function), x, others...]() mutable { return function(x, others...); };
+  using Region = detail::Rerun<decltype(call), 1 + sizeof...(Others)>;
+  return detail::Ref<Region>(new Region(std::move(call), array_of(x), array_of(others)...))->run();
+}
+
+}  // namespace typeshard

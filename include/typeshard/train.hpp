@@ -1,0 +1,7 @@
+// Training: named parameters, FSDP and optimisers. It needs only the standard library and threads.
+#pragma once
+
+#include "typeshard/typeshard.hpp"
+
+#include "typeshard/train/fsdp.hpp"
+#include "typeshard/train/parameters.hpp"

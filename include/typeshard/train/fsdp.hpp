@@ -1,0 +1,133 @@
+// Fully sharded data parallelism: each rank along an axis keeps a part of the parameters, their gradients and state.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "typeshard/train/fsdp_unit.hpp"
+#include "typeshard/train/listing.hpp"
+
+namespace typeshard {
+
+struct FsdpOptions {
+  /// Keeps the unit whole from the forward pass until its backward pass, which then gathers nothing.
+  bool keep_gathered = false;
+};
+
+namespace detail::fsdp {
+
+// The trainable tensors of a part of a model.
+class Handles : public Listing<Handles> {
+ public:
+  static constexpr bool needs_names = false;
+
+  template <Device D, Element T, bool IsTrained>
+  void take(const std::string& /*name*/, const Array& x, const Site& site) {
+    if (!IsTrained || !Floating<T>) return;
+    described(x, site);
+    arrays.push_back(x);
+    digest += mix(0, reinterpret_cast<std::uintptr_t>(x.get()));
+  }
+
+  std::vector<Array> arrays;
+  Digest digest = 0;
+};
+
+inline Unit* unit_of(const Node& x) {
+  const autograd::Step* leaf = autograd::origin_of(x);
+  return leaf != nullptr ? static_cast<Unit*>(leaf->lender.get()) : nullptr;
+}
+
+TYPESHARD_COLD inline void make_unit(const Handles& part, std::string_view axis_name, const FsdpOptions& options,
+                                     Where where) {
+  if (part.arrays.empty()) return;
+  const Site site{"fully_shard", where};
+  const Arrangement& some_mesh = part.arrays[0]->mesh;
+  const Ref<Unit> unit(new Unit(some_mesh.rank(), part.digest, options.keep_gathered, where));
+  bool has_axis = false;
+  for (const Array& x : part.arrays) {
+    for (int a = 0; a < x->layout.axes; ++a) {
+      if (axis_name != x->mesh.names().at[a]) continue;
+      has_axis = true;
+      if (unit_of(*x) == nullptr && x->layout.dims > 0 && x->layout.placement[a].is_replicate())
+        unit->adopt(*x, a, site);
+    }
+  }
+  if (has_axis) return;
+  fail_on(some_mesh.rank().index(), site, rule::axis_missing.text,
+          join({"axis ", std::string(axis_name), ", mesh ", some_mesh.describe()}));
+}
+
+}  // namespace detail::fsdp
+
+/// Makes one unit of the parameters of `part`, a layer or tensor, that are Replicate along axis `A` and in no unit
+/// yet: each rank keeps a shard, split inside any other axis's. Call it for each block and then for the whole model,
+/// before making an optimiser. The handles keep their types, and have values only while `Gathered`. No communication.
+template <detail::AnyAxis A, detail::Listable Part>
+void fully_shard(const Part& part, const FsdpOptions& options = {}, detail::Where where = detail::Where::here()) {
+  detail::fsdp::Handles handles;
+  handles.add("", part, where);
+  detail::fsdp::make_unit(handles, A::name, options, where);
+}
+
+/// While `const Gathered use(part);` lives, the unit that was made of `part` is whole; or, if none was, every unit
+/// that holds one of its tensors. It costs one all-gather a unit, and starts that of the unit that came next last
+/// time. The backward pass gathers for itself. Without `fully_shard` it does nothing.
+class [[nodiscard]] Gathered {
+ public:
+  template <detail::Listable Part>
+  explicit Gathered(const Part& part, detail::Where where = detail::Where::here()) : Gathered() {
+    detail::fsdp::Handles handles;
+    handles.add("", part, where);
+    open(handles, {"Gathered", where});
+  }
+  Gathered(const Gathered&) = delete;
+  Gathered& operator=(const Gathered&) = delete;
+
+  ~Gathered() {
+    for (const detail::Array& x : lent_) Unit::take_back(*x);
+    for (const detail::Ref<Unit>& unit : units_) unit->close();
+  }
+
+ private:
+  using Unit = detail::fsdp::Unit;
+
+  // The other constructor starts from this one, so that the destructor undoes what it did before a failure.
+  Gathered() = default;
+
+  void open(const detail::fsdp::Handles& part, const detail::Site& site) {
+    bool has_own = false;
+    for (const detail::Array& x : part.arrays) {
+      const Unit* unit = detail::fsdp::unit_of(*x);
+      has_own = has_own || (unit != nullptr && unit->listing() == part.digest);
+    }
+    for (const detail::Array& x : part.arrays) {
+      Unit* unit = detail::fsdp::unit_of(*x);
+      if (unit == nullptr || (has_own && unit->listing() != part.digest)) continue;
+      if (units_.empty() || units_.back().get() != unit) {
+        unit->open(site);
+        units_.push_back(detail::Ref<Unit>::share(*unit));
+      }
+      if (x->presence != detail::Presence::away) continue;
+      lent_.push_back(x);
+      unit->lend(*x, detail::autograd::origin_of(*x)->slot);
+    }
+  }
+
+  std::vector<detail::Ref<Unit>> units_;
+  std::vector<detail::Array> lent_;
+};
+
+/// `w.grad()` as a separate value, whether or not `fully_shard` has split it; if so, by one all-gather.
+template <detail::MeshTensor X>
+X gather_grad(const X& w, detail::Where where = detail::Where::here()) {
+  const detail::Site site{"gather_grad", where};
+  const detail::Node& whole = described(array_of(w), site);
+  const detail::Array gradient = detail::autograd::gradient_of(detail::autograd::stored(array_of(w)), site);
+  return X(detail::move_to(*gradient, {whole.mesh, whole.layout}, site));
+}
+
+}  // namespace typeshard

@@ -1,0 +1,98 @@
+// Walks a model's `parameters` members down to its tensors.
+#pragma once
+
+#include <concepts>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include "typeshard/tensor/local_tensor.hpp"
+
+namespace typeshard::detail {
+
+template <class X>
+concept Sequence = requires(const X& parts) { parts.begin() != parts.end(); };
+
+template <class X>
+concept Optional = requires(const X& part) {
+  static_cast<bool>(part);
+  *part;
+};
+
+// Anything else is refused in our words, once it is listed.
+template <class X>
+concept Listable = std::is_class_v<X> || std::is_pointer_v<X> || std::is_array_v<X>;
+
+template <>
+struct Definition<op::parameter> {
+  template <AnyTensor X>
+  static constexpr Outcome judge() {
+    if (Traits<X>::is_refused) return Verdict{already_refused};
+    if (!MeshTensor<X>) return Verdict{rule::local_parameter};
+    return partial_axes(Traits<X>::declared) == 0 ? Verdict{} : Verdict{rule::partial_parameter};
+  }
+};
+
+// `Self` has `take<Device, Element, IsTrained>(name, array, site)`, and says whether it `needs_names`.
+template <class Self>
+class Listing {
+ public:
+  template <Listable Part>
+  void add(std::string_view name, const Part& part, Where where = Where::here()) {
+    if constexpr (AnyTensor<Part>) {
+      list<true>(name, part, where);
+    } else if constexpr (requires { part.parameters(std::declval<Self&>()); }) {
+      const Scope scope(path_, name);
+      part.parameters(static_cast<Self&>(*this));
+    } else if constexpr (Sequence<Part> || std::is_array_v<Part>) {
+      const Scope scope(path_, name);
+      Index i = 0;
+      for (const auto& element : part) add(Self::needs_names ? std::to_string(i++) : std::string(), element, where);
+    } else if constexpr (Optional<Part>) {
+      if (part) add(name, *part, where);
+    } else {
+      Refusal<rule::not_a_model.id, op::parameter, Part>::raise();
+    }
+  }
+
+  template <AnyTensor X>
+  void buffer(std::string_view name, const X& tensor, Where where = Where::here()) {
+    list<false>(name, tensor, where);
+  }
+
+ private:
+  friend Self;
+  Listing() = default;
+
+  // Adds a name to the path for a while.
+  class Scope {
+   public:
+    Scope(std::string& path, std::string_view name) : path_(path), length_(path.size()) {
+      if (Self::needs_names) path.append(path.empty() || name.empty() ? "" : ".").append(name);
+    }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() { path_.resize(length_); }
+
+   private:
+    std::string& path_;
+    std::size_t length_;
+  };
+
+  template <bool IsTrained, AnyTensor X>
+  auto list(std::string_view name, const X& x, Where where) {
+    using Judged = Judgement<op::parameter, X>;
+    if constexpr (Judged::ok) {
+      if (!x.has_value()) return;
+      const Scope scope(path_, name);
+      static_cast<Self&>(*this).template take<typename X::device_type, typename X::element_type, IsTrained>(
+          path_, array_of(x), {"a list of parameters", where});
+    } else {
+      Reason<Judged>::raise();
+    }
+  }
+
+  std::string path_;
+};
+
+}  // namespace typeshard::detail

@@ -1,0 +1,117 @@
+// A model's tensors by name: the one list that optimisers, FSDP and checkpoints all work from.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "typeshard/autograd/engine.hpp"
+#include "typeshard/train/listing.hpp"
+
+namespace typeshard {
+namespace detail {
+
+struct Listed {
+  std::string name;
+  // The other names of a tied weight.
+  std::vector<std::string> aliases;
+  // The model's own handle.
+  Array handle;
+  // Switches tracking on. Null for a buffer.
+  void (*track)(const Array& x, const Site& site) = nullptr;
+
+  bool is_trained() const { return track != nullptr; }
+  // Write it only after `prepare_write`.
+  const Array& value() const { return autograd::stored(handle); }
+  // In the layout of `value()`, or empty if none has arrived. Assigning an empty array forgets it.
+  Array& gradient(const Site& site) const {
+    autograd::Step& leaf = autograd::finished_leaf(*value(), site);
+    if (leaf.is_blank && leaf.gradient && leaf.gradient->version == 0) leaf.gradient = {};
+    return leaf.gradient;
+  }
+};
+
+}  // namespace detail
+
+/// The tensors that a model lists in its member `void parameters(auto& list) const`, which calls
+/// `list.add(name, part)` for each tensor, layer, or range or pointer of those, and `list.buffer(name, tensor)` for
+/// what is saved but not trained. Names join with dots. Empty handles are left out, and a tensor that is listed twice
+/// counts once. The list shares the model's handles, so it does not see one that is assigned later.
+class Parameters : public detail::Listing<Parameters> {
+ public:
+  Parameters() = default;
+
+  template <detail::Listable Model>
+    requires(!std::same_as<Model, Parameters>)
+  Parameters(const Model& model, detail::Where where = detail::Where::here()) {
+    add("", model, where);
+  }
+
+  std::vector<std::string> names() const {
+    std::vector<std::string> all;
+    all.reserve(entries_.size());
+    for (const detail::Listed& entry : entries_) all.push_back(entry.name);
+    return all;
+  }
+
+  /// Those for which `keep(name)` is true, such as the ones to train, or to decay.
+  template <std::predicate<const std::string&> Keep>
+  Parameters filter(Keep keep) const {
+    Parameters kept;
+    for (const detail::Listed& entry : entries_) {
+      if (keep(entry.name)) kept.insert(entry, {"filter", detail::Where::here()});
+    }
+    return kept;
+  }
+
+  /// Switches tracking on for all but the buffers. An optimiser does this for its own.
+  void requires_grad(detail::Where where = detail::Where::here()) const {
+    for (const detail::Listed& entry : entries_) {
+      if (entry.is_trained()) entry.track(entry.handle, {"requires_grad", where});
+    }
+  }
+
+  /// Forgets every gradient, and frees its memory.
+  void zero_grad(detail::Where where = detail::Where::here()) const {
+    for (const detail::Listed& entry : entries_) detail::autograd::forget_gradient(entry.handle, {"zero_grad", where});
+  }
+
+ private:
+  friend class detail::Listing<Parameters>;
+  friend const std::vector<detail::Listed>& entries_of(const Parameters& list) { return list.entries_; }
+
+  static constexpr bool needs_names = true;
+
+  template <detail::Device D, Element T, bool IsTrained>
+  void take(const std::string& name, const detail::Array& x, const detail::Site& site) {
+    detail::Listed entry{name, {}, x};
+    if constexpr (IsTrained && detail::Floating<T>) entry.track = detail::autograd::track<D, T>;
+    insert(entry, site);
+  }
+
+  void insert(const detail::Listed& entry, const detail::Site& site) {
+    entry.handle->rank().require_current(site);
+    const auto [known, is_new] = by_handle_.try_emplace(entry.handle.get(), entries_.size());
+    const auto [named, is_free] = by_name_.try_emplace(entry.name, known->second);
+    if (named->second != known->second) {
+      if (is_new) by_handle_.erase(known);
+      detail::fail_on(entry.handle->rank().index(), site, "typeshard: two tensors are listed under one name",
+                      detail::join({"'", entry.name, "'"}));
+    }
+    if (is_new) {
+      entries_.push_back(entry);
+    } else if (is_free) {
+      entries_[known->second].aliases.push_back(entry.name);
+    }
+  }
+
+  std::vector<detail::Listed> entries_;
+  std::unordered_map<const detail::Node*, std::size_t> by_handle_;
+  std::unordered_map<std::string, std::size_t> by_name_;
+};
+
+}  // namespace typeshard

@@ -1,0 +1,86 @@
+// Compares gradients with central differences of the unsharded reference, in double precision.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "support/expect.hpp"
+
+namespace support {
+
+using Denses = std::vector<Dense>;
+using Function = std::function<Dense(const Denses&)>;
+
+// Values in (-1, 1) of which no two are close, so that nothing sits on a kink or a tie.
+inline Dense smooth(const Indices& shape, Index stream) {
+  Index position = 0;
+  return reference::generate(shape, [&](const Indices&) {
+    return std::fmod(double(++position + 7 * stream) * 0.6180339887498949 + 0.123 * double(stream), 1.0) * 2 - 1;
+  });
+}
+
+inline double dot(const Dense& a, const Dense& b) {
+  double total = 0;
+  for (std::size_t i = 0; i < a.values.size(); ++i) total += a.values[i] * b.values.at(i);
+  return total;
+}
+
+// The gradient of dot(function(inputs), weights) with respect to input k.
+inline Dense differences(const Function& function, Denses inputs, std::size_t k, const Dense& weights) {
+  constexpr double step = 1e-5;
+  Dense gradient = inputs[k];
+  for (std::size_t i = 0; i < gradient.values.size(); ++i) {
+    double& value = inputs[k].values[i];
+    const double middle = std::exchange(value, value + step);
+    const double above = dot(function(inputs), weights);
+    value = middle - step;
+    gradient.values[i] = (above - dot(function(inputs), weights)) / (2 * step);
+    value = middle;
+  }
+  return gradient;
+}
+
+[[gnu::noinline]] inline void expect_close(const Values& got, const Values& want, double tolerance,
+                                           Where where = Where::here()) {
+  double largest = 0;
+  for (const double value : want) largest = std::max(largest, std::abs(value));
+  if (got.size() != want.size()) ADD_FAIL_CHECK_AT(where.file, where.line, "the sizes differ");
+  for (std::size_t i = 0; i < std::min(got.size(), want.size()); ++i) {
+    if (std::abs(got[i] - want[i]) <= tolerance * (largest + 1e-2)) continue;
+    ADD_FAIL_CHECK_AT(where.file, where.line, "element ", i, " is ", got[i], ", not ", want[i]);
+    return;
+  }
+}
+
+template <class X>
+Values values_of(const X& x) {
+  const auto whole = to_vector(x);
+  return {whole.begin(), whole.end()};
+}
+
+// Places `inputs` as tensors of types X, and checks the gradient of each through `library`, whose result may lie in
+// any placements, against `reference`. Integer inputs belong in the functions' captures.
+template <class... X, class Library>
+void check_gradients(const typeshard::detail::MeshHandle& mesh, const Denses& inputs, const Library& library,
+                     const Function& reference, double tolerance = 1e-7, Where where = Where::here()) {
+  [&]<std::size_t... K>(std::index_sequence<K...> /*positions*/) {
+    [&](const X&... leaves) {
+      const auto result = library(leaves...);
+      const Dense expected = reference(inputs);
+      expect_close(values_of(result), expected.values, tolerance, where);
+      const Dense weights = smooth(expected.shape, 99);
+      const auto& node = *array_of(result);
+      const Layout whole = replicated_on(node.layout, partial_axes(node.layout));
+      typeshard::detail::run_backward<Device, typename decltype(result)::element_type>(
+          array_of(result), &static_cast<const typeshard::detail::Array&>(array_from(node.mesh, whole, weights)),
+          {"a test", where});
+      (expect_close(values_of(leaves.grad()), differences(reference, inputs, K, weights).values, tolerance, where),
+       ...);
+    }(place<X>(mesh, inputs[K]).requires_grad()...);
+  }(std::index_sequence_for<X...>{});
+}
+
+}  // namespace support
