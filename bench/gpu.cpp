@@ -44,30 +44,65 @@ class Bench {
     }
   }
 
-  // A copy reads and writes as much as one operand; `passes` counts an operation's reads and writes in those.
-  void memory_bound() const {
+  void elementwise() const {
     const auto x = noise<bf16>(size(16384), size(8192));
     const auto other = clone(x);
-    const auto weight = normal<bf16, Replicate>(mesh_, Shape<dyn>{size(8192)}, Key{2});
+    const auto floats = cast<float>(x);
+    const auto bias = normal<bf16, Replicate>(mesh_, Shape<dyn>{size(8192)}, Key{2});
     const auto pairs = reshape<Replicate>(x, Shape<dyn, 2, dyn>{size(16384), size(8192) / 2});
-    bf16* const target = other.mutable_local().data();
-    const auto bytes = static_cast<std::size_t>(x.local().size()) * sizeof(bf16);
-    const auto copy = [&] {
-      require(cudaMemcpyAsync(target, x.local().data(), bytes, cudaMemcpyDeviceToDevice, stream_), "cudaMemcpyAsync");
+    const auto ids = ids_below(size(16384), size(16384));
+    against_copy("add", x, 3, [&] { x + other; });
+    against_copy("add a bias", x, 2, [&] { x + bias; });
+    against_copy("silu", x, 2, [&] { silu(x); });
+    against_copy("gelu", x, 2, [&] { gelu(x); });
+    against_copy("swiglu", x, 1.5, [&] { swiglu(pairs); });
+    against_copy("cast to float", x, 3, [&] { cast<float>(x); });
+    against_copy("cast from float", x, 3, [&] { cast<bf16>(floats); });
+    against_copy("dropout", x, 2, [&] { dropout(x, 0.1, Key{1}); });
+    against_copy("embedding", x, 2, [&] { embedding(x, ids); });
+    against_copy("transpose", x, 2, [&] { transpose<0, 1>(x); });
+    against_copy("transpose of float", x, 4, [&] { transpose<0, 1>(floats); });
+    against_copy("sum of columns", x, 1, [&] { sum<0>(x); });
+  }
+
+  // The widths of models' hidden states, then those of their vocabularies.
+  void rows() const {
+    for (const Index width : {768, 2048, 4096, 8192, 50257, 128256}) {
+      const Index count = size((Index{1} << 27U) / width);
+      const auto x = noise<bf16>(count, size(width));
+      const auto weight = normal<bf16, Replicate>(mesh_, Shape<dyn>{size(width)}, Key{2});
+      const auto targets = ids_below(size(width), count);
+      const std::string of = ", rows of " + std::to_string(width);
+      against_copy("softmax" + of, x, 2, [&] { softmax<1>(x); });
+      if (width <= 8192) {
+        against_copy("rms_norm" + of, x, 2, [&] { rms_norm(x, weight, 1e-5); });
+        against_copy("layer_norm" + of, x, 2, [&] { layer_norm(x, weight, weight, 1e-5); });
+        against_copy("sum" + of, x, 1, [&] { sum<1>(x); });
+      } else {
+        against_copy("cross_entropy" + of, x, 1, [&] { cross_entropy(x, targets); });
+        against_copy("argmax" + of, x, 1, [&] { argmax<1>(x); });
+      }
+    }
+  }
+
+  // What decoding a token is made of, where the time of one call matters more than bandwidth.
+  void latencies() const {
+    const auto tiny = noise<float>(8, 8);
+    const auto logits = noise<float>(1, size(128256));
+    const auto weight = noise<bf16>(size(16384), size(8192));
+    const auto heads = normal<bf16, Replicate>(mesh_, Shape<dyn, dyn, dyn>{size(256), size(128), size(128)}, Key{1});
+    const auto time = [&](const std::string& name, const bench::Work& work) {
+      std::printf("%-36s %10.1f us\n", name.c_str(), seconds({work})[0] * 1e6);
     };
-    const auto row = [&](const char* name, double passes, const bench::Work& work) {
-      const std::vector<double> times = seconds({work, copy});
-      report(name, times[0], "copy bandwidth", times[1] * passes / 2, 0.85);
-    };
-    row("add", 3, [&] { x + other; });
-    row("silu", 2, [&] { silu(x); });
-    row("swiglu", 1.5, [&] { swiglu(pairs); });
-    row("cast to float", 3, [&] { cast<float>(x); });
-    row("rms_norm", 2, [&] { rms_norm(x, weight, 1e-5); });
-    row("layer_norm", 2, [&] { layer_norm(x, weight, weight, 1e-5); });
-    row("softmax", 2, [&] { softmax<1>(x); });
-    row("sum of rows", 1, [&] { sum<1>(x); });
-    row("sum of columns", 1, [&] { sum<0>(x); });
+    time("add, 8 by 8", [&] { tiny + tiny; });
+    time("linear, 8 by 8", [&] { linear(tiny, tiny); });
+    time("argmax, one row of 128256", [&] { argmax<1>(logits); });
+    time("top 50, one row of 128256", [&] { top_k<1>(logits, 50); });
+    time("matmul, 256 of 128 by 128", [&] { matmul(heads, heads); });
+    for (const Index count : {1, 4, 8, 9}) {
+      const auto x = noise<float>(count, size(8192));
+      time("linear, " + std::to_string(count) + " float rows by bf16", [&] { linear(x, weight); });
+    }
   }
 
   void swiglu_block() const {
@@ -122,6 +157,24 @@ class Bench {
   template <class T>
   Tensor<T, Matrix, Line, Replicate> noise(Index rows, Index columns) const {
     return normal<T, Replicate>(mesh_, Matrix{rows, columns}, Key{rows});
+  }
+
+  // They visit a table's rows in a scattered order.
+  Tensor<Index, Shape<dyn>, Line, Replicate> ids_below(Index limit, Index count) const {
+    return tabulate<Replicate>(mesh_, Shape<dyn>{count}, [=](Index i) { return i * 7919 % limit; });
+  }
+
+  // A copy of x reads it and writes it: two passes. `passes` counts what `work` must read and write in that unit.
+  void against_copy(const std::string& name, const Tensor<bf16, Matrix, Line, Replicate>& x, double passes,
+                    const bench::Work& work) const {
+    const auto target = clone(x);
+    bf16* const to = target.mutable_local().data();
+    const auto bytes = static_cast<std::size_t>(x.local().size()) * sizeof(bf16);
+    const auto copy = [&] {
+      require(cudaMemcpyAsync(to, x.local().data(), bytes, cudaMemcpyDeviceToDevice, stream_), "cudaMemcpyAsync");
+    };
+    const std::vector<double> times = seconds({work, copy});
+    report(name, times[0], "copy bandwidth", times[1] * passes / 2, 0.85);
   }
 
   // Of one call of each side, queued back to back.
@@ -228,7 +281,9 @@ int main(int argc, char** argv) try {
   launch<Line>({1}, [&](const Line& mesh) {
     const Bench bench(mesh, settings);
     bench.products();
-    bench.memory_bound();
+    bench.elementwise();
+    bench.rows();
+    bench.latencies();
     bench.swiglu_block();
   });
   if (gpus < 2) {

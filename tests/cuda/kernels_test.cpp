@@ -43,7 +43,7 @@ TEST_CASE("random numbers have the CPU's bits") {
 
 TEST_CASE("row kernels agree with the CPU on long rows, aligned or not, whole or split") {
   on_mesh<Line>({2}, [](Line mesh) {
-    for (const Index length : {1030, 2 * 4099}) {
+    for (const Index length : {1030, 2 * 4099 + 8}) {
       const auto norm = [&]<class Placed>(auto on, Placed) {
         const auto weight = normal<float, R>(on, Shape<dyn>{length}, Key{3});
         return layer_norm(noise<Placed>(on, 3, length) + 10, weight, weight, 1e-5);
@@ -64,12 +64,90 @@ TEST_CASE("row kernels agree with the CPU on long rows, aligned or not, whole or
   });
 }
 
+TEST_CASE("elementwise kernels take aligned rows over several blocks, with scalars and broadcast operands") {
+  on_mesh<Line>({1}, [](Line mesh) {
+    for (const Index rows : {1, 37, 130}) {
+      compare(mesh, 0, [&](auto on) {
+        const auto bias = normal<bf16, R>(on, Shape<dyn>{72}, Key{2});
+        return cast<float>(2 - (noise<R, bf16>(on, rows, 72) + bias));
+      });
+    }
+  });
+}
+
+TEST_CASE("gelu of 16-bit values is off by little more than its rounding, far into its tail") {
+  on_mesh<Line>({1}, [](Line mesh) {
+    const auto x = tabulate<R>(mesh, Shape<dyn>{800}, [](Index i) { return bf16(static_cast<float>(i - 400) / 32); });
+    const auto inputs = to_vector(x);
+    const auto results = to_vector(gelu(x));
+    std::size_t wrong = 0;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const double value = static_cast<float>(inputs[i]);
+      const double exact = value * std::erfc(-value / std::sqrt(2.0)) / 2;
+      wrong += std::abs(static_cast<float>(results[i]) - exact) <= std::abs(exact) / 250 ? 0U : 1U;
+    }
+    CHECK(wrong == 0);
+  });
+}
+
+TEST_CASE("the best of a long row are found across its chunks, with ties and NaN") {
+  on_mesh<Line>({2}, [](Line mesh) {
+    const auto scores = [](const auto& on) {
+      return tabulate<S1>(on, Matrix{2, 24601}, [](Index i, Index j) {
+        return i == 1 && j % 5000 == 4999 ? std::nanf("") : static_cast<float>(j * 37 % 4001);
+      });
+    };
+    compare(mesh, 0, [&](auto on) { return top_k<1>(scores(on), 9).indices; });
+    compare(mesh, 0, [&](auto on) { return argmax<1>(scores(on)); });
+  });
+}
+
+TEST_CASE("softmax rescales as a long row rises, past whole tiles of -inf") {
+  on_mesh<Line>({1}, [](Line mesh) {
+    compare(mesh, 1e-5, [](auto on) {
+      const auto rising = [](Index, Index j) { return j < 5000 ? -HUGE_VALF : static_cast<float>(j) / 2048; };
+      return softmax<1>(tabulate<R>(on, Matrix{1, 14001}, rising)) * 14001;
+    });
+  });
+}
+
+TEST_CASE("transposes in tiles reach every element, of every size") {
+  on_mesh<Line>({1}, [](Line mesh) {
+    const auto check = [&]<class T>(T) {
+      const auto cube = [](auto on) { return normal<T, R>(on, Shape<dyn, dyn, dyn>{67, 3, 130}, Key{1}); };
+      compare(mesh, 0, [&](auto on) { return transpose<0, 2>(cube(on)); });
+      compare(mesh, 0, [&](auto on) { return transpose<1, 2>(transpose<0, 1>(cube(on))); });
+    };
+    check(bf16{});
+    check(float{});
+    check(double{});
+  });
+}
+
+TEST_CASE("a batch of products is one call, at odd steps and with an operand reused") {
+  on_mesh<Line>({1}, [](Line mesh) {
+    const auto a = normal<float, R>(mesh, Shape<dyn, dyn, dyn>{4, 3, 5}, Key{1});
+    const auto b = normal<float, R>(mesh, Shape<dyn, dyn, dyn>{4, 5, 7}, Key{2});
+    const auto c = zeros<float, R>(mesh, Shape<dyn, dyn, dyn>{4, 3, 7});
+    const detail::Product<float, float> problem{
+        3, 7, 5, a.local().data(), b.local().data(), nullptr, c.mutable_local().data()};
+    const auto multiply = [&](Index a_step) {
+      detail::Kernels<Cuda>::product_batch<detail::RightOperand::matrix>(arrangement_of(mesh).rank().queue(), problem,
+                                                                         4, a_step, 35);
+    };
+    multiply(15);
+    check_close(c, matmul(to_cpu(a), to_cpu(b)), 1e-5);
+    multiply(0);
+    check_close(c, matmul(reshape<R>(slice<0>(to_cpu(a), 0, 1), Matrix{3, 5}), to_cpu(b)), 1e-5);
+  });
+}
+
 TEST_CASE("long reductions take several passes and lose nothing") {
   on_mesh<Line>({1}, [](Line mesh) {
     const auto whole = [](const auto& on, Index rows, Index columns) {
       return tabulate<R>(on, Matrix{rows, columns}, [](Index i, Index j) { return (i * 31 + j * 17) % 1001 - 300; });
     };
-    for (const auto& sizes : {std::pair<Index, Index>{2, 30011}, {5003, 3}, {70, 37}}) {
+    for (const auto& sizes : {std::pair<Index, Index>{2, 30011}, {9003, 3}, {70, 37}}) {
       compare(mesh, 0, [&](auto on) { return sum<0>(whole(on, sizes.first, sizes.second)); });
       compare(mesh, 0, [&](auto on) { return sum<1>(whole(on, sizes.first, sizes.second)); });
     }
@@ -87,6 +165,9 @@ TEST_CASE("products agree with the CPU for mixed types and unaligned operands") 
     compare(mesh, 1e-5,
             [&](auto on) { return linear(noise<R>(on, 5, 7), noise<R>(on, 6, 7, 2), redistribute<S0>(bias(on))); });
     compare(mesh, 1e-5, [&](auto on) { return linear(noise<S0>(on, 5, 40), noise<R, bf16>(on, 6, 40, 2), bias(on)); });
+    // Rank 0 has too many rows to read the weights as they are, and rank 1 has few enough.
+    compare(mesh, 1e-4,
+            [&](auto on) { return linear(noise<S0>(on, 17, 1101), noise<R, bf16>(on, 6, 1101, 2), bias(on)); });
     compare(mesh, 8e-3, [&](auto on) { return linear(noise<S0, bf16>(on, 5, 40), noise<R, f16>(on, 6, 40, 2)); });
     compare(mesh, 8e-3, [&](auto on) {
       return linear(noise<S0, bf16>(on, 5, 40), noise<R, bf16>(on, 6, 40, 2), cast<bf16>(bias(on)));

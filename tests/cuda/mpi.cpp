@@ -31,6 +31,31 @@ auto step(const M& mesh) {
   };
 }
 
+// Every kind of collective, on equal pieces and on uneven ones. The values are whole numbers, so that sums are exact.
+template <class T, class M>
+std::vector<T> exchanged(const M& mesh, Index size) {
+  const auto x = tabulate<Shard<0>, Shard<1>>(mesh, Shape<dyn, dyn, 2>{size, size}, [](Index i, Index j, Index k) {
+    return static_cast<T>((i * 3 + j + k) % 7);
+  });
+  std::vector<T> all;
+  const auto keep = [&](const auto& y) {
+    for (const T value : to_vector(y)) all.push_back(value);
+  };
+  keep(redistribute<Shard<0>, Shard<2>>(x));
+  keep(redistribute<Shard<1>, Shard<0>>(x));
+  keep(redistribute<Shard<1>, Shard<0>>(sum<0>(x)));
+  keep(sum(x));
+  keep(max<1>(x));
+  return all;
+}
+
+template <class T, class M>
+void check_collectives(const M& mesh) {
+  for (const Index size : {1, 5, 8}) {
+    require(exchanged<T>(mesh, size) == exchanged<T>(cpu_mesh(mesh), size), "a collective differs from the CPUs'");
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -42,6 +67,8 @@ int main() {
     const CudaGraph graph(mesh, [&] { y = on_gpu(); });
     graph.replay();
     require(to_vector(y) == expected, "a replay's result differs from the CPUs'");
+    check_collectives<float>(mesh);
+    check_collectives<bf16>(mesh);
 #ifdef TYPESHARD_HOST_KERNELS
     const bool has_own_gpu = doubles::settings().gpus >= mesh.size();
     int device = -1;
@@ -52,4 +79,11 @@ int main() {
     require((doubles::calls("ncclSend") > 0) == has_own_gpu, "the wrong carrier was used");
 #endif
   });
+  try {
+    const auto mesh = mpi::adopt<Mesh<Cuda, dp, tp>>(MPI_COMM_WORLD);
+    require(to_vector(step(mesh)()) == to_vector(step(cpu_mesh(mesh))()), "an adopted mesh's result differs");
+  } catch (const Error& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    MPI_Abort(MPI_COMM_WORLD, 1);
+  }
 }

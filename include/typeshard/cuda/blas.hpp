@@ -17,6 +17,13 @@ inline void check(cublasStatus_t status, const char* doing) {
   if (status != CUBLAS_STATUS_SUCCESS) fail({"cuBLASLt failed while ", doing, ": ", cublasLtGetStatusString(status)});
 }
 
+// Products of one size, whose results follow each other. Steps count elements, and one of 0 reuses a matrix.
+struct Batch {
+  Index count = 1, a_step = 0, b_step = 0;
+
+  auto operator<=>(const Batch&) const = default;
+};
+
 // c [m, n] = a times b, stored as `right` says, plus a bias of c's type if there is one. No size is 0.
 struct Gemm {
   Index m, n, k;
@@ -26,6 +33,7 @@ struct Gemm {
   const void* b;
   const void* bias;
   void* c;
+  Batch batch{};
 };
 
 // cuBLASLt is column-major, so it is asked for the transpose of c: that of b, times that of a.
@@ -68,6 +76,7 @@ class Blas {
     DType input, output;
     // Alignments in bytes; 0 for no bias.
     std::uint32_t a, b, c, bias;
+    Batch batch;
 
     auto operator<=>(const Problem&) const = default;
   };
@@ -83,9 +92,9 @@ class Blas {
   static constexpr std::size_t max_plans = 4096;
 
   // No more than every Allocator promises, so that replicas choose one algorithm wherever their blocks lie.
-  static std::uint32_t alignment_of(const void* address) {
+  static std::uint32_t alignment_of(const void* address, Index step_bytes = 0) {
     std::uint32_t bytes = 64;
-    while (!is_aligned(address, bytes)) bytes /= 2;
+    while (!is_aligned(address, bytes) || step_bytes % bytes != 0) bytes /= 2;
     return bytes;
   }
 
@@ -106,17 +115,29 @@ class Blas {
     check(cublasLtMatmulPreferenceSetAttribute(preference, name, &value, sizeof(Value)), "describing a product");
   }
 
-  // The column-major view of a dense row-major matrix.
-  static Matrix transposed(DType type, Index rows, Index columns) {
+  template <class Value>
+  static void set(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribute_t name, Value value) {
+    check(cublasLtMatrixLayoutSetAttribute(layout, name, &value, sizeof(Value)), "describing a matrix");
+  }
+
+  // The column-major view of dense row-major matrices.
+  static Matrix transposed(DType type, Index rows, Index columns, Index count, Index step) {
     cublasLtMatrixLayout_t layout = nullptr;
     check(cublasLtMatrixLayoutCreate(&layout, type_of(type), to_size(columns), to_size(rows), columns),
           "describing a matrix");
-    return Matrix(layout);
+    Matrix matrix(layout);
+    if (count > 1) {
+      set(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<std::int32_t>(count));
+      set<std::int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, step);
+    }
+    return matrix;
   }
 
   const Plan& plan_for(const Gemm& g) {
-    Problem problem{g.m, g.n, g.k, g.right, g.input, g.output, alignment_of(g.a), alignment_of(g.b), alignment_of(g.c),
-                    0};
+    const std::uint32_t a = alignment_of(g.a, g.batch.a_step * size_of(g.input));
+    const std::uint32_t b = alignment_of(g.b, g.batch.b_step * size_of(g.input));
+    const std::uint32_t c = alignment_of(g.c, g.batch.count > 1 ? g.m * g.n * size_of(g.output) : 0);
+    Problem problem{g.m, g.n, g.k, g.right, g.input, g.output, a, b, c, 0, g.batch};
     if (g.bias != nullptr) problem.bias = alignment_of(g.bias);
     if (const auto known = plans_.find(problem); known != plans_.end()) return known->second;
     if (plans_.size() == max_plans) plans_.clear();
@@ -140,9 +161,9 @@ class Blas {
       // The heuristic reads only this pointer's alignment, so it gets the least that the plan will serve.
       set<std::uintptr_t>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
     }
-    plan.a = is_outer ? transposed(p.input, p.k, p.m) : transposed(p.input, p.m, p.k);
-    plan.b = is_weight ? transposed(p.input, p.n, p.k) : transposed(p.input, p.k, p.n);
-    plan.c = transposed(p.output, p.m, p.n);
+    plan.a = transposed(p.input, is_outer ? p.k : p.m, is_outer ? p.m : p.k, p.batch.count, p.batch.a_step);
+    plan.b = transposed(p.input, is_weight ? p.n : p.k, is_weight ? p.k : p.n, p.batch.count, p.batch.b_step);
+    plan.c = transposed(p.output, p.m, p.n, p.batch.count, p.m * p.n);
     choose_algorithm(p, plan);
     return plan;
   }

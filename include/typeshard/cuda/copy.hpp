@@ -66,6 +66,78 @@ void run_copies(cudaStream_t stream, std::span<const Copy> boxes, Index size, co
   run_blocks(stream, copy_kernel<Capacity>, grid, threads_for(longest), copies);
 }
 
+// A copy whose source is dense along one loop and whose target is dense along another, so that one of them would be
+// touched an element at a time.
+struct Transposition {
+  static constexpr int side = 64;
+
+  // The other loops, each step of which is one matrix.
+  Copy matrices;
+  // Of a matrix of the source.
+  Index rows, columns;
+  Index from_stride, to_stride;
+};
+
+// Squares go through shared memory, so that a warp both reads and writes neighbours.
+template <class Word>
+__global__ void transpose_kernel(const __grid_constant__ Transposition t, Index count, const Word* from, Word* to) {
+  constexpr int side = Transposition::side;
+  constexpr int step = block_threads / side;
+  // The padding spreads a column over all the banks.
+  __shared__ Word tile[side][side + (sizeof(Word) == 2 ? 2 : 1)];
+  const int across = static_cast<int>(threadIdx.x) % side;
+  const int down = static_cast<int>(threadIdx.x) / side;
+  const Index per_row = ceil_div(t.columns, side);
+  const Index per_matrix = per_row * ceil_div(t.rows, side);
+  for (Index block = blockIdx.x; block < count; block += gridDim.x) {
+    const Offsets<2> matrix = locate(t.matrices, t.matrices.dims, block / per_matrix);
+    const Index top = block % per_matrix / per_row * side;
+    const Index left = block % per_row * side;
+    const auto rows = static_cast<int>(lesser(side, t.rows - top));
+    const auto columns = static_cast<int>(lesser(side, t.columns - left));
+    const Word* source = from + matrix.at[0] + (top + down) * t.from_stride + left + across;
+    Word* target = to + matrix.at[1] + (left + down) * t.to_stride + top + across;
+    Word held[side / step];
+    TYPESHARD_EACH_LANE
+    for (int i = 0; i < side; i += step)
+      held[i / step] = i + down < rows && across < columns ? source[i * t.from_stride] : Word{};
+    TYPESHARD_EACH_LANE
+    for (int i = 0; i < side; i += step) tile[i + down][across] = held[i / step];
+    __syncthreads();
+    TYPESHARD_EACH_LANE
+    for (int i = 0; i < side; i += step) {
+      if (i + down < columns && across < rows) target[i * t.to_stride] = tile[across][i + down];
+    }
+    __syncthreads();
+  }
+}
+
+template <class Word>
+void transpose_words(cudaStream_t stream, const Transposition& t, const std::byte* from, std::byte* to) {
+  const Index count = t.matrices.size() * ceil_div(t.rows, t.side) * ceil_div(t.columns, t.side);
+  run_blocks(stream, transpose_kernel<Word>, grid_of(count), block_threads, t, count,
+             reinterpret_cast<const Word*>(from), reinterpret_cast<Word*>(to));
+}
+
+// False if the copy is no transposition, or too thin for tiles to pay.
+inline bool try_transposing(cudaStream_t stream, const Copy& copy, Index size, const std::byte* from, std::byte* to) {
+  constexpr Index thinnest = 16;
+  const int inner = copy.dims - 1;
+  int dense = 0;
+  while (dense < inner && copy.stride[dense][0] != 1) ++dense;
+  if (dense >= inner || copy.stride[inner][1] != 1 || lesser(copy.count[dense], copy.count[inner]) < thinnest)
+    return false;
+  Transposition t{dense_copy(1, copy.offset[0], copy.offset[1]), copy.count[inner], copy.count[dense],
+                  copy.stride[inner][0], copy.stride[dense][1]};
+  for (int d = 0; d < inner; ++d) {
+    if (d != dense) t.matrices.nest(copy.count[d], copy.stride[d]);
+  }
+  if (size == 2) transpose_words<std::uint16_t>(stream, t, from, to);
+  if (size == 4) transpose_words<std::uint32_t>(stream, t, from, to);
+  if (size == 8) transpose_words<std::uint64_t>(stream, t, from, to);
+  return true;
+}
+
 constexpr bool is_one_run(const Copy& copy) { return copy.dims == 0 || (copy.dims == 1 && has_dense_rows(copy)); }
 
 inline void copy_boxes(cudaStream_t stream, std::span<const Copy> boxes, Index size, const std::byte* from,
@@ -73,6 +145,7 @@ inline void copy_boxes(cudaStream_t stream, std::span<const Copy> boxes, Index s
   // Long parameter lists slow a launch down, and end at 32764 bytes.
   constexpr std::size_t few = 8;
   constexpr std::size_t many = 128;
+  if (boxes.empty() || (boxes.size() == 1 && try_transposing(stream, boxes[0], size, from, to))) return;
   if (boxes.size() == 1 && is_one_run(boxes[0])) {
     const Copy& run = boxes[0];
     if (run.size() == 0) return;

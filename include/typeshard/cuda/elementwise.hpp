@@ -2,21 +2,29 @@
 #pragma once
 
 #include <cmath>
-#include <cstddef>
 #include <cstdint>
 #include <type_traits>
-#include <utility>
 
 #include "typeshard/core/kernel_arguments.hpp"
 #include "typeshard/cuda/fold.hpp"
+#include "typeshard/cuda/map.hpp"
 #include "typeshard/cuda/queue.hpp"
 
 namespace typeshard::detail::gpu {
 
+// For a divisor of at least 1 and a small numerator, where the short form is within two units in the last place.
+template <std::floating_point V>
+__device__ __forceinline__ V divide_tame(V numerator, V divisor) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<V, float>) return __fdividef(numerator, divisor);
+#endif
+  return numerator / divisor;
+}
+
 template <std::floating_point V>
 __device__ __forceinline__ V sigmoid_of(V x) {
   const V small = std::exp(-std::fabs(x));
-  return (x < 0 ? small : V{1}) / (1 + small);
+  return divide_tame(x < 0 ? small : V{1}, 1 + small);
 }
 
 // The NaN of -infinity * 0 becomes the limit.
@@ -52,6 +60,19 @@ struct UnaryFunction {
       static_assert(Op == Unary::sigmoid);
       return sigmoid_of(x);
     }
+  }
+};
+
+// erfc takes more instructions than the memory traffic of 16-bit values can hide.
+template <Half T>
+struct ShortGelu {
+  __device__ __forceinline__ float operator()(float x) const {
+    // The normal distribution's tail is t e^(-x^2 / 2) times this least-squares fit, to 4e-6 of its value.
+    const float t = divide_tame(4.0F, 4 + std::fabs(x));
+    const float high = ((-0.0754298273F * t + 0.279996576F) * t - 0.172574346F) * t + 0.20706077F;
+    const float fit = ((high * t + 0.0560180433F) * t + 0.105561453F) * t + 0.099368606F;
+    const float tail = t * fit * exp_for<T>(x * x * -0.5F);
+    return times_gate(x, x < 0 ? tail : 1 - tail);
   }
 };
 
@@ -96,13 +117,6 @@ struct Select {
   }
 };
 
-struct Unchanged {
-  template <Element V>
-  __device__ __forceinline__ V operator()(V x) const {
-    return x;
-  }
-};
-
 struct GatedSilu {
   template <std::floating_point V>
   __device__ __forceinline__ V operator()(V gate, V up) const {
@@ -110,73 +124,14 @@ struct GatedSilu {
   }
 };
 
-// Lanes past the end hold 1, by which it is safe to divide.
-template <int W, Element T>
-__device__ __forceinline__ Pack<Wide<T>, W> fetch(const Input<T>& input, Index at, Index stride, Index left) {
-  if (input.data != nullptr && stride == 1) return load<W>(input.data + at, left, 1);
-  const Wide<T> first = input.data != nullptr ? widen(input.data[at]) : input.value;
-  Pack<Wide<T>, W> pack;
-  TYPESHARD_EACH_LANE
-  for (int i = 0; i < W; ++i) {
-    pack.at[i] = input.data == nullptr || stride == 0 || i >= left ? first : widen(input.data[at + i * stride]);
-  }
-  return pack;
-}
-
-template <int W, class Function, Element Out, class... V>
-__device__ __forceinline__ void store_mapped(const Function& function, Out* out, Index left, const Pack<V, W>&... in) {
-  Pack<decltype(function(in.at[0]...)), W> results;
-  TYPESHARD_EACH_LANE
-  for (int i = 0; i < W; ++i) results.at[i] = function(in.at[i]...);
-  store(out, left, results);
-}
-
-template <std::size_t... K, class Function, int N, Element Out, Element... In>
-__device__ __forceinline__ void map_packs(std::index_sequence<K...> /*operands*/, const Function& function,
-                                          const Loops<N>& loops, const Packs& packs, Out* out, const Input<In>&... in) {
-  constexpr int w = lanes_for<Out, In...>;
-  const auto& strides = loops.stride[packs.outer_dims];
-  for (Index pack = first_item(); pack < packs.count; pack += item_step()) {
-    const Index row = packs.row_of(pack);
-    const Index first = (pack - row * packs.per_row) * w;
-    const Index left = packs.length - first;
-    const Offsets<N> offsets = locate(loops, packs.outer_dims, row);
-    store_mapped<w>(function, out + row * packs.length + first, left,
-                    fetch<w>(in, offsets.at[K] + first * strides[K], strides[K], left)...);
-  }
-}
-
-template <class Function, int N, Element Out, Element... In>
-__global__ void map_kernel(Function function, const __grid_constant__ Loops<N> loops, Packs packs, Out* out,
-                           Input<In>... in) {
-  map_packs(std::index_sequence_for<In...>{}, function, loops, packs, out, in...);
-}
-
-// The result is dense, and `loops` has the operands' strides.
-template <class Function, int N, Element Out, Element... In>
-void map(Queue& queue, Function function, const Loops<N>& loops, Out* out, Input<In>... in) {
-  const Packs packs = packs_of(loops, lanes_for<Out, In...>);
-  run_items(stream_of(queue), map_kernel<Function, N, Out, In...>, packs.count, function, loops, packs, out, in...);
-}
-
-inline Loops<1> one_run(Index count) {
-  Loops<1> loops;
-  loops.nest(count, {1});
-  return loops;
-}
-
-// Dense rows of two operands, each with its own distance from one row to the next.
-inline Loops<2> rows_of(Index rows, Index length, Index first_stride, Index second_stride) {
-  Loops<2> loops;
-  loops.nest(rows, {first_stride, second_stride});
-  loops.nest(length, {1, 1});
-  return loops;
-}
-
 struct ElementwiseKernels {
   template <Unary Op, Element T>
   static void unary(Queue& queue, Index count, T* out, const T* x) {
-    map(queue, UnaryFunction<Op>{}, one_run(count), out, Input<T>{x});
+    if constexpr (Op == Unary::gelu && Half<T>) {
+      map(queue, ShortGelu<T>{}, one_run(count), out, Input<T>{x});
+    } else {
+      map(queue, UnaryFunction<Op>{}, one_run(count), out, Input<T>{x});
+    }
   }
 
   template <Binary Op, Element Out, Element T>

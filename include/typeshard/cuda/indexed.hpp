@@ -73,14 +73,24 @@ __global__ void dropout_kernel(const __grid_constant__ Copy positions, Packs pac
   for (Index pack = first_item(); pack < packs.count; pack += item_step()) {
     const Place place = place_of(positions, packs, pack, w);
     auto values = load<w>(x + place.local, place.left);
-    RandomWords words{};
-    Index block = -1;
-    TYPESHARD_EACH_LANE
-    for (int i = 0; i < w; ++i) {
-      const Index global = place.global + i * place.stride;
-      if (global / 4 != block) words = random_words(key, Stream::dropout, global / 4);
-      block = global / 4;
-      values.at[i] = pick(words.word, global % 4) < threshold ? 0 : values.at[i] * scale;
+    const auto drop = [&](int lane, Index word) { values.at[lane] = word < threshold ? 0 : values.at[lane] * scale; };
+    if (place.stride == 1 && place.global % 4 == 0) {
+      TYPESHARD_EACH_LANE
+      for (int i = 0; i < w; i += 4) {
+        const RandomWords words = random_words(key, Stream::dropout, place.global / 4 + i / 4);
+        TYPESHARD_EACH_LANE
+        for (int j = 0; j < 4; ++j) drop(i + j, words.word[j]);
+      }
+    } else {
+      RandomWords words{};
+      Index block = -1;
+      TYPESHARD_EACH_LANE
+      for (int i = 0; i < w; ++i) {
+        const Index global = place.global + i * place.stride;
+        if (global / 4 != block) words = random_words(key, Stream::dropout, global / 4);
+        block = global / 4;
+        drop(i, pick(words.word, global % 4));
+      }
     }
     store(out + place.local, place.left, values);
   }

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <cstdlib>
 #include <memory>
 #include <set>
 #include <utility>
@@ -81,8 +82,10 @@ class Setup {
     // Processes may number the same GPU differently.
     char bus[32] = {};
     check(cudaDeviceGetPCIBusId(bus, sizeof bus, queue.device()), "identifying a GPU");
+    // Processes with different values of this are on different hosts to NCCL, which then lets them share a GPU.
+    const char* host = std::getenv("NCCL_HOSTID");  // NOLINT(concurrency-mt-unsafe)
     const Channel::Word own[] = {
-        mix_text(machine(), bus), to_size(queue.device()),
+        mix_text(mix_text(machine(), host != nullptr ? host : ""), bus), to_size(queue.device()),
         lent_communicators() * 4 + (settings_.tf32 ? 2 : 0) + (settings_.nccl_rounding ? 1 : 0)};
     const std::vector<Channel::Word> all = channel.all_gather(everyone_, own, {0, seat_.site});
     std::set<Channel::Word> gpus;

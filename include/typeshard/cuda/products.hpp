@@ -24,6 +24,40 @@ __global__ void integer_product_kernel(Product<T, T> p) {
   }
 }
 
+// Up to this many rows, reading 16-bit weights as they are beats widening them for cuBLASLt.
+inline constexpr int few_rows = 8;
+
+template <RightOperand B, class X, class W>
+inline constexpr bool has_few_rows_kernel = B == RightOperand::weight && std::same_as<X, float> && Half<W>;
+
+// A warp takes one row of the weight, and reads it once for all the rows of a.
+template <Half W>
+__global__ void few_rows_kernel(Product<float, W> p) {
+  constexpr int w = lanes_for<W>;
+  for (Index column = blockIdx.x; column < p.n; column += gridDim.x) {
+    float sums[few_rows] = {};
+    const auto multiply = [&](Index at, int left, const Pack<float, w>& weights) {
+      TYPESHARD_EACH_LANE
+      for (int row = 0; row < few_rows; ++row) {
+        if (row >= p.m) break;
+        const auto x = load<w>(p.a + row * p.k + at, left);
+        TYPESHARD_EACH_LANE
+        for (int lane = 0; lane < w; ++lane) {
+          if (lane < left) sums[row] += x.at[lane] * weights.at[lane];
+        }
+      }
+    };
+    RowReader<warp_threads, W> reader(p.b + column * p.k, p.k);
+    reader.each_tile([&] { reader.each_pack(multiply); });
+    TYPESHARD_EACH_LANE
+    for (int row = 0; row < few_rows; ++row) {
+      if (row >= p.m) break;
+      const float sum = across_block<warp_threads>(sums[row], Add{});
+      if (threadIdx.x == 0) p.c[row * p.n + column] = p.bias != nullptr ? sum + p.bias[column] : sum;
+    }
+  }
+}
+
 // Where fp32 copies lie in a product's scratch memory, so that the sum is in fp32 and is rounded once. cuBLASLt wants
 // a and b of one type, and a bias of the result's.
 struct Widened {
@@ -46,25 +80,46 @@ struct Widened {
 
 struct ProductKernels {
   static constexpr bool takes_narrow_bias = true;
+  static constexpr bool takes_batches = true;
 
   template <RightOperand B, Element X, Element W>
   static Index product_scratch_bytes([[maybe_unused]] const Product<X, W>& p) {
     if constexpr (Integer<X>) {
       return 0;
     } else {
-      return Widened(p).bytes;
+      return has_few_rows_kernel<B, X, W> && p.m <= few_rows ? 0 : Widened(p).bytes;
     }
   }
 
   template <RightOperand B, Element X, Element W>
   static void product(Queue& queue, const Product<X, W>& p, [[maybe_unused]] std::byte* scratch) {
     if (p.m == 0 || p.n == 0) return;
+    if constexpr (has_few_rows_kernel<B, X, W>) {
+      if (p.m <= few_rows) {
+        run_blocks(stream_of(queue), few_rows_kernel<W>, grid_of(p.n), warp_threads, p);
+        return;
+      }
+    }
     if constexpr (Integer<X>) {
       run_items(stream_of(queue), integer_product_kernel<B, X>, p.m * p.n, p);
     } else if (p.k == 0) {
       add_bias<Wide<X>>(queue, p, nullptr);
     } else {
       floating_product(queue, B, p, scratch);
+    }
+  }
+
+  // `count` products like `p`, which has no bias and no size of 0. Operands lie `a_step` and `b_step` elements apart,
+  // and results follow each other.
+  template <RightOperand B, Floating T>
+  static void product_batch(Queue& queue, const Product<T, T>& p, Index count, Index a_step, Index b_step) {
+    // A grid's last dimension, which some of cuBLASLt's kernels give to the batch.
+    constexpr Index most = 65535;
+    for (Index i = 0; i < count; i += most) {
+      Gemm gemm{
+          p.m, p.n, p.k, B, dtype_of<T>, dtype_of<T>, p.a + i * a_step, p.b + i * b_step, nullptr, p.c + i * p.m * p.n};
+      gemm.batch = Batch{lesser(most, count - i), a_step, b_step};
+      Blas::of(device_of(queue)).multiply(gemm);
     }
   }
 

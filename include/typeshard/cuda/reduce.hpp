@@ -18,10 +18,13 @@ __device__ __forceinline__ V divided(V total, [[maybe_unused]] V divisor) {
   return total;
 }
 
+// Runs start at multiples of 16 bytes.
+__device__ inline Index run_of(Index length, Index chunks) { return ceil_div(ceil_div(length, chunks), 8) * 8; }
+
 // For an `inner` of 1. A block folds one run of a row.
 template <int Threads, Reduction Op, Element Out, Element T>
 __global__ void reduce_rows_kernel(Pass pass, Out* out, const T* x, Wide<T> divisor) {
-  const Index run = ceil_div(ceil_div(pass.length, pass.chunks), 8) * 8;
+  const Index run = run_of(pass.length, pass.chunks);
   for (Index block = blockIdx.x; block < pass.outer * pass.chunks; block += gridDim.x) {
     const Index first = lesser(block % pass.chunks * run, pass.length);
     const Wide<T> total =
@@ -30,28 +33,41 @@ __global__ void reduce_rows_kernel(Pass pass, Out* out, const T* x, Wide<T> divi
   }
 }
 
+template <Reduction Op, Element V, int W>
+__device__ __forceinline__ void fold_lanes(Pack<V, W>& total, const Pack<V, W>& term) {
+  TYPESHARD_EACH_LANE
+  for (int lane = 0; lane < W; ++lane) total.at[lane] = Fold<Op>{}(total.at[lane], term.at[lane]);
+}
+
 // A thread folds a few columns. Chunks interleave, so that neighbouring threads read neighbouring memory.
 template <Reduction Op, Element Out, Element T>
 __global__ void reduce_columns_kernel(Pass pass, Out* out, const T* x, Wide<T> divisor) {
   constexpr int w = lanes_for<Out, T>;
   // Summing in stretches keeps the error of a long sum small.
   constexpr Index stretch = 64;
-  const Fold<Op> fold;
+  constexpr int depth = 2 * tile_packs / Stored<w, T>::count;
   const Index per_row = ceil_div(pass.inner, w);
   for (Index item = first_item(); item < pass.outer * pass.chunks * per_row; item += item_step()) {
     const Index row = item / per_row;
     const Index column = item % per_row * w;
     const T* top = x + row / pass.chunks * pass.length * pass.inner + column;
-    auto total = load<w>(top, 0, identity<Op, T>);
+    const auto nothing = load<w>(top, 0, identity<Op, T>);
+    auto total = nothing;
     for (Index i = row % pass.chunks; i < pass.length;) {
-      auto part = load<w>(top, 0, identity<Op, T>);
-      for (const Index end = lesser(i + stretch * pass.chunks, pass.length); i < end; i += pass.chunks) {
-        const auto pack = load<w>(top + i * pass.inner, pass.inner - column);
+      auto part = nothing;
+      for (const Index end = lesser(i + stretch * pass.chunks, pass.length); i < end; i += depth * pass.chunks) {
+        Stored<w, T> held[depth];
         TYPESHARD_EACH_LANE
-        for (int lane = 0; lane < w; ++lane) part.at[lane] = fold(part.at[lane], pack.at[lane]);
+        for (int p = 0; p < depth; ++p) {
+          if (i + p * pass.chunks < end)
+            held[p] = read<w>(top + (i + p * pass.chunks) * pass.inner, pass.inner - column);
+        }
+        TYPESHARD_EACH_LANE
+        for (int p = 0; p < depth; ++p) {
+          if (i + p * pass.chunks < end) fold_lanes<Op>(part, held[p].widened());
+        }
       }
-      TYPESHARD_EACH_LANE
-      for (int lane = 0; lane < w; ++lane) total.at[lane] = fold(total.at[lane], part.at[lane]);
+      fold_lanes<Op>(total, part);
     }
     TYPESHARD_EACH_LANE
     for (int lane = 0; lane < w; ++lane) total.at[lane] = divided(total.at[lane], divisor);
@@ -62,15 +78,16 @@ __global__ void reduce_columns_kernel(Pass pass, Out* out, const T* x, Wide<T> d
 // Few long reductions are cut into enough chunks to fill a GPU. The cut depends on the sizes alone.
 inline Pass pass_over(Index outer, Index length, Index inner) {
   const Index wanted = inner == 1 ? 2048 / outer : (Index{1} << 19) / (outer * inner);
-  return {outer, length, inner, greater(1, lesser(wanted, length / (inner == 1 ? 4096 : 32)))};
+  return {outer, length, inner, greater(1, lesser(wanted, length / (inner == 1 ? 8192 : 64)))};
 }
 
 template <Reduction Op, Element Out, Element T>
 void run_pass(cudaStream_t stream, const Pass& pass, Out* out, const T* x, Wide<T> divisor) {
   const Index rows = pass.outer * pass.chunks;
   if (pass.inner == 1) {
-    run_rows(stream, reduce_rows_kernel<warp_threads, Op, Out, T>, reduce_rows_kernel<block_threads, Op, Out, T>, rows,
-             pass.length / pass.chunks, pass, out, x, divisor);
+    run_readers<T>(
+        stream, [](auto threads) { return reduce_rows_kernel<decltype(threads)::value, Op, Out, T>; }, rows,
+        pass.length / pass.chunks, pass, out, x, divisor);
   } else {
     run_items(stream, reduce_columns_kernel<Op, Out, T>, rows * ceil_div(pass.inner, lanes_for<Out, T>), pass, out, x,
               divisor);
@@ -84,44 +101,84 @@ struct Better {
   }
 };
 
-// Calls put(place, candidate) on one thread for the best k of get(0) to get(length - 1), in order. Each thread offers
-// the best of its share, and only the one that wins a round looks through its share again.
-template <int Threads, class V, class Get, class Put>
-__device__ __forceinline__ void select_best(Index length, Index k, Get get, Put put) {
-  Candidate<V> offer{V{}, -1};
-  Candidate<V> winner = offer;
-  for (Index place = 0; place < k; ++place) {
-    if (place == 0 || (winner.index >= 0 && winner.index == offer.index)) {
-      offer = {V{}, -1};
-      for (Index i = threadIdx.x; i < length; i += Threads) {
-        const Candidate<V> candidate = get(i);
-        if (candidate.beats(offer) && (place == 0 || winner.beats(candidate))) offer = candidate;
-      }
+// The best of this thread's share of a row that comes after `last`, which is a filler at first.
+template <int Threads, Element T>
+__device__ __forceinline__ Candidate<Wide<T>> best_after(RowReader<Threads, T>& row, Index offset,
+                                                         const Candidate<Wide<T>>& last) {
+  using V = Wide<T>;
+  Candidate<V> best{V{}, -1};
+  const auto consider = [&](Index at, int left, const Pack<V, lanes_for<T>>& pack) {
+    // Indices rise, so a tie never wins; that settles most packs with one comparison for each value.
+    bool may_win = best.index < 0;
+    TYPESHARD_EACH_LANE
+    for (int lane = 0; lane < lanes_for<T>; ++lane) may_win |= !(pack.at[lane] <= best.value);
+    if (!may_win) return;
+    TYPESHARD_EACH_LANE
+    for (int lane = 0; lane < lanes_for<T>; ++lane) {
+      const Candidate<V> candidate{pack.at[lane], offset + at + lane};
+      const bool is_better = best.index < 0 || (!(candidate.value <= best.value) && best.value == best.value);
+      if (is_better && lane < left && (last.index < 0 || last.beats(candidate))) best = candidate;
     }
-    winner = across_block<Threads>(offer, Better{});
-    if (threadIdx.x == 0) put(place, winner);
+  };
+  row.each_tile([&] { row.each_pack(consider); });
+  return best;
+}
+
+// Leaves [chunks, rows, k]: the best of each run of each row, in order. Each thread offers the best of its share, and
+// only the one that wins a round looks through its share again.
+template <int Threads, Element T>
+__global__ void best_of_rows_kernel(Rows rows, Index chunks, Index k, Candidate<Wide<T>>* out, const T* x) {
+  const Index run = run_of(rows.length, chunks);
+  for (Index block = blockIdx.x; block < chunks * rows.count; block += gridDim.x) {
+    const Index first = lesser(block / rows.count * run, rows.length);
+    RowReader<Threads, T> reader(x + block % rows.count * rows.length + first, lesser(run, rows.length - first));
+    Candidate<Wide<T>> offer{{}, -1};
+    Candidate<Wide<T>> winner = offer;
+    for (Index place = 0; place < k; ++place) {
+      if (place == 0 || (winner.index >= 0 && winner.index == offer.index)) {
+        offer = best_after(reader, rows.offset + first, winner);
+      }
+      winner = across_block<Threads>(offer, Better{});
+      if (threadIdx.x == 0) out[block * k + place] = winner;
+    }
   }
 }
 
-template <int Threads, Element T>
-__global__ void best_of_rows_kernel(Rows rows, Index k, Candidate<Wide<T>>* out, const T* x) {
-  using Entry = Candidate<Wide<T>>;
-  for (Index row = blockIdx.x; row < rows.count; row += gridDim.x) {
-    select_best<Threads, Wide<T>>(
-        rows.length, k, [&](Index i) { return Entry{widen(x[row * rows.length + i]), rows.offset + i}; },
-        [&](Index place, const Entry& best) { out[row * k + place] = best; });
-  }
-}
+// Where best_of_parts_kernel leaves a winner: in `candidates`, or if that is null, in the other two.
+template <Element T>
+struct Podium {
+  Candidate<Wide<T>>* candidates;
+  T* values;
+  Index* indices;
+};
 
-template <int Threads, Element T>
-__global__ void best_of_parts_kernel(Index rows, Index k, Parts<Candidate<Wide<T>>> parts, T* values, Index* indices) {
-  for (Index row = blockIdx.x; row < rows; row += gridDim.x) {
-    select_best<Threads, Wide<T>>(
-        parts.count * k, k, [&](Index i) { return parts.data[(i / k * rows + row) * k + i % k]; },
-        [&](Index place, const Candidate<Wide<T>>& best) {
-          values[row * k + place] = narrow<T>(best.value);
-          indices[row * k + place] = best.index;
-        });
+// Each part is in order, so a thread finds its candidate's place by bisecting the others. A row has k that are real.
+template <Element T>
+__global__ void best_of_parts_kernel(Index rows, Index k, Parts<Candidate<Wide<T>>> parts, Podium<T> out) {
+  for (Index item = first_item(); item < parts.count * rows * k; item += item_step()) {
+    const Candidate<Wide<T>> own = parts.data[item];
+    const Index row = item / k % rows;
+    Index place = own.index < 0 ? k : 0;
+    for (Index part = 0; part < parts.count && place < k; ++part) {
+      const Candidate<Wide<T>>* rivals = parts.data + (part * rows + row) * k;
+      Index low = 0;
+      for (Index high = k; low < high;) {
+        const Index middle = (low + high) / 2;
+        if (rivals[middle].beats(own)) {
+          low = middle + 1;
+        } else {
+          high = middle;
+        }
+      }
+      place += low;
+    }
+    if (place >= k) continue;
+    if (out.candidates != nullptr) {
+      out.candidates[row * k + place] = own;
+    } else {
+      out.values[row * k + place] = narrow<T>(own.value);
+      out.indices[row * k + place] = own.index;
+    }
   }
 }
 
@@ -150,16 +207,28 @@ struct ReduceKernels {
   // The best k of each row, in order, with their indices in the whole row.
   template <Element T>
   static void best_of_rows(Queue& queue, const Rows& rows, Index k, Candidate<Wide<T>>* out, const T* x) {
-    run_rows(stream_of(queue), best_of_rows_kernel<warp_threads, T>, best_of_rows_kernel<block_threads, T>, rows.count,
-             rows.length, rows, k, out, x);
+    if (rows.count == 0 || k == 0) return;
+    // A few long rows, as when a model picks its next token, are cut up. The workspace holds 2^21 candidates.
+    const Index wanted = k > 2048 ? 1 : lesser(32, 1024 / rows.count);
+    const Index chunks = greater(1, lesser(wanted, rows.length / greater(4096, k)));
+    auto* found = chunks > 1 ? reinterpret_cast<Candidate<Wide<T>>*>(device_of(queue).workspace()) : out;
+    run_readers<T>(
+        stream_of(queue), [](auto threads) { return best_of_rows_kernel<decltype(threads)::value, T>; },
+        chunks * rows.count, rows.length / chunks, rows, chunks, k, found, x);
+    if (chunks > 1) merge<T>(queue, rows.count, k, {found, chunks}, {out, nullptr, nullptr});
   }
 
   // Merges candidates [parts, rows, k].
   template <Element T>
   static void best_of_parts(Queue& queue, Index rows, Index k, const Parts<Candidate<Wide<T>>>& parts,
                             Candidate<Wide<T>>* /*merged*/, T* values, Index* indices) {
-    run_rows(stream_of(queue), best_of_parts_kernel<warp_threads, T>, best_of_parts_kernel<block_threads, T>, rows,
-             parts.count * k, rows, k, parts, values, indices);
+    merge<T>(queue, rows, k, parts, {nullptr, values, indices});
+  }
+
+ private:
+  template <Element T>
+  static void merge(Queue& queue, Index rows, Index k, const Parts<Candidate<Wide<T>>>& parts, const Podium<T>& out) {
+    run_items(stream_of(queue), best_of_parts_kernel<T>, parts.count * rows * k, rows, k, parts, out);
   }
 };
 

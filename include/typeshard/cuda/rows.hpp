@@ -10,21 +10,40 @@
 
 namespace typeshard::detail::gpu {
 
-// Two passes, because E[x^2] - E[x]^2 cancels when the mean is large. The second finds the row in the cache.
-template <int Threads, Floating T>
-__device__ __forceinline__ Moments<Wide<T>> measure_moments(const T* x, Index length, bool centred) {
-  const auto count = static_cast<Wide<T>>(length);
-  const Wide<T> mean = centred && length > 0 ? fold_row<Threads, Reduction::sum>(x, length) / count : 0;
+// Two passes, because E[x^2] - E[x]^2 cancels when the mean is large.
+template <int Threads, Floating T, int W>
+__device__ __forceinline__ Moments<Wide<T>> measure_moments(RowReader<Threads, T, W>& row, bool centred) {
+  const auto count = static_cast<Wide<T>>(row.length());
+  const Wide<T> mean = centred && row.length() > 0 ? row.template fold<Reduction::sum>() / count : 0;
   const auto square = [mean](Wide<T> value) { return (value - mean) * (value - mean); };
-  return {count, mean, fold_row<Threads, Reduction::sum>(x, length, mean, square)};
+  return {count, mean, row.template fold<Reduction::sum>(square)};
 }
 
 template <int Threads, Floating T>
-__device__ __forceinline__ Exponentials<Wide<T>> measure_exponentials(const T* x, Index length) {
-  const Wide<T> peak = fold_row<Threads, Reduction::max>(x, length);
-  if (peak == lowest<T>) return {peak, 0};
-  const auto exponential = [peak](Wide<T> value) { return std::exp(value - peak); };
-  return {peak, fold_row<Threads, Reduction::sum>(x, length, lowest<T>, exponential)};
+__device__ __forceinline__ Moments<Wide<T>> measure_moments(const T* x, Index length, bool centred) {
+  RowReader<Threads, T> row(x, length);
+  return measure_moments(row, centred);
+}
+
+// One pass: a thread rescales its sum whenever its peak rises. NaN stays out of the peak, and shows in the sum.
+// `also` is called with each tile in hand.
+template <int Threads, Floating T, class Also>
+__device__ __forceinline__ Exponentials<Wide<T>> measure_exponentials(RowReader<Threads, T>& row, Also also) {
+  using V = Wide<T>;
+  const auto higher = [](V a, V b) { return std::fmax(a, b); };
+  // Subtracting a peak of -inf would give NaN.
+  const auto shift_for = [](V peak) { return peak == lowest<T> ? 0 : peak; };
+  Exponentials<V> own{lowest<T>, 0};
+  row.each_tile([&] {
+    const V peak = row.fold_tile(own.peak, higher, Unchanged{});
+    const V shift = shift_for(peak);
+    const V sum = row.fold_tile(0, Add{}, [shift](V value) { return exp_for<T>(value - shift); });
+    own.sum = own.sum * exp_for<T>(own.peak - shift) + sum;
+    own.peak = peak;
+    also();
+  });
+  const V peak = across_block<Threads>(own.peak, higher);
+  return {peak, across_block<Threads>(own.sum * exp_for<T>(own.peak - shift_for(peak)), Add{})};
 }
 
 template <int Threads, Floating T>
@@ -41,29 +60,29 @@ __global__ void normalise_kernel(Rows rows, bool centred, Parts<Moments<Wide<T>>
   constexpr int w = lanes_for<T, W>;
   for (Index row = blockIdx.x; row < rows.count; row += gridDim.x) {
     const Index start = row * rows.length;
-    const auto all = parts.count > 0 ? merged_row(parts, rows.count, row)
-                                     : measure_moments<Threads>(x + start, rows.length, centred);
+    RowReader<Threads, T, w> reader(x + start, rows.length);
+    const auto all = parts.count > 0 ? merged_row(parts, rows.count, row) : measure_moments(reader, centred);
     const Wide<T> scale = 1 / std::sqrt(all.squares / static_cast<Wide<T>>(rows.whole_length) + eps);
-    for (Index i = Index{threadIdx.x} * w; i < rows.length; i += Index{Threads} * w) {
-      const Index left = rows.length - i;
-      auto y = load<w>(x + start + i, left);
-      const auto factors = load<w>(weight + i, left);
+    const auto write = [&](Index at, int left, Pack<Wide<T>, w> y) {
+      const auto factors = read<w>(weight + at, left).widened();
       TYPESHARD_EACH_LANE
       for (int lane = 0; lane < w; ++lane) y.at[lane] = (y.at[lane] - all.mean) * scale * factors.at[lane];
       if (bias != nullptr) {
-        const auto shifts = load<w>(bias + i, left);
+        const auto shifts = read<w>(bias + at, left).widened();
         TYPESHARD_EACH_LANE
         for (int lane = 0; lane < w; ++lane) y.at[lane] += shifts.at[lane];
       }
-      store(out + start + i, left, y);
-    }
+      store(out + start + at, left, y);
+    };
+    reader.each_tile([&] { reader.each_pack(write); });
   }
 }
 
 template <int Threads, Floating T>
 __global__ void exponentials_kernel(Rows rows, Exponentials<Wide<T>>* out, const T* x) {
   for (Index row = blockIdx.x; row < rows.count; row += gridDim.x) {
-    const auto exponentials = measure_exponentials<Threads>(x + row * rows.length, rows.length);
+    RowReader<Threads, T> reader(x + row * rows.length, rows.length);
+    const auto exponentials = measure_exponentials(reader, [] {});
     if (threadIdx.x == 0) out[row] = exponentials;
   }
 }
@@ -73,15 +92,15 @@ __global__ void softmax_kernel(Rows rows, Parts<Exponentials<Wide<T>>> parts, T*
   constexpr int w = lanes_for<T>;
   for (Index row = blockIdx.x; row < rows.count; row += gridDim.x) {
     const Index start = row * rows.length;
-    const auto all =
-        parts.count > 0 ? merged_row(parts, rows.count, row) : measure_exponentials<Threads>(x + start, rows.length);
+    RowReader<Threads, T> reader(x + start, rows.length);
+    const auto all = parts.count > 0 ? merged_row(parts, rows.count, row) : measure_exponentials(reader, [] {});
     const Wide<T> scale = 1 / all.sum;
-    for (Index i = Index{threadIdx.x} * w; i < rows.length; i += Index{Threads} * w) {
-      auto y = load<w>(x + start + i, rows.length - i);
+    const auto write = [&](Index at, int left, Pack<Wide<T>, w> y) {
       TYPESHARD_EACH_LANE
-      for (int lane = 0; lane < w; ++lane) y.at[lane] = std::exp(y.at[lane] - all.peak) * scale;
-      store(out + start + i, rows.length - i, y);
-    }
+      for (int lane = 0; lane < w; ++lane) y.at[lane] = exp_for<T>(y.at[lane] - all.peak) * scale;
+      store(out + start + at, left, y);
+    };
+    reader.each_tile([&] { reader.each_pack(write); });
   }
 }
 
@@ -94,8 +113,10 @@ __global__ void logit_sums_kernel(Rows rows, Index ignored, LogitSums<Wide<T>>* 
     LogitSums<Wide<T>> sums{};
     if (target != ignored) {
       if (threadIdx.x == 0 && (target < 0 || target >= alarm.limit)) alarm.raise(target);
-      sums.exponentials = measure_exponentials<Threads>(x, rows.length);
-      sums.total = fold_row<Threads, Reduction::sum>(x, rows.length);
+      RowReader<Threads, T> reader(x, rows.length);
+      Wide<T> total = 0;
+      sums.exponentials = measure_exponentials(reader, [&] { total += reader.fold_tile(0, Add{}, Unchanged{}); });
+      sums.total = across_block<Threads>(total, Add{});
       if (target >= rows.offset && target < rows.offset + rows.length) sums.target = widen(x[target - rows.offset]);
     }
     if (threadIdx.x == 0) out[row] = sums;
@@ -132,35 +153,40 @@ struct RowKernels {
   // Without `centred`, the moments are about 0, as RMS norm has them.
   template <Floating T>
   static void moments(Queue& queue, const Rows& rows, bool centred, Moments<Wide<T>>* out, const T* x) {
-    run_rows(stream_of(queue), moments_kernel<warp_threads, T>, moments_kernel<block_threads, T>, rows.count,
-             rows.length, rows, centred, out, x);
+    run_readers<T>(
+        stream_of(queue), [](auto threads) { return moments_kernel<decltype(threads)::value, T>; }, rows.count,
+        rows.length, rows, centred, out, x);
   }
 
   // `bias` may be null.
   template <Floating T, Floating W>
   static void normalise(Queue& queue, const Rows& rows, bool centred, const Parts<Moments<Wide<T>>>& parts, double eps,
                         T* out, const T* x, const W* weight, const W* bias) {
-    run_rows(stream_of(queue), normalise_kernel<warp_threads, T, W>, normalise_kernel<block_threads, T, W>, rows.count,
-             rows.length, rows, centred, parts, static_cast<Wide<T>>(eps), out, x, weight, bias);
+    run_readers<T>(
+        stream_of(queue), [](auto threads) { return normalise_kernel<decltype(threads)::value, T, W>; }, rows.count,
+        rows.length, rows, centred, parts, static_cast<Wide<T>>(eps), out, x, weight, bias);
   }
 
   template <Floating T>
   static void exponentials(Queue& queue, const Rows& rows, Exponentials<Wide<T>>* out, const T* x) {
-    run_rows(stream_of(queue), exponentials_kernel<warp_threads, T>, exponentials_kernel<block_threads, T>, rows.count,
-             rows.length, rows, out, x);
+    run_readers<T>(
+        stream_of(queue), [](auto threads) { return exponentials_kernel<decltype(threads)::value, T>; }, rows.count,
+        rows.length, rows, out, x);
   }
 
   template <Floating T>
   static void softmax(Queue& queue, const Rows& rows, const Parts<Exponentials<Wide<T>>>& parts, T* out, const T* x) {
-    run_rows(stream_of(queue), softmax_kernel<warp_threads, T>, softmax_kernel<block_threads, T>, rows.count,
-             rows.length, rows, parts, out, x);
+    run_readers<T>(
+        stream_of(queue), [](auto threads) { return softmax_kernel<decltype(threads)::value, T>; }, rows.count,
+        rows.length, rows, parts, out, x);
   }
 
   template <Floating T, Integer Id>
   static void logit_sums(Queue& queue, const Rows& rows, Index ignored, LogitSums<Wide<T>>* out, const T* logits,
                          const Id* targets, const Guard& guard) {
-    run_rows(stream_of(queue), logit_sums_kernel<warp_threads, T, Id>, logit_sums_kernel<block_threads, T, Id>,
-             rows.count, rows.length, rows, ignored, out, logits, targets, device_of(queue).arm(guard));
+    run_readers<T>(
+        stream_of(queue), [](auto threads) { return logit_sums_kernel<decltype(threads)::value, T, Id>; }, rows.count,
+        rows.length, rows, ignored, out, logits, targets, device_of(queue).arm(guard));
   }
 
   template <class S, Integer Id>

@@ -16,6 +16,8 @@ struct cublasLtContext {
 struct cublasLtMatrixLayoutOpaque_t {
   cudaDataType_t type;
   std::size_t rows, columns, ld;
+  std::int32_t batch = 1;
+  std::int64_t step = 0;
 };
 
 struct cublasLtMatmulDescOpaque_t {
@@ -53,7 +55,12 @@ void set(Value& attribute, const void* value, std::size_t bytes) {
 }
 
 std::size_t size_of(cudaDataType_t type) { return type == CUDA_R_64F ? 8 : (type == CUDA_R_32F ? 4 : 2); }
-std::size_t bytes_of(const Layout& m) { return ((m.columns - 1) * m.ld + m.rows) * size_of(m.type); }
+// Where a matrix of the batch starts, in elements.
+std::size_t start_of(const Layout& m, std::int32_t matrix) { return static_cast<std::size_t>(matrix * m.step); }
+
+std::size_t bytes_of(const Layout& m) {
+  return (start_of(m, m.batch - 1) + (m.columns - 1) * m.ld + m.rows) * size_of(m.type);
+}
 
 std::uint32_t alignment_of(const void* address) {
   return 1U << std::countr_zero(reinterpret_cast<std::uintptr_t>(address) | 256U);
@@ -80,6 +87,8 @@ std::size_t check_problem(const Operation& op, const Layout& a, const Layout& b,
   require((turns_a ? a.columns : a.rows) == d.rows && (turns_b ? b.rows : b.columns) == d.columns &&
               (turns_b ? b.columns : b.rows) == k && c.rows == d.rows && c.columns == d.columns,
           "the column-major shapes of a product do not fit");
+  require(a.batch == d.batch && b.batch == d.batch && c.batch == d.batch, "the batches of a product differ");
+  require(d.batch == 1 || start_of(d, 1) >= d.columns * d.ld, "the results of a batch overlap");
   require(a.type == b.type && c.type == d.type && (d.type == a.type || (size_of(a.type) == 2 && d.type == CUDA_R_32F)),
           "cuBLASLt has no product of these types");
   require((op.compute == CUBLAS_COMPUTE_64F) == (a.type == CUDA_R_64F), "the compute type does not fit the matrices");
@@ -99,11 +108,13 @@ struct Product {
 
   // The rows of op(A), or the columns of op(B), each dense.
   template <class Sum>
-  std::vector<Sum> lines(const void* data, const Layout& layout, std::size_t count, bool are_columns) const {
+  std::vector<Sum> lines(const void* data, const Layout& layout, std::int32_t matrix, std::size_t count,
+                         bool are_columns) const {
     std::vector<Sum> values(count * algorithm.k);
     for (std::size_t i = 0; i < count; ++i) {
       for (std::size_t p = 0; p < algorithm.k; ++p) {
-        auto value = static_cast<Sum>(read(data, layout.type, are_columns ? i * layout.ld + p : p * layout.ld + i));
+        const std::size_t at = start_of(layout, matrix) + (are_columns ? i * layout.ld + p : p * layout.ld + i);
+        auto value = static_cast<Sum>(read(data, layout.type, at));
         if (op.compute == CUBLAS_COMPUTE_32F_FAST_TF32) {
           value = std::bit_cast<float>(std::bit_cast<std::uint32_t>(static_cast<float>(value)) & 0xffffe000U);
         }
@@ -114,13 +125,13 @@ struct Product {
   }
 
   template <class Sum>
-  void run() const {
+  void run(std::int32_t matrix) const {
     const std::size_t k = algorithm.k;
-    const std::vector<Sum> rows = lines<Sum>(a, a_layout, algorithm.m, op.transpose_a == CUBLAS_OP_T);
-    const std::vector<Sum> columns = lines<Sum>(b, b_layout, algorithm.n, op.transpose_b == CUBLAS_OP_N);
+    const std::vector<Sum> rows = lines<Sum>(a, a_layout, matrix, algorithm.m, op.transpose_a == CUBLAS_OP_T);
+    const std::vector<Sum> columns = lines<Sum>(b, b_layout, matrix, algorithm.n, op.transpose_b == CUBLAS_OP_N);
     for (std::size_t j = 0; j < algorithm.n; ++j) {
       for (std::size_t i = 0; i < algorithm.m; ++i) {
-        const std::size_t at = j * d_layout.ld + i;
+        const std::size_t at = start_of(d_layout, matrix) + j * d_layout.ld + i;
         Sum total = 0;
         for (std::size_t first = 0; first < k; first += 32) {
           Sum part = 0;
@@ -164,6 +175,15 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDa
   require(rows > 0 && columns > 0, "an empty matrix, of which the documentation promises nothing");
   require(ld >= static_cast<std::int64_t>(rows), "a column-major matrix's leading dimension is less than its rows");
   return make(__func__, layout, {type, rows, columns, static_cast<std::size_t>(ld)});
+}
+
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribute_t name,
+                                                const void* value, std::size_t bytes) {
+  const Entry entry(__func__);
+  require_live(layout);
+  if (name == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT) set(layout->batch, value, bytes);
+  if (name == CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET) set(layout->step, value, bytes);
+  return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation, cublasComputeType_t compute,
@@ -258,6 +278,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     require(alignment_of(operands[i]) >= p.algorithm.alignments[i],
             "a matrix is less aligned than the algorithm needs");
   }
+  const Layout* const layouts[] = {a_layout, b_layout, c_layout, d_layout};
+  for (int i = 0; i < 4; ++i) {
+    require(start_of(*layouts[i], 1) * size_of(layouts[i]->type) % p.algorithm.alignments[i] == 0,
+            "a later matrix of a batch is less aligned than the algorithm needs");
+  }
   require(workspace_bytes >= p.algorithm.workspace && alignment_of(workspace) == 256,
           "the workspace is too small, or not aligned to 256 bytes");
   require(!overlap(d, bytes_of(*d_layout), a, bytes_of(*a_layout)) &&
@@ -274,7 +299,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
       require_memory(workspace, workspace_bytes, device);
       std::memset(workspace, 0xff, std::min<std::size_t>(workspace_bytes, 4096));
     }
-    p.op.compute == CUBLAS_COMPUTE_64F ? p.run<double>() : p.run<float>();
+    for (std::int32_t i = 0; i < p.d_layout.batch; ++i) {
+      p.op.compute == CUBLAS_COMPUTE_64F ? p.run<double>(i) : p.run<float>(i);
+    }
   });
   return CUBLAS_STATUS_SUCCESS;
 }

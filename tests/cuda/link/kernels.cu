@@ -51,5 +51,6 @@ void keep_kernels() {
   keep(&K::cast<f16, double>, &K::cast<std::int32_t, f16>, &K::cast<bf16, Index>, &K::normalise<f16, float>);
   keep(&K::reduce<Reduction::max, f16>, &K::reduce<Reduction::min, Index>, &K::best_of_rows<std::int32_t>);
   keep(&K::embed<std::int32_t>, &K::product<RightOperand::matrix, Index, Index>,
-       &K::product<RightOperand::weight, float, bf16>, &K::product<RightOperand::matrix, bf16, f16>);
+       &K::product<RightOperand::weight, float, bf16>, &K::product<RightOperand::matrix, bf16, f16>,
+       &K::product_batch<RightOperand::outer, bf16>);
 }
