@@ -40,8 +40,8 @@ inline void append_character(std::string& utf8, std::int32_t code) {
 inline bool is_continuation(char byte) { return (static_cast<unsigned char>(byte) & 0xc0U) == 0x80U; }
 
 inline Character last_character(std::string_view utf8) {
-  std::size_t start = utf8.size();
-  while (start > 0 && is_continuation(utf8[--start])) continue;
+  std::size_t start = utf8.empty() ? 0 : utf8.size() - 1;
+  while (start > 0 && is_continuation(utf8[start])) --start;
   return first_character(utf8.substr(start));
 }
 
