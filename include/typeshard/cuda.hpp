@@ -7,3 +7,4 @@
 #include "typeshard/cuda/graph.hpp"
 #include "typeshard/cuda/kernels.hpp"
 #include "typeshard/cuda/launch.hpp"
+#include "typeshard/cuda/update.hpp"

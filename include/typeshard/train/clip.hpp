@@ -1,0 +1,164 @@
+// The norm of all of a model's gradients together, and clipping by it.
+#pragma once
+
+#include <vector>
+
+#include "typeshard/cpu/update.hpp"
+#include "typeshard/tensor/mesh.hpp"
+#include "typeshard/train/parameters.hpp"
+#include "typeshard/train/roster.hpp"
+
+namespace typeshard {
+namespace detail {
+
+// The floating types come first in DType.
+inline constexpr std::size_t floating_types = 4;
+
+// Pieces of any floating types, on their way to one kernel for each type.
+template <class Piece>
+struct ByType {
+  void add(DType type, const Piece& piece) { of[static_cast<std::size_t>(type)].push_back(piece); }
+
+  std::vector<Piece> of[floating_types];
+};
+
+template <Device D>
+void add_squares(Queue& queue, const ByType<Elements>& pieces, double* total) {
+  using K = OptimiserKernels<D>;
+  constexpr decltype(&K::template add_squares<float>) kernels[] = {
+      K::template add_squares<float>, K::template add_squares<double>, K::template add_squares<bf16>,
+      K::template add_squares<f16>};
+  for (std::size_t t = 0; t < floating_types; ++t) {
+    kernels[t](queue, pieces.of[t].data(), static_cast<Index>(pieces.of[t].size()), total);
+  }
+}
+
+template <Device D, class Rule>
+void run_updates(Queue& queue, const ByType<Update<Rule>>& pieces) {
+  using K = OptimiserKernels<D>;
+  constexpr decltype(&K::template update<float, Rule>) kernels[] = {
+      K::template update<float, Rule>, K::template update<double, Rule>, K::template update<bf16, Rule>,
+      K::template update<f16, Rule>};
+  for (std::size_t t = 0; t < floating_types; ++t) {
+    kernels[t](queue, pieces.of[t].data(), static_cast<Index>(pieces.of[t].size()));
+  }
+}
+
+// A parameter that is trained, and whether this rank is in the copy of its mesh that answers for it.
+struct Trained {
+  Listed listed;
+  bool is_owned = false;
+
+  // Empty if none has arrived.
+  Array gradient(const Site& site) const { return listed.value()->origin ? listed.gradient(site) : Array(); }
+};
+
+// Collective. Returns how many parameters the whole mesh has.
+TYPESHARD_COLD inline std::size_t find_owners(const Arrangement& mesh, std::vector<Trained>& parameters,
+                                              const Site& site) {
+  std::vector<Claim> claims;
+  for (const Trained& parameter : parameters) {
+    const Node& value = usable(parameter.listed.value(), site);
+    claims.push_back({parameter.listed.name, &value, value.layout.dtype, extents_of(value.layout)});
+  }
+  const Roster roster(mesh, claims, site);
+  for (std::size_t i = 0; i < claims.size(); ++i) parameters[i].is_owned = roster.owns(claims[i]);
+  return roster.entries().size();
+}
+
+TYPESHARD_COLD inline std::vector<Trained> trained_in(const Arrangement& mesh, const Parameters& list,
+                                                      const Site& site) {
+  mesh.rank().require_current(site);
+  std::vector<Trained> parameters;
+  for (const Listed& listed : entries_of(list)) {
+    if (listed.is_trained()) parameters.push_back({listed});
+  }
+  find_owners(mesh, parameters, site);
+  return parameters;
+}
+
+using AddSquares = void (*)(Queue& queue, const ByType<Elements>& pieces, double* total);
+
+// One all-gather of 16 bytes a rank, and one wait for the device. Replicas that do not count are read too, so that
+// a value that is not finite shows wherever it is.
+inline double global_norm(const Arrangement& mesh, const std::vector<Trained>& parameters, AddSquares add,
+                          const Site& site) {
+  ByType<Elements> counted;
+  ByType<Elements> others;
+  for (const Trained& parameter : parameters) {
+    const Array gradient = parameter.gradient(site);
+    if (!gradient) continue;
+    const bool counts = parameter.is_owned && replica_of(*gradient).offset == 0;
+    (counts ? counted : others).add(gradient->layout.dtype, {gradient->data, gradient->box.count});
+  }
+  Queue& queue = mesh.rank().queue();
+  const Array own = allocate_bytes(mesh, 2 * sizeof(double), site);
+  queue.fill(own->data, 2, sizeof(double), 0);
+  add(queue, counted, own->as<double>());
+  add(queue, others, own->as<double>() + 1);
+
+  const Array all = gather_bytes(*own, ~Mask{0}, mix_text(0, site.operation), site);
+  std::vector<double> sums(2 * to_size(mesh.size()));
+  queue.download(all->data, reinterpret_cast<std::byte*>(sums.data()), all->bytes());
+  double total = 0;
+  for (std::size_t i = 0; i < sums.size(); ++i) total += i % 2 == 0 || !__builtin_isfinite(sums[i]) ? sums[i] : 0;
+  return __builtin_sqrt(total);
+}
+
+TYPESHARD_COLD inline void require_option(bool holds, const char* name, double value, const char* expected,
+                                          const Site& site) {
+  if (holds) return;
+  char number[32];
+  __builtin_snprintf(number, sizeof number, "%g", value);
+  fail(site, {name, " must be ", expected, ", but is ", number});
+}
+
+// As in PyTorch's clip_grad_norm_.
+inline double clipping_scale(double norm, double max_norm) {
+  const double scale = max_norm / (norm + 1e-6);
+  return scale < 1 ? scale : 1;
+}
+
+template <Device D>
+double clip(const Arrangement& mesh, const Parameters& list, double max_norm, const Site& site) {
+  require_option(max_norm > 0, "max_norm", max_norm, "positive", site);
+  const std::vector<Trained> parameters = trained_in(mesh, list, site);
+  check_arguments(mesh, {argument_bits(max_norm)}, site);
+  const double norm = global_norm(mesh, parameters, add_squares<D>, site);
+  const ScaleRule rule{clipping_scale(norm, max_norm)};
+  if (!__builtin_isfinite(norm) || rule.scale == 1) return norm;
+  ByType<Update<ScaleRule>> pieces;
+  for (const Trained& parameter : parameters) {
+    if (!parameter.gradient(site)) continue;
+    Array& gradient = parameter.listed.gradient(site);
+    // Two parameters may have been given one array.
+    if (gradient->is_shared()) gradient = make_clone(gradient, site);
+    prepare_write(*gradient, site);
+    pieces.add(gradient->layout.dtype,
+               {gradient->box.count, gradient->data, gradient->data, nullptr, nullptr, nullptr, rule});
+  }
+  run_updates<D>(mesh.rank().queue(), pieces);
+  return norm;
+}
+
+}  // namespace detail
+
+/// The 2-norm of all the gradients as one vector, with the same bits on every rank. Each element counts once, whatever
+/// its placements and whichever view of `mesh` it lies on. Collective over `mesh`: three small all-gathers, and a
+/// fourth if ranks list different names. An optimiser's `step` takes only one.
+template <detail::AnyMesh M>
+double gradient_norm(const M& mesh, const Parameters& parameters, detail::Where where = detail::Where::here()) {
+  const detail::Site site{"gradient_norm", where};
+  return detail::global_norm(arrangement_of(mesh), detail::trained_in(arrangement_of(mesh), parameters, site),
+                             detail::add_squares<typename M::device_type>, site);
+}
+
+/// Scales the gradients so that their norm is at most `max_norm`, and returns the norm that they had. If that is not
+/// finite, they stay as they are. Communicates like `gradient_norm`.
+template <detail::AnyMesh M>
+double clip_gradients(const M& mesh, const Parameters& parameters, double max_norm,
+                      detail::Where where = detail::Where::here()) {
+  return detail::clip<typename M::device_type>(arrangement_of(mesh), parameters, max_norm, {"clip_gradients", where});
+}
+
+}  // namespace typeshard

@@ -1,0 +1,265 @@
+// What all optimisers share: groups of parameters, state that is sharded like them, and the course of a step.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "typeshard/train/clip.hpp"
+
+namespace typeshard {
+
+/// How one step treats the gradients. It leaves the stored ones as they are.
+struct StepOptions {
+  /// Clips by the global norm.
+  double max_norm = detail::highest<double>;
+  /// What the loss was multiplied by, to keep `f16` gradients in range. They are divided by it first.
+  double loss_scale = 1;
+};
+
+/// What a step found. It is the same on every rank.
+struct StepReport {
+  /// Of all the gradients as one vector, before clipping.
+  double gradient_norm = 0;
+  /// False if a gradient was not finite, in which case no weight and no state has changed.
+  bool applied = false;
+};
+
+namespace detail {
+
+// What an optimiser keeps for one parameter. The arrays have its layout, and are made when they are first needed.
+struct ParameterState {
+  std::size_t group = 0;
+  // Those in which it had a gradient.
+  Index steps = 0;
+  Array master{};
+  Array moments[2]{};
+};
+
+// An optimiser as a checkpoint sees it.
+struct OptimiserState {
+  const char* method;
+  // PyTorch's.
+  const char* const* moment_names;
+  const std::vector<Trained>& parameters;
+  std::vector<ParameterState>& states;
+  Index& steps;
+};
+
+}  // namespace detail
+
+/// What `Sgd` and `AdamW` have in common. 16-bit parameters are updated through fp32 master copies.
+class Optimiser {
+ public:
+  Optimiser(const Optimiser&) = delete;
+  Optimiser& operator=(const Optimiser&) = delete;
+  virtual ~Optimiser() = default;
+
+  /// Updates the parameters that have a gradient. Collective over the mesh: one all-gather of 16 bytes a rank, for
+  /// which the host waits.
+  StepReport step(const StepOptions& options = {}, detail::Where where = detail::Where::here()) {
+    const detail::Site site{"an optimiser's step", where};
+    mesh().rank().require_current(site);
+    detail::require_option(options.max_norm > 0, "max_norm", options.max_norm, "positive", site);
+    detail::require_option(options.loss_scale > 0 && __builtin_isfinite(options.loss_scale), "loss_scale",
+                           options.loss_scale, "positive and finite", site);
+    detail::check_arguments(
+        mesh(),
+        {checked_options(site), detail::argument_bits(options.max_norm), detail::argument_bits(options.loss_scale)},
+        site);
+
+    const double norm = detail::global_norm(mesh(), parameters_, add_squares_, site) / options.loss_scale;
+    if (!__builtin_isfinite(norm)) return {norm, false};
+    // Whatever can fail comes before the first weight changes.
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      if (!parameters_[i].gradient(site)) continue;
+      make_state(i, site);
+      detail::prepare_write(*parameters_[i].listed.value(), site);
+    }
+    update(detail::clipping_scale(norm, options.max_norm) / options.loss_scale, site);
+    ++steps_;
+    return {norm, true};
+  }
+
+  /// Forgets the parameters' gradients, and frees their memory.
+  void zero_grad(detail::Where where = detail::Where::here()) const {
+    const detail::Site site{"zero_grad", where};
+    mesh().rank().require_current(site);
+    for (const detail::Trained& parameter : parameters_) {
+      if (parameter.gradient(site)) parameter.listed.gradient(site) = {};
+    }
+  }
+
+  /// Of every group.
+  virtual void set_learning_rate(double rate) = 0;
+
+  /// How many steps have been applied.
+  Index steps() const { return steps_; }
+
+ protected:
+  Optimiser(const detail::MeshHandle& ranks, detail::AddSquares add) : mesh_(ranks), add_squares_(add) {}
+  Optimiser(Optimiser&&) = default;
+  Optimiser& operator=(Optimiser&&) = default;
+
+  const detail::Arrangement& mesh() const { return arrangement_of(mesh_); }
+
+  // Collective. After an error the optimiser is as it was.
+  TYPESHARD_COLD void enrol(const Parameters& list, std::size_t group, const detail::Site& site) {
+    mesh().rank().require_current(site);
+    std::vector<detail::Trained> all = parameters_;
+    detail::together(mesh(), site, [&] {
+      for (const detail::Listed& listed : entries_of(list)) {
+        if (!listed.is_trained()) continue;
+        require_new(listed);
+        all.push_back({listed});
+      }
+    });
+    if (detail::find_owners(mesh(), all, site) == 0) {
+      detail::fail(site, {"there is nothing to train: no rank lists a floating-point parameter"});
+    }
+    list.requires_grad(site.where);
+    parameters_ = std::move(all);
+    states_.resize(parameters_.size(), {group});
+  }
+
+  std::vector<detail::Trained> parameters_;
+  std::vector<detail::ParameterState> states_;
+  Index steps_ = 0;
+
+ private:
+  // Makes all the state that a step would, with the masters up to date.
+  friend detail::OptimiserState state_of(Optimiser& optimiser, const detail::Site& site) {
+    optimiser.mesh().rank().require_current(site);
+    for (std::size_t i = 0; i < optimiser.parameters_.size(); ++i) optimiser.make_state(i, site);
+    return optimiser.refreshed_state();
+  }
+
+  // Refuses bad ones, and returns their digest.
+  virtual detail::Digest checked_options(const detail::Site& site) const = 0;
+  virtual int moments_of(std::size_t group) const = 0;
+  virtual void update(double scale, const detail::Site& site) = 0;
+  virtual detail::OptimiserState refreshed_state() = 0;
+
+  void require_new(const detail::Listed& listed) const {
+    if (listed.value()->storage->access == detail::Access::read_only) {
+      detail::fail({"'", listed.name, "' borrows const memory, so it cannot be trained; clone it"});
+    }
+    for (const detail::Trained& known : parameters_) {
+      if (known.listed.handle.get() != listed.handle.get()) continue;
+      detail::fail({"'", listed.name, "' is already in another group of this optimiser"});
+    }
+  }
+
+  void make_state(std::size_t i, const detail::Site& site) {
+    const detail::Node& value = *parameters_[i].listed.value();
+    detail::Layout layout = value.layout;
+    const bool is_narrow = size_of(layout.dtype) == 2;
+    if (is_narrow) layout.dtype = detail::DType::f32;
+    const auto make = [&](detail::Array& state) {
+      if (!state) {
+        state = allocate(value.mesh, layout, value.box, site);
+        fill_identity(*state, detail::Reduction::sum);
+      } else if (state->layout != layout) {
+        detail::fail(site, {"'", parameters_[i].listed.name,
+                            "' was split after the optimiser made its state; call fully_shard before the first step, "
+                            "save or load"});
+      }
+    };
+    if (is_narrow) make(states_[i].master);
+    for (int k = 0; k < moments_of(states_[i].group); ++k) make(states_[i].moments[k]);
+  }
+
+  detail::MeshHandle mesh_;
+  detail::AddSquares add_squares_;
+};
+
+namespace detail {
+
+// `Method` has a `name`, its `Options` and kernel `Rule`, its `moment_names`, and the functions `check(options, site)`,
+// `moments(options)` and `rule(options, step, scale)`.
+template <class Method>
+class OptimiserBy : public Optimiser {
+ public:
+  using Options = typename Method::Options;
+
+  /// Switches tracking on for the parameters, which become group 0. They may lie on any views of `ranks`; copies of a
+  /// view that list the same name hold replicas. Collective over `ranks`.
+  template <AnyMesh M>
+  OptimiserBy(const M& ranks, const Parameters& parameters, const Options& settings = {}, Where where = Where::here())
+      : Optimiser(ranks, add_squares<typename M::device_type>), run_(run_updates<typename M::device_type, Rule>) {
+    add_group(parameters, settings, where);
+  }
+
+  /// More parameters, with options of their own; returns the group's number. Collective, even if a rank adds none.
+  std::size_t add_group(const Parameters& parameters, const Options& settings, Where where = Where::here()) {
+    const Site site{Method::name, where};
+    Method::check(settings, site);
+    enrol(parameters, groups_.size(), site);
+    groups_.push_back(settings);
+    return groups_.size() - 1;
+  }
+
+  /// May be changed between steps, on all ranks alike.
+  Options& options(std::size_t group = 0, Where where = Where::here()) {
+    if (group < groups_.size()) return groups_[group];
+    fail({"options", where},
+         {"there is no group ", static_cast<Index>(group), ": the optimiser has ", static_cast<Index>(groups_.size())});
+  }
+
+  void set_learning_rate(double rate) override {
+    for (Options& group : groups_) group.learning_rate = rate;
+  }
+
+ private:
+  using Rule = typename Method::Rule;
+
+  static void* data_of(const Array& x) { return x ? x->data : nullptr; }
+
+  Digest checked_options(const Site& site) const override {
+    Digest digest = 0;
+    for (const Options& group : groups_) {
+      Method::check(group, site);
+      const Rule rule = Method::rule(group, 2, 1);
+      digest = mix_bytes(digest, &rule, sizeof rule);
+    }
+    return digest;
+  }
+
+  int moments_of(std::size_t group) const override { return Method::moments(groups_[group]); }
+
+  void update(double scale, const Site& site) override {
+    ByType<Update<Rule>> pieces;
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      const Array gradient = parameters_[i].gradient(site);
+      if (!gradient) continue;
+      const Node& value = *parameters_[i].listed.value();
+      ParameterState& state = states_[i];
+      pieces.add(value.layout.dtype,
+                 {value.box.count, value.data, gradient->data, data_of(state.master), data_of(state.moments[0]),
+                  data_of(state.moments[1]), Method::rule(groups_[state.group], ++state.steps, scale)});
+    }
+    run_(mesh().rank().queue(), pieces);
+  }
+
+  OptimiserState refreshed_state() override {
+    ByType<Update<Rule>> pieces;
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      if (!states_[i].master) continue;
+      const Node& value = *parameters_[i].listed.value();
+      pieces.add(value.layout.dtype,
+                 {value.box.count, value.data, nullptr, states_[i].master->data, nullptr, nullptr, Rule{}});
+    }
+    run_(mesh().rank().queue(), pieces);
+    return {Method::name, Method::moment_names, parameters_, states_, steps_};
+  }
+
+  void (*run_)(Queue& queue, const ByType<Update<Rule>>& pieces);
+  std::vector<Options> groups_;
+};
+
+inline void require_amount(const char* name, double value, const Site& site) {
+  require_option(value >= 0 && __builtin_isfinite(value), name, value, "finite and not negative", site);
+}
+
+}  // namespace detail
+}  // namespace typeshard

@@ -1,0 +1,253 @@
+// Optimisers and clipping, against PyTorch's documented algorithms in double on whole tensors.
+#include <functional>
+
+#include "train/stock.hpp"
+
+namespace {
+
+using namespace stock;
+
+struct Element {
+  double weight = 0, first = 0, second = 0;
+};
+
+using Algorithm = std::function<void(Element&, double gradient, double step)>;
+
+Algorithm plain(const AdamWOptions& o) {
+  return [o](Element& e, double g, double step) {
+    e.weight -= o.learning_rate * o.weight_decay * e.weight;
+    e.first = o.beta1 * e.first + (1 - o.beta1) * g;
+    e.second = o.beta2 * e.second + (1 - o.beta2) * g * g;
+    const double spread = std::sqrt(e.second / (1 - std::pow(o.beta2, step)));
+    e.weight -= o.learning_rate * e.first / (1 - std::pow(o.beta1, step)) / (spread + o.epsilon);
+  };
+}
+
+Algorithm plain(const SgdOptions& o) {
+  return [o](Element& e, double g, double step) {
+    g += o.weight_decay * e.weight;
+    if (o.momentum != 0) {
+      e.first = step == 1 ? g : o.momentum * e.first + (1 - o.dampening) * g;
+      g = o.nesterov ? g + o.momentum * e.first : e.first;
+    }
+    e.weight -= o.learning_rate * g;
+  };
+}
+
+double plain_norm(Index seed) {
+  double squares = 0;
+  for (const auto& [name, shape] : shapes) {
+    for (const double g : Model::gradient_for(name, shape, seed).values) squares += g * g;
+  }
+  return std::sqrt(squares);
+}
+
+constexpr Index steps = 4;
+
+void follow(const Plane& mesh, const Model& model, Optimiser& optimiser, const Algorithm& algorithm, StepOptions how) {
+  for (Index step = 1; step <= steps; ++step) {
+    model.set_gradients(step);
+    Expect expect(mesh);
+    const StepReport report = optimiser.step(how);
+    expect.spent(gathered(mesh.size(), 16));
+    CHECK(report.applied);
+    CHECK(report.gradient_norm == plain_norm(step) / how.loss_scale);
+  }
+  CHECK(optimiser.steps() == steps);
+  for (const auto& [name, x] : model.tensors()) {
+    Dense whole = pattern(shapes.at(name), name[0]);
+    std::vector<Element> elements;
+    for (const double weight : whole.values) elements.push_back({weight});
+    for (Index step = 1; step <= steps; ++step) {
+      const double scale = std::min(1.0, how.max_norm / (plain_norm(step) / how.loss_scale + 1e-6)) / how.loss_scale;
+      const Values gradient = Model::gradient_for(name, whole.shape, step).values;
+      for (std::size_t i = 0; i < elements.size(); ++i) {
+        algorithm(elements[i], gradient[i] * scale, double(step));
+        whole.values[i] = elements[i].weight;
+      }
+    }
+    const DType dtype = x->layout.dtype;
+    const double tolerance = dtype == DType::f32 ? 1e-6 : (dtype == DType::f16 ? 0x1p-11 : 0x1p-8);
+    CHECK_MESSAGE(is_close(piece_of(x), expected_piece(x, whole), tolerance), name);
+  }
+}
+
+Model single(const Plane& mesh, DType dtype, const Values& values) {
+  Model model;
+  model.add("w", laid_out(mesh, dtype, {{reference::length_of(values)}, values}, {}));
+  return model;
+}
+
+TEST_CASE("AdamW follows PyTorch's algorithm on every layout, with one collective a step") {
+  on_planes([](const Plane& mesh) {
+    const Model model = assortment(mesh, DType::f32);
+    AdamW optimiser(mesh, model);
+    follow(mesh, model, optimiser, plain(AdamWOptions{1e-3, 0.9, 0.999, 1e-8, 1e-2}), {});
+  });
+  on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
+    const AdamWOptions options{0.1, 0.6, 0.8, 0.01, 0.3};
+    for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+      const Model model = assortment(mesh, dtype);
+      AdamW optimiser(mesh, model, options);
+      follow(mesh, model, optimiser, plain(options), {.max_norm = 1.5, .loss_scale = 4});
+    }
+  });
+}
+
+TEST_CASE("SGD follows PyTorch's algorithm") {
+  on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
+    for (const SgdOptions& options : {SgdOptions{}, {0.1, 0.9}, {0.1, 0.8, 0.3, 0.05}, {0.1, 0.8, 0, 0.05, true}}) {
+      const Model model = assortment(mesh, DType::f32);
+      Sgd optimiser(mesh, model, options);
+      follow(mesh, model, optimiser, plain(options), {.max_norm = options.nesterov ? 2 : 1e9});
+    }
+  });
+}
+
+TEST_CASE("many tensors, and long ones, are updated whole") {
+  on_mesh<Plane>({1, 1}, [](const Plane& mesh) {
+    Model model;
+    const auto shape = [](Index i) { return Indices{i == 33 ? 20011 : i}; };
+    for (Index i = 0; i < 70; ++i) model.add(std::to_string(i), laid_out(mesh, DType::f32, pattern(shape(i), i), {}));
+    Sgd optimiser(mesh, model, {.learning_rate = 1});
+    double squares = 0;
+    for (Index i = 0; i < 70; ++i) {
+      model.set_gradient(std::to_string(i), pattern(shape(i), i));
+      for (const double g : pattern(shape(i), i).values) squares += g * g;
+    }
+    CHECK(optimiser.step().gradient_norm == std::sqrt(squares));
+    for (const Values& piece : model.pieces()) CHECK(piece == Values(piece.size(), 0));
+  });
+}
+
+TEST_CASE("the norm counts each element once") {
+  on_mesh<Plane>({1, 2}, [](const Plane& mesh) {
+    Model model;
+    model.add("split", laid_out(mesh, DType::f32, pattern({4}, 0), {{}, shard(0)}));
+    model.add("whole", laid_out(mesh, DType::f32, pattern({1}, 0), {}));
+    CHECK(gradient_norm(mesh, model) == 0);
+    Parameters(model).requires_grad();
+    model.set_gradient("split", {{4}, {1, 2, 2, 0}});
+    model.set_gradient("whole", {{1}, {4}});
+    CHECK(gradient_norm(mesh, model) == 5);
+
+    // The experts' squares are 20 | 100.
+    Model experts;
+    experts.add("experts", laid_out(refactor<cp>(mesh, {2}), DType::f32, pattern({2, 2}, 0), {shard(0)}));
+    Parameters(experts).requires_grad();
+    experts.set_gradient("experts", {{2, 2}, {2, -4, 6, 8}});
+    CHECK(gradient_norm(mesh, experts) == std::sqrt(120.0));
+    experts.set_gradient("experts", {{2, 2}, {0x3p100, 0, 0, 0x4p100}});
+    CHECK(gradient_norm(mesh, experts) == 0x5p100);
+  });
+}
+
+TEST_CASE("clip_gradients scales each gradient once, and only if the norm is too large") {
+  on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
+    const Model model = assortment(mesh, DType::f32);
+    Parameters(model).requires_grad();
+    model.set_gradients(1);
+    CHECK(clip_gradients(mesh, model, 1000) == plain_norm(1));
+    CHECK(clip_gradients(mesh, model, 2) == plain_norm(1));
+    CHECK(std::abs(gradient_norm(mesh, model) - 2) < 1e-6);
+
+    Model pair = single(mesh, DType::f32, {0, 0});
+    pair.add("v", laid_out(mesh, DType::f32, pattern({2}, 0), {}));
+    const Parameters list = pair;
+    list.requires_grad();
+    pair.set_gradient("w", {{2}, {1, -1}});
+    entries_of(list)[0].gradient(here) = entries_of(list)[1].gradient(here);
+    CHECK(clip_gradients(mesh, list, 1) == 2);
+    for (const auto& entry : entries_of(list)) CHECK(is_close(piece_of(entry.gradient(here)), {0.5, -0.5}, 1e-6));
+  });
+}
+
+TEST_CASE("a gradient that is not finite on one rank stops the step on all") {
+  on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
+    const Model model = assortment(mesh, DType::bf16);
+    AdamW optimiser(mesh, model, {.learning_rate = 0.1});
+    const auto before = model.pieces();
+    for (const double bad : {reference::infinity, reference::not_a_number}) {
+      for (const char* name : {"replica", "nested", "tied"}) {
+        model.set_gradients(1);
+        const Indices& shape = shapes.at(name);
+        if (mesh.rank() == 3) model.set_gradient(name, {shape, Values(pattern(shape, 0).values.size(), bad)});
+        const StepReport report = optimiser.step({.max_norm = 1});
+        CHECK(!report.applied);
+        CHECK(!std::isfinite(report.gradient_norm));
+      }
+    }
+    CHECK(model.pieces() == before);
+    follow(mesh, model, optimiser, plain(optimiser.options()), {});
+  });
+}
+
+TEST_CASE("masters gather updates that bf16 would lose, and give way to a weight that is overwritten") {
+  on_mesh<Plane>({1, 1}, [](const Plane& mesh) {
+    const Model model = single(mesh, DType::bf16, {1, 1});
+    Sgd optimiser(mesh, model, {.learning_rate = 0x1p-12});
+    model.set_gradient("w", {{2}, {1, 1}});
+    for (int step = 0; step < 23; ++step) optimiser.step();
+    CHECK(piece_of(model["w"]) == Values(2, 1 - 0x1p-8));
+    model["w"]->rank().queue().fill(model["w"]->data, 1, 2, bf16(3).bits);
+    for (int step = 0; step < 2; ++step) optimiser.step();
+    CHECK(piece_of(model["w"]) == Values{3, 1 - 0x1p-7});
+  });
+}
+
+TEST_CASE("groups have their own options, and a parameter without a gradient is left out") {
+  on_mesh<Plane>({1, 2}, [](const Plane& mesh) {
+    Model model = single(mesh, DType::f32, {1});
+    model.add("bias", laid_out(mesh, DType::f32, {{1}, {1}}, {}));
+    const Parameters all = model;
+    AdamW optimiser(mesh, all.filter([](const std::string& name) { return name == "w"; }), {0.5, 0.9, 0.999, 0, 1});
+    CHECK(optimiser.add_group(all.filter([](const std::string& name) { return name != "w"; }),
+                              {0.25, 0.9, 0.9, 0, 0}) == 1);
+    model.set_gradient("bias", {{1}, {3}});
+    optimiser.step();
+    CHECK(is_close(piece_of(model["bias"]), {0.75}, 1e-6));
+    CHECK(piece_of(model["w"]) == Values{1});
+
+    // This is w's first step, so it moves by the whole rate.
+    optimiser.zero_grad();
+    optimiser.set_learning_rate(0.125);
+    model.set_gradient("w", {{1}, {-7}});
+    const Array earlier = reinterpret(*model["w"], model["w"]->mesh, model["w"]->layout, model["w"]->box, here);
+    optimiser.options(0).weight_decay = 2;
+    optimiser.step();
+    CHECK(is_close(piece_of(model["w"]), {0.75 + 0.125}, 1e-6));
+    CHECK(is_close(piece_of(model["bias"]), {0.75}, 1e-6));
+    CHECK(piece_of(earlier) == Values{1});
+  });
+}
+
+TEST_CASE("mistakes with optimisers are named on every rank") {
+  on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
+    const auto refused = [&](const Model& model, const AdamWOptions& options, const char* words) {
+      const std::string message = error_of([&] { AdamW(mesh, model, options); });
+      CHECK_MESSAGE(mentions(message, words), message);
+    };
+    Model model = single(mesh, DType::f32, {1});
+    refused(model, {.learning_rate = -1}, "learning_rate must be finite and not negative, but is -1");
+    refused(model, {.beta2 = 1}, "beta2 must be in [0, 1)");
+    refused({}, {}, "nothing to train");
+    CHECK(mentions(error_of([&] { Sgd(mesh, model, {.nesterov = true}); }), "positive with nesterov"));
+    CHECK(mentions(error_of([&] { Sgd(submesh<tp>(mesh), model); }), "pass the whole mesh"));
+
+    AdamW optimiser(mesh, model);
+    CHECK(mentions(error_of([&] { optimiser.add_group(model, {}); }), "'w' is already in another group"));
+    CHECK(mentions(error_of([&] { optimiser.add_group(single(mesh, DType::f32, {2}), {}); }), "two tensors as 'w'"));
+    CHECK(mentions(error_of([&] { optimiser.options(1); }), "there is no group 1"));
+    CHECK(mentions(error_of([&] { optimiser.step({.max_norm = 0}); }), "max_norm must be positive"));
+    optimiser.set_learning_rate(reference::not_a_number);
+    CHECK(mentions(error_of([&] { optimiser.step(); }), "learning_rate must be finite"));
+
+    const Array extra = laid_out(mesh, DType::f32, pattern({3}, 0), {});
+    if (mesh.rank() != 2) model.add("extra", extra);
+    refused(model, {}, "but rank 2 does not list it");
+    model.add("extra", laid_out(submesh<tp>(mesh), DType::f32, pattern({3 + mesh.coordinate(dp{})}, 0), {}));
+    refused(model, {}, "'extra' is float[3] on rank 0 and float[4] on rank 2");
+  });
+}
+
+}  // namespace
