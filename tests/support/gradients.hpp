@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <functional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -61,26 +62,32 @@ Values values_of(const X& x) {
   return {whole.begin(), whole.end()};
 }
 
-// Places `inputs` as tensors of types X, and checks the gradient of each through `library`, whose result may lie in
-// any placements, against `reference`. Integer inputs belong in the functions' captures.
+// Starts a backward pass at `result`, whatever its placements, and returns the weights that it gave its elements.
+template <class Y>
+Dense weighted_backward(const Y& result) {
+  const auto& node = *array_of(result);
+  Dense weights = smooth(shape_of(node.layout), 99);
+  const auto gradient = array_from(node.mesh, replicated_on(node.layout, partial_axes(node.layout)), weights);
+  typeshard::detail::run_backward<Device, typename Y::element_type>(array_of(result), &gradient,
+                                                                    {"a test", Where::here()});
+  return weights;
+}
+
+// Places `inputs` as tensors of types X, and checks the gradient of each through `library` against `reference`.
+// Integer inputs belong in the functions' captures.
 template <class... X, class Library>
 void check_gradients(const typeshard::detail::MeshHandle& mesh, const Denses& inputs, const Library& library,
                      const Function& reference, double tolerance = 1e-7, Where where = Where::here()) {
-  [&]<std::size_t... K>(std::index_sequence<K...> /*positions*/) {
-    [&](const X&... leaves) {
-      const auto result = library(leaves...);
-      const Dense expected = reference(inputs);
-      expect_close(values_of(result), expected.values, tolerance, where);
-      const Dense weights = smooth(expected.shape, 99);
-      const auto& node = *array_of(result);
-      const Layout whole = replicated_on(node.layout, partial_axes(node.layout));
-      typeshard::detail::run_backward<Device, typename decltype(result)::element_type>(
-          array_of(result), &static_cast<const typeshard::detail::Array&>(array_from(node.mesh, whole, weights)),
-          {"a test", where});
-      (expect_close(values_of(leaves.grad()), differences(reference, inputs, K, weights).values, tolerance, where),
-       ...);
-    }(place<X>(mesh, inputs[K]).requires_grad()...);
-  }(std::index_sequence_for<X...>{});
+  std::size_t next = 0;
+  const std::tuple<X...> leaves{place<X>(mesh, inputs.at(next++)).requires_grad()...};
+  const auto result = std::apply(library, leaves);
+  expect_close(values_of(result), reference(inputs).values, tolerance, where);
+  const Dense weights = weighted_backward(result);
+  const auto gradients = [](const X&... x) { return std::vector<Values>{values_of(x.grad())...}; };
+  std::size_t k = 0;
+  for (const Values& gradient : std::apply(gradients, leaves)) {
+    expect_close(gradient, differences(reference, inputs, k++, weights).values, tolerance, where);
+  }
 }
 
 }  // namespace support
