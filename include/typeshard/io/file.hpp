@@ -116,7 +116,41 @@ class InputFile {
   FileVersion version_;
 };
 
-// Until commit() succeeds, the path keeps its old contents.
+// A file that several ranks may have open at once, each writing its own parts.
+class OutputFile {
+ public:
+  // `flags` adds to O_WRONLY. Messages call a temporary file by the name that it will get.
+  OutputFile(const std::string& path, int flags, std::string known_as = "")
+      : path_(known_as.empty() ? path : std::move(known_as)) {
+    if (descriptor_.open(path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | flags)) return;
+    const bool is_unseen = errno == ENOENT && (flags & O_CREAT) == 0;
+    throw_errno(path_, is_unseen ? "must be on a file system that all ranks share" : "cannot be written");
+  }
+
+  void resize(Index bytes) const {
+    if (::ftruncate(descriptor_.number(), bytes) != 0) throw_errno(path_, "cannot be written");
+  }
+
+  void write(Index position, const void* data, Index bytes) const {
+    for (Index done = 0; done < bytes;) {
+      const Index put = ::pwrite(descriptor_.number(), static_cast<const char*>(data) + done,
+                                 to_size(lesser(bytes - done, Index{1} << 30)), position + done);
+      if (put < 0 && errno != EINTR) throw_errno(path_, "cannot be written");
+      done += greater(put, 0);
+    }
+  }
+
+  // Returns once the data is on the disk.
+  void finish() {
+    if (::fsync(descriptor_.number()) != 0 || !descriptor_.close()) throw_errno(path_, "cannot be written");
+  }
+
+ private:
+  std::string path_;
+  FileDescriptor descriptor_;
+};
+
+// Until commit() succeeds, the path keeps its old contents. The new ones go in through an OutputFile.
 class ReplacementFile {
  public:
   explicit ReplacementFile(std::string path) : path_(std::move(path)) {
@@ -139,14 +173,8 @@ class ReplacementFile {
     if (!temporary_.empty()) ::unlink(temporary_.c_str());
   }
 
-  void write(const void* data, Index bytes) {
-    for (Index done = 0; done < bytes;) {
-      const Index put = ::write(descriptor_.number(), static_cast<const char*>(data) + done,
-                                to_size(lesser(bytes - done, Index{1} << 30)));
-      if (put < 0 && errno != EINTR) throw_errno(path_, "cannot be written");
-      done += greater(put, 0);
-    }
-  }
+  // Of the file that is being written, in the target's folder.
+  const std::string& temporary_path() const { return temporary_; }
 
   void commit() {
     if (::fsync(descriptor_.number()) != 0 || !descriptor_.close() ||

@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "typeshard/io/stored_tensor.hpp"
+
 namespace typeshard::detail {
 
 inline std::size_t edit_distance(std::string_view a, std::string_view b) {
@@ -40,6 +42,15 @@ inline std::vector<std::string> nearest_names(std::string_view wanted, std::span
     ranked.erase(best);
   }
   return nearest;
+}
+
+[[noreturn]] inline void refuse_missing_tensor(const std::string& file, std::string_view name,
+                                               std::span<const std::string> names) {
+  std::string nearest;
+  for (const std::string& other : nearest_names(name, names)) {
+    nearest.append(nearest.empty() ? "" : ", ").append(in_quotes(other));
+  }
+  throw_tensor_error(file, name, "is missing; " + (nearest.empty() ? "there are none" : "the nearest are " + nearest));
 }
 
 }  // namespace typeshard::detail

@@ -36,7 +36,6 @@ inline Index add_header_entry(Json& header, const TensorToWrite& tensor, Index p
   if (count < 0 || count > max_elements - position || tensor.shape.size() > max_stored_dims) {
     refuse("cannot be written with the shape " + list_text(tensor.shape));
   }
-  if (count > 0 && tensor.data == nullptr) refuse("cannot be written: it has no data");
 
   const Index bytes = count * size_of(tensor.dtype);
   Json& entry = header[tensor.name];
@@ -46,32 +45,52 @@ inline Index add_header_entry(Json& header, const TensorToWrite& tensor, Index p
   return bytes;
 }
 
-// Readers see the old file or the new one, never a part; after an error the old one remains.
-inline void write_safetensors(const std::filesystem::path& path, std::span<const TensorToWrite> tensors) {
+// Where everything lies in a file that is about to be written.
+struct FileLayout {
+  // All that comes before the data.
+  std::string header;
+  // Of each tensor, from the start of the data.
+  std::vector<Index> positions;
+  Index data_bytes = 0;
+};
+
+inline FileLayout lay_out_file(std::span<const TensorToWrite> tensors, const std::string& file) {
   Json header;
   header["__metadata__"]["format"] = "pt";
-  std::vector<std::pair<const void*, Index>> pieces;
-  Index position = 0;
+  FileLayout layout{{}, std::vector<Index>(tensors.size())};
   // Wide types first, after a header padded to 8 bytes, leave every tensor aligned for readers that map the file.
   for (const Index width : {8, 4, 2}) {
-    for (const TensorToWrite& tensor : tensors) {
-      if (size_of(tensor.dtype) != width) continue;
-      pieces.emplace_back(tensor.data, add_header_entry(header, tensor, position, path.string()));
-      position += pieces.back().second;
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      if (size_of(tensors[i].dtype) != width) continue;
+      layout.positions[i] = layout.data_bytes;
+      layout.data_bytes += add_header_entry(header, tensors[i], layout.data_bytes, file);
     }
   }
   std::string text = header.dump();
   text.append((8 - text.size() % 8) % 8, ' ');
   const auto length = static_cast<Index>(text.size());
   if (length > max_json_bytes) {
-    throw_file_error(path.string(),
-                     "cannot be written: its header exceeds " + std::to_string(max_json_bytes) + " bytes");
+    throw_file_error(file, "cannot be written: its header exceeds " + std::to_string(max_json_bytes) + " bytes");
   }
+  layout.header.assign(reinterpret_cast<const char*>(&length), sizeof length).append(text);
+  return layout;
+}
 
+// Readers see the old file or the new one, never a part; after an error the old one remains.
+inline void write_safetensors(const std::filesystem::path& path, std::span<const TensorToWrite> tensors) {
+  const FileLayout layout = lay_out_file(tensors, path.string());
   ReplacementFile file(path.string());
-  file.write(&length, sizeof length);
-  file.write(text.data(), length);
-  for (const auto& [data, bytes] : pieces) file.write(data, bytes);
+  OutputFile out(file.temporary_path(), 0, path.string());
+  out.write(0, layout.header.data(), std::ssize(layout.header));
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const TensorToWrite& tensor = tensors[i];
+    const Index bytes = *checked_element_count(tensor.shape) * size_of(tensor.dtype);
+    if (bytes > 0 && tensor.data == nullptr) {
+      throw_tensor_error(path.string(), tensor.name, "cannot be written: it has no data");
+    }
+    out.write(std::ssize(layout.header) + layout.positions[i], tensor.data, bytes);
+  }
+  out.finish();
   file.commit();
 }
 

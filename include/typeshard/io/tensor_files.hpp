@@ -54,12 +54,7 @@ class TensorFiles {
   const Entry& entry(std::string_view name) const {
     const auto found = entries_.find(name);
     if (found != entries_.end()) return found->second;
-    std::string nearest;
-    for (const std::string& other : nearest_names(name, names())) {
-      nearest.append(nearest.empty() ? "" : ", ").append(in_quotes(other));
-    }
-    throw_tensor_error(path_, name,
-                       "is missing; " + (nearest.empty() ? "there are none" : "the nearest are " + nearest));
+    refuse_missing_tensor(path_, name, names());
   }
 
   // Reads the box of `extent` at `offset` into dense row-major `out`. `shape` is the stored shape, or that with

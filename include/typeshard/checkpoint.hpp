@@ -1,0 +1,7 @@
+// Training, with checkpoints and the writing of sharded tensors. This header needs nlohmann-json.
+#pragma once
+
+#include "typeshard/train.hpp"
+
+#include "typeshard/io/checkpoint.hpp"
+#include "typeshard/io/export.hpp"

@@ -1,0 +1,54 @@
+// The checksum of the checkpoint format. It must never change.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+
+#include "typeshard/core/index.hpp"
+
+namespace typeshard::detail {
+
+// A sum modulo 2^64 of one term for each element, so that the sums of any pieces add up to that of the whole.
+using Checksum = std::uint64_t;
+
+// SplitMix64's output for this index, from the element's bits as the seed. It is one-to-one in them, so a change to
+// a single element always shows.
+constexpr Checksum checksum_term(std::uint64_t bits, Index index) {
+  std::uint64_t z = bits + static_cast<std::uint64_t>(index + 1) * 0x9e3779b97f4a7c15U;
+  z = (z ^ (z >> 30U)) * 0xbf58476d1ce4e5b9U;
+  z = (z ^ (z >> 27U)) * 0x94d049bb133111ebU;
+  return z ^ (z >> 31U);
+}
+
+template <class Bits>
+Checksum checksum_of(const void* data, Index first, Index count) {
+  Checksum sum = 0;
+  for (Index i = 0; i < count; ++i) {
+    Bits bits = 0;
+    std::memcpy(&bits, static_cast<const char*>(data) + to_size(i) * sizeof bits, sizeof bits);
+    sum += checksum_term(bits, first + i);
+  }
+  return sum;
+}
+
+// Of `count` elements of 2, 4 or 8 bytes, the first of which has index `first` in its whole tensor.
+inline Checksum checksum_of(const void* data, Index size, Index first, Index count) {
+  if (size == 2) return checksum_of<std::uint16_t>(data, first, count);
+  return size == 4 ? checksum_of<std::uint32_t>(data, first, count) : checksum_of<std::uint64_t>(data, first, count);
+}
+
+inline Checksum checksum_of(std::string_view text) {
+  return checksum_of<std::uint8_t>(text.data(), 0, static_cast<Index>(text.size()));
+}
+
+// Many JSON readers would round a number of 64 bits.
+inline std::string hexadecimal(std::uint64_t value) {
+  std::string text(16, '0');
+  for (std::size_t i = 16; i-- > 0; value >>= 4U) text[i] = "0123456789abcdef"[value % 16];
+  return text;
+}
+
+}  // namespace typeshard::detail

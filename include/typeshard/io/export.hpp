@@ -1,0 +1,128 @@
+// Writes sharded tensors into one plain safetensors file, in the form that another program expects.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "typeshard/autograd/step.hpp"
+#include "typeshard/io/sharded_file.hpp"
+#include "typeshard/io/stored_box.hpp"
+#include "typeshard/tensor/tensor.hpp"
+
+namespace typeshard {
+
+/// How a tensor is rearranged on its way into a file: by these steps, in this order. Each may be left out.
+struct StoredAs {
+  struct Part {
+    int dimension = 0;
+    Index first = 0;
+    Index count = 1;
+  };
+
+  /// Keeps only these indices of these dimensions: `{{0, 1}}` is the up projection in a [2, ffn, hidden] weight.
+  std::vector<Part> parts{};
+  /// The dimensions in their new order: `{1, 0}` transposes a matrix.
+  std::vector<int> order{};
+  /// What remains, with consecutive dimensions merged.
+  std::vector<Index> shape{};
+};
+
+namespace detail {
+
+TYPESHARD_COLD inline Outgoing rearranged(const std::string& name, const Array& x, DType dtype, const StoredAs& form,
+                                          const Site& site) {
+  usable(x, site);
+  Outgoing tensor(name, autograd::stored(x));
+  const Layout& layout = tensor.array->layout;
+  const auto require = [&](bool holds, const std::string& problem) {
+    if (holds) return;
+    fail_on(x->rank().index(), site, join({"typeshard: ", in_quotes(name), " cannot be stored: ", problem}),
+            describe(layout, tensor.array->mesh.names()));
+  };
+  require(partial_axes(layout) == 0, "it is Partial; redistribute it first");
+  require(dtype == layout.dtype || (is_floating(dtype) && is_floating(layout.dtype)),
+          join({"only floating types convert, and it was asked for as ", name_of(dtype)}));
+  tensor.dtype = dtype;
+
+  Box part = whole_box(layout);
+  Mask cut = 0;
+  for (const StoredAs::Part& p : form.parts) {
+    require(p.dimension >= 0 && p.dimension < layout.dims && !has(cut, p.dimension),
+            join({"a part names dimension ", p.dimension, ", which it lacks or which another part has named"}));
+    require(p.first >= 0 && p.count >= 0 && p.count <= layout.extent[p.dimension] - p.first,
+            join({"dimension ", p.dimension, " has no ", p.count, " indices from ", p.first}));
+    cut |= bit(p.dimension);
+    part.offset[p.dimension] = p.first;
+    part.extent[p.dimension] = p.count;
+  }
+
+  Mask named = 0;
+  for (const int d : form.order) named |= d >= 0 && d < layout.dims ? bit(d) : 0;
+  require(form.order.empty() || (std::ssize(form.order) == layout.dims && named == dim_range(0, layout.dims)),
+          "the order must name each of its dimensions once");
+  tensor.order = form.order;
+  for (int d = 0; d < layout.dims; ++d) {
+    const int from = form.order.empty() ? d : form.order[to_size(d)];
+    tensor.window.offset[d] = part.offset[from];
+    tensor.window.extent[d] = part.extent[from];
+  }
+  tensor.window.count = product(part.extent, 0, part.dims);
+
+  const std::span<const Index> left(tensor.window.extent, to_size(layout.dims));
+  require(form.shape.empty() || splits_stored_shape(left, form.shape),
+          "merging dimensions of " + list_text(left) + " cannot give " + list_text(form.shape));
+  const std::span<const Index> shape = form.shape.empty() ? left : std::span<const Index>(form.shape);
+  tensor.shape = {static_cast<int>(shape.size())};
+  std::ranges::copy(shape, tensor.shape.at);
+  return tensor;
+}
+
+}  // namespace detail
+
+/// Collects sharded tensors, and writes them whole into one safetensors file without gathering any.
+class SafetensorsWriter {
+ public:
+  /// The tensors may lie on any views of `mesh`; copies of a view that add the same name must hold the same value.
+  template <detail::AnyMesh M>
+  explicit SafetensorsWriter(const M& mesh) : mesh_(mesh) {}
+
+  /// `x` is Shard or Replicate, or a parameter that `fully_shard` has split. It is read by `write`, and stored as
+  /// `T`, by default its own element type. No communication.
+  template <class T = void, detail::MeshTensor X>
+    requires(std::is_void_v<T> || Element<T>)
+  void add(const std::string& name, const X& x, const StoredAs& form = {},
+           detail::Where where = detail::Where::here()) {
+    using Stored = std::conditional_t<std::is_void_v<T>, typename X::element_type, T>;
+    tensors_.push_back(detail::rearranged(name, array_of(x), detail::dtype_of<Stored>, form, {"add", where}));
+  }
+
+  /// Collective over the mesh, whose ranks must share a file system. The file appears complete or not at all, and a
+  /// failure is thrown on every rank. Tensors that are split into short rows take one all-to-all each.
+  void write(const std::filesystem::path& path, detail::Where where = detail::Where::here()) const {
+    const detail::Site site{"SafetensorsWriter::write", where};
+    const detail::Arrangement& mesh = arrangement_of(mesh_);
+    mesh.rank().require_current(site);
+    require_same(mesh, path.string(), "path", site);
+    const detail::ShardedFile file(mesh, tensors_, path.string(), site);
+    std::optional<detail::ReplacementFile> target;
+    together(mesh, site, [&] {
+      if (mesh.index() != 0) return;
+      target.emplace(path.string());
+      file.create({target->temporary_path(), 0, path.string()});
+    });
+    file.write(text_of_first(mesh, target ? target->temporary_path() : "", site), path.string());
+    together(mesh, site, [&] {
+      if (target) target->commit();
+    });
+  }
+
+ private:
+  detail::MeshHandle mesh_;
+  std::vector<detail::Outgoing> tensors_;
+};
+
+}  // namespace typeshard

@@ -1,0 +1,269 @@
+// Checkpoints across meshes, and plain files of sharded tensors. The other cases that need JSON are included here,
+// since compiling its parser takes most of the time.
+#include "train/saving.hpp"
+
+#include "train/mlp_cases.hpp"
+#ifndef TYPESHARD_TEST_CUDA
+#include "train/fault_cases.hpp"
+#endif
+
+namespace {
+
+using namespace stock;
+
+constexpr const char* model_file = "checkpoint-1.model.safetensors";
+constexpr const char* optimiser_file = "checkpoint-1.optimiser.safetensors";
+constexpr const char* manifest_file = "typeshard-checkpoint.json";
+
+Values stored(const fs::path& file, const std::string& name, const Indices& shape) {
+  const detail::TensorFiles files(file);
+  CHECK(files.entry(name).shape == shape);
+  Values values(detail::to_size(reference::count_of(shape)));
+  files.read(name, shape, Indices(shape.size()), shape, values.data());
+  return values;
+}
+
+Model small(const Plane& mesh, DType dtype = DType::f32, const Indices& shape = {8, 4}, const char* name = "weight") {
+  Model model;
+  model.add(name, laid_out(mesh, dtype, pattern(shape, 1), {shard(0), shard(1)}));
+  return model;
+}
+
+TEST_CASE("a checkpoint holds whole tensors, and loads on any mesh and number of stages") {
+  for (const Sizes& sizes : {Sizes{1, 1}, {2, 2}, {2, 4}}) {
+    in_folder(sizes, [](const Plane& mesh, const fs::path& folder) {
+      const Checkpoint checkpoint(mesh, folder / "new" / "run");
+      CHECK(!checkpoint.exists());
+      checkpoint.save(assortment(mesh, DType::f32, 5));
+      CHECK(checkpoint.exists());
+      const fs::path file = checkpoint.model_file();
+      for (const auto& [name, shape] : shapes) CHECK(stored(file, name, shape) == pattern(shape, 5 + name[0]).values);
+
+      const Progress progress{3, Key{~0ULL}, {{"row", -(Index{1} << 62)}}, {{"data", "a \"b\"\n"}}};
+      Run first(mesh, assortment(mesh, DType::bf16), 3);
+      checkpoint.save(first.model, first.optimiser, progress);
+      const Index half = detail::greater(mesh.size() / 2, 1);
+      const auto fewer = submesh<dp, tp>(refactor<cp, dp, tp>(mesh, {mesh.size() / half, 1, half}));
+      for (const Plane& other : {mesh, refactor<dp, tp>(mesh, {mesh.size(), 1}), fewer}) {
+        Run resumed(other, assortment(other, DType::bf16, 9), 1);
+        CHECK(Checkpoint(other, folder / "new" / "run").load(resumed.model, resumed.optimiser) == progress);
+        resumed.step();
+        CHECK(resumed.state() == Run(other, assortment(other, DType::bf16), 4).state());
+      }
+    });
+  }
+}
+
+TEST_CASE("large tensors, split along any dimension, pass through small buffers") {
+  in_folder({2, 2}, [](const Plane& mesh, const fs::path& folder) {
+    // Longer than a staging buffer, with rows of a few elements.
+    Dense whole{{3, 25001, 7}, Values(Index{3} * 25001 * 7)};
+    double next = 0;
+    for (double& value : whole.values) value = next++;
+    Model model;
+    const Layout layout = with_shape(arrangement_of(mesh).grid().layout, DType::f32, {3, {3, 25001, 7}});
+    const auto spread = [&](std::size_t choice) {
+      const Placements choices[] = {{shard(0), shard(2)}, {{}, shard(1)}, {shard(2, 1), shard(2)}, {}};
+      Layout placed = layout;
+      for (std::size_t a = 0; a < choices[choice].size(); ++a) placed.placement[a] = choices[choice][a];
+      return make_zeros({arrangement_of(mesh), DType::f32, {3, {3, 25001, 7}}, pack_placements(placed)}, here);
+    };
+    const std::vector<float> values(whole.values.begin(), whole.values.end());
+    const Array& start = model.add("w", spread(0));
+    start->rank().queue().upload(copy_between(whole_box(layout), start->box), 4,
+                                 reinterpret_cast<const std::byte*>(values.data()), start->data);
+    const Checkpoint checkpoint(mesh, folder);
+    for (std::size_t choice = 1; choice < 4; ++choice) {
+      checkpoint.save(model);
+      if (choice == 1) CHECK(mesh.memory().peak_bytes < 4 * std::ssize(values));
+      model.add("w", spread(choice));
+      checkpoint.load(model);
+    }
+    CHECK(piece_of(model["w"]) == whole.values);
+  });
+}
+
+TEST_CASE("across element types, a checkpoint gives its most precise values") {
+  in_folder({2, 1}, [](const Plane& mesh, const fs::path& folder) {
+    const Checkpoint checkpoint(mesh, folder);
+    Run exact(mesh, small(mesh), 2);
+    Run narrow(mesh, small(mesh, DType::bf16), 0);
+    Run wide(mesh, small(mesh), 0);
+    checkpoint.save(exact.model, exact.optimiser);
+    checkpoint.load(narrow.model, narrow.optimiser);
+    CHECK(narrow.model.pieces() != exact.model.pieces());
+    checkpoint.save(narrow.model, narrow.optimiser);
+    checkpoint.load(wide.model, wide.optimiser);
+    CHECK(wide.state() == exact.state());
+  });
+}
+
+TEST_CASE("a checkpoint that does not fit is refused on every rank, and changes nothing") {
+  in_folder({2, 2}, [](const Plane& mesh, const fs::path& folder) {
+    const Checkpoint checkpoint(mesh, folder);
+    Run run(mesh, small(mesh), 1);
+    expect_error([&] { checkpoint.load(run.model); }, {"holds no checkpoint"});
+    checkpoint.save(run.model, run.optimiser);
+    expect_error([&] { checkpoint.load(small(mesh, DType::f32, {6, 4})); },
+                 {"'weight'", model_file, "[8, 4]", "[6, 4]"});
+    expect_error([&] { checkpoint.load(small(mesh, DType::i64)); }, {"holds float, but the model's holds int64"});
+    expect_error([&] { checkpoint.load(Model()); }, {"'weight' was saved, but no rank has a place for it"});
+    expect_error([&] { checkpoint.load(small(mesh), run.optimiser); }, {"trains 'weight', which the model lacks"});
+
+    Model larger = small(mesh);
+    Sgd other(mesh, larger);
+    expect_error([&] { checkpoint.load(larger, other); }, {"the state of AdamW, not of Sgd"});
+    if (mesh.coordinate(dp{}) == 1) larger.add("weights", laid_out(submesh<tp>(mesh), DType::f32, pattern({2}, 0), {}));
+    expect_error([&] { checkpoint.load(larger); }, {"'weights' is missing; the nearest are 'weight'", "on rank 2"});
+    CHECK(piece_of(larger["weight"]) == piece_of(small(mesh)["weight"]));
+
+    // A tied weight loads by any of its names.
+    Parameters tied;
+    tied.add("", small(mesh, DType::f32, {8, 4}, "head"));
+    tied.add("weight", Untyped<float>(Array(entries_of(tied)[0].handle)));
+    checkpoint.load(tied);
+    CHECK(piece_of(entries_of(tied)[0].value()) == piece_of(run.model["weight"]));
+  });
+}
+
+TEST_CASE("a save that would lose something is refused, and leaves the folder as it was") {
+  in_folder({2, 2}, [](const Plane& mesh, const fs::path& folder) {
+    const Checkpoint checkpoint(mesh, folder);
+    const std::set<std::string> theirs = {"checkpoint-2.model.safetensors", "checkpoint.json", "model.safetensors"};
+    checkpoint.save(small(mesh));
+    on_first(mesh, [&] {
+      for (const std::string& name : theirs) overwrite(folder / name, name);
+    });
+    checkpoint.save(small(mesh), {.step = 2});
+
+    Model staged;
+    staged.add("layers.0", laid_out(submesh<tp>(mesh), DType::f32, pattern({5}, mesh.coordinate(dp{})), {shard(0)}));
+    expect_error([&] { checkpoint.save(staged); }, {"must be replicas", "'layers.0'"});
+    expect_error([&] { checkpoint.save(small(mesh), {.step = mesh.rank()}); }, {"the same progress"});
+    expect_error([&] { checkpoint.save(small(mesh), {.notes = {{"a", "\xff"}}}); }, {"UTF-8"});
+    expect_error([&] { Checkpoint(mesh, folder / std::to_string(mesh.rank())).save(small(mesh)); }, {"same folder"});
+    expect_error([&] { Checkpoint(mesh, folder / "checkpoint.json").save(small(mesh)); }, {"cannot be made a folder"});
+    std::optional<detail::FolderTransaction> rival;
+    on_first(mesh, [&] { rival.emplace(folder); });
+    expect_error([&] { checkpoint.save(small(mesh)); }, {"another save into this folder"});
+
+    CHECK(checkpoint.verify().step == 2);
+    std::set<std::string> expected = theirs;
+    expected.insert({manifest_file, "checkpoint-3.model.safetensors"});
+    CHECK(names_in(folder) == expected);
+    for (const std::string& name : theirs) CHECK(bytes_in(folder / name) == name);
+  });
+}
+
+TEST_CASE("damage is found and named, and the model stays as it was") {
+  in_folder({1, 2}, [](const Plane& mesh, const fs::path& folder) {
+    const Checkpoint checkpoint(mesh, folder);
+    Run saved(mesh, small(mesh, DType::bf16, {2, 3}), 2);
+    checkpoint.save(saved.model, saved.optimiser);
+    Run run(mesh, small(mesh, DType::bf16, {2, 3}), 1);
+    const auto before = run.state();
+    const auto load = [&] { checkpoint.load(run.model, run.optimiser); };
+    for (const char* name : {model_file, optimiser_file, manifest_file}) {
+      const std::string whole = bytes_in(folder / name);
+      const auto refused = [&](const std::string& bytes, const char* words) {
+        on_first(mesh, [&] { overwrite(folder / name, bytes); });
+        expect_error(load, {name, name == manifest_file ? "" : words});
+      };
+      // Every byte takes too long on pretend GPUs.
+      for (std::size_t at = 0; at < whole.size(); at += std::same_as<Device, Cpu> && !run_on_processes ? 1 : 37) {
+        std::string flipped = whole;
+        flipped[at] = static_cast<char>(flipped[at] ^ (1 << (at % 8)));
+        refused(flipped, "is damaged");
+      }
+      refused(whole.substr(0, whole.size() - 2), "is truncated");
+      refused("", "is truncated");
+      refused(whole + "x", "is damaged");
+      on_first(mesh, [&] { fs::remove(folder / name); });
+      CHECK(checkpoint.exists());
+      expect_error(load, {name, "is missing"});
+      on_first(mesh, [&] { overwrite(folder / name, whole); });
+    }
+    CHECK(run.state() == before);
+
+    on_first(mesh, [&] {
+      std::string edited = "\xef\xbb\xbf";
+      for (const char c : bytes_in(folder / manifest_file))
+        edited += c == '\n' ? std::string("\r\n") : std::string(1, c);
+      overwrite(folder / manifest_file, edited);
+    });
+    load();
+    CHECK(run.state() == saved.state());
+
+    // A run can still save.
+    on_first(mesh, [&] { overwrite(folder / manifest_file, "{"); });
+    checkpoint.save(run.model, {.step = 4});
+    CHECK(checkpoint.verify().step == 4);
+    CHECK(fs::exists(folder / model_file));
+  });
+}
+
+TEST_CASE("the fixture of format version 1 opens, and a later version is refused") {
+  in_folder({2, 2}, [](const Plane& mesh, const fs::path& folder) {
+    fs::path fixture = fs::path(__FILE__).parent_path() / "fixtures/version-1";
+    if (!fs::exists(fixture)) fixture = "tests/train/fixtures/version-1";
+    Model model = small(mesh, DType::f32, {3, 4});
+    model.add("bias", laid_out(mesh, DType::bf16, pattern({3}, 0), {}));
+    model.add("seen", laid_out(mesh, DType::i64, {{2}, {0, 0}}, {}));
+    AdamW optimiser(mesh, model);
+    const Progress progress = Checkpoint(mesh, fixture).load(model, optimiser);
+    CHECK(progress == Progress{8, Key{0xfedcba9876543210U}, {{"row", -3}}, {{"data", "caf\xc3\xa9 \"1\"\n"}}});
+    CHECK(optimiser.steps() == 7);
+    CHECK(piece_of(model["bias"]) == Values{1, -2, 0.5});
+    CHECK(piece_of(model["seen"]) == Values{-5, 0x1p40});
+    const Dense weight = reference::generate({3, 4}, [](const Indices& i) { return double(4 * i[0] + i[1]) / 4 - 1; });
+    CHECK(piece_of(model["weight"]) == expected_piece(model["weight"], weight));
+
+    const Checkpoint again(mesh, folder);
+    again.save(model, optimiser, progress);
+    for (const char* name : {model_file, optimiser_file, manifest_file}) {
+      CHECK(bytes_in(folder / name) == bytes_in(fixture / name));
+    }
+
+    on_first(mesh, [&] {
+      const std::string sum = detail::hexadecimal(detail::checksum_of(R"({"version":2})"));
+      overwrite(folder / manifest_file, R"({"version": 2, "checksum": ")" + sum + R"("})");
+    });
+    expect_error([&] { again.load(model); }, {"has format version 2"});
+    expect_error([&] { again.save(model); }, {"has format version 2"});
+  });
+}
+
+TEST_CASE("SafetensorsWriter stores parts, other orders, merged shapes and other types") {
+  in_folder({2, 2}, [](const Plane& mesh, const fs::path& folder) {
+    const Dense whole = pattern({2, 5, 3}, 0);
+    const Dense tall = pattern({301, 3}, 1);
+    const auto fused = place<Batch<S2, S1>>(mesh, whole);
+    const fs::path file = folder / "model.safetensors";
+    SafetensorsWriter writer(mesh);
+    writer.add<bf16>("up", fused, {.parts = {{0, 1}}, .shape = {5, 3}});
+    writer.add("merged", fused, {.shape = {10, 3}});
+    writer.add<double>("turned", fused, {.parts = {{1, 1, 3}}, .order = {2, 0, 1}, .shape = {3, 6}});
+    writer.add("wide", place<Matrix<R, S0>>(mesh, tall), {.order = {1, 0}});
+    expect_error([&] { writer.add("x", fused, {.shape = {3, 10}}); }, {"'x'", "[2, 5, 3] cannot give [3, 10]"});
+    expect_error([&] { writer.add("x", fused, {.parts = {{0, 2}}}); }, {"dimension 0 has no 1 indices from 2"});
+    expect_error([&] { writer.add("x", fused, {.order = {0, 1, 1}}); }, {"each of its dimensions once"});
+    expect_error([&] { writer.add<int>("x", fused); }, {"only floating types convert"});
+    expect_error([&] { writer.add("x", place<Matrix<R, P>>(mesh, tall)); }, {"Partial"});
+    expect_error([&] { writer.write(folder / "nowhere" / "x"); }, {"nowhere", "cannot be created"});
+    writer.write(file);
+
+    CHECK(stored(file, "up", {5, 3}) == Values(whole.values.begin() + 15, whole.values.end()));
+    CHECK(detail::TensorFiles(file).entry("up").dtype.name == "BF16");
+    CHECK(stored(file, "merged", {10, 3}) == whole.values);
+    const auto turned = [&](const Indices& i) { return whole.at({i[1], i[2] + 1, i[0]}); };
+    CHECK(stored(file, "turned", {3, 6}) == reference::generate({3, 2, 3}, turned).values);
+    const auto wide = [&](const Indices& i) { return tall.at({i[1], i[0]}); };
+    CHECK(stored(file, "wide", {3, 301}) == reference::generate({3, 301}, wide).values);
+
+    writer.add("up", fused);
+    expect_error([&] { writer.write(file); }, {"two tensors as 'up'"});
+    CHECK(names_in(folder) == std::set<std::string>{"model.safetensors"});
+  });
+}
+
+}  // namespace
