@@ -73,13 +73,18 @@ Dense weighted_backward(const Y& result) {
   return weights;
 }
 
+template <class... X, std::size_t... K>
+std::tuple<X...> tracked(const typeshard::detail::MeshHandle& mesh, const Denses& inputs,
+                         std::index_sequence<K...> /*positions*/) {
+  return std::tuple<X...>(place<X>(mesh, inputs.at(K)).requires_grad()...);
+}
+
 // Places `inputs` as tensors of types X, and checks the gradient of each through `library` against `reference`.
 // Integer inputs belong in the functions' captures.
 template <class... X, class Library>
 void check_gradients(const typeshard::detail::MeshHandle& mesh, const Denses& inputs, const Library& library,
                      const Function& reference, double tolerance = 1e-7, Where where = Where::here()) {
-  std::size_t next = 0;
-  const std::tuple<X...> leaves{place<X>(mesh, inputs.at(next++)).requires_grad()...};
+  const auto leaves = tracked<X...>(mesh, inputs, std::index_sequence_for<X...>{});
   const auto result = std::apply(library, leaves);
   expect_close(values_of(result), reference(inputs).values, tolerance, where);
   const Dense weights = weighted_backward(result);

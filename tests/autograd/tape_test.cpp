@@ -1,0 +1,285 @@
+// What the backward pass communicates, keeps and refuses.
+#include <doctest/doctest.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "support/gradients.hpp"
+
+namespace {
+
+using namespace support;
+using namespace typeshard;
+namespace ref = reference;
+
+constexpr Index tokens = 12, hidden = 8, ffn = 24;
+constexpr Index activation_bytes = tokens * hidden * 4;
+
+using Mlp = GeluMlp<float, dyn, dyn, Plane, tp>;
+
+// A pre-norm block, all of whose parameters are tracked.
+struct Block {
+  Vector<R, R> norm;
+  Mlp mlp;
+
+  explicit Block(const Plane& mesh, std::uint64_t seed = 1)
+      : norm(place<Vector<R, R>>(mesh, smooth({hidden}, 1))), mlp(mesh, Shape<dyn, dyn>{hidden, ffn}, Key{seed}) {
+    norm.requires_grad();
+    mlp.up.weight.requires_grad();
+    mlp.up.bias.requires_grad();
+    mlp.down.weight.requires_grad();
+    mlp.down.bias.requires_grad();
+  }
+
+  template <class X>
+  X operator()(const X& x) const {
+    return x + mlp(rms_norm(x, norm, 1e-5));
+  }
+
+  Values gradients() const {
+    Values all = values_of(norm.grad());
+    for (const Values& more : {values_of(mlp.up.weight.grad()), values_of(mlp.up.bias.grad()),
+                               values_of(mlp.down.weight.grad()), values_of(mlp.down.bias.grad())}) {
+      all.insert(all.end(), more.begin(), more.end());
+    }
+    return all;
+  }
+};
+
+Matrix<S0, S0> split_tokens(const Plane& mesh, Index stream = 2) {
+  return place<Matrix<S0, S0>>(mesh, smooth({tokens, hidden}, stream));
+}
+
+TEST_CASE("gradients of the layers equal finite differences") {
+  on_planes([](Plane mesh) {
+    check_gradients<Matrix<S0, S0>, Batch<R, S1>, Matrix<R, S1>>(
+        mesh, {smooth({5, 4}, 1), smooth({2, 3, 4}, 2), smooth({4, 3}, 3)},
+        [](const auto& x, const auto& gate_up, const auto& down) {
+          using Layer = SwiGluMlp<float, dyn, dyn, Plane, tp>;
+          return Layer(Layer::gate_up_type(gate_up), Layer::down_type(down))(x);
+        },
+        [](const Denses& in) { return linear(swiglu(linear(in[0], in[1])), in[2]); }, 1e-5);
+  });
+}
+
+TEST_CASE("a sequence-parallel norm's weight is summed without being asked") {
+  on_mesh<Plane>({1, 2}, [](Plane mesh) {
+    const auto weight = place<Vector<R, R>>(mesh, {{2}, {1, 1}}).requires_grad();
+    backward(sum(rms_norm(place<Matrix<S0, S0>>(mesh, {{2, 2}, {1, 1, 1, -1}}), weight, 0)));
+    CHECK(piece(weight.grad()) == std::vector<float>{2, 0});
+  });
+}
+
+TEST_CASE("a row-parallel layer's input gets the gradients of every rank's tokens") {
+  on_mesh<Plane>({1, 2}, [](Plane mesh) {
+    const auto x = place<Matrix<R, S1>>(mesh, {{2, 2}, {1, 1, 1, 1}}).requires_grad();
+    const auto y = redistribute<tp, S0>(linear(x, place<Matrix<R, S1>>(mesh, {{1, 2}, {3, 4}})));
+    backward(y, place<Matrix<R, S0>>(mesh, {{2, 1}, {1, 2}}));
+    CHECK(piece(x.grad()) == (mesh.rank() == 0 ? std::vector<float>{3, 6} : std::vector<float>{4, 8}));
+  });
+}
+
+TEST_CASE("a sequence-parallel MLP gathers and scatters once each way, and once more if it saves only its piece") {
+  on_mesh<Plane>({1, 3}, [](Plane mesh) {
+    constexpr Index moved = activation_bytes * 2 / 3;
+    const Block block(mesh);
+    const auto x = split_tokens(mesh).requires_grad();
+    Expect expect(mesh);
+    auto y = block.mlp(x);
+    expect.spent({2, 2 * moved});
+    backward(y, x);
+    expect.spent({2, 2 * moved});
+    const auto gradient = piece(block.mlp.up.weight.grad());
+    expect.spent({});
+
+    block.mlp.up.weight.zero_grad();
+    y = {};
+    const Index before = mesh.memory().bytes_in_use;
+    y = block.mlp(x);
+    const Index saved = mesh.memory().bytes_in_use - before;
+    y = {};
+    {
+      const SavePieces scope(mesh);
+      y = block.mlp(x);
+    }
+    CHECK(mesh.memory().bytes_in_use - before == saved - activation_bytes);
+    expect.spent({4, 4 * moved});
+    backward(y, x);
+    expect.spent({3, 3 * moved});
+    CHECK(piece(block.mlp.up.weight.grad()) == gradient);
+  });
+}
+
+TEST_CASE("one gather that feeds three projections has one reduce-scatter, on another view of the ranks too") {
+  on_mesh<Plane>({1, 4}, [](Plane mesh) {
+    const auto x = split_tokens(mesh).requires_grad();
+    const auto square = refactor<dp, tp>(mesh, {2, 2});
+    const auto w = place<Matrix<S0, S0>>(square, smooth({ffn, hidden}, 1));
+    const auto whole = redistribute<R, R>(redistribute<tp, R>(x), square);
+    const auto loss = sum(linear(whole, w)) + sum(relu(linear(whole, w))) + sum(linear(relu(whole), w));
+    Expect expect(mesh);
+    backward(loss);
+    expect.spent({1, activation_bytes * 3 / 4});
+  });
+}
+
+TEST_CASE("small replicated gradients travel together") {
+  const auto collectives = [](const Plane& mesh, const auto& x) {
+    const std::vector<Block> blocks{Block(mesh, 1), Block(mesh, 2), Block(mesh, 3)};
+    auto y = x;
+    for (const Block& block : blocks) y = block(y);
+    const Index before = mesh.traffic().collectives;
+    backward(y, x);
+    return mesh.traffic().collectives - before;
+  };
+  on_mesh<Plane>({3, 1}, [&](Plane mesh) { CHECK(collectives(mesh, split_tokens(mesh)) == 1); });
+  // The first block's input needs no gradient, but its norm does.
+  on_mesh<Plane>({1, 2}, [&](Plane mesh) { CHECK(collectives(mesh, split_tokens(mesh)) == 3 * 2 + 1); });
+  // One sum over dp, and one over both axes.
+  on_mesh<Plane>({2, 2}, [&](Plane mesh) { CHECK(collectives(mesh, split_tokens(mesh)) == 3 * 2 + 2); });
+  on_mesh<Plane>({1, 2}, [&](Plane mesh) {
+    CHECK(collectives(mesh, place<Matrix<S0, R>>(mesh, smooth({tokens, hidden}, 2))) == 3);
+  });
+}
+
+TEST_CASE("large gradients are summed in buckets while the pass goes on") {
+  on_mesh<Plane>({2, 1}, [](Plane mesh) {
+    constexpr Index size = 700'000;
+    const auto x = tabulate<S0, R>(mesh, Shape<dyn, 1>{2}, [](Index i, Index /*j*/) { return float(i + 1); });
+    std::vector<Vector<R, R>> weights;
+    auto loss = sum(x);
+    for (const Index length : {size, size, size, size, 3 * size, Index{5}}) {
+      weights.push_back(zeros<float, R, R>(mesh, Shape<dyn>{length}).requires_grad());
+      loss = loss + sum(x * weights.back()) * weights.size();
+    }
+    Expect expect(mesh);
+    backward(loss);
+    expect.spent({3, (7 * size + 5) * 4});
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      const auto gradient = piece(weights[i].grad());
+      CHECK(gradient == std::vector<float>(gradient.size(), 3 * float(i + 1)));
+    }
+  });
+}
+
+TEST_CASE("micro-batches add up, and are summed across ranks once") {
+  on_mesh<Plane>({3, 1}, [](Plane mesh) {
+    const Block apart(mesh);
+    const Block together(mesh);
+    for (Index i = 0; i < 3; ++i) backward(sum(apart(split_tokens(mesh, i))));
+    Expect expect(mesh);
+    accumulate_gradients(mesh, [&] {
+      for (Index i = 0; i < 3; ++i) backward(sum(together(split_tokens(mesh, i))));
+      expect.spent({});
+      expect.refusal([&] { together.norm.grad(); }, {"unfinished inside accumulate_gradients"});
+    });
+    expect.spent({1, any_bytes});
+    expect_close(together.gradients(), apart.gradients(), 1e-6);
+
+    const auto held = together.norm.grad();
+    const auto before = piece(held);
+    backward(sum(together(split_tokens(mesh))));
+    CHECK(piece(held) == before);
+    together.norm.zero_grad();
+    CHECK(piece(together.norm.grad()) == std::vector<float>(hidden, 0));
+  });
+}
+
+TEST_CASE("recomputation gives the same bits from less memory") {
+  on_planes([](Plane mesh) {
+    const auto run = [&](bool recomputes) {
+      const Block block(mesh);
+      const auto x = split_tokens(mesh).requires_grad();
+      const auto other = x * 2;
+      const auto twice = [&](const Matrix<S0, S0>& in) { return block(recompute(block, in)) * other; };
+      const Index before = mesh.memory().bytes_in_use;
+      const auto y = recomputes ? recompute(twice, recompute(twice, x)) : block(block(block(block(x)) * other)) * other;
+      const Index saved = mesh.memory().bytes_in_use - before;
+      backward(sum(y));
+      Values all = block.gradients();
+      for (const double value : values_of(x.grad())) all.push_back(value);
+      return std::pair(all, saved);
+    };
+    const auto [expected, plain] = run(false);
+    const auto [got, recomputed] = run(true);
+    CHECK(got == expected);
+    CHECK(recomputed == 2 * split_tokens(mesh).local().size() * 4);
+    CHECK(plain > 5 * recomputed);
+  });
+}
+
+TEST_CASE("saved values are freed as the pass goes, and inference saves none") {
+  on_mesh<Plane>({1, 1}, [](Plane mesh) {
+    constexpr Index layers = 20;
+    const auto x = split_tokens(mesh).requires_grad();
+    const Index before = mesh.memory().bytes_in_use;
+    const auto chain = [&] {
+      auto y = x;
+      for (Index i = 0; i < layers; ++i) y = tanh(y);
+      return sum(y);
+    };
+    {
+      const NoGrad scope(mesh);
+      const auto loss = chain();
+      CHECK(mesh.memory().peak_bytes <= before + 2 * activation_bytes);
+      CHECK(mentions(error_of([&] { backward(loss); }), "depends on no tensor that requires a gradient"));
+    }
+    const auto loss = chain();
+    backward(loss);
+    CHECK(mesh.memory().peak_bytes <= before + (layers + 3) * activation_bytes);
+    CHECK(mesh.memory().bytes_in_use == before + activation_bytes + 4);
+  });
+}
+
+TEST_CASE("a graph may be deeper than the stack") {
+  on_mesh<Plane>({1, 1}, [](Plane mesh) {
+    const auto x = zeros<float, R, R>(mesh, Shape<>{}).requires_grad();
+    for (const bool is_used : {true, false}) {
+      auto y = x;
+      for (int i = 0; i < 60'000; ++i) y = redistribute<R, R>(y);
+      if (is_used) backward(y);
+    }
+    CHECK(piece(x.grad()) == std::vector<float>{1});
+  });
+}
+
+TEST_CASE("backward refuses what would give a wrong gradient, before it changes any") {
+  on_mesh<Plane>({1, 2}, [](Plane mesh) {
+    const auto x = split_tokens(mesh).requires_grad();
+    const auto w = split_tokens(mesh, 3);
+    const auto refuses = [&](const auto& loss, const char* words) {
+      CHECK(mentions(error_of([&] { backward(loss); }), words));
+      CHECK(values_of(x.grad()) == Values(tokens * hidden, 0));
+    };
+    const auto read = sum(x * w) + sum(x);
+    w.mutable_local();
+    refuses(read, "was written after the forward pass");
+
+    const auto changed = x + w;
+    changed.mutable_local();
+    refuses(sum(changed), "was written after the forward pass");
+    refuses(sum(detach(x)), "depends on no tensor");
+    refuses(sum(to_local(x)), "one rank's own loss");
+    CHECK(mentions(error_of([&] { (x * 2).grad(); }), "only a tensor on which requires_grad() was called"));
+
+    const auto loss = sum(x * w);
+    backward(loss);
+    x.zero_grad();
+    refuses(loss, "has already passed through");
+
+    float factor = 2;
+    const auto again = sum(recompute([&](const Matrix<S0, S0>& in) { return in * factor; }, x));
+    factor = 3;
+    refuses(again, "did something else the second time");
+    const auto stale = sum(recompute([&](const Matrix<S0, S0>& in) { return in * w; }, x));
+    w.mutable_local();
+    refuses(stale, "was written after the forward pass");
+
+    backward(sum(x * w));
+    CHECK(piece(x.grad()) == piece(w));
+  });
+}
+
+}  // namespace
