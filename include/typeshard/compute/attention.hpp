@@ -159,20 +159,6 @@ namespace attention_use {
 inline constexpr int q = 0, k = 1, v = 2, result = 3, log_sums = 4, positions = 5;
 }
 
-// This rank's term of operand k's gradient, in the placements that it stands for.
-template <Device D, Floating T>
-void give_term(Backward& pass, int k, const Node& gradient, const Array& wide) {
-  if (!pass.wants(k)) return;
-  const Array term = convert_piece<D, T, Wide<T>>(wide, pass.site());
-  Layout layout = term->layout;
-  for (int a = 0; a < layout.axes; ++a) {
-    if (layout.placement[a].is_replicate() && !gradient.layout.placement[a].is_replicate()) {
-      layout.placement[a] = partial(Reduction::sum);
-    }
-  }
-  pass.give(k, alias(*term, term->mesh, layout, term->box));
-}
-
 template <Device D, Floating T>
 void attention_gradient(Backward& pass, const TokenOrder& order, const AttentionOptions& options) {
   namespace use = attention_use;
@@ -208,9 +194,9 @@ void attention_gradient(Backward& pass, const TokenOrder& order, const Attention
     dk.add(blocks, std::move(k_term), site);
     dv.add(blocks, std::move(v_term), site);
   } while (blocks.next());
-  give_term<D, T>(pass, use::q, *dy, dq);
-  give_term<D, T>(pass, use::k, *dy, dk.finish());
-  give_term<D, T>(pass, use::v, *dy, dv.finish());
+  pass.give_piece(use::q, dq);
+  pass.give_piece(use::k, dk.finish());
+  pass.give_piece(use::v, dv.finish());
 }
 
 struct AttentionOperands {

@@ -8,7 +8,7 @@
 #include "typeshard/cpu/attention_rows.hpp"
 #include "typeshard/cpu/fold.hpp"
 
-namespace typeshard::detail::cpu {
+namespace typeshard::detail::cpu::attention {
 
 struct DotRows {
   template <int Bytes, Floating T>
@@ -96,4 +96,4 @@ struct AttentionKernels {
   }
 };
 
-}  // namespace typeshard::detail::cpu
+}  // namespace typeshard::detail::cpu::attention

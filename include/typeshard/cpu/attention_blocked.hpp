@@ -6,7 +6,7 @@
 #include "typeshard/core/attention_arguments.hpp"
 #include "typeshard/cpu/attention_tiles.hpp"
 
-namespace typeshard::detail::cpu {
+namespace typeshard::detail::cpu::attention {
 
 // One head's keys and values, and a block of its rows of queries: what the two directions share.
 template <Floating T, Floating K>
@@ -247,4 +247,4 @@ class BlockedAttentionGradient : AttentionBlocks<T, T> {
   V overlaps_[block_rows] = {};
 };
 
-}  // namespace typeshard::detail::cpu
+}  // namespace typeshard::detail::cpu::attention

@@ -5,11 +5,10 @@
 #include <cstddef>
 #include <utility>
 
-#include "typeshard/core/kernel_arguments.hpp"
 #include "typeshard/cpu/gemm_pack.hpp"
 #include "typeshard/cpu/math.hpp"
 
-namespace typeshard::detail::cpu {
+namespace typeshard::detail::cpu::attention {
 
 // Two vectors, or four where there are the registers for it.
 constexpr int strip_vectors(int bytes) { return vector_registers(bytes) / 8; }
@@ -189,61 +188,4 @@ struct ScaleColumns {
   }
 };
 
-// Lane i of rows[0] becomes the sum of the lanes of rows[i].
-template <int Run, Vector V, int W>
-TYPESHARD_INLINE void sum_each(V (&rows)[W]) {
-  TYPESHARD_UNROLL
-  for (int i = 0; i < Run; ++i) {
-    exchange_runs<Run>(rows[i], rows[i + Run], std::make_integer_sequence<int, W>{});
-    rows[i] += rows[i + Run];
-  }
-  if constexpr (Run > 1) sum_each<Run / 2>(rows);
-}
-
-// One query's dot products with `count` keys; whole vectors are written. `length` is whole vectors too.
-struct ScoreKeys {
-  template <int Bytes, Floating T>
-  TYPESHARD_INLINE static void run(Index count, Index length, const T* query, const T* keys, Index ld, T* scores) {
-    constexpr int w = Bytes / bytes_of<T>;
-    for (Index first = 0; first < count; first += w) {
-      Vec<T, w> sums[w];
-      const T* key[w];
-      TYPESHARD_UNROLL
-      for (int j = 0; j < w; ++j) {
-        sums[j] = Vec<T, w>{};
-        key[j] = keys + lesser(first + j, count - 1) * ld;
-      }
-      for (Index d = 0; d < length; d += w) {
-        const auto part = load<w>(query + d);
-        TYPESHARD_UNROLL
-        for (int j = 0; j < w; ++j) sums[j] += part * load<w>(key[j] + d);
-      }
-      sum_each<w / 2>(sums);
-      store<w>(scores + first, sums[0]);
-    }
-  }
-};
-
-// Turns one query's scores, whole vectors of them, into weights. Returns their peak and their sum.
-struct WeighRow {
-  template <int Bytes, Floating T>
-  TYPESHARD_INLINE static Exponentials<T> run(Index count, T* scores) {
-    constexpr int w = Bytes / bytes_of<T>;
-    auto peaks = broadcast<w>(lowest<T>);
-    for (Index j = 0; j < count; j += w) {
-      const auto score = load<w>(scores + j);
-      peaks = score > peaks ? score : peaks;
-    }
-    const T peak = horizontal_max(peaks);
-    const auto shift = shift_for(broadcast<w>(peak));
-    Vec<T, w> sums{};
-    for (Index j = 0; j < count; j += w) {
-      const auto weight = weight_of(load<w>(scores + j) - shift);
-      store<w>(scores + j, weight);
-      sums += weight;
-    }
-    return {peak, horizontal_sum(sums)};
-  }
-};
-
-}  // namespace typeshard::detail::cpu
+}  // namespace typeshard::detail::cpu::attention

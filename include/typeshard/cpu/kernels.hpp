@@ -16,7 +16,9 @@ namespace typeshard::detail {
 namespace cpu {
 
 // Defined by transformer.hpp, so that other programs do not parse them.
+namespace attention {
 struct AttentionKernels;
+}
 struct RopeKernels;
 
 struct ProductKernels {
@@ -55,7 +57,7 @@ struct Kernels<Cpu> : cpu::ElementwiseKernels,
                       cpu::ProductKernels,
                       cpu::ReduceKernels,
                       cpu::RowKernels {
-  using Attention = cpu::AttentionKernels;
+  using Attention = cpu::attention::AttentionKernels;
   using Rope = cpu::RopeKernels;
 };
 
