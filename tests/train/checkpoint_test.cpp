@@ -1,5 +1,7 @@
 // Checkpoints across meshes, and plain files of sharded tensors. The other cases that need JSON are included here,
 // since compiling its parser takes most of the time.
+#include <numeric>
+
 #include "train/saving.hpp"
 
 #include "train/mlp_cases.hpp"
@@ -56,30 +58,36 @@ TEST_CASE("a checkpoint holds whole tensors, and loads on any mesh and number of
 
 TEST_CASE("large tensors, split along any dimension, pass through small buffers") {
   in_folder({2, 2}, [](const Plane& mesh, const fs::path& folder) {
-    // Longer than a staging buffer, with rows of a few elements.
-    Dense whole{{3, 25001, 7}, Values(Index{3} * 25001 * 7)};
-    double next = 0;
-    for (double& value : whole.values) value = next++;
-    Model model;
-    const Layout layout = with_shape(arrangement_of(mesh).grid().layout, DType::f32, {3, {3, 25001, 7}});
-    const auto spread = [&](std::size_t choice) {
-      const Placements choices[] = {{shard(0), shard(2)}, {{}, shard(1)}, {shard(2, 1), shard(2)}, {}};
+    // Several slabs and staging buffers long, with rows of a few elements.
+    const detail::Extents shape{3, {3, 70001, 7}};
+    const Layout layout = with_shape(arrangement_of(mesh).grid().layout, DType::i64, shape);
+    std::vector<Index> values(detail::to_size(whole_box(layout).count));
+    std::iota(values.begin(), values.end(), 0);
+    const auto zeros = [&](const Placement& along_dp, const Placement& along_tp) {
       Layout placed = layout;
-      for (std::size_t a = 0; a < choices[choice].size(); ++a) placed.placement[a] = choices[choice][a];
-      return make_zeros({arrangement_of(mesh), DType::f32, {3, {3, 25001, 7}}, pack_placements(placed)}, here);
+      placed.placement[0] = along_dp;
+      placed.placement[1] = along_tp;
+      return make_zeros({arrangement_of(mesh), DType::i64, shape, pack_placements(placed)}, here);
     };
-    const std::vector<float> values(whole.values.begin(), whole.values.end());
-    const Array& start = model.add("w", spread(0));
-    start->rank().queue().upload(copy_between(whole_box(layout), start->box), 4,
-                                 reinterpret_cast<const std::byte*>(values.data()), start->data);
+    Model model;
+    const Array& x = model.add("w", zeros(shard(0), shard(2)));
+    detail::Queue& queue = x->rank().queue();
+    queue.upload(copy_between(whole_box(layout), x->box), 8, reinterpret_cast<std::byte*>(values.data()), x->data);
     const Checkpoint checkpoint(mesh, folder);
-    for (std::size_t choice = 1; choice < 4; ++choice) {
-      checkpoint.save(model);
-      if (choice == 1) CHECK(mesh.memory().peak_bytes < 4 * std::ssize(values));
-      model.add("w", spread(choice));
+    checkpoint.save(model);
+    // A slab, its result, and what NCCL packs; the tensor has 11 MiB.
+    CHECK(mesh.memory().peak_bytes < x->bytes() + (Index{std::same_as<Device, Cpu> ? 5 : 7} << 20));
+
+    for (const Placements& next : {Placements{{}, shard(1)}, {shard(2, 1), shard(2)}, {{}, shard(2)}}) {
+      model.add("w", zeros(next[0], next[1]));
       checkpoint.load(model);
+      checkpoint.save(model);
     }
-    CHECK(piece_of(model["w"]) == whole.values);
+    model.add("w", zeros({}, {}));
+    checkpoint.load(model);
+    std::vector<Index> found(values.size());
+    queue.download(x->data, reinterpret_cast<std::byte*>(found.data()), x->bytes());
+    CHECK((found == values));
   });
 }
 
@@ -244,6 +252,10 @@ TEST_CASE("SafetensorsWriter stores parts, other orders, merged shapes and other
     writer.add("merged", fused, {.shape = {10, 3}});
     writer.add<double>("turned", fused, {.parts = {{1, 1, 3}}, .order = {2, 0, 1}, .shape = {3, 6}});
     writer.add("wide", place<Matrix<R, S0>>(mesh, tall), {.order = {1, 0}});
+    writer.add<f16>("joined", place<Matrix<R, S1>>(mesh, tall));
+    writer.append(1, place<Matrix<S0, R>>(mesh, tall), {.parts = {{1, 2}}});
+    writer.append(1, place<Matrix<S1, S0>>(mesh, tall));
+    expect_error([&] { writer.append(1, fused); }, {"'joined' of shape [301, 7] cannot take [2, 5, 3]"});
     expect_error([&] { writer.add("x", fused, {.shape = {3, 10}}); }, {"'x'", "[2, 5, 3] cannot give [3, 10]"});
     expect_error([&] { writer.add("x", fused, {.parts = {{0, 2}}}); }, {"dimension 0 has no 1 indices from 2"});
     expect_error([&] { writer.add("x", fused, {.order = {0, 1, 1}}); }, {"each of its dimensions once"});
@@ -259,6 +271,9 @@ TEST_CASE("SafetensorsWriter stores parts, other orders, merged shapes and other
     CHECK(stored(file, "turned", {3, 6}) == reference::generate({3, 2, 3}, turned).values);
     const auto wide = [&](const Indices& i) { return tall.at({i[1], i[0]}); };
     CHECK(stored(file, "wide", {3, 301}) == reference::generate({3, 301}, wide).values);
+
+    const auto joined = [&](const Indices& i) { return tall.at({i[0], i[1] == 3 ? 2 : i[1] % 4}); };
+    CHECK(stored(file, "joined", {301, 7}) == reference::generate({301, 7}, joined).values);
 
     writer.add("up", fused);
     expect_error([&] { writer.write(file); }, {"two tensors as 'up'"});

@@ -59,6 +59,13 @@ TEST_CASE("a resumed run continues bit for bit on the same mesh, and within roun
       CHECK(bytes_in(folder / "first" / name) == bytes_in(folder / "second" / name));
     }
 
+    SafetensorsWriter writer(mesh);
+    writer.add("head.weight", second.network.head.weight);
+    writer.write(folder / "head");
+    const std::string head = bytes_in(folder / "head");
+    CHECK(mentions(bytes_in(Checkpoint(mesh, folder / "second").model_file()),
+                   head.substr(head.size() - train_mlp::classes * train_mlp::hidden * 4)));
+
     for (const Sizes& sizes : {Sizes{1, 4}, {4, 1}}) {
       Trainer moved = trainer_on(mesh, sizes, false, 2);
       const Progress progress = stop.load(moved.network, moved.optimiser);

@@ -109,7 +109,7 @@ class Checkpoint {
   }
 
   /// Makes the folder if need be, and replaces its checkpoint in one step; other files in it stay. Tensors that are
-  /// split into short rows take one all-to-all each.
+  /// split into short rows take an all-to-all for each 2 MiB.
   void save(const Parameters& model, Optimiser& optimiser, const Progress& progress = {},
             detail::Where where = detail::Where::here()) const {
     const detail::Site site{"Checkpoint::save", where};

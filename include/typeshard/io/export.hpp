@@ -35,7 +35,7 @@ namespace detail {
 
 TYPESHARD_COLD inline Outgoing rearranged(const std::string& name, const Array& x, DType dtype, const StoredAs& form,
                                           const Site& site) {
-  usable(x, site);
+  described(x, site);
   Outgoing tensor(name, autograd::stored(x));
   const Layout& layout = tensor.array->layout;
   const auto require = [&](bool holds, const std::string& problem) {
@@ -100,8 +100,15 @@ class SafetensorsWriter {
     tensors_.push_back(detail::rearranged(name, array_of(x), detail::dtype_of<Stored>, form, {"add", where}));
   }
 
+  /// Lengthens what was added last by `x`, along a dimension of the stored shape: Q, K and V as one matrix. `x` lies on
+  /// the same mesh, and is stored in the same type.
+  template <detail::MeshTensor X>
+  void append(int dimension, const X& x, const StoredAs& form = {}, detail::Where where = detail::Where::here()) {
+    join(dimension, array_of(x), form, {"append", where});
+  }
+
   /// Collective over the mesh, whose ranks must share a file system. The file appears complete or not at all, and a
-  /// failure is thrown on every rank. Tensors that are split into short rows take one all-to-all each.
+  /// failure is thrown on every rank. Tensors that are split into short rows take an all-to-all for each 2 MiB.
   void write(const std::filesystem::path& path, detail::Where where = detail::Where::here()) const {
     const detail::Site site{"SafetensorsWriter::write", where};
     const detail::Arrangement& mesh = arrangement_of(mesh_);
@@ -121,6 +128,24 @@ class SafetensorsWriter {
   }
 
  private:
+  TYPESHARD_COLD void join(int dimension, const detail::Array& x, const StoredAs& form, const detail::Site& site) {
+    if (tensors_.empty()) detail::fail(site, {"there is nothing to append to; call add first"});
+    detail::Outgoing& first = tensors_.back();
+    detail::Outgoing next = detail::rearranged(first.name, x, first.dtype, form, site);
+    if (&next.array->mesh != &first.array->mesh) refuse_meshes(first.array->mesh, next.array->mesh, site);
+    bool fits = dimension >= 0 && dimension < first.shape.dims && next.shape.dims == first.shape.dims &&
+                (first.appended.empty() || dimension == first.appended_along);
+    for (int d = 0; fits && d < first.shape.dims; ++d) fits = d == dimension || next.shape.at[d] == first.shape.at[d];
+    if (!fits) {
+      detail::fail(site, {detail::in_quotes(first.name), " of shape ",
+                          detail::describe_extents(stored_shape(first).at, first.shape.dims), " cannot take ",
+                          detail::describe_extents(next.shape.at, next.shape.dims), " along dimension ", dimension,
+                          "; all its parts must follow each other along one dimension, and agree in the others"});
+    }
+    first.appended_along = dimension;
+    first.appended.push_back(std::move(next));
+  }
+
   detail::MeshHandle mesh_;
   std::vector<detail::Outgoing> tensors_;
 };

@@ -1,7 +1,6 @@
 // Writes one safetensors file from all the ranks of a mesh, each putting its pieces where the whole tensors have them.
 #pragma once
 
-#include <algorithm>
 #include <iterator>
 #include <map>
 #include <optional>
@@ -11,8 +10,7 @@
 
 #include "typeshard/io/checksum.hpp"
 #include "typeshard/io/safetensors_writer.hpp"
-#include "typeshard/io/staging.hpp"
-#include "typeshard/train/roster.hpp"
+#include "typeshard/io/stretches.hpp"
 
 namespace typeshard::detail {
 
@@ -33,53 +31,15 @@ struct Outgoing {
   std::vector<int> order;
   // What is stored of the array, in that order of dimensions.
   Box window;
+  // Others, on the same mesh, that follow it along one dimension of `shape`.
+  std::vector<Outgoing> appended;
+  int appended_along = 0;
 };
 
-TYPESHARD_COLD inline Array permuted(const Array& x, const std::vector<int>& order, const Site& site) {
-  if (std::ranges::is_sorted(order)) return x;
-  Layout layout = x->layout;
-  for (int d = 0; d < layout.dims; ++d) {
-    layout.extent[d] = x->layout.extent[order[to_size(d)]];
-    for (int a = 0; a < layout.axes; ++a) {
-      const Placement& p = x->layout.placement[a];
-      if (p.is_shard() && p.dim == order[to_size(d)]) layout.placement[a].dim = d;
-    }
-  }
-  Array y = allocate(x->mesh, layout, site);
-  const Strides from = row_major_strides(x->box);
-  const Strides to = row_major_strides(y->box);
-  Copy loops;
-  for (int d = 0; d < layout.dims; ++d) loops.nest(y->box.extent[d], {from.at[order[to_size(d)]], to.at[d]});
-  if (y->box.count > 0) copy(*x, *y, loops);
-  return y;
-}
-
-// A split of an inner dimension would take a small write for each row. Where an outer dimension can take that split
-// instead, one all-to-all gives every rank long runs, in a piece of about the same size.
-TYPESHARD_COLD inline Array with_long_runs(const Array& x, const Site& site) {
-  constexpr Index long_run = 65536;
-  const Layout& layout = x->layout;
-  const Box largest = box_of(layout, Coordinate{});
-  const Copy runs = copy_between(largest, whole_box(layout));
-  const Index run = has_dense_rows(runs) ? runs.count[runs.dims - 1] : 1;
-  if (run * x->element_size() >= long_run || largest.count <= 64 * run) return x;
-  for (int d = 0; d + 1 < layout.dims; ++d) {
-    const Mask moving = axes_splitting(layout, dim_range(d + 1, layout.dims));
-    if (largest.extent[d] < group_size(layout, moving)) continue;
-    Layout regrouped = replicated_on(layout, moving);
-    for (int a = 0; a < layout.axes; ++a) {
-      if (has(moving, a)) split_innermost(regrouped, a, d);
-    }
-    return move_to(*x, {x->mesh, regrouped}, site);
-  }
-  return x;
-}
-
-// One of `parts` nearly equal shares of `count` elements, none of them needlessly small.
-inline Range share_of(Index count, Index parts, Index part) {
-  const Index each = greater(ceil_div(count, parts), Index{1} << 14);
-  const Index begin = lesser(part * each, count);
-  return {begin, lesser(each, count - begin)};
+inline Extents stored_shape(const Outgoing& tensor) {
+  Extents shape = tensor.shape;
+  for (const Outgoing& next : tensor.appended) shape.at[tensor.appended_along] += next.shape.at[tensor.appended_along];
+  return shape;
 }
 
 // The first member calls `create`, and once all know that it has, all call `write`.
@@ -121,12 +81,16 @@ class ShardedFile {
     attempt.run([&] { file.emplace(path, 0, known_as); });
     for (const auto& named : sorted) {
       const Outgoing& tensor = *named.second;
-      Array x = permuted(tensor.array, tensor.order, site_);
-      if (tensor.window.count == whole_box(x->layout).count) x = with_long_runs(x, site_);
       const bool is_owner = roster_.owns(claim_of(tensor));
-      attempt.run([&] {
-        sums[numbers_.at(tensor.name) + (is_owner ? 0 : count)] = write_piece(tensor, *x, is_owner ? &*file : nullptr);
-      });
+      const OutputFile* out = is_owner && file ? &*file : nullptr;
+      Checksum& sum = sums[numbers_.at(tensor.name) + (is_owner ? 0 : count)];
+      const auto row_of = [&](const Extents& shape) { return product(shape.at, tensor.appended_along, shape.dims); };
+      Rows rows{0, row_of(tensor.shape), row_of(stored_shape(tensor))};
+      sum = write_part(tensor, rows, out, attempt);
+      for (const Outgoing& next : tensor.appended) {
+        rows.offset += std::exchange(rows.length, row_of(next.shape));
+        sum += write_part(next, rows, out, attempt);
+      }
     }
     attempt.run([&] { file->finish(); });
     attempt.settle();
@@ -134,8 +98,13 @@ class ShardedFile {
   }
 
  private:
+  // A part of a stored tensor has `length` elements from `offset` on in each row of `whole_length`.
+  struct Rows {
+    Index offset, length, whole_length;
+  };
+
   static Claim claim_of(const Outgoing& tensor) {
-    return {tensor.name, tensor.array.get(), tensor.dtype, tensor.shape};
+    return {tensor.name, tensor.array.get(), tensor.dtype, stored_shape(tensor)};
   }
 
   static std::vector<Claim> claims_of(const std::vector<Outgoing>& tensors) {
@@ -145,23 +114,24 @@ class ShardedFile {
     return claims;
   }
 
-  // Replicas share the work.
-  Checksum write_piece(const Outgoing& tensor, const Node& x, const OutputFile* file) const {
-    const Index size = size_of(tensor.dtype);
-    const Index position = std::ssize(header()) + layout_.positions[numbers_.at(tensor.name)];
-    const auto get = [&](Index first, Index count, std::byte* out) {
-      x.rank().queue().download(x.data + first * x.element_size(), out, count * x.element_size());
-    };
+  // Without a file, it only takes the checksum.
+  Checksum write_part(const Outgoing& part, const Rows& rows, const OutputFile* file, Attempt& attempt) const {
+    const Index size = size_of(part.dtype);
+    const Index position = std::ssize(header()) + layout_.positions[numbers_.at(part.name)];
     Checksum sum = 0;
-    const auto put = [&](Index first, Index count, const std::byte* in) {
-      sum += checksum_of(in, size, first, count);
-      if (file != nullptr) file->write(position + first * size, in, count * size);
+    const auto put = [&](Index first, Index left, const std::byte* in) {
+      for (Index count = 0; left > 0; first += count, left -= count, in += count * size) {
+        count = lesser(left, rows.length - first % rows.length);
+        const Index index = first / rows.length * rows.whole_length + rows.offset + first % rows.length;
+        sum += checksum_of(in, size, index, count);
+        if (file != nullptr) file->write(position + index * size, in, count * size);
+      }
     };
-    const Copy loops = copy_between(x.box, tensor.window);
-    const Range replica = replica_of(x);
-    const Range share = share_of(loops.size(), replica.extent, replica.offset);
-    stream_elements(loops, share.offset, share.offset + share.extent, {x.layout.dtype, x.box.count, get},
-                    {tensor.dtype, put});
+    const auto visit = [&](const Copy& loops, Range range, const Source& source) {
+      attempt.run(
+          [&] { stream_elements(loops, range.offset, range.offset + range.extent, source, {part.dtype, put}); });
+    };
+    for_each_stretch(*permuted(part.array, part.order, site_), part.window, visit, site_);
     return sum;
   }
 
