@@ -55,9 +55,10 @@ double mebibytes(Index bytes) { return static_cast<double>(bytes) / (1 << 20); }
 }  // namespace
 
 int main() {
-  std::printf("| Units | Ranks | (parameters + gradients + state) / ranks, MiB | Two units | Activations | Peak | Ratio |\n");
+  std::printf(
+      "| Units | Ranks | (parameters + gradients + state) / ranks, MiB | Two units | Activations | Peak | Ratio |\n");
   std::printf("|--:|--:|--:|--:|--:|--:|--:|\n");
-  for (const Index layers : {4, 30}) {
+  for (const Index layers : {30, 4}) {
     for (const Index ranks : {2, 4, 8}) {
       std::vector<Measured> all(static_cast<std::size_t>(ranks));
       launch<Grid>({ranks, 1}, [&](Grid mesh) { all[static_cast<std::size_t>(mesh.rank())] = train(mesh, layers); });
@@ -67,7 +68,8 @@ int main() {
       const double units = mebibytes(2 * unit_bytes);
       const double activations = mebibytes(worst.activations);
       std::printf("| %d | %d | %.1f | %.1f | %.1f | %.1f | %.2f |\n", static_cast<int>(layers), static_cast<int>(ranks),
-                  shares, units, activations, mebibytes(worst.peak), mebibytes(worst.peak) / (shares + units + activations));
+                  shares, units, activations, mebibytes(worst.peak),
+                  mebibytes(worst.peak) / (shares + units + activations));
     }
   }
 }

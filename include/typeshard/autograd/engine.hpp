@@ -33,6 +33,7 @@ class Engine final : public Tape {
   }
 
   Sums& sums() { return sums_; }
+  Reducer& reducer() { return reducer_; }
   bool is_in_pass() const { return is_in_pass_; }
 
   // Whatever made x is forgotten.

@@ -62,6 +62,11 @@ struct Batches {
         k(a.extent[a.dims - 1]),
         loops(broadcast_loops<2>(c, dims, {&a, &b}, batch_dims)) {}
 
+  template <Element X, Element W>
+  Product<X, W> at(const X* a, const W* b, X* c) const {
+    return {m, n, k, a, b, nullptr, c};
+  }
+
   int batch_dims[2];
   int dims;
   Index m, n, k;
@@ -83,12 +88,25 @@ template <Device D, Element X, Element W>
   if (c->box.count == 0) return c;
 
   const Batches batches(a->box, b->box, c->box);
-  Cursor<2> at(batches.loops, batches.loops.dims);
   X* out = c->as<X>();
+  // A device that has batched products takes the innermost loop in one call.
+  if constexpr (std::same_as<X, W> && Floating<X> && requires { Kernels<D>::takes_batches; }) {
+    if (const int inner = batches.loops.dims - 1; inner >= 0 && batches.k > 0) {
+      const Index count = batches.loops.count[inner];
+      const auto& steps = batches.loops.stride[inner];
+      Cursor<2> at(batches.loops, inner);
+      do {
+        Kernels<D>::template product_batch<RightOperand::matrix>(
+            mesh.rank().queue(), batches.at(a->as<const X>() + at[0], b->as<const W>() + at[1], out), count, steps[0],
+            steps[1]);
+        out += batches.m * batches.n * count;
+      } while (at.next());
+      return c;
+    }
+  }
+  Cursor<2> at(batches.loops, batches.loops.dims);
   do {
-    multiply<D, RightOperand::matrix>(mesh.rank(),
-                                      Product<X, W>{batches.m, batches.n, batches.k, a->as<const X>() + at[0],
-                                                    b->as<const W>() + at[1], nullptr, out},
+    multiply<D, RightOperand::matrix>(mesh.rank(), batches.at(a->as<const X>() + at[0], b->as<const W>() + at[1], out),
                                       site);
     out += batches.m * batches.n;
   } while (at.next());

@@ -39,6 +39,7 @@ class Unit final : public autograd::Lender {
     leaf.lender = Ref<autograd::Lender>::share(*this);
     leaf.slot = static_cast<int>(members_.size());
     member.number = leaf.sequence;
+    bytes_ += autograd::largest_bytes(member.cut.layout);
 
     std::size_t p = 0;
     while (p < parts_.size() && !travel_together(members_[parts_[p].slots[0]].cut, member.cut)) ++p;
@@ -63,7 +64,6 @@ class Unit final : public autograd::Lender {
       if (goes_on && previous != nullptr) previous->next_forward_ = Ref<Unit>::share(*this);
       if (goes_on && next_forward_) next_forward_->start(Overlap::with_compute, site);
     }
-    if (users_ == 0 && is_in_pass) prefetch_backward(site);
     ++users_;
   }
 
@@ -97,7 +97,9 @@ class Unit final : public autograd::Lender {
   Array restore(int slot, const Site& site) override {
     const Member& member = members_[to_size(slot)];
     if (!member.whole || !is_fresh()) gather(site);
-    prefetch_backward(site);
+    // The first half of the unit's work hides the reduce-scatter before it, and the second the gather after it.
+    read_ += autograd::largest_bytes(member.cut.layout);
+    if (2 * read_ >= bytes_) prefetch_backward(site);
     return member.whole;
   }
 
@@ -119,6 +121,7 @@ class Unit final : public autograd::Lender {
     }
     if (std::exchange(expected_, 0) > 0 && users_ == 0) free_all();
     is_read_ = is_held_ = false;
+    read_ = 0;
     next_backward_ = nullptr;
   }
 
@@ -158,7 +161,10 @@ class Unit final : public autograd::Lender {
   }
 
   void prefetch_backward(const Site& site) {
-    if (Unit* next = std::exchange(next_backward_, nullptr)) next->start(Overlap::with_compute, site);
+    Unit* next = std::exchange(next_backward_, nullptr);
+    if (next == nullptr) return;
+    autograd::Engine::of(*rank_).reducer().make_room();
+    next->start(Overlap::with_compute, site);
   }
 
   Index width_of(const Part& part) const {
@@ -256,6 +262,8 @@ class Unit final : public autograd::Lender {
   Where where_;
   std::vector<Member> members_;
   std::vector<Part> parts_;
+  // Of the largest shards.
+  Index bytes_ = 0;
   int users_ = 0;
   bool is_arriving_ = false;
 
@@ -266,6 +274,7 @@ class Unit final : public autograd::Lender {
   // The state of a backward pass, whose graph keeps the units alive.
   Unit* next_backward_ = nullptr;
   int expected_ = 0;
+  Index read_ = 0;
   bool is_read_ = false;
   // Recomputation has opened it, and may again.
   bool is_held_ = false;
