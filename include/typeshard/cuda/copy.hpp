@@ -138,8 +138,6 @@ inline bool try_transposing(cudaStream_t stream, const Copy& copy, Index size, c
   return true;
 }
 
-constexpr bool is_one_run(const Copy& copy) { return copy.dims == 0 || (copy.dims == 1 && has_dense_rows(copy)); }
-
 inline void copy_boxes(cudaStream_t stream, std::span<const Copy> boxes, Index size, const std::byte* from,
                        std::byte* to) {
   // Long parameter lists slow a launch down, and end at 32764 bytes.
