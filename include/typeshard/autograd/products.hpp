@@ -39,6 +39,9 @@ void linear_gradient_in(const Operands<D, W>& c) {
 template <Device D, std::floating_point W>
 void linear_gradient(const Operands<D, W>& c) {
   if constexpr (Kernels<D>::multiplies_halves && std::same_as<W, float>) {
+    if constexpr (!holds_data<D>) {
+      if (Kernels<D>::widens_halves(c.pass.gradient()->rank().queue())) return linear_gradient_in<W>(c);
+    }
     const DType type = c.pass.layout(0).dtype;
     if (type == DType::bf16 && c.pass.layout(1).dtype == type) return linear_gradient_in<bf16>(c);
     if (type == DType::f16 && c.pass.layout(1).dtype == type) return linear_gradient_in<f16>(c);

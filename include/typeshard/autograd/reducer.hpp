@@ -45,6 +45,7 @@ class Reducer {
     if (!communicates(from, leaf.layout)) {
       term = sums_.moved(std::move(term), leaf.layout, leaf);
       leaf.gradient = sums_.add(std::move(leaf.gradient), term, leaf.site);
+      label(*leaf.gradient, Holding::gradients);
       leaf.is_blank = false;
     } else if (whole_layout(from) == leaf.layout && largest_bytes(from) < bucket_bytes) {
       gather(leaf, std::move(term));
@@ -73,6 +74,7 @@ class Reducer {
 
   // Starts moving `message` to `layout`. Its portions then become terms of their leaves.
   void send(const Array& message, const Layout& layout, Ref<Portion> portions, Index most_bytes, const Site& site) {
+    label(*message, Holding::gradients);
     make_room();
     Digest purpose = 0;
     for (const Portion* p = portions.get(); p != nullptr; p = p->next.get())

@@ -69,11 +69,13 @@ class Sums {
 
   void deposit(Step& step, Array part, Index copies) const {
     if (step.is_leaf()) copies = any_copies;
+    if (step.is_leaf()) label(*part, Holding::gradients);
     Ref<Term>* end = &step.terms;
     for (; *end; end = &(*end)->next) {
       Term& term = **end;
       if (term.copies != copies || term.value->layout != part->layout) continue;
       term.value = add(std::move(term.value), part, step.site);
+      if (step.is_leaf()) label(*term.value, Holding::gradients);
       return;
     }
     *end = Ref<Term>(new Term(std::move(part), copies, {}));

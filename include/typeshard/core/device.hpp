@@ -33,6 +33,13 @@ concept Device = requires {
   { D::device_name } -> std::convertible_to<const char*>;
 };
 
+// False for the device of dry runs, whose pointers lead nowhere.
+template <Device D>
+inline constexpr bool holds_data = true;
+
+// What a dry run counts a block of memory as.
+enum class Holding : std::uint8_t { activations, parameters, gathered, gradients, optimiser_state, workspace };
+
 // One rank's queue on its device. Work runs in the order given; only `download` makes the host wait for it.
 // As an Allocator it is the system's, with no pooling.
 class Queue : public Allocator {
@@ -44,6 +51,11 @@ class Queue : public Allocator {
   virtual void download(const std::byte* from, std::byte* host, Index bytes) = 0;
   // Repeats the low `size` bytes of `pattern`.
   virtual void fill(std::byte* to, Index count, Index size, std::uint64_t pattern) = 0;
+
+  // If not, `download` gives zeros, and the rank has no peers that could answer it.
+  virtual bool holds_data() const { return true; }
+  // Says what the block around `data` is for, unless that has been said before.
+  virtual void label(const void* /*data*/, Holding /*kind*/) {}
 };
 
 enum class Reduction : std::uint8_t { sum, max, min };

@@ -11,7 +11,7 @@ namespace typeshard::detail::gpu::attention {
 template <Floating T>
 class FewRowsAttention {
  public:
-  static bool suits(const AttentionSizes& n) { return n.rows() <= 16; }
+  static bool suits(const AttentionSizes& n) { return n.rows() <= few_query_rows; }
 
   FewRowsAttention(const AttentionSizes& n, Carver& scratch)
       : tile_{n, 0, n.rows(), 0, n.keys}, spans_{ceil_div(n.keys, span_keys), n.value_dim, nullptr, nullptr} {

@@ -38,34 +38,19 @@ void join_spans(Queue& queue, const ScoreTile& tile, const Spans<Wide<T>>& spans
   run_blocks(stream_of(queue), join_spans_kernel<T>, grid_of(tile.lines()), warp_threads, tile, spans, result);
 }
 
-// What the two directions share. Operands are packed head by head, and padded to what tensor cores take.
+// What the two directions share. Operands are packed head by head.
 template <Floating T>
-class AttentionBlocks {
+class AttentionBlocks : protected Tiling {
  protected:
   using V = Wide<T>;
-  static constexpr Index tile_unit = 128;
 
-  // A tile has about twice as many scores as the queries and keys have elements, so memory is linear in the tokens.
-  AttentionBlocks(const AttentionSizes& n, Carver& scratch)
-      : n_(n),
-        matrices_(n.batch * n.heads),
-        head_dim_(padded(n.head_dim)),
-        value_dim_(padded(n.value_dim)),
-        keys_(padded(n.keys)) {
-    constexpr Index most_scores = Index{1} << 25;
-    const Index scores = lesser(2 * (n.rows() + keys_) * greater(head_dim_, value_dim_), most_scores / matrices_);
-    tile_rows_ = lesser(n.rows(), whole_units(scores / lesser(keys_, 2048)));
-    tile_keys_ = lesser(keys_, whole_units(scores / tile_rows_));
+  AttentionBlocks(const AttentionSizes& n, Carver& scratch) : Tiling(n), n_(n) {
     q_ = scratch.take<T>(matrices_ * tile_rows_ * head_dim_);
     k_ = scratch.take<T>(matrices_ * keys_ * head_dim_);
     v_ = scratch.take<T>(matrices_ * keys_ * value_dim_);
     scores_ = scratch.take<V>(tile_scores());
     weights_ = narrowed_place(scores_, scratch);
   }
-
-  static Index padded(Index length) { return greater(ceil_div(length, 8), 1) * 8; }
-  static Index whole_units(Index most) { return greater(most / tile_unit, 1) * tile_unit; }
-  Index tile_scores() const { return matrices_ * tile_rows_ * tile_keys_; }
 
   // Where a tile goes as a product's operand.
   T* narrowed_place([[maybe_unused]] V* tile, [[maybe_unused]] Carver& scratch) const {
@@ -142,10 +127,6 @@ class AttentionBlocks {
   }
 
   AttentionSizes n_;
-  Index matrices_;
-  // Padded.
-  Index head_dim_, value_dim_, keys_;
-  Index tile_rows_ = 0, tile_keys_ = 0;
   T *q_ = nullptr, *k_ = nullptr, *v_ = nullptr;
   V* scores_ = nullptr;
   T* weights_ = nullptr;

@@ -6,6 +6,7 @@
 #include "typeshard/core/attention_arguments.hpp"
 #include "typeshard/core/kernel_arguments.hpp"
 #include "typeshard/cuda/fold.hpp"
+#include "typeshard/cuda/workspace.hpp"
 
 namespace typeshard::detail::gpu::attention {
 
@@ -117,8 +118,6 @@ struct Spans {
   Exponentials<V>* totals;
   V* sums;
 };
-
-inline constexpr int span_keys = 128;
 
 // For a few queries: a block takes one line over one span of keys, which it reads where they lie and in their own type.
 // Neighbouring blocks have the same keys, so those come from memory once.

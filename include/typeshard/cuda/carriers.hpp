@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "typeshard/cuda/channel.hpp"
+#include "typeshard/cuda/copy.hpp"
 #include "typeshard/cuda/itinerary.hpp"
 #include "typeshard/cuda/queue.hpp"
 

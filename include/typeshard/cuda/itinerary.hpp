@@ -1,13 +1,18 @@
 // Turns a transfer into what devices can carry: boxes packed into runs, runs delivered, and runs unpacked or combined.
+// Dry runs read it too, so it needs no CUDA.
 #pragma once
 
 #include <cstddef>
 #include <vector>
 
-#include "typeshard/cuda/copy.hpp"
 #include "typeshard/transport/transport.hpp"
 
 namespace typeshard::detail::gpu {
+
+// NCCL rounds 16-bit sums at every step, and its floating-point maximum and minimum drop NaN.
+inline bool nccl_reduces(DType type, Reduction reduction, bool may_round) {
+  return !is_floating(type) || (reduction == Reduction::sum && (size_of(type) > 2 || may_round));
+}
 
 // One run of elements to each member, and one from each. All members have the same kind. Unless that is `exchange`,
 // runs are equally long and follow one another, or are all the same run where the collective has only one.

@@ -25,10 +25,7 @@ class NcclCarrier final : public Carrier {
     communicators_.complete(enqueue(s, comm), comm, "starting a collective");
   }
 
-  // NCCL rounds 16-bit sums at every step, and its floating-point maximum and minimum drop NaN.
-  bool reduces(DType type, Reduction reduction) const override {
-    return !is_floating(type) || (reduction == Reduction::sum && (size_of(type) > 2 || may_round_));
-  }
+  bool reduces(DType type, Reduction reduction) const override { return nccl_reduces(type, reduction, may_round_); }
 
   bool is_capturable() const override { return true; }
   void watch(double waited) override { communicators_.watch(waited); }

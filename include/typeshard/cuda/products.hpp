@@ -7,6 +7,7 @@
 
 #include "typeshard/cuda/blas.hpp"
 #include "typeshard/cuda/elementwise.hpp"
+#include "typeshard/cuda/workspace.hpp"
 
 namespace typeshard::detail::gpu {
 
@@ -23,12 +24,6 @@ __global__ void integer_product_kernel(Product<T, T> p) {
     p.c[item] = static_cast<T>(sum);
   }
 }
-
-// Up to this many rows, reading 16-bit weights as they are beats widening them for cuBLASLt.
-inline constexpr int few_rows = 8;
-
-template <RightOperand B, class X, class W>
-inline constexpr bool has_few_rows_kernel = B == RightOperand::weight && std::same_as<X, float> && Half<W>;
 
 // A warp takes one row of the weight, and reads it once for all the rows of a.
 template <Half W>
@@ -58,37 +53,13 @@ __global__ void few_rows_kernel(Product<float, W> p) {
   }
 }
 
-// Where fp32 copies lie in a product's scratch memory, so that the sum is in fp32 and is rounded once. cuBLASLt wants
-// a and b of one type, and a bias of the result's.
-struct Widened {
-  Index a = 0, b = 0, c = 0, bytes = 0;
-  bool has_c = false;
-
-  template <Floating X, Floating W>
-  explicit Widened(const Product<X, W>& p) {
-    constexpr bool is_mixed = !std::same_as<X, W>;
-    if (p.m == 0 || p.n == 0 || p.k == 0) return;
-    if (is_mixed && Half<X>) a = take(p.m * p.k);
-    if (is_mixed && Half<W>) b = take(p.n * p.k);
-    has_c = Half<X> && (is_mixed || p.bias != nullptr);
-    if (has_c) c = take(p.m * p.n);
-  }
-
- private:
-  Index take(Index floats) { return std::exchange(bytes, bytes + ceil_div(floats * 4, 256) * 256); }
-};
-
 struct ProductKernels {
   static constexpr bool takes_narrow_bias = true;
   static constexpr bool takes_batches = true;
 
   template <RightOperand B, Element X, Element W>
-  static Index product_scratch_bytes([[maybe_unused]] const Product<X, W>& p) {
-    if constexpr (Integer<X>) {
-      return 0;
-    } else {
-      return has_few_rows_kernel<B, X, W> && p.m <= few_rows ? 0 : Widened(p).bytes;
-    }
+  static Index product_scratch_bytes(const Product<X, W>& p) {
+    return product_workspace<B>(p);
   }
 
   template <RightOperand B, Element X, Element W>

@@ -49,6 +49,7 @@ class ShardedFile {
   TYPESHARD_COLD ShardedFile(const Arrangement& mesh, std::vector<Outgoing> tensors, const std::string& known_as,
                              const Site& site)
       : mesh_(mesh), site_(site), own_(std::move(tensors)), roster_(mesh, claims_of(own_), site) {
+    if (!mesh.rank().queue().holds_data()) fail(site, {"a dry run holds no data, so it has nothing to save"});
     std::vector<TensorToWrite> all;
     for (const auto& [name, entry] : roster_.entries()) {
       numbers_[name] = all.size();

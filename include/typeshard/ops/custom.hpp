@@ -101,6 +101,7 @@ struct CustomCall {
 
 template <Element T, class Judged, Device D>
 struct PieceTypes {
+  using device = D;
   using writable = Piece<T, typename BuildLocalShape<Judged>::type, D>;
   using readable = Piece<const T, typename BuildLocalShape<Judged>::type, D>;
 };
@@ -132,8 +133,10 @@ struct CustomGradient {
     const Array saved[] = {pass.saved(K)...};
     const Array out[] = {pass.blank(K)...};
     for (const Array& gradient : out) fill_identity(*gradient, Reduction::sum);
-    operation.backward(typename Operands::writable(*out[K])..., typename Result::readable(*g),
-                       typename Operands::readable(*saved[K])...);
+    if constexpr (holds_data<typename Result::device>) {
+      operation.backward(typename Operands::writable(*out[K])..., typename Result::readable(*g),
+                         typename Operands::readable(*saved[K])...);
+    }
     (pass.give(K, out[K]), ...);
   }
 
@@ -158,9 +161,11 @@ auto perform_custom(const Op& operation, Where where, std::index_sequence<K...> 
   using D = typename M::device_type;
   if constexpr (Judged::ok) {
     CustomCall call = fit_custom(Op::signature, {&array_of(operands)...}, dtype_of<T>, {"apply_op", where});
-    operation.kernel(Piece<T, typename BuildLocalShape<Judged>::type, D>(*call.result),
-                     Piece<const typename X::element_type, typename BuildLocalShape<Fitted<Op, K, X...>>::type, D>(
-                         *call.operand[K])...);
+    if constexpr (holds_data<D>) {
+      operation.kernel(Piece<T, typename BuildLocalShape<Judged>::type, D>(*call.result),
+                       Piece<const typename X::element_type, typename BuildLocalShape<Fitted<Op, K, X...>>::type, D>(
+                           *call.operand[K])...);
+    }
     if (call.result->rank().checks()) verify_replicas(*call.result, {"apply_op", where});
     if ((is_tracked(array_of(operands)) || ...)) {
       using Gradient =

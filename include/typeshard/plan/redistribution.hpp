@@ -117,15 +117,18 @@ TYPESHARD_COLD constexpr Route route_between(const Layout& source, const Layout&
   return route;
 }
 
-// An all-reduce counts as its two halves: each member reduces a flat share of the box, then gathers the others'.
+// What a member receives to get `count` elements reduced. An all-reduce counts as its two halves: each member reduces
+// a flat share of the box, then gathers the others'.
+constexpr Index elements_reduced(Collective kind, Index count, Index members, Index self) {
+  if (kind == Collective::reduce_scatter) return (members - 1) * count;
+  return (members - 2) * piece_of({0, count}, members, self).extent + count;
+}
+
 TYPESHARD_COLD constexpr Index elements_received(const Step& step, const Coordinate& at) {
   const Box needed = needed_box(step, at);
   const Index members = group_size(step.from, step.axes);
   const Index self = index_in_group(step.from, step.axes, at);
-  if (step.kind == Collective::reduce_scatter) return (members - 1) * needed.count;
-  if (step.kind == Collective::all_reduce) {
-    return (members - 2) * piece_of({0, needed.count}, members, self).extent + needed.count;
-  }
+  if (reduces(step.kind)) return elements_reduced(step.kind, needed.count, members, self);
   if ((padded_axes(step.from, step.to) & shard_axes(step.from)) == 0) {
     return needed.count - intersect(needed, box_of(step.from, at)).count;
   }

@@ -118,6 +118,8 @@ inline Array allocate(const Arrangement& mesh, const Layout& layout, const Site&
   return Array(new Node(mesh, layout, box, x.storage, x.data + first * x.element_size()));
 }
 
+inline void label(const Node& x, Holding kind) { x.rank().queue().label(x.data, kind); }
+
 inline void copy(const Node& from, const Node& to, const Copy& loops) {
   from.rank().queue().copy(loops, from.element_size(), from.data, to.data);
 }

@@ -47,7 +47,7 @@ struct Filler {
 [[gnu::noinline]] inline Array make_filled(const Blueprint& plan, Filler filler, const Site& site) {
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
   Queue& queue = plan.mesh.rank().queue();
-  if (array->box.count > 0) {
+  if (array->box.count > 0 && queue.holds_data()) {
     const FixedArray<std::byte> staging(queue.is_host() ? 0 : to_size(array->bytes()));
     filler.fill(filler.source, array->box, queue.is_host() ? array->data : staging.begin());
     if (!queue.is_host())

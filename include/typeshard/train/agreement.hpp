@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <cstring>
 #include <exception>
 #include <string>
 #include <string_view>
@@ -21,6 +22,10 @@ TYPESHARD_COLD inline void gather_on_host(const Arrangement& mesh, const void* o
   queue.upload(dense_copy(bytes / 4), 4, static_cast<const std::byte*>(own), piece->data);
   const Array whole = gather_bytes(*piece, ~Mask{0}, mix_text(0, site.operation), site);
   queue.download(whole->data, static_cast<std::byte*>(all), bytes * mesh.size());
+  // In a dry run, every member says what this one does.
+  for (Index member = 0; member < mesh.size() && !queue.holds_data(); ++member) {
+    std::memcpy(static_cast<std::byte*>(all) + member * bytes, own, to_size(bytes));
+  }
 }
 
 struct Texts {

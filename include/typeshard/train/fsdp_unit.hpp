@@ -27,6 +27,7 @@ class Unit final : public autograd::Lender {
   void adopt(Node& x, int axis, const Site& site) {
     Member member{cut_along(x, axis)};
     member.shard = move_to(x, {x.mesh, member.cut.layout}, site);
+    label(*member.shard, Holding::parameters);
     autograd::Engine& engine = autograd::Engine::of(*rank_);
     const Ref<Erased> before = x.origin;
     const autograd::Step* tracked = autograd::origin_of(x);
@@ -192,6 +193,8 @@ class Unit final : public autograd::Lender {
       }
       const Layout all = message_layout(first, offset, {});
       part.flight = Flight(*own, {*first.mesh, all, nullptr, purpose}, nullptr, overlap, site);
+      label(*own, Holding::gathered);
+      label(*part.flight.result(), Holding::gathered);
     }
     for (Member& member : members_) member.version = member.shard->version;
     is_arriving_ = true;
@@ -210,6 +213,7 @@ class Unit final : public autograd::Lender {
         member.whole =
             all ? allocate(*cut.mesh, whole, site) : alias(*member.shard, *cut.mesh, whole, member.shard->box);
         if (all) cut.unpack(*all, offset, *member.whole);
+        label(*member.whole, Holding::gathered);
         offset += cut.width();
       }
     }

@@ -91,6 +91,7 @@ class Parameters : public detail::Listing<Parameters> {
     detail::Listed entry{name, {}, x};
     if constexpr (IsTrained && detail::Floating<T>) entry.track = detail::autograd::track<D, T>;
     insert(entry, site);
+    label(*entry.value(), detail::Holding::parameters);
   }
 
   void insert(const detail::Listed& entry, const detail::Site& site) {
