@@ -2,7 +2,7 @@
 tests_folder = meson.current_source_dir() / '..'
 on_gpus = []
 pretending = []
-foreach file : portable_files + ['io/load_test.cpp'] + suites['cuda']
+foreach file : portable_files + ['dry/device_test.cpp', 'io/load_test.cpp'] + suites['cuda']
   if fs.name(file).startswith('pretend_')
     pretending += files(tests_folder / file)
   elif not fs.name(file).startswith('host_')

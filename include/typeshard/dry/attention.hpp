@@ -1,0 +1,96 @@
+// Attention in a dry run, with the workspace and the memory traffic of the device that it stands for.
+#pragma once
+
+#include <cstddef>
+
+#include "typeshard/cpu/attention.hpp"
+#include "typeshard/cpu/kernels.hpp"
+#include "typeshard/cuda/workspace.hpp"
+#include "typeshard/dry/queue.hpp"
+
+namespace typeshard::detail::dry {
+
+// The buffers of cuda/attention.hpp and cuda/attention_blocked.hpp. A test keeps the two in step.
+template <Floating T>
+class GpuAttention {
+ public:
+  static Index forward_bytes(const AttentionSizes& n) {
+    namespace gpu = gpu::attention;
+    if (n.rows() <= gpu::few_query_rows) {
+      return spans(ceil_div(n.keys, gpu::span_keys) * n.batch * n.heads * n.rows(), n.value_dim);
+    }
+    const gpu::Tiling t(n);
+    return packed(t) + spans(ceil_div(t.keys_, t.tile_keys_) * t.matrices_ * t.tile_rows_, t.value_dim_);
+  }
+
+  static Index backward_bytes(const AttentionSizes& n) {
+    const gpu::attention::Tiling t(n);
+    return packed(t) + room<T>(t.matrices_ * t.tile_rows_ * t.value_dim_) + scores(t) +
+           room<V>(t.matrices_ * greater(t.tile_rows_, t.tile_keys_) * greater(t.head_dim_, t.value_dim_));
+  }
+
+ private:
+  using V = Wide<T>;
+
+  template <class X>
+  static Index room(Index count) {
+    return ceil_div(count * Index{sizeof(X)}, 256) * 256;
+  }
+
+  static Index spans(Index lines, Index length) { return room<V>(2 * lines) + room<V>(lines * length); }
+
+  static Index scores(const gpu::attention::Tiling& t) {
+    return room<V>(t.tile_scores()) + (Half<T> ? room<T>(t.tile_scores()) : 0);
+  }
+
+  static Index packed(const gpu::attention::Tiling& t) {
+    return room<T>(t.matrices_ * t.tile_rows_ * t.head_dim_) + room<T>(t.matrices_ * t.keys_ * t.head_dim_) +
+           room<T>(t.matrices_ * t.keys_ * t.value_dim_) + scores(t);
+  }
+};
+
+// As with products, the kernels take their workspace themselves.
+struct AttentionKernels {
+  static Index scratch_bytes(const AttentionSizes& /*a*/, const auto& /*result*/) { return 0; }
+  static Index gradient_scratch_bytes(const AttentionSizes& /*a*/) { return 0; }
+
+  template <Floating T, Floating K>
+  static void attend(Queue& queue, const Attention<T, K>& a, const Attended<T>& result, std::byte* /*scratch*/) {
+    DryQueue& dry = accounts(queue);
+    dry.use_workspace(dry.hardware().is_gpu ? GpuAttention<T>::forward_bytes(a)
+                                            : Kernels<Cpu>::Attention::scratch_bytes(a, result));
+    work<T, K>(dry, a, a.head_dim + a.value_dim, 1);
+  }
+
+  // The scores are worked out again, and then four products give the gradients.
+  template <Floating T>
+  static void differentiate(Queue& queue, const Attention<T>& a, const AttentionGradients<T>& /*gradients*/,
+                            std::byte* /*scratch*/) {
+    DryQueue& dry = accounts(queue);
+    dry.use_workspace(dry.hardware().is_gpu ? GpuAttention<T>::backward_bytes(a)
+                                            : Kernels<Cpu>::Attention::gradient_scratch_bytes(a));
+    work<T, T>(dry, a, 3 * a.head_dim + 2 * a.value_dim, 2);
+  }
+
+  static void dot_rows(Queue& q, Index rows, Index length, auto* /*out*/, auto* a, auto* b) {
+    pass(q, rows * length, a, b);
+  }
+  static void add(Queue& q, Index count, auto* sum, auto* term) { pass(q, count, sum, sum, term); }
+  static void copy_heads(Queue& q, const HeadCounts& n, const auto& to, const auto& from) {
+    pass(q, n.batch * n.tokens * n.heads * n.length, to.data, from.data);
+  }
+
+ private:
+  // `length` multiplications for each pair of a query and a key. A GPU also writes `tiles` matrices of scores to its
+  // memory, in two types each, and reads them back.
+  template <Floating T, Floating K>
+  static void work(DryQueue& dry, const AttentionSizes& n, Index length, Index tiles) {
+    const double pairs = dry.pairs().count(n) * static_cast<double>(n.batch * n.heads * n.group);
+    const Index operands = n.batch * n.heads * length * (n.rows() * Index{sizeof(T)} + n.keys * Index{sizeof(K)});
+    dry.compute(2 * pairs * static_cast<double>(length), static_cast<double>(operands));
+    if (!dry.hardware().is_gpu || n.rows() <= gpu::attention::few_query_rows) return;
+    dry.compute(0, pairs * static_cast<double>(2 * tiles * Index{sizeof(Wide<T>) + sizeof(T)}));
+  }
+};
+
+}  // namespace typeshard::detail::dry

@@ -1,0 +1,7 @@
+// typeshard.hpp, with `Dry` as a device: it holds no data, and tells what one rank of a mesh of any size would cost.
+#pragma once
+
+#include "typeshard/typeshard.hpp"
+
+#include "typeshard/dry/kernels.hpp"
+#include "typeshard/dry/launch.hpp"
