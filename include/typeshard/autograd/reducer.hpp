@@ -32,7 +32,7 @@ class Reducer {
   // Nothing more will be added to the leaf's terms in this pass.
   void settle(Step& leaf) {
     if (!leaf.terms) return;
-    if (leaf.mesh.rank().gradients().accumulating > 0 && communicates(leaf)) {
+    if (leaf.mesh.rank().gradients().accumulating > 0 && !leaf.is_finished_at_once && communicates(leaf)) {
       if (!std::exchange(leaf.is_waiting, true)) waiting_ = Ref<Portion>(new Portion(leaf, {}, std::move(waiting_)));
       return;
     }

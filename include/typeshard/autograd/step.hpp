@@ -105,6 +105,8 @@ struct Step : Erased {
   Array gradient;
   // The gradient is zeros that were made to be read. Unless they are written, an optimiser still skips the leaf.
   bool is_blank = false;
+  // Even inside accumulate_gradients: another stage of a pipeline is waiting for it.
+  bool is_finished_at_once = false;
   Ref<Lender> lender;
   int slot = 0;
 
