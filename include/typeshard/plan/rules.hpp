@@ -101,6 +101,14 @@ TYPESHARD_RULE(local_parameter, "typeshard: a parameter needs a global shape, fo
 TYPESHARD_RULE(partial_parameter, "typeshard: a parameter cannot be Partial, since no rank could update its term alone; reduce it with redistribute<Axis, Replicate>")
 TYPESHARD_RULE(not_a_model, "typeshard: this is neither a tensor nor a layer, range or pointer that holds some; give it a member void parameters(auto& list) const")
 
+// Pipelines.
+
+TYPESHARD_RULE(stage_members, "typeshard: a pipeline's stages need input(MicroBatch), which returns a Tensor, and shape(MicroBatch) unless its shape is static; add those members")
+TYPESHARD_RULE(stage_input, "typeshard: a stage does not take the tensor that the one before it gives; make layer(Index, x, MicroBatch) and loss(x, MicroBatch) take the type that input returns, and return a Tensor")
+TYPESHARD_RULE(stage_shape, "typeshard: stages disagree on the shape or the element type of what crosses between them; make input, layer and shape agree")
+TYPESHARD_RULE(stage_placement, "typeshard: stages disagree on the placement of what crosses between them; redistribute the layer's result to the placements that input returns")
+TYPESHARD_RULE(stage_mesh, "typeshard: a stage's tensors lie on a submesh of the pipeline's mesh that lacks its axis; make them on submesh<OtherAxes...>(mesh)")
+
 // Arguments.
 
 TYPESHARD_RULE(empty_reduction, "typeshard: a dimension of no elements has no largest or smallest one; check the extent first")

@@ -34,9 +34,8 @@ TYPESHARD_COLD inline void verify_sizes(const Arrangement& mesh, const Layout& l
   verify_equal(mesh, ~Mask{0}, mix_layout(0, layout), "sizes", describe(layout, mesh.names()), site);
 }
 
-TYPESHARD_COLD inline void verify_replicas(const Node& x, const Site& site) {
-  const Mask axes = axes_of(x.layout, Placement::Kind::replicate);
-  if (group_size(x.layout, axes) == 1) return;
+// Of this rank's piece.
+TYPESHARD_COLD inline Digest digest_of(const Node& x) {
   constexpr Index block = 4096;
   std::byte buffer[block];
   Digest digest = 0;
@@ -44,7 +43,13 @@ TYPESHARD_COLD inline void verify_replicas(const Node& x, const Site& site) {
     x.rank().queue().download(x.data + at, buffer, lesser(block, x.bytes() - at));
     digest = mix_bytes(digest, buffer, lesser(block, x.bytes() - at));
   }
-  verify_equal(x.mesh, axes, digest, "replicated data", describe(x.layout, x.mesh.names()), site);
+  return digest;
+}
+
+TYPESHARD_COLD inline void verify_replicas(const Node& x, const Site& site) {
+  const Mask axes = axes_of(x.layout, Placement::Kind::replicate);
+  if (group_size(x.layout, axes) == 1) return;
+  verify_equal(x.mesh, axes, digest_of(x), "replicated data", describe(x.layout, x.mesh.names()), site);
 }
 
 // Scalars, keys and sizes that are arguments of an operation, as their bits.

@@ -138,6 +138,9 @@ struct requires_grad {};
 struct backward {};
 /// Tensor. Listing it among a model's parameters.
 struct parameter {};
+/// What a model's `input` returns, the whole mesh, and what its `layer`, `loss` and `shape` return.
+template <class Axis>
+struct pipeline {};
 
 /// Input, weight. What column-parallel layers and MLPs ask of their input.
 template <class Axis>
