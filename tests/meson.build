@@ -1,4 +1,4 @@
-# Builds one doctest executable from the *_test.cpp files of each folder.
+# Builds one doctest executable from the *_test.cpp files of each folder, and, far faster, one from them all.
 suites = {}
 foreach file : run_command(list_files, meson.current_source_dir(), '*/*_test.cpp', check: true).stdout().split()
   folder = fs.parent(file)
@@ -30,29 +30,47 @@ executable('encode', 'text/encode.cpp', dependencies: [typeshard_dep, with_model
 # These get their ranks from support::on_mesh, so the same object files also run under mpirun.
 portable_tests = 'attention/*_test.cpp tensor/redistribute*_test.cpp ops/*_test.cpp nn/*_test.cpp autograd/*_test.cpp train/*_test.cpp'
 portable_files = run_command(list_files, meson.current_source_dir(), portable_tests, check: true).stdout().split()
-portable_objects = []
+host_files = []
 
 foreach folder, files : suites
   if folder in ['mpi', 'cuda']
     continue
   endif
-  suite = executable(
+  executable(
     folder + '_test',
     files,
     link_with: test_main,
     dependencies: [typeshard_dep, doctest, third_party['nlohmann_json'], folder in ['text', 'models'] ? with_models : []],
+    build_by_default: false,
   )
-  test(folder, suite, timeout: 300)
   foreach file : files
-    if file in portable_files
-      portable_objects += suite.extract_objects(file)
-    endif
+    host_files += file in portable_files ? [] : [file]
   endforeach
 endforeach
 
+# These also run on Cuda, but not under mpirun.
+cuda_files = ['dry/device_test.cpp', 'io/load_test.cpp'] + suites['cuda']
+
+bundles = {}
+foreach name, listed : {'portable': portable_files, 'host': host_files, 'cuda': cuda_files}
+  bundles += {
+    name: custom_target(
+      input: listed,
+      output: name == 'cuda' ? ['cuda_0.cpp'] : [name + '_0.cpp', name + '_1.cpp'],
+      command: [find_program('python3'), files('tools/bundle.py'), '@INPUT@', '--output', '@OUTPUT@'],
+    ),
+  }
+endforeach
+bundled = {}
+foreach name : ['portable', 'host']
+  bundled += {name: static_library(name, bundles[name], dependencies: [typeshard_dep, doctest, third_party['nlohmann_json'], with_models])}
+endforeach
+all_test = executable('all_test', link_whole: [test_main, bundled['portable'], bundled['host']], dependencies: [typeshard_dep, with_models])
+test('all', all_test, timeout: 600)
+
 if mpi.found() and 'mpi' in suites
   mpi_programs = [
-    executable('mpi_test', 'mpi/main.cpp', suites['mpi'], objects: portable_objects, dependencies: [typeshard_dep, doctest, mpi]),
+    executable('mpi_test', 'mpi/main.cpp', suites['mpi'], link_whole: bundled['portable'], dependencies: [typeshard_dep, doctest, mpi]),
     executable('mpi_jobs', 'mpi/jobs.cpp', dependencies: [typeshard_dep, mpi]),
   ]
   test('mpi', find_program('python3'), args: [files('mpi/jobs_test.py'), meson.current_build_dir(), '300'], depends: mpi_programs, timeout: 900)

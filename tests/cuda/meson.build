@@ -1,11 +1,8 @@
 # Builds the portable tests and this folder's for `Cuda`: against the doubles, and with nvcc for real GPUs.
 tests_folder = meson.current_source_dir() / '..'
 on_gpus = []
-pretending = []
-foreach file : portable_files + ['dry/device_test.cpp', 'io/load_test.cpp'] + suites['cuda']
-  if fs.name(file).startswith('pretend_')
-    pretending += files(tests_folder / file)
-  elif not fs.name(file).startswith('host_')
+foreach file : portable_files + cuda_files
+  if not fs.name(file).startswith('pretend_') and not fs.name(file).startswith('host_')
     on_gpus += files(tests_folder / file)
   endif
 endforeach
@@ -22,8 +19,8 @@ doubles = static_library('doubles', doubles_files, dependencies: doubles_headers
 pretend_program = {'override_options': ['optimization=0'], 'build_by_default': false}
 executable(
   'cuda_test',
-  on_gpus,
-  pretending,
+  bundles['portable'],
+  bundles['cuda'],
   link_with: [test_main, doubles],
   dependencies: [doubles_headers, doctest, third_party['nlohmann_json']],
   kwargs: pretend_program,
