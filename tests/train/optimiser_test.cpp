@@ -7,14 +7,14 @@ namespace {
 
 using namespace stock;
 
-struct Element {
+struct Scalars {
   double weight = 0, first = 0, second = 0;
 };
 
-using Algorithm = std::function<void(Element&, double gradient, double step)>;
+using Algorithm = std::function<void(Scalars&, double gradient, double step)>;
 
 Algorithm plain(const AdamWOptions& o) {
-  return [o](Element& e, double g, double step) {
+  return [o](Scalars& e, double g, double step) {
     e.weight -= o.learning_rate * o.weight_decay * e.weight;
     e.first = o.beta1 * e.first + (1 - o.beta1) * g;
     e.second = o.beta2 * e.second + (1 - o.beta2) * g * g;
@@ -24,7 +24,7 @@ Algorithm plain(const AdamWOptions& o) {
 }
 
 Algorithm plain(const SgdOptions& o) {
-  return [o](Element& e, double g, double step) {
+  return [o](Scalars& e, double g, double step) {
     g += o.weight_decay * e.weight;
     if (o.momentum != 0) {
       e.first = step == 1 ? g : o.momentum * e.first + (1 - o.dampening) * g;
@@ -56,7 +56,7 @@ void follow(const Plane& mesh, const Model& model, Optimiser& optimiser, const A
   CHECK(optimiser.steps() == steps);
   for (const auto& [name, x] : model.tensors()) {
     Dense whole = pattern(shapes.at(name), name[0]);
-    std::vector<Element> elements;
+    std::vector<Scalars> elements;
     for (const double weight : whole.values) elements.push_back({weight});
     for (Index step = 1; step <= steps; ++step) {
       const double scale = std::min(1.0, how.max_norm / (plain_norm(step) / how.loss_scale + 1e-6)) / how.loss_scale;
@@ -66,8 +66,9 @@ void follow(const Plane& mesh, const Model& model, Optimiser& optimiser, const A
         whole.values[i] = elements[i].weight;
       }
     }
-    const DType dtype = x->layout.dtype;
-    const double tolerance = dtype == DType::f32 ? 1e-6 : (dtype == DType::f16 ? 0x1p-11 : 0x1p-8);
+    // In the order of DType.
+    constexpr double tolerances[] = {1e-6, 1e-14, 0x1p-8, 0x1p-11};
+    const double tolerance = tolerances[static_cast<int>(x->layout.dtype)];
     CHECK_MESSAGE(is_close(piece_of(x), expected_piece(x, whole), tolerance), name);
   }
 }
@@ -86,7 +87,7 @@ TEST_CASE("AdamW follows PyTorch's algorithm on every layout, with one collectiv
   });
   on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
     const AdamWOptions options{0.1, 0.6, 0.8, 0.01, 0.3};
-    for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+    for (const DType dtype : {DType::f32, DType::f64, DType::bf16, DType::f16}) {
       const Model model = assortment(mesh, dtype);
       AdamW optimiser(mesh, model, options);
       follow(mesh, model, optimiser, plain(options), {.max_norm = 1.5, .loss_scale = 4});

@@ -46,7 +46,7 @@ inline Values expected_piece(const Array& x, const Dense& whole) {
   return piece_on(x->layout, x->mesh.index(), whole).values;
 }
 
-// Parameters takes only the device and the element type from a handle's type.
+// Parameters needs a handle's type only for the gradient rules. Doubles pose as floats, so as not to compile theirs.
 template <class T>
 using Untyped = Tensor<T, Shape<>, Plane, Replicate, Replicate>;
 
@@ -60,7 +60,7 @@ class Model {
     for (const auto& named : tensors_) {
       Array x = named.second;
       const DType dtype = x->layout.dtype;
-      if (dtype == DType::f32) {
+      if (dtype == DType::f32 || dtype == DType::f64) {
         list.add(named.first, Untyped<float>(std::move(x)));
       } else if (dtype == DType::bf16) {
         list.add(named.first, Untyped<bf16>(std::move(x)));

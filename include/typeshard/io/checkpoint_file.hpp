@@ -100,7 +100,7 @@ class CheckpointFile {
   }
 
  private:
-  static const std::string& present(const std::string& path) {
+  static std::string present(const std::string& path) {
     if (!is_present(path)) throw_file_error(path, "is missing from the checkpoint");
     return path;
   }

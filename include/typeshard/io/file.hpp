@@ -120,8 +120,8 @@ class InputFile {
 class OutputFile {
  public:
   // `flags` adds to O_WRONLY. Messages call a temporary file by the name that it will get.
-  OutputFile(const std::string& path, int flags, std::string known_as = "")
-      : path_(known_as.empty() ? path : std::move(known_as)) {
+  OutputFile(const std::string& path, int flags, const std::string& known_as = "")
+      : path_(known_as.empty() ? path : known_as) {
     if (descriptor_.open(path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | flags)) return;
     const bool is_unseen = errno == ENOENT && (flags & O_CREAT) == 0;
     throw_errno(path_, is_unseen ? "must be on a file system that all ranks share" : "cannot be written");
