@@ -65,7 +65,7 @@ bundled = {}
 foreach name : ['portable', 'host']
   bundled += {name: static_library(name, bundles[name], dependencies: [typeshard_dep, doctest, third_party['nlohmann_json'], with_models])}
 endforeach
-all_test = executable('all_test', link_whole: [test_main, bundled['portable'], bundled['host']], dependencies: [typeshard_dep, with_models])
+all_test = executable('all_test', 'tensor/sharding_alone.cpp', link_whole: [test_main, bundled['portable'], bundled['host']], dependencies: [typeshard_dep, with_models])
 test('all', all_test, timeout: 600)
 
 if mpi.found() and 'mpi' in suites

@@ -56,11 +56,6 @@ static_assert(
 static_assert(std::same_as<Tensor<float, Shape<6>, Grid, Shard<0>, Shard<0>>::local_shape_type, LocalShape<dyn>>);
 static_assert(std::same_as<Tensor<float, Shape<6, 4>, Open, Shard<0>>::local_shape_type, LocalShape<dyn, 4>>);
 
-// Everything here works through the header that brings in no compute kernels.
-template <class T>
-concept Defined = requires { sizeof(T); };
-static_assert(!Defined<detail::Kernels<Cpu>>);
-
 // Rules can be asked without failing.
 static_assert(allowed<op::declare<Shard<0>>, Line, Shape<4>> && !allowed<op::declare<Shard<1>>, Line, Shape<4>>);
 static_assert(!allowed<op::declare<Partial<Sum>, Partial<Max>>, Grid, Shape<4>> &&
