@@ -54,6 +54,10 @@ inline Runs runs_of(const std::vector<Copy>& boxes, int buffer, bool must_adjoin
 struct Itinerary {
   // `carrier_reduces` says that the library's own reductions give the result that we promise.
   TYPESHARD_COLD Itinerary(const Transfer& transfer, bool carrier_reduces) : size_(transfer.element_size) {
+    if (transfer.is_ragged()) {
+      take_runs(transfer);
+      return;
+    }
     const std::vector<Member>& members = transfer.members;
     const Member& own = transfer.own();
     Index shortest = max_elements;
@@ -107,6 +111,15 @@ struct Itinerary {
     if (!is_even) return Collective::exchange;
     if (reduces(wanted) && carrier_reduces) return need_alike ? Collective::all_reduce : Collective::reduce_scatter;
     return need_alike ? Collective::all_gather : Collective::all_to_all;
+  }
+
+  void take_runs(const Transfer& transfer) {
+    first.longest = transfer.longest_run;
+    if (first.longest > 0) first.kind = Collective::exchange;
+    for (const Member& member : transfer.members) {
+      first.sent.push_back(member.sent);
+      first.received.push_back({member.incoming.offset[1], member.incoming.size()});
+    }
   }
 
   void plan_combining(const Transfer& transfer) {

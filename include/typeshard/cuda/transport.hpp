@@ -125,6 +125,9 @@ class DeviceTransport final : public Transport {
 
   // Shared, because a recording keeps those that it uses.
   std::shared_ptr<const Route> route_of(const Transfer& transfer) {
+    if (transfer.is_ragged()) {
+      return std::make_shared<const Route>(Route{transfer, group_of(transfer), Itinerary(transfer, false)});
+    }
     const Digest key = mix_index(mix(transfer.signature, transfer.group), static_cast<Index>(transfer.kind));
     if (const auto known = routes_.find(key); known != routes_.end()) return known->second;
     if (routes_.size() == max_routes) routes_.clear();

@@ -82,11 +82,12 @@ class Collectives {
   // What each member needs of our source. Intersecting the boxes again would be a tenth of a small collective.
   const std::vector<Portion>& outgoing(const Transfer& transfer) {
     const Digest key = mix_index(mix(transfer.signature, transfer.group), static_cast<Index>(transfer.kind));
-    Remembered& entry = recent_[key % remembered_transfers];
+    Remembered& entry = transfer.is_ragged() ? ragged_ : recent_[key % remembered_transfers];
     if (entry.key == key) return entry.portions;
     entry.portions.clear();
     for (const Member& member : transfer.members) {
-      entry.portions.push_back(all_of(copy_between(transfer.own().held, member.needed)));
+      entry.portions.push_back(all_of(transfer.is_ragged() ? dense_copy(member.sent.extent, member.sent.offset, 0)
+                                                           : copy_between(transfer.own().held, member.needed)));
     }
     entry.key = key;
     return entry.portions;
@@ -116,6 +117,7 @@ class Collectives {
 
   // No member needs more than this from any other.
   static Index largest_overlap(const Transfer& transfer) {
+    if (transfer.is_ragged()) return transfer.longest_run;
     Index count = 1;
     for (int d = 0; d < transfer.own().held.dims; ++d) {
       Index held = 0;
@@ -234,6 +236,7 @@ class Collectives {
   TeamCache teams_;
   Routes routes_;
   Remembered recent_[remembered_transfers];
+  Remembered ragged_;
   // By member: what it contributes to a gather, or what it sums.
   std::vector<Portion> portions_;
   std::vector<const std::byte*> terms_;

@@ -21,6 +21,8 @@ struct Member {
   Box needed;
   // From this member's source into our result.
   Copy incoming;
+  // In a ragged transfer: the part of our source that this member gets.
+  Range sent{};
 };
 
 // One step of a plan, as one rank sees it. Every member gets what it needs of what each member holds: copied, or
@@ -46,6 +48,11 @@ struct Transfer {
   const std::vector<int>* order = nullptr;
   Digest mesh = 0;
 
+  // Set for an all-to-all of runs whose lengths depend on data, which no boxes describe: the most elements that any
+  // member sends to one. Of the boxes, only our own counts hold then, and no plan is worth keeping.
+  Index longest_run = dyn;
+
+  bool is_ragged() const { return longest_run != dyn; }
   const Member& own() const { return members[to_size(self)]; }
 };
 
