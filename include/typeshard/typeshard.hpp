@@ -7,7 +7,6 @@
 #include "typeshard/ops/perform.hpp"
 
 #include "typeshard/cpu/kernels.hpp"
-#include "typeshard/nn/grouped.hpp"
 #include "typeshard/nn/linear.hpp"
 #include "typeshard/nn/mlp.hpp"
 #include "typeshard/ops/custom.hpp"

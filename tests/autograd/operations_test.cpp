@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "support/gradients.hpp"
+#include "typeshard/experts.hpp"
 
 namespace {
 

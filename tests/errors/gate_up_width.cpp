@@ -3,6 +3,8 @@
 // shows: op::grouped_mlp
 // shows: given<16>
 // shows: expected<8>
+#include <typeshard/experts.hpp>
+
 #include "prelude.hpp"
 
 void example(const Line& mesh, const GroupedLinear<float, 16, 4>& fc2) {

@@ -1,6 +1,8 @@
 // The same on one rank, where the two sizes are equal
 // error: typeshard: a rank-local layer takes Local
 // shows: op::grouped_features
+#include <typeshard/experts.hpp>
+
 #include "prelude.hpp"
 
 void example(const Mesh<Cpu, solo>& mesh) {

@@ -3,6 +3,8 @@
 // error: typeshard: a rank-local layer takes Local
 // shows: op::grouped_features
 // shows: Global<16>
+#include <typeshard/experts.hpp>
+
 #include "prelude.hpp"
 
 void example(const Line& mesh) {

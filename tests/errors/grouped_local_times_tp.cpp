@@ -2,6 +2,8 @@
 // Arithmetic on an extent gives a plain `Index`, which is no `Local`.
 // error: typeshard: a rank-local layer takes Local
 // shows: op::grouped_features
+#include <typeshard/experts.hpp>
+
 #include "prelude.hpp"
 
 void example(const Line& mesh) {

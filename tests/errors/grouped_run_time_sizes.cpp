@@ -1,6 +1,8 @@
 // The same with sizes that are known only at run time
 // error: typeshard: a rank-local layer takes Local
 // shows: op::grouped_features
+#include <typeshard/experts.hpp>
+
 #include "prelude.hpp"
 
 void example(const Mesh<Cpu, flex>& mesh, Global<dyn> features) {

@@ -1,8 +1,6 @@
 // Matrix products of arrays.
 #pragma once
 
-#include <vector>
-
 #include "typeshard/compute/elementwise.hpp"
 #include "typeshard/compute/operands.hpp"
 
@@ -111,61 +109,6 @@ template <Device D, Element X, Element W>
     out += batches.m * batches.n;
   } while (at.next());
   return c;
-}
-
-// Uses: x, w.
-template <Device D, Floating X, Floating W>
-void grouped_linear_gradient(Backward& pass, const std::vector<Index>& counts) {
-  const Array g = pass.gradient();
-  const Layout weight = pass.layout(1);
-  const Index n = weight.extent[1];
-  const Index k = weight.extent[2];
-  for (int use = 0; use < 2; ++use) {
-    if (!pass.wants(use)) continue;
-    const Array other = pass.saved(1 - use);
-    Layout layout = pass.layout(use);
-    layout.dtype = dtype_of<X>;
-    const Array out = allocate(g->mesh, layout, pass.site());
-    Index row = 0;
-    Index at = 0;
-    for (const Index count : counts) {
-      const X* rows = g->as<const X>() + row * n;
-      if (use == 0) {
-        const Product<X, W> problem{count, k, n, rows, other->as<const W>() + at, nullptr, out->as<X>() + row * k};
-        multiply<D, RightOperand::matrix>(g->rank(), problem, pass.site());
-      } else {
-        const Product<X, X> problem{n, k, count, rows, other->as<const X>() + row * k, nullptr, out->as<X>() + at};
-        multiply<D, RightOperand::outer>(g->rank(), problem, pass.site());
-      }
-      row += count;
-      at += n * k;
-    }
-    pass.give_piece(use, out);
-  }
-}
-
-// Rank-local. x [rows, in] holds `counts[g]` rows for each group g of w [groups, out, in], one group after another.
-template <Device D, Element X, Element W>
-[[gnu::noinline]] Array grouped_linear(const Array& x, const Array& w, const Index* counts, Index groups,
-                                       const Site& site) {
-  const Arrangement& mesh = enter({&x, &w}, site);
-  Array y = allocate_result(rules::grouped_linear(x->layout, w->layout), mesh, site);
-  require(rules::group_counts(counts, groups, w->layout.extent[0], x->layout.extent[0]), mesh, site);
-  const Index n = w->layout.extent[1];
-  const Index k = w->layout.extent[2];
-  for (Index g = 0, row = 0; g < groups; row += counts[g++]) {
-    const Product<X, W> problem{
-        counts[g], n, k, x->as<const X>() + row * k, w->as<const W>() + g * n * k, nullptr, y->as<X>() + row * n};
-    multiply<D, RightOperand::weight>(mesh.rank(), problem, site);
-  }
-  if constexpr (Floating<X>) {
-    if (!is_tracked(x) && !is_tracked(w)) return y;
-    const auto backward = [rows = std::vector<Index>(counts, counts + groups)](Backward& pass) {
-      grouped_linear_gradient<D, X, W>(pass, rows);
-    };
-    recorder(mesh)->record(y, {{&x, bit(1)}, {&w, bit(0)}}, backward, site);
-  }
-  return y;
 }
 
 }  // namespace typeshard::detail::compute

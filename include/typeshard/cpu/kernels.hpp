@@ -20,6 +20,8 @@ namespace attention {
 struct AttentionKernels;
 }
 struct RopeKernels;
+// And by experts.hpp.
+struct ExpertKernels;
 
 struct ProductKernels {
   static constexpr bool takes_narrow_bias = false;
@@ -59,6 +61,7 @@ struct Kernels<Cpu> : cpu::ElementwiseKernels,
                       cpu::RowKernels {
   using Attention = cpu::attention::AttentionKernels;
   using Rope = cpu::RopeKernels;
+  using Experts = cpu::ExpertKernels;
 };
 
 }  // namespace typeshard::detail

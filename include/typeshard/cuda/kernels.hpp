@@ -12,6 +12,12 @@
 #include "typeshard/cuda/rows.hpp"
 
 namespace typeshard::detail {
+namespace gpu {
+
+// Defined by experts.hpp.
+struct ExpertKernels;
+
+}  // namespace gpu
 
 template <>
 struct Kernels<Cuda> : gpu::ElementwiseKernels,
@@ -22,6 +28,7 @@ struct Kernels<Cuda> : gpu::ElementwiseKernels,
                        gpu::RowKernels {
   using Attention = gpu::attention::AttentionKernels;
   using Rope = gpu::RopeKernels;
+  using Experts = gpu::ExpertKernels;
 };
 
 }  // namespace typeshard::detail

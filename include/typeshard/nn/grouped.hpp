@@ -1,16 +1,37 @@
 // Rank-local layers over ragged groups of rows, such as the tokens of each expert that a rank holds.
 #pragma once
 
+#include <concepts>
 #include <span>
 #include <type_traits>
 #include <utility>
 
+#include "typeshard/compute/grouped.hpp"
+#include "typeshard/nn/gate_up.hpp"
 #include "typeshard/nn/linear.hpp"
-#include "typeshard/ops/elementwise.hpp"
 #include "typeshard/ops/shapes.hpp"
 
 namespace typeshard {
+
+/// Stands where rows are not scaled.
+struct NoScale {};
+
 namespace detail {
+
+// A number is one too, so that it is refused in our words.
+template <class S>
+concept RowScale = std::same_as<S, NoScale> || TensorOrScalar<S>;
+
+inline constexpr Layout one_number{};
+
+constexpr const Layout* scale_layout(const Layout& scale) { return &scale; }
+template <class S>
+constexpr const Layout* scale_layout(std::type_identity<S> /*scale*/) {
+  return std::same_as<S, NoScale> ? nullptr : &one_number;
+}
+
+inline const Array* scale_array(const compute::Argument& scale) { return &scale.array; }
+inline const Array* scale_array(NoScale /*scale*/) { return nullptr; }
 
 template <Index Out, Index In>
 struct Definition<op::grouped_features<Out, In>> {
@@ -25,15 +46,26 @@ struct Definition<op::grouped_features<Out, In>> {
 
 template <>
 struct Definition<op::grouped_linear> : Operation<op::grouped_linear> {
-  using Counts = std::span<const Index>;
   static constexpr const char* name = "GroupedLinear";
-  static constexpr Outcome rule(const Layout& x, const Layout& w, std::type_identity<Counts> /*counts*/ = {}) {
+  static constexpr Outcome rule(const Layout& x, const Layout& w, std::type_identity<compute::Counts> /*counts*/ = {}) {
     return rules::grouped_linear(x, w);
   }
   template <class D, class X, class W>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const Typed<D, W>& w, Counts counts) {
-    return compute::grouped_linear<D, X, WeightFor<X, W>>(x.array, w.array, counts.data(),
-                                                          static_cast<Index>(counts.size()), call);
+  static Array run(const Invocation& call, const Typed<D, X>& x, const Typed<D, W>& w, compute::Counts counts) {
+    return compute::grouped_linear<compute::PlainProducts<D, X, WeightFor<X, W>>>(x.array, w.array, counts, call);
+  }
+};
+
+template <class Pairs>
+struct Definition<op::scaled_swiglu<Pairs>> : Operation<op::scaled_swiglu<Pairs>> {
+  static constexpr const char* name = "scaled_swiglu";
+  template <class Scale>
+  static constexpr Outcome rule(const Layout& x, const Scale& scale) {
+    return rules::scaled_swiglu(x, scale_layout(scale), Pairs::block);
+  }
+  template <class D, class X, class Scale>
+  static Array run(const Invocation& call, const Typed<D, X>& x, const Scale& scale) {
+    return compute::scaled_swiglu<D, X>(x.array, scale_array(scale), Pairs::block, call);
   }
 };
 
@@ -42,20 +74,49 @@ struct Definition<op::grouped_mlp> : Operation<op::grouped_mlp> {
   static constexpr Outcome rule(const Layout& fc1, const Layout& fc2) { return rules::grouped_mlp(fc1, fc2); }
 };
 
+template <class Pairs>
+struct Definition<op::fused_mlp<Pairs>> : Operation<op::fused_mlp<Pairs>> {
+  static constexpr const char* name = "GroupedMlp";
+  template <class Scale>
+  static constexpr Outcome rule(const Layout& x, const Layout& fc1, const Layout& fc2, const Scale& scale,
+                                std::type_identity<compute::Counts> /*counts*/ = {}) {
+    // The layer has said so already.
+    if (!rules::grouped_mlp(fc1, fc2).ok()) return Verdict{already_refused};
+    return rules::fused_mlp(x, fc1, fc2, scale_layout(scale), Pairs::block);
+  }
+  template <class D, class X, class W, class Scale>
+  static Array run(const Invocation& call, const Typed<D, X>& x, const Typed<D, W>& fc1, const Typed<D, W>& fc2,
+                   const Scale& scale, compute::Counts counts) {
+    return compute::fused_mlp<compute::PlainProducts<D, X, W>>(x.array, fc1.array, fc2.array, scale_array(scale),
+                                                               counts, Pairs::block, call);
+  }
+};
+
+constexpr Index times(Index a, Index b) { return a == dyn || b == dyn ? dyn : a * b; }
+
 }  // namespace detail
 
 /// The outputs of a fused gate/up product that feeds `features` inputs: the one way to double a `Local`.
 template <Index N>
 constexpr auto gate_and_up(Local<N> features) {
-  return Local<(N == dyn ? dyn : 2 * N)>{2 * features};
+  return Local<detail::times(2, N)>{2 * features};
+}
+
+/// `silu(gate) * up * scale[row]` of a local x [rows, 2 * F], whose rows lie as `Pairs` says. `scale` is `NoScale`, or
+/// [rows] in float, or in double for doubles.
+template <detail::PairLayout Pairs = Halves, detail::AnyTensor X, detail::RowScale Scale>
+auto scaled_swiglu(const X& x, const Scale& scale, detail::Where where = detail::Where::here()) {
+  return detail::perform<op::scaled_swiglu<Pairs>>(where, x, scale);
 }
 
 /// One weight for each group of rows. It lives on one rank and never communicates, so its features are `Local`
-/// extents: a global size, or local x TP, does not compile, even where TP is 1.
-template <Element T, Index Out, Index In, detail::Device D = Cpu>
+/// extents: a global size, or local x TP, does not compile, even where TP is 1. `Pairs` is the order of its outputs
+/// when it is an FC1.
+template <Element T, Index Out, Index In, detail::Device D = Cpu, detail::PairLayout Pairs = Halves>
 class GroupedLinear {
  public:
   using weight_type = LocalTensor<T, LocalShape<dyn, Out, In>, D>;
+  using pair_layout = Pairs;
 
   /// [groups, out_features, in_features]
   weight_type weight;
@@ -88,35 +149,54 @@ class GroupedLinear {
 template <Element T, Index Groups, Index Out, Index In, detail::Device D>
 GroupedLinear(LocalTensor<T, LocalShape<Groups, Out, In>, D>) -> GroupedLinear<T, Out, In, D>;
 
-/// `fc2(swiglu(fc1(x)))` for each group. FC1's outputs are the gates and then the up projections, so they must be
-/// twice FC2's inputs.
-template <class Fc1, class Fc2>
+/// The FC1 of this rank's piece [groups, 2, F, in], in `Halves`.
+template <Element T, Index Groups, Index F, Index In, detail::Device D>
+auto gate_up_linear(const LocalTensor<T, LocalShape<Groups, 2, F, In>, D>& w,
+                    detail::Where where = detail::Where::here()) {
+  constexpr Index out = detail::times(2, F);
+  const auto [groups, two, features, in] = w.shape(where).to_array();
+  return GroupedLinear<T, out, In, D>(reshape(w, LocalShape<Groups, out, In>{groups, two * features, in}, where));
+}
+
+/// The FC1 of this rank's piece [groups, F / Block, 2, Block, in], which is `Interleaved<Block>`.
+template <Element T, Index Groups, Index Blocks, Index Block, Index In, detail::Device D>
+auto gate_up_linear(const LocalTensor<T, LocalShape<Groups, Blocks, 2, Block, In>, D>& w,
+                    detail::Where where = detail::Where::here()) {
+  constexpr Index out = detail::times(2 * Block, Blocks);
+  const auto [groups, blocks, two, block, in] = w.shape(where).to_array();
+  return GroupedLinear<T, out, In, D, Interleaved<Block>>(
+      reshape(w, LocalShape<Groups, out, In>{groups, blocks * two * block, in}, where));
+}
+
+/// `fc2(scaled_swiglu(fc1(x), scale))` for each group, so FC1's outputs must be twice FC2's inputs.
+template <class Fc1, class Fc2, detail::MlpPath Path = Fused>
   requires detail::AnyTensor<typename Fc1::weight_type> && detail::AnyTensor<typename Fc2::weight_type>
 class GroupedMlp {
   using Judged = detail::Judgement<op::grouped_mlp, typename Fc1::weight_type, typename Fc2::weight_type>;
   using Checked = decltype(detail::Reason<Judged>::raise());
+  using Pairs = typename Fc1::pair_layout;
 
  public:
+  static constexpr bool is_fused = std::same_as<Path, Fused>;
+
   Fc1 fc1;
   Fc2 fc2;
 
-  GroupedMlp(Fc1 first, Fc2 second, detail::Where where = detail::Where::here())
+  GroupedMlp(Fc1 first, Fc2 second, Path /*path*/ = {}, detail::Where where = detail::Where::here())
       : fc1(std::move(first)), fc2(std::move(second)) {
     const detail::Site site{"GroupedMlp", where};
     const detail::Arrangement& mesh = detail::enter({&array_of(fc1.weight), &array_of(fc2.weight)}, site);
     detail::require(detail::rules::grouped_mlp(array_of(fc1.weight)->layout, array_of(fc2.weight)->layout), mesh, site);
   }
 
-  template <detail::AnyTensor X>
-  auto operator()(const X& x, std::span<const Index> counts, detail::Where where = detail::Where::here()) const {
-    const auto hidden = fc1(x, counts, where);
-    if constexpr (Judged::ok && !detail::Traits<std::remove_const_t<decltype(hidden)>>::is_refused) {
-      const auto rows = hidden.template extent<0>();
-      const auto features = fc2.weight.template extent<2>();
-      const LocalShape<decltype(rows)::static_value, 2, decltype(features)::static_value> pairs{rows, 2, features};
-      return fc2(swiglu(reshape(hidden, pairs, where), where), counts, where);
+  /// x and `counts` are as for `GroupedLinear`, and `scale` as for `scaled_swiglu`.
+  template <detail::AnyTensor X, detail::RowScale Scale = NoScale>
+  auto operator()(const X& x, std::span<const Index> counts, const Scale& scale = {},
+                  detail::Where where = detail::Where::here()) const {
+    if constexpr (is_fused || !Judged::ok) {
+      return detail::perform<op::fused_mlp<Pairs>>(where, x, fc1.weight, fc2.weight, scale, counts);
     } else {
-      return detail::RefusedTensor<typename X::element_type, typename detail::Traits<X>::mesh>();
+      return fc2(detail::perform<op::scaled_swiglu<Pairs>>(where, fc1(x, counts, where), scale), counts, where);
     }
   }
 };

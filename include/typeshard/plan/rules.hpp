@@ -52,6 +52,8 @@ TYPESHARD_RULE(local_with_global, "typeshard: a LocalTensor and a Tensor cannot 
 TYPESHARD_RULE(local_features, "typeshard: a rank-local layer takes Local extents, and neither a global size nor local x TP is one; use local_extent<Axis>(mesh, extent)")
 TYPESHARD_RULE(gate_up_width, "typeshard: in FC1 -> SwiGLU -> FC2, FC1 has twice as many outputs as FC2 has inputs; declare FC1's outputs as gate_and_up(FC2's inputs)")
 TYPESHARD_RULE(group_counts, "typeshard: the row counts are one for each group, none negative, and add up to the rows given; count this rank's own rows")
+TYPESHARD_RULE(row_scales, "typeshard: a scaled SwiGLU takes one scale for each row; pass a LocalTensor [rows], or NoScale{} for none")
+TYPESHARD_RULE(pair_blocks, "typeshard: the features do not make whole blocks of gate/up pairs; choose a block that divides them, or Halves")
 TYPESHARD_RULE(creates_partial, "typeshard: this function makes whole values, never Partial ones; wrap each rank's term with from_local, or choose Shard or Replicate")
 TYPESHARD_RULE(tabulate_function, "typeshard: tabulate calls its function with one Index for each dimension, and needs a float, double, bf16, f16 or 32- or 64-bit integer back; change the function to match")
 TYPESHARD_RULE(plan_is_dynamic, "typeshard: a plan is a constant only if every extent and axis size is static; call plan<From, To>(mesh, shape)")

@@ -152,6 +152,21 @@ struct grouped_features {};
 struct grouped_linear {};
 /// FC1's weight, FC2's weight.
 struct grouped_mlp {};
+/// Rows, scale.
+template <class Pairs>
+struct scaled_swiglu {};
+/// Rows, FC1's weight, FC2's weight, scale. Calling a fused `GroupedMlp`.
+template <class Pairs>
+struct fused_mlp {};
+/// Mesh. Declaring a `SharedExpert` or `RoutedExperts` on these axes.
+template <class Pairs, Index Ffn, class... Axes>
+struct expert_layer {};
+/// Input, weight.
+struct route {};
+/// Input, gate_up, down.
+struct shared_expert {};
+/// Input, experts, weights, gate_up, down.
+struct routed_experts {};
 /// `apply_op` of a user's operation.
 template <class Operation>
 struct custom {};

@@ -1,0 +1,74 @@
+// The weights of SwiGLU experts, which a shared expert and routed ones hold alike.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/compute/grouped.hpp"
+#include "typeshard/nn/gate_up.hpp"
+#include "typeshard/nn/linear.hpp"
+
+namespace typeshard::detail {
+
+// Whether the mesh has a layer's axes, and its features make whole blocks.
+template <class Pairs, Index Ffn, class... Axes>
+struct Definition<op::expert_layer<Pairs, Ffn, Axes...>> {
+  template <AnyMesh M>
+  static constexpr Outcome judge() {
+    const Outcome axes = Definition<op::axes<Axes...>>::template judge<M>();
+    return axes.ok() ? rules::whole_blocks(Ffn, Pairs::block) : axes;
+  }
+};
+
+// If the layer is refused it says so once, and its parameters keep quiet.
+template <class Judged, Element T, AnyShape S, AnyMesh M, class... P>
+using ExpertParameter = std::conditional_t<Judged::ok, TensorOn<T, S, M, P...>, RefusedTensor<T, M>>;
+
+// For sizes [experts, hidden, ffn] or [hidden, ffn].
+inline MlpExtents checked_mlp(const Arrangement& mesh, const Extents& sizes, Index block, const Site& site) {
+  require(rules::whole_blocks(sizes.at[sizes.dims - 1], block), mesh, site);
+  return MlpExtents(sizes, block);
+}
+
+template <class Shapes, PairLayout Pairs, AnyShape Sizes, AnyTensor GateUp, AnyTensor Down>
+struct ExpertWeights {
+  using pair_layout = Pairs;
+  using sizes_type = Sizes;
+  using gate_up_type = GateUp;
+  using down_type = Down;
+  using mesh_type = typename GateUp::mesh_type;
+
+  GateUp gate_up;
+  Down down;
+
+  ExpertWeights() = default;
+  ExpertWeights(GateUp first, Down second) : gate_up(std::move(first)), down(std::move(second)) {}
+
+  /// Xavier-normal weights, with the same values on any mesh.
+  ExpertWeights(const mesh_type& mesh, const Sizes& sizes, Key key, Where where = Where::here()) {
+    if constexpr (!Traits<GateUp>::is_refused) {
+      const Site site{"a layer", where};
+      const Extents& given = sizes.extents();
+      const MlpExtents shapes = checked_mlp(arrangement_of(mesh), given, Pairs::block, site);
+      const Index fans = greater(given.at[given.dims - 2] + given.at[given.dims - 1], 1);
+      const double stddev = __builtin_sqrt(2 / static_cast<double>(fans));
+      gate_up = random<GateUp>(mesh, shapes.gate_up, key.fold(0), stddev, site);
+      down = random<Down>(mesh, shapes.down, key.fold(1), stddev, site);
+    }
+  }
+
+  void parameters(auto& list) const {
+    list.add(Shapes::gate_up_name, gate_up);
+    list.add("down.weight", down);
+  }
+
+ private:
+  template <AnyTensor W>
+  static W random(const mesh_type& mesh, const Extents& shape, Key key, double stddev, const Site& site) {
+    using T = typename W::element_type;
+    const Blueprint plan{arrangement_of(mesh), dtype_of<T>, shape, packed<Traits<W>>};
+    return W(compute::normal<typename W::device_type, T>(plan, key, stddev, site));
+  }
+};
+
+}  // namespace typeshard::detail

@@ -1,0 +1,169 @@
+// The router of a mixture of experts, and the two ways to keep the experts evenly loaded.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/compute/router.hpp"
+#include "typeshard/nn/mlp.hpp"
+#include "typeshard/ops/networks.hpp"
+#include "typeshard/ops/reductions.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <>
+struct Definition<op::route> : Operation<op::route> {
+  static constexpr Outcome rule(const Layout& x, const Layout& weight) {
+    const Verdict verdict = rules::token_rows(x);
+    return verdict.ok() ? rules::linear(x, weight, nullptr, 1).outcome : verdict;
+  }
+};
+
+struct choose_experts {};
+struct weigh_experts {};
+struct count_choices {};
+struct imbalance {};
+
+template <>
+struct Definition<choose_experts> : Operation<choose_experts> {
+  static constexpr const char* name = "a router";
+  static constexpr Outcome rule(const Layout& scores, const Layout& /*bias*/, std::type_identity<RouterOptions> /*o*/) {
+    return rules::with_last(scores, DType::i64, dyn);
+  }
+  template <class D, class T>
+  static Array run(const Invocation& call, const Typed<D, T>& scores, const Typed<D, T>& bias, const RouterOptions& o) {
+    return compute::choose_experts<D, T>(scores.array, bias.array, o, call);
+  }
+};
+
+template <>
+struct Definition<weigh_experts> : Operation<weigh_experts> {
+  static constexpr const char* name = "a router";
+  static constexpr Outcome rule(const Layout& scores, const Layout& /*ids*/, std::type_identity<RouterOptions> /*o*/) {
+    return rules::with_last(scores, scores.dtype, dyn);
+  }
+  template <class D, class T>
+  static Array run(const Invocation& call, const Typed<D, T>& scores, const compute::Argument& ids,
+                   const RouterOptions& o) {
+    return compute::weigh_experts<D, T>(scores.array, ids.array, o, call);
+  }
+};
+
+template <>
+struct Definition<count_choices> : Operation<count_choices> {
+  static constexpr const char* name = "expert_load";
+  static constexpr Outcome rule(const Layout& scores, const Layout& ids) { return rules::expert_load(scores, ids); }
+  template <class D, class T>
+  static Array run(const Invocation& call, const Typed<D, T>& scores, const Typed<D, Index>& ids) {
+    return compute::expert_load<D>(scores.array, ids.array, call);
+  }
+};
+
+template <>
+struct Definition<imbalance> : Operation<imbalance> {
+  static constexpr const char* name = "balance_loss";
+  static constexpr Outcome rule(const Layout& scores, const Layout& /*load*/, const Layout& /*ids*/) {
+    return rules::without_last(scores);
+  }
+  template <class D, class T>
+  static Array run(const Invocation& call, const Typed<D, T>& scores, const compute::Argument& load,
+                   const compute::Argument& ids) {
+    return compute::imbalance<D, T>(scores.array, load.array, compute::last_extent(*ids.array), call);
+  }
+};
+
+template <AnyTensor X>
+auto replicated(const X& x, Where where) {
+  return placed_like<TensorOn<typename X::element_type, Shape<>, typename X::mesh_type>>(x, where);
+}
+
+}  // namespace detail
+
+/// What a router has decided. All three lie like its input, and the floating ones are float, or double for doubles.
+template <detail::AnyTensor Ids, detail::AnyTensor Weights, detail::AnyTensor All>
+struct Routing {
+  /// `Index` [tokens..., top_k], best first; the lower number wins a tie.
+  Ids experts;
+  /// [tokens..., top_k], from the unbiased scores, with the scaling factor in them.
+  Weights weights;
+  /// [tokens..., experts], unbiased.
+  All scores;
+};
+
+/// Chooses each token's experts from x [tokens..., Hidden], whose tokens may be split in any way. Its weight is
+/// replicated, and its logits are computed in fp32 or wider. No communication.
+template <Element T, Index Count, Index Hidden, detail::AnyMesh M>
+class Router {
+ public:
+  using weight_type = TensorOn<T, Shape<Count, Hidden>, M>;
+  using bias_type = TensorOn<detail::Wide<T>, Shape<Count>, M>;
+
+  weight_type weight;
+  /// Added to the scores for choosing only. It has no gradient, and may be an empty handle.
+  bias_type bias;
+  RouterOptions options;
+
+  Router() = default;
+  Router(weight_type w, bias_type selection_bias, const RouterOptions& settings)
+      : weight(std::move(w)), bias(std::move(selection_bias)), options(settings) {}
+
+  /// Xavier-normal weights and a bias of zeros, for sizes [experts, hidden].
+  Router(const M& mesh, const Shape<Count, Hidden>& sizes, Key key, const RouterOptions& settings,
+         detail::Where where = detail::Where::here())
+      : weight(detail::xavier_normal<weight_type>(mesh, sizes, key, where)),
+        bias(detail::initial_bias<bias_type>(mesh, sizes, WithBias::yes, where)),
+        options(settings) {
+    detail::compute::require_router(options, sizes.extents().at[0], arrangement_of(mesh), {"a router", where});
+  }
+
+  void parameters(auto& list) const {
+    list.add("weight", weight);
+    list.buffer("bias", bias);
+  }
+
+  template <detail::AnyTensor X>
+  auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
+    using Judged = detail::Judgement<op::route, X, weight_type>;
+    if constexpr (Judged::ok) {
+      const auto logits = linear(cast<detail::Wide<T>>(x, where), weight, where);
+      auto scores = options.scores == Scores::softmax ? softmax<-1>(logits, where) : sigmoid(logits, where);
+      auto ids = detail::perform<detail::choose_experts>(where, scores, bias, options);
+      auto weights = detail::perform<detail::weigh_experts>(where, scores, ids, options);
+      return Routing<decltype(ids), decltype(weights), decltype(scores)>{std::move(ids), std::move(weights),
+                                                                         std::move(scores)};
+    } else {
+      detail::Reason<Judged>::raise();
+      using Refused = detail::RefusedTensor<T, M>;
+      return Routing<Refused, Refused, Refused>{};
+    }
+  }
+
+  /// Lowers the bias of each expert whose `load` is above the mean by `rate`, and raises those below. `load` is
+  /// `expert_load`, or a sum of those over micro-batches. One all-reduce if that is Partial.
+  template <Index Extent, class... P>
+  void update_bias(const Tensor<Index, Shape<Extent>, M, P...>& load, double rate,
+                   detail::Where where = detail::Where::here()) const {
+    detail::compute::nudge_bias<typename M::device_type, detail::Wide<T>>(
+        array_of(bias), array_of(detail::replicated(load, where)), rate, {"update_bias", where});
+  }
+};
+
+/// How many tokens have chosen each expert, as `Index` [experts]; Partial along the axes that split the tokens. No
+/// communication.
+template <class Ids, class Weights, class All>
+auto expert_load(const Routing<Ids, Weights, All>& routing, detail::Where where = detail::Where::here()) {
+  return detail::perform<detail::count_choices>(where, routing.scores, routing.experts);
+}
+
+/// The number of experts times the sum, over them, of the share of all choices times the mean normalised score: 1 when
+/// either is even. Both are over the tokens of all ranks, by two small all-reduces, and the result is replicated.
+template <class Ids, class Weights, class All>
+auto balance_loss(const Routing<Ids, Weights, All>& routing, detail::Where where = detail::Where::here()) {
+  const auto load = detail::replicated(expert_load(routing, where), where);
+  return detail::replicated(
+      sum(detail::perform<detail::imbalance>(where, routing.scores, load, routing.experts), where), where);
+}
+
+}  // namespace typeshard

@@ -1,0 +1,116 @@
+// All-to-alls in which each rank sends each other a number of rows that depends on data.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "typeshard/core/expert_arguments.hpp"
+#include "typeshard/runtime/array.hpp"
+
+namespace typeshard::detail {
+
+// How many rows this rank exchanges with each of those that differ from it only along `axes`.
+struct RaggedRoutes {
+  enum class Way : std::uint8_t { out, back };
+
+  const Arrangement* mesh = nullptr;
+  Mask axes = 0;
+  Index members = 1;
+  Index self = 0;
+  std::vector<RaggedLane> lanes;
+
+  RaggedRoutes(const Arrangement& on, Mask along)
+      : mesh(&on),
+        axes(along),
+        members(group_size(on.grid().layout, along)),
+        self(index_in_group(on.grid().layout, along, on.coordinate())) {}
+
+  Coordinate member(Index i) const { return group_member(mesh->grid().layout, axes, mesh->coordinate(), i); }
+
+  // How many this rank gets; on the way back, as many as it sent.
+  Index arriving(Way way) const {
+    Index total = 0;
+    for (const RaggedLane& lane : lanes) total += way == Way::out ? lane.received : lane.sent;
+    return total;
+  }
+};
+
+// A started exchange of the rows of a rank-local matrix, which lie by member, as do those that arrive. It counts as
+// one collective, keeps its buffers, and waits rather than let go of them early.
+class RaggedExchange {
+ public:
+  [[gnu::noinline]] RaggedExchange(const RaggedRoutes& routes, RaggedRoutes::Way way, Array sent, Overlap overlap,
+                                   const Site& site)
+      : rank_(sent->rank()), source_(std::move(sent)) {
+    Layout layout = source_->layout;
+    layout.extent[0] = routes.arriving(way);
+    result_ = allocate(source_->mesh, layout, whole_box(layout), site);
+    plan(routes, way);
+    Call call{&transfer_, source_->data, result_->data};
+    call.signature = transfer_.signature;
+    call.site = site;
+    ticket_ = rank_.transport().start(call, overlap);
+    rank_.traffic().collectives += 1;
+    rank_.traffic().bytes_received += (result_->box.count - transfer_.own().incoming.size()) * transfer_.element_size;
+  }
+  RaggedExchange(const RaggedExchange&) = delete;
+  RaggedExchange& operator=(const RaggedExchange&) = delete;
+
+  // A failure is not lost here: the transport throws it again at the next collective.
+  ~RaggedExchange() {
+    try {
+      if (ticket_ != 0) rank_.transport().wait(ticket_);
+    } catch (...) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+
+  Array wait() {
+    rank_.transport().wait(std::exchange(ticket_, 0));
+    source_ = {};
+    return std::move(result_);
+  }
+
+ private:
+  void plan(const RaggedRoutes& routes, RaggedRoutes::Way way) {
+    const Index length = source_->layout.extent[1];
+    Transfer& t = transfer_;
+    t = {Collective::all_to_all, source_->element_size(), std::vector<Member>(to_size(routes.members))};
+    t.self = static_cast<int>(routes.self);
+    t.axes = routes.axes;
+    t.from = t.to = with_shape(routes.mesh->grid().layout, source_->layout.dtype, {2, {dyn, length}});
+    t.from_names = t.to_names = routes.mesh->names();
+    t.signature = mix_index(mix_layout(mix_text(0, "ragged"), t.from), static_cast<Index>(way));
+    t.longest_run = 0;
+    const bool is_out = way == RaggedRoutes::Way::out;
+    Index sent = 0;
+    Index received = 0;
+    for (Index m = 0; m < routes.members; ++m) {
+      Member& member = t.members[to_size(m)];
+      member.rank = routes.mesh->rank_at(routes.member(m));
+      t.group = mix_index(t.group, member.rank);
+      const RaggedLane& lane = routes.lanes[to_size(m)];
+      t.signature = mix(t.signature, lane.digest);
+      t.longest_run = greater(t.longest_run, lane.longest * length);
+      member.sent = {sent, (is_out ? lane.sent : lane.received) * length};
+      member.incoming = dense_copy((is_out ? lane.received : lane.sent) * length,
+                                   (is_out ? lane.first_out : lane.first_back) * length, received);
+      sent += member.sent.extent;
+      received += member.incoming.size();
+    }
+    t.members[to_size(routes.self)].held = source_->box;
+    t.members[to_size(routes.self)].needed = result_->box;
+  }
+
+  Rank& rank_;
+  Transfer transfer_;
+  Array source_;
+  Array result_;
+  Ticket ticket_ = 0;
+};
+
+inline Array exchange_rows(const RaggedRoutes& routes, RaggedRoutes::Way way, Array sent, const Site& site) {
+  return RaggedExchange(routes, way, std::move(sent), Overlap::none, site).wait();
+}
+
+}  // namespace typeshard::detail
