@@ -131,9 +131,9 @@ struct OneDevice {
 
   void expect_gradients_of(const Model& part) const {
     const auto all = model.gradients();
-    for (const auto& [name, values] : part.gradients()) {
-      CAPTURE(name);
-      expect_close(values, all.at(name), 2e-4);
+    for (const auto& named : part.gradients()) {
+      CAPTURE(named.first);
+      expect_close(named.second, all.at(named.first), 2e-4);
     }
   }
 };
@@ -279,7 +279,7 @@ TEST_CASE("each boundary is crossed once each way, and gradients are summed once
       // All exchanges but the first and the last go both ways. Then the gradients, the loss's terms, and the loss.
       CHECK(after.collectives - before.collectives == batches + 1 + (pipeline.is_last() ? 3 : 2));
       const Index own = pipeline.is_last() ? 1 : vocabulary * width;
-      CHECK(after.bytes_received - before.bytes_received == 4 * (6 * width + 2 * 3 * width + own + 1));
+      CHECK(after.bytes_received - before.bytes_received == 4 * (6 * width + 2 * (3 * width) + own + 1));
       const OneDevice whole(world, 2);
       const MicroBatch all{0, 0, 12};
       const Hidden y = whole.model.layer(1, whole.model.layer(0, whole.model.input(all), all), all);
