@@ -1,4 +1,4 @@
-// Tests attention over whole and split sequences, and through a KV cache.
+// Tests attention over whole and split sequences, through a KV cache, and the transfers under its ring.
 #include <cmath>
 
 #include "attention/reference.hpp"
@@ -199,6 +199,30 @@ TEST_CASE("a NaN key spoils only the queries that see it") {
   on_mesh<Cube>({1, 1, 1}, [&](Cube mesh) {
     Expect expect(mesh);
     expect(attention(place<Q<R>>(mesh, whole.q), place<K<R>>(mesh, whole.k), place<K<R>>(mesh, whole.v)), whole.y);
+  });
+}
+
+TEST_CASE("a passage between two ranks involves no other, and may go one way") {
+  on_mesh<Line>({3}, [](Line mesh) {
+    if (mesh.rank() == 1) return;
+    const detail::Arrangement& ranks = arrangement_of(mesh);
+    const bool is_first = mesh.rank() == 0;
+    const Dense values[] = {reference::sample({5}, 1), reference::sample({2}, 2)};
+    const auto own = place<LocalOf<float, dyn>>(mesh, values[is_first ? 0 : 1]);
+    const Layout named = with_shape(ranks.grid().layout, DType::f32, {});
+    Expect expect(mesh);
+    for (const Index returned : {2, 0}) {
+      const detail::FixedArray<detail::Leg> legs(2);
+      legs[0] = {ranks.rank_at({{0}}), 1, 5};
+      legs[1] = {ranks.rank_at({{2}}), 0, returned};
+      const Index count = is_first ? returned : 5;
+      const auto room = place<LocalOf<float, dyn>>(mesh, reference::sample({count}, 3));
+      detail::Passage passage(legs, is_first ? 0 : 1, {ranks, named},
+                              is_first || returned > 0 ? array_of(own) : detail::Array(),
+                              count > 0 ? array_of(room) : detail::Array(), {"a test", Where::here()});
+      passage.wait();
+      expect.exactly(room, count > 0 ? values[is_first ? 1 : 0] : Dense{{0}, {}}, {1, 4 * count});
+    }
   });
 }
 

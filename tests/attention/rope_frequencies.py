@@ -5,8 +5,8 @@ Run it with ATEN_CPU_CAPABILITY=default: PyTorch's vectorised pow is sometimes a
 
 from typing import Any
 
-from transformers import LlamaConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers import LlamaConfig  # type: ignore[import-not-found, unused-ignore]
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding  # type: ignore[import-not-found, unused-ignore]
 
 HEAD_DIM = 24
 CONTEXT = "original_max_position_embeddings"
