@@ -104,6 +104,9 @@ TEST_CASE("the mask takes positions in any order, with gaps and ties, on rings o
       const auto values = place<K<R>>(mesh, whole.v);
       expect(attention(place<Q<R>>(mesh, whole.q), keys, values, place<Places<R>>(mesh, positions)), whole.y);
       expect(attention(place<Q<R>>(mesh, whole.q), keys, values, CausalMask(mesh, order)), whole.y);
+      // Keys that are whole already take no ring.
+      expect(ring_attention(place<Q<S1>>(mesh, whole.q), keys, values, CausalMask(mesh, ref::counting(c.tokens))),
+             in_order.y);
     });
   }
 }
@@ -194,8 +197,8 @@ TEST_CASE("attention names the cause of a mistake, and a refused call leaves the
 
 TEST_CASE("a NaN key spoils only the queries that see it") {
   ref::Attention whole({1, 20, 1, 1, 4, 4}, ref::counting(20));
-  whole.k.values[4 * 11] = ref::not_a_number;
-  std::fill(whole.y.values.begin() + 4 * 11, whole.y.values.end(), ref::not_a_number);
+  whole.k.values[44] = ref::not_a_number;
+  std::fill(whole.y.values.begin() + 44, whole.y.values.end(), ref::not_a_number);
   on_mesh<Cube>({1, 1, 1}, [&](Cube mesh) {
     Expect expect(mesh);
     expect(attention(place<Q<R>>(mesh, whole.q), place<K<R>>(mesh, whole.k), place<K<R>>(mesh, whole.v)), whole.y);

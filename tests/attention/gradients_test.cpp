@@ -52,13 +52,13 @@ TEST_CASE("the gradients of RoPE and ring attention are their central difference
 }
 
 // The values are given whole, so that they are sliced to fit and their gradient is gathered.
-template <class T>
+template <class T, class KeyTokens = S1>
 void check_backward(const AttentionCase& c, const Sizes& sizes, double tolerance) {
   const Indices order = balanced_order(c.tokens, sizes[1]);
   const ref::Attention whole(c, order);
   on_mesh<Cube>(sizes, [&](Cube mesh) {
     const auto q = place<Q<T>>(mesh, whole.q).requires_grad();
-    const auto k = place<K<T>>(mesh, whole.k).requires_grad();
+    const auto k = place<Keys<R, KeyTokens, S2, T>>(mesh, whole.k).requires_grad();
     const auto v = place<Keys<R, R, R, T>>(mesh, whole.v).requires_grad();
     const auto y = ring_attention(q, k, v, CausalMask(mesh, order), {c.scale, c.causal});
     backward(sum(y * place<Q<T>>(mesh, whole.dy)));
@@ -80,6 +80,10 @@ TEST_CASE("attention's gradients on uneven and empty pieces") {
     for (const Sizes& sizes : {Sizes{1, 1, 1}, {2, 1, 2}, {2, 2, 1}, {1, 3, 1}, {1, 4, 1}})
       check_backward<float>(c, sizes, 1e-5);
   }
+}
+
+TEST_CASE("keys that are whole get the sum of every rank's term") {
+  check_backward<float, R>({1, 41, 2, 2, 4, 6}, {1, 2, 2}, 1e-5);
 }
 
 TEST_CASE("attention's gradients over many tiles, in 32 and 16 bits") {

@@ -203,6 +203,14 @@ struct AttentionOperands {
   const Array &q, &k, &v;
 };
 
+// How keys, or values, are sliced to fit a result. Tokens that both hold whole stay so, and need not go round a ring.
+inline Layout layout_for_keys(const Layout& x, const Layout& result, const AttentionOperands& given) {
+  const Mask tokens = bit(attention_dim::tokens);
+  const Mask ring = axes_splitting(given.k->layout, tokens) | axes_splitting(given.v->layout, tokens);
+  const Mask whole = axes_splitting(result, tokens | bit(attention_dim::group)) & ~ring;
+  return with_placements(x, pack_placements(replicated_on(result, whole)));
+}
+
 template <Device D, Floating T>
 [[gnu::noinline]] Array accepted_attention(const Accepted& accepted, const AttentionOperands& given,
                                            const TokenOrder& order, const AttentionOptions& options, const Site& site) {
@@ -210,8 +218,8 @@ template <Device D, Floating T>
   const Arrangement& mesh = given.q->mesh;
   require_options(options, mesh, site);
   const Array q = accepted.operand(0, given.q);
-  const Array k = accepted.operand(1, given.k);
-  const Array v = accepted.operand(2, given.v);
+  const Array k = fit(given.k, layout_for_keys(given.k->layout, accepted.layout(), given), site);
+  const Array v = fit(given.v, layout_for_keys(given.v->layout, accepted.layout(), given), site);
   Array y = accepted.result();
   const bool is_recorded = is_tracked(given.q) || is_tracked(given.k) || is_tracked(given.v);
 

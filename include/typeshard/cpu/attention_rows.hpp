@@ -160,7 +160,7 @@ class FewRowsAttention {
 
  public:
   static bool suits(const Attention<T, K>& a, bool resumes) {
-    return a.rows() <= most_rows && a.key_at.listed == nullptr && a.head_dim > 0 && !resumes;
+    return a.rows() <= most_rows && a.key_at.listed == nullptr && a.keys > 0 && a.head_dim > 0 && !resumes;
   }
 
   FewRowsAttention(const Attention<T, K>& a, Carver<V>& scratch, Isa isa)
