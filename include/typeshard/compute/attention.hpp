@@ -254,7 +254,7 @@ template <Device D, Floating T>
 [[gnu::noinline]] Array attention(const AttentionOperands& x, Tokens tokens, const TokenOrder* mask,
                                   const AttentionOptions& options, const Site& site) {
   const Arrangement& mesh = enter({&x.q, &x.k, &x.v}, site);
-  const Aligned aligned = rules::attention(x.q->layout, x.k->layout, x.v->layout, nullptr, tokens);
+  const Aligned aligned = rules::attention(x.q->layout, x.k->layout, x.v->layout, tokens);
   const Accepted accepted(aligned, mesh, site);
   if (mask != nullptr) require_order(*mask, mesh, x.q->layout.extent[attention_dim::tokens], site);
   return accepted_attention<D, T>(accepted, x, mask != nullptr ? *mask : TokenOrder{}, options, site);
@@ -264,7 +264,7 @@ template <Device D, Floating T, Integer Id>
 [[gnu::noinline]] Array attention_at(const AttentionOperands& x, Tokens tokens, const Array& positions,
                                      const AttentionOptions& options, const Site& site) {
   const Arrangement& mesh = enter({&x.q, &x.k, &x.v, &positions}, site);
-  const Aligned aligned = rules::attention(x.q->layout, x.k->layout, x.v->layout, &positions->layout, tokens);
+  const Aligned aligned = rules::attention(x.q->layout, x.k->layout, x.v->layout, positions->layout, tokens);
   const Accepted accepted(aligned, mesh, site);
   const Array whole = move_to(*positions, {mesh, with_placements(positions->layout, {})}, site);
   return accepted_attention<D, T>(accepted, x, {convert_piece<D, Index, Id>(whole, site), {}}, options, site);

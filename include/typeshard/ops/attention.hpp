@@ -59,11 +59,11 @@ template <class Op, Tokens Split>
 struct AttentionDefinition : Operation<Op> {
   static constexpr Outcome rule(const Layout& q, const Layout& k, const Layout& v,
                                 std::type_identity<Masked> /*mask*/ = {}) {
-    return rules::attention(q, k, v, nullptr, Split).outcome;
+    return rules::attention(q, k, v, Split).outcome;
   }
   static constexpr Outcome rule(const Layout& q, const Layout& k, const Layout& v, const Layout& positions,
                                 std::type_identity<AttentionOptions> /*options*/ = {}) {
-    return rules::attention(q, k, v, &positions, Split).outcome;
+    return rules::attention(q, k, v, positions, Split).outcome;
   }
   template <class D, class T>
   static Array run(const Invocation& call, const Typed<D, T>& q, const Typed<D, T>& k, const Typed<D, T>& v,

@@ -49,13 +49,16 @@ constexpr Pattern attention_pattern(const Layout& q, const Layout& k, const Layo
   return pattern;
 }
 
-// `positions` may be null.
-constexpr Aligned attention(const Layout& q, const Layout& k, const Layout& v, const Layout* positions, Tokens tokens) {
+constexpr Aligned attention(const Layout& q, const Layout& k, const Layout& v, Tokens tokens) {
   if (const Verdict verdict = check_attention(q, k, v, tokens); !verdict.ok()) return verdict;
+  return attention_pattern(q, k, v, tokens);
+}
+
+constexpr Aligned attention(const Layout& q, const Layout& k, const Layout& v, const Layout& positions, Tokens tokens) {
+  if (const Verdict verdict = check_attention(q, k, v, tokens); !verdict.ok()) return verdict;
+  if (const Verdict verdict = check_positions(positions); !verdict.ok()) return verdict;
   Pattern pattern = attention_pattern(q, k, v, tokens);
-  if (positions == nullptr) return pattern;
-  if (const Verdict verdict = check_positions(*positions); !verdict.ok()) return verdict;
-  pattern.add(*positions, Role::opaque, attention_dim::tokens);
+  pattern.add(positions, Role::opaque, attention_dim::tokens);
   return pattern;
 }
 
