@@ -20,6 +20,7 @@ Enlistment enlistment(const Grid& grid, const Options& options, const Site& site
 template <AnyMesh M>
 M mesh_on(MPI_Comm comm, const Enlistment& mesh) {
   const Ref<Rank> rank = seat_rank(open_world(comm, mesh), mesh);
+  rank->schedules().allow_circles();
   return M(arrange_in_order(*rank, mesh.grid));
 }
 

@@ -229,3 +229,16 @@ TEST_CASE("tensors move between any layouts on two views of the same ranks, at t
     });
   }
 }
+
+TEST_CASE("a group of more than 64 ranks exchanges in circles") {
+  support::on_mesh<support::Plane>({6, 12}, [](const support::Plane& mesh) {
+    for (const Index length : {72, 101}) {
+      const Subject plane(arrangement_of(mesh), {length});
+      const Subject view(arrangement_of(refactor<outer, inner>(mesh, {18, 4})), {length});
+      const Spots rows{{'S', 0, 0}, {'S', 0, 1}};
+      const detail::Array x = plane.make(rows);
+      CHECK(try_pair(plane, x, rows, plane, {{'S', 0, 1}, {'S', 0, 0}}) == "");
+      CHECK(try_pair(plane, x, rows, view, {{'S'}, {'R'}}) == "");
+    }
+  });
+}

@@ -26,20 +26,11 @@ inline Crossed joined(const Sums& sums, Array terms, Index copies, const Site& s
   return {std::move(terms), remaining};
 }
 
-// Whether each copy of `inner` lies within one of `outer`.
-inline bool nests(const Arrangement& inner, const Arrangement& outer) {
-  const std::vector<int>& order = inner.order();
-  for (std::size_t i = 0; i < order.size(); ++i) {
-    if (outer.copy_of_rank(order[i]) != outer.copy_of_rank(order[i - i % to_size(inner.size())])) return false;
-  }
-  return true;
-}
-
 // The gradient g of a redistribution's result, on the mesh of its source.
 inline Crossed back_to_view(const Sums& sums, const Step& step, const Array& g, Index copies) {
   const Arrangement& mesh = step.edges[0].source->mesh;
   const Layout whole = whole_layout(step.edges[0].layout);
-  if (mesh.size() > g->mesh.size() && nests(g->mesh, mesh)) {
+  if (mesh.size() > g->mesh.size() && g->mesh.lies_within(mesh)) {
     const Layout terms = summed_on(g->layout, always);
     return joined(sums, alias(*sums.moved(g, terms, step), mesh, summed_on(whole, always), whole_box(whole)), copies,
                   step.site);

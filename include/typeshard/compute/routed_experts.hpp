@@ -18,13 +18,7 @@ struct ExpertOperands {
 };
 
 inline bool have_same_ranks(const Arrangement& a, const Arrangement& b) {
-  if (&a.rank() != &b.rank() || a.size() != b.size()) return false;
-  const Layout& grid = b.grid().layout;
-  for (Index i = 0; i < b.size(); ++i) {
-    const int peer = b.rank_at(coordinate_of(grid.size, grid.axes, i));
-    if (a.copy_of_rank(peer) != a.copy_of_rank(a.rank().index())) return false;
-  }
-  return true;
+  return &a.rank() == &b.rank() && a.size() == b.size() && b.lies_within(a);
 }
 
 // The operands, sliced to the tokens that this rank answers for.

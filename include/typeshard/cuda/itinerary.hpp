@@ -20,7 +20,7 @@ struct Delivery {
   Collective kind = Collective::none;
   std::vector<Range> sent;
   std::vector<Range> received;
-  // Between any two members.
+  // Between any two members; for an exchange among many, an upper bound.
   Index longest = 0;
 };
 
@@ -60,18 +60,11 @@ struct Itinerary {
     }
     const std::vector<Member>& members = transfer.members;
     const Member& own = transfer.own();
-    Index shortest = max_elements;
     bool need_alike = true;
-    for (const Member& to : members) {
-      need_alike = need_alike && coincide(to.needed, own.needed);
-      for (const Member& from : members) {
-        const Index count = intersect(from.held, to.needed).count;
-        shortest = lesser(shortest, count);
-        first.longest = greater(first.longest, count);
-      }
-    }
+    for (const Member& to : members) need_alike = need_alike && coincide(to.needed, own.needed);
+    const bool is_even = measure(transfer, need_alike);
     if (first.longest == 0) return;
-    first.kind = kind_for(transfer.kind, shortest == first.longest, need_alike, carrier_reduces);
+    first.kind = kind_for(transfer.kind, is_even, need_alike, carrier_reduces);
 
     std::vector<Copy> boxes;
     boxes.reserve(members.size());
@@ -107,6 +100,27 @@ struct Itinerary {
   Delivery second;
 
  private:
+  // Sets `first.longest`, and returns whether all runs are equal. In a named collective a run's length is a factor of
+  // the sender's times one of the receiver's, and the first member has the largest of both, so its runs tell.
+  bool measure(const Transfer& transfer, bool need_alike) {
+    constexpr std::size_t few_members = 64;
+    const std::vector<Member>& members = transfer.members;
+    const bool is_irregular = transfer.kind == Collective::exchange && !need_alike;
+    if (is_irregular && members.size() > few_members) {
+      first.longest = largest_overlap(transfer);
+      return false;
+    }
+    Index shortest = max_elements;
+    for (std::size_t to = 0; to < members.size(); ++to) {
+      for (std::size_t from = 0; from < (to == 0 || members.size() <= few_members ? members.size() : 1); ++from) {
+        const Index count = intersect(members[from].held, members[to].needed).count;
+        shortest = lesser(shortest, count);
+        first.longest = greater(first.longest, count);
+      }
+    }
+    return shortest == first.longest;
+  }
+
   static Collective kind_for(Collective wanted, bool is_even, bool need_alike, bool carrier_reduces) {
     if (!is_even) return Collective::exchange;
     if (reduces(wanted) && carrier_reduces) return need_alike ? Collective::all_reduce : Collective::reduce_scatter;

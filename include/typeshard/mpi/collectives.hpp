@@ -115,22 +115,6 @@ class Collectives {
     return member;
   }
 
-  // No member needs more than this from any other.
-  static Index largest_overlap(const Transfer& transfer) {
-    if (transfer.is_ragged()) return transfer.longest_run;
-    Index count = 1;
-    for (int d = 0; d < transfer.own().held.dims; ++d) {
-      Index held = 0;
-      Index needed = 0;
-      for (const Member& member : transfer.members) {
-        held = greater(held, member.held.extent[d]);
-        needed = greater(needed, member.needed.extent[d]);
-      }
-      count *= lesser(held, needed);
-    }
-    return count;
-  }
-
   [[gnu::noinline]] void exchange_across(const Call& call, const Teams& hosts) {
     const Transfer& transfer = *call.transfer;
     const std::size_t receiver = receiver_for(transfer, hosts, hosts.all.self);

@@ -64,6 +64,15 @@ class Arrangement {
 
   Index copy_of_rank(int rank) const { return position_[to_size(rank)] / size_; }
 
+  // Whether each copy lies within one of `outer`. Every backward pass asks again, so a yes is remembered.
+  bool lies_within(const Arrangement& outer) const {
+    for (std::size_t i = 0; i < order_.size() && outer_ != &outer; ++i) {
+      if (outer.copy_of_rank(order_[i]) != outer.copy_of_rank(order_[i - i % to_size(size_)])) return false;
+    }
+    outer_ = &outer;
+    return true;
+  }
+
   // The order of the view whose axes are these of ours.
   TYPESHARD_COLD std::vector<int> order_along(const int* axes, int count) const {
     Mask dropped = ~Mask{0};
@@ -108,6 +117,7 @@ class Arrangement {
   Index first_ = 0;
   Coordinate coordinate_;
   Digest digest_ = 0;
+  mutable const Arrangement* outer_ = nullptr;
 };
 
 }  // namespace typeshard::detail

@@ -35,7 +35,7 @@ TYPESHARD_COLD inline Grid sized_grid(Grid declared, const Index* sizes, int cou
 TYPESHARD_COLD inline const Arrangement& arrange_in_order(Rank& rank, const Grid& grid) {
   std::vector<int> order(to_size(group_size(grid.layout, ~Mask{0})));
   for (std::size_t i = 0; i < order.size(); ++i) order[i] = static_cast<int>(i);
-  return rank.arrange(grid, order);
+  return rank.first_mesh(grid, order);
 }
 
 // A rank's place in a launch.

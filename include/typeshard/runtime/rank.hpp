@@ -93,8 +93,32 @@ class Rank : public Counted {
     pool_.trim();
   }
 
-  // Equal views are one object, so that meshes are compared by address.
-  TYPESHARD_COLD const Arrangement& arrange(const Grid& grid, const std::vector<int>& order) {
+  // A further view of the launch's ranks.
+  const Arrangement& arrange(const Grid& grid, const std::vector<int>& order) {
+    schedules_.allow_views();
+    return first_mesh(grid, order);
+  }
+
+  // The view of `mesh` whose axes are these of its own; with null, the same ranks in the same order. Only the first
+  // call takes time in proportion to the launch.
+  TYPESHARD_COLD const Arrangement& derive(const Arrangement& mesh, const Grid& grid, const int* axes) {
+    Digest key = mix_index(mesh.digest(), grid.layout.axes);
+    for (int a = 0; a < grid.layout.axes; ++a) {
+      key = mix_text(mix_index(mix_index(key, axes != nullptr ? axes[a] : -1), grid.layout.size[a]), grid.names.at[a]);
+    }
+    for (const Erased* link = derived_.get(); link != nullptr;) {
+      const auto& known = static_cast<const Derived&>(*link);
+      if (known.key == key) return known.view;
+      link = known.next.get();
+    }
+    const Arrangement& view = arrange(grid, axes != nullptr ? mesh.order_along(axes, grid.layout.axes) : mesh.order());
+    derived_ = Ref<Erased>(new Derived(key, view, derived_));
+    return view;
+  }
+
+  // Like `arrange`, for a mesh that tensors move to from no other. Equal ones are one object, and are compared by
+  // address.
+  TYPESHARD_COLD const Arrangement& first_mesh(const Grid& grid, const std::vector<int>& order) {
     Ref<View> view(new View(*this, grid, order));
     for (const View* known = views_.get(); known != nullptr; known = known->next.get()) {
       if (known->arrangement.digest() == view->arrangement.digest()) return known->arrangement;
@@ -106,7 +130,7 @@ class Rank : public Counted {
 
   // The mesh of this rank alone, with no axes, on which rank-local tensors lie.
   const Arrangement& alone() {
-    if (alone_ == nullptr) alone_ = &arrange(Grid{}, views_->arrangement.order());
+    if (alone_ == nullptr) alone_ = &first_mesh(Grid{}, views_->arrangement.order());
     return *alone_;
   }
 
@@ -166,6 +190,15 @@ class Rank : public Counted {
     Ref<Erased> earlier;
   };
 
+  struct Derived : Erased {
+    Derived(Digest recipe, const Arrangement& result, Ref<Erased> rest)
+        : key(recipe), view(result), next(std::move(rest)) {}
+
+    Digest key;
+    const Arrangement& view;
+    Ref<Erased> next;
+  };
+
   struct View : Counted {
     View(Rank& rank, const Grid& grid, const std::vector<int>& order) : arrangement(rank, rank.index_, grid, order) {}
 
@@ -193,6 +226,7 @@ class Rank : public Counted {
   std::unique_ptr<Transport> transport_;
   Traffic traffic_;
   Ref<View> views_;
+  Ref<Erased> derived_;
   const Arrangement* alone_ = nullptr;
   ScheduleCache schedules_;
   Gradients gradients_;

@@ -6,6 +6,7 @@
 #include "typeshard/core/ref.hpp"
 #include "typeshard/plan/redistribution.hpp"
 #include "typeshard/runtime/arrangement.hpp"
+#include "typeshard/runtime/circle.hpp"
 #include "typeshard/transport/transport.hpp"
 
 namespace typeshard::detail {
@@ -21,15 +22,22 @@ struct Stage {
 // No stages means that the result is the source.
 class Schedule : public Counted {
  public:
-  TYPESHARD_COLD Schedule(const Arrangement& source, const Layout& from, const Arrangement& target, const Layout& to)
+  // Code that only a program with views, or with large meshes, has compiled.
+  struct Extras {
+    void (Schedule::*cross_views)();
+    decltype(&Circle::narrow) narrow;
+  };
+
+  TYPESHARD_COLD Schedule(const Arrangement& source, const Layout& from, const Arrangement& target, const Layout& to,
+                          const Extras& extras = {})
       : source_(source), target_(target), from_(from), to_(to), box_(box_of(to, target.coordinate())) {
     if (&source != &target) {
-      cross_views();
+      (this->*extras.cross_views)();
       return;
     }
     const Route route = route_between(from, to);
     for (int i = 0; i < route.count; ++i) {
-      if (!keeps_piece(route.step[i], source.coordinate())) add(route.step[i]);
+      if (!keeps_piece(route.step[i], source.coordinate())) add(route.step[i], extras);
     }
   }
 
@@ -42,15 +50,19 @@ class Schedule : public Counted {
   const Box& box() const { return box_; }
 
  private:
+  friend class ScheduleCache;
+
   // A stage whose members know what they hold, and not yet what they need.
-  TYPESHARD_COLD Stage& open_stage(Collective kind, const Layout& held, Mask axes) {
+  TYPESHARD_COLD Stage& open_stage(Collective kind, const Layout& held, Mask axes, const Circle& circle) {
     Stage& stage = stages_[count_++];
     Transfer& transfer = stage.transfer;
-    transfer = {kind, size_of(held.dtype), std::vector<Member>(to_size(group_size(held, axes)))};
-    transfer.self = static_cast<int>(index_in_group(held, axes, source_.coordinate()));
-    Index i = 0;
+    transfer = {kind, size_of(held.dtype), std::vector<Member>(to_size(circle.size()))};
+    const Index self = index_in_group(held, axes, source_.coordinate());
+    Index i = -1;
     for (Member& member : transfer.members) {
-      const Coordinate at = group_member(held, axes, source_.coordinate(), i++);
+      i = circle.next(i + 1);
+      transfer.self += i < self ? 1 : 0;
+      const Coordinate at = group_member(held, axes, source_.coordinate(), i);
       member.rank = source_.rank_at(at);
       member.held = box_of(held, at);
       transfer.group = mix_index(transfer.group, member.rank);
@@ -79,15 +91,20 @@ class Schedule : public Counted {
     return covered - transfer.own().incoming.size();
   }
 
-  TYPESHARD_COLD void add(const Step& step) {
+  TYPESHARD_COLD void add(const Step& step, const Extras& extras) {
     const Coordinate& self = source_.coordinate();
-    Stage& stage = open_stage(step.kind, step.from, step.axes);
-    Index i = 0;
-    for (Member& member : stage.transfer.members) {
-      member.needed = needed_box(step, group_member(step.from, step.axes, self, i++));
+    Circle circle(group_size(step.from, step.axes));
+    if (step.kind == Collective::exchange && extras.narrow != nullptr) {
+      (circle.*extras.narrow)(source_, step.from, step.axes, source_, step.to);
     }
-    close_stage(stage, box_of(step.to, self));
-    stage.bytes_received = elements_received(step, self) * size_of(from_.dtype);
+    Stage& stage = open_stage(step.kind, step.from, step.axes, circle);
+    const Transfer& transfer = stage.transfer;
+    for (Member& member : stage.transfer.members)
+      member.needed = needed_box(step, source_.coordinate_of_rank(member.rank));
+    Index received = close_stage(stage, box_of(step.to, self));
+    if (reduces(step.kind))
+      received = elements_reduced(step.kind, transfer.own().needed.count, circle.size(), transfer.self);
+    stage.bytes_received = received * size_of(from_.dtype);
   }
 
   // Terms that do not carry over as they are get reduced, and the first rank along a Partial axis takes the value.
@@ -97,13 +114,16 @@ class Schedule : public Counted {
     if (const Mask pending = partial_axes(from); pending != 0) {
       if (terms_coincide(from, to)) return;
       const Step step = scatter_step(from, replicated_on(from, pending), pending);
-      add(step);
+      add(step, {});
       from = step.to;
     }
-    Stage* stage = &open_stage(Collective::exchange, from, shard_axes(from));
+    const Mask axes = shard_axes(from);
+    Circle circle(group_size(from, axes));
+    circle.narrow(source_, from, axes, target_, to);
+    Stage* stage = &open_stage(Collective::exchange, from, axes, circle);
     if (!set_needs(*stage, to)) {
       --count_;
-      stage = &open_stage(Collective::none, from, 0);
+      stage = &open_stage(Collective::none, from, 0, Circle(1));
       set_needs(*stage, to);
     }
     stage->bytes_received = close_stage(*stage, box_) * size_of(from_.dtype);
@@ -155,12 +175,16 @@ class Schedule : public Counted {
 // Keeps the most recently used few of each hash, so that run-time sizes cannot make it grow without bound.
 class ScheduleCache {
  public:
+  void allow_views() { extras_.cross_views = &Schedule::cross_views; }
+  // All ranks of a launch call this before their first transfer, or none does.
+  void allow_circles() { extras_.narrow = &Circle::narrow; }
+
   // The reference lasts until the next call.
   Schedule& find(const Arrangement& source, const Layout& from, const Arrangement& target, const Layout& to) {
     Ref<Schedule>* ways = entries_ + ways_per_set * set_of(from, to);
     std::size_t found = 0;
     while (found < ways_per_set && !(ways[found] && ways[found]->serves(source, from, target, to))) ++found;
-    if (found == ways_per_set) ways[--found] = Ref<Schedule>(new Schedule(source, from, target, to));
+    if (found == ways_per_set) ways[--found] = Ref<Schedule>(new Schedule(source, from, target, to, extras_));
     for (; found > 0; --found) ways[found].swap(ways[found - 1]);
     return *ways[0];
   }
@@ -180,6 +204,7 @@ class ScheduleCache {
 
   static constexpr std::size_t sets = 64;
   static constexpr std::size_t ways_per_set = 4;
+  Schedule::Extras extras_{};
   Ref<Schedule> entries_[sets * ways_per_set];
 };
 

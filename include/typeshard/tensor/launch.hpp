@@ -23,6 +23,8 @@ struct Definition<op::launch> {
 // Through a pointer to the pointer, since F may be a function, or const.
 template <AnyMesh M, class F>
 void call_body(void* pointer, const Arrangement& arrangement) {
+  constexpr Index ranks = product(MeshTraits<M>::grid.layout.size, 0, MeshTraits<M>::grid.layout.axes);
+  if constexpr (ranks == dyn || ranks > Circle::small_group) arrangement.rank().schedules().allow_circles();
   M mesh(arrangement);
   (**static_cast<F**>(pointer))(mesh);
 }

@@ -83,13 +83,13 @@ TYPESHARD_COLD inline const Arrangement& view_along(const Arrangement& mesh, Gri
                                                     const Site& site) {
   mesh.rank().require_current(site);
   for (int a = 0; a < grid.layout.axes; ++a) grid.layout.size[a] = mesh.grid().layout.size[axes[a]];
-  return mesh.rank().arrange(grid, mesh.order_along(axes, grid.layout.axes));
+  return mesh.rank().derive(mesh, grid, axes);
 }
 
 TYPESHARD_COLD inline const Arrangement& view_as(const Arrangement& mesh, const Grid& grid, const Site& site) {
   mesh.rank().require_current(site);
   require(rules::rank_count(group_size(grid.layout, ~Mask{0}), mesh.size()), mesh, site);
-  return mesh.rank().arrange(grid, mesh.order());
+  return mesh.rank().derive(mesh, grid, nullptr);
 }
 
 // The part of a mesh that does not depend on its type. A mesh is never empty, so it has no moves.

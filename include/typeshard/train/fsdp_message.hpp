@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "typeshard/autograd/operands.hpp"
 
@@ -75,11 +74,8 @@ inline Cut cut_along(const Node& x, int axis) {
 inline bool travel_together(const Cut& a, const Cut& b) {
   if (a.layout.dtype != b.layout.dtype || a.ranks != b.ranks) return false;
   if (a.mesh == b.mesh) return true;
-  const int axes[] = {a.axis, b.axis};
-  const std::vector<int> order = a.mesh->order_along(axes, 1);
-  const std::vector<int> other = b.mesh->order_along(axes + 1, 1);
   const Grid line{{DType::f32, 0, 1, {}, {a.ranks}}, {{"fsdp"}}};
-  return &a.mesh->rank().arrange(line, order) == &a.mesh->rank().arrange(line, other);
+  return &a.mesh->rank().derive(*a.mesh, line, &a.axis) == &a.mesh->rank().derive(*b.mesh, line, &b.axis);
 }
 
 inline Layout message_layout(const Cut& cut, Index width, Placement rows) {

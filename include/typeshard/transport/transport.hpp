@@ -56,6 +56,22 @@ struct Transfer {
   const Member& own() const { return members[to_size(self)]; }
 };
 
+// No member needs more than this from any other.
+inline Index largest_overlap(const Transfer& transfer) {
+  if (transfer.is_ragged()) return transfer.longest_run;
+  Index count = 1;
+  for (int d = 0; d < transfer.own().held.dims; ++d) {
+    Index held = 0;
+    Index needed = 0;
+    for (const Member& member : transfer.members) {
+      held = greater(held, member.held.extent[d]);
+      needed = greater(needed, member.needed.extent[d]);
+    }
+    count *= lesser(held, needed);
+  }
+  return count;
+}
+
 // Source and result are dense, hold `own().held` and `own().needed`, and do not overlap.
 struct Call {
   const Transfer* transfer = nullptr;
