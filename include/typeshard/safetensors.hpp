@@ -2,5 +2,6 @@
 #pragma once
 
 #include "typeshard/io/config.hpp"
+#include "typeshard/io/load_into.hpp"
 #include "typeshard/io/safetensors.hpp"
 #include "typeshard/sharding.hpp"

@@ -1,4 +1,4 @@
-// typeshard.hpp, and with it attention, its KV cache and rotary position embeddings.
+// typeshard.hpp, and with it what language models are made of: attention, RoPE, their layers, and sampling.
 #pragma once
 
 // These two first, so that compilers print the shortest chain of includes above an error.
@@ -8,7 +8,11 @@
 
 #include "typeshard/cpu/attention.hpp"
 #include "typeshard/cpu/rope.hpp"
+#include "typeshard/nn/embedding.hpp"
 #include "typeshard/nn/kv_cache.hpp"
+#include "typeshard/nn/norm.hpp"
+#include "typeshard/nn/self_attention.hpp"
 #include "typeshard/ops/attention.hpp"
 #include "typeshard/ops/rope.hpp"
+#include "typeshard/ops/sample.hpp"
 #include "typeshard/typeshard.hpp"

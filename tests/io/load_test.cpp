@@ -43,6 +43,55 @@ TEST_CASE("a wrong shape or name is refused on every rank, even one whose piece 
   });
 }
 
+TEST_CASE("Q, K and V that are stored as one matrix give each rank rows of all three") {
+  const io_fixtures::ScratchFolder folder;
+  const float rows[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  save(folder / "model.safetensors", {{"qkv", View{rows, Shape<8, 1>{}}}});
+  const Safetensors files(folder.path());
+  launch<Line>({2}, [&](const Line& mesh) {
+    std::vector<float> held;
+    for (const auto& [first, count] : {std::pair<Index, Index>{0, 4}, {4, 2}, {6, 2}}) {
+      const auto part = zeros<float, Shard<0>>(mesh, Shape<dyn, dyn>{count, 1});
+      load_into(part, files, "qkv", {}, {0, first, 8});
+      for (const float row : support::piece(part)) held.push_back(row);
+    }
+    CHECK(held == (mesh.rank() == 0 ? std::vector<float>{0, 1, 4, 6} : std::vector<float>{2, 3, 5, 7}));
+  });
+  CHECK(files.bytes_read() == 32);
+}
+
+TEST_CASE("load_into transposes, converts and fills a part, with no second copy") {
+  // More than is staged at once.
+  constexpr Index in = 601, heads = 5, width = 99, stored_out = 3 * heads * width;
+  const io_fixtures::ScratchFolder folder;
+  std::vector<double> values(in * stored_out);
+  std::iota(values.begin(), values.end(), 1.0);
+  save(folder / "model.safetensors", {{"w", View{values.data(), Shape<in, stored_out>{}}}});
+  const Safetensors files(folder.path());
+  CHECK(files.element("w") == "F64");
+  CHECK(files.rows<float>("w", 2, 1).at(stored_out - 1) == 3 * stored_out);
+  const Index before = files.bytes_read();
+  const StoredAs form{{{0, 1}}, {3, 0, 1, 2}, {in, heads * width}};
+  for (const Index ranks : {1, 4}) {
+    launch<Line>({ranks}, [&](const Line& mesh) {
+      const Shape<2, heads, width, in> shape;
+      const auto x = zeros<float, Shard<1>>(mesh, shape);
+      load_into(x, files, "w", form, {1, heads * width, stored_out});
+      CHECK(mesh.memory().peak_bytes - mesh.memory().bytes_in_use <= 1 << 19);
+      CHECK(to_vector(x) == to_vector(tabulate<Replicate>(mesh, shape, [](Index part, Index head, Index i, Index j) {
+              return float(part * (j * stored_out + (heads + head) * width + i + 1));
+            })));
+      const auto error_with = [&](const StoredAs& given, const Within& within) {
+        return support::error_of([&] { load_into(x, files, "w", given, within); });
+      };
+      CHECK(mentions(error_with(form, {}), "has shape [601, 1485]; expected [601, 495]"));
+      CHECK(mentions(error_with(form, {1, stored_out - 1, stored_out}), "has no room"));
+      CHECK(mentions(error_with({{{0, 2}}}, {}), "has no 1 indices from 2"));
+    });
+  }
+  CHECK(files.bytes_read() - before == in * heads * width * 8 * 2);
+}
+
 TEST_CASE("a config gives typed values, fallbacks for what is absent or null, and errors that name the key") {
   const io_fixtures::ScratchFolder folder;
   std::ofstream(folder / "config.json") << R"({"n": 7.68e2, "eps": 1e-5, "inner": null})";

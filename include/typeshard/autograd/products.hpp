@@ -94,6 +94,11 @@ Array embedding_gradient(const Operands<D, W>& c) {
                               table->as<W>()};
     Kernels<D>::add_rows(g->rank().queue(), sums, reinterpret_cast<Index*>(scratch.data()));
   });
+  // `first` is the padding row.
+  if (const Index row = c.about.first - held.offset[0]; row >= 0 && row < held.extent[0]) {
+    const Index length = product(held.extent, 1, held.dims);
+    g->rank().queue().fill(table->data + row * length * Index{sizeof(W)}, length, sizeof(W), 0);
+  }
   return table;
 }
 

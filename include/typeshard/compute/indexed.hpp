@@ -8,7 +8,7 @@
 namespace typeshard::detail::compute {
 
 template <Device D, Integer Id>
-[[gnu::noinline]] Array embedding(const Array& weights, const Array& tokens, const Site& site) {
+[[gnu::noinline]] Array embedding(const Array& weights, const Array& tokens, Index padding, const Site& site) {
   const Arrangement& mesh = enter({&weights, &tokens}, site);
   const Aligned aligned = rules::embedding(weights->layout, tokens->layout);
   const Accepted accepted(aligned, mesh, site);
@@ -20,8 +20,8 @@ template <Device D, Integer Id>
                     held.offset[0], held.extent[0], y->data, table->data, ids->as<const Id>(),
                     id_guard(mesh, table->layout.extent[0], site));
   if (Tape* tape = recorder(mesh)) {
-    tape->record(y, {{&weights, 0, table.get()}, {&tokens, always, ids.get()}}, Derivative{Derivative::Of::embedding},
-                 site);
+    tape->record(y, {{&weights, 0, table.get()}, {&tokens, always, ids.get()}},
+                 Derivative{Derivative::Of::embedding, padding}, site);
   }
   return y;
 }

@@ -35,18 +35,23 @@ struct LinearOperands {
   return fitted;
 }
 
+template <Device D, Element X, Element W, Element B>
+[[gnu::noinline]] void run_linear(LinearOperands& f, const Site& site) {
+  Product<X, W> problem{f.m, f.n, f.k, f.x->as<const X>(), f.w->as<const W>(), nullptr, f.y->as<X>()};
+  if constexpr (Kernels<D>::takes_narrow_bias && Half<X> && std::same_as<B, X>) {
+    if (f.bias) problem.narrow_bias = f.bias->as<const X>();
+  } else if (f.bias) {
+    f.bias = convert_piece<D, Wide<X>, B>(f.bias, site);
+    problem.bias = f.bias->as<const Wide<X>>();
+  }
+  multiply<D, RightOperand::weight>(f.x->rank(), problem, site);
+}
+
 // `bias` may be null.
 template <Device D, Element X, Element W, Element B = Wide<X>>
 [[gnu::noinline]] Array linear(const Array& x, const Array& w, const Array* bias, int in, const Site& site) {
   LinearOperands f = fit_linear(x, w, bias, in, site);
-  Product<X, W> problem{f.m, f.n, f.k, f.x->as<const X>(), f.w->as<const W>(), nullptr, f.y->as<X>()};
-  if constexpr (Kernels<D>::takes_narrow_bias && Half<X> && std::same_as<B, X>) {
-    if (bias != nullptr) problem.narrow_bias = f.bias->as<const X>();
-  } else if (bias != nullptr) {
-    f.bias = convert_piece<D, Wide<X>, B>(f.bias, site);
-    problem.bias = f.bias->as<const Wide<X>>();
-  }
-  multiply<D, RightOperand::weight>(x->rank(), problem, site);
+  run_linear<D, X, W, B>(f, site);
   return std::move(f.y);
 }
 

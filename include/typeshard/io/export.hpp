@@ -10,26 +10,10 @@
 
 #include "typeshard/autograd/step.hpp"
 #include "typeshard/io/sharded_file.hpp"
-#include "typeshard/io/stored_box.hpp"
+#include "typeshard/io/stored_as.hpp"
 #include "typeshard/tensor/tensor.hpp"
 
 namespace typeshard {
-
-/// How a tensor is rearranged on its way into a file: by these steps, in this order. Each may be left out.
-struct StoredAs {
-  struct Part {
-    int dimension = 0;
-    Index first = 0;
-    Index count = 1;
-  };
-
-  /// Keeps only these indices of these dimensions: `{{0, 1}}` is the up projection in a [2, ffn, hidden] weight.
-  std::vector<Part> parts{};
-  /// The dimensions in their new order: `{1, 0}` transposes a matrix.
-  std::vector<int> order{};
-  /// What remains, with consecutive dimensions merged.
-  std::vector<Index> shape{};
-};
 
 namespace detail {
 
@@ -37,44 +21,16 @@ TYPESHARD_COLD inline Outgoing rearranged(const std::string& name, const Array& 
                                           const Site& site) {
   described(x, site);
   Outgoing tensor(name, autograd::stored(x));
-  const Layout& layout = tensor.array->layout;
-  const auto require = [&](bool holds, const std::string& problem) {
-    if (holds) return;
-    fail_on(x->rank().index(), site, join({"typeshard: ", in_quotes(name), " cannot be stored: ", problem}),
-            describe(layout, tensor.array->mesh.names()));
-  };
-  require(partial_axes(layout) == 0, "it is Partial; redistribute it first");
-  require(dtype == layout.dtype || (is_floating(dtype) && is_floating(layout.dtype)),
-          join({"only floating types convert, and it was asked for as ", name_of(dtype)}));
+  const std::string refusal = join({"typeshard: ", in_quotes(name), " cannot be stored: "});
+  tensor.window = stored_window(*tensor.array, form, refusal, site);
+  if (dtype != tensor.dtype && !(is_floating(dtype) && is_floating(tensor.dtype))) {
+    fail_on(x->rank().index(), site,
+            join({refusal, "only floating types convert, and it was asked for as ", name_of(dtype)}),
+            describe(tensor.array->layout, tensor.array->mesh.names()));
+  }
   tensor.dtype = dtype;
-
-  Box part = whole_box(layout);
-  Mask cut = 0;
-  for (const StoredAs::Part& p : form.parts) {
-    require(p.dimension >= 0 && p.dimension < layout.dims && !has(cut, p.dimension),
-            join({"a part names dimension ", p.dimension, ", which it lacks or which another part has named"}));
-    require(p.first >= 0 && p.count >= 0 && p.count <= layout.extent[p.dimension] - p.first,
-            join({"dimension ", p.dimension, " has no ", p.count, " indices from ", p.first}));
-    cut |= bit(p.dimension);
-    part.offset[p.dimension] = p.first;
-    part.extent[p.dimension] = p.count;
-  }
-
-  Mask named = 0;
-  for (const int d : form.order) named |= d >= 0 && d < layout.dims ? bit(d) : 0;
-  require(form.order.empty() || (std::ssize(form.order) == layout.dims && named == dim_range(0, layout.dims)),
-          "the order must name each of its dimensions once");
   tensor.order = form.order;
-  for (int d = 0; d < layout.dims; ++d) {
-    const int from = form.order.empty() ? d : form.order[to_size(d)];
-    tensor.window.offset[d] = part.offset[from];
-    tensor.window.extent[d] = part.extent[from];
-  }
-  tensor.window.count = product(part.extent, 0, part.dims);
-
-  const std::span<const Index> left(tensor.window.extent, to_size(layout.dims));
-  require(form.shape.empty() || splits_stored_shape(left, form.shape),
-          "merging dimensions of " + list_text(left) + " cannot give " + list_text(form.shape));
+  const std::span<const Index> left(tensor.window.extent, to_size(tensor.window.dims));
   const std::span<const Index> shape = form.shape.empty() ? left : std::span<const Index>(form.shape);
   tensor.shape = {static_cast<int>(shape.size())};
   std::ranges::copy(shape, tensor.shape.at);

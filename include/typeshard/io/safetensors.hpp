@@ -63,6 +63,24 @@ class Safetensors {
   bool contains(const std::string& name) const { return files_->contains(name); }
   /// As stored.
   std::vector<Index> shape(const std::string& name) const { return files_->entry(name).shape; }
+  /// As the format spells it: "F32", "BF16", "I64" and so on.
+  std::string element(const std::string& name) const { return std::string(files_->entry(name).dtype.name); }
+
+  /// Indices [first, first + count) of a tensor's first dimension, converted as by `load`, in host memory.
+  template <Element T>
+  std::vector<T> rows(const std::string& name, Index first, Index count) const {
+    const detail::StoredTensor& stored = files_->entry(name);
+    if (stored.shape.empty()) detail::throw_tensor_error(stored.file, name, "is a scalar, which has no rows");
+    std::vector<Index> offset(stored.shape.size());
+    std::vector<Index> extent = stored.shape;
+    offset[0] = first;
+    extent[0] = count;
+    const detail::StoredRuns runs(stored, stored.shape, offset, extent);
+    std::vector<T> values(detail::to_size(runs.count() * runs.length()));
+    files_->read(name, runs, values.data());
+    return values;
+  }
+
   /// Tensor data read so far, by all the ranks that share this object.
   Index bytes_read() const { return files_->bytes_read(); }
 

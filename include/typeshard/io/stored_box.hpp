@@ -119,8 +119,8 @@ auto stored_converter(const StoredTensor& tensor) {
 }
 
 // Returns the number of bytes that it read.
-template <Element T>
-Index read_stored_runs(const StoredTensor& tensor, const StoredRuns& runs, T* out) {
+template <Element T, class Runs>
+Index read_stored_runs(const StoredTensor& tensor, const Runs& runs, T* out) {
   const auto convert_to_out = stored_converter<T>(tensor);
   // Opened for each read, so that hundreds of files on many ranks do not exhaust the process's descriptors.
   const InputFile file(tensor.file);

@@ -66,6 +66,12 @@ class TensorFiles {
     *bytes_read_ += read_stored_runs(tensor, StoredRuns(tensor, shape, offset, extent), out);
   }
 
+  // The same for runs that the caller has found to lie within the tensor.
+  template <Element T, class Runs>
+  void read(std::string_view name, const Runs& runs, T* out) const {
+    *bytes_read_ += read_stored_runs(entry(name), runs, out);
+  }
+
   // Of tensor data, by all threads so far.
   Index bytes_read() const { return *bytes_read_; }
 

@@ -71,6 +71,12 @@ struct Extents {
   return layout;
 }
 
+constexpr Extents extents_of(const Layout& layout) {
+  Extents shape{layout.dims};
+  for (int d = 0; d < layout.dims; ++d) shape.at[d] = layout.extent[d];
+  return shape;
+}
+
 // The axes that split one dimension, outermost first.
 struct Chain {
   int length = 0;

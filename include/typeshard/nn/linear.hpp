@@ -12,7 +12,7 @@
 
 namespace typeshard {
 
-/// Whether a randomly initialised layer gets a bias, of zeros.
+/// Whether a new layer gets a bias, of zeros.
 enum class WithBias : std::uint8_t { no, yes };
 
 namespace detail {
@@ -45,14 +45,19 @@ W xavier_normal(const M& mesh, const S& shape, Key key, Where where) {
                                                                               {"a layer", where}));
 }
 
+template <AnyTensor W>
+W zeros_of(const MeshHandle& mesh, const Extents& shape, Where where) {
+  return W(make_zeros({arrangement_of(mesh), dtype_of<typename W::element_type>, shape, packed<Traits<W>>},
+                      {"a layer", where}));
+}
+
 // One zero for each output of a weight, or an empty handle.
 template <AnyTensor B, AnyMesh M, AnyShape S>
 B initial_bias(const M& mesh, const S& weight, WithBias wanted, Where where) {
   if (wanted == WithBias::no) return B();
   Extents outputs = weight.extents();
   outputs.at[--outputs.dims] = 0;
-  return B(make_zeros({arrangement_of(mesh), dtype_of<typename B::element_type>, outputs, packed<Traits<B>>},
-                      {"a layer", where}));
+  return zeros_of<B>(mesh, outputs, where);
 }
 
 // The parameters of a linear layer, which the two kinds split differently.
@@ -68,6 +73,12 @@ struct LinearParameters {
 
   LinearParameters() = default;
   explicit LinearParameters(Weight w, Bias b = {}) : weight(std::move(w)), bias(std::move(b)) {}
+
+  /// Zeros, to be loaded.
+  LinearParameters(const typename Weight::mesh_type& mesh, const typename Weight::shape_type& shape, WithBias with_bias,
+                   Where where = Where::here())
+      : weight(zeros_of<Weight>(mesh, shape.extents(), where)),
+        bias(initial_bias<Bias>(mesh, shape, with_bias, where)) {}
 
   /// Xavier-normal weights, with the same values on any mesh.
   template <Index... E>

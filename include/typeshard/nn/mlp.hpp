@@ -44,6 +44,13 @@ class GeluMlp {
   GeluMlp(up_type first, down_type second, Gelu activation = Gelu::erf)
       : up(std::move(first)), down(std::move(second)), form(activation) {}
 
+  /// Zeros, to be loaded, for sizes [hidden, ffn].
+  GeluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, WithBias with_bias, Gelu activation = Gelu::erf,
+          detail::Where where = detail::Where::here())
+      : up(mesh, Shape<Ffn, Hidden>{sizes.template extent<1>(), sizes.template extent<0>()}, with_bias, where),
+        down(mesh, sizes, with_bias, where),
+        form(activation) {}
+
   /// Xavier-normal weights and biases of zeros, for sizes [hidden, ffn].
   GeluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, Key key, Gelu activation = Gelu::erf,
           detail::Where where = detail::Where::here())
@@ -89,6 +96,15 @@ class SwiGluMlp {
   SwiGluMlp(gate_up_type first, down_type second) : gate_up(std::move(first)), down(std::move(second)) {}
   SwiGluMlp(gate_up_type first, gate_up_bias_type bias, down_type second)
       : gate_up(std::move(first)), gate_up_bias(std::move(bias)), down(std::move(second)) {}
+
+  /// Zeros, to be loaded, for sizes [hidden, ffn].
+  SwiGluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, WithBias with_bias,
+            detail::Where where = detail::Where::here())
+      : down(mesh, sizes, with_bias, where) {
+    const Shape<2, Ffn, Hidden> pairs{2, sizes.template extent<1>(), sizes.template extent<0>()};
+    gate_up = detail::zeros_of<gate_up_type>(mesh, pairs.extents(), where);
+    gate_up_bias = detail::initial_bias<gate_up_bias_type>(mesh, pairs, with_bias, where);
+  }
 
   /// Xavier-normal weights and no biases, for sizes [hidden, ffn].
   SwiGluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, Key key, detail::Where where = detail::Where::here())

@@ -44,10 +44,12 @@ struct Definition<op::rms_norm> : Operation<op::rms_norm> {
 template <>
 struct Definition<op::embedding> : Operation<op::embedding> {
   static constexpr const char* name = "embedding";
-  static constexpr Outcome rule(const Layout& table, const Layout& ids) { return rules::embedding(table, ids).outcome; }
+  static constexpr Outcome rule(const Layout& table, const Layout& ids, std::type_identity<Index> /*padding*/ = {}) {
+    return rules::embedding(table, ids).outcome;
+  }
   template <class D, class T, class Id>
-  static Array run(const Invocation& call, const Typed<D, T>& table, const Typed<D, Id>& ids) {
-    return compute::embedding<D, Id>(table.array, ids.array, call);
+  static Array run(const Invocation& call, const Typed<D, T>& table, const Typed<D, Id>& ids, Index padding = -1) {
+    return compute::embedding<D, Id>(table.array, ids.array, padding, call);
   }
 };
 

@@ -86,6 +86,7 @@ TYPESHARD_RULE(layer_nesting, "typeshard: a layer's axis must be the last to spl
 
 TYPESHARD_RULE(attention_dims, "typeshard: attention takes q [batch, tokens, kv_heads, group, head_dim], and k and v without the group; reshape them")
 TYPESHARD_RULE(split_tokens, "typeshard: a query needs the keys of other ranks when the tokens are split; call ring_attention, or gather them with redistribute<Axis, Replicate>")
+TYPESHARD_RULE(self_attention_input, "typeshard: an attention layer takes x [batch, tokens, hidden], not Partial and with each token's features together; reshape or redistribute it")
 TYPESHARD_RULE(cache_placement, "typeshard: the KV cache is not split as the batch and the KV heads are; declare it with the placements of the keys")
 
 // Partial values.

@@ -131,6 +131,8 @@ struct cached_attention {};
 struct rope_rotation {};
 /// Tensor, the rotation's table.
 struct rope {};
+/// Logits.
+struct sample {};
 
 /// Tensor. `grad()` and `zero_grad()` too.
 struct requires_grad {};
@@ -145,6 +147,9 @@ struct pipeline {};
 /// Input, weight. What column-parallel layers and MLPs ask of their input.
 template <class Axis>
 struct column_parallel {};
+/// Input, and a column-parallel weight of the layer's features.
+template <class Axis>
+struct self_attention {};
 /// Mesh, output features, input features. Building a `GroupedLinear<T, Out, In>`.
 template <Index Out = dyn, Index In = dyn>
 struct grouped_features {};

@@ -19,12 +19,6 @@ struct Claim {
   Extents shape;
 };
 
-inline Extents extents_of(const Layout& layout) {
-  Extents shape{layout.dims};
-  for (int d = 0; d < layout.dims; ++d) shape.at[d] = layout.extent[d];
-  return shape;
-}
-
 // Which of the members that hold the same piece this rank is.
 inline Range replica_of(const Node& x) {
   const Mask axes = axes_of(x.layout, Placement::Kind::replicate);

@@ -1,0 +1,74 @@
+// How a tensor in memory differs from its form in a file that another program reads or wrote.
+#pragma once
+
+#include <iterator>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "typeshard/io/stored_box.hpp"
+#include "typeshard/runtime/array.hpp"
+
+namespace typeshard {
+
+/// How a tensor is rearranged on its way into a file: by these steps, in this order. Each may be left out.
+struct StoredAs {
+  struct Part {
+    int dimension = 0;
+    Index first = 0;
+    Index count = 1;
+  };
+
+  /// Keeps only these indices of these dimensions: `{{0, 1}}` is the up projection in a [2, ffn, hidden] weight.
+  std::vector<Part> parts{};
+  /// The dimensions in their new order: `{1, 0}` transposes a matrix.
+  std::vector<int> order{};
+  /// What remains, with consecutive dimensions merged.
+  std::vector<Index> shape{};
+};
+
+namespace detail {
+
+inline int dimension_at(const StoredAs& form, int place) {
+  return form.order.empty() ? place : form.order[to_size(place)];
+}
+
+// The elements of x that `form` keeps, with the dimensions in the file's order. `refusal` opens any message.
+TYPESHARD_COLD inline Box stored_window(const Node& x, const StoredAs& form, const std::string& refusal,
+                                        const Site& site) {
+  const Layout& layout = x.layout;
+  const auto require = [&](bool holds, const std::string& problem) {
+    if (!holds) fail_on(x.rank().index(), site, refusal + problem, describe(layout, x.mesh.names()));
+  };
+  require(partial_axes(layout) == 0, "it is Partial; redistribute it first");
+
+  Box part = whole_box(layout);
+  Mask cut = 0;
+  for (const StoredAs::Part& p : form.parts) {
+    require(p.dimension >= 0 && p.dimension < layout.dims && !has(cut, p.dimension),
+            join({"a part names dimension ", p.dimension, ", which it lacks or which another part has named"}));
+    require(p.first >= 0 && p.count >= 0 && p.count <= layout.extent[p.dimension] - p.first,
+            join({"dimension ", p.dimension, " has no ", p.count, " indices from ", p.first}));
+    cut |= bit(p.dimension);
+    part.offset[p.dimension] = p.first;
+    part.extent[p.dimension] = p.count;
+  }
+
+  Mask named = 0;
+  for (const int d : form.order) named |= d >= 0 && d < layout.dims ? bit(d) : 0;
+  require(form.order.empty() || (std::ssize(form.order) == layout.dims && named == dim_range(0, layout.dims)),
+          "the order must name each of its dimensions once");
+  Box window{layout.dims, product(part.extent, 0, part.dims)};
+  for (int d = 0; d < layout.dims; ++d) {
+    window.offset[d] = part.offset[dimension_at(form, d)];
+    window.extent[d] = part.extent[dimension_at(form, d)];
+  }
+
+  const std::span<const Index> left(window.extent, to_size(layout.dims));
+  require(form.shape.empty() || splits_stored_shape(left, form.shape),
+          "merging dimensions of " + list_text(left) + " cannot give " + list_text(form.shape));
+  return window;
+}
+
+}  // namespace detail
+}  // namespace typeshard

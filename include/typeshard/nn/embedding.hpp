@@ -1,0 +1,51 @@
+// A table of embeddings whose rows are split between ranks, and the output head that shares it.
+#pragma once
+
+#include <utility>
+
+#include "typeshard/nn/linear.hpp"
+#include "typeshard/ops/networks.hpp"
+
+namespace typeshard {
+
+/// `ids [...] -> [..., Hidden]`, with the rows split along axis `A`, where the ids are Replicate. The output is
+/// `Output` on that axis, as for `RowParallelLinear`.
+template <detail::Floating T, Index Rows, Index Hidden, detail::AnyMesh M, detail::AnyAxis A,
+          detail::BarePlacement Output = Replicate>
+class VocabParallelEmbedding {
+  using Checked = decltype(detail::Reason<detail::Judgement<op::axes<A>, M>>::raise());
+
+ public:
+  using weight_type = detail::Parameter<T, Shape<Rows, Hidden>, M, A, Shard<0>>;
+  using head_type = ColumnParallelLinear<T, Rows, Hidden, M, A>;
+
+  weight_type weight;
+  /// A row that gets no gradient from being looked up; -1 for none.
+  Index padding = -1;
+
+  VocabParallelEmbedding() = default;
+  explicit VocabParallelEmbedding(weight_type table) : weight(std::move(table)) {}
+
+  /// Zeros, to be loaded.
+  VocabParallelEmbedding(const M& mesh, const Shape<Rows, Hidden>& shape, detail::Where where = detail::Where::here())
+      : weight(detail::zeros_of<weight_type>(mesh, shape.extents(), where)) {}
+
+  /// Xavier-normal values, the same on any mesh.
+  VocabParallelEmbedding(const M& mesh, const Shape<Rows, Hidden>& shape, Key key,
+                         detail::Where where = detail::Where::here())
+      : weight(detail::xavier_normal<weight_type>(mesh, shape, key, where)) {}
+
+  void parameters(auto& list) const { list.add("weight", weight); }
+
+  /// The layer that scores each row by this same weight. Its logits are split along `A`, as `cross_entropy` and
+  /// `sample` take them.
+  head_type tied_head() const { return head_type(weight); }
+
+  template <detail::AnyTensor Ids>
+  auto operator()(const Ids& ids, detail::Where where = detail::Where::here()) const {
+    return redistribute<A, typename detail::Innermost<Output>::type>(
+        detail::perform<op::embedding>(where, weight, ids, padding), where);
+  }
+};
+
+}  // namespace typeshard

@@ -1,0 +1,39 @@
+// Chooses a language model's next tokens.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "typeshard/compute/sample.hpp"
+#include "typeshard/ops/perform.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <>
+struct Definition<op::sample> : Operation<op::sample> {
+  static constexpr Outcome rule(const Layout& logits) {
+    return is_floating(logits.dtype) ? rules::argmax(logits, -1) : Outcome(rules::refuse_integer(logits.dtype));
+  }
+};
+
+}  // namespace detail
+
+/// One token for each row of logits [rows..., vocabulary], on the host of every rank; the likeliest by default. Equal
+/// logits and keys give equal tokens on any mesh, so fold the key for each step. `earlier` has each row's tokens so
+/// far, for a repetition penalty. Refuses Partial. Along a split vocabulary, one collective of one candidate a row, or
+/// of `top_k`; only `top_p` without `top_k` gathers the logits.
+template <detail::AnyTensor Logits>
+auto sample(const Logits& logits, const SamplingOptions& options = {}, Key key = Key{0},
+            std::span<const std::vector<Index>> earlier = {}, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::sample, Logits>;
+  if constexpr (Judged::ok) {
+    return detail::compute::sample<typename Logits::device_type, typename Logits::element_type>(
+        array_of(logits), options, key, earlier, {"sample", where});
+  } else {
+    detail::Reason<Judged>::raise();
+    return std::vector<Index>();
+  }
+}
+
+}  // namespace typeshard
