@@ -6,7 +6,7 @@ foreach name : ['pcre2-8', 'utf8proc']
 endforeach
 model_files = static_library(
   'model_files',
-  ['text/tokenizer.cpp', 'lm/folder.cpp', 'lm/settings.cpp'],
+  run_command(list_files, meson.current_source_dir(), 'lm/*.cpp text/*.cpp', check: true).stdout().split(),
   dependencies: [typeshard_dep, third_party['nlohmann_json'], text_libraries],
 )
 

@@ -1,0 +1,218 @@
+// Continues a prompt with a Hugging Face model whose weights are split between any number of ranks.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <exception>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lm/decoder.hpp"
+#include "lm/folder.hpp"
+#include "lm/prompt.hpp"
+#include "support/run.hpp"
+#include "text/tokenizer.hpp"
+
+namespace {
+
+using namespace lm;
+using Clock = std::chrono::steady_clock;
+
+// A long prompt goes through in parts, so that its activations stay small beside the weights.
+constexpr Index prompt_part = 128;
+
+struct Arguments {
+  std::string model;
+  Index ranks = example::default_ranks(1);
+  std::string device = "cpu";
+  std::optional<std::string> prompt;
+  std::string token_ids;
+  Index max_tokens = 64;
+  std::string logits;
+  std::optional<double> temperature;
+  std::optional<double> repetition_penalty;
+  SamplingOptions sampling;
+  std::uint64_t seed = 0;
+};
+
+// Everything that can be read and checked before any rank starts.
+struct Job {
+  explicit Job(const Arguments& given)
+      : arguments(given),
+        folder(find_model(given.model, {.tokenizer = given.prompt.has_value()})),
+        settings(read_settings(folder)),
+        weights(folder, settings),
+        sampling(given.sampling) {
+    if (!settings.decoding.refusal.empty()) throw Error(settings.decoding.refusal);
+    if (given.prompt) tokenizer.emplace(folder);
+    prompt = given.prompt ? tokenizer->encode(*given.prompt) : parse_ids(given.token_ids);
+    require_prompt(prompt, settings);
+    // The last token is never fed back, so it needs no position.
+    new_tokens = std::min(given.max_tokens, settings.max_positions - std::ssize(prompt) + 1);
+    sampling.temperature = given.temperature.value_or(sampling.top_k > 0 || sampling.top_p < 1 ? 1 : 0);
+    sampling.repetition_penalty = given.repetition_penalty.value_or(settings.decoding.repetition_penalty);
+  }
+
+  Index capacity() const { return std::ssize(prompt) + std::max<Index>(new_tokens - 1, 0); }
+  bool is_end(Index token) const { return std::ranges::count(settings.decoding.end_tokens, token) > 0; }
+
+  Arguments arguments;
+  std::filesystem::path folder;
+  Settings settings;
+  Weights weights;
+  SamplingOptions sampling;
+  std::optional<text::Tokenizer> tokenizer;
+  std::vector<Index> prompt;
+  Index new_tokens = 0;
+};
+
+// Shows each token as it comes: as text, or as its id if the prompt was given so.
+class Printer {
+ public:
+  Printer(const Job& job, bool is_shown) : job_(job), is_shown_(is_shown) {
+    if (job.tokenizer) text_.emplace(*job.tokenizer);
+  }
+
+  void add(Index token) {
+    if (!text_) write(std::exchange(separator_, ",") + std::to_string(token));
+    if (text_ && !job_.is_end(token)) write(text_->push(token));
+  }
+
+  void finish() { write((text_ ? text_->finish() : "") + '\n'); }
+
+ private:
+  void write(const std::string& bytes) const {
+    if (!is_shown_) return;
+    if (std::fwrite(bytes.data(), 1, bytes.size(), stdout) == bytes.size() && std::fflush(stdout) == 0) return;
+    throw Error("typeshard: standard output cannot be written");
+  }
+
+  const Job& job_;
+  bool is_shown_;
+  std::optional<text::Decoder> text_;
+  const char* separator_ = "";
+};
+
+double lap(Clock::time_point& start) {
+  const Clock::time_point before = std::exchange(start, Clock::now());
+  return std::chrono::duration<double>(start - before).count();
+}
+
+// Returns the logits after the prompt's last token.
+template <class M>
+auto read_prompt(const M& mesh, Decoder<M>& decoder, const Job& job) {
+  using Wanted = typename Decoder<M>::Wanted;
+  const std::string& file = job.arguments.logits;
+  const Index length = std::ssize(job.prompt);
+  typename Decoder<M>::Logits logits;
+  std::vector<float> all;
+  for (Index begin = 0; begin < length; begin += prompt_part) {
+    const Index end = std::min(begin + prompt_part, length);
+    const Wanted wanted = end == length ? Wanted::last : Wanted::none;
+    logits = decoder.extend({job.prompt.data() + begin, job.prompt.data() + end}, file.empty() ? wanted : Wanted::all);
+    if (file.empty()) continue;
+    const std::vector<float> part = to_vector(logits);
+    if (mesh.rank() == 0) all.insert(all.end(), part.begin(), part.end());
+  }
+  if (!all.empty()) save(file, {{"logits", View{all.data(), Matrix{length, job.settings.vocabulary}}}});
+  return slice<1>(logits, logits.template extent<1>() - 1, 1);
+}
+
+// Over all ranks.
+template <class M>
+double peak_bytes(const M& mesh) {
+  const Index own = mesh.memory().peak_bytes;
+  Index total = 0;
+  for (const Index peak :
+       to_vector(tabulate<Shard<0>>(mesh, Vector{mesh.size()}, [=](Index /*rank*/) { return own; }))) {
+    total += peak;
+  }
+  return double(total);
+}
+
+template <class M>
+void generate(const M& mesh, const Job& job) {
+  Clock::time_point clock = Clock::now();
+  const auto decoder = load_decoder(mesh, job.settings, job.weights, job.capacity());
+  const double loading = lap(clock);
+  auto logits = read_prompt(mesh, *decoder, job);
+
+  // Every rank draws the same token, so all stop together.
+  std::vector<Index> tokens = job.prompt;
+  Printer printer(job, mesh.rank() == 0);
+  double reading = lap(clock);
+  Index steps = 0;
+  Index collectives = 0;
+  for (Index made = 0; made < job.new_tokens && (made == 0 || !job.is_end(tokens.back())); ++made) {
+    const Index before = mesh.traffic().collectives;
+    if (made > 0) logits = decoder->extend({&tokens.back(), 1}, Decoder<M>::Wanted::last);
+    tokens.push_back(sample(logits, job.sampling, Key{job.arguments.seed}.fold(made), {&tokens, 1})[0]);
+    printer.add(tokens.back());
+    // A device that works ahead of the host has finished the prompt only now.
+    if (made == 0) reading += lap(clock);
+    steps = made;
+    collectives = mesh.traffic().collectives - before;
+  }
+  const double decoding = lap(clock);
+  printer.finish();
+
+  const double peak = peak_bytes(mesh);
+  if (mesh.rank() != 0) return;
+  const Settings& model = job.settings;
+  const Index cache = model.layers * job.capacity() * model.kv_heads * (model.head_dim + model.value_dim) * 4;
+  if (job.new_tokens < job.arguments.max_tokens && !job.is_end(tokens.back())) {
+    std::fprintf(stderr, "stopped: the model's context of %.0f positions is full\n", double(model.max_positions));
+  }
+  std::fprintf(stderr, "loaded in %.2f s; prompt: %zu tokens, %.1f tokens/s\n", loading, job.prompt.size(),
+               double(job.prompt.size()) / reading);
+  if (steps > 0) {
+    std::fprintf(stderr, "decoding: %.0f steps, %.1f tokens/s, %.0f collectives a step\n", double(steps),
+                 double(steps) / decoding, double(collectives));
+  }
+  std::fprintf(stderr,
+               "memory: %.1f MB of tensors at the peak over all ranks, for %.1f MB of weights and %.1f MB of cache\n",
+               peak / 1e6, double(job.weights.bytes) / 1e6, double(cache) / 1e6);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  constexpr Index most = Index{1} << 31;
+  Arguments arguments;
+  CLI::App app("Continues a prompt with a gpt2, llama, qwen2 or qwen3 model. Speed and memory go to standard error.");
+  app.add_option("--model", arguments.model, "A Hugging Face folder, or a name in the Hugging Face cache")->required();
+  app.add_option("--ranks", arguments.ranks, "How many ranks share the model")
+      ->check(CLI::Range(1, 4096))
+      ->capture_default_str();
+  example::add_device_option(app, arguments.device);
+  auto* input = app.add_option_group("Prompt")->require_option(1);
+  input->add_option_function<std::string>(
+      "--prompt", [&](const std::string& given) { arguments.prompt = given; }, "Text, whose continuation is printed");
+  input->add_option("--token-ids", arguments.token_ids, "Ids such as 1,2,3; the new ones are printed in that form");
+  app.add_option("--max-tokens", arguments.max_tokens, "The most tokens to add")
+      ->check(CLI::Range(Index{0}, most))
+      ->capture_default_str();
+  app.add_option("--logits", arguments.logits, "A safetensors file that gets the prompt's logits [tokens, vocabulary]");
+  app.add_option("--temperature", arguments.temperature,
+                 "0, the default, is greedy; with --top-k or --top-p the default is 1")
+      ->check(CLI::Range(0.0, 1e6));
+  app.add_option("--top-k", arguments.sampling.top_k, "Draw from only so many of the likeliest tokens")
+      ->check(CLI::Range(Index{0}, most));
+  app.add_option("--top-p", arguments.sampling.top_p, "Draw from only the likeliest that add up to this probability")
+      ->check(CLI::Range(0.0, 1.0));
+  app.add_option("--repetition-penalty", arguments.repetition_penalty, "1 for none; by default the model's own")
+      ->check(CLI::Range(1e-6, 1e6));
+  app.add_option("--seed", arguments.seed, "Of the random draws")->capture_default_str();
+  CLI11_PARSE(app, argc, argv);
+
+  const Job job(arguments);
+  example::on_device(arguments.device, [&](auto device) {
+    using Line = Mesh<decltype(device), tp>;
+    example::launch<Line>({arguments.ranks}, [&](const Line& mesh) { generate(mesh, job); });
+  });
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "generate: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,89 @@
+// A whole model of any family: an embedding, blocks and a head, each of which can also be built and called alone.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <type_traits>
+#include <vector>
+
+#include "gpt2.hpp"
+#include "llama.hpp"
+#include "weights.hpp"
+
+namespace lm {
+
+// The parts of a model that a rank holds.
+struct Held {
+  bool input = true;
+  bool output = true;
+  // Empty for all.
+  std::vector<bool> layers{};
+};
+
+template <class Parts>
+struct Model {
+  Settings settings;
+  std::optional<typename Parts::Embed> embed;
+  std::vector<std::optional<typename Parts::Block>> blocks;
+  std::optional<typename Parts::Head> head;
+
+  // The weights are zeros until `load`, so this needs only config.json. `on_part` sees each part as soon as it is
+  // built: FSDP splits it then, and no rank ever holds them all whole.
+  Model(const auto& mesh, const Settings& model, const Held& held, auto&& on_part)
+      : settings(model), blocks(static_cast<std::size_t>(model.layers)) {
+    if (held.input) on_part(embed.emplace(mesh, model));
+    for (std::size_t i = 0; i < blocks.size(); ++i) {
+      if (held.layers.empty() || held.layers[i]) on_part(blocks[i].emplace(mesh, model, static_cast<Index>(i)));
+    }
+    if (held.output) on_part(head.emplace(mesh, model, shares_table() ? &*embed : nullptr));
+  }
+
+  Model(const auto& mesh, const Settings& model) : Model(mesh, model, {}, [](const auto& /*part*/) {}) {}
+
+  // A tied head without its embedding has a copy of the table, under the same names.
+  bool shares_table() const { return settings.tied && embed.has_value(); }
+
+  void parameters(auto& list) const {
+    list.add("embed", embed);
+    list.add("blocks", blocks);
+    if (head && settings.tied) list.add("embed.tokens.weight", head->scores.weight);
+    list.add("head", head);
+  }
+
+  void load(const Weights& weights) const {
+    Reader reader(weights);
+    stored(reader, weights.names);
+    for (Index layer = 0; const auto& block : blocks) {
+      if (block) weights.require_all_read(layer, reader.names_read());
+      ++layer;
+    }
+  }
+
+  // Calls `transfer(name, tensor, form)` for every tensor of a checkpoint that this rank has a piece of.
+  void stored(auto& transfer, const Names& names) const {
+    File outer(transfer, names, names.body, !shares_table());
+    if (embed) embed->stored(outer);
+    for (Index layer = 0; const auto& block : blocks) {
+      File file(transfer, names, names.layer(layer++));
+      if (block) block->stored(file);
+    }
+    if (head) head->stored(outer);
+  }
+};
+
+// Calls `body(std::type_identity<Parts>{})` with the family's parts for weights T and activations A on mesh M.
+template <class T, class A, class M>
+void with_family(Family family, auto&& body) {
+  switch (family) {
+    case Family::gpt2:
+      return body(std::type_identity<Gpt2<T, A, M>>{});
+    case Family::llama:
+    case Family::qwen2:
+    case Family::qwen3:
+      return body(std::type_identity<Llama<T, A, M>>{});
+    case Family::deepseek_v3:
+      throw Error("typeshard: config.json's 'model_type' is deepseek_v3, which is not supported");
+  }
+}
+
+}  // namespace lm

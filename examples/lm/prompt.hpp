@@ -1,0 +1,20 @@
+// The tokens that `generate` starts from.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "settings.hpp"
+
+namespace lm {
+
+/// Decimal ids with commas between them, and any spaces.
+std::vector<Index> parse_ids(std::string_view list);
+
+/// Refuses an id that the model lacks. `origin` names where the ids come from.
+void require_in_vocabulary(const std::vector<Index>& ids, const Settings& model, const std::string& origin);
+
+/// Also refuses a prompt that is empty, or longer than the model's context.
+void require_prompt(const std::vector<Index>& ids, const Settings& model);
+
+}  // namespace lm
