@@ -103,6 +103,17 @@ TEST_CASE("a router chooses and weighs as the reference does, and its balancing 
   }
 }
 
+TEST_CASE("a loss that rides on a tensor adds its gradient, and leaves the value alone") {
+  on_mesh<Plane>({2, 2}, [](Plane mesh) {
+    const Dense values = smooth({3, 2, 2}, 1);
+    const auto x = place<Tokens<S0, S1>>(mesh, values).requires_grad();
+    const auto y = with_loss(x, sum(x * x), 0.25);
+    CHECK(values_of(y) == values.values);
+    const Dense weights = weighted_backward(y);
+    expect_close(values_of(x.grad()), (weights + values * ref::scalar(0.5)).values, 1e-14);
+  });
+}
+
 TEST_CASE("the selection bias moves against the global load, and bad options are refused") {
   on_mesh<Plane>({2, 1}, [](Plane mesh) {
     Expect expect(mesh);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <concepts>
+#include <utility>
 
 #include "typeshard/compute/grouped.hpp"
 #include "typeshard/compute/slots.hpp"
@@ -101,6 +102,32 @@ template <Device D, std::floating_point T>
     tape->record(terms, {{&scores, always}, {&load, always}}, backward, site);
   }
   return terms;
+}
+
+// Passes the gradient of use 0 on, and gives use 1, a replicated scalar, a constant one.
+template <Floating T>
+class SideLoss {
+ public:
+  explicit SideLoss(double weight) : weight_(weight) {}
+
+  void operator()(Backward& pass) const {
+    const Array g = pass.gradient();
+    pass.give(0, g);
+    // A step has a turn for each way in which its gradient came.
+    if (!std::exchange(is_given_, true)) pass.give(1, scalar_array<T>(g, weight_, pass.site()));
+  }
+
+ private:
+  double weight_;
+  mutable bool is_given_ = false;
+};
+
+template <Floating T>
+[[gnu::noinline]] Array with_loss(const Array& x, const Array& loss, double weight, const Site& site) {
+  const Arrangement& mesh = enter({&x, &loss}, site);
+  Array y = reinterpret(*x, mesh, x->layout, x->box, site);
+  if (Tape* tape = recorder(mesh)) tape->record(y, {{&x}, {&loss}}, SideLoss<T>(weight), site);
+  return y;
 }
 
 // Both are Replicate.

@@ -30,6 +30,11 @@ inline MlpExtents checked_mlp(const Arrangement& mesh, const Extents& sizes, Ind
   return MlpExtents(sizes, block);
 }
 
+template <AnyTensor W>
+Blueprint blueprint(const MeshHandle& mesh, const Extents& shape) {
+  return {arrangement_of(mesh), dtype_of<typename W::element_type>, shape, packed<Traits<W>>};
+}
+
 template <class Shapes, PairLayout Pairs, AnyShape Sizes, AnyTensor GateUp, AnyTensor Down>
 struct ExpertWeights {
   using pair_layout = Pairs;
@@ -43,6 +48,16 @@ struct ExpertWeights {
 
   ExpertWeights() = default;
   ExpertWeights(GateUp first, Down second) : gate_up(std::move(first)), down(std::move(second)) {}
+
+  /// Zeros, to be loaded.
+  ExpertWeights(const mesh_type& mesh, const Sizes& sizes, Where where = Where::here()) {
+    if constexpr (!Traits<GateUp>::is_refused) {
+      const Site site{"a layer", where};
+      const MlpExtents shapes = checked_mlp(arrangement_of(mesh), sizes.extents(), Pairs::block, site);
+      gate_up = GateUp(make_zeros(blueprint<GateUp>(mesh, shapes.gate_up), site));
+      down = Down(make_zeros(blueprint<Down>(mesh, shapes.down), site));
+    }
+  }
 
   /// Xavier-normal weights, with the same values on any mesh.
   ExpertWeights(const mesh_type& mesh, const Sizes& sizes, Key key, Where where = Where::here()) {
@@ -65,9 +80,8 @@ struct ExpertWeights {
  private:
   template <AnyTensor W>
   static W random(const mesh_type& mesh, const Extents& shape, Key key, double stddev, const Site& site) {
-    using T = typename W::element_type;
-    const Blueprint plan{arrangement_of(mesh), dtype_of<T>, shape, packed<Traits<W>>};
-    return W(compute::normal<typename W::device_type, T>(plan, key, stddev, site));
+    return W(compute::normal<typename W::device_type, typename W::element_type>(blueprint<W>(mesh, shape), key, stddev,
+                                                                                site));
   }
 };
 

@@ -74,6 +74,21 @@ struct Definition<imbalance> : Operation<imbalance> {
   }
 };
 
+template <>
+struct Definition<op::with_loss> : Operation<op::with_loss> {
+  static constexpr const char* name = "with_loss";
+  static constexpr Outcome rule(const Layout& x, const Layout& loss, std::type_identity<double> /*weight*/ = {}) {
+    if (loss.dims != 0) return Verdict{rule::loss_is_scalar, {{Label::dimensions, loss.dims}}};
+    if (!is_floating(x.dtype)) return rules::refuse_integer(x.dtype);
+    if (loss.dtype != x.dtype) return rules::refuse_elements(x.dtype, loss.dtype);
+    return x;
+  }
+  template <class D, class T>
+  static Array run(const Invocation& call, const Typed<D, T>& x, const Typed<D, T>& loss, double weight) {
+    return compute::with_loss<T>(x.array, loss.array, weight, call);
+  }
+};
+
 template <AnyTensor X>
 auto replicated(const X& x, Where where) {
   return placed_like<TensorOn<typename X::element_type, Shape<>, typename X::mesh_type>>(x, where);
@@ -164,6 +179,13 @@ auto balance_loss(const Routing<Ids, Weights, All>& routing, detail::Where where
   const auto load = detail::replicated(expert_load(routing, where), where);
   return detail::replicated(
       sum(detail::perform<detail::imbalance>(where, routing.scores, load, routing.experts), where), where);
+}
+
+/// `x` itself; but a backward pass that goes through the result also adds `weight` times the gradient of the scalar
+/// `loss`. So a block can have a balancing loss without returning it, in a pipeline or `recompute` too.
+template <detail::AnyTensor X, detail::AnyTensor Loss>
+auto with_loss(const X& x, const Loss& loss, double weight, detail::Where where = detail::Where::here()) {
+  return detail::perform<op::with_loss>(where, x, loss, weight);
 }
 
 }  // namespace typeshard

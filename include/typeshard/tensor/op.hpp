@@ -168,6 +168,8 @@ template <class Pairs, Index Ffn, class... Axes>
 struct expert_layer {};
 /// Input, weight.
 struct route {};
+/// Tensor, loss.
+struct with_loss {};
 /// Input, gate_up, down.
 struct shared_expert {};
 /// Input, experts, weights, gate_up, down.

@@ -1,0 +1,173 @@
+// A DeepSeek-style layer whose shared expert is tensor-parallel on the fused grouped path: the declaration that once
+// broke such a layer, which does not compile here, and the right one against an unsharded reference.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <exception>
+#include <string>
+#include <vector>
+
+#include "support/run.hpp"
+#include "typeshard/experts.hpp"
+
+namespace {
+
+using namespace typeshard;
+
+// Attention's view of the ranks, and the experts'.
+struct dp : Axis<"dp"> {};
+struct tp : Axis<"tp"> {};
+struct ep : Axis<"ep"> {};
+
+constexpr Index tokens = 30;
+constexpr Index hidden = 64;
+constexpr Index experts = 16;
+constexpr Index expert_ffn = 32;
+constexpr Index shared_ffn = 128;
+constexpr RouterOptions routing{.top_k = 4, .scores = Scores::sigmoid, .normalize = true, .scale = 2.5};
+constexpr double tolerance = 1e-4;
+
+// FC1 is a rank-local layer, so its outputs are this rank's. Times the TP size they are no longer twice FC2's inputs,
+// but only if TP is above 1. The product is a plain Index, which the layer refuses whatever TP is.
+template <class M>
+void show_declarations(const M& mesh) {
+  using D = typename M::device_type;
+  using Layer = GroupedLinear<float, dyn, dyn, D>;
+  const auto features = local_extent<tp>(mesh, shared_ffn);
+  using Mistaken = decltype(gate_and_up(features) * mesh.size(tp{}));
+  static_assert(!allowed<op::grouped_features<>, M, Mistaken, Local<hidden>>);
+
+  const Layer fc1(mesh, 1, gate_and_up(features), Local<hidden>{});
+  const Layer fc2(mesh, 1, Local<hidden>{}, features);
+  const GroupedMlp mlp(fc1, fc2);
+  static_assert(decltype(mlp)::is_fused);
+  if (mesh.rank() != 0) return;
+  std::printf("GroupedLinear fc1(mesh, 1, gate_and_up(features) * mesh.size(tp{}), hidden);  does not compile:\n  %s\n",
+              refusal<op::grouped_features<>, M, Mistaken, Local<hidden>>);
+  std::printf("GroupedLinear fc1(mesh, 1, gate_and_up(features), hidden);  does, and its chain is fused.\n\n");
+}
+
+// The output, and then the gradients of the input, the router, and the routed and shared experts' two weights each.
+using Results = std::vector<std::vector<float>>;
+
+template <class M, class Path>
+using Moe = MixtureOfExperts<Router<float, experts, hidden, M>,
+                             RoutedExperts<float, experts, hidden, expert_ffn, Mesh<typename M::device_type, ep>, ep>,
+                             SharedExpert<float, hidden, shared_ffn, M, tp, Interleaved<32>, Path>>;
+
+template <class Layer, class X>
+Results run_sharded(const Layer& layer, const X& input) {
+  const X x = detach(input).requires_grad();
+  const auto y = layer(x);
+  backward(sum(y * y));
+  return {to_vector(y),
+          to_vector(x.grad()),
+          to_vector(layer.router.weight.grad()),
+          to_vector(layer.experts.gate_up.grad()),
+          to_vector(layer.experts.down.grad()),
+          to_vector(layer.shared.gate_up.grad()),
+          to_vector(layer.shared.down.grad())};
+}
+
+// Every rank works out the whole layer by itself from plain operations, with every expert on every token.
+template <class Layer, class X>
+Results run_unsharded(const Layer& layer, const X& input) {
+  const auto mesh = input.mesh();
+  const auto whole = [&](const auto& w) {
+    const std::vector<float> values = to_vector(w);
+    return to_local(distribute<Replicate, Replicate>(mesh, View{values.data(), w.shape()})).requires_grad();
+  };
+  const auto x = whole(input);
+  const auto router = whole(layer.router.weight);
+  const auto gate_up = whole(layer.experts.gate_up);
+  const auto down = whole(layer.experts.down);
+  const auto shared_gate_up = whole(layer.shared.gate_up);
+  const auto shared_down = whole(layer.shared.down);
+
+  const auto scores = sigmoid(linear(x, router));
+  const auto least = slice<1>(top_k<1>(scores, routing.top_k).values, routing.top_k - 1, Local<1>{});
+  const auto chosen = where(scores >= least, scores, 0);
+  const auto weights = chosen / reshape(sum<1>(chosen), LocalShape<tokens, 1>{}) * routing.scale;
+  const auto gated = swiglu(linear(x, gate_up)) * reshape(weights, LocalShape<tokens, experts, 1>{});
+  const auto y = linear<2>(gated, transpose<0, 1>(down)) + linear<2>(swiglu(linear(x, shared_gate_up)), shared_down);
+  backward(sum(y * y));
+  return {to_vector(y),
+          to_vector(x.grad()),
+          to_vector(router.grad()),
+          to_vector(gate_up.grad()),
+          to_vector(down.grad()),
+          to_vector(shared_gate_up.grad()),
+          to_vector(shared_down.grad())};
+}
+
+// Relative to the reference's largest value.
+double gap(const std::vector<float>& got, const std::vector<float>& want) {
+  double largest = 0;
+  double worst = 0;
+  for (std::size_t i = 0; i < want.size(); ++i) {
+    largest = std::max<double>(largest, std::abs(want[i]));
+    worst = std::isfinite(got[i]) ? std::max<double>(worst, std::abs(got[i] - want[i])) : HUGE_VAL;
+  }
+  return worst / largest;
+}
+
+template <class Path, class M>
+void compare(const M& mesh, const char* path) {
+  // All the ranks exchange tokens with each other, and the shared expert's collectives stay within tp.
+  const Moe<M, Path> layer({mesh, {}, Key{1}, routing}, {refactor<ep>(mesh, {mesh.size()}), {}, Key{2}},
+                           {mesh, {}, Key{3}});
+  static_assert(decltype(layer.shared)::is_fused == std::same_as<Path, Fused>);
+  layer.router.weight.requires_grad();
+  layer.experts.gate_up.requires_grad();
+  layer.experts.down.requires_grad();
+  layer.shared.gate_up.requires_grad();
+  layer.shared.down.requires_grad();
+
+  // Sequence parallelism: tp splits the tokens too.
+  const auto x = normal<float, Shard<0>, Shard<0>>(mesh, Shape<tokens, hidden>{}, Key{4});
+  const Results got = run_sharded(layer, x);
+  const Results want = run_unsharded(layer, x);
+  const double output = gap(got[0], want[0]);
+  double gradients = 0;
+  for (std::size_t k = 1; k < want.size(); ++k) gradients = std::max(gradients, gap(got[k], want[k]));
+  if (!(std::max(output, gradients) <= tolerance)) {
+    throw Error(std::string("the ") + path + " layer differs from the reference by " +
+                std::to_string(std::max(output, gradients)));
+  }
+  if (mesh.rank() != 0) return;
+  std::printf("TP %d, EP %d, %-7s  difference from one device: output %.0e, gradients %.0e\n", int(mesh.size(tp{})),
+              int(mesh.size()), path, output, gradients);
+}
+
+template <class World>
+void show(const World& world) {
+  show_declarations(world);
+  for (const Index size : {1, 2, 4}) {
+    if (world.size() % size != 0) continue;
+    const auto mesh = refactor<dp, tp>(world, {world.size() / size, size});
+    compare<Fused>(mesh, "fused");
+    compare<Unfused>(mesh, "unfused");
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  Index ranks = example::default_ranks(4);
+  std::string device = "cpu";
+  CLI::App app(
+      "Runs a mixture of experts with a tensor-parallel shared expert, at each TP of 1, 2 and 4 that divides the "
+      "ranks.");
+  app.add_option("--ranks", ranks, "How many ranks share the work")->check(CLI::Range(1, 256))->capture_default_str();
+  example::add_device_option(app, device);
+  CLI11_PARSE(app, argc, argv);
+  example::on_device(device, [&](auto chosen) {
+    using World = Mesh<decltype(chosen), tp>;
+    example::launch<World>({ranks}, show<World>);
+  });
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "shared_expert: %s\n", error.what());
+  return 1;
+}
