@@ -1,4 +1,4 @@
-// Fine-tunes a Hugging Face model with data, tensor and sequence parallelism, with or without FSDP.
+// Fine-tunes a Hugging Face model with pipeline, data, context, tensor and sequence parallelism, and FSDP.
 #include <CLI/CLI.hpp>
 #include <bit>
 #include <cstdio>
@@ -34,6 +34,7 @@ struct Arguments {
   std::string output;
   std::string resume;
   Index save_every = 0;
+  bool prints_schedule = false;
 };
 
 // Everything that can be read and checked before any rank starts.
@@ -190,12 +191,15 @@ int main(int argc, char** argv) try {
   app.add_option("--save-every", arguments.save_every, "Also save after every so many steps")
       ->check(CLI::Range(Index{1}, most_steps))
       ->needs(output);
+  app.add_flag("--print-schedule", arguments.prints_schedule, "Show each rank's part of the pipeline's schedule first");
   CLI11_PARSE(app, argc, argv);
   if (const Index others = training.pp * training.cp * training.tp;
       app.count("--dp") == 0 && example::processes() > others) {
     training.dp = example::processes() / others;
   }
 
+  const PipelineSchedule schedule = PipelineSchedule::one_f_one_b(training.pipeline_size());
+  if (arguments.prints_schedule && example::is_first_process()) std::fputs(to_string(schedule).c_str(), stderr);
   const Job job(arguments);
   example::on_device(arguments.device, [&]<class Device>(Device /*device*/) {
     example::launch<World<Device>>(training.sizes(), [&](const World<Device>& world) {

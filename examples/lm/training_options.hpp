@@ -2,6 +2,7 @@
 #pragma once
 
 #include <CLI/CLI.hpp>
+#include <typeshard/pipeline.hpp>
 #include <vector>
 
 #include "settings.hpp"
@@ -13,6 +14,9 @@ struct TrainingOptions {
   Index dp = 1;
   Index cp = 1;
   Index tp = 1;
+  Index virtual_stages = 1;
+  // 0 for as many as pp.
+  Index micro_batches = 0;
   bool fsdp = false;
   bool recompute = false;
   bool bf16 = false;
@@ -24,6 +28,14 @@ struct TrainingOptions {
         ->check(ranks)
         ->capture_default_str();
     app.add_option("--tp", tp, "Ranks that split each layer")->check(ranks)->capture_default_str();
+    app.add_option("--cp", cp, "Ranks that split each sequence")->check(ranks)->capture_default_str();
+    app.add_option("--pp", pp, "Ranks that share out the layers, as a pipeline")->check(ranks)->capture_default_str();
+    const CLI::Range counts(Index{1}, Index{1} << 19);
+    app.add_option("--virtual-stages", virtual_stages, "Stages of the pipeline on each of those ranks")
+        ->check(counts)
+        ->capture_default_str();
+    app.add_option("--micro-batches", micro_batches, "Parts into which each batch is cut; as many as --pp by default")
+        ->check(counts);
     app.add_flag("--fsdp", fsdp, "Split weights, gradients and optimiser state along dp too");
     app.add_flag("--recompute", recompute, "Keep only each block's input, and run it again for the backward pass");
     app.add_flag("--bf16", bf16, "Compute in bf16, over fp32 master weights");
@@ -31,6 +43,11 @@ struct TrainingOptions {
 
   // Of the axes of a `World`.
   std::vector<Index> sizes() const { return {pp, dp, cp, tp}; }
+
+  typeshard::PipelineSize pipeline_size() const { return {pp, virtual_stages, micro_batches > 0 ? micro_batches : pp}; }
+  typeshard::PipelineOptions pipeline(Index layers) const {
+    return {layers, virtual_stages, pipeline_size().micro_batches};
+  }
 };
 
 }  // namespace lm

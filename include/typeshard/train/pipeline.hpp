@@ -204,10 +204,10 @@ class Pipeline : public detail::PipelineBase {
   template <class Stages>
   double run(Index rows, Stages& stages, const double* loss_scale, const detail::Site& site) const {
     using Work = detail::pipeline::TypedWork<Stages>;
-    using Within = typename detail::pipeline::Boundary<Stages>::mesh_type;
-    const Within within = detail::pipeline::view_like(std::type_identity<Within>{}, mesh_, site.where);
-    Work work(stages, arrangement_of(within), site);
-    return step(work, arrangement_of(within), detail::dtype_of<typename Work::wide_type>, rows, loss_scale, site);
+    using StageMesh = typename detail::pipeline::Boundary<Stages>::mesh_type;
+    const StageMesh stage = detail::pipeline::view_like(std::type_identity<StageMesh>{}, mesh_, site.where);
+    Work work(stages, arrangement_of(stage), site);
+    return step(work, arrangement_of(stage), detail::dtype_of<typename Work::wide_type>, rows, loss_scale, site);
   }
 
   M mesh_;

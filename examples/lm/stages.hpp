@@ -1,0 +1,100 @@
+// One step's work on a model, in the form that a pipeline runs. With one stage and one micro-batch it is a plain pass.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <typeshard/pipeline.hpp>
+#include <vector>
+
+#include "model.hpp"
+
+namespace lm {
+
+template <class Device>
+using World = Mesh<Device, pp, dp, cp, tp>;
+
+// What a model lies on.
+template <class Device>
+using Stage = Mesh<Device, dp, cp, tp>;
+
+// One step's global batch. A rank asks only for its own ids.
+struct Batch {
+  Index rows = 0;
+  Index length = 0;
+  std::function<Index(Index row, Index position)> id;
+};
+
+template <class M>
+Held held_in(const Pipeline<M, pp>& pipeline, Index layers) {
+  Held held{pipeline.is_first(), pipeline.is_last()};
+  for (Index layer = 0; layer < layers; ++layer) held.layers.push_back(pipeline.holds(layer));
+  return held;
+}
+
+// `Parts` has weights and activations of type A, on a `Stage`.
+template <class Parts, class A, class Device>
+class Stages {
+ public:
+  using M = Stage<Device>;
+  using Ids = TensorOn<Index, Matrix, M, On<dp, Shard<0>>, On<cp, Shard<1>>>;
+  using Positions = TensorOn<Index, Vector, M, On<cp, Shard<0>>>;
+  // [batch, tokens, hidden]. Between the layers tp splits the tokens too, which is sequence parallelism; so no two
+  // ranks send the same bytes to the next stage.
+  using Hidden = Tensor<A, Shape<dyn, dyn, dyn>, M, Shard<0>, Shard<1>, Shard<1>>;
+
+  // A row's last token is only a target, and its first only an input. The tokens are put in an order that gives each
+  // rank along cp as much attention to compute; the mean loss does not depend on their order.
+  Stages(const M& mesh, const Model<Parts>& model, const Batch& batch, bool recomputes)
+      : mesh_(mesh),
+        model_(model),
+        batch_(batch),
+        recomputes_(recomputes),
+        order_(balanced_order(batch.length - 1, mesh.size(cp{}))),
+        positions_(distribute<On<cp, Shard<0>>>(mesh, View{order_.data(), Vector{batch.length - 1}})),
+        rotation_(Parts::rotation(model.settings, positions_)),
+        mask_(mesh, order_) {}
+
+  auto shape(const MicroBatch& part) const {
+    return Shape<dyn, dyn, dyn>{part.rows, batch_.length - 1, model_.settings.hidden};
+  }
+
+  // Under FSDP a part has its weights while it is `Gathered`. Without it, that does nothing.
+  Hidden input(const MicroBatch& part) const {
+    const Gathered use(*model_.embed);
+    return redistribute<tp, Shard<1>>((*model_.embed)(ids(part, 0), positions_));
+  }
+
+  Hidden layer(Index i, const Hidden& x, const MicroBatch& /*part*/) const {
+    const auto run = [this, &block = *model_.blocks[static_cast<std::size_t>(i)]](const Hidden& given) {
+      const Gathered use(block);
+      return block(given, rotation_, mask_);
+    };
+    return recomputes_ ? recompute(run, x) : run(x);
+  }
+
+  auto loss(const Hidden& x, const MicroBatch& part) const {
+    const Gathered use(*model_.head);
+    // A tied table is in the embedding's unit, on a rank that has both.
+    const Gathered table(model_.head->scores);
+    return cross_entropy((*model_.head)(x), ids(part, 1));
+  }
+
+ private:
+  // The ids `ahead` of each position.
+  Ids ids(const MicroBatch& part, Index ahead) const {
+    return tabulate<On<dp, Shard<0>>, On<cp, Shard<1>>>(
+        mesh_, Matrix{part.rows, batch_.length - 1},
+        [&](Index row, Index i) { return batch_.id(part.offset + row, order_[static_cast<std::size_t>(i)] + ahead); });
+  }
+
+  M mesh_;
+  const Model<Parts>& model_;
+  const Batch& batch_;
+  bool recomputes_;
+  std::vector<Index> order_;
+  Positions positions_;
+  decltype(Parts::rotation(Settings{}, Positions{})) rotation_;
+  CausalMask mask_;
+};
+
+}  // namespace lm
