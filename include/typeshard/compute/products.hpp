@@ -70,7 +70,7 @@ struct Batches {
     return {m, n, k, a, b, nullptr, c};
   }
 
-  int batch_dims[2];
+  int batch_dims[2] = {};
   int dims;
   Index m, n, k;
   Loops<2> loops;

@@ -58,15 +58,19 @@ using ResultElementOf = typename ResultElement<Op, typename Anchor<X...>::elemen
 
 template <UserOperation Op>
 struct Definition<op::custom<Op>> {
+  // `copies` are those of the operands' layouts, for the reason given at `copy_of`.
   template <AnyTensor... X>
-  static constexpr Aligned align_types() {
-    return rules::custom(Op::signature, {&Traits<X>::declared...}, dtype_of<ResultElementOf<Op, X...>>);
+  static constexpr Aligned align_types(const Layout (&copies)[sizeof...(X)]) {
+    const Layout* operands[max_operands] = {};
+    for (std::size_t k = 0; k < sizeof...(X); ++k) operands[k] = &copies[k];
+    return rules::custom(Op::signature, operands, dtype_of<ResultElementOf<Op, X...>>);
   }
 
   template <AnyTensor... X>
   static constexpr Outcome judge() {
     const Verdict verdict = check_operands<X...>();
-    return verdict.ok() ? align_types<X...>().outcome : verdict;
+    const Layout copies[] = {Traits<X>::declared...};
+    return verdict.ok() ? align_types<X...>(copies).outcome : verdict;
   }
 };
 
@@ -74,7 +78,8 @@ struct Definition<op::custom<Op>> {
 template <class Op, int K, class... X>
 struct Fitted {
   static constexpr Outcome fit() {
-    const Aligned aligned = Definition<op::custom<Op>>::template align_types<X...>();
+    const Layout copies[] = {Traits<X>::declared...};
+    const Aligned aligned = Definition<op::custom<Op>>::template align_types<X...>(copies);
     return fitted_layout(aligned.pattern, aligned.agreed, K);
   }
   static constexpr Outcome outcome = fit();

@@ -30,6 +30,12 @@ struct Passed<X> {
   using kind = PassedTensor<typename X::device_type, typename X::element_type, unit_dims(Traits<X>::declared)>;
 };
 
+// Rules take optional operands by pointer, and under UBSan g++ cannot compare a static member's address with null.
+template <class T>
+constexpr T copy_of(const T& value) {
+  return value;
+}
+
 // The base of a Definition with a `name`; a `rule` of its arguments' layouts, where an argument that is no tensor
 // is a std::type_identity; and a `run(call, arguments...)`.
 template <class Op>
@@ -39,7 +45,7 @@ struct Operation {
     if constexpr (constexpr Verdict verdict = check_operands<Args...>(); !verdict.ok()) {
       return verdict;
     } else {
-      return Definition<Op>::rule(Traits<Args>::declared...);
+      return Definition<Op>::rule(copy_of(Traits<Args>::declared)...);
     }
   }
 };
