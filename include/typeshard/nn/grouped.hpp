@@ -22,11 +22,10 @@ namespace detail {
 template <class S>
 concept RowScale = std::same_as<S, NoScale> || TensorOrScalar<S>;
 
-inline constexpr Layout one_number{};
-
 constexpr const Layout* scale_layout(const Layout& scale) { return &scale; }
+// `one_number` lasts as long as the caller's expression.
 template <class S>
-constexpr const Layout* scale_layout(std::type_identity<S> /*scale*/) {
+constexpr const Layout* scale_layout(std::type_identity<S> /*scale*/, const Layout& one_number = {}) {
   return std::same_as<S, NoScale> ? nullptr : &one_number;
 }
 
