@@ -56,6 +56,9 @@ class Queue : public Allocator {
   virtual bool holds_data() const { return true; }
   // Says what the block around `data` is for, unless that has been said before.
   virtual void label(const void* /*data*/, Holding /*kind*/) {}
+  // Enclose the work of one pass of a pipeline.
+  virtual void begin_pass() {}
+  virtual void end_pass(Index /*stage*/, Index /*micro_batch*/, bool /*is_backward*/) {}
 };
 
 enum class Reduction : std::uint8_t { sum, max, min };

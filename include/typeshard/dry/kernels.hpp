@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "typeshard/core/expert_arguments.hpp"
 #include "typeshard/core/gradient_arguments.hpp"
 #include "typeshard/core/update_arguments.hpp"
 #include "typeshard/dry/attention.hpp"
@@ -24,12 +25,36 @@ struct RopeKernels {
   }
 };
 
+struct ExpertKernels {
+  // As on a GPU. At inference the CPU needs less, since it computes FC1 in tiles.
+  static constexpr Index tile_rows = 0;
+  static constexpr Index tile_features = 0;
+
+  // Such a step handles an index and a weight or two.
+  static void each(Queue& q, Index count, const auto& /*step*/) { accounts(q).stream(count, 16); }
+  static void glu(Queue& q, const auto& p) { pass(q, p.rows * p.features, p.gate, p.up, p.out); }
+  static void glu_gradient(Queue& q, const auto& p) {
+    pass(q, p.rows * p.features, p.pairs, p.pairs, p.g, p.d_pairs, p.d_pairs);
+  }
+  template <Floating T>
+  static void sum_rows(Queue& q, const RowSum<T>& p) {
+    pass(q, p.rows * p.length * (p.terms + 1), p.out);
+  }
+  static Index sort_scratch_bytes(const SlotSort& /*p*/) { return 0; }
+  // CUB's workspace is taken to be a second copy of the keys and the slots.
+  static void sort(Queue& q, const SlotSort& p, std::byte* /*scratch*/) {
+    accounts(q).use_workspace((accounts(q).hardware().is_gpu ? 3 * p.count : p.bins) * Index{sizeof(Slot)});
+    pass(q, p.count, p.keys, p.places, p.slots, p.rows);
+  }
+};
+
 }  // namespace dry
 
 // The parameters are those of the CPU's kernels.
 template <>
 struct Kernels<Dry> : dry::ProductKernels {
   using Attention = dry::AttentionKernels;
+  using Experts = dry::ExpertKernels;
   using Rope = dry::RopeKernels;
 
   // clang-format off

@@ -20,13 +20,15 @@ class Ledger {
     if (bytes > last_address - address) return nullptr;
     blocks_.emplace_hint(blocks_.end(), address, Block{bytes, address + ceil_div(bytes, 64) * 64, ++opened_});
     in_use_ += bytes;
-    if (in_use_ > most_) restart();
+    activations_ += bytes;
+    visit(0);
     return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
 
   void close(const void* data) noexcept {
     const auto block = blocks_.find(address_of(data));
     in_use_ -= block->second.bytes;
+    if (block->second.kind == Holding::activations) activations_ -= block->second.bytes;
     count(block->second, gone_);
     blocks_.erase(block);
   }
@@ -35,11 +37,14 @@ class Ledger {
     const auto after = blocks_.upper_bound(address_of(data));
     if (after == blocks_.begin()) return;
     Block& block = std::prev(after)->second;
-    if (address_of(data) < block.end && block.kind == Holding::activations) block.kind = kind;
+    if (address_of(data) >= block.end || block.kind != Holding::activations) return;
+    block.kind = kind;
+    activations_ -= block.bytes;
   }
 
   // Workspace that comes and goes before anything else does.
   void visit(Index bytes) {
+    recent_ = greater(recent_, in_use_ + bytes);
     if (in_use_ + bytes <= most_) return;
     restart();
     most_ += bytes;
@@ -52,6 +57,11 @@ class Ledger {
     opened_at_peak_ = opened_;
     gone_ = {};
   }
+
+  Index in_use() const { return in_use_; }
+  Index activations() const { return activations_; }
+  // The most in use since the last call.
+  Index take_recent_peak() { return std::exchange(recent_, in_use_); }
 
   PeakMemory peak() const {
     PeakMemory peak = gone_;
@@ -82,7 +92,9 @@ class Ledger {
   std::map<Index, Block> blocks_;
   Index opened_ = 0;
   Index in_use_ = 0;
+  Index activations_ = 0;
   Index most_ = 0;
+  Index recent_ = 0;
   Index opened_at_peak_ = 0;
   PeakMemory gone_;
 };

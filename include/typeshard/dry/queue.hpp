@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <mutex>
+#include <vector>
 
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/kernel_arguments.hpp"
@@ -44,6 +45,20 @@ class DryQueue final : public Queue {
   void label(const void* data, Holding kind) override {
     const std::lock_guard lock(mutex_);
     ledger_.label(data, kind);
+  }
+
+  void begin_pass() override {
+    const std::lock_guard lock(mutex_);
+    ledger_.take_recent_peak();
+    pass_start_ = now_;
+    pass_bytes_ = ledger_.in_use();
+    pass_activations_ = ledger_.activations();
+  }
+
+  void end_pass(Index stage, Index micro_batch, bool is_backward) override {
+    const std::lock_guard lock(mutex_);
+    passes_.push_back({stage, micro_batch, is_backward, now_ - pass_start_, ledger_.take_recent_peak() - pass_bytes_,
+                       ledger_.activations() - pass_activations_});
   }
 
   bool is_host() const override { return false; }
@@ -98,12 +113,13 @@ class DryQueue final : public Queue {
     ledger_.restart();
     flops_ = compute_seconds_ = 0;
     start_ = now_;
+    passes_.clear();
   }
 
   // Without the traffic.
   DryReport report() {
     const std::lock_guard lock(mutex_);
-    return DryReport{ledger_.peak(), flops_, {}, now_ - start_, compute_seconds_};
+    return DryReport{ledger_.peak(), flops_, {}, now_ - start_, compute_seconds_, passes_};
   }
 
  private:
@@ -116,6 +132,10 @@ class DryQueue final : public Queue {
   double compute_seconds_ = 0;
   double start_ = 0;
   double now_ = 0;
+  std::vector<PassCost> passes_;
+  double pass_start_ = 0;
+  Index pass_bytes_ = 0;
+  Index pass_activations_ = 0;
 };
 
 inline DryQueue& accounts(Queue& queue) { return static_cast<DryQueue&>(queue); }

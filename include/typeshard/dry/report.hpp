@@ -40,6 +40,18 @@ struct AxisTraffic {
   double exposed_seconds = 0;
 };
 
+/// One pass of a `Pipeline`. Its seconds are what `PipelineSchedule::estimate` asks for.
+struct PassCost {
+  Index stage = 0;
+  Index micro_batch = 0;
+  bool is_backward = false;
+  double seconds = 0;
+  /// How far memory rose above where it started.
+  Index peak_bytes = 0;
+  /// The activations that it left behind; negative if it freed some.
+  Index kept_bytes = 0;
+};
+
 struct DryReport {
   PeakMemory peak;
   /// Of matrix products and attention, where pairs under the causal mask do not count.
@@ -49,6 +61,8 @@ struct DryReport {
   /// Estimates, for a rank whose peers never keep it waiting: the whole, and the part of it that kernels take.
   double seconds = 0;
   double compute_seconds = 0;
+  /// In the order run.
+  std::vector<PassCost> passes;
 
   /// Zeros if nothing went over exactly those axes.
   AxisTraffic over(std::string_view axes) const {

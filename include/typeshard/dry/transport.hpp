@@ -47,7 +47,8 @@ inline double seconds_for(const Transfer& transfer, const Hardware& hardware) {
     neighbours += is_on_host ? 1 : 0;
     if (!is_direct || &member == &own) continue;
     in.add(is_on_host, member.incoming.size() * transfer.element_size);
-    out.add(is_on_host, intersect(own.held, member.needed).count * transfer.element_size);
+    const Index sent = transfer.is_ragged() ? member.sent.extent : intersect(own.held, member.needed).count;
+    out.add(is_on_host, sent * transfer.element_size);
   }
   Load load{std::max(in.within, out.within), std::max(in.between, out.between)};
   double steps = 1;

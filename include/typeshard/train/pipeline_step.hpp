@@ -77,15 +77,18 @@ class StepRunner {
   // An exchange overlaps the next pass, unless that needs what it brings. It has ended before the pass after that, so
   // that memory does not depend on timing.
   void operator()() {
+    Queue& queue = plan_.line.rank().queue();
     for (const PipelineAction& action : schedule_.actions(plan_.line.index())) {
       if (!action.run) start(action);
       if (!counts(action.run)) continue;
       if (slot_of(action.run).input(action.run)) await(slot_of(action.run).arrives_with);
+      queue.begin_pass();
       if (action.run.is_backward) {
         backward(action.run);
       } else {
         forward(action.run);
       }
+      queue.end_pass(action.run.stage, action.run.micro_batch, action.run.is_backward);
       await(started_);
     }
     await(started_);
