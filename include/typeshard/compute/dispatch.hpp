@@ -90,6 +90,8 @@ class Dispatch {
   Dispatch(const Dispatch&) = delete;
   Dispatch& operator=(const Dispatch&) = delete;
 
+  // Tokens take their form on the wire even if none travels, so that experts see the same values on any mesh.
+  template <class Products>
   [[gnu::noinline]] void run(const Array& x, const Node& ids, const Node& weights, const Meanwhile& meanwhile) {
     Array choices = pack_choices<D, G>(ids, &weights, experts(), site_);
     const Array counts = slot_list(rank_, held_.extent + 1, site_);
@@ -98,7 +100,8 @@ class Dispatch {
       // Handing a transfer to another thread pays only if this one has something to do.
       const Overlap overlap = meanwhile.function != nullptr ? Overlap::with_compute : Overlap::none;
       RaggedExchange first(plan.routes, RaggedRoutes::Way::out, outgoing_choices(*choices), overlap, site_);
-      RaggedExchange second(plan.routes, RaggedRoutes::Way::out, paths.outgoing(*x), overlap, site_);
+      RaggedExchange second(plan.routes, RaggedRoutes::Way::out, Products::to_wire(paths.outgoing(*x), site_), overlap,
+                            site_);
       meanwhile();
       choices = first.wait();
       arrived = second.wait();
@@ -107,8 +110,9 @@ class Dispatch {
       paths.by_expert = sort_by_expert<D, G>(*choices, held_, counts->as<Slot>(), site_);
       read_counts(*counts, *choices);
       meanwhile();
-      arrived = x;
+      arrived = Products::to_wire(x, site_);
     }
+    arrived = Products::from_wire(std::move(arrived), x->box.extent[x->box.dims - 1], site_);
     scales = local_matrix(rank_, dtype_of<G>, plan.expert_rows, 1, site_);
     each<D>(rank_, plan.expert_rows,
             steps::GatherWeights<G>{choices->as<const Choice>(), paths.by_expert.slots(), scales->as<G>()});

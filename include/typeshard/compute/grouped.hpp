@@ -27,7 +27,7 @@ template <class Products>
   if constexpr (Floating<typename Products::element_type>) {
     if (!is_tracked(x) && !is_tracked(w)) return y;
     const auto backward = [rows = std::vector<Index>(counts.begin(), counts.end())](Backward& pass) {
-      const Array g = pass.gradient();
+      const Array g = Products::gradient(pass);
       const Array weight = pass.saved(1);
       const GroupedProducts<Products> products(group_weights(*weight), rows, pass.site());
       if (pass.wants(0)) pass.give_piece(0, products.input_gradient(*g));
@@ -71,7 +71,7 @@ Array run_mlp(const Array& x, const Array& fc1, const Array& fc2, const Array* s
   if (!is_recorded) return y;
   const auto backward = [sizes, is_scaled = scale != nullptr,
                          groups = std::vector<Index>(counts.begin(), counts.end())](Backward& pass) {
-    const Array g = pass.gradient();
+    const Array g = Products::gradient(pass);
     const Array first = pass.saved(1);
     const Array second = pass.saved(2);
     const MlpGradients d = FusedMlp<Products>(*first, *second, sizes, groups, pass.site())

@@ -41,6 +41,13 @@ struct PlainProducts {
   static void weight_gradient(const GroupWeights& w, Index rows, const X* dy, const X* x, X* dw, const Site& site) {
     multiply<D, RightOperand::outer>(w.piece.rank(), Product<X, X>{w.out, w.in, rows, dy, x, nullptr, dw}, site);
   }
+
+  // What the two above are given. They are linear, so it may be Partial.
+  static Array gradient(Backward& pass) { return pass.gradient(); }
+
+  // Rows of tokens as they travel to experts, and rows of `length` as those get them.
+  static Array to_wire(Array rows, const Site& /*site*/) { return rows; }
+  static Array from_wire(Array rows, Index /*length*/, const Site& /*site*/) { return rows; }
 };
 
 // An uninitialised rank-local matrix.

@@ -59,7 +59,7 @@ class ExpertsGradient {
 
   void operator()(Backward& pass) const {
     const Site& site = pass.site();
-    const Array g = pass.gradient();
+    const Array g = Products::gradient(pass);
     const Paths<typename Products::device_type, typename Products::element_type> paths{
         plan_, {plan_.exchanges() ? pass.saved(by_member) : Array()}, {pass.saved(by_expert)}, site};
     const Array fc1 = pass.saved(gate_up);
@@ -93,7 +93,7 @@ template <class Products>
   const int feature_dim = rules::MlpWeights{in.gate_up->layout, in.down->layout, 1}.feature_dim();
   Dispatch<typename Products::device_type, typename Products::element_type> dispatch(*in.gate_up, feature_dim, own.axes,
                                                                                      site);
-  dispatch.run(own.x, *own.ids, *own.weights, meanwhile);
+  dispatch.template run<Products>(own.x, *own.ids, *own.weights, meanwhile);
 
   const bool is_recorded = is_tracked(in.x) || is_tracked(in.weights) || is_tracked(in.gate_up) || is_tracked(in.down);
   const MlpSizes sizes = piece_sizes(*in.down, 1);

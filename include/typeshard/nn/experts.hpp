@@ -83,13 +83,16 @@ struct NoSharedExpert {
 /// `Count` SwiGLU experts on the fused path, split along axis `Ep`; with an axis `Tp`, so are their `Ffn` features.
 /// Neither size need divide. Built from the two weights, or at random from sizes [experts, hidden, ffn].
 template <Element T, Index Count, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis Ep,
-          detail::AxisOrVoid Tp = void, detail::PairLayout Pairs = Halves>
-class RoutedExperts : public detail::RoutedTypes<T, Count, Hidden, Ffn, M, Pairs, Ep, Tp>::Weights {
+          detail::AxisOrVoid Tp = void, detail::PairLayout Pairs = Halves,
+          detail::AnyPrecision Precision = FullPrecision>
+class RoutedExperts : public detail::PrecisionOf<Precision>::template Pair<
+                          typename detail::RoutedTypes<T, Count, Hidden, Ffn, M, Pairs, Ep, Tp>::Weights> {
   using Types = detail::RoutedTypes<T, Count, Hidden, Ffn, M, Pairs, Ep, Tp>;
-  using Base = typename Types::Weights;
+  using Base = typename detail::PrecisionOf<Precision>::template Pair<typename Types::Weights>;
   using Checked = decltype(detail::Reason<typename Types::Judged>::raise());
 
  public:
+  using precision = Precision;
   static constexpr bool is_fused = true;
 
   using Base::Base;
@@ -100,9 +103,9 @@ class RoutedExperts : public detail::RoutedTypes<T, Count, Hidden, Ffn, M, Pairs
   template <detail::AnyTensor X, detail::AnyTensor Ids, detail::AnyTensor Weights>
   auto operator()(const X& x, const Ids& experts, const Weights& weights,
                   detail::Where where = detail::Where::here()) const {
-    return detail::perform<op::routed_experts>(where, x, experts, weights, this->gate_up, this->down,
-                                               std::same_as<typename detail::Traits<X>::mesh, M>,
-                                               detail::compute::Meanwhile{});
+    return detail::perform<detail::OperationIn<Precision, op::routed_experts>>(
+        where, x, experts, weights, this->gate_up, this->down, std::same_as<typename detail::Traits<X>::mesh, M>,
+        detail::compute::Meanwhile{});
   }
 };
 
@@ -111,6 +114,8 @@ class RoutedExperts : public detail::RoutedTypes<T, Count, Hidden, Ffn, M, Pairs
 template <class RouterType, class Routed, class Shared = detail::NoSharedExpert>
   requires detail::AnyTensor<typename RouterType::bias_type> && detail::AnyTensor<typename Routed::gate_up_type>
 class MixtureOfExperts {
+  using Operation = detail::OperationIn<typename Routed::precision, op::routed_experts>;
+
  public:
   RouterType router;
   Routed experts;
@@ -135,8 +140,7 @@ class MixtureOfExperts {
   template <detail::AnyTensor X, class Ids, class Weights, class All>
   auto operator()(const X& x, const Routing<Ids, Weights, All>& routing,
                   detail::Where where = detail::Where::here()) const {
-    using GateUp = typename Routed::gate_up_type;
-    using Judged = detail::Judgement<op::routed_experts, X, Ids, Weights, GateUp, typename Routed::down_type>;
+    using Judged = detail::Judgement<Operation, X, Ids, Weights, decltype(experts.gate_up), decltype(experts.down)>;
     if constexpr (!Judged::ok) {
       detail::Reason<Judged>::raise();
       return detail::RefusedTensor<typename X::element_type, typename detail::Traits<X>::mesh>();
@@ -169,10 +173,9 @@ class MixtureOfExperts {
           work.terms = work.layer.terms(work.input, work.where);
         }
       } work{shared, redistribute<A, Replicate>(x, where), where, {}};
-      const auto routed =
-          detail::perform<op::routed_experts>(where, x, ids, weights, experts.gate_up, experts.down,
-                                              std::same_as<typename X::mesh_type, typename Routed::mesh_type>,
-                                              detail::compute::Meanwhile{Work::run, &work});
+      const auto routed = detail::perform<Operation>(where, x, ids, weights, experts.gate_up, experts.down,
+                                                     std::same_as<typename X::mesh_type, typename Routed::mesh_type>,
+                                                     detail::compute::Meanwhile{Work::run, &work});
       return Result(detail::placed_like<X>(detail::add_shared<A>(routed, work.terms, where), where));
     } else {
       detail::Reason<Judged>::raise();

@@ -9,6 +9,7 @@
 #include "typeshard/compute/grouped.hpp"
 #include "typeshard/nn/gate_up.hpp"
 #include "typeshard/nn/linear.hpp"
+#include "typeshard/nn/precision.hpp"
 #include "typeshard/ops/shapes.hpp"
 
 namespace typeshard {
@@ -25,7 +26,7 @@ concept RowScale = std::same_as<S, NoScale> || TensorOrScalar<S>;
 constexpr const Layout* scale_layout(const Layout& scale) { return &scale; }
 // `one_number` lasts as long as the caller's expression.
 template <class S>
-constexpr const Layout* scale_layout(std::type_identity<S> /*scale*/, const Layout& one_number = {}) {
+constexpr const Layout* scale_layout(std::type_identity<S> /*scale*/, const Layout& one_number = Layout()) {
   return std::same_as<S, NoScale> ? nullptr : &one_number;
 }
 
@@ -111,20 +112,32 @@ auto scaled_swiglu(const X& x, const Scale& scale, detail::Where where = detail:
 /// One weight for each group of rows. It lives on one rank and never communicates, so its features are `Local`
 /// extents: a global size, or local x TP, does not compile, even where TP is 1. `Pairs` is the order of its outputs
 /// when it is an FC1.
-template <Element T, Index Out, Index In, detail::Device D = Cpu, detail::PairLayout Pairs = Halves>
+template <Element T, Index Out, Index In, detail::Device D = Cpu, detail::PairLayout Pairs = Halves,
+          detail::AnyPrecision Precision = FullPrecision>
 class GroupedLinear {
+  using Keeper = detail::PrecisionOf<Precision>;
+
  public:
   using weight_type = LocalTensor<T, LocalShape<dyn, Out, In>, D>;
   using pair_layout = Pairs;
+  using precision = Precision;
 
   /// [groups, out_features, in_features]
-  weight_type weight;
+  typename Keeper::template Weight<weight_type> weight;
 
   GroupedLinear() = default;
 
   /// From this rank's weights, such as `to_local` of a sharded tensor.
   template <Index Groups>
-  explicit GroupedLinear(const LocalTensor<T, LocalShape<Groups, Out, In>, D>& weights) : weight(weights) {}
+  explicit GroupedLinear(const LocalTensor<T, LocalShape<Groups, Out, In>, D>& weights,
+                         detail::Where where = detail::Where::here())
+      : weight(Keeper::keep(weight_type(weights), where)) {}
+
+  /// The same weights in another precision.
+  template <class Other>
+  explicit GroupedLinear(const GroupedLinear<T, Out, In, D, Pairs, Other>& other,
+                         detail::Where where = detail::Where::here())
+      : weight(Keeper::keep(other.weight, where)) {}
 
   /// Weights of zeros, to be filled through `weight.mutable_local()`.
   template <detail::AnyAxis... Axes, detail::AnySize Groups, detail::AnySize OutFeatures, detail::AnySize InFeatures>
@@ -132,7 +145,8 @@ class GroupedLinear {
                 detail::Where where = detail::Where::here()) {
     using Judged = detail::Judgement<op::grouped_features<Out, In>, Mesh<D, Axes...>, OutFeatures, InFeatures>;
     if constexpr (Judged::ok) {
-      weight = weight_type(mesh, LocalShape<dyn, Out, In>({groups, where}, out_features, in_features), where);
+      weight = Keeper::keep(
+          weight_type(mesh, LocalShape<dyn, Out, In>({groups, where}, out_features, in_features), where), where);
     } else {
       detail::Reason<Judged>::raise();
     }
@@ -141,7 +155,7 @@ class GroupedLinear {
   /// x [rows, In] holds `counts[g]` rows for each group g, one group after another; the result is [rows, Out].
   template <detail::AnyTensor X>
   auto operator()(const X& x, std::span<const Index> counts, detail::Where where = detail::Where::here()) const {
-    return detail::perform<op::grouped_linear>(where, x, weight, counts);
+    return detail::perform<detail::OperationIn<Precision, op::grouped_linear>>(where, x, weight, counts);
   }
 };
 
@@ -169,11 +183,13 @@ auto gate_up_linear(const LocalTensor<T, LocalShape<Groups, Blocks, 2, Block, In
 
 /// `fc2(scaled_swiglu(fc1(x), scale))` for each group, so FC1's outputs must be twice FC2's inputs.
 template <class Fc1, class Fc2, detail::MlpPath Path = Fused>
-  requires detail::AnyTensor<typename Fc1::weight_type> && detail::AnyTensor<typename Fc2::weight_type>
+  requires detail::AnyTensor<typename Fc1::weight_type> && detail::AnyTensor<typename Fc2::weight_type> &&
+           std::same_as<typename Fc1::precision, typename Fc2::precision>
 class GroupedMlp {
   using Judged = detail::Judgement<op::grouped_mlp, typename Fc1::weight_type, typename Fc2::weight_type>;
   using Checked = decltype(detail::Reason<Judged>::raise());
   using Pairs = typename Fc1::pair_layout;
+  using Precision = typename Fc1::precision;
 
  public:
   static constexpr bool is_fused = std::same_as<Path, Fused>;
@@ -184,8 +200,10 @@ class GroupedMlp {
   GroupedMlp(Fc1 first, Fc2 second, Path /*path*/ = {}, detail::Where where = detail::Where::here())
       : fc1(std::move(first)), fc2(std::move(second)) {
     const detail::Site site{"GroupedMlp", where};
-    const detail::Arrangement& mesh = detail::enter({&array_of(fc1.weight), &array_of(fc2.weight)}, site);
-    detail::require(detail::rules::grouped_mlp(array_of(fc1.weight)->layout, array_of(fc2.weight)->layout), mesh, site);
+    const detail::Array& gate_up = detail::PrecisionOf<Precision>::unblocked(fc1.weight, site);
+    const detail::Array& down = detail::PrecisionOf<Precision>::unblocked(fc2.weight, site);
+    const detail::Arrangement& mesh = detail::enter({&gate_up, &down}, site);
+    detail::require(detail::rules::grouped_mlp(gate_up->layout, down->layout), mesh, site);
   }
 
   /// x and `counts` are as for `GroupedLinear`, and `scale` as for `scaled_swiglu`.
@@ -193,7 +211,8 @@ class GroupedMlp {
   auto operator()(const X& x, std::span<const Index> counts, const Scale& scale = {},
                   detail::Where where = detail::Where::here()) const {
     if constexpr (is_fused || !Judged::ok) {
-      return detail::perform<op::fused_mlp<Pairs>>(where, x, fc1.weight, fc2.weight, scale, counts);
+      return detail::perform<detail::OperationIn<Precision, op::fused_mlp<Pairs>>>(where, x, fc1.weight, fc2.weight,
+                                                                                   scale, counts);
     } else {
       return fc2(detail::perform<op::scaled_swiglu<Pairs>>(where, fc1(x, counts, where), scale), counts, where);
     }

@@ -22,33 +22,41 @@ struct Definition<op::shared_expert> : Operation<op::shared_expert> {
   }
 };
 
-template <Element T, Index Hidden, Index Ffn, AnyMesh M, AnyAxis A, PairLayout Pairs>
+template <Element T, Index Hidden, Index Ffn, AnyMesh M, AnyAxis A, PairLayout Pairs, AnyPrecision Precision>
 struct SharedTypes {
   using Judged = Judgement<op::expert_layer<Pairs, Ffn, A>, M>;
   using Shapes = MlpShapes<Pairs, Hidden, Ffn>;
-  using Weights =
+  using Weights = typename PrecisionOf<Precision>::template Pair<
       ExpertWeights<Shapes, Pairs, Shape<Hidden, Ffn>,
                     ExpertParameter<Judged, T, typename Shapes::gate_up, M, On<A, Shard<Shapes::feature_dim>>>,
-                    ExpertParameter<Judged, T, typename Shapes::down, M, On<A, Shard<1>>>>;
+                    ExpertParameter<Judged, T, typename Shapes::down, M, On<A, Shard<1>>>>>;
 };
 
 // The same result as op::shared_expert, from the rank-local layers one after another.
-template <PairLayout Pairs, AnyTensor X, AnyTensor GateUp, AnyTensor Down>
-auto unfused_expert(const X& x, const GateUp& gate_up, const Down& down, Where where) {
-  using Judged = Judgement<op::shared_expert, X, GateUp, Down>;
+template <class Layer, AnyPrecision Precision, AnyTensor X>
+auto unfused_expert(const X& x, const Layer& layer, Where where) {
+  using Keeper = PrecisionOf<Precision>;
+  using GateUp = typename Layer::gate_up_type;
+  using Judged = Judgement<op::shared_expert, X, GateUp, typename Layer::down_type>;
   using Result = typename Build<typename X::element_type, typename X::mesh_type, Judged>::type;
   const Site site{"SharedExpert", where};
-  const Arrangement& mesh = enter({&array_of(x), &array_of(gate_up), &array_of(down)}, site);
+  const Array& gate_up = Keeper::unblocked(layer.gate_up, site);
+  const Array& down = Keeper::unblocked(layer.down, site);
+  const Arrangement& mesh = enter({&array_of(x), &gate_up, &down}, site);
   const Node& input = *array_of(x);
-  require(rules::shared_expert(input.layout, {array_of(gate_up)->layout, array_of(down)->layout, 0}).verdict, mesh,
-          site);
+  require(
+      Definition<OperationIn<Precision, op::shared_expert>>::rule(input.layout, gate_up->layout, down->layout).verdict,
+      mesh, site);
 
-  const auto [hidden, features, out, block] = compute::piece_sizes(*array_of(down), 0);
+  const auto [hidden, features, out, block] = compute::piece_sizes(*down, 0);
   const Index rows = compute::token_count(input);
   using Stack = LocalShape<dyn, dyn, dyn>;
-  using Fc1 = GroupedLinear<typename GateUp::element_type, dyn, dyn, typename X::device_type, Pairs>;
-  const GroupedMlp mlp(Fc1(reshape(to_local(gate_up, where), Stack{1, 2 * features, hidden}, where)),
-                       GroupedLinear(reshape(to_local(down, where), Stack{1, out, features}, where)), Unfused{}, where);
+  using T = typename GateUp::element_type;
+  GroupedLinear<T, dyn, dyn, typename X::device_type, typename Layer::pair_layout, Precision> fc1;
+  GroupedLinear<T, dyn, dyn, typename X::device_type, Halves, Precision> fc2;
+  fc1.weight = Keeper::stacked(layer.gate_up, Stack{1, 2 * features, hidden}, where);
+  fc2.weight = Keeper::stacked(layer.down, Stack{1, out, features}, where);
+  const GroupedMlp mlp(fc1, fc2, Unfused{}, where);
   const auto piece = to_local(x, where);
   const auto term = mlp(reshape(piece, LocalShape<dyn, dyn>{rows, hidden}, where), {&rows, 1}, NoScale{}, where);
   const Blueprint plan{mesh, input.layout.dtype, x.shape(where).extents(), packed<Judged>};
@@ -61,9 +69,9 @@ auto unfused_expert(const X& x, const GateUp& gate_up, const Down& down, Where w
 /// it communicates on. The output has the input's placements: Replicate there costs one all-reduce, and split tokens
 /// one all-gather and one reduce-scatter. Built from its two weights, or at random from sizes [hidden, ffn].
 template <Element T, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis A, detail::PairLayout Pairs = Halves,
-          detail::MlpPath Path = Fused>
-class SharedExpert : public detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs>::Weights {
-  using Types = detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs>;
+          detail::MlpPath Path = Fused, detail::AnyPrecision Precision = FullPrecision>
+class SharedExpert : public detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs, Precision>::Weights {
+  using Types = detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs, Precision>;
   using Base = typename Types::Weights;
   using Checked = decltype(detail::Reason<typename Types::Judged>::raise());
 
@@ -87,10 +95,11 @@ class SharedExpert : public detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs>::We
   /// The part between the collectives: from an x that is Replicate along `A` to a result that is Partial there.
   template <detail::AnyTensor X>
   auto terms(const X& x, detail::Where where = detail::Where::here()) const {
-    if constexpr (is_fused || !allowed<op::shared_expert, X, typename Base::gate_up_type, typename Base::down_type>) {
-      return detail::perform<op::shared_expert>(where, x, this->gate_up, this->down);
+    using Op = detail::OperationIn<Precision, op::shared_expert>;
+    if constexpr (is_fused || !allowed<Op, X, decltype(this->gate_up), decltype(this->down)>) {
+      return detail::perform<Op>(where, x, this->gate_up, this->down);
     } else {
-      return detail::unfused_expert<Pairs>(x, this->gate_up, this->down, where);
+      return detail::unfused_expert<Base, Precision>(x, *this, where);
     }
   }
 };
