@@ -28,7 +28,7 @@ with_models = declare_dependency(
 executable('encode', 'text/encode.cpp', dependencies: [typeshard_dep, with_models], build_by_default: false)
 
 # These get their ranks from support::on_mesh, so the same object files also run under mpirun.
-portable_tests = 'attention/*_test.cpp transformer/*_test.cpp experts/*_test.cpp tensor/redistribute*_test.cpp ops/*_test.cpp nn/*_test.cpp autograd/*_test.cpp train/*_test.cpp'
+portable_tests = 'mxfp8/*_test.cpp attention/*_test.cpp transformer/*_test.cpp experts/*_test.cpp tensor/redistribute*_test.cpp ops/*_test.cpp nn/*_test.cpp autograd/*_test.cpp train/*_test.cpp'
 portable_files = run_command(list_files, meson.current_source_dir(), portable_tests, check: true).stdout().split()
 host_files = []
 

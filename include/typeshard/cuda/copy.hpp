@@ -52,6 +52,7 @@ __global__ void copy_kernel(const __grid_constant__ Pack<WordCopy, Capacity> cop
   if (copy.word_size == 8) copy_words<std::uint64_t>(copy);
   if (copy.word_size == 4) copy_words<std::uint32_t>(copy);
   if (copy.word_size == 2) copy_words<std::uint16_t>(copy);
+  if (copy.word_size == 1) copy_words<std::uint8_t>(copy);
 }
 
 template <int Capacity>

@@ -9,6 +9,7 @@
 #include "typeshard/core/gradient_arguments.hpp"
 #include "typeshard/core/update_arguments.hpp"
 #include "typeshard/dry/attention.hpp"
+#include "typeshard/dry/mxfp8.hpp"
 #include "typeshard/dry/products.hpp"
 #include "typeshard/dry/queue.hpp"
 

@@ -89,6 +89,14 @@ TYPESHARD_RULE(split_tokens, "typeshard: a query needs the keys of other ranks w
 TYPESHARD_RULE(self_attention_input, "typeshard: an attention layer takes x [batch, tokens, hidden], not Partial and with each token's features together; reshape or redistribute it")
 TYPESHARD_RULE(cache_placement, "typeshard: the KV cache is not split as the batch and the KV heads are; declare it with the placements of the keys")
 
+// MXFP8.
+
+TYPESHARD_RULE(block_dimension, "typeshard: MXFP8 has one scale for each 32 values, so the last dimension of a quantised tensor is 32; reshape it to [..., blocks, 32]")
+TYPESHARD_RULE(block_inputs, "typeshard: the inputs of an MXFP8 product are whole blocks of 32; pad them to a multiple of 32")
+TYPESHARD_RULE(block_cut, "typeshard: this split would cut an MXFP8 block of 32 values apart; make the blocks a dimension, as in [..., blocks, 32] or Interleaved<32>, and split that")
+TYPESHARD_RULE(block_elements, "typeshard: MXFP8 is made from, and decoded to, float, bf16 or f16; convert with cast<float>")
+TYPESHARD_RULE(partial_blocks, "typeshard: a quantised tensor cannot be Partial, since its terms would be rounded apart; reduce it with redistribute<Axis, Replicate> before it is quantised")
+
 // Partial values.
 
 TYPESHARD_RULE(partial_not_linear, "typeshard: this operation is not linear, so it cannot be applied to the terms of a Partial value; reduce it first with redistribute<Axis, Replicate>")

@@ -134,6 +134,17 @@ struct rope {};
 /// Logits.
 struct sample {};
 
+/// Tensor. Declaring an `Mxfp8Tensor` of its shape and placements too.
+struct quantize {};
+/// Weight. Keeping it quantised in a layer.
+struct quantize_weight {};
+/// Quantised tensor.
+template <class To>
+struct dequantize {};
+/// Those of `Op`: a redistribution or a load of a quantised tensor, or a product or a layer in an `Mxfp8` precision.
+template <class Op, class Precision = void>
+struct quantized {};
+
 /// Tensor. `grad()` and `zero_grad()` too.
 struct requires_grad {};
 /// Loss; or tensor, gradient.

@@ -1,0 +1,7 @@
+// mxfp8.hpp and experts.hpp, and with them grouped layers and experts in MXFP8.
+#pragma once
+
+#include "typeshard/mxfp8.hpp"
+
+#include "typeshard/experts.hpp"
+#include "typeshard/nn/mxfp8.hpp"

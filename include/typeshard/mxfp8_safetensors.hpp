@@ -1,0 +1,7 @@
+// mxfp8.hpp and safetensors.hpp, and with them the loading and saving of quantised tensors.
+#pragma once
+
+#include "typeshard/mxfp8.hpp"
+
+#include "typeshard/io/mxfp8_files.hpp"
+#include "typeshard/safetensors.hpp"
