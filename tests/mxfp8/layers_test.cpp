@@ -10,7 +10,7 @@ namespace ref = reference;
 namespace mxr = mx_reference;
 
 constexpr double tolerance = 5e-6;
-constexpr ScaleRule up = ScaleRule::round_up;
+constexpr BlockScaling up = BlockScaling::round_up;
 
 template <class Precision>
 using Grouped = GroupedLinear<float, dyn, dyn, Device, Halves, Precision>;
@@ -29,7 +29,7 @@ Dense matrix_of(const Dense& stack, Index group, Index in) {
 
 void append(Values& to, const Dense& more) { to.insert(to.end(), more.values.begin(), more.values.end()); }
 
-template <ScaleRule Rule, class Precision, class Path>
+template <BlockScaling Rule, class Precision, class Path>
 void check_grouped(const Plane& mesh) {
   constexpr bool is_stored = std::same_as<Precision, Mxfp8Weights<Rule>>;
   const Indices counts{37, 0, 1, 6};
@@ -66,7 +66,7 @@ void check_grouped(const Plane& mesh) {
 TEST_CASE("a grouped MLP in MXFP8 matches the reference on ragged groups, fused or not, with stored weights or not") {
   on_mesh<Plane>({1, 1}, [](Plane mesh) {
     check_grouped<up, Mxfp8<>, Fused>(mesh);
-    check_grouped<ScaleRule::floor, Mxfp8<ScaleRule::floor>, Unfused>(mesh);
+    check_grouped<BlockScaling::floor, Mxfp8<BlockScaling::floor>, Unfused>(mesh);
     check_grouped<up, Mxfp8Weights<>, Fused>(mesh);
     check_grouped<up, Mxfp8Weights<>, Unfused>(mesh);
   });

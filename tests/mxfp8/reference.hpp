@@ -15,7 +15,7 @@
 namespace mx_reference {
 
 using namespace reference;
-using typeshard::ScaleRule;
+using typeshard::BlockScaling;
 
 template <class T>
 std::vector<T> from_hex(const std::string& text) {
@@ -31,9 +31,9 @@ std::vector<T> from_hex(const std::string& text) {
   return values;
 }
 
-inline typeshard::Mxfp8Bytes pytorch_bytes(ScaleRule rule) {
+inline typeshard::Mxfp8Bytes pytorch_bytes(BlockScaling rule) {
   namespace torch = pytorch_blocks;
-  const bool is_floor = rule == ScaleRule::floor;
+  const bool is_floor = rule == BlockScaling::floor;
   return {from_hex<std::uint8_t>(is_floor ? torch::floor_values : torch::round_up_values),
           from_hex<std::uint8_t>(is_floor ? torch::floor_scales : torch::round_up_scales)};
 }
@@ -61,14 +61,15 @@ inline Dense uneven(const Indices& shape, Index stream) {
 }
 
 // Each row of a matrix of finite values, quantised in blocks of 32 from its start, and decoded.
-inline Dense rounded(Dense x, ScaleRule rule) {
+inline Dense rounded(Dense x, BlockScaling rule) {
   const Index length = x.shape.back();
   for (Index first = 0, count = 0; first < length_of(x.values); first += count) {
     count = std::min<Index>(32, length - first % length);
     double peak = 0;
     for (Index i = first; i < first + count; ++i) peak = std::max(peak, std::abs(item(x.values, i)));
     if (peak == 0) continue;
-    const double power = rule == ScaleRule::floor ? std::floor(std::log2(peak)) - 8 : std::ceil(std::log2(peak / 448));
+    const double power =
+        rule == BlockScaling::floor ? std::floor(std::log2(peak)) - 8 : std::ceil(std::log2(peak / 448));
     for (Index i = first; i < first + count; ++i) {
       const double scaled = std::clamp(item(x.values, i) / std::exp2(power), -448.0, 448.0);
       const double step = std::exp2(std::max(std::floor(std::log2(std::abs(scaled))), -6.0) - 3);
@@ -97,7 +98,7 @@ inline Dense times(const Dense& a, const Dense& b) {
 // A weight [out, in], and the three products of its layer.
 struct Linear {
   Dense w;
-  ScaleRule rule;
+  BlockScaling rule;
   bool is_stored = false;
 
   Dense product(const Dense& a, const Dense& b) const { return times(rounded(a, rule), rounded(b, rule)); }

@@ -50,12 +50,13 @@ TEST_CASE("quantised bytes are PyTorch's on any mesh, for zeros, ties, subnormal
   on_planes([](Plane mesh) {
     const auto x = place<Batch<S0, S1>>(mesh, pytorch_inputs());
     const auto rounded_up = quantize(x);
-    const auto floored = quantize<ScaleRule::floor>(x);
+    const auto floored = quantize<BlockScaling::floor>(x);
     CHECK(mesh.traffic().collectives == 0);
-    CHECK(to_bytes(rounded_up) == mxr::pytorch_bytes(ScaleRule::round_up));
-    CHECK(to_bytes(floored) == mxr::pytorch_bytes(ScaleRule::floor));
-    CHECK(same_values(values_of(dequantize(rounded_up)), mxr::pytorch_values(mxr::pytorch_bytes(ScaleRule::round_up))));
-    CHECK(same_values(values_of(dequantize(floored)), mxr::pytorch_values(mxr::pytorch_bytes(ScaleRule::floor))));
+    CHECK(to_bytes(rounded_up) == mxr::pytorch_bytes(BlockScaling::round_up));
+    CHECK(to_bytes(floored) == mxr::pytorch_bytes(BlockScaling::floor));
+    CHECK(same_values(values_of(dequantize(rounded_up)),
+                      mxr::pytorch_values(mxr::pytorch_bytes(BlockScaling::round_up))));
+    CHECK(same_values(values_of(dequantize(floored)), mxr::pytorch_values(mxr::pytorch_bytes(BlockScaling::floor))));
   });
 }
 
@@ -73,7 +74,8 @@ TEST_CASE("a quantised tensor is stored and sent at 8.25 bits a value") {
                            mesh.traffic().bytes_received - before.bytes_received};
       expect.spent(halves);
       expect.exactly(dequantize<bf16>(typed<Quantized<Dp, Tp>>(redistribute<Dp, Tp>(q))),
-                     mxr::rounded(values, ScaleRule::round_up), {halves.collectives, halves.bytes_received / 64 * 33});
+                     mxr::rounded(values, BlockScaling::round_up),
+                     {halves.collectives, halves.bytes_received / 64 * 33});
     };
     check_move(R{}, R{});
     check_move(S1{}, S0{});
@@ -99,7 +101,7 @@ TEST_CASE("18432 features in blocks of 128 go to 32 ranks in whole blocks only")
   });
 }
 
-template <class X, class W, ScaleRule Rule = ScaleRule::round_up>
+template <class X, class W, BlockScaling Rule = BlockScaling::round_up>
 void check_linear(const Plane& mesh, Index rows, Index out, Index in, double tolerance = 2e-6) {
   const Dense input = mxr::uneven({rows, in}, 1);
   const mxr::Linear layer{mxr::uneven({out, in}, 2), Rule};
@@ -124,7 +126,7 @@ TEST_CASE("linear in MXFP8 rounds each operand of its three products from the or
   on_mesh<Plane>({2, 3}, [](Plane mesh) {
     Expect expect(mesh);
     check_linear<Matrix<S0, R>, Matrix<R, S0>>(mesh, 64, 94, 32);
-    check_linear<Matrix<R, R>, Matrix<R, S1>, ScaleRule::floor>(mesh, 7, 5, 96);
+    check_linear<Matrix<R, R>, Matrix<R, S1>, BlockScaling::floor>(mesh, 7, 5, 96);
     const auto matrix = [&](Index rows, Index columns) {
       return place<Matrix<R, R>>(mesh, smooth({rows, columns}, 1));
     };
@@ -137,7 +139,7 @@ TEST_CASE("linear in MXFP8 rounds each operand of its three products from the or
 TEST_CASE("a Partial gradient is summed before it is rounded") {
   on_mesh<Plane>({1, 2}, [](Plane mesh) {
     const Dense input = mxr::uneven({3, 32}, 1);
-    const mxr::Linear layer{mxr::uneven({32, 32}, 2), ScaleRule::round_up};
+    const mxr::Linear layer{mxr::uneven({32, 32}, 2), BlockScaling::round_up};
     const Dense next = mxr::uneven({2, 32}, 3);
     const auto x = place<Matrix<R, R>>(mesh, input).requires_grad();
     backward(sum(linear(linear(x, place<Matrix<R, R>>(mesh, layer.w), Mxfp8<>{}), place<Matrix<R, S0>>(mesh, next))));
@@ -147,7 +149,7 @@ TEST_CASE("a Partial gradient is summed before it is rounded") {
 }
 
 TEST_CASE("linear decodes a stored weight, whose blocks need not divide, and gives its input a gradient") {
-  const mxr::Linear layer{mxr::uneven({67, 160}, 2), ScaleRule::round_up, true};
+  const mxr::Linear layer{mxr::uneven({67, 160}, 2), BlockScaling::round_up, true};
   for (const Index rows : {2, 17}) {
     const Dense input = mxr::uneven({rows, 160}, 1);
     const Dense expected = layer.forward(input);
@@ -193,7 +195,7 @@ TEST_CASE("quantised tensors are saved as PyTorch saves them, and load on any me
   for (const Sizes& sizes : {Sizes{1, 1}, {3, 2}, {1, 4}}) {
     stock::in_folder(sizes, [&](const Plane& mesh, const std::filesystem::path& folder) {
       const auto w = typed<Quantized<S0, S1>>(load_mxfp8<S0, S1>(mesh, Blocked{4, 5}, pytorch, "w"));
-      CHECK(to_bytes(w) == mxr::pytorch_bytes(ScaleRule::round_up));
+      CHECK(to_bytes(w) == mxr::pytorch_bytes(BlockScaling::round_up));
       Mxfp8Writer writer(mesh);
       writer.add("w", w);
       writer.add("again", redistribute<R, S1>(w));

@@ -12,7 +12,7 @@ namespace typeshard::detail::mx {
 
 // Rounds every piece where it lies. `layout` is the result's, and has x's values in x's order.
 template <Device D, Quantizable T>
-[[gnu::noinline]] Array quantize_piece(const Node& x, const Layout& layout, ScaleRule rule, const Site& site) {
+[[gnu::noinline]] Array quantize_piece(const Node& x, const Layout& layout, BlockScaling rule, const Site& site) {
   Array result = allocate_blocks(x.mesh, layout, own_box(x.mesh, layout), site);
   BlockKernels<D>::quantize(x.rank().queue(),
                             Quantization<T>{1, x.box.count, x.as<const T>(), false, rule, result->as<Block>()});
@@ -29,7 +29,7 @@ inline void require_untracked(const Array& x, const Site& site) {
 }
 
 template <Device D, Quantizable T>
-[[gnu::noinline]] Array quantize(const Array& x, ScaleRule rule, const Site& site) {
+[[gnu::noinline]] Array quantize(const Array& x, BlockScaling rule, const Site& site) {
   const Arrangement& mesh = enter({&x}, site);
   const Outcome outcome = rules::quantize(x->layout);
   require(outcome.verdict, mesh, site);
@@ -68,7 +68,7 @@ template <Device D, Quantizable X>
 struct Layer {
   Rank& rank;
   Index rows, out, in;
-  ScaleRule rule;
+  BlockScaling rule;
   const Site& site;
 
   void forward(const Block* x, const Block* w, X* y) const { multiply(rows, out, in, x, w, y); }
@@ -152,7 +152,7 @@ struct LinearSizes {
 
 // Uses: x, w. Rounding is not linear, so the terms of a Partial gradient are summed first.
 template <Device D, Quantizable X, Stored W>
-void linear_gradient(Backward& pass, const LinearSizes& n, ScaleRule rule) {
+void linear_gradient(Backward& pass, const LinearSizes& n, BlockScaling rule) {
   const Array g = pass.whole_gradient();
   const Layer<D, X> layer{g->rank(), n.rows, n.out, n.in, rule, pass.site()};
   for (int k = 0; k < 2; ++k) {
@@ -169,7 +169,7 @@ void linear_gradient(Backward& pass, const LinearSizes& n, ScaleRule rule) {
 
 // The result is in x's element type, or in float if x is quantised.
 template <Device D, Stored X, Stored W>
-[[gnu::noinline]] Array linear(const Array& x, const Array& w, int in, ScaleRule rule, const Site& site) {
+[[gnu::noinline]] Array linear(const Array& x, const Array& w, int in, BlockScaling rule, const Site& site) {
   constexpr bool is_stored = std::same_as<W, Block>;
   using Y = std::conditional_t<std::same_as<X, Block>, float, X>;
   const Arrangement& mesh = enter({&x, &w}, site);

@@ -9,7 +9,7 @@
 namespace typeshard::detail::mx {
 
 // Takes the place of compute::PlainProducts. The weights' elements are W, or, if they are stored, blocks.
-template <Device D, Quantizable X, Stored W, ScaleRule Rule>
+template <Device D, Quantizable X, Stored W, BlockScaling Rule>
 struct BlockProducts {
   using device_type = D;
   using element_type = X;

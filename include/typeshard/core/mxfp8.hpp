@@ -10,7 +10,7 @@
 namespace typeshard {
 
 /// How a block's scale follows from its largest magnitude, `amax`.
-enum class ScaleRule : std::uint8_t {
+enum class BlockScaling : std::uint8_t {
   /// Transformer Engine's: `amax / 448`, rounded up to a power of two.
   round_up,
   /// The OCP specification's: `2^(floor(log2(amax)) - 8)`, under which the largest values may saturate.
@@ -37,9 +37,9 @@ template <class T>
 concept Quantizable = Half<T> || std::same_as<T, float>;
 
 // `peak` is the largest of the magnitudes' bits, which is a NaN's if there is one.
-TYPESHARD_HOST_DEVICE constexpr std::uint32_t scale_for(std::uint32_t peak, ScaleRule rule) {
+TYPESHARD_HOST_DEVICE constexpr std::uint32_t scale_for(std::uint32_t peak, BlockScaling rule) {
   if (peak >= 0x7f800000U) return peak == 0x7f800000U ? nan_scale - 1 : nan_scale;
-  if (rule == ScaleRule::floor) return peak >> 23U > 8 ? (peak >> 23U) - 8 : 0;
+  if (rule == BlockScaling::floor) return peak >> 23U > 8 ? (peak >> 23U) - 8 : 0;
   const std::uint32_t ratio = bits_of(float_of(peak) * (1.0F / 448.0F));
   return ratio <= 0x400000U ? 0 : (ratio + 0x7fffffU) >> 23U;
 }
@@ -72,7 +72,7 @@ struct Quantization {
   Index rows, length;
   const T* x;
   bool is_transposed;
-  ScaleRule rule;
+  BlockScaling rule;
   Block* out;
 
   TYPESHARD_HOST_DEVICE Index blocks() const { return ceil_div(length, block_values); }

@@ -59,7 +59,7 @@ TYPESHARD_INLINE Vec<std::int32_t, W> encode_values(const Vec<float, W>& v) {
 // Quantises `count` dense blocks of x, whose results lie `step` blocks apart.
 struct EncodeBlocks {
   template <int Bytes, mx::Quantizable T>
-  TYPESHARD_INLINE static void run(Index count, const T* x, ScaleRule rule, mx::Block* out, Index step) {
+  TYPESHARD_INLINE static void run(Index count, const T* x, BlockScaling rule, mx::Block* out, Index step) {
     constexpr int w = Bytes / 4;
     constexpr int vectors = mx::block_values / w;
     using Bits = Vec<std::int32_t, w>;

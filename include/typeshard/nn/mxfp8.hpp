@@ -12,7 +12,7 @@ namespace typeshard {
 
 /// The precision of a layer that computes as `Mxfp8<Rule>` does, and keeps its weights only as `Mxfp8Tensor`s, with
 /// their last dimension in blocks. They are frozen; the input still gets a gradient.
-template <ScaleRule Rule = ScaleRule::round_up>
+template <BlockScaling Rule = BlockScaling::round_up>
 struct Mxfp8Weights {};
 
 namespace detail {
@@ -29,7 +29,7 @@ template <AnyTensor W, class Judged = Judgement<op::quantize_weight, W>, bool = 
 struct KeptWeight {
   using type = BuildQuantized<typename Traits<W>::mesh, Judged>;
 
-  static type from(const W& weight, ScaleRule rule, Where where) {
+  static type from(const W& weight, BlockScaling rule, Where where) {
     const Site site{"a layer", where};
     const Arrangement& mesh = enter({&array_of(weight)}, site);
     const Outcome outcome = Definition<op::quantize_weight>::rule(array_of(weight)->layout);
@@ -44,11 +44,11 @@ struct KeptWeight<W, Judged, false> {
   using Checked = decltype(Reason<Judged>::raise());
   using type = RefusedQuantized<typename Traits<W>::mesh>;
 
-  static type from(const W& /*weight*/, ScaleRule /*rule*/, Where /*where*/) { return {}; }
+  static type from(const W& /*weight*/, BlockScaling /*rule*/, Where /*where*/) { return {}; }
 };
 
 // Takes the place of `Weights`, an ExpertWeights.
-template <class Weights, ScaleRule Rule>
+template <class Weights, BlockScaling Rule>
 struct QuantizedExpertWeights {
   using pair_layout = typename Weights::pair_layout;
   using mesh_type = typename Weights::mesh_type;
@@ -72,13 +72,13 @@ struct QuantizedExpertWeights {
   void parameters(auto& /*list*/) const {}
 };
 
-template <ScaleRule Rule>
+template <BlockScaling Rule>
 struct PrecisionOf<Mxfp8<Rule>> : PrecisionOf<FullPrecision> {
   template <class Op>
   using Operation = op::quantized<Op, Mxfp8<Rule>>;
 };
 
-template <ScaleRule Rule>
+template <BlockScaling Rule>
 struct PrecisionOf<Mxfp8Weights<Rule>> : PrecisionOf<Mxfp8<Rule>> {
   template <AnyTensor W>
   using Weight = typename KeptWeight<W>::type;
@@ -140,7 +140,7 @@ struct GivenWeight;
 
 template <class D, class W>
 struct GivenWeight<Typed<D, W>> {
-  template <class X, ScaleRule Rule>
+  template <class X, BlockScaling Rule>
   using Products = mx::BlockProducts<D, X, W, Rule>;
   static Array array(const Typed<D, W>& w, const Site& site) {
     described(w.array, site);
@@ -150,13 +150,13 @@ struct GivenWeight<Typed<D, W>> {
 
 template <class D>
 struct GivenWeight<Blocks<D>> {
-  template <class X, ScaleRule Rule>
+  template <class X, BlockScaling Rule>
   using Products = mx::BlockProducts<D, X, mx::Block, Rule>;
   static Array array(const Blocks<D>& w, const Site& site) { return mx::unblocked(w.array, site); }
 };
 
 // An MLP's two weights, once their real sizes have been found to keep the blocks whole.
-template <class Given, class X, ScaleRule Rule>
+template <class Given, class X, BlockScaling Rule>
 struct GivenMlp {
   using Products = typename GivenWeight<Given>::template Products<X, Rule>;
 
@@ -168,7 +168,7 @@ struct GivenMlp {
   Array fc1, fc2;
 };
 
-template <ScaleRule Rule>
+template <BlockScaling Rule>
 struct Definition<op::quantized<op::grouped_linear, Mxfp8<Rule>>>
     : BlockOperation<op::grouped_linear, Definition<op::quantized<op::grouped_linear, Mxfp8<Rule>>>> {
   static constexpr Verdict blocks(const Layout& /*x*/, const Layout& w, const auto&... /*rest*/) {
@@ -182,7 +182,7 @@ struct Definition<op::quantized<op::grouped_linear, Mxfp8<Rule>>>
   }
 };
 
-template <class Pairs, ScaleRule Rule>
+template <class Pairs, BlockScaling Rule>
 struct Definition<op::quantized<op::fused_mlp<Pairs>, Mxfp8<Rule>>>
     : BlockOperation<op::fused_mlp<Pairs>, Definition<op::quantized<op::fused_mlp<Pairs>, Mxfp8<Rule>>>> {
   static constexpr Verdict blocks(const Layout& /*x*/, const Layout& fc1, const Layout& fc2, const auto&... /*rest*/) {
@@ -198,7 +198,7 @@ struct Definition<op::quantized<op::fused_mlp<Pairs>, Mxfp8<Rule>>>
   }
 };
 
-template <ScaleRule Rule>
+template <BlockScaling Rule>
 struct Definition<op::quantized<op::shared_expert, Mxfp8<Rule>>>
     : BlockOperation<op::shared_expert, Definition<op::quantized<op::shared_expert, Mxfp8<Rule>>>> {
   static constexpr Verdict blocks(const Layout& /*x*/, const Layout& gate_up, const Layout& down) {
@@ -217,7 +217,7 @@ struct Definition<op::quantized<op::shared_expert, Mxfp8<Rule>>>
   }
 };
 
-template <ScaleRule Rule>
+template <BlockScaling Rule>
 struct Definition<op::quantized<op::routed_experts, Mxfp8<Rule>>>
     : BlockOperation<op::routed_experts, Definition<op::quantized<op::routed_experts, Mxfp8<Rule>>>> {
   static constexpr Verdict blocks(const Layout& /*x*/, const Layout& /*ids*/, const Layout& /*weights*/,

@@ -12,7 +12,7 @@ namespace typeshard {
 
 /// The precision of a product or a layer whose operands are rounded to MXFP8, forward and backward. Parameters and
 /// results keep their own element types.
-template <ScaleRule Rule = ScaleRule::round_up>
+template <BlockScaling Rule = BlockScaling::round_up>
 struct Mxfp8 {};
 
 namespace detail {
@@ -42,7 +42,7 @@ struct Definition<op::dequantize<To>> : Operation<op::dequantize<To>> {
   static constexpr Outcome rule(const Layout& x) { return rules::dequantize(x, dtype_of<To>); }
 };
 
-template <int In, ScaleRule Rule>
+template <int In, BlockScaling Rule>
 struct Definition<op::quantized<op::linear<In>, Mxfp8<Rule>>> {
   static constexpr const char* name = "linear";
 
@@ -76,7 +76,7 @@ struct Definition<op::quantized<op::linear<In>, Mxfp8<Rule>>> {
 
 /// x [..., blocks, 32] as an `Mxfp8Tensor` of the same shape and placements, whose bytes are the same on any mesh.
 /// It has no gradient, and throws if x is being tracked.
-template <ScaleRule Rule = ScaleRule::round_up, detail::AnyTensor X>
+template <BlockScaling Rule = BlockScaling::round_up, detail::AnyTensor X>
 auto quantize(const X& x, detail::Where where = detail::Where::here()) {
   using Judged = detail::Judgement<op::quantize, X>;
   using M = typename detail::Traits<X>::mesh;
@@ -106,14 +106,14 @@ auto dequantize(const Q& x, detail::Where where = detail::Where::here()) {
 /// `linear<In>(x, w)` of both operands rounded to MXFP8 along the inputs. Each of the two gradients rounds its own
 /// operands from the originals, along the outputs and along the batch. Neither operand may be Partial, and w is split
 /// only between blocks, of its inputs and of its outputs.
-template <int In = 1, detail::AnyTensor X, detail::AnyTensor W, ScaleRule Rule>
+template <int In = 1, detail::AnyTensor X, detail::AnyTensor W, BlockScaling Rule>
 auto linear(const X& x, const W& w, Mxfp8<Rule> /*precision*/, detail::Where where = detail::Where::here()) {
   return detail::perform<op::quantized<op::linear<In>, Mxfp8<Rule>>>(where, x, w);
 }
 
 /// The same with a stored weight [out..., blocks, 32], which is decoded as it is used; x gets a gradient. x is
 /// [batch..., blocks * 32], or, for `linear<2>`, [batch..., blocks, 32].
-template <int In = 1, detail::AnyTensor X, detail::QuantizedTensor W, ScaleRule Rule = ScaleRule::round_up>
+template <int In = 1, detail::AnyTensor X, detail::QuantizedTensor W, BlockScaling Rule = BlockScaling::round_up>
 auto linear(const X& x, const W& w, Mxfp8<Rule> /*precision*/ = {}, detail::Where where = detail::Where::here()) {
   return detail::perform<op::quantized<op::linear<In>, Mxfp8<Rule>>>(where, x, w);
 }
@@ -126,7 +126,7 @@ auto linear(const X& x, const W& w, detail::Where where = detail::Where::here())
   if constexpr (Judged::ok) {
     using detail::mx::Block;
     return typename detail::Build<float, M, Judged>::type(detail::mx::linear<typename X::device_type, Block, Block>(
-        array_of(x), array_of(w), In == 1 ? 2 : In, ScaleRule{}, {"linear", where}));
+        array_of(x), array_of(w), In == 1 ? 2 : In, BlockScaling{}, {"linear", where}));
   } else {
     detail::Reason<Judged>::raise();
     return detail::RefusedTensor<float, M>();
