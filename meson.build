@@ -49,7 +49,7 @@ list_files = ['sh', '-c', 'cd "$1" && for f in $2; do if [ -f "$f" ]; then echo 
 
 header_libraries = {
   'doctest': ['doctest/doctest.h', get_option('tests')],
-  'CLI11': ['CLI/CLI.hpp', get_option('examples')],
+  'CLI11': ['CLI/CLI.hpp', get_option('tests') or get_option('examples')],
   'nlohmann_json': ['nlohmann/json.hpp', get_option('tests') or get_option('examples')],
 }
 extra_headers = get_option('extra_headers') == '' ? [] : ['-isystem' + get_option('extra_headers')]

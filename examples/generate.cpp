@@ -4,9 +4,14 @@
 #include <chrono>
 #include <cstdio>
 #include <exception>
+#include <fstream>
 #include <optional>
 #include <string>
 #include <vector>
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "lm/decoder.hpp"
 #include "lm/folder.hpp"
@@ -119,16 +124,22 @@ auto read_prompt(const M& mesh, Decoder<M>& decoder, const Job& job) {
   return slice<1>(logits, logits.template extent<1>() - 1, 1);
 }
 
-// Over all ranks.
+// The most memory that this process has had in RAM; 0 where the system does not say.
+Index resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") continue;
+  Index kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * 1024;
+}
+
 template <class M>
-double peak_bytes(const M& mesh) {
-  const Index own = mesh.memory().peak_bytes;
-  Index total = 0;
-  for (const Index peak :
-       to_vector(tabulate<Shard<0>>(mesh, Vector{mesh.size()}, [=](Index /*rank*/) { return own; }))) {
-    total += peak;
-  }
-  return double(total);
+double megabytes_over_ranks(const M& mesh, Index own_bytes) {
+  const auto each = tabulate<Shard<0>>(mesh, Vector{mesh.size()}, [=](Index /*rank*/) { return own_bytes; });
+  double total = 0;
+  for (const Index bytes : to_vector(each)) total += double(bytes) / 1e6;
+  return total;
 }
 
 template <class M>
@@ -157,7 +168,9 @@ void generate(const M& mesh, const Job& job) {
   const double decoding = lap(clock);
   printer.finish();
 
-  const double peak = peak_bytes(mesh);
+  const double tensors = megabytes_over_ranks(mesh, mesh.memory().peak_bytes);
+  const double resident =
+      megabytes_over_ranks(mesh, mesh.rank() == 0 || example::processes() > 0 ? resident_bytes() : 0);
   if (mesh.rank() != 0) return;
   const Settings& model = job.settings;
   const Index cache = model.layers * job.capacity() * model.kv_heads * (model.head_dim + model.value_dim) * 4;
@@ -171,8 +184,8 @@ void generate(const M& mesh, const Job& job) {
                  double(steps) / decoding, double(collectives));
   }
   std::fprintf(stderr,
-               "memory: %.1f MB of tensors at the peak over all ranks, for %.1f MB of weights and %.1f MB of cache\n",
-               peak / 1e6, double(job.weights.bytes) / 1e6, double(cache) / 1e6);
+               "memory: weights %.1f MB, cache %.1f MB; peak over all ranks: tensors %.1f MB, resident %.1f MB\n",
+               double(job.weights.bytes) / 1e6, double(cache) / 1e6, tensors, resident);
 }
 
 }  // namespace
@@ -207,6 +220,10 @@ int main(int argc, char** argv) try {
   CLI11_PARSE(app, argc, argv);
 
   const Job job(arguments);
+#ifdef __GLIBC__
+  // Parsing tokenizer.json has left tens of megabytes free, in a heap that the ranks' threads do not use.
+  malloc_trim(0);
+#endif
   example::on_device(arguments.device, [&](auto device) {
     using Line = Mesh<decltype(device), tp>;
     example::launch<Line>({arguments.ranks}, [&](const Line& mesh) { generate(mesh, job); });

@@ -4,10 +4,12 @@ library_folders = get_option('extra_headers') == '' ? [] : [fs.parent(get_option
 foreach name : ['pcre2-8', 'utf8proc']
   text_libraries += cpp.find_library(name, dirs: library_folders)
 endforeach
+# As one source, since most of each file's build would be the JSON parser.
 model_files = static_library(
   'model_files',
   run_command(list_files, meson.current_source_dir(), 'lm/*.cpp text/*.cpp', check: true).stdout().split(),
   dependencies: [typeshard_dep, third_party['nlohmann_json'], text_libraries],
+  override_options: ['unity=on', 'unity_size=64'],
 )
 
 foreach file : run_command(list_files, meson.current_source_dir(), '*.cpp', check: true).stdout().split()

@@ -17,9 +17,9 @@ foreach name : ['pcre2-8', 'utf8proc']
 endforeach
 model_files = static_library(
   'model_files',
-  ['../examples/text/tokenizer.cpp', '../examples/lm/folder.cpp', '../examples/lm/settings.cpp'],
+  run_command(list_files, meson.current_source_dir(), '../examples/lm/*.cpp ../examples/text/*.cpp', check: true).stdout().split(),
   dependencies: [typeshard_dep, third_party['nlohmann_json'], text_libraries],
-  override_options: ['optimization=0'],
+  override_options: ['optimization=0', 'unity=on', 'unity_size=64'],
 )
 with_models = declare_dependency(
   link_with: model_files,

@@ -46,7 +46,12 @@ inline void add_device_option(CLI::App& app, std::string& device) {
 // Calls `body(Cpu{})` or `body(Cuda{})`.
 template <class F>
 void on_device(const std::string& device, F&& body) {
+  // Leaving the CPU out halves the build.
+#ifdef TYPESHARD_ONLY_CUDA
+  if (device == "cpu") throw typeshard::Error("typeshard: this build of the example takes only --device cuda");
+#else
   if (device == "cpu") return body(typeshard::Cpu{});
+#endif
 #ifdef TYPESHARD_WITH_CUDA
   body(typeshard::Cuda{});
 #else

@@ -29,6 +29,18 @@ if mpi.found()
   executable('cuda_mpi', 'mpi.cpp', link_with: doubles, dependencies: [doubles_headers, mpi], kwargs: pretend_program)
 endif
 
+# The language-model examples.
+foreach name : ['generate', 'finetune']
+  executable(
+    name,
+    '../../examples' / name + '.cpp',
+    cpp_args: ['-DTYPESHARD_WITH_CUDA', '-DTYPESHARD_ONLY_CUDA'],
+    link_with: doubles,
+    dependencies: [doubles_headers, with_models, third_party['CLI11'], third_party['nlohmann_json']],
+    kwargs: pretend_program,
+  )
+endforeach
+
 if has_cuda
   test_flags = ['-DTYPESHARD_TEST_CUDA', '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS', '-I' + tests_folder]
   executable('gpu_test', with_nvcc.process(on_gpus, extra_args: test_flags), link_with: test_main, kwargs: gpu_program)

@@ -1,0 +1,134 @@
+"""Compares generate and finetune with transformers on two pretrained models, and loads what finetune writes.
+
+usage: language_models_test.py GENERATE FINETUNE
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from tiny_models import FIXTURES, fine_tune, load_model
+
+GENERATE, FINETUNE = sys.argv[1:3]
+PRETRAINED = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+PROMPT = "The three oldest bridges over the river were built in 1742, 1819 and 1903. Each of them"
+NEW_TOKENS = 64
+LEARNING_RATE = 5e-5
+tally = Counter()
+
+
+def run(*command):
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, timeout=1800, check=False)
+    if result.returncode != 0:
+        raise SystemExit(f"{command[0]} ended with status {result.returncode}: {result.stderr}")
+    return result
+
+
+def check(passed, measured):
+    tally["passed" if passed else "failed"] += 1
+    print(measured if passed else f"FAILED {measured}", flush=True)
+
+
+def memory_ratio(notes):
+    """The resident peak without the cache, over the weights."""
+    weights, cache, resident = (
+        float(re.search(rf"{kind} (\S+) MB", notes)[1]) for kind in ("weights", "cache", "resident")
+    )
+    return (resident - cache) / weights
+
+
+def check_generation(name, model, tokenizer, scratch):
+    prompt = tokenizer(PROMPT, return_tensors="pt")
+    expected = model(**prompt).logits[0]
+    tokens = model.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False)[0, len(expected) :].tolist()
+    check(len(tokens) == NEW_TOKENS, f"{name}: transformers gives {len(tokens)} tokens")
+    given = [GENERATE, "--model", name, "--max-tokens", NEW_TOKENS]
+    ids = ",".join(map(str, prompt["input_ids"][0].tolist()))
+    for ranks in (1, 2, 3, 4):
+        result = run(*given, "--ranks", ranks, "--token-ids", ids, "--logits", scratch / "logits.safetensors")
+        error = (load_file(scratch / "logits.safetensors")["logits"] - expected).abs().max() / expected.abs().max()
+        check(error <= 1e-4, f"{name} on {ranks} ranks: logits within {error:.1e}")
+        check(result.stdout == ",".join(map(str, tokens)) + "\n", f"{name} on {ranks} ranks: the same tokens")
+    text = run(*given, "--ranks", 2, "--prompt", PROMPT).stdout
+    check(text == tokenizer.decode(tokens, clean_up_tokenization_spaces=False) + "\n", f"{name}: the same text")
+    for ranks in (1, 4):
+        ratio = memory_ratio(
+            run(GENERATE, "--model", name, "--ranks", ranks, "--prompt", PROMPT * 14, "--max-tokens", 4).stderr
+        )
+        check(ratio <= 1.15, f"{name} on {ranks} ranks: memory is {ratio:.3f} times the weights, plus the cache")
+
+
+def check_training(name, model, tokenizer, scratch):
+    """Three rows do not divide by dp, nor 23 inputs by tp."""
+    ids = tokenizer((Path(__file__).parents[2] / "LICENSE").read_text().replace("  ", "")[:4000])["input_ids"]
+    batches = torch.tensor(ids[: 10 * 3 * 24]).reshape(10, 3, 24)
+    save_file({"input_ids": batches}, scratch / "batches.safetensors")
+    given = ["--model", name, "--batches", scratch / "batches.safetensors", "--lr", LEARNING_RATE]
+    printed = run(FINETUNE, *given, "--dp", 2, "--tp", 2, "--fsdp").stdout
+    losses = torch.tensor([float(line.split()[3]) for line in printed.splitlines()])
+    error = (losses - fine_tune(model, batches, LEARNING_RATE)).abs().max()
+    check(error <= 1e-3, f"{name} on dp 2 x tp 2 with FSDP: 10 losses within {error:.1e}")
+
+
+def check_output(folder, scratch):
+    reference = load_file(folder / "reference.safetensors")
+    given = [
+        "--model",
+        folder,
+        "--batches",
+        folder / "reference.safetensors",
+        "--lr",
+        reference["learning_rate"].item(),
+    ]
+    run(FINETUNE, *given, "--dp", 2, "--tp", 2, "--fsdp", "--steps", 5, "--output", scratch / folder.name)
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        scratch / folder.name, dtype="auto", output_loading_info=True
+    )
+    batch = reference["input_ids"][5]
+    error = (model.eval()(batch, labels=batch).loss - reference["losses"][5]).abs()
+    is_whole = model.dtype == torch.float32 and not any(loading.values())
+    check(is_whole and error <= 1e-3, f"{folder.name}: transformers loads the output, whose loss is within {error:.1e}")
+
+
+def main():
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        for reference in sorted(FIXTURES.glob("*/reference.safetensors")):
+            if not reference.parent.name.startswith("deepseek"):
+                check_output(reference.parent, scratch)
+        for name in PRETRAINED:
+            try:
+                folder = Path(
+                    snapshot_download(
+                        name,
+                        allow_patterns=["config.json", "generation_config.json", "tokenizer.json", "model.safetensors"],
+                    )
+                )
+                (folder / "model.safetensors").stat()
+            except Exception as error:
+                print(f"{name}: skipped, as it could not be downloaded: {error}")
+                tally["skipped"] += 1
+                continue
+            model = load_model(folder, torch.float32)
+            tokenizer = transformers.PreTrainedTokenizerFast(
+                tokenizer_file=str(folder / "tokenizer.json"), model_input_names=["input_ids", "attention_mask"]
+            )
+            check_generation(name, model, tokenizer, scratch)
+            check_training(name, model, tokenizer, scratch)
+    print(f"{tally['passed']} passed, {tally['failed']} failed, {tally['skipped']} skipped")
+    return 1 if tally["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
