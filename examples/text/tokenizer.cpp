@@ -37,6 +37,15 @@ void read_normalizer(const Config& step, std::optional<NormalForm>& form) {
   }
 }
 
+std::filesystem::path locate(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored) ? path / "tokenizer.json" : path;
+}
+
+}  // namespace
+
+namespace detail {
+
 // The ids that go round those of the text.
 struct Template {
   std::vector<Index> before;
@@ -83,12 +92,7 @@ struct LengthLimits {
   }
 };
 
-std::filesystem::path locate(const std::filesystem::path& path) {
-  std::error_code ignored;
-  return std::filesystem::is_directory(path, ignored) ? path / "tokenizer.json" : path;
-}
-
-}  // namespace
+}  // namespace detail
 
 struct Tokenizer::Tables {
   std::string path;
