@@ -42,7 +42,7 @@ struct Job {
   explicit Job(const Arguments& given)
       : arguments(given),
         folder(find_model(given.model, {.tokenizer = given.text.has_value()})),
-        settings(read_settings(folder)),
+        settings(given.training.applied_to(read_settings(folder))),
         weights(folder, settings),
         corpus(given.text ? Corpus::of_text(*given.text, folder, settings)
                           : Corpus::of_batches(given.batches, settings)),
@@ -166,7 +166,8 @@ void finetune(const M& mesh, const Job& job, const Learner& learner) {
 int main(int argc, char** argv) try {
   constexpr Index most_steps = 1'000'000'000;
   Arguments arguments;
-  CLI::App app("Fine-tunes a gpt2, llama, qwen2 or qwen3 model with AdamW. The losses are the same on any mesh.");
+  CLI::App app(
+      "Fine-tunes a gpt2, llama, qwen2, qwen3 or deepseek_v3 model with AdamW. The losses are the same on any mesh.");
   app.add_option("--model", arguments.model, "A Hugging Face folder, or a name in the Hugging Face cache")->required();
   TrainingOptions& training = arguments.training;
   training.add_to(app, 4096);

@@ -30,6 +30,7 @@ constexpr Index prompt_part = 128;
 struct Arguments {
   std::string model;
   Index ranks = example::default_ranks(1);
+  Index ep = 1;
   std::string device = "cpu";
   std::optional<std::string> prompt;
   std::string token_ids;
@@ -46,7 +47,7 @@ struct Job {
   explicit Job(const Arguments& given)
       : arguments(given),
         folder(find_model(given.model, {.tokenizer = given.prompt.has_value()})),
-        settings(read_settings(folder)),
+        settings(using_experts(read_settings(folder), {.ranks = given.ep}, given.ranks)),
         weights(folder, settings),
         sampling(given.sampling) {
     if (!settings.decoding.refusal.empty()) throw Error(settings.decoding.refusal);
@@ -173,7 +174,10 @@ void generate(const M& mesh, const Job& job) {
       megabytes_over_ranks(mesh, mesh.rank() == 0 || example::processes() > 0 ? resident_bytes() : 0);
   if (mesh.rank() != 0) return;
   const Settings& model = job.settings;
-  const Index cache = model.layers * job.capacity() * model.kv_heads * (model.head_dim + model.value_dim) * 4;
+  // Every rank has the latents, which are both its keys and its values.
+  const Index cached = model.latent.kv_rank > 0 ? mesh.size() * (2 * model.latent.kv_rank + model.rope.dims)
+                                                : model.kv_heads * (model.head_dim + model.value_dim);
+  const Index cache = model.layers * job.capacity() * cached * 4;
   if (job.new_tokens < job.arguments.max_tokens && !job.is_end(tokens.back())) {
     std::fprintf(stderr, "stopped: the model's context of %.0f positions is full\n", double(model.max_positions));
   }
@@ -193,9 +197,15 @@ void generate(const M& mesh, const Job& job) {
 int main(int argc, char** argv) try {
   constexpr Index most = Index{1} << 31;
   Arguments arguments;
-  CLI::App app("Continues a prompt with a gpt2, llama, qwen2 or qwen3 model. Speed and memory go to standard error.");
+  CLI::App app(
+      "Continues a prompt with a gpt2, llama, qwen2, qwen3 or deepseek_v3 model. Speed and memory go to standard "
+      "error.");
   app.add_option("--model", arguments.model, "A Hugging Face folder, or a name in the Hugging Face cache")->required();
   app.add_option("--ranks", arguments.ranks, "How many ranks share the model")
+      ->check(CLI::Range(1, 4096))
+      ->capture_default_str();
+  app.add_option("--ep", arguments.ep,
+                 "Into how many parts those share out the experts; each part's ranks split its features")
       ->check(CLI::Range(1, 4096))
       ->capture_default_str();
   example::add_device_option(app, arguments.device);

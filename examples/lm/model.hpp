@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "deepseek.hpp"
 #include "gpt2.hpp"
 #include "llama.hpp"
 #include "weights.hpp"
@@ -82,7 +83,7 @@ void with_family(Family family, auto&& body) {
     case Family::qwen3:
       return body(std::type_identity<Llama<T, A, M>>{});
     case Family::deepseek_v3:
-      throw Error("typeshard: config.json's 'model_type' is deepseek_v3, which is not supported");
+      return body(std::type_identity<DeepSeek<T, A, M>>{});
   }
 }
 

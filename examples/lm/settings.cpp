@@ -317,4 +317,17 @@ Settings read_settings(const std::filesystem::path& folder) {
   return model;
 }
 
+Settings using_experts(Settings model, const ExpertUse& use, Index ranks) {
+  if (model.experts.routed == 0 && (use.ranks > 1 || use.balance_loss > 0 || use.bias_rate > 0)) {
+    const std::string flag = use.ranks > 1 ? "--ep" : (use.bias_rate > 0 ? "--bias-rate" : "--balance-loss");
+    throw typeshard::Error("typeshard: " + flag + " is for a model with routed experts, and this one has none");
+  }
+  if (ranks % use.ranks != 0) {
+    throw typeshard::Error("typeshard: --ep is " + std::to_string(use.ranks) + ", which does not divide the " +
+                           std::to_string(ranks) + " ranks that share a layer");
+  }
+  model.expert_use = use;
+  return model;
+}
+
 }  // namespace lm

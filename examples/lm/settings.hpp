@@ -55,6 +55,13 @@ struct ExpertSettings {
   double scale = 1;
 };
 
+/// What the command line says of the experts, rather than the model's files.
+struct ExpertUse {
+  Index ranks = 1;          ///< that share them out
+  double balance_loss = 0;  ///< the weight of each layer's, in one backward pass
+  double bias_rate = 0;     ///< by which each step moves the selection bias
+};
+
 struct DropoutSettings {
   double embedding = 0;
   double attention = 0;
@@ -99,11 +106,15 @@ struct Settings {
   RopeSettings rope;
   LatentSettings latent;
   ExpertSettings experts;
+  ExpertUse expert_use;
   DropoutSettings dropout;
   DecodingSettings decoding;
 };
 
 /// Reads no weights. A setting that would change the result and is not supported is refused by name.
 Settings read_settings(const std::filesystem::path& folder);
+
+/// The model with that use of its experts, on `ranks` ranks that share each layer. Refuses a use that does not fit.
+Settings using_experts(Settings model, const ExpertUse& use, Index ranks);
 
 }  // namespace lm

@@ -22,7 +22,7 @@ class Trainer {
       : options_(options),
         mesh_(submesh<dp, cp, tp>(world)),
         pipeline_(world, pp{}, options.pipeline(settings.layers)),
-        model_(mesh_, settings, held_in(pipeline_, settings.layers),
+        model_(mesh_, options.applied_to(settings), held_in(pipeline_, settings.layers),
                [&](const auto& part) {
                  if (options.fsdp) fully_shard<dp>(part);
                }),
@@ -38,6 +38,11 @@ class Trainer {
     const double loss = pipeline_.train(batch.rows, Stages<Parts, A, Device>(mesh_, model_, batch, options_.recompute));
     const bool applied = optimiser_.step({.max_norm = 1}).applied;
     optimiser_.zero_grad();
+    for (const auto& block : model_.blocks) {
+      if constexpr (requires { block->end_step(applied); }) {
+        if (block) block->end_step(applied);
+      }
+    }
     return {loss, applied};
   }
 

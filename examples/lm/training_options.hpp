@@ -17,6 +17,7 @@ struct TrainingOptions {
   Index virtual_stages = 1;
   // 0 for as many as pp.
   Index micro_batches = 0;
+  ExpertUse experts;
   bool fsdp = false;
   bool recompute = false;
   bool bf16 = false;
@@ -30,6 +31,15 @@ struct TrainingOptions {
     app.add_option("--tp", tp, "Ranks that split each layer")->check(ranks)->capture_default_str();
     app.add_option("--cp", cp, "Ranks that split each sequence")->check(ranks)->capture_default_str();
     app.add_option("--pp", pp, "Ranks that share out the layers, as a pipeline")->check(ranks)->capture_default_str();
+    app.add_option("--ep", experts.ranks, "Into how many parts the ranks of a stage share out the experts")
+        ->check(ranks)
+        ->capture_default_str();
+    app.add_option("--balance-loss", experts.balance_loss,
+                   "The weight of each layer's load-balancing loss; none by default")
+        ->check(CLI::Range(0.0, 1e6));
+    app.add_option("--bias-rate", experts.bias_rate,
+                   "By how much each step moves the experts' selection bias; 0 by default")
+        ->check(CLI::Range(0.0, 1e6));
     const CLI::Range counts(Index{1}, Index{1} << 19);
     app.add_option("--virtual-stages", virtual_stages, "Stages of the pipeline on each of those ranks")
         ->check(counts)
@@ -43,6 +53,13 @@ struct TrainingOptions {
 
   // Of the axes of a `World`.
   std::vector<Index> sizes() const { return {pp, dp, cp, tp}; }
+
+  // Each micro-batch has a balancing loss of its own, and a step takes their mean.
+  Settings applied_to(const Settings& model) const {
+    ExpertUse use = experts;
+    use.balance_loss /= static_cast<double>(pipeline_size().micro_batches);
+    return using_experts(model, use, dp * cp * tp);
+  }
 
   typeshard::PipelineSize pipeline_size() const { return {pp, virtual_stages, micro_batches > 0 ? micro_batches : pp}; }
   typeshard::PipelineOptions pipeline(Index layers) const {

@@ -49,6 +49,16 @@ void require_sizes(const Weights& weights, const Settings& model) {
     require_size(weights, "num_attention_heads", model.heads, first + "self_attn.q_proj.weight", 0, model.head_dim);
     require_size(weights, "num_key_value_heads", model.kv_heads, first + "self_attn.k_proj.weight", 0, model.head_dim);
     require_size(weights, "intermediate_size", model.ffn, first + "mlp.down_proj.weight", 1);
+  } else {
+    const ExpertSettings& experts = model.experts;
+    require_size(weights, "num_attention_heads", model.heads, first + "self_attn.o_proj.weight", 1, model.value_dim);
+    require_size(weights, "kv_lora_rank", model.latent.kv_rank, first + "self_attn.kv_b_proj.weight", 1);
+    if (experts.dense_layers > 0)
+      require_size(weights, "intermediate_size", model.ffn, first + "mlp.down_proj.weight", 1);
+    if (experts.routed == 0) return;
+    const std::string routed = weights.names.layer(experts.dense_layers) + "mlp.";
+    require_size(weights, "n_routed_experts", experts.routed, routed + "gate.weight", 0);
+    require_size(weights, "moe_intermediate_size", experts.ffn, routed + "experts.0.down_proj.weight", 1);
   }
 }
 

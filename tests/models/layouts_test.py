@@ -29,7 +29,7 @@ from programs_test import (
 
 LLAMA = "llama-bf16"
 # With the flags that only they take.
-MODELS = ((LLAMA, ""),)
+MODELS = ((LLAMA, ""), ("deepseek_v3-bf16", "--ep 4"))
 EVERY_AXIS = "--pp 2 --dp 2 --cp 2 --tp 2 --virtual-stages 2 --micro-batches 3"
 SIXTEEN_STAGES = "--pp 4 --virtual-stages 4 --micro-batches 5"
 

@@ -100,11 +100,11 @@ def continuation(model, *arguments, folder=None, processes=0):
     return run(GENERATE, *given, processes=processes)
 
 
-def check_generation(model, ranks, on_mpi=False):
+def check_generation(model, ranks, *flags, on_mpi=False):
     file = Path("logits.safetensors")
     file.unlink(missing_ok=True)
-    result = continuation(model, "--logits", file, "--ranks", ranks, processes=ranks if on_mpi else 0)
-    label = f"{model} on {ranks} {'processes' if on_mpi else 'threads'}"
+    result = continuation(model, "--logits", file, "--ranks", ranks, *flags, processes=ranks if on_mpi else 0)
+    label = f"{model} on {ranks} {'processes' if on_mpi else 'threads'} {flags or ''}"
     check(f"tokens of {label}", result.stdout == commas(reference(model, "tokens")) + "\n", result)
     kind, shape, expected = read_tensors(FIXTURES / model / "reference.safetensors")["logits"]
     found = read_tensors(file)["logits"] if file.exists() else ("", [], [])

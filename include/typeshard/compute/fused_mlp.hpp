@@ -95,11 +95,13 @@ class FusedMlp {
   Array forward_in_tiles(const Node& x, const Array& scale) const {
     const GroupWeights& down = fc2_.weights();
     const Index features = gating_.features;
-    const Index block = greater(gating_.block, 1);
-    const Index width = lesser(features, ceil_div(Tiles::tile_features, block) * block);
     Index height = 0;
     fc1_.each_group([&](Index /*group*/, Index /*first*/, Index rows) { height = greater(height, rows); });
     height = lesser(height, Tiles::tile_rows);
+    // A lower tile is wider, since a product fetches its weights ahead only within itself.
+    const Index block = greater(gating_.block, 1);
+    const Index width =
+        lesser(features, ceil_div(Tiles::tile_rows / greater(height, 1) * Tiles::tile_features, block) * block);
 
     Array y = fc2_.matrix(fc2_.rows(), down.out);
     const Array tile = fc1_.matrix(height, 2 * width);

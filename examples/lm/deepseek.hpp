@@ -1,0 +1,138 @@
+// DeepSeek-V3: Llama's embedding and head, around blocks of latent attention and a mixture of experts.
+#pragma once
+
+#include <numeric>
+#include <string>
+#include <type_traits>
+#include <typeshard/experts.hpp>
+
+#include "deepseek_attention.hpp"
+#include "llama.hpp"
+
+namespace lm {
+
+// The experts see the same ranks in another arrangement: ep splits the experts, and etp each one's features.
+struct ep : Axis<"ep"> {};
+struct etp : Axis<"etp"> {};
+
+// Experts are tensor-parallel as far as tp and the ranks that ep leaves allow. The rest hold replicas, along an axis
+// that is called dp so that FSDP splits those too.
+template <class M>
+auto expert_mesh(const M& mesh, Index ranks) {
+  const Index features = std::gcd(mesh.size(tp{}), mesh.size() / ranks);
+  if constexpr (allowed<op::axes<dp>, M>) {
+    return refactor<dp, ep, etp>(mesh, {mesh.size() / ranks / features, ranks, features});
+  } else {
+    return refactor<ep, etp>(mesh, {ranks, features});
+  }
+}
+
+template <class T, class A, class M>
+struct DeepSeek : Llama<T, A, M> {
+  using Norm = RmsNorm<T, dyn, M>;
+  using Chooser = Router<T, dyn, dyn, M>;
+  using Routed = RoutedExperts<T, dyn, dyn, dyn, decltype(expert_mesh(std::declval<M>(), 1)), ep, etp>;
+  using Shared = SharedExpert<T, dyn, dyn, M, tp>;
+
+  struct Block {
+    Norm attention_norm;
+    LatentAttention<T, A, M> attention;
+    Norm mlp_norm;
+    // The first layers have no router, and their whole MLP is a shared expert.
+    MixtureOfExperts<Chooser, Routed, Shared> mlp;
+
+    Block(const M& mesh, const Settings& model, Index layer)
+        : attention_norm(mesh, Vector{model.hidden}, model.norm_eps),
+          attention(mesh, model),
+          mlp_norm(mesh, Vector{model.hidden}, model.norm_eps),
+          use_(model.expert_use) {
+      const ExpertSettings& experts = model.experts;
+      const bool is_dense = layer < experts.dense_layers;
+      if (const Index ffn = is_dense ? model.ffn : experts.shared_ffn; ffn > 0)
+        mlp.shared = {mesh, Matrix{model.hidden, ffn}};
+      if (is_dense) return;
+      mlp.router = {zeros<T, On<tp, Replicate>>(mesh, Matrix{experts.routed, model.hidden}),
+                    zeros<float, On<tp, Replicate>>(mesh, Vector{experts.routed}),
+                    {.top_k = experts.per_token,
+                     .scores = Scores::sigmoid,
+                     .groups = experts.groups,
+                     .top_groups = experts.groups_per_token,
+                     .normalize = experts.normalize,
+                     .scale = experts.scale}};
+      mlp.experts = {expert_mesh(mesh, use_.ranks), Shape<dyn, dyn, dyn>{experts.routed, model.hidden, experts.ffn}};
+    }
+
+    // Tokens that are split, as for training, travel to their experts. Replicated ones, as for decoding, stay where
+    // they are, and the routed experts' terms share the shared expert's all-reduce.
+    template <class X, class Earlier>
+    X operator()(const X& x, const auto& rotation, Earlier& earlier) const {
+      const X attended = x + attention(attention_norm(x), rotation, earlier);
+      const X normed = mlp_norm(attended);
+      if (!is_routed()) return attended + mlp.shared(normed);
+      auto routing = mlp.router(normed);
+      if constexpr (std::is_same_v<std::remove_const_t<Earlier>, CausalMask>) {
+        if (use_.balance_loss > 0)
+          routing.weights = with_loss(routing.weights, balance_loss(routing), use_.balance_loss);
+        if (use_.bias_rate > 0) load_ = load_.has_value() ? Load(load_ + expert_load(routing)) : expert_load(routing);
+      }
+      return attended + mlp(normed, routing);
+    }
+
+    // After the optimiser's step. Only the signs of differences count, so it does no harm that `recompute` counts
+    // twice.
+    void end_step(bool was_applied) const {
+      const Load load = std::exchange(load_, {});
+      if (was_applied && load.has_value()) mlp.router.update_bias(load, use_.bias_rate);
+    }
+
+    auto make_cache(Index batch, Index capacity) const { return attention.make_cache(batch, capacity); }
+
+    void parameters(auto& list) const {
+      list.add("attention_norm", attention_norm);
+      list.add("attention", attention);
+      list.add("mlp_norm", mlp_norm);
+      list.add("mlp", mlp);
+    }
+
+    void stored(auto& file) const {
+      file.tensor("input_layernorm.weight", attention_norm.weight);
+      attention.stored(file);
+      file.tensor("post_attention_layernorm.weight", mlp_norm.weight);
+      file.tensor("mlp.gate.weight", mlp.router.weight);
+      file.tensor("mlp.gate.e_score_correction_bias", mlp.router.bias);
+      if (mlp.shared.down.has_value()) stored_mlp(file, is_routed() ? "mlp.shared_experts." : "mlp.", mlp.shared, {});
+      for (Index e = 0; is_routed() && e < mlp.experts.down.template extent<0>(); ++e) {
+        stored_mlp(file, "mlp.experts." + std::to_string(e) + ".", mlp.experts, {{0, e}});
+      }
+    }
+
+   private:
+    template <class Ranks>
+    struct Counts;
+    template <class D, class... Axes>
+    struct Counts<Mesh<D, Axes...>> : std::type_identity<TensorOn<Index, Vector, M, On<Axes, Partial<>>...>> {};
+    // Each rank's count of the choices that its tokens have made in this step.
+    using Load = typename Counts<M>::type;
+
+    bool is_routed() const { return mlp.router.weight.has_value(); }
+
+    // The files have three matrices for each expert. `which` picks one of several.
+    static void stored_mlp(auto& file, const std::string& name, const auto& layer,
+                           const std::vector<StoredAs::Part>& which) {
+      const auto shape = layer.down.shape().to_array();
+      const Index hidden = shape[which.size()];
+      const Index ffn = shape.back();
+      for (const Index half : {0, 1}) {
+        StoredAs form{.parts = which, .shape = {ffn, hidden}};
+        form.parts.push_back({static_cast<int>(which.size()), half});
+        file.tensor(name + (half == 0 ? "gate_proj.weight" : "up_proj.weight"), layer.gate_up, {form});
+      }
+      file.tensor(name + "down_proj.weight", layer.down, {{.parts = which, .shape = {hidden, ffn}}});
+    }
+
+    ExpertUse use_;
+    mutable Load load_;
+  };
+};
+
+}  // namespace lm

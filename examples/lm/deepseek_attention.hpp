@@ -1,0 +1,161 @@
+// DeepSeek's latent attention, from the library's operations: keys and values come from one short vector a token.
+#pragma once
+
+#include <string>
+#include <typeshard/experts.hpp>
+#include <vector>
+
+#include "layout.hpp"
+#include "weights.hpp"
+
+namespace lm {
+
+// tp splits the heads, however many there are. The projections into the latents are small, and every rank has them.
+template <class T, class A, class M>
+class LatentAttention {
+  template <Index... E>
+  using Whole = TensorOn<T, Shape<E...>, M>;
+  template <int HeadDim, Index... E>
+  using ByHead = TensorOn<T, Shape<E...>, M, On<tp, Shard<HeadDim>>>;
+
+ public:
+  // It holds the latents, which all heads share, and not the keys and values that they stand for.
+  using Cache = KvCache<A, M>;
+
+  LatentAttention(const M& mesh, const Settings& model)
+      : sizes_(model.latent),
+        rope_dims_(model.rope.dims),
+        value_dims_(model.value_dim),
+        options_{.scale = model.attention_scale} {
+    const Index hidden = model.hidden;
+    const Index heads = model.heads;
+    if (sizes_.query_rank > 0) {
+      query_down_ = zeros<T, On<tp, Replicate>>(mesh, Matrix{sizes_.query_rank, hidden});
+      if (model.qkv_bias) query_bias_ = zeros<T, On<tp, Replicate>>(mesh, Vector{sizes_.query_rank});
+      query_norm_ = {mesh, Vector{sizes_.query_rank}, sizes_.norm_eps};
+    }
+    const Index query_inputs = sizes_.query_rank > 0 ? sizes_.query_rank : hidden;
+    query_up_ = zeros<T, On<tp, Shard<0>>>(mesh, Shape<dyn, dyn, dyn>{heads, model.head_dim, query_inputs});
+    latent_down_ = zeros<T, On<tp, Replicate>>(mesh, Shape<1, dyn, dyn>{sizes_.kv_rank + rope_dims_, hidden});
+    if (model.qkv_bias) latent_bias_ = zeros<T, On<tp, Replicate>>(mesh, Shape<1, dyn>{sizes_.kv_rank + rope_dims_});
+    latent_norm_ = {mesh, Vector{sizes_.kv_rank}, sizes_.norm_eps};
+    latent_up_ =
+        zeros<T, On<tp, Shard<0>>>(mesh, Shape<dyn, dyn, dyn>{heads, sizes_.plain_dims + value_dims_, sizes_.kv_rank});
+    output_ = zeros<T, On<tp, Shard<1>>>(mesh, Shape<dyn, dyn, dyn>{hidden, heads, value_dims_});
+    if (model.output_bias) output_bias_ = zeros<T, On<tp, Replicate>>(mesh, Vector{hidden});
+  }
+
+  // The result lies like x. Where tp splits the tokens it is the latents that are gathered, which are shorter than x.
+  template <class S, class... P>
+  auto operator()(const Tensor<A, S, M, P...>& x, const auto& rotation, auto& earlier) const {
+    const auto q = linear(
+        redistribute<tp, Replicate>(query_down_.has_value() ? query_norm_(project<1>(x, query_down_, query_bias_)) : x),
+        query_up_);
+    const auto [q_plain, q_rope] = split<3>(q, sizes_.plain_dims);
+    // [batch, tokens, 1, ...]: all the heads share these.
+    const auto [raw, k_rope] =
+        split<3>(redistribute<tp, Replicate>(project<1>(x, latent_down_, latent_bias_)), sizes_.kv_rank);
+    const auto heads = attend(q_plain, rope(q_rope, rotation), latent_norm_(raw), rope(k_rope, rotation), earlier);
+    return redistribute<P...>(project<2>(heads, output_, output_bias_));
+  }
+
+  Cache make_cache(Index batch, Index capacity) const {
+    return {output_.mesh(), Shape<dyn, dyn, dyn, dyn>{batch, capacity, 1, sizes_.kv_rank + rope_dims_}, sizes_.kv_rank};
+  }
+
+  void parameters(auto& list) const {
+    list.add("query_down.weight", query_down_);
+    list.add("query_down.bias", query_bias_);
+    list.add("query_norm", query_norm_);
+    list.add("query_up.weight", query_up_);
+    list.add("latent_down.weight", latent_down_);
+    list.add("latent_down.bias", latent_bias_);
+    list.add("latent_norm", latent_norm_);
+    list.add("latent_up.weight", latent_up_);
+    list.add("output.weight", output_);
+    list.add("output.bias", output_bias_);
+  }
+
+  void stored(auto& file) const {
+    const bool is_ranked = query_down_.has_value();
+    if (is_ranked) file.linear("self_attn.q_a_proj", query_down_, query_bias_);
+    file.tensor("self_attn.q_a_layernorm.weight", query_norm_.weight);
+    file.linear(is_ranked ? "self_attn.q_b_proj" : "self_attn.q_proj", query_up_, Whole<dyn, dyn>{});
+    file.linear("self_attn.kv_a_proj_with_mqa", latent_down_, latent_bias_);
+    file.tensor("self_attn.kv_a_layernorm.weight", latent_norm_.weight);
+    file.linear("self_attn.kv_b_proj", latent_up_, Whole<dyn, dyn>{});
+    file.linear("self_attn.o_proj", output_, output_bias_);
+  }
+
+ private:
+  template <int In>
+  static auto project(const auto& x, const auto& weight, const auto& bias) {
+    return bias.has_value() ? linear<In>(x, weight, bias) : linear<In>(x, weight);
+  }
+
+  // For whole sequences, each head gets keys and values of its own. Queries and results are [batch, tokens, heads,
+  // ...].
+  template <class S, class... P>
+  auto attend(const Tensor<A, S, M, P...>& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope,
+              const CausalMask& mask) const {
+    const auto [batch, tokens, heads, plain] = q_plain.shape().to_array();
+    const Shape<dyn, dyn, 1, dyn> with_group{heads, plain + value_dims_, sizes_.kv_rank};
+    const auto [k_plain, v] = split<3>(linear<2>(latent, reshape<On<tp, Shard<0>>>(latent_up_, with_group)), plain);
+    const auto for_each_head = zeros<A, On<tp, Shard<0>>>(output_.mesh(), Shape<dyn, 1>{heads});
+    const auto q = reshape<P...>(concat<3>(q_plain, q_rope),
+                                 Shape<dyn, dyn, dyn, 1, dyn>{batch, tokens, heads, plain + rope_dims_});
+    const auto y = ring_attention(q, concat<3>(k_plain, k_rope + for_each_head), v, mask, options_);
+    return reshape<P...>(y, Shape<dyn, dyn, dyn, dyn>{batch, tokens, heads, value_dims_});
+  }
+
+  // With a cache, the queries go into the latents' space instead, and the results come out of it: the heads are then
+  // one group on one KV head. A head's rows of `latent_up_` make its keys and then its values, hence the zeros and the
+  // slice.
+  auto attend(const auto& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope, Cache& cache) const {
+    const auto [batch, tokens, heads, plain] = q_plain.shape().to_array();
+    const auto padding =
+        zeros<A, On<tp, Shard<2>>>(output_.mesh(), Shape<dyn, dyn, dyn, dyn>{batch, tokens, heads, value_dims_});
+    const auto absorbed = transpose<1, 2>(matmul(transpose<1, 2>(concat<3>(q_plain, padding)), latent_up_));
+    const auto q = reshape<On<tp, Shard<3>>>(
+        concat<3>(absorbed, q_rope), Shape<dyn, dyn, 1, dyn, dyn>{batch, tokens, heads, sizes_.kv_rank + rope_dims_});
+    const auto y = attention(q, concat<3>(latent, k_rope), latent, cache, options_);
+    const auto mixed = reshape<On<tp, Shard<2>>>(y, Shape<dyn, dyn, dyn, dyn>{batch, tokens, heads, sizes_.kv_rank});
+    return slice<3>(by_head(mixed), plain, value_dims_);
+  }
+
+  // x [batch, tokens, heads, kv_rank] through each head's own matrix, which is one group of a grouped product.
+  auto by_head(const auto& x) const {
+    const auto [batch, tokens, heads, rank] = x.shape().to_array();
+    const auto own = to_local(transpose<0, 2>(x));
+    const Index held = own.shape().to_array()[0];
+    const Index outputs = sizes_.plain_dims + value_dims_;
+    const std::vector<Index> counts(static_cast<std::size_t>(held), tokens * batch);
+    const auto y =
+        GroupedLinear(to_local(latent_up_))(reshape(own, LocalShape<dyn, dyn>{held * tokens * batch, rank}), counts);
+    return transpose<0, 2>(
+        from_local<On<tp, Shard<0>>>(output_.mesh(), Shape<dyn, dyn, dyn, dyn>{heads, tokens, batch, outputs},
+                                     reshape(y, LocalShape<dyn, dyn, dyn, dyn>{held, tokens, batch, outputs})));
+  }
+
+  LatentSettings sizes_;
+  Index rope_dims_;
+  Index value_dims_;
+  AttentionOptions options_;
+
+  Whole<dyn, dyn> query_down_;
+  Whole<dyn> query_bias_;
+  RmsNorm<T, dyn, M> query_norm_;
+  // [heads, plain + rope, query_rank or hidden]
+  ByHead<0, dyn, dyn, dyn> query_up_;
+  // [1, kv_rank + rope, hidden]
+  Whole<1, dyn, dyn> latent_down_;
+  Whole<1, dyn> latent_bias_;
+  RmsNorm<T, dyn, M> latent_norm_;
+  // [heads, plain + value, kv_rank]
+  ByHead<0, dyn, dyn, dyn> latent_up_;
+  // [hidden, heads, value]
+  ByHead<1, dyn, dyn, dyn> output_;
+  Whole<dyn> output_bias_;
+};
+
+}  // namespace lm
