@@ -146,6 +146,32 @@ TEST_CASE("copies of a smaller mesh count once if they repeat each other, and ad
   });
 }
 
+TEST_CASE("repeated work counts once whichever ranks repeat it") {
+  on_planes([](Plane mesh) {
+    const auto row = submesh<tp>(mesh);
+    const auto column = submesh<dp>(mesh);
+    check_gradients<M<S1, R>>(
+        mesh, {five_by_three},
+        [&](const auto& x) {
+          return redistribute<S1, R>(redistribute<S0>(redistribute<S1>(x, column), row), mesh) * x;
+        },
+        [](const Denses& in) { return in[0] * in[0]; });
+
+    // Data parallelism by hand: each row has a weight of its own, which its ranks share.
+    const auto w = place<Tensor<double, Shape<>, Line, R>>(row, ref::scalar(3)).requires_grad();
+    backward(from_local<P, R>(mesh, Shape<>{}, to_local(w * w)));
+    CHECK(piece(w.grad()) == Values{6});
+  });
+}
+
+TEST_CASE("the gradients of a Partial maximum add up") {
+  on_planes([](Plane mesh) {
+    const auto x = place<V<S0, Partial<Max>>>(mesh, smooth({5}, 1)).requires_grad();
+    for (int pass = 0; pass < 2; ++pass) backward(sum(redistribute<R, S0>(x)));
+    CHECK(values_of(x.grad()) == Values(5, 2));
+  });
+}
+
 TEST_CASE("gradients flow through local tensors, to tensors and to local leaves alike") {
   on_planes([](Plane mesh) {
     check_gradients<M<S0, R>, V<R, R>>(

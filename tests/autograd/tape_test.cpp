@@ -245,6 +245,93 @@ TEST_CASE("a graph may be deeper than the stack") {
   });
 }
 
+TEST_CASE("recomputation notices a function that has changed, and the gradients that it interrupts cannot be read") {
+  on_mesh<Plane>({1, 2}, [](Plane mesh) {
+    using X = Matrix<S0, S0>;
+    const auto x = split_tokens(mesh).requires_grad();
+    const X constants[] = {split_tokens(mesh, 3), split_tokens(mesh, 4)};
+    const auto refuses = [&](const auto& loss, const char* words) {
+      CHECK(mentions(error_of([&] { backward(loss); }), words));
+      CHECK(mentions(error_of([&] { x.grad(); }), "call zero_grad"));
+      x.zero_grad();
+    };
+    const char* changed = "did something else the second time";
+    std::uint64_t n = 0;
+    const auto scaled = sum(recompute([&](const X& in) { return in * (n + 1); }, x));
+    const auto chosen = sum(recompute([&](const X& in) { return in * tanh(constants[n]); }, x));
+    const auto drawn =
+        sum(recompute([&](const X& in) { return in * normal<float, S0, S0>(mesh, in.shape(), Key{n}); }, x));
+    const auto passed = sum(recompute([&](const X& in, std::uint64_t i) { return in * constants[i]; }, x, n));
+    const auto counted = sum(recompute([&, n](const X& in) mutable { return in * constants[n++]; }, x));
+    n = 1;
+    for (const auto& loss : {scaled, chosen, drawn}) refuses(loss, changed);
+    backward(passed + counted);
+    CHECK(piece(x.grad()) == piece(constants[0] * 2));
+
+    const auto stale = sum(recompute([&](const X& in) { return tanh(in + constants[0]); }, x));
+    constants[0].mutable_local();
+    refuses(stale, "was written after the forward pass");
+  });
+}
+
+TEST_CASE("an accumulation that fails leaves no gradient that would depend on the mesh") {
+  on_mesh<Plane>({2, 1}, [](Plane mesh) {
+    const Block block(mesh);
+    const auto interrupted = [&] {
+      backward(sum(block(split_tokens(mesh))));
+      throw Error("no more data");
+    };
+    CHECK(error_of([&] { accumulate_gradients(mesh, interrupted); }) == "no more data");
+    CHECK(mentions(error_of([&] { block.norm.grad(); }), "call zero_grad"));
+  });
+}
+
+TEST_CASE("16-bit micro-batches add up in fp32") {
+  on_mesh<Plane>({1, 1}, [](Plane mesh) {
+    const auto w = zeros<bf16, R, R>(mesh, Shape<>{}).requires_grad();
+    accumulate_gradients(mesh, [&] {
+      for (int i = 0; i < 320; ++i) backward(clone(w));
+    });
+    CHECK(values_of(w.grad()) == Values{320});
+  });
+}
+
+TEST_CASE("a sum is made where it is smallest, and small split gradients share one") {
+  on_mesh<Plane>({1, 2}, [](Plane mesh) {
+    const auto table = zeros<float, R, R>(mesh, Shape<dyn, dyn>{100, hidden}).requires_grad();
+    const auto w = place<Matrix<R, S0>>(mesh, smooth({ffn, hidden}, 1));
+    const auto y = linear(embedding(table, zeros<Index, R, R>(mesh, Shape<dyn>{tokens})), w);
+    Expect expect(mesh);
+    backward(sum(y));
+    expect.spent({1, activation_bytes});
+
+    std::vector<Vector<R, R>> biases;
+    auto z = detach(y);
+    for (int i = 0; i < 4; ++i) z = z + biases.emplace_back(zeros<float, R, R>(mesh, Shape<dyn>{ffn}).requires_grad());
+    backward(sum(z));
+    expect.spent({1, 4 * ffn * 4});
+    for (const auto& bias : biases) CHECK(piece(bias.grad()) == std::vector<float>(ffn, tokens));
+  });
+}
+
+TEST_CASE("writing a result into one of its operands leaks nothing, and a gathered constant serves many passes") {
+  on_mesh<Plane>({1, 2}, [](Plane mesh) {
+    const Index before = mesh.memory().bytes_in_use;
+    {
+      const auto w = split_tokens(mesh).requires_grad();
+      const auto state = split_tokens(mesh, 3);
+      redistribute_into(state, state * w);
+      redistribute_into(w.grad(), w.grad() + w);
+      const SavePieces scope(mesh);
+      const auto constant = redistribute<R, R>(split_tokens(mesh, 4));
+      w.zero_grad();
+      for (int pass = 0; pass < 2; ++pass) backward(sum(w * constant));
+      CHECK(piece(w.grad()) == piece(split_tokens(mesh, 4) * 2));
+    }
+    CHECK(mesh.memory().bytes_in_use == before);
+  });
+}
+
 TEST_CASE("backward refuses what would give a wrong gradient, before it changes any") {
   on_mesh<Plane>({1, 2}, [](Plane mesh) {
     const auto x = split_tokens(mesh).requires_grad();
@@ -268,14 +355,6 @@ TEST_CASE("backward refuses what would give a wrong gradient, before it changes 
     backward(loss);
     x.zero_grad();
     refuses(loss, "has already passed through");
-
-    float factor = 2;
-    const auto again = sum(recompute([&](const Matrix<S0, S0>& in) { return in * factor; }, x));
-    factor = 3;
-    refuses(again, "did something else the second time");
-    const auto stale = sum(recompute([&](const Matrix<S0, S0>& in) { return in * w; }, x));
-    w.mutable_local();
-    refuses(stale, "was written after the forward pass");
 
     backward(sum(x * w));
     CHECK(piece(x.grad()) == piece(w));

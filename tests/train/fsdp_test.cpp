@@ -223,6 +223,65 @@ TEST_CASE("a sharded parameter cannot be used, written or asked for its gradient
   });
 }
 
+TEST_CASE("a gathered copy does not outlast a step, and changing what is tracked or sharded midway is safe") {
+  on_mesh<Cube>({2, 1, 1}, [](Cube mesh) {
+    const auto x = place<Tokens>(mesh, smooth({2, 4}, 1)).requires_grad();
+    const auto w = place<Weights<>>(mesh, smooth({4, 4}, 2));
+    const auto early = clone(w).requires_grad();
+    const auto before_sharding = sum(linear(x, early));
+    fully_shard<dp>(early);
+    CHECK(mentions(error_of([&] { backward(before_sharding); }), "after the forward pass used it"));
+
+    fully_shard<dp>(w);
+    const Gathered hoisted(w);
+    const auto while_frozen = sum(linear(x, w));
+    Sgd optimiser(mesh, std::vector{w}, {.learning_rate = 1});
+    backward(while_frozen);
+    CHECK(values_of(gather_grad(w)) == Values(16, 0));
+
+    const Values old = values_of(w);
+    backward(sum(w));
+    optimiser.step();
+    CHECK(mentions(error_of([&] { linear(x, w); }), "began after the last optimiser step"));
+    const Gathered again(w);
+    expect_close(values_of(w + 1), old, 1e-6);
+  });
+}
+
+TEST_CASE("neither a cast of a parameter, nor an outer scope, nor evaluation keeps units gathered") {
+  on_mesh<Cube>({2, 1, 1}, [](Cube mesh) {
+    const Dense values = smooth({32, 32}, 1);
+    const std::vector<Weights<>> layers{place<Weights<>>(mesh, values), place<Weights<>>(mesh, values)};
+    fully_shard<dp>(layers[0]);
+    fully_shard<dp>(layers[1], {.keep_gathered = true});
+    fully_shard<dp>(layers);
+    const auto x = place<Tokens>(mesh, smooth({2, 32}, 2)).requires_grad();
+    const Index resting = mesh.memory().bytes_in_use;
+    const Gathered outer(layers);
+    {
+      const NoGrad scope(mesh);
+      const Gathered use(layers[1]);
+    }
+    const auto loss = [&] {
+      const Gathered use(layers[0]);
+      return sum(linear(x, transpose<0, 1>(cast<f16>(layers[0]))));
+    }();
+    CHECK(mesh.memory().bytes_in_use == resting + 4);
+    backward(loss);
+    expect_close(values_of(x.grad()), (sum(values, 1) + Dense{{2, 1}, {0, 0}}).values, 1e-2);
+  });
+}
+
+TEST_CASE("a step refuses a parameter that only some of its ranks have used") {
+  on_mesh<Cube>({2, 1, 1}, [](Cube mesh) {
+    const auto w = place<Weights<On<dp, S0>>>(mesh, smooth({2, 2}, 1));
+    Sgd optimiser(mesh, std::vector{w});
+    const auto unused = zeros<float, S0, R, R>(mesh, w.shape()).requires_grad();
+    backward(sum(from_local<S0, R, R>(mesh, w.shape(), to_local(mesh.rank() == 0 ? w : unused))));
+    CHECK(mentions(error_of([&] { optimiser.step(); }), "a gradient on only some of the ranks"));
+  });
+}
+
 #ifndef TYPESHARD_TEST_CUDA
 TEST_CASE("ranks that use different parameters get an error, not a hang") {
   for (int variant = 0; variant < 4; ++variant) {

@@ -49,7 +49,7 @@ void follow(const Plane& mesh, const Model& model, Optimiser& optimiser, const A
     model.set_gradients(step);
     Expect expect(mesh);
     const StepReport report = optimiser.step(how);
-    expect.spent(gathered(mesh.size(), 16));
+    expect.spent(gathered(mesh.size(), 24));
     CHECK(report.applied);
     CHECK(report.gradient_norm == plain_norm(step) / how.loss_scale);
   }

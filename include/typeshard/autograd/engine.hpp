@@ -40,6 +40,8 @@ class Engine final : public Tape {
   Step& make_leaf(Node& x, const Site& site) {
     auto* leaf = new Step(x, 0, site);
     x.origin = Ref<Erased>(leaf);
+    // The terms of a maximum cannot be added up, so its gradient is kept whole.
+    if (reduction_of(x.layout) != Reduction::sum) leaf->layout = whole_layout(x.layout);
     leaf->has_local_leaf = x.layout.axes == 0;
     leaf->has_shared_leaf = x.layout.axes > 0;
     Count* count = leaves_.get();
@@ -57,7 +59,7 @@ class Engine final : public Tape {
     }
     const Ref<Step> root = Ref<Step>::share(*origin_of(result));
     if (!root->is_leaf() && root->version != result.version) fail_as_written(*root);
-    Pass pass(sums_, reducer_, ++passes_);
+    Pass pass(sums_, echoes_, reducer_, ++passes_);
     pass.prepare(*root);
     const Assigned<bool> running(is_in_pass_, true);
     const Unrecorded unrecorded(rank);
@@ -65,6 +67,7 @@ class Engine final : public Tape {
       pass.run(*root, std::move(seed));
       reducer_.finish(false);
     } catch (...) {
+      pass.spoil_leaves();
       reducer_.abandon();
       throw;
     }
@@ -86,9 +89,9 @@ class Engine final : public Tape {
     }
   }
 
-  // A leaf stays one, and takes the value alone.
+  // A leaf, or its gradient, takes the value alone.
   void overwritten(Node& target, const Array& x, const Site& site) override {
-    if (const Step* origin = origin_of(target); origin != nullptr && origin->is_leaf()) return;
+    if (const Step* origin = origin_of(target); target.is_gradient || (origin != nullptr && origin->is_leaf())) return;
     target.origin = {};
     add(target, {{&x}}, {Derivative::Of::move}, nullptr, site);
   }
@@ -102,7 +105,13 @@ class Engine final : public Tape {
     const Assigned<Region*> inside(region_, &region);
     const Assigned<bool> recording(rank.gradients().is_on, true);
     const Assigned<bool> saving(rank.gradients().saves_pieces, false);
-    region.steps = 0;
+    struct Run {
+      Region& region;
+      Rank& rank;
+      ~Run() { region.end(rank); }
+    };
+    region.begin(rank);
+    const Run run{region, rank};
     return body();
   }
 
@@ -117,6 +126,7 @@ class Engine final : public Tape {
 
   void add(Node& result, std::initializer_list<Use> uses, const Derivative& derivative, Closure* closure,
            const Site& site) override {
+    if (region_ != nullptr) region_->note(result, uses, derivative);
     if (!is_floating(result.layout.dtype)) return;
     Mask wanted = 0;
     int k = 0;
@@ -124,9 +134,8 @@ class Engine final : public Tape {
       if (const Step* source = source_of(use, result); source != nullptr && source->collects()) wanted |= bit(k);
       ++k;
     }
-    const bool repeats = closure == nullptr && derivative.operation == Derivative::Of::move &&
-                         result.rank().gradients().saves_pieces && region_ == nullptr &&
-                         gathers(**uses.begin()->given, result);
+    const bool repeats = closure == nullptr && region_ == nullptr && uses.size() == 1 &&
+                         is_worth_repeating(derivative.operation, **uses.begin()->given, result);
     if (wanted == 0 && !repeats) return;
 
     Ref<Step> step(new Step(result, uses.size(), site));
@@ -135,9 +144,17 @@ class Engine final : public Tape {
     step->has_gradient = wanted != 0;
     step->is_repeatable = repeats;
     if (closure != nullptr) step->closure = Ref<Closure>::share(*closure);
-    Edge* edge = step->edges.begin();
-    for (const Use& use : uses) connect(*step, *edge++, use, result, repeats || (use.needed_by & wanted) != 0);
-    if (region_ != nullptr) enter_region(step);
+    k = 0;
+    for (const Use& use : uses) {
+      Edge& edge = step->edges[to_size(k)];
+      edge.is_wanted = has(wanted, k++);
+      if (use.given == nullptr || !*use.given) continue;
+      connect(*step, edge, use, source_of(use, result));
+      // The source of a repeatable step is saved now, unless it can be had later.
+      const bool is_needed = (use.needed_by & wanted) != 0 || (repeats && !is_restorable(edge.source.get()));
+      if (is_needed) keep(edge, **use.given);
+    }
+    if (region_ != nullptr) region_->add(step);
     result.origin = Ref<Erased>(step.release());
   }
 
@@ -146,44 +163,50 @@ class Engine final : public Tape {
     return is_operand ? origin_of(**use.given) : nullptr;
   }
 
-  static bool gathers(const Node& x, const Node& result) {
-    return &x.mesh == &result.mesh && partial_axes(x.layout) == 0 &&
-           group_size(x.layout, shard_axes(x.layout) & ~shard_axes(result.layout)) > 1;
+  static bool is_restorable(const Step* step) { return step != nullptr && (step->lender || step->is_repeatable); }
+
+  // A gather under SavePieces; or another form of a value that is not saved, which saving would keep after all.
+  static bool is_worth_repeating(Derivative::Of operation, const Node& x, const Node& result) {
+    using Of = Derivative::Of;
+    if (&x.mesh != &result.mesh || partial_axes(x.layout) != 0) return false;
+    if (operation == Of::move && x.rank().gradients().saves_pieces &&
+        group_size(x.layout, shard_axes(x.layout) & ~shard_axes(result.layout)) > 1) {
+      return true;
+    }
+    if (!is_restorable(origin_of(x))) return false;
+    if (operation == Of::move) return !communicates(x.layout, result.layout);
+    return operation == Of::cast || operation == Of::reshape || operation == Of::transpose;
   }
 
-  void connect(Step& step, Edge& edge, const Use& use, const Node& result, bool is_needed) const {
-    if (use.given == nullptr || !*use.given) return;
+  static void connect(Step& step, Edge& edge, const Use& use, Step* source) {
     const Node& x = **use.given;
     edge.layout = (use.fitted != nullptr ? *use.fitted : x).layout;
-    edge.is_needed = is_needed;
     edge.version = x.version;
-    Step* source = source_of(use, result);
-    if (source != nullptr) {
-      edge.source = Ref<Step>::share(*source);
-      step.has_local_leaf = step.has_local_leaf || source->has_local_leaf;
-      step.has_shared_leaf = step.has_shared_leaf || source->has_shared_leaf;
-      step.has_written_operand = step.has_written_operand || (!source->is_leaf() && source->version != x.version);
-      if (source->lender) edge.version = source->lender->shard(source->slot)->version;
-      if (source->lender || (source->is_repeatable && region_ == nullptr)) return;
-    }
-    if (!is_needed || (region_ != nullptr && !is_in_pass_)) return;
-    // The result itself would own its own step.
-    edge.saved = &x == &result ? reinterpret(x, x.mesh, x.layout, x.box, step.site) : *use.given;
+    if (source == nullptr) return;
+    edge.source = Ref<Step>::share(*source);
+    step.has_local_leaf = step.has_local_leaf || source->has_local_leaf;
+    step.has_shared_leaf = step.has_shared_leaf || source->has_shared_leaf;
+    step.has_written_operand = step.has_written_operand || (!source->is_leaf() && source->version != x.version);
   }
 
-  void enter_region(const Ref<Step>& step) const {
-    const Index place = region_->steps++;
-    if (!is_in_pass_) {
-      step->region = Ref<Region>::share(*region_);
-      step->place_in_region = place;
-    } else if (to_size(place) < region_->again.size()) {
-      region_->again[to_size(place)] = step;
-    } else {
-      fail_as_unrepeatable(step->mesh, step->site);
+  void keep(Edge& edge, Node& x) const {
+    edge.is_needed = true;
+    Step* source = edge.source.get();
+    if (source != nullptr && source->lender) return;
+    if (region_ != nullptr && !region_->is_again()) return;
+    if (region_ == nullptr && is_restorable(source) && !source->is_spent) {
+      for (; source != nullptr && source->is_repeatable; source = source->edges[0].source.get()) {
+        if (std::exchange(source->edges[0].is_needed, true)) break;
+      }
+      return;
     }
+    if (!x.watch) x.watch = Ref<Watch>(new Watch);
+    edge.watch = x.watch;
+    edge.saved = alias(x, x.mesh, x.layout, x.box);
   }
 
   Sums sums_;
+  Echoes echoes_;
   Reducer reducer_{sums_};
   Ref<Count> leaves_;
   Region* region_ = nullptr;

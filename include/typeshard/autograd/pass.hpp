@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "typeshard/autograd/reducer.hpp"
+#include "typeshard/autograd/region.hpp"
 #include "typeshard/autograd/turn.hpp"
 
 namespace typeshard::detail::autograd {
@@ -55,11 +56,11 @@ class Steps {
 class Pass {
  public:
   // `visit` differs from that of every earlier pass.
-  Pass(const Sums& sums, Reducer& reducer, Index visit) : sums_(sums), reducer_(reducer), visit_(visit) {}
+  Pass(const Sums& sums, Echoes& echoes, Reducer& reducer, Index visit)
+      : sums_(sums), echoes_(echoes), reducer_(reducer), visit_(visit) {}
   Pass(const Pass&) = delete;
   Pass& operator=(const Pass&) = delete;
 
-  // After a failure, what was found but not finished is left as if no pass had begun.
   ~Pass() {
     for (Steps* list : {&found_, &steps_, &leaves_}) {
       for (Step* step = list->first(); step != nullptr; step = step->next.get()) {
@@ -90,12 +91,19 @@ class Pass {
   }
 
   void run(Step& root, Array seed) {
-    sums_.deposit(root, std::move(seed), copies_of(root.mesh));
+    sums_.deposit(root, std::move(seed));
     if (root.is_leaf()) settle(root);
     while (Step* step = steps_.first()) {
       take_turn(*step);
       release(*step);
       steps_.pop();
+    }
+  }
+
+  // After a failure in `run`.
+  void spoil_leaves() noexcept {
+    for (Step* leaf = leaves_.first(); leaf != nullptr; leaf = leaf->next.get()) {
+      if (Step* own = leaf->lender ? origin_of(*leaf->lender->shard(leaf->slot)) : leaf) spoil(*own);
     }
   }
 
@@ -107,6 +115,10 @@ class Pass {
   }
 
   void examine(const Step& step) {
+    if (step.is_spent && step.is_leaf()) {
+      fail_on(step.mesh.rank().index(), step.site,
+              "typeshard: fully_shard split this parameter after the forward pass used it; call it before", "");
+    }
     if (step.is_spent) {
       fail_on(step.mesh.rank().index(), step.site,
               "typeshard: backward has already passed through this operation and freed what it saved; add the losses "
@@ -123,42 +135,32 @@ class Pass {
   }
 
   void take_turn(Step& step) {
-    const Ref<Step> again = step.region ? second_run_of(step) : Ref<Step>();
-    while (step.terms) Turn(sums_, step, again ? *again : step, step.terms->copies).run();
+    const Ref<Step> twin = step.region ? static_cast<Region&>(*step.region).take_twin(step) : Ref<Step>();
+    while (step.terms) Turn(sums_, echoes_, step, twin ? *twin : step).run();
   }
 
-  static Ref<Step> second_run_of(const Step& step) {
-    Region& region = *step.region;
-    if (region.again.size() == 0) region.run_again(step);
-    Ref<Step> again = std::move(region.again[to_size(step.place_in_region)]);
-    if (!again || again->layout != step.layout || again->edges.size() != step.edges.size() ||
-        again->derivative != step.derivative) {
-      fail_as_unrepeatable(step.mesh, step.site);
-    }
-    for (std::size_t k = 0; k < step.edges.size(); ++k) {
-      if (step.edges[k].is_needed && again->edges[k].version != step.edges[k].version) fail_as_written(step);
-    }
-    return again;
-  }
-
+  // A step that is there only to be repeated may serve other passes too.
   void release(Step& step) {
-    step.is_spent = true;
     step.restored = {};
-    step.region = {};
-    step.closure = {};
-    for (Edge& edge : step.edges) edge.saved = {};
+    if (step.has_gradient) {
+      step.is_spent = true;
+      step.region = {};
+      step.closure = {};
+      for (Edge& edge : step.edges) edge.saved = {};
+    }
     for (Edge& edge : step.edges) {
-      const Ref<Step> source = std::move(edge.source);
+      const Ref<Step> source = step.has_gradient ? std::move(edge.source) : Ref<Step>(edge.source);
       if (source && --source->readers == 0 && source->is_leaf()) settle(*source);
     }
   }
 
   void settle(Step& leaf) {
     if (!leaf.lender) return reducer_.settle(leaf);
-    leaf.lender->arrive(leaf.slot, leaf.terms ? sums_.take(leaf, any_copies, always) : Array(), reducer_);
+    leaf.lender->arrive(leaf.slot, leaf.terms ? sums_.take(leaf, nullptr, always) : Array(), reducer_);
   }
 
   const Sums& sums_;
+  Echoes& echoes_;
   Reducer& reducer_;
   Index visit_;
   Steps found_;

@@ -22,8 +22,11 @@ struct Portion : Counted {
   Ref<Portion> next;
 };
 
-// The size of the largest piece, which is the first rank's.
-inline Index largest_bytes(const Layout& layout) { return box_of(layout, {}).count * size_of(layout.dtype); }
+inline void spoil(Step& leaf) noexcept {
+  leaf.is_spoiled = true;
+  leaf.is_waiting = false;
+  leaf.terms = {};
+}
 
 class Reducer {
  public:
@@ -32,15 +35,23 @@ class Reducer {
   // Nothing more will be added to the leaf's terms in this pass.
   void settle(Step& leaf) {
     if (!leaf.terms) return;
-    if (leaf.mesh.rank().gradients().accumulating > 0 && !leaf.is_finished_at_once && communicates(leaf)) {
+    if (leaf.mesh.rank().gradients().accumulating > 0 && !leaf.is_finished_at_once &&
+        (size_of(leaf.layout.dtype) == 2 || needs_others(leaf))) {
       if (!std::exchange(leaf.is_waiting, true)) waiting_ = Ref<Portion>(new Portion(leaf, {}, std::move(waiting_)));
       return;
     }
+    sums_.convert_terms(leaf, leaf.layout.dtype);
     const bool is_single = !leaf.terms->next;
-    Array term = is_single ? std::move(leaf.terms->value) : sums_.take(leaf, any_copies, always);
+    Array term = is_single ? std::move(leaf.terms->value) : sums_.take(leaf, nullptr, always);
     leaf.terms = {};
     // Its own handle, which no other holder of the term will change.
     term = alias(*term, term->mesh, term->layout, term->box);
+    // A small gradient that is split where its leaf is not would need a gather of its own. As terms, it can share.
+    if (largest_bytes(leaf.layout) <= small_bytes && communicates(term->layout, leaf.layout)) {
+      const Mask unfinished = (shard_axes(term->layout) | partial_axes(term->layout)) & ~shard_axes(leaf.layout);
+      const Layout terms = summed_on(leaf.layout, unfinished);
+      if (!communicates(term->layout, terms)) term = sums_.moved(std::move(term), terms, leaf);
+    }
     const Layout& from = term->layout;
     if (!communicates(from, leaf.layout)) {
       term = sums_.moved(std::move(term), leaf.layout, leaf);
@@ -55,7 +66,7 @@ class Reducer {
   }
 
   void receive(Step& leaf, Array term) {
-    sums_.deposit(leaf, std::move(term), any_copies);
+    sums_.deposit(leaf, std::move(term));
     settle(leaf);
   }
 
@@ -66,7 +77,7 @@ class Reducer {
       const Array message = flight_.wait(portions->leaf->site);
       for (const Portion* p = portions.get(); p != nullptr; p = p->next.get()) {
         const Arrangement& mesh = p->leaf->mesh;
-        sums_.deposit(*p->leaf, alias(*message, mesh, p->layout, own_box(mesh, p->layout), p->offset), any_copies);
+        sums_.deposit(*p->leaf, alias(*message, mesh, p->layout, own_box(mesh, p->layout), p->offset));
       }
       for (const Portion* p = portions.get(); p != nullptr; p = p->next.get()) settle(*p->leaf);
     }
@@ -100,19 +111,19 @@ class Reducer {
 
   // After a failure.
   void abandon() noexcept {
-    for (; waiting_; waiting_ = Ref<Portion>(waiting_->next)) {
-      waiting_->leaf->is_waiting = false;
-      waiting_->leaf->terms = {};
+    for (; waiting_; waiting_ = Ref<Portion>(waiting_->next)) spoil(*waiting_->leaf);
+    for (; arriving_; arriving_ = Ref<Portion>(arriving_->next)) spoil(*arriving_->leaf);
+    for (; buckets_; buckets_ = Ref<Bucket>(buckets_->next)) {
+      for (const Portion* p = buckets_->portions.get(); p != nullptr; p = p->next.get()) spoil(*p->leaf);
     }
     flight_ = {};
-    arriving_ = {};
-    buckets_ = {};
     is_finishing_ = false;
   }
 
  private:
   // Large enough to hide a collective's latency, and small enough to start early.
   static constexpr Index bucket_bytes = Index{8} << 20U;
+  static constexpr Index small_bytes = Index{64} << 10U;
   // Below this, handing a transfer over costs more than waiting for it.
   static constexpr Index overlap_bytes = Index{256} << 10U;
 
@@ -123,15 +134,14 @@ class Reducer {
     Ref<Bucket> next;
   };
 
-  static bool communicates(const Layout& from, const Layout& to) {
-    const Route route = route_between(from, to);
-    return route.count > 0 && route.step[0].kind != Collective::none;
-  }
-
-  static bool communicates(const Step& leaf) {
+  static bool needs_others(const Step& leaf) {
     const Term* term = leaf.terms.get();
     while (term != nullptr && !communicates(term->value->layout, leaf.layout)) term = term->next.get();
     return term != nullptr;
+  }
+
+  static Site site_of(const Step& leaf) {
+    return {"backward, in which all ranks must use the same parameters, for the tensor tracked", leaf.site.where};
   }
 
   static Mask summed_axes(const Node& term) { return partial_axes(without_trivial_axes(term.layout)); }
@@ -139,7 +149,7 @@ class Reducer {
   void send_alone(Step& leaf, const Array& term) {
     Ref<Portion> all(new Portion(leaf, {}, {}));
     all->layout = leaf.layout;
-    send(term, leaf.layout, std::move(all), largest_bytes(term->layout), leaf.site);
+    send(term, leaf.layout, std::move(all), largest_bytes(term->layout), site_of(leaf));
   }
 
   void gather(Step& leaf, Array term) {
@@ -167,7 +177,7 @@ class Reducer {
       p->layout = p->leaf->layout;
     }
     const Arrangement& mesh = first.leaf->mesh;
-    const Site site{"the sum of gradients that were asked for", first.leaf->site.where};
+    const Site site = site_of(*first.leaf);
     const Layout sum = with_shape(mesh.grid().layout, first.layout.dtype, {1, {count}});
     const Array message = allocate(mesh, summed_on(sum, summed_axes(*first.value)), site);
     for (Portion* p = &first; p != nullptr; p = p->next.get()) {

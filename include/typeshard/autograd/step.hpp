@@ -5,32 +5,36 @@
 #include <utility>
 
 #include "typeshard/core/fixed_array.hpp"
+#include "typeshard/runtime/redistribute.hpp"
 #include "typeshard/runtime/tape.hpp"
 
 namespace typeshard::detail::autograd {
 
+struct Echo;
 struct Step;
 class Reducer;
 
 // Part of a gradient. Parts in different placements stay apart until the sum is needed.
 struct Term : Counted {
-  Term(Array part, Index holders, Ref<Term> rest) : value(std::move(part)), copies(holders), next(std::move(rest)) {}
+  Term(Array part, const Echo* repeats) : value(std::move(part)), echo(repeats) {}
 
   Array value;
-  // How many copies of its mesh hold this same part. It matters where their gradients meet in a larger mesh.
-  Index copies;
+  const Echo* echo;
   Ref<Term> next;
 };
 
 // What a step keeps of a Use.
 struct Edge {
-  // Empty if the operand needs no gradient.
+  // Empty if the operand is not tracked.
   Ref<Step> source;
   // As the kernel saw it.
   Layout layout;
+  bool is_wanted = false;
   bool is_needed = false;
-  // Empty if it is not needed, or will be made again.
+  // Empty if it is not needed, or will be made again. It is no handle of the user's, which could come to own this step.
   Array saved;
+  Ref<Watch> watch;
+  // Of the shard, if the operand is lent.
   Index version = 0;
 };
 
@@ -46,15 +50,6 @@ struct Lender : Erased {
   // After a parameter's last use. The gradient is empty if it is frozen.
   virtual void arrive(int slot, Array gradient, Reducer& reducer) = 0;
   virtual void reset() noexcept = 0;
-};
-
-// Operations that are run again in the backward pass instead of saving what they need.
-struct Region : Erased {
-  virtual void run_again(const Step& asker) = 0;
-
-  Index steps = 0;
-  // Those of the second run, in order.
-  FixedArray<Ref<Step>> again;
 };
 
 struct Step : Erased {
@@ -88,9 +83,9 @@ struct Step : Erased {
   FixedArray<Edge> edges;
   Derivative derivative;
   Ref<Closure> closure;
-  Ref<Region> region;
+  Ref<Erased> region;
   Index place_in_region = 0;
-  // A redistribution whose readers save nothing: it is repeated for them, once, into `restored`.
+  // Its readers save nothing: it is repeated for them, once, into `restored`.
   bool is_repeatable = false;
   // False for one that is recorded only to be repeated.
   bool has_gradient = true;
@@ -99,12 +94,15 @@ struct Step : Erased {
   bool has_shared_leaf = false;
   // An operand was written after the step that made it, so that step no longer says how.
   bool has_written_operand = false;
+  // Passed through; or a leaf whose tensor FSDP has taken over since.
   bool is_spent = false;
 
   // Leaves only.
   Array gradient;
   // The gradient is zeros that were made to be read. Unless they are written, an optimiser still skips the leaf.
   bool is_blank = false;
+  // A pass that was adding to it failed, so what it holds depends on the mesh.
+  bool is_spoiled = false;
   // Even inside accumulate_gradients: another stage of a pipeline is waiting for it.
   bool is_finished_at_once = false;
   Ref<Lender> lender;
@@ -140,7 +138,7 @@ inline const Array& stored(const Array& x) {
 }
 
 // The leaf that collects the gradient of a stored array. Its `gradient` is empty until one arrives.
-inline Step& finished_leaf(const Node& x, const Site& site) {
+inline Step& finished_leaf(const Node& x, const Site& site, bool is_read = true) {
   Step* leaf = origin_of(x);
   const char* problem = nullptr;
   if (leaf == nullptr || !leaf->is_leaf()) {
@@ -149,6 +147,8 @@ inline Step& finished_leaf(const Node& x, const Site& site) {
     problem = "typeshard: no rank holds this gradient, since fully_shard has split it; use gather_grad(w)";
   } else if (x.rank().gradients().accumulating > 0) {
     problem = "typeshard: gradients are unfinished inside accumulate_gradients; read them after it returns";
+  } else if (is_read && leaf->is_spoiled) {
+    problem = "typeshard: a failure has left this gradient unfinished; call zero_grad, and start the step again";
   }
   if (problem != nullptr) fail_on(x.rank().index(), site, problem, "");
   return *leaf;
@@ -157,16 +157,21 @@ inline Step& finished_leaf(const Node& x, const Site& site) {
 [[gnu::noinline]] inline Array gradient_of(const Array& x, const Site& site) {
   const Node& value = described(x, site);
   Step& leaf = finished_leaf(value, site);
-  if (leaf.gradient) return leaf.gradient;
-  leaf.gradient = allocate(value.mesh, value.layout, value.box, site);
-  leaf.is_blank = true;
-  fill_identity(*leaf.gradient, Reduction::sum);
-  return leaf.gradient;
+  if (!leaf.gradient) {
+    leaf.gradient = allocate(value.mesh, leaf.layout, value.box, site);
+    leaf.is_blank = true;
+    fill_identity(*leaf.gradient, Reduction::sum);
+  }
+  leaf.gradient->is_gradient = true;
+  return leaf.layout == value.layout ? leaf.gradient : move_to(*leaf.gradient, {value.mesh, value.layout}, site);
 }
 
 [[gnu::noinline]] inline void forget_gradient(const Array& x, const Site& site) {
   described(x, site);
-  if (stored(x)->origin) finished_leaf(*stored(x), site).gradient = {};
+  if (!stored(x)->origin) return;
+  Step& leaf = finished_leaf(*stored(x), site, false);
+  leaf.gradient = {};
+  leaf.is_spoiled = false;
 }
 
 }  // namespace typeshard::detail::autograd

@@ -24,6 +24,14 @@ inline Array relabelled(const Array& x, const Layout& layout) {
   return x->layout == layout ? x : alias(*x, x->mesh, layout, own_box(x->mesh, layout));
 }
 
+// The size of the largest piece, which is the first rank's.
+inline Index largest_bytes(const Layout& layout) { return box_of(layout, {}).count * size_of(layout.dtype); }
+
+inline bool communicates(const Layout& from, const Layout& to) {
+  const Route route = route_between(from, to);
+  return route.count > 0 && route.step[0].kind != Collective::none;
+}
+
 constexpr Layout as_type(Layout layout, DType type) {
   layout.dtype = type;
   return layout;
@@ -45,9 +53,6 @@ inline Digest purpose_of(const Step& step) {
   return step.is_leaf() ? mix_index(1, step.sequence) : mix_text(0, step.site.operation);
 }
 
-// Stands for every number of copies, where that no longer matters.
-inline constexpr Index any_copies = 0;
-
 class Sums {
  public:
   void provide(DType wide, const Calculus& calculus) { (wide == DType::f64 ? in_double_ : in_float_) = &calculus; }
@@ -67,27 +72,39 @@ class Sums {
     return {mesh, layout, calculus(layout.dtype).combine(layout.dtype), purpose};
   }
 
-  void deposit(Step& step, Array part, Index copies) const {
-    if (step.is_leaf()) copies = any_copies;
+  void deposit(Step& step, Array part, const Echo* echo = nullptr) const {
+    if (step.is_leaf()) echo = nullptr;
+    // Micro-batches add up in fp32, where in 16 bits the later ones would be rounded away.
+    if (step.is_waiting && size_of(step.layout.dtype) == 2) {
+      convert_terms(step, DType::f32);
+      part = convert(part, DType::f32, step.site);
+    }
     if (step.is_leaf()) label(*part, Holding::gradients);
     Ref<Term>* end = &step.terms;
     for (; *end; end = &(*end)->next) {
       Term& term = **end;
-      if (term.copies != copies || term.value->layout != part->layout) continue;
+      if (term.echo != echo || term.value->layout != part->layout) continue;
       term.value = add(std::move(term.value), part, step.site);
       if (step.is_leaf()) label(*term.value, Holding::gradients);
       return;
     }
-    *end = Ref<Term>(new Term(std::move(part), copies, {}));
+    *end = Ref<Term>(new Term(std::move(part), echo));
   }
 
-  // Takes the step's terms of that many copies. Along the axes in `pending` the sum stays Partial if a term is.
-  Array take(Step& step, Index copies, Mask pending) const {
+  void convert_terms(Step& leaf, DType type) const {
+    for (Term* term = leaf.terms.get(); term != nullptr; term = term->next.get()) {
+      term->value = convert(term->value, type, leaf.site);
+      label(*term->value, Holding::gradients);
+    }
+  }
+
+  // Takes the step's terms with that echo. Along the axes in `pending` the sum stays Partial if a term is.
+  Array take(Step& step, const Echo* echo, Mask pending) const {
     const Layout whole = whole_layout(step.layout);
     Mask unsummed = 0;
     int count = 0;
     for (const Term* term = step.terms.get(); term != nullptr; term = term->next.get()) {
-      if (term->copies != copies) continue;
+      if (term->echo != echo) continue;
       unsummed |= partial_axes(term->value->layout) & ~shard_axes(whole);
       ++count;
     }
@@ -95,7 +112,7 @@ class Sums {
     const Layout common = summed_on(whole, count > 1 ? unsummed : unsummed & pending);
     Array sum;
     for (Ref<Term>* link = &step.terms; *link;) {
-      if ((*link)->copies != copies) {
+      if ((*link)->echo != echo) {
         link = &(*link)->next;
         continue;
       }

@@ -4,48 +4,43 @@
 #include <utility>
 
 #include "typeshard/autograd/crossings.hpp"
+#include "typeshard/compute/shapes.hpp"
 
 namespace typeshard::detail::autograd {
 
-[[noreturn]] TYPESHARD_COLD inline void fail_as_written(const Step& step) {
-  fail_on(step.mesh.rank().index(), step.site,
-          "typeshard: a tensor that backward needs was written after the forward pass made or read it; write to a "
-          "clone, or after backward",
-          "");
-}
-
-[[noreturn]] TYPESHARD_COLD inline void fail_as_unrepeatable(const Arrangement& mesh, const Site& site) {
-  fail_on(mesh.rank().index(), site,
-          "typeshard: the function given to recompute did something else the second time; capture by value what "
-          "changes, such as a loop's index or a key",
-          "");
-}
-
 // Whether what an edge stands for has been written since.
 inline bool is_stale(const Edge& edge) {
-  if (edge.saved) return edge.saved->version != edge.version;
+  if (edge.watch) return edge.watch->has_fired;
   const Step* source = edge.source.get();
   return edge.is_needed && source != nullptr && source->lender &&
          source->lender->shard(source->slot)->version != edge.version;
 }
 
-// The operand as it was given: saved, lent, or gathered again.
-inline Array operand_of(const Edge& edge, const Site& site) {
+// The operand as it was given: saved, lent, or made again.
+inline Array operand_of(const Sums& sums, const Edge& edge, const Site& site) {
   if (edge.saved) return edge.saved;
   Step& source = *edge.source;
   if (source.lender) return source.lender->restore(source.slot, site);
-  if (!source.restored) {
-    const Array piece = operand_of(source.edges[0], site);
-    source.restored = move_to(*piece, {source.mesh, source.layout, nullptr, purpose_of(source)}, source.site);
+  if (source.restored) return source.restored;
+  const Array x = operand_of(sums, source.edges[0], site);
+  const Derivative& about = source.derivative;
+  if (about.operation == Derivative::Of::cast) {
+    source.restored = sums.convert(x, source.layout.dtype, site);
+  } else if (about.operation == Derivative::Of::transpose) {
+    source.restored = compute::swap_dims(x, static_cast<int>(about.first), static_cast<int>(about.second), site);
+  } else if (about.operation == Derivative::Of::reshape) {
+    source.restored = relabelled(x, source.layout);
+  } else {
+    source.restored = move_to(*x, {source.mesh, source.layout, nullptr, purpose_of(source)}, source.site);
   }
   return source.restored;
 }
 
-// Takes the terms that `copies` copies hold. `keeper` has the saved values: the step, or its second run.
+// Takes the step's terms with one echo. `keeper` has the saved values: the step, or its second run.
 class Turn final : public Backward {
  public:
-  Turn(const Sums& sums, Step& step, const Step& keeper, Index copies)
-      : sums_(sums), step_(step), keeper_(keeper), copies_(copies) {}
+  Turn(const Sums& sums, Echoes& echoes, Step& step, const Step& keeper)
+      : sums_(sums), echoes_(echoes), step_(step), keeper_(keeper), echo_(step.terms->echo) {}
 
   void run() {
     using Of = Derivative::Of;
@@ -54,7 +49,7 @@ class Turn final : public Backward {
     } else if (step_.derivative.operation == Of::move) {
       move();
     } else if (step_.derivative.operation == Of::to_local) {
-      pass_on(back_to_tensor(sums_, step_, gradient(), copies_));
+      pass_on(back_to_tensor(sums_, echoes_, step_, gradient(), echo_));
     } else if (step_.derivative.operation == Of::from_local) {
       from_local();
     } else {
@@ -64,17 +59,15 @@ class Turn final : public Backward {
     if (!gradient_) take_terms(nullptr);
   }
 
-  Array gradient() override { return fetch(axes_of(step_.layout, Placement::Kind::replicate)); }
+  Array gradient() override { return fetch(grows() ? 0 : axes_of(step_.layout, Placement::Kind::replicate)); }
   Array whole_gradient() override { return fetch(0); }
 
-  bool wants(int k) const override {
-    return to_size(k) < step_.edges.size() && edge(k).source && edge(k).source->collects();
-  }
+  bool wants(int k) const override { return to_size(k) < step_.edges.size() && edge(k).is_wanted; }
 
   Layout layout(int k) const override { return edge(k).layout; }
 
   Array saved(int k) override {
-    return compute::fit(operand_of(keeper_.edges[to_size(k)], step_.site), edge(k).layout, step_.site);
+    return compute::fit(operand_of(sums_, keeper_.edges[to_size(k)], step_.site), edge(k).layout, step_.site);
   }
 
   Array blank(int k) override { return allocate(step_.mesh, gradient_layout(k), step_.site); }
@@ -82,7 +75,7 @@ class Turn final : public Backward {
   void give(int k, Array part) override {
     if (!wants(k)) return;
     Step& source = *edge(k).source;
-    sums_.deposit(source, sums_.convert(part, source.layout.dtype, step_.site), copies_);
+    sums_.deposit(source, sums_.convert(part, source.layout.dtype, step_.site), echo_);
   }
 
   void give_piece(int k, const Array& piece) override {
@@ -94,8 +87,20 @@ class Turn final : public Backward {
  private:
   const Edge& edge(int k) const { return step_.edges[to_size(k)]; }
 
+  // Whether a sum that is left pending would have to be made over far more elements, as for an embedding's table.
+  bool grows() const {
+    const Index own = box_of(step_.layout, {}).count;
+    bool is_larger = false;
+    for (const Edge& operand : step_.edges) {
+      is_larger = is_larger || (operand.is_wanted && box_of(operand.layout, {}).count > 2 * own);
+    }
+    // Crossings and closures decide for themselves.
+    const Derivative::Of operation = step_.derivative.operation;
+    return is_larger && operation != Derivative::Of::move && operation != Derivative::Of::from_local;
+  }
+
   Array fetch(Mask pending) {
-    if (!gradient_) gradient_ = sums_.take(step_, copies_, pending);
+    if (!gradient_) gradient_ = sums_.take(step_, echo_, pending);
     if (pending == 0) gradient_ = sums_.moved(gradient_, whole_layout(step_.layout), step_);
     return gradient_;
   }
@@ -106,18 +111,18 @@ class Turn final : public Backward {
     return replicated_on(dual_of(edge(k).layout), repeated & ~shard_axes(edge(k).layout));
   }
 
-  void pass_on(Crossed part) { sums_.deposit(*edge(0).source, std::move(part.value), part.copies); }
+  void pass_on(Crossed part) { sums_.deposit(*edge(0).source, std::move(part.value), part.echo); }
 
   // Hands the terms to `to` as they are, or drops them.
   void take_terms(Step* to) {
     for (Ref<Term>* link = &step_.terms; *link;) {
-      if ((*link)->copies != copies_) {
+      if ((*link)->echo != echo_) {
         link = &(*link)->next;
         continue;
       }
       const Ref<Term> term = std::move(*link);
       *link = std::move(term->next);
-      if (to != nullptr) sums_.deposit(*to, std::move(term->value), copies_);
+      if (to != nullptr) sums_.deposit(*to, std::move(term->value), echo_);
     }
   }
 
@@ -125,23 +130,24 @@ class Turn final : public Backward {
   void move() {
     Step& source = *edge(0).source;
     if (&source.mesh == &step_.mesh) return take_terms(&source);
-    pass_on(back_to_view(sums_, step_, gradient(), copies_));
+    pass_on(back_to_view(sums_, echoes_, step_, gradient(), echo_));
   }
 
   void from_local() {
     if (reduction_of(step_.layout) != Reduction::sum) {
       const Array terms = alias(*saved(0), step_.mesh, step_.layout, own_box(step_.mesh, step_.layout));
       const Array g = sums_.calculus(step_.layout.dtype).to_winning_terms(whole_gradient(), terms, step_.site);
-      return pass_on(back_to_piece(step_, g, copies_));
+      return pass_on(back_to_piece(echoes_, step_, g, echo_));
     }
     // Replicas among rank-local leaves stay equal only if each gets the whole gradient.
-    pass_on(back_to_piece(step_, step_.has_local_leaf ? whole_gradient() : gradient(), copies_));
+    pass_on(back_to_piece(echoes_, step_, step_.has_local_leaf ? whole_gradient() : gradient(), echo_));
   }
 
   const Sums& sums_;
+  Echoes& echoes_;
   Step& step_;
   const Step& keeper_;
-  Index copies_;
+  const Echo* echo_;
   Array gradient_;
 };
 

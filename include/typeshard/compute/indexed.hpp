@@ -34,6 +34,10 @@ template <Device D, Floating T>
   require_scale(stddev, "a standard deviation", plan.mesh, site);
   check_arguments(plan.mesh, {key.seed(), argument_bits(stddev)}, site);
   Kernels<D>::normal(plan.mesh.rank().queue(), global_positions(*y), key.seed(), stddev, y->as<T>());
+  // It has no gradient, but a recomputation must use the same key.
+  if (Tape* tape = recorder(plan.mesh)) {
+    tape->record(y, {}, Derivative{Derivative::Of::dropout, static_cast<Index>(key.seed()), 0, stddev}, site);
+  }
   return y;
 }
 

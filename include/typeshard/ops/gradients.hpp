@@ -65,39 +65,26 @@ template <Device D, Floating T>
   autograd::engine_for<D, T>(mesh.rank()).backward(*result, std::move(seed), site);
 }
 
-// Keeps a function and its tensors, for the backward pass to call again.
-template <class Call, std::size_t Count>
+// Keeps a call for the backward pass. Each run is of a copy, so that the call's own state starts alike.
+template <class Call>
 class Rerun final : public autograd::Region {
  public:
-  template <std::same_as<Array>... Inputs>
-  explicit Rerun(Call call, const Inputs&... inputs)
-      : call_(std::move(call)), inputs_{inputs...}, versions_{inputs->version...} {}
+  Rerun(Rank& rank, Call call) : rank_(rank), call_(std::move(call)) {}
 
-  auto run() {
-    return autograd::Engine::of(rank()).within(*this, rank(), [this] { return call_(); });
-  }
-
-  void run_again(const autograd::Step& asker) override {
-    for (std::size_t k = 0; k < Count; ++k) {
-      if (inputs_[k]->version != versions_[k]) autograd::fail_as_written(asker);
-    }
-    again.grow_to(to_size(steps));
-    run();
-  }
+  auto run() { return autograd::Engine::of(rank_).within(*this, rank_, call_); }
 
  private:
-  Rank& rank() const { return inputs_[0]->rank(); }
+  void run_again() override { run(); }
 
+  Rank& rank_;
   Call call_;
-  Array inputs_[Count];
-  Index versions_[Count];
 };
 
 // Sets one of a rank's switches for the length of a scope.
 template <bool Gradients::* Switch, bool Value>
 class GradientScope {
  public:
-  explicit GradientScope(const MeshHandle& mesh, Where where = Where::here())
+  [[nodiscard]] explicit GradientScope(const MeshHandle& mesh, Where where = Where::here())
       : mesh_(mesh), assigned_(current(mesh, where).*Switch, Value) {}
 
  private:
@@ -167,20 +154,19 @@ void accumulate_gradients(const M& mesh, Body body, detail::Where where = detail
   detail::autograd::Engine::of(rank).accumulate(rank, body);
 }
 
-/// Returns `function(x, others...)`, and saves only those tensors: the backward pass calls a copy of `function` again,
-/// collectives included. So it must do the same both times, and what it refers to must last until then.
-template <class Function, detail::AnyTensor X, detail::AnyTensor... Others>
+/// Returns `function(x, others...)`, and saves only copies of the function and its arguments: the backward pass calls
+/// it again, collectives and side effects included. So it must do the same both times, and what it refers to must last
+/// until then.
+template <std::copy_constructible Function, detail::AnyTensor X, std::copy_constructible... Others>
   requires std::invocable<Function&, const X&, const Others&...>
 auto recompute(Function function, const X& x, const Others&... others) {
-  const detail::Site site{"recompute", detail::Where::here()};
-  const detail::Arrangement& mesh = described(array_of(x), site).mesh;
-  (static_cast<void>(described(array_of(others), site)), ...);
+  const detail::Arrangement& mesh = described(array_of(x), {"recompute", detail::Where::here()}).mesh;
   if (detail::recorder(mesh) == nullptr || detail::autograd::Engine::of(mesh.rank()).is_in_region()) {
     return function(x, others...);
   }
   auto call = [function = std::move(function), x, others...]() mutable { return function(x, others...); };
-  using Region = detail::Rerun<decltype(call), 1 + sizeof...(Others)>;
-  return detail::Ref<Region>(new Region(std::move(call), array_of(x), array_of(others)...))->run();
+  using Region = detail::Rerun<decltype(call)>;
+  return detail::Ref<Region>(new Region(mesh.rank(), std::move(call)))->run();
 }
 
 }  // namespace typeshard

@@ -110,7 +110,7 @@ TYPESHARD_RULE(partial_bias, "typeshard: a bias may be Partial only on axes wher
 TYPESHARD_RULE(loss_is_scalar, "typeshard: backward starts from a scalar; take a sum or a mean, or give the result's gradient, as in backward(y, dy)")
 TYPESHARD_RULE(local_parameter, "typeshard: a parameter needs a global shape, for checkpoints and the global norm; keep it as a Tensor, and take to_local of it in the forward pass")
 TYPESHARD_RULE(partial_parameter, "typeshard: a parameter cannot be Partial, since no rank could update its term alone; reduce it with redistribute<Axis, Replicate>")
-TYPESHARD_RULE(not_a_model, "typeshard: this is neither a tensor nor a layer, range or pointer that holds some; give it a member void parameters(auto& list) const")
+TYPESHARD_RULE(not_a_model, "typeshard: this is neither a tensor nor a layer, range or pointer that holds some; give it a member void parameters(auto& list) const, with both the auto& and the const")
 
 // Pipelines.
 

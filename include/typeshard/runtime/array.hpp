@@ -33,8 +33,10 @@ struct Storage : Counted {
   Ticket reader = 0;
 };
 
-// A parameter under FSDP is lent its value for each use, and has no memory in between.
-enum class Presence : std::uint8_t { own, lent, away };
+// Tells the steps that saved an array's value that it has been written since.
+struct Watch : Counted {
+  bool has_fired = false;
+};
 
 // What the copies of one handle share.
 struct Node : Counted {
@@ -54,11 +56,18 @@ struct Node : Counted {
   Box box;
   Ref<Storage> storage;
   std::byte* data;
-  // Counts the writes, so that `backward` notices when a value that it needs has changed.
+  // Numbers the rank's arrays.
+  Index serial = rank().count_array();
+  // Counts the writes.
   Index version = 0;
+  Ref<Watch> watch;
   // The step of the tape that receives its gradient, if it is tracked.
   Ref<Erased> origin;
-  Presence presence = Presence::own;
+  bool is_gradient = false;
+
+  // A parameter under FSDP has no memory between its uses. For each, it is lent the value of one version of its shard.
+  const Node* shard = nullptr;
+  bool is_away() const { return shard != nullptr && (!storage || shard->version != version); }
 };
 
 using Array = Ref<Node>;
@@ -69,7 +78,9 @@ using Array = Ref<Node>;
 
 [[noreturn]] TYPESHARD_COLD inline void fail_as_away(const Node& x, const Site& site) {
   fail_on(x.rank().index(), site,
-          "typeshard: fully_shard has split this parameter; use it while a Gathered of its layer is in scope", "");
+          "typeshard: fully_shard has split this parameter; use it while a Gathered of its layer is in scope, one that "
+          "began after the last optimiser step or load, and inside any function given to recompute",
+          "");
 }
 
 // The way in for every handle that a user passes: to ask about it, and to use its data.
@@ -80,7 +91,7 @@ using Array = Ref<Node>;
 }
 
 inline Node& usable(const Array& array, const Site& site) {
-  if (described(array, site).presence == Presence::away) fail_as_away(*array, site);
+  if (described(array, site).is_away()) fail_as_away(*array, site);
   return *array;
 }
 
@@ -139,7 +150,7 @@ inline Array reinterpret(const Node& x, const Arrangement& mesh, const Layout& l
 
 // Makes x the only tensor that a write to its memory changes.
 [[gnu::noinline]] inline void prepare_write(Node& x, const Site& site) {
-  if (x.presence != Presence::own) {
+  if (x.shard != nullptr) {
     fail_on(x.rank().index(), site,
             "typeshard: a gathered parameter is a copy, so a write to it would be lost; write it before fully_shard",
             "");
@@ -150,6 +161,7 @@ inline Array reinterpret(const Node& x, const Arrangement& mesh, const Layout& l
   }
   x.rank().transport().wait(x.storage->reader);
   ++x.version;
+  if (x.watch) std::exchange(x.watch, {})->has_fired = true;
   if (x.storage->access != Access::ours || !x.storage->is_shared()) return;
   const Array own = duplicate(x, x.mesh, x.layout, x.box, site);
   x.storage = own->storage;

@@ -67,8 +67,7 @@ inline Digest argument_bits(Index value) { return static_cast<Digest>(value); }
 [[gnu::noinline]] inline const Arrangement& enter(std::initializer_list<const Array*> operands, const Site& site) {
   const Arrangement& mesh = usable(**operands.begin(), site).mesh;
   for (const Array* operand : operands) {
-    if (operand == nullptr || (*operand && &(*operand)->mesh == &mesh && (*operand)->presence != Presence::away))
-      continue;
+    if (operand == nullptr || (*operand && &(*operand)->mesh == &mesh && !(*operand)->is_away())) continue;
     refuse_meshes(mesh, usable(*operand, site).mesh, site);
   }
   if (!mesh.rank().checks()) return mesh;

@@ -77,6 +77,8 @@ class Rank : public Counted {
   Traffic& traffic() { return traffic_; }
   ScheduleCache& schedules() { return schedules_; }
   Gradients& gradients() { return gradients_; }
+  Index arrays_made() const { return arrays_made_; }
+  Index count_array() { return arrays_made_++; }
 
   bool is_current() const { return owner_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
 
@@ -230,6 +232,7 @@ class Rank : public Counted {
   const Arrangement* alone_ = nullptr;
   ScheduleCache schedules_;
   Gradients gradients_;
+  Index arrays_made_ = 0;
 
   std::mutex mutex_;
   Pool pool_;

@@ -95,8 +95,6 @@ struct Derivative {
   Index first = 0;
   Index second = 0;
   double number = 0;
-
-  friend bool operator==(const Derivative&, const Derivative&) = default;
 };
 
 // The gradient of any other operation. It must not hold tensors, which belong among the uses.

@@ -79,29 +79,49 @@ TYPESHARD_COLD inline std::vector<Trained> trained_in(const Arrangement& mesh, c
 
 using AddSquares = void (*)(Queue& queue, const ByType<Elements>& pieces, double* total);
 
-// One all-gather of 16 bytes a rank, and one wait for the device. Replicas that do not count are read too, so that
+struct NormShare {
+  double counted, others;
+  Digest balance;
+};
+
+// One all-gather of 24 bytes a rank, and one wait for the device. Replicas that do not count are read too, so that
 // a value that is not finite shows wherever it is.
 inline double global_norm(const Arrangement& mesh, const std::vector<Trained>& parameters, AddSquares add,
                           const Site& site) {
   ByType<Elements> counted;
   ByType<Elements> others;
+  // Adds up to 0 over the mesh if each parameter has a gradient on all the ranks that hold it, or on none.
+  Digest balance = 0;
   for (const Trained& parameter : parameters) {
     const Array gradient = parameter.gradient(site);
     if (!gradient) continue;
+    const Digest weight = gradient->mesh.index() == 0 ? 1 - static_cast<Digest>(gradient->mesh.size()) : 1;
+    balance += weight * mix_text(1, parameter.listed.name.c_str());
     const bool counts = parameter.is_owned && replica_of(*gradient).offset == 0;
     (counts ? counted : others).add(gradient->layout.dtype, {gradient->data, gradient->box.count});
   }
   Queue& queue = mesh.rank().queue();
-  const Array own = allocate_bytes(mesh, 2 * sizeof(double), site);
+  const Array own = allocate_bytes(mesh, sizeof(NormShare), site);
   queue.fill(own->data, 2, sizeof(double), 0);
+  queue.fill(own->data + offsetof(NormShare, balance), 1, sizeof balance, balance);
   add(queue, counted, own->as<double>());
   add(queue, others, own->as<double>() + 1);
 
   const Array all = gather_bytes(*own, ~Mask{0}, mix_text(0, site.operation), site);
-  std::vector<double> sums(2 * to_size(mesh.size()));
-  queue.download(all->data, reinterpret_cast<std::byte*>(sums.data()), all->bytes());
+  std::vector<NormShare> shares(to_size(mesh.size()));
+  queue.download(all->data, reinterpret_cast<std::byte*>(shares.data()), all->bytes());
   double total = 0;
-  for (std::size_t i = 0; i < sums.size(); ++i) total += i % 2 == 0 || !__builtin_isfinite(sums[i]) ? sums[i] : 0;
+  balance = 0;
+  for (const NormShare& share : shares) {
+    total += share.counted + (__builtin_isfinite(share.others) ? 0 : share.others);
+    balance += share.balance;
+  }
+  if (balance != 0 && queue.holds_data()) {
+    fail_on(mesh.rank().index(), site,
+            "typeshard: a parameter has a gradient on only some of the ranks that hold it; every rank must use it, "
+            "even on no rows",
+            "");
+  }
   return __builtin_sqrt(total);
 }
 

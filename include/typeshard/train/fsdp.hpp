@@ -1,9 +1,11 @@
 // Fully sharded data parallelism: each rank along an axis keeps a part of the parameters, their gradients and state.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 #include <string>
 #include <string_view>
+#include <unordered_map>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -29,11 +31,9 @@ class Handles : public Listing<Handles> {
     if (!IsTrained || !Floating<T>) return;
     described(x, site);
     arrays.push_back(x);
-    digest += mix(0, reinterpret_cast<std::uintptr_t>(x.get()));
   }
 
   std::vector<Array> arrays;
-  Digest digest = 0;
 };
 
 inline Unit* unit_of(const Node& x) {
@@ -46,7 +46,14 @@ TYPESHARD_COLD inline void make_unit(const Handles& part, std::string_view axis_
   if (part.arrays.empty()) return;
   const Site site{"fully_shard", where};
   const Arrangement& some_mesh = part.arrays[0]->mesh;
-  const Ref<Unit> unit(new Unit(some_mesh.rank(), part.digest, options.keep_gathered, where));
+  const Ref<Unit> unit(new Unit(some_mesh.rank(), part.arrays.size(), options.keep_gathered, where));
+  std::unordered_map<Unit*, std::unordered_set<const Node*>> earlier;
+  for (const Array& x : part.arrays) {
+    if (Unit* other = unit_of(*x)) earlier[other].insert(x.get());
+  }
+  for (const auto& [other, members] : earlier) {
+    if (members.size() == other->size()) other->enclose(part.arrays.size());
+  }
   bool has_axis = false;
   for (const Array& x : part.arrays) {
     for (int a = 0; a < x->layout.axes; ++a) {
@@ -73,22 +80,23 @@ void fully_shard(const Part& part, const FsdpOptions& options = {}, detail::Wher
   detail::fsdp::make_unit(handles, A::name, options, where);
 }
 
-/// While `const Gathered use(part);` lives, the unit that was made of `part` is whole; or, if none was, every unit
-/// that holds one of its tensors. It costs one all-gather a unit, and starts that of the unit that came next last
-/// time. The backward pass gathers for itself. Without `fully_shard` it does nothing.
+/// While `const Gathered use(part);` lives, the units that hold its tensors are whole, except those of its own parts if
+/// it was given to `fully_shard` after them. It costs one all-gather a unit, and starts that of the unit that came next
+/// last time. The backward pass gathers for itself. Without `fully_shard` it does nothing.
 class [[nodiscard]] Gathered {
  public:
   template <detail::Listable Part>
-  explicit Gathered(const Part& part, detail::Where where = detail::Where::here()) : Gathered() {
+  [[nodiscard]] explicit Gathered(const Part& part, detail::Where where = detail::Where::here()) : Gathered() {
     detail::fsdp::Handles handles;
     handles.add("", part, where);
-    open(handles, {"Gathered", where});
+    open(handles, {"Gathered, which must be of the same part on all ranks,", where});
   }
   Gathered(const Gathered&) = delete;
   Gathered& operator=(const Gathered&) = delete;
 
   ~Gathered() {
-    for (const detail::Array& x : lent_) Unit::take_back(*x);
+    for (const detail::Array& x : lent_)
+      detail::fsdp::unit_of(*x)->take_back(*x, detail::autograd::origin_of(*x)->slot);
     for (const detail::Ref<Unit>& unit : units_) unit->close();
   }
 
@@ -99,19 +107,13 @@ class [[nodiscard]] Gathered {
   Gathered() = default;
 
   void open(const detail::fsdp::Handles& part, const detail::Site& site) {
-    bool has_own = false;
-    for (const detail::Array& x : part.arrays) {
-      const Unit* unit = detail::fsdp::unit_of(*x);
-      has_own = has_own || (unit != nullptr && unit->listing() == part.digest);
-    }
     for (const detail::Array& x : part.arrays) {
       Unit* unit = detail::fsdp::unit_of(*x);
-      if (unit == nullptr || (has_own && unit->listing() != part.digest)) continue;
+      if (unit == nullptr || unit->is_inside(part.arrays.size())) continue;
       if (units_.empty() || units_.back().get() != unit) {
         unit->open(site);
         units_.push_back(detail::Ref<Unit>::share(*unit));
       }
-      if (x->presence != detail::Presence::away) continue;
       lent_.push_back(x);
       unit->lend(*x, detail::autograd::origin_of(*x)->slot);
     }

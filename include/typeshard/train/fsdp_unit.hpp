@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <utility>
 #include <vector>
 
@@ -12,16 +13,24 @@ namespace typeshard::detail::fsdp {
 
 class Unit final : public autograd::Lender {
  public:
-  // `listing` identifies the part of the model that it was made from.
-  Unit(Rank& rank, Digest listing, bool keeps, Where where)
-      : rank_(Ref<Rank>::share(rank)), listing_(listing), keeps_(keeps), where_(where) {}
+  // `listed` counts the tensors of the part of the model that it was made from.
+  Unit(Rank& rank, std::size_t listed, bool keeps, Where where)
+      : rank_(Ref<Rank>::share(rank)), listed_(listed), keeps_(keeps), where_(where) {}
   Unit(const Unit&) = delete;
   Unit& operator=(const Unit&) = delete;
   ~Unit() override {
     if (rank_->gradients().last_gathered == this) rank_->gradients().last_gathered = nullptr;
   }
 
-  Digest listing() const { return listing_; }
+  std::size_t size() const { return members_.size(); }
+
+  // A part of so many tensors, all of this unit's among them, has been sharded later.
+  void enclose(std::size_t listed) {
+    if (listed > listed_ && listed < enclosure_) enclosure_ = listed;
+  }
+
+  // Whether a part of so many tensors leaves this unit to a scope of its own.
+  bool is_inside(std::size_t listed) const { return listed >= enclosure_; }
 
   // Takes over x, which is Replicate along `axis`, and leaves it without memory.
   void adopt(Node& x, int axis, const Site& site) {
@@ -30,11 +39,12 @@ class Unit final : public autograd::Lender {
     label(*member.shard, Holding::parameters);
     autograd::Engine& engine = autograd::Engine::of(*rank_);
     const Ref<Erased> before = x.origin;
-    const autograd::Step* tracked = autograd::origin_of(x);
+    autograd::Step* tracked = autograd::origin_of(x);
     autograd::Step& leaf = engine.make_leaf(x, site);
     if (tracked != nullptr && tracked->is_leaf()) {
       autograd::Step& own = engine.make_leaf(*member.shard, site);
       own.sequence = leaf.sequence;
+      tracked->is_spent = true;
       if (tracked->gradient) own.gradient = move_to(*tracked->gradient, {x.mesh, member.cut.layout}, site);
     }
     leaf.lender = Ref<autograd::Lender>::share(*this);
@@ -46,9 +56,10 @@ class Unit final : public autograd::Lender {
     while (p < parts_.size() && !travel_together(members_[parts_[p].slots[0]].cut, member.cut)) ++p;
     if (p == parts_.size()) parts_.emplace_back();
     parts_[p].slots.push_back(members_.size());
+    x.shard = member.shard.get();
+    x.storage = {};
+    x.data = nullptr;
     members_.push_back(std::move(member));
-    ++x.version;
-    take_back(x);
   }
 
   // A scope in which the parameters are used begins. Collective.
@@ -56,7 +67,7 @@ class Unit final : public autograd::Lender {
     Gradients& state = rank_->gradients();
     const bool is_in_pass = autograd::Engine::of(*rank_).is_in_pass();
     is_held_ = is_held_ || is_in_pass;
-    if (users_ == 0) gather(site);
+    gather(site);
     if (users_ == 0 && !is_in_pass) {
       if (first_use_ == 0) first_use_ = ++state.units_gathered;
       auto* previous = static_cast<Unit*>(std::exchange(state.last_gathered, this));
@@ -69,20 +80,21 @@ class Unit final : public autograd::Lender {
   }
 
   void close() noexcept {
-    if (--users_ == 0 && !keeps_ && expected_ == 0) free_all();
+    if (--users_ == 0 && !(keeps_ && rank_->gradients().is_on) && expected_ == 0) free_all();
   }
 
-  void lend(Node& x, int slot) const {
-    const Node& whole = *members_[to_size(slot)].whole;
-    x.storage = whole.storage;
-    x.data = whole.data;
-    x.presence = Presence::lent;
+  void lend(Node& x, int slot) {
+    Member& member = members_[to_size(slot)];
+    x.storage = member.whole->storage;
+    x.data = member.whole->data;
+    x.version = member.version;
+    ++member.loans;
   }
 
-  static void take_back(Node& x) noexcept {
+  void take_back(Node& x, int slot) noexcept {
+    if (--members_[to_size(slot)].loans > 0) return;
     x.storage = {};
     x.data = nullptr;
-    x.presence = Presence::away;
   }
 
   const Array& shard(int slot) const override { return members_[to_size(slot)].shard; }
@@ -136,6 +148,7 @@ class Unit final : public autograd::Lender {
     Index version = -1;
     Array whole{};
     Array gradient{};
+    int loans = 0;
     bool is_expected = false;
   };
 
@@ -175,7 +188,7 @@ class Unit final : public autograd::Lender {
   }
 
   void start(Overlap overlap, const Site& site) {
-    if (users_ > 0 || is_whole() || (is_arriving_ && is_fresh())) return;
+    if (is_whole() || (is_arriving_ && is_fresh())) return;
     free_all();
     for (Part& part : parts_) {
       part.flight = {};
@@ -261,7 +274,8 @@ class Unit final : public autograd::Lender {
   }
 
   Ref<Rank> rank_;
-  Digest listing_;
+  std::size_t listed_;
+  std::size_t enclosure_ = SIZE_MAX;
   bool keeps_;
   Where where_;
   std::vector<Member> members_;

@@ -55,7 +55,7 @@ class Optimiser {
   Optimiser& operator=(const Optimiser&) = delete;
   virtual ~Optimiser() = default;
 
-  /// Updates the parameters that have a gradient. Collective over the mesh: one all-gather of 16 bytes a rank, for
+  /// Updates the parameters that have a gradient. Collective over the mesh: one all-gather of 24 bytes a rank, for
   /// which the host waits.
   StepReport step(const StepOptions& options = {}, detail::Where where = detail::Where::here()) {
     const detail::Site site{"an optimiser's step", where};
@@ -85,9 +85,8 @@ class Optimiser {
   void zero_grad(detail::Where where = detail::Where::here()) const {
     const detail::Site site{"zero_grad", where};
     mesh().rank().require_current(site);
-    for (const detail::Trained& parameter : parameters_) {
-      if (parameter.gradient(site)) parameter.listed.gradient(site) = {};
-    }
+    for (const detail::Trained& parameter : parameters_)
+      detail::autograd::forget_gradient(parameter.listed.handle, site);
   }
 
   /// Of every group.
