@@ -1,5 +1,5 @@
 # Builds the portable tests and this folder's for `Cuda`: against the doubles, and with nvcc for real GPUs.
-tests_folder = meson.current_source_dir() / '..'
+tests_folder = fs.parent(meson.current_source_dir())
 on_gpus = []
 foreach file : portable_files + cuda_files
   if not fs.name(file).startswith('pretend_') and not fs.name(file).startswith('host_')
@@ -43,7 +43,9 @@ endforeach
 
 if has_cuda
   test_flags = ['-DTYPESHARD_TEST_CUDA', '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS', '-I' + tests_folder]
-  executable('gpu_test', with_nvcc.process(on_gpus, extra_args: test_flags), link_with: test_main, kwargs: gpu_program)
+  # Files in different folders may have one name.
+  objects = with_nvcc.process(on_gpus, extra_args: test_flags, preserve_path_from: tests_folder)
+  executable('gpu_test', objects, link_with: test_main, kwargs: gpu_program)
   if mpi.found()
     executable('gpu_mpi', with_nvcc.process('mpi.cpp'), kwargs: gpu_program)
   endif

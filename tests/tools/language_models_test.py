@@ -18,7 +18,7 @@ from tiny_models import FIXTURES, fine_tune, load_model
 
 GENERATE, FINETUNE = sys.argv[1:3]
 PRETRAINED = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-PROMPT = "The three oldest bridges over the river were built in 1742, 1819 and 1903. Each of them"
+PROMPT = "Once upon a time, in 1742, three friends set out to build a bridge over the river. Each of them"
 NEW_TOKENS = 64
 LEARNING_RATE = 5e-5
 tally = Counter()
@@ -105,8 +105,7 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         for reference in sorted(FIXTURES.glob("*/reference.safetensors")):
-            if not reference.parent.name.startswith("deepseek"):
-                check_output(reference.parent, scratch)
+            check_output(reference.parent, scratch)
         for name in PRETRAINED:
             try:
                 folder = Path(
