@@ -35,6 +35,7 @@ struct Arguments {
   std::string resume;
   Index save_every = 0;
   bool prints_schedule = false;
+  bool prints_costs = false;
 };
 
 // Everything that can be read and checked before any rank starts.
@@ -109,6 +110,15 @@ void save_all(const M& mesh, const Job& job, const Learner& learner, const Progr
   if (mesh.rank() == 0) write_settings(job.output, job.folder, job.arguments.training.bf16 ? "bfloat16" : "float32");
 }
 
+// The figures that dry_run predicts.
+void print_costs(const auto& mesh, const Traffic& before) {
+  const Traffic now = mesh.traffic();
+  std::fprintf(stderr, "rank %d: the last step took %s collectives and %s bytes; peak memory %s bytes\n", mesh.rank(),
+               std::to_string(now.collectives - before.collectives).c_str(),
+               std::to_string(now.bytes_received - before.bytes_received).c_str(),
+               std::to_string(mesh.memory().peak_bytes).c_str());
+}
+
 // Returns whether it was interrupted.
 template <class M>
 bool run_steps(const M& mesh, const Job& job, const Learner& learner, Progress& progress) {
@@ -125,8 +135,10 @@ bool run_steps(const M& mesh, const Job& job, const Learner& learner, Progress& 
   while (progress.step < last) {
     const std::vector<Index> ids = job.corpus.batch(progress.step++, shape);
     const View batch{ids.data(), Matrix{shape.rows, shape.length}};
+    const Traffic before = mesh.traffic();
     const StepResult result = learner.step({shape.rows, shape.length, batch});
     line.report(progress.step, result.loss, batch.size());
+    if (given.prints_costs && progress.step == last) print_costs(mesh, before);
     if (!result.applied && mesh.rank() == 0) {
       std::fputs("the gradients are not finite, so this step left the weights as they were\n", stderr);
     }
@@ -193,6 +205,7 @@ int main(int argc, char** argv) try {
       ->check(CLI::Range(Index{1}, most_steps))
       ->needs(output);
   app.add_flag("--print-schedule", arguments.prints_schedule, "Show each rank's part of the pipeline's schedule first");
+  app.add_flag("--costs", arguments.prints_costs, "Show each rank's traffic in the last step, and its peak memory");
   CLI11_PARSE(app, argc, argv);
   if (const Index others = training.pp * training.cp * training.tp;
       app.count("--dp") == 0 && example::processes() > others) {

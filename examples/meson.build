@@ -24,7 +24,7 @@ foreach file : run_command(list_files, meson.current_source_dir(), '*.cpp', chec
     dependencies: [typeshard_dep, with_mpi, third_party['CLI11'], third_party['nlohmann_json']],
     kwargs: linked,
   )
-  if has_cuda
+  if has_cuda and file != 'dry_run.cpp'
     objects = with_nvcc.process(file, extra_args: '-DTYPESHARD_WITH_CUDA')
     executable(fs.stem(file) + '-cuda', objects, kwargs: gpu_program + linked)
   endif

@@ -33,6 +33,13 @@ inline Index bytes_received(const Transfer& transfer) {
   return total * transfer.element_size;
 }
 
+// Axes of one rank are left out, unless there are no others.
+inline std::string axes_name(const Transfer& transfer) {
+  Mask axes = 0;
+  for (int a = 0; a < max_axes; ++a) axes |= transfer.from.size[a] == 1 ? 0 : transfer.axes & bit(a);
+  return describe_axes(axes != 0 ? axes : transfer.axes, transfer.from_names);
+}
+
 // The two kinds of link work at once. Gathers and reductions go by a tree's steps, and cross to a host only once, on
 // the ports of all its members together; in an exchange, every message goes straight to its peer.
 inline double seconds_for(const Transfer& transfer, const Hardware& hardware) {
@@ -130,7 +137,7 @@ class DryTransport final : public Transport {
     Cost& cost = known->second;
     if (!is_new || transfer.kind == Collective::none) return cost;
 
-    const std::string name = describe_axes(transfer.axes, transfer.from_names);
+    const std::string name = axes_name(transfer);
     while (cost.axis < axes_.size() && axes_[cost.axis].axes != name) ++cost.axis;
     if (cost.axis == axes_.size()) axes_.push_back(AxisTraffic{name});
     if (transfer.members.size() < 2) return cost;

@@ -1,0 +1,186 @@
+// Runs finetune's own trainer on the Dry device, as one rank of each kind of stage, and adds those up to a step.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <exception>
+#include <functional>
+#include <map>
+#include <thread>
+#include <typeshard/dry_run.hpp>
+#include <vector>
+
+#include "../lm/trainer.hpp"
+
+namespace planning {
+
+using namespace lm;
+
+// All but the layout.
+struct Job {
+  Settings settings;
+  Index rows = 0;
+  Index length = 0;
+  Hardware hardware{};
+};
+
+inline Index ranks_of(const TrainingOptions& layout) { return layout.pp * layout.dp * layout.cp * layout.tp; }
+
+// Calls `work(0)` to `work(count - 1)` on a few threads, and rethrows the first one's failure.
+inline void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work) {
+  std::vector<std::exception_ptr> failures(count);
+  std::atomic<std::size_t> next{0};
+  const auto take_turns = [&] {
+    for (std::size_t i = next++; i < count; i = next++) {
+      try {
+        work(i);
+      } catch (...) {
+        failures[i] = std::current_exception();
+      }
+    }
+  };
+  std::vector<std::thread> helpers;
+  const std::size_t threads = std::min<std::size_t>({count, std::thread::hardware_concurrency(), 8});
+  while (helpers.size() + 1 < threads) helpers.emplace_back(take_turns);
+  take_turns();
+  for (std::thread& helper : helpers) helper.join();
+  for (const std::exception_ptr& failure : failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
+}
+
+// Takes a step on a batch of so many rows.
+using Step = std::function<void(Index rows)>;
+
+// Builds a trainer as that rank, and hands it to `script`.
+inline DryReport as_rank(const Job& job, const TrainingOptions& layout, Index rank,
+                         const std::function<void(const World<Dry>&, const Step&)>& script) {
+  const auto run = [&](const World<Dry>& world) {
+    with_trainer(world, job.settings, layout,
+                 [&](auto& trainer) { script(world, [&](Index rows) { trainer.step(Batch{rows, job.length, {}}); }); });
+  };
+  return dry_run<World<Dry>>(layout.sizes(), rank, run, job.hardware);
+}
+
+// What FSDP prefetches between virtual stages depends on the order of all the passes of the step before.
+inline bool needs_whole_first_step(const TrainingOptions& layout) { return layout.fsdp && layout.virtual_stages > 1; }
+
+// A rank's second step: the first makes the optimiser's state, and teaches FSDP what to prefetch. The peak also covers
+// building the model.
+inline DryReport second_step(const Job& job, const TrainingOptions& layout, Index rank) {
+  PeakMemory earlier;
+  DryReport report = as_rank(job, layout, rank, [&](const World<Dry>& world, const Step& step) {
+    step(needs_whole_first_step(layout) ? job.rows : 1);
+    earlier = dry_report(world).peak;
+    restart_report(world);
+    step(job.rows);
+  });
+  if (earlier.total() > report.peak.total()) report.peak = earlier;
+  return report;
+}
+
+// Places along pp that hold the same kinds of layer do the same work, and the first of them has the most in flight.
+struct StageKinds {
+  StageKinds(const Settings& model, TrainingOptions layout) {
+    layout.micro_batches = 1;
+    dry_run<Mesh<Dry, pp>>(layout.pp, 0, [&](const Mesh<Dry, pp>& line) {
+      const Pipeline pipeline(line, pp{}, layout.pipeline(model.layers));
+      std::map<std::vector<Index>, std::size_t> known;
+      for (Index place = 0; place < layout.pp; ++place) {
+        std::vector<Index> contents{place == 0 ? 1 : 0, place + 1 == layout.pp ? 1 : 0};
+        Index held = 0;
+        for (Index stage = place; stage < pipeline.stages(); stage += layout.pp) {
+          const auto [first, count] = pipeline.layers_of(stage);
+          contents.insert(contents.end(), {count, std::clamp<Index>(model.experts.dense_layers - first, 0, count)});
+          held += count;
+        }
+        const auto [kind, is_new] = known.try_emplace(contents, firsts.size());
+        of_place.push_back(kind->second);
+        if (is_new) firsts.push_back(place);
+        if (is_new) layers += held;
+      }
+    });
+  }
+
+  std::vector<std::size_t> of_place;
+  std::vector<Index> firsts;
+  // That one place of each kind holds, together.
+  Index layers = 0;
+};
+
+struct Estimate {
+  TrainingOptions layout;
+  // The rank with the highest peak, among the first of each stage, whose pieces are the largest.
+  Index rank = 0;
+  DryReport fullest;
+  double seconds = 0;
+  double bubble = 0;
+};
+
+// What a rank's actions take, in the form that a schedule asks for.
+class Timings {
+ public:
+  Timings(const DryReport& report, const PipelineSize& size)
+      : size_(size), passes_(static_cast<std::size_t>(2 * size.virtual_stages * size.micro_batches)) {
+    const AxisTraffic boundary = report.over("pp");
+    rest_ = report.seconds - boundary.exposed_seconds;
+    for (const PassCost& pass : report.passes) {
+      passes_[place_of({pass.stage, pass.micro_batch, pass.is_backward})] = pass.seconds;
+      rest_ -= pass.seconds;
+    }
+    exchanges_ = boundary.exposed_seconds;
+  }
+
+  double of(const PipelinePass& pass) const { return passes_[place_of(pass)]; }
+  // Of all its exchanges with other stages, the part that no pass hides.
+  double exchanges() const { return exchanges_; }
+  // Summing the gradients, and the optimiser.
+  double rest() const { return rest_; }
+
+ private:
+  std::size_t place_of(const PipelinePass& pass) const {
+    const Index lap = pass.stage / size_.ranks;
+    return static_cast<std::size_t>(2 * (lap * size_.micro_batches + pass.micro_batch) + (pass.is_backward ? 1 : 0));
+  }
+
+  PipelineSize size_;
+  std::vector<double> passes_;
+  double exchanges_ = 0;
+  double rest_ = 0;
+};
+
+// Each rank ran as if its neighbours were always ready. Playing the schedule with their times adds the waiting.
+inline Estimate estimate(const Job& job, const TrainingOptions& layout, bool on_threads = true) {
+  const StageKinds kinds(job.settings, layout);
+  const Index stage_ranks = ranks_of(layout) / layout.pp;
+  std::vector<DryReport> reports(kinds.firsts.size());
+  const auto run = [&](std::size_t i) { reports[i] = second_step(job, layout, kinds.firsts[i] * stage_ranks); };
+  if (on_threads) in_parallel(reports.size(), run);
+  for (std::size_t i = 0; i < reports.size() && !on_threads; ++i) run(i);
+
+  const PipelineSchedule schedule = PipelineSchedule::one_f_one_b(layout.pipeline_size());
+  Estimate result{layout, 0, reports[0]};
+  std::vector<Timings> timings;
+  double exchange = 0;
+  double rest = 0;
+  for (std::size_t i = 0; i < reports.size(); ++i) {
+    const Timings& own = timings.emplace_back(reports[i], schedule.size());
+    const auto& actions = schedule.actions(kinds.firsts[i]);
+    const auto count = std::count_if(actions.begin(), actions.end(), [](const PipelineAction& a) { return !a.run; });
+    if (count > 0) exchange = std::max(exchange, own.exchanges() / static_cast<double>(count));
+    rest = std::max(rest, own.rest());
+    if (reports[i].peak.total() <= result.fullest.peak.total()) continue;
+    result.rank = kinds.firsts[i] * stage_ranks;
+    result.fullest = reports[i];
+  }
+  const PipelineEstimate played = schedule.estimate([&](const PipelineAction& action) {
+    if (!action.run) return exchange;
+    return timings[kinds.of_place[static_cast<std::size_t>(action.run.stage % layout.pp)]].of(action.run);
+  });
+  result.seconds = played.time + rest;
+  result.bubble = layout.pp > 1 ? played.bubble * played.time / result.seconds : 0;
+  return result;
+}
+
+}  // namespace planning

@@ -1,0 +1,112 @@
+// A quick guess at a layout's time and memory, from a dry run of three layers. It only orders the search's work.
+#pragma once
+
+#include <algorithm>
+
+#include "estimate.hpp"
+
+namespace planning {
+
+struct Guess {
+  TrainingOptions layout;
+  double seconds = 0;
+  double bytes = 0;
+};
+
+// One probe serves every number of stages, virtual stages and micro-batches that gives a stage this mesh and these
+// rows.
+class Probe {
+ public:
+  Probe(const Job& job, TrainingOptions layout, Index micro_rows) : job_(job) {
+    Job small = job;
+    small.settings.layers = 3;
+    small.settings.experts.dense_layers = job.settings.experts.dense_layers < job.settings.layers ? 0 : 3;
+    layout.pp = 1;
+    layout.virtual_stages = 3;
+    layout.micro_batches = 2;
+    DryReport stepped;
+    const PeakMemory held = as_rank(small, layout, 0, [&](const World<Dry>& world, const Step& step) {
+                              restart_report(world);
+                              step(2 * micro_rows);
+                              stepped = dry_report(world);
+                              restart_report(world);
+                            }).peak;
+
+    // The stages are the embedding and a layer, a layer, and a layer and the head. The second micro-batch is typical.
+    double rest = stepped.seconds;
+    for (const PassCost& pass : stepped.passes) {
+      rest -= pass.seconds;
+      if (pass.micro_batch == 0) continue;
+      Part& part = pass.stage == 0 ? first_ : (pass.stage == 1 ? layer_ : last_);
+      part.seconds += pass.seconds;
+      part.passing = std::max(part.passing, real(pass.peak_bytes - std::max<Index>(pass.kept_bytes, 0)));
+      if (!pass.is_backward) part.kept = real(pass.kept_bytes);
+    }
+    const Settings& model = job.settings;
+    const double element = layout.bf16 ? 2 : 4;
+    const double shards = layout.fsdp ? real(layout.dp) : 1;
+    table_ = element * real(model.vocabulary) * real(model.hidden) / real(layout.tp) / shards;
+    weights_ = std::max(real(held.parameters) - (model.tied ? 1 : 2) * table_, 0.0) / 3;
+    prefetched_ = layout.fsdp ? real(stepped.peak.gathered_parameters) / 2 : 0;
+    state_per_byte_ = real(held.optimiser_state) / real(held.parameters);
+    rest_per_byte_ = rest / real(held.parameters);
+    boundary_ = element * real(micro_rows) * real(job.length) * real(model.hidden) / real(ranks_of(layout));
+  }
+
+  Guess guess(const TrainingOptions& layout) const {
+    const auto [ranks, laps, micro_batches] = layout.pipeline_size();
+    const Index layers = job_.settings.layers;
+    const Index stages = ranks * laps;
+    Guess guess{layout};
+    double busiest = 0;
+    double heaviest = 0;
+    for (const Index place : {Index{0}, ranks - 1}) {
+      const bool is_first = place == 0;
+      const bool is_last = place + 1 == ranks;
+      const double own = real(layers / stages * laps + (layers % stages + ranks - 1 - place) / ranks);
+      const double tables = is_first && is_last && !job_.settings.tied ? 2 : 1;
+      const double weights = own * weights_ + tables * table_;
+      const Index after = ranks - 1 - place;
+      const Index in_flight =
+          std::min(laps * micro_batches, laps == 1 ? after + 1 : (laps - 1) * ranks + 2 * after + 1);
+      const double kept = real(in_flight) * own / real(laps) * layer_.kept + (is_last ? last_.kept - layer_.kept : 0);
+      // With one micro-batch, gradients come as activations go.
+      const double changing = micro_batches > 1 ? weights + kept : std::max(weights, kept);
+      const double passing = std::max({layer_.passing, is_first ? first_.passing : 0, is_last ? last_.passing : 0});
+      guess.bytes = std::max(guess.bytes, weights * (1 + state_per_byte_) + changing + passing + prefetched_);
+      busiest = std::max(busiest, own * layer_.seconds + (is_first ? first_.seconds - layer_.seconds : 0) +
+                                      (is_last ? last_.seconds - layer_.seconds : 0));
+      heaviest = std::max(heaviest, weights);
+    }
+    const Hardware& hardware = job_.hardware;
+    const Link& link = ranks_of(layout) > hardware.ranks_per_host ? hardware.between_hosts : hardware.within_host;
+    if (ranks > 1) busiest += 2 * real(laps) * (link.latency + boundary_ / link.bytes_per_second);
+    const double turns = real(laps == 1 ? micro_batches : std::max(micro_batches, ranks));
+    const double filling = real(laps == 1 ? ranks - 1 : std::min(micro_batches, ranks) - 1) / real(laps);
+    guess.seconds = (turns + filling) * busiest + heaviest * rest_per_byte_;
+    return guess;
+  }
+
+ private:
+  // Of one micro-batch, forward and backward. `passing` is the memory that a pass needs besides what it keeps.
+  struct Part {
+    double seconds = 0;
+    double kept = 0;
+    double passing = 0;
+  };
+
+  static double real(Index count) { return static_cast<double>(count); }
+
+  const Job& job_;
+  Part first_, layer_, last_;
+  // Bytes of one embedding table and of one layer's weights, as a rank keeps them.
+  double table_ = 0;
+  double weights_ = 0;
+  double prefetched_ = 0;
+  double boundary_ = 0;
+  // For each byte of weights: the optimiser's bytes, and the seconds after the last pass.
+  double state_per_byte_ = 0;
+  double rest_per_byte_ = 0;
+};
+
+}  // namespace planning

@@ -1,0 +1,229 @@
+// Looks for the fastest layouts that fit. Probes put the candidates in order, and all that is listed has had a dry run.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <functional>
+#include <limits>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "probe.hpp"
+
+namespace planning {
+
+struct Question {
+  Index ranks = 0;
+  Index memory = 0;
+  std::size_t wanted = 5;
+  TrainingOptions given;
+  // Whether the user has set a flag, such as "--tp", which then keeps its value.
+  std::function<bool(const std::string&)> is_given;
+};
+
+struct Findings {
+  // Fastest first.
+  std::vector<Estimate> fitting;
+  // If none fits, the one that needs the least memory.
+  Estimate nearest;
+  std::size_t considered = 0;
+  std::size_t run = 0;
+};
+
+class Search {
+ public:
+  Search(const Job& job, const Question& question) : job_(job), question_(question) {}
+
+  Findings run() const {
+    const std::vector<TrainingOptions> meshes = all_meshes();
+    if (meshes.empty()) {
+      throw Error("typeshard: no layout of " + std::to_string(question_.ranks) +
+                  " ranks has the axes that were given, a layer for each stage and a row of the batch for each rank "
+                  "along dp; change --ranks, --batch or the axes");
+    }
+    std::vector<Guess> guesses = guesses_on(meshes);
+
+    Findings findings;
+    findings.considered = guesses.size();
+    std::stable_sort(guesses.begin(), guesses.end(),
+                     [](const Guess& a, const Guess& b) { return a.seconds < b.seconds; });
+    try_fastest(guesses, findings);
+    if (!findings.fitting.empty()) return findings;
+    std::stable_sort(guesses.begin(), guesses.end(), [](const Guess& a, const Guess& b) { return a.bytes < b.bytes; });
+    std::vector<TrainingOptions> smallest;
+    for (double spent = 0; smallest.size() < std::min(guesses.size(), most_runs) && spent < budget / 4;) {
+      spent += effort(smallest.emplace_back(guesses[smallest.size()].layout));
+    }
+    try_all(smallest, findings);
+    return findings;
+  }
+
+ private:
+  // How far a guess may be off, and its layout still get a dry run.
+  static constexpr double slack = 1.15;
+  // In passes through a dense layer: it bounds the search's time, and is the same on every machine.
+  static constexpr double budget = 100'000;
+  static constexpr std::size_t most_runs = 400;
+  static constexpr std::size_t most_meshes = 80;
+  static constexpr double never = std::numeric_limits<double>::infinity();
+
+  // What is known of one mesh: its guesses, the layouts among them that may fit, and how fast it promises to be.
+  struct Prospect {
+    std::vector<Guess> guesses;
+    std::vector<TrainingOptions> starts;
+    double seconds = never;
+  };
+
+  // The given value; or else the divisors of `whole` up to `most`.
+  std::vector<Index> sizes(const char* flag, Index given, Index whole, Index most) const {
+    std::vector<Index> found;
+    const bool is_given = question_.is_given(flag);
+    for (Index size = is_given ? given : 1; size <= std::min(is_given ? given : most, whole); ++size) {
+      if (whole % size == 0) found.push_back(size);
+    }
+    return found;
+  }
+
+  // Tensor parallelism stays within two hosts, and no rank is left without work. A sequence is cut into more than four
+  // parts only if those are long, or if the batch is too small for the ranks.
+  std::vector<TrainingOptions> all_meshes() const {
+    const Settings& model = job_.settings;
+    const TrainingOptions& given = question_.given;
+    const Index ranks = question_.ranks;
+    std::vector<TrainingOptions> meshes;
+    TrainingOptions mesh = given;
+    for (const Index pp : sizes("--pp", given.pp, ranks, model.layers)) {
+      for (const Index tp :
+           sizes("--tp", given.tp, ranks / pp, std::min(model.heads, 2 * job_.hardware.ranks_per_host))) {
+        const Index rest = ranks / pp / tp;
+        const Index most_cp = std::max({Index{4}, job_.length / 1024, 2 * rest / job_.rows});
+        for (const Index cp : sizes("--cp", given.cp, rest, std::min({most_cp, job_.length - 1, Index{64}}))) {
+          mesh.pp = pp, mesh.tp = tp, mesh.cp = cp, mesh.dp = rest / cp;
+          if (question_.is_given("--dp") ? mesh.dp != given.dp : mesh.dp > job_.rows) continue;
+          for (const Index ep :
+               sizes("--ep", given.experts.ranks, ranks / pp, std::max<Index>(model.experts.routed, 1))) {
+            mesh.experts.ranks = ep;
+            meshes.push_back(mesh);
+          }
+        }
+      }
+    }
+    return meshes;
+  }
+
+  // From one row for each rank along dp, to the whole batch at once.
+  std::vector<Index> micro_batch_counts(const TrainingOptions& mesh) const {
+    if (question_.is_given("--micro-batches")) return {mesh.micro_batches};
+    std::vector<Index> counts;
+    for (Index rows = mesh.dp; counts.empty() || counts.back() > 1; rows *= 2) {
+      counts.push_back((job_.rows + rows - 1) / rows);
+    }
+    return counts;
+  }
+
+  // A first look at every mesh, with the least activations, and then all the other choices on the most promising.
+  std::vector<Guess> guesses_on(const std::vector<TrainingOptions>& meshes) const {
+    std::vector<Prospect> prospects(meshes.size());
+    in_parallel(meshes.size(), [&](std::size_t i) { prospects[i] = first_look(meshes[i]); });
+    std::stable_sort(prospects.begin(), prospects.end(),
+                     [](const Prospect& a, const Prospect& b) { return a.seconds < b.seconds; });
+    in_parallel(std::min(prospects.size(), most_meshes), [&](std::size_t i) { look_further(prospects[i]); });
+    std::vector<Guess> all;
+    for (const Prospect& prospect : prospects) all.insert(all.end(), prospect.guesses.begin(), prospect.guesses.end());
+    return all;
+  }
+
+  Prospect first_look(const TrainingOptions& mesh) const {
+    Prospect prospect;
+    TrainingOptions layout = mesh;
+    layout.recompute = true;
+    layout.micro_batches = micro_batch_counts(mesh)[0];
+    for (const bool fsdp : {true, false}) {
+      if (mesh.fsdp ? !fsdp : fsdp && mesh.dp == 1) continue;
+      layout.fsdp = fsdp;
+      const std::size_t first = prospect.guesses.size();
+      const bool may_fit = add_guesses(layout, prospect.guesses);
+      if (may_fit) prospect.starts.push_back(layout);
+      if (prospect.starts.empty()) break;
+      double seconds = never;
+      for (std::size_t i = first; i < prospect.guesses.size(); ++i)
+        seconds = std::min(seconds, prospect.guesses[i].seconds);
+      // Larger micro-batches will save some of what FSDP costs.
+      prospect.seconds = std::min(prospect.seconds, may_fit ? seconds : std::sqrt(seconds * prospect.seconds));
+    }
+    return prospect;
+  }
+
+  // Micro-batches grow until they no longer fit.
+  void look_further(Prospect& prospect) const {
+    for (const TrainingOptions& start : prospect.starts) {
+      TrainingOptions layout = start;
+      bool may_keep = !question_.given.recompute;
+      for (const Index micro_batches : micro_batch_counts(start)) {
+        layout.micro_batches = micro_batches;
+        layout.recompute = true;
+        if (micro_batches != start.micro_batches && !add_guesses(layout, prospect.guesses)) break;
+        layout.recompute = false;
+        may_keep = may_keep && add_guesses(layout, prospect.guesses);
+      }
+    }
+  }
+
+  // For each number of virtual stages. Returns whether one may fit.
+  bool add_guesses(TrainingOptions layout, std::vector<Guess>& guesses) const {
+    const Probe probe(job_, layout, (job_.rows + layout.micro_batches - 1) / layout.micro_batches);
+    const bool is_free = !question_.is_given("--virtual-stages") && layout.pp > 1;
+    const Index most = is_free ? std::min<Index>(job_.settings.layers / layout.pp + 1, 10) : layout.virtual_stages;
+    bool may_fit = false;
+    for (; layout.virtual_stages <= most; ++layout.virtual_stages) {
+      may_fit = guesses.emplace_back(probe.guess(layout)).bytes <= slack * limit() || may_fit;
+    }
+    return may_fit;
+  }
+
+  double limit() const { return static_cast<double>(question_.memory); }
+
+  double effort(const TrainingOptions& layout) const {
+    const StageKinds kinds(job_.settings, layout);
+    const Index passes = (kinds.layers + 2) * (layout.micro_batches * (needs_whole_first_step(layout) ? 2 : 1) + 3);
+    return static_cast<double>(passes) * (job_.settings.experts.routed > 0 ? 3 : 1) *
+           static_cast<double>(3 + layout.cp) / 4;
+  }
+
+  // In the order of the guesses, until none that is left can be among the fastest. Layouts that only might fit get half
+  // of the budget.
+  void try_fastest(const std::vector<Guess>& guesses, Findings& findings) const {
+    double spent = 0;
+    for (auto next = guesses.begin(); next != guesses.end() && spent < budget && findings.run < most_runs;) {
+      const bool has_enough = findings.fitting.size() == question_.wanted;
+      if (has_enough && next->seconds > slack * findings.fitting.back().seconds) return;
+      const bool has_time = spent < budget / 2 && findings.run < most_runs / 2;
+      std::vector<TrainingOptions> layouts;
+      for (; next != guesses.end() && layouts.size() < 4; ++next) {
+        if (next->bytes <= limit() * (has_time ? slack : 1)) spent += effort(layouts.emplace_back(next->layout));
+      }
+      try_all(layouts, findings);
+    }
+  }
+
+  void try_all(const std::vector<TrainingOptions>& layouts, Findings& findings) const {
+    std::vector<Estimate> results(layouts.size());
+    in_parallel(layouts.size(), [&](std::size_t i) { results[i] = estimate(job_, layouts[i], false); });
+    std::vector<Estimate>& fitting = findings.fitting;
+    for (const Estimate& result : results) {
+      const Index bytes = result.fullest.peak.total();
+      if (findings.run++ == 0 || bytes < findings.nearest.fullest.peak.total()) findings.nearest = result;
+      if (bytes > question_.memory) continue;
+      const auto is_slower = [&](const Estimate& other) { return other.seconds > result.seconds; };
+      fitting.insert(std::find_if(fitting.begin(), fitting.end(), is_slower), result);
+      if (fitting.size() > question_.wanted) fitting.pop_back();
+    }
+  }
+
+  const Job& job_;
+  const Question& question_;
+};
+
+}  // namespace planning
