@@ -10,7 +10,7 @@
 namespace {
 
 using namespace typeshard;
-using support::Cube, support::cp, support::dp, support::tp, support::R, support::S0, support::S1;
+using support::Cube, support::dp, support::tp, support::R, support::S0, support::S1;
 using support::Dense, support::Values;
 
 using Layer = SelfAttention<float, dyn, Cube, tp>;
