@@ -37,7 +37,8 @@ class NcclCarrier final : public Carrier {
                                         ncclInt32,   ncclInt64,   ncclUint32,   ncclUint64};
     constexpr ncclRedOp_t operations[] = {ncclSum, ncclMax, ncclMin};
     const Layout& layout = s.call.transfer->from;
-    const ncclDataType_t type = types[static_cast<int>(layout.dtype)];
+    // MXFP8 blocks travel as bytes, for which a layout has no type.
+    const ncclDataType_t type = s.size() == 1 ? ncclUint8 : types[static_cast<int>(layout.dtype)];
     const ncclRedOp_t operation = operations[static_cast<int>(reduction_of(layout))];
     const std::size_t count = to_size(s.delivery.longest);
     switch (s.delivery.kind) {

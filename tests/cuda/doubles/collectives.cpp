@@ -31,6 +31,7 @@ thread_local int group_depth = 0;
 thread_local Operation grouped;
 
 std::size_t size_of(ncclDataType_t type) {
+  if (type == ncclUint8) return 1;
   if (type == ncclFloat16 || type == ncclBfloat16) return 2;
   return type == ncclInt32 || type == ncclUint32 || type == ncclFloat32 ? 4 : 8;
 }

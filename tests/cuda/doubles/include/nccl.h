@@ -20,6 +20,7 @@ struct ncclConfig_t {
 enum ncclResult_t { ncclSuccess = 0, ncclSystemError = 2, ncclInvalidUsage = 5, ncclInProgress = 7 };
 enum ncclRedOp_t { ncclSum = 0, ncclMax = 2, ncclMin = 3 };
 enum ncclDataType_t {
+  ncclUint8 = 1,
   ncclInt32 = 2,
   ncclUint32 = 3,
   ncclInt64 = 4,
