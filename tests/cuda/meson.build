@@ -29,12 +29,12 @@ if mpi.found()
   executable('cuda_mpi', 'mpi.cpp', link_with: doubles, dependencies: [doubles_headers, mpi], kwargs: pretend_program)
 endif
 
-# The language-model examples.
+# The language-model examples. As under nvcc, they get the runtime's header before any other.
 foreach name : ['generate', 'finetune']
   executable(
     name,
     '../../examples' / name + '.cpp',
-    cpp_args: ['-DTYPESHARD_WITH_CUDA', '-DTYPESHARD_ONLY_CUDA'],
+    cpp_args: ['-DTYPESHARD_WITH_CUDA', '-DTYPESHARD_ONLY_CUDA', '-include', 'cuda_runtime.h'],
     link_with: doubles,
     dependencies: [doubles_headers, with_models, third_party['CLI11'], third_party['nlohmann_json']],
     kwargs: pretend_program,
