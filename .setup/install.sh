@@ -30,7 +30,9 @@ link_program() {
 }
 
 # system_install PACKAGE...: for compilers and servers, which do not work from a private folder.
-system_install() {
+system_install() { locked apt install_with_apt "$@"; }
+
+install_with_apt() {
   local as_root=()
   have apt-get || return 1
   if [[ $EUID != 0 ]]; then
