@@ -10,6 +10,7 @@
 #include "typeshard/cuda/elementwise.hpp"
 #include "typeshard/cuda/fold.hpp"
 #include "typeshard/cuda/mxfp8_workspace.hpp"
+#include "typeshard/cuda/options.hpp"
 
 namespace typeshard::detail {
 namespace gpu {
