@@ -110,7 +110,8 @@ def check_on_cpu():
 
 
 def check_on_gpus():
-    check_training(LLAMA, "--pp 2 --cp 2 --virtual-stages 2 --micro-batches 3")
+    for model, _ in MODELS:
+        check_training(model, "--pp 2 --cp 2 --virtual-stages 2 --micro-batches 3")
 
 
 def main():
