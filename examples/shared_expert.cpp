@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "support/run.hpp"
-#include "typeshard/experts.hpp"
+#include "typeshard/mxfp8_experts.hpp"
 
 namespace {
 
@@ -26,7 +26,11 @@ constexpr Index experts = 16;
 constexpr Index expert_ffn = 32;
 constexpr Index shared_ffn = 128;
 constexpr RouterOptions routing{.top_k = 4, .scores = Scores::sigmoid, .normalize = true, .scale = 2.5};
-constexpr double tolerance = 1e-4;
+
+// In MXFP8, a weight's gradient is rounded in blocks of the tokens that one rank has, and a sum that differs in its
+// last bit can round to the next value.
+template <class Precision>
+constexpr double tolerance = std::same_as<Precision, FullPrecision> ? 1e-4 : 1e-2;
 
 // FC1 is a rank-local layer, so its outputs are this rank's. Times the TP size they are no longer twice FC2's inputs,
 // but only if TP is above 1. The product is a plain Index, which the layer refuses whatever TP is.
@@ -51,10 +55,11 @@ void show_declarations(const M& mesh) {
 // The output, and then the gradients of the input, the router, and the routed and shared experts' two weights each.
 using Results = std::vector<std::vector<float>>;
 
-template <class M, class Path>
-using Moe = MixtureOfExperts<Router<float, experts, hidden, M>,
-                             RoutedExperts<float, experts, hidden, expert_ffn, Mesh<typename M::device_type, ep>, ep>,
-                             SharedExpert<float, hidden, shared_ffn, M, tp, Interleaved<32>, Path>>;
+template <class M, class Path, class Precision>
+using Moe = MixtureOfExperts<
+    Router<float, experts, hidden, M>,
+    RoutedExperts<float, experts, hidden, expert_ffn, Mesh<typename M::device_type, ep>, ep, void, Halves, Precision>,
+    SharedExpert<float, hidden, shared_ffn, M, tp, Interleaved<32>, Path, Precision>>;
 
 template <class Layer, class X>
 Results run_sharded(const Layer& layer, const X& input) {
@@ -70,8 +75,17 @@ Results run_sharded(const Layer& layer, const X& input) {
           to_vector(layer.shared.down.grad())};
 }
 
+template <class Precision, int In = 1, class X, class W>
+auto product(const X& x, const W& w) {
+  if constexpr (std::same_as<Precision, FullPrecision>) {
+    return linear<In>(x, w);
+  } else {
+    return linear<In>(x, w, Precision{});
+  }
+}
+
 // Every rank works out the whole layer by itself from plain operations, with every expert on every token.
-template <class Layer, class X>
+template <class Precision, class Layer, class X>
 Results run_unsharded(const Layer& layer, const X& input) {
   const auto mesh = input.mesh();
   const auto whole = [&](const auto& w) {
@@ -89,8 +103,9 @@ Results run_unsharded(const Layer& layer, const X& input) {
   const auto least = slice<1>(top_k<1>(scores, routing.top_k).values, routing.top_k - 1, Local<1>{});
   const auto chosen = where(scores >= least, scores, 0);
   const auto weights = chosen / reshape(sum<1>(chosen), LocalShape<tokens, 1>{}) * routing.scale;
-  const auto gated = swiglu(linear(x, gate_up)) * reshape(weights, LocalShape<tokens, experts, 1>{});
-  const auto y = linear<2>(gated, transpose<0, 1>(down)) + linear<2>(swiglu(linear(x, shared_gate_up)), shared_down);
+  const auto gated = swiglu(product<Precision>(x, gate_up)) * reshape(weights, LocalShape<tokens, experts, 1>{});
+  const auto y = product<Precision, 2>(gated, transpose<0, 1>(down)) +
+                 product<Precision, 2>(swiglu(product<Precision>(x, shared_gate_up)), shared_down);
   backward(sum(y * y));
   return {to_vector(y),
           to_vector(x.grad()),
@@ -112,11 +127,11 @@ double gap(const std::vector<float>& got, const std::vector<float>& want) {
   return worst / largest;
 }
 
-template <class Path, class M>
+template <class Path, class Precision = FullPrecision, class M>
 void compare(const M& mesh, const char* path) {
   // All the ranks exchange tokens with each other, and the shared expert's collectives stay within tp.
-  const Moe<M, Path> layer({mesh, {}, Key{1}, routing}, {refactor<ep>(mesh, {mesh.size()}), {}, Key{2}},
-                           {mesh, {}, Key{3}});
+  const Moe<M, Path, Precision> layer({mesh, {}, Key{1}, routing}, {refactor<ep>(mesh, {mesh.size()}), {}, Key{2}},
+                                      {mesh, {}, Key{3}});
   static_assert(decltype(layer.shared)::is_fused == std::same_as<Path, Fused>);
   layer.router.weight.requires_grad();
   layer.experts.gate_up.requires_grad();
@@ -127,16 +142,16 @@ void compare(const M& mesh, const char* path) {
   // Sequence parallelism: tp splits the tokens too.
   const auto x = normal<float, Shard<0>, Shard<0>>(mesh, Shape<tokens, hidden>{}, Key{4});
   const Results got = run_sharded(layer, x);
-  const Results want = run_unsharded(layer, x);
+  const Results want = run_unsharded<Precision>(layer, x);
   const double output = gap(got[0], want[0]);
   double gradients = 0;
   for (std::size_t k = 1; k < want.size(); ++k) gradients = std::max(gradients, gap(got[k], want[k]));
-  if (!(std::max(output, gradients) <= tolerance)) {
+  if (!(std::max(output, gradients) <= tolerance<Precision>)) {
     throw Error(std::string("the ") + path + " layer differs from the reference by " +
                 std::to_string(std::max(output, gradients)));
   }
   if (mesh.rank() != 0) return;
-  std::printf("TP %d, EP %d, %-7s  difference from one device: output %.0e, gradients %.0e\n", int(mesh.size(tp{})),
+  std::printf("TP %d, EP %d, %-14s  difference from one device: output %.0e, gradients %.0e\n", int(mesh.size(tp{})),
               int(mesh.size()), path, output, gradients);
 }
 
@@ -148,6 +163,8 @@ void show(const World& world) {
     const auto mesh = refactor<dp, tp>(world, {world.size() / size, size});
     compare<Fused>(mesh, "fused");
     compare<Unfused>(mesh, "unfused");
+    compare<Fused, Mxfp8<>>(mesh, "MXFP8, fused");
+    compare<Unfused, Mxfp8<>>(mesh, "MXFP8, unfused");
   }
 }
 
