@@ -21,7 +21,10 @@ else
   onednn = cpp.find_library('dnnl', dirs: library_folders)
 endif
 
-peers_of = {'linear': [openblas, onednn], 'redistribute': mpi.found() ? mpi : disabler()}
+has_json = cpp.has_header('nlohmann/json.hpp', args: extra_headers)
+json = has_json ? declare_dependency(compile_args: extra_headers) : disabler()
+
+peers_of = {'moe': json, 'linear': [openblas, onednn], 'redistribute': mpi.found() ? mpi : disabler()}
 
 foreach file : run_command(list_files, meson.current_source_dir(), '*.cpp', check: true).stdout().split()
   if file != 'gpu.cpp'
