@@ -61,7 +61,8 @@ def blocks() -> torch.Tensor:
 def literal(name: str, rows: torch.Tensor, digits: int) -> str:
     lines = ["".join(f"{value & (16**digits - 1):0{digits}x}" for value in row) for row in rows.tolist()]
     cut = [line[at : at + 64] for line in lines for at in range(0, len(line), 64)]
-    return f"inline constexpr const char* {name} =\n" + "\n".join(f'    "{line}"' for line in cut) + ";\n"
+    before = "\n    " if len(cut) > 1 else " "
+    return f"inline constexpr const char* {name} =" + "".join(f'{before}"{line}"' for line in cut) + ";\n"
 
 
 def main() -> None:

@@ -34,8 +34,9 @@ struct MultiplyBlocks {
       V sums[Rows] = {};
       for (Index b = 0; b < p.blocks; ++b) {
         V values[vectors];
+        prefetch_beyond(row + b);
         decode_values<w>(row[b], values);
-        const float scale = mx::scale_value(row[b].scale);
+        const float scale = scale_values.at[row[b].scale];
         TYPESHARD_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const float* x = a[r] + b * mx::block_values;

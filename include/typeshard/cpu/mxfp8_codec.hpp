@@ -15,6 +15,22 @@ TYPESHARD_AVX2 inline void sign_extend(const Vec<std::int8_t, 16>& from, Vec<std
 }
 #endif
 
+// mx::scale_value of every scale, since a load is broadcast for free.
+struct ScaleValues {
+  float at[256] = {};
+
+  constexpr ScaleValues() {
+    for (std::uint32_t scale = 0; scale < 256; ++scale) at[scale] = mx::scale_value(scale);
+  }
+};
+inline constexpr ScaleValues scale_values;
+
+// The processor's own prefetcher stops at each page. This may lie past the end, so it is no pointer.
+TYPESHARD_INLINE void prefetch_beyond(const void* at, std::uintptr_t bytes = 2048) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + bytes));
+}
+
 // A block's values without their scale, and too small by `half_factor`.
 template <int W>
 TYPESHARD_INLINE void decode_values(const mx::Block& block, Vec<float, W> (&out)[mx::block_values / W]) {
@@ -42,18 +58,19 @@ TYPESHARD_INLINE void decode_values(const mx::Block& block, Vec<float, W> (&out)
   }
 }
 
-// mx::encode_value of each lane.
+// mx::encode_value of each lane, in its low byte.
 template <int W>
 TYPESHARD_INLINE Vec<std::int32_t, W> encode_values(const Vec<float, W>& v) {
   using Bits = Vec<std::int32_t, W>;
-  constexpr auto largest = static_cast<std::int32_t>(bits_of(448.0F));
-  constexpr auto least_normal = static_cast<std::int32_t>(bits_of(0x1p-6F));
   const Bits bits = same_bits<Bits>(v);
   const Bits any = bits & 0x7fffffff;
-  const Bits magnitude = any < largest ? any : broadcast<W>(largest);
-  const Bits subnormal = same_bits<Bits>(same_bits<Vec<float, W>>(magnitude) + 0x1p14F) & 0xf;
-  const Bits normal = ((magnitude + 0x7ffff + ((magnitude >> 20) & 1)) >> 20) - (120 << 3);
-  return (magnitude < least_normal ? subnormal : normal) | ((bits >> 24) & 0x80);
+  const Bits largest = broadcast<W>(static_cast<std::int32_t>(bits_of(448.0F)));
+  const Bits magnitude = any < largest ? any : largest;
+  const Bits power = vmax(magnitude & 0x7f800000, broadcast<W>(static_cast<std::int32_t>(bits_of(0x1p-6F))));
+  // Floats 2^20 times as large are spaced like the values of this power, so the sum's low bits count those steps.
+  const Bits steps =
+      same_bits<Bits>(same_bits<Vec<float, W>>(magnitude) + same_bits<Vec<float, W>>(power + (20 << 23)));
+  return (steps + (power >> 20) - (121 << 3)) | ((bits >> 24) & 0x80);
 }
 
 // Quantises `count` dense blocks of x, whose results lie `step` blocks apart.
@@ -67,6 +84,8 @@ struct EncodeBlocks {
       mx::Block& block = out[b * step];
       Vec<float, w> v[vectors];
       Bits peak{};
+      prefetch_beyond(x + b * mx::block_values);
+      prefetch_beyond(x + b * mx::block_values + mx::block_values / 2);
       TYPESHARD_UNROLL
       for (int i = 0; i < vectors; ++i) {
         v[i] = load<w>(x + b * mx::block_values + i * w);
@@ -78,7 +97,7 @@ struct EncodeBlocks {
         __builtin_memset(block.values, mx::nan_value, sizeof block.values);
         continue;
       }
-      const float inverse = mx::inverse_scale(scale);
+      const float inverse = scale_values.at[254 - scale];
       TYPESHARD_UNROLL
       for (int i = 0; i < vectors; ++i) {
         // Narrowing in one step would be done lane by lane.
@@ -96,8 +115,9 @@ struct DecodeBlocks {
     constexpr int w = Bytes / 4;
     for (Index b = 0; b < count; ++b) {
       Vec<float, w> v[mx::block_values / w];
+      prefetch_beyond(x + b);
       decode_values<w>(x[b], v);
-      const float scale = mx::scale_value(x[b].scale);
+      const float scale = scale_values.at[x[b].scale];
       TYPESHARD_UNROLL
       for (int i = 0; i < mx::block_values / w; ++i) {
         store<w>(out + b * mx::block_values + i * w, v[i] * mx::half_factor * scale);
