@@ -206,6 +206,16 @@ need_text_libraries() {
   need_library pcre2-8 pcre2.h libpcre2-dev pcre2 && need_library utf8proc utf8proc.h libutf8proc-dev libutf8proc
 }
 
+# PyPI's Linux build of PyTorch brings gigabytes of CUDA libraries, so conda-forge's CPU build comes first.
+need_torch() {
+  [[ -f $deps/torch/.installed || -f $deps/conda-torch/.installed ]] && return
+  if conda_install conda-torch pytorch-cpu transformers safetensors; then
+    touch "$deps/conda-torch/.installed"
+  else
+    pip_install torch torch transformers safetensors
+  fi
+}
+
 need_mpi() {
   need_program mpicxx libopenmpi-dev openmpi-bin
   need_program mpirun openmpi-bin

@@ -78,7 +78,7 @@ TEST_CASE("load_into transposes, converts and fills a part, with no second copy"
       const auto x = zeros<float, Shard<1>>(mesh, shape);
       load_into(x, files, "w", form, {1, heads * width, stored_out});
       CHECK(mesh.memory().peak_bytes - mesh.memory().bytes_in_use <= 1 << 19);
-      CHECK(to_vector(x) == to_vector(tabulate<Replicate>(mesh, shape, [](Index part, Index head, Index i, Index j) {
+      CHECK(to_vector(x) == to_vector(tabulate<Replicate>(mesh, shape, [&](Index part, Index head, Index i, Index j) {
               return float(part * (j * stored_out + (heads + head) * width + i + 1));
             })));
       const auto error_with = [&](const StoredAs& given, const Within& within) {

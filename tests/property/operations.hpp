@@ -211,7 +211,7 @@ Array by_library_as(const Step& step, const Arrays& in) {
     case Family::top_k: return top_k();
     case Family::softmax: return compute::softmax<D, double>(x, dim, site);
     case Family::norm: return compute::norm<D, double, double>(x, in[1], third, eps, site);
-    case Family::embedding: return compute::embedding<D, Id>(x, in[1], site);
+    case Family::embedding: return compute::embedding<D, Id>(x, in[1], -1, site);
     case Family::cross_entropy: return compute::cross_entropy<D, double, Id>(x, in[1], -100, step.fraction, site);
     case Family::transpose: return compute::transpose(x, dim, step.other_dim, site);
     case Family::slice: return compute::slice(x, step.dim, step.start, step.length, site);

@@ -126,7 +126,8 @@ struct OptimiserKernels<Dry> {
     for (const Update<Rule>* piece = pieces; piece != pieces + count; ++piece) {
       bytes += piece->count * 3 * Index{sizeof(T)};
       queue.label(piece->weight, Holding::parameters);
-      for (const void* state : {piece->master, piece->first, piece->second}) {
+      const void* const states[] = {piece->master, piece->first, piece->second};
+      for (const void* state : states) {
         if (state != nullptr) bytes += piece->count * 2 * Index{sizeof(Wide<T>)};
         queue.label(state, Holding::optimiser_state);
       }

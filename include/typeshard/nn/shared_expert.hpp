@@ -59,7 +59,8 @@ auto unfused_expert(const X& x, const Layer& layer, Where where) {
   const GroupedMlp mlp(fc1, fc2, Unfused{}, where);
   const auto piece = to_local(x, where);
   const auto term = mlp(reshape(piece, LocalShape<dyn, dyn>{rows, hidden}, where), {&rows, 1}, NoScale{}, where);
-  const Blueprint plan{mesh, input.layout.dtype, x.shape(where).extents(), packed<Judged>};
+  const auto shape = x.shape(where);
+  const Blueprint plan{mesh, input.layout.dtype, shape.extents(), packed<Judged>};
   return Result(make_from_local(plan, array_of(reshape(term, piece.shape(where), where)), site));
 }
 
