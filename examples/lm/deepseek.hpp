@@ -51,14 +51,14 @@ struct DeepSeek : Llama<T, A, M> {
       if (const Index ffn = is_dense ? model.ffn : experts.shared_ffn; ffn > 0)
         mlp.shared = {mesh, Matrix{model.hidden, ffn}};
       if (is_dense) return;
-      mlp.router = {zeros<T, On<tp, Replicate>>(mesh, Matrix{experts.routed, model.hidden}),
-                    zeros<float, On<tp, Replicate>>(mesh, Vector{experts.routed}),
-                    {.top_k = experts.per_token,
-                     .scores = Scores::sigmoid,
-                     .groups = experts.groups,
-                     .top_groups = experts.groups_per_token,
-                     .normalize = experts.normalize,
-                     .scale = experts.scale}};
+      mlp.router.weight = zeros<T, On<tp, Replicate>>(mesh, Matrix{experts.routed, model.hidden});
+      mlp.router.bias = zeros<float, On<tp, Replicate>>(mesh, Vector{experts.routed});
+      mlp.router.options = RouterOptions{.top_k = experts.per_token,
+                                         .scores = Scores::sigmoid,
+                                         .groups = experts.groups,
+                                         .top_groups = experts.groups_per_token,
+                                         .normalize = experts.normalize,
+                                         .scale = experts.scale};
       mlp.experts = {expert_mesh(mesh, use_.ranks), Shape<dyn, dyn, dyn>{experts.routed, model.hidden, experts.ffn}};
     }
 
