@@ -42,7 +42,7 @@ struct MultiplyBlocks {
           const float* x = a[r] + b * mx::block_values;
           V part = values[0] * load<w>(x);
           TYPESHARD_UNROLL
-          for (int i = 1; i < vectors; ++i) part += values[i] * load<w>(x + i * w);
+          for (int i = 1; i < vectors; ++i) part += values[i] * load<w>(x + Index{i} * w);
           sums[r] += part * scale;
         }
       }

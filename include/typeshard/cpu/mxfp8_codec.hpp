@@ -88,7 +88,7 @@ struct EncodeBlocks {
       prefetch_beyond(x + b * mx::block_values + mx::block_values / 2);
       TYPESHARD_UNROLL
       for (int i = 0; i < vectors; ++i) {
-        v[i] = load<w>(x + b * mx::block_values + i * w);
+        v[i] = load<w>(x + b * mx::block_values + Index{i} * w);
         peak = vmax(peak, same_bits<Bits>(v[i]) & 0x7fffffff);
       }
       const std::uint32_t scale = mx::scale_for(static_cast<std::uint32_t>(horizontal_max(peak)), rule);
@@ -103,7 +103,7 @@ struct EncodeBlocks {
         // Narrowing in one step would be done lane by lane.
         const auto halves = __builtin_convertvector(encode_values<w>(v[i] * inverse), Vec<std::uint16_t, w>);
         const auto bytes = __builtin_convertvector(halves, Vec<std::uint8_t, w>);
-        __builtin_memcpy(block.values + i * w, &bytes, sizeof bytes);
+        __builtin_memcpy(block.values + Index{i} * w, &bytes, sizeof bytes);
       }
     }
   }
@@ -120,7 +120,7 @@ struct DecodeBlocks {
       const float scale = scale_values.at[x[b].scale];
       TYPESHARD_UNROLL
       for (int i = 0; i < mx::block_values / w; ++i) {
-        store<w>(out + b * mx::block_values + i * w, v[i] * mx::half_factor * scale);
+        store<w>(out + b * mx::block_values + Index{i} * w, v[i] * mx::half_factor * scale);
       }
     }
   }
