@@ -37,7 +37,7 @@ class Search {
   Search(const Job& job, const Question& question) : job_(job), question_(question) {}
 
   Findings run() const {
-    const std::vector<TrainingOptions> meshes = all_meshes();
+    const std::vector<TrainingOptions> meshes = thinned(all_meshes());
     if (meshes.empty()) {
       throw Error("typeshard: no layout of " + std::to_string(question_.ranks) +
                   " ranks has the axes that were given, a layer for each stage and a row of the batch for each rank "
@@ -110,6 +110,26 @@ class Search {
         }
       }
     }
+    return meshes;
+  }
+
+  // A number of ranks with many divisors has too many meshes to probe. Those that split something unevenly go first.
+  std::vector<TrainingOptions> thinned(std::vector<TrainingOptions> meshes) const {
+    const Settings& model = job_.settings;
+    const auto most = static_cast<std::size_t>(std::min<Index>(1000, 4'000'000 / question_.ranks));
+    const std::function<bool(const TrainingOptions&)> flaws[] = {
+        [&](const TrainingOptions& mesh) { return model.experts.routed % mesh.experts.ranks != 0; },
+        [&](const TrainingOptions& mesh) { return model.heads % mesh.tp != 0; },
+        [&](const TrainingOptions& mesh) { return job_.rows % mesh.dp != 0; },
+        [&](const TrainingOptions& mesh) { return mesh.tp > job_.hardware.ranks_per_host; },
+        [&](const TrainingOptions& mesh) { return mesh.experts.ranks * 16 < model.experts.routed; }};
+    for (const auto& is_flawed : flaws) {
+      if (meshes.size() > most && !std::all_of(meshes.begin(), meshes.end(), is_flawed))
+        std::erase_if(meshes, is_flawed);
+    }
+    if (meshes.size() <= most) return meshes;
+    for (std::size_t i = 0; i < most; ++i) meshes[i] = meshes[i * meshes.size() / most];
+    meshes.resize(most);
     return meshes;
   }
 

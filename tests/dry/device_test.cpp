@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "support/ranks.hpp"
+#include "typeshard/checkpoint.hpp"
 #include "typeshard/dry_run.hpp"
 #include "typeshard/train.hpp"
 #include "typeshard/transformer.hpp"
@@ -205,6 +206,8 @@ TEST_CASE("a dry run refuses what a real one does, and bad arguments") {
     linear(zeros<bf16, Replicate>(mesh, Matrix{2, 3}), zeros<bf16, S0>(mesh, Matrix{2, 4}));
   };
   CHECK(mentions(error_of([&] { dry_run<DryLine>(4096, 4095, mismatch); }), "on rank 4095"));
+  const auto save = [](const DryLine& mesh) { SafetensorsWriter(mesh).write("no such folder/zeros.safetensors"); };
+  CHECK(mentions(error_of([&] { dry_run<DryLine>(4, 0, save); }), "nothing to save"));
   CHECK(mentions(error_of([&] { dry_run<DryLine>(4, 4, mismatch); }), "there is no rank 4 in a mesh of 4"));
   CHECK(
       mentions(error_of([&] { dry_run<DryLine>(4, 0, mismatch, {.ranks_per_host = 0}); }), "Hardware::ranks_per_host"));

@@ -4,6 +4,8 @@ usage: program_test.py DRY_RUN FINETUNE [--device cuda]
 """
 
 import itertools
+import json
+import math
 import os
 import re
 import resource
@@ -64,39 +66,56 @@ def only_config(model):
 
 
 def real_costs(model, flags):
-    Path("text").write_text("Seven ranks share out the layers, and none holds any data. " * 200)
-    real = run(FINETUNE, "--model", FIXTURES / model, "--text", "text", "--steps", 2, "--costs", *flags)
-    lines = re.findall(r"rank (\d+): the last step took (\d+) collectives and (\d+) bytes; peak memory (\d+)", real.stderr)
+    steps = [2, *map(int, BATCH[1::2])]
+    size = 8 * math.prod(steps)
+    header = json.dumps({"input_ids": {"dtype": "I64", "shape": steps, "data_offsets": [0, size]}}).encode()
+    ids = b"".join((i * i % 37).to_bytes(8, "little") for i in range(math.prod(steps)))
+    Path("ids").write_bytes(len(header).to_bytes(8, "little") + header + ids)
+    real = run(FINETUNE, "--model", FIXTURES / model, "--batches", "ids", "--costs", *flags)
+    lines = re.findall(
+        r"rank (\d+): the last step took (\d+) collectives and (\d+) bytes; peak memory (\d+)", real.stderr
+    )
     check(f"{model} ran with {flags}", real.returncode == 0 and lines, real)
     return {int(rank): tuple(map(int, costs)) for rank, *costs in lines}
 
 
 def check_dense(model, layout):
-    flags = [*layout.split(), *BATCH, *DEVICE]
+    flags = [*layout.split(), *DEVICE]
     folder = only_config(model)
     real = real_costs(model, flags)
     for rank, (collectives, received, peak) in real.items():
-        dry = run(DRY_RUN, "--model", folder, "--rank", rank, *flags)
+        dry = run(DRY_RUN, "--model", folder, "--rank", rank, *BATCH, *flags)
         found = costs_in(dry)
         is_equal = found and found[:2] == (collectives, received) and abs(found[2] - peak) <= 0.05 * peak
         check(f"rank {rank} of {model} with {layout} costs {real[rank]}", is_equal, dry)
-    dry = run(DRY_RUN, "--model", folder, *flags)
+    dry = run(DRY_RUN, "--model", folder, *BATCH, *flags)
     highest = max((costs[2] for costs in real.values()), default=0)
     check(f"the fullest rank with {layout}", costs_in(dry) and abs(costs_in(dry)[2] - highest) <= 0.05 * highest, dry)
 
 
 def check_experts():
     """Bytes depend on the routing, but the collectives do not."""
-    flags = ["--dp", 2, "--tp", 2, "--ep", 4, *BATCH, *DEVICE]
+    flags = ["--dp", 2, "--tp", 2, "--ep", 4, *DEVICE]
     real = real_costs("deepseek_v3-bf16", flags)
-    dry = run(DRY_RUN, "--model", only_config("deepseek_v3-bf16"), "--rank", 0, *flags)
+    dry = run(DRY_RUN, "--model", only_config("deepseek_v3-bf16"), "--rank", 0, *BATCH, *flags)
     check("the collectives of experts", costs_in(dry) and 0 in real and costs_in(dry)[0] == real[0][0], dry)
     check("even routing is stated", "Routing is assumed even" in dry.stdout, dry)
 
 
 def check_bubble():
     """With free links and even stages, 1F1B idles for (pp - 1) of (m + pp - 1) turns."""
-    free = "--network-speed 1e9 --network-latency 0 --host-speed 1e9 --host-latency 0 --memory-speed 1e9".split()
+    free = [
+        "--network-speed",
+        "1e9",
+        "--network-latency",
+        "0",
+        "--host-speed",
+        "1e9",
+        "--host-latency",
+        "0",
+        "--memory-speed",
+        "1e9",
+    ]
     for flags, expected in (("--micro-batches 4", 3 / 7), ("--micro-batches 8 --virtual-stages 4", 3 / 35)):
         dry = run(DRY_RUN, "--pp", 4, *flags.split(), *free)
         found = re.search(r"Estimated pipeline bubble +([\d.]+)%", dry.stdout)
