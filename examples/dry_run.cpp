@@ -98,7 +98,8 @@ Index bytes_in(const std::string& text) {
     if (*end != ' ') unit += static_cast<char>(std::tolower(static_cast<unsigned char>(*end)));
   }
   double bytes = unit.empty() || unit == "b" ? number : 0;
-  for (int power = 1; const std::string prefix : {"k", "m", "g", "t"}) {
+  for (int power = 1; const char letter : std::string("kmgt")) {
+    const std::string prefix(1, letter);
     if (unit == prefix + "b") bytes = number * std::pow(1000, power);
     if (unit == prefix + "ib") bytes = number * std::pow(1024, power);
     ++power;

@@ -60,18 +60,21 @@ class Probe {
     Guess guess{layout};
     double busiest = 0;
     double heaviest = 0;
-    for (const Index place : {Index{0}, ranks - 1}) {
+    const Index ends[] = {0, ranks - 1};
+    for (const Index place : ends) {
       const bool is_first = place == 0;
       const bool is_last = place + 1 == ranks;
-      const double own = real(layers / stages * laps + (layers % stages + ranks - 1 - place) / ranks);
+      const Index count = layers / stages * laps + (layers % stages + ranks - 1 - place) / ranks;
+      const double own = real(count);
       const double tables = is_first && is_last && !job_.settings.tied ? 2 : 1;
       const double weights = own * weights_ + tables * table_;
       const Index after = ranks - 1 - place;
       const Index in_flight =
           std::min(laps * micro_batches, laps == 1 ? after + 1 : (laps - 1) * ranks + 2 * after + 1);
       const double kept = real(in_flight) * own / real(laps) * layer_.kept + (is_last ? last_.kept - layer_.kept : 0);
-      // With one micro-batch, gradients come as activations go.
-      const double changing = micro_batches > 1 ? weights + kept : std::max(weights, kept);
+      // Gradients add up in fp32. With one micro-batch, they come as activations go.
+      const double gradients = layout.bf16 ? 2 * weights : weights;
+      const double changing = micro_batches > 1 ? gradients + kept : std::max(gradients, kept);
       const double passing = std::max({layer_.passing, is_first ? first_.passing : 0, is_last ? last_.passing : 0});
       guess.bytes = std::max(guess.bytes, weights * (1 + state_per_byte_) + changing + passing + prefetched_);
       busiest = std::max(busiest, own * layer_.seconds + (is_first ? first_.seconds - layer_.seconds : 0) +

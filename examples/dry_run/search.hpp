@@ -100,7 +100,10 @@ class Search {
         const Index rest = ranks / pp / tp;
         const Index most_cp = std::max({Index{4}, job_.length / 1024, 2 * rest / job_.rows});
         for (const Index cp : sizes("--cp", given.cp, rest, std::min({most_cp, job_.length - 1, Index{64}}))) {
-          mesh.pp = pp, mesh.tp = tp, mesh.cp = cp, mesh.dp = rest / cp;
+          mesh.pp = pp;
+          mesh.tp = tp;
+          mesh.cp = cp;
+          mesh.dp = rest / cp;
           if (question_.is_given("--dp") ? mesh.dp != given.dp : mesh.dp > job_.rows) continue;
           for (const Index ep :
                sizes("--ep", given.experts.ranks, ranks / pp, std::max<Index>(model.experts.routed, 1))) {

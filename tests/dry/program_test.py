@@ -104,18 +104,7 @@ def check_experts():
 
 def check_bubble():
     """With free links and even stages, 1F1B idles for (pp - 1) of (m + pp - 1) turns."""
-    free = [
-        "--network-speed",
-        "1e9",
-        "--network-latency",
-        "0",
-        "--host-speed",
-        "1e9",
-        "--host-latency",
-        "0",
-        "--memory-speed",
-        "1e9",
-    ]
+    free = [f"--{name}-speed=1e9" for name in ("network", "host", "memory")] + ["--network-latency=0"]
     for flags, expected in (("--micro-batches 4", 3 / 7), ("--micro-batches 8 --virtual-stages 4", 3 / 35)):
         dry = run(DRY_RUN, "--pp", 4, *flags.split(), *free)
         found = re.search(r"Estimated pipeline bubble +([\d.]+)%", dry.stdout)
