@@ -27,6 +27,16 @@ with_models = declare_dependency(
 )
 executable('encode', 'text/encode.cpp', dependencies: [typeshard_dep, with_models], build_by_default: false)
 
+# The examples that tests drive. examples/run's builds are more optimised, and take far longer.
+foreach name : ['generate', 'finetune', 'dry_run']
+  executable(
+    name,
+    '../examples' / name + '.cpp',
+    dependencies: [typeshard_dep, with_models, with_mpi, third_party['CLI11'], third_party['nlohmann_json']],
+    build_by_default: false,
+  )
+endforeach
+
 # These get their ranks from support::on_mesh, so the same object files also run under mpirun.
 portable_tests = 'mxfp8/*_test.cpp attention/*_test.cpp transformer/*_test.cpp experts/*_test.cpp tensor/redistribute*_test.cpp ops/*_test.cpp nn/*_test.cpp autograd/*_test.cpp train/*_test.cpp'
 portable_files = run_command(list_files, meson.current_source_dir(), portable_tests, check: true).stdout().split()

@@ -112,8 +112,10 @@ def jobs():
 
 def main():
     portable = "--source-file-exclude=*tests/mpi/*"
-    for processes in (1, 2, 3, 4):
-        cases(f"mpirun -n {processes}", processes, portable)
+    # A job of 4 runs the smaller meshes too, on some of its processes.
+    for processes in (1, 2, 3):
+        cases(f"mpirun -n {processes}", processes, "--source-file=*tests/tensor/*")
+    cases("mpirun -n 4", 4, portable)
     cases("4 processes as hosts of 3 and 1, in tiny messages", 4, portable, TYPESHARD_TEST_HOSTS="abaa")
     cases("hosts and failures", 6, "--source-file=*tests/mpi/*")
     if not DOCTEST_OPTIONS:
