@@ -71,12 +71,17 @@ struct DeepSeek : Llama<T, A, M> {
       if (!is_routed()) return attended + mlp.shared(normed);
       auto routing = mlp.router(normed);
       if constexpr (std::is_same_v<std::remove_const_t<Earlier>, CausalMask>) {
-        if (use_.balance_loss > 0)
-          routing.weights = with_loss(routing.weights, balance_loss(routing), use_.balance_loss);
+        if (use_.balance_loss > 0) {
+          const double share = double(x.template extent<0>()) / double(step_rows_);
+          routing.weights = with_loss(routing.weights, balance_loss(routing), use_.balance_loss * share);
+        }
         if (use_.bias_rate > 0) load_ = load_.has_value() ? Load(load_ + expert_load(routing)) : expert_load(routing);
       }
       return attended + mlp(normed, routing);
     }
+
+    // A micro-batch's balancing loss counts by its share of these rows.
+    void begin_step(Index rows) const { step_rows_ = rows; }
 
     // After the optimiser's step. Only the signs of differences count, so it does no harm that `recompute` counts
     // twice.
@@ -131,6 +136,7 @@ struct DeepSeek : Llama<T, A, M> {
     }
 
     ExpertUse use_;
+    mutable Index step_rows_ = 1;
     mutable Load load_;
   };
 };

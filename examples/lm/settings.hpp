@@ -58,7 +58,7 @@ struct ExpertSettings {
 /// What the command line says of the experts, rather than the model's files.
 struct ExpertUse {
   Index ranks = 1;          ///< that share them out
-  double balance_loss = 0;  ///< the weight of each layer's, in one backward pass
+  double balance_loss = 0;  ///< the weight of each layer's
   double bias_rate = 0;     ///< by which each step moves the selection bias
 };
 

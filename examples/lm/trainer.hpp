@@ -35,18 +35,24 @@ class Trainer {
   AdamW& optimiser() { return optimiser_; }
 
   StepResult step(const Batch& batch) {
+    for_stateful_blocks([&](const auto& block) { block.begin_step(batch.rows); });
     const double loss = pipeline_.train(batch.rows, Stages<Parts, A, Device>(mesh_, model_, batch, options_.recompute));
     const bool applied = optimiser_.step({.max_norm = 1}).applied;
     optimiser_.zero_grad();
-    for (const auto& block : model_.blocks) {
-      if constexpr (requires { block->end_step(applied); }) {
-        if (block) block->end_step(applied);
-      }
-    }
+    for_stateful_blocks([&](const auto& block) { block.end_step(applied); });
     return {loss, applied};
   }
 
  private:
+  // Blocks that balance their experts do so over a whole step, of which they see one micro-batch at a time.
+  void for_stateful_blocks([[maybe_unused]] const auto& visit) const {
+    if constexpr (requires { &Parts::Block::begin_step; }) {
+      for (const auto& block : model_.blocks) {
+        if (block) visit(*block);
+      }
+    }
+  }
+
   TrainingOptions options_;
   Stage<Device> mesh_;
   Pipeline<World<Device>, pp> pipeline_;

@@ -54,12 +54,7 @@ struct TrainingOptions {
   // Of the axes of a `World`.
   std::vector<Index> sizes() const { return {pp, dp, cp, tp}; }
 
-  // Each micro-batch has a balancing loss of its own, and a step takes their mean.
-  Settings applied_to(const Settings& model) const {
-    ExpertUse use = experts;
-    use.balance_loss /= static_cast<double>(pipeline_size().micro_batches);
-    return using_experts(model, use, dp * cp * tp);
-  }
+  Settings applied_to(const Settings& model) const { return using_experts(model, experts, dp * cp * tp); }
 
   typeshard::PipelineSize pipeline_size() const { return {pp, virtual_stages, micro_batches > 0 ? micro_batches : pp}; }
   typeshard::PipelineOptions pipeline(Index layers) const {

@@ -56,6 +56,10 @@ def check_balancing():
         check(f"{flag} takes effect", gap(losses[:1], plain[:1]) <= 1e-3 < gap(losses, plain) < 1)
         check(f"{flag} and the bias", (bias != stored) == moves_bias and bias == split_bias)
         check(f"{flag} on another mesh", gap(losses, split_losses) <= 1e-3)
+    rows = read_tensors(FIXTURES / GROUPED / "reference.safetensors")["input_ids"][1][1]
+    full, padded = (training(GROUPED, "--balance-loss", 0.5, "--micro-batches", parts) for parts in (rows, 3 * rows))
+    expected = losses_in(full.stdout)
+    check("a balancing loss with empty micro-batches", expected and gap(losses_in(padded.stdout), expected) <= 1e-5)
 
 
 def check_refusals():
