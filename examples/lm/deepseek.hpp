@@ -75,7 +75,11 @@ struct DeepSeek : Llama<T, A, M> {
           const double share = double(x.template extent<0>()) / double(step_rows_);
           routing.weights = with_loss(routing.weights, balance_loss(routing), use_.balance_loss * share);
         }
-        if (use_.bias_rate > 0) load_ = load_.has_value() ? Load(load_ + expert_load(routing)) : expert_load(routing);
+        if (use_.bias_rate > 0) {
+          // The count differs between the two runs of `recompute`, so it is kept out of what they compare.
+          const NoGrad aside(x.mesh());
+          load_ = load_.has_value() ? Load(load_ + expert_load(routing)) : expert_load(routing);
+        }
       }
       return attended + mlp(normed, routing);
     }
