@@ -185,7 +185,7 @@ class Dispatch {
   // For a device that only counts: every rank has as many tokens as this one, and they choose their experts at random.
   void assume_even(Index tokens, Index choices) {
     const auto all = static_cast<double>(greater(experts(), 1));
-    const auto rounded = [](double rows) { return static_cast<Index>(rows + 0.5); };
+    const auto rounded = [](double rows) { return Index{__builtin_lround(rows)}; };
     const double share = static_cast<double>(tokens * choices * plan.routes.members) / all;
     for (Index e = 0; e < held_.extent; ++e) {
       const auto before = static_cast<double>(held_.offset + e);
