@@ -64,6 +64,13 @@ foreach name, library : header_libraries
   endif
 endforeach
 
+# For the examples' tokenizer.
+text_libraries = []
+library_folders = get_option('extra_headers') == '' ? [] : [fs.parent(get_option('extra_headers')) / 'lib']
+foreach name : get_option('tests') or get_option('examples') ? ['pcre2-8', 'utf8proc'] : []
+  text_libraries += cpp.find_library(name, dirs: library_folders)
+endforeach
+
 # Empty where MPI is not found. MPICXX names the compiler wrapper of another MPI than the default.
 mpi = dependency('mpi', language: 'cpp', include_type: 'system', required: get_option('mpi'))
 with_mpi = mpi.found() ? [mpi, declare_dependency(compile_args: '-DTYPESHARD_WITH_MPI')] : []

@@ -1,9 +1,5 @@
 # Builds one program from each .cpp file in this folder, and with nvcc another that also takes `--device cuda`.
-text_libraries = []
-library_folders = get_option('extra_headers') == '' ? [] : [fs.parent(get_option('extra_headers')) / 'lib']
-foreach name : ['pcre2-8', 'utf8proc']
-  text_libraries += cpp.find_library(name, dirs: library_folders)
-endforeach
+
 # As one source, since most of each file's build would be the JSON parser.
 model_files = static_library(
   'model_files',

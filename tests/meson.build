@@ -10,11 +10,6 @@ doctest = declare_dependency(compile_args: '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS'
 test_main = static_library('test_main', 'main.cpp', dependencies: doctest, override_options: ['optimization=0'])
 
 # The tokenizer and settings of the examples, and the checkpoints that tests/tools/tiny_models.py wrote.
-text_libraries = []
-library_folders = get_option('extra_headers') == '' ? [] : [fs.parent(get_option('extra_headers')) / 'lib']
-foreach name : ['pcre2-8', 'utf8proc']
-  text_libraries += cpp.find_library(name, dirs: library_folders)
-endforeach
 model_files = static_library(
   'model_files',
   run_command(list_files, meson.current_source_dir(), '../examples/lm/*.cpp ../examples/text/*.cpp', check: true).stdout().split(),
