@@ -139,12 +139,12 @@ TrainingOptions whole_layout(const Arguments& given, bool has_dp) {
 }
 
 void report(const Job& job, const TrainingOptions& layout, std::optional<Index> rank, Index memory) {
-  const DryReport chosen = rank ? second_step(job, layout, *rank) : DryReport{};
   const Estimate found = estimate(job, layout);
+  const DryReport chosen = rank ? second_step(job, layout, *rank) : found.fullest;
   print_job(job, ranks_of(layout));
   std::printf("Layout: %s\nRank %s%s:\n", flags_of(layout).c_str(), std::to_string(rank.value_or(found.rank)).c_str(),
               rank ? "" : ", which needs the most memory");
-  print_rank(rank ? chosen : found.fullest);
+  print_rank(chosen);
   print_step(job, found);
   if (memory > 0) print_fit(found, memory);
 }

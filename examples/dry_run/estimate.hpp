@@ -27,6 +27,15 @@ struct Job {
 
 inline Index ranks_of(const TrainingOptions& layout) { return layout.pp * layout.dp * layout.cp * layout.tp; }
 
+// Each takes about a tenth of a millisecond.
+inline void require_few_passes(const Job& job, const TrainingOptions& layout) {
+  constexpr double most = 1e6;
+  const auto [ranks, laps, micro_batches] = layout.pipeline_size();
+  if (static_cast<double>(std::max(job.settings.layers, ranks * laps)) * static_cast<double>(micro_batches) <= most)
+    return;
+  throw Error("typeshard: a dry run takes at most 1000000 passes, which is the layers or stages times --micro-batches");
+}
+
 // Calls `work(0)` to `work(count - 1)` on a few threads, and rethrows the first one's failure.
 inline void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work) {
   std::vector<std::exception_ptr> failures(count);
@@ -41,7 +50,8 @@ inline void in_parallel(std::size_t count, const std::function<void(std::size_t)
     }
   };
   std::vector<std::thread> helpers;
-  const std::size_t threads = std::min<std::size_t>({count, std::thread::hardware_concurrency(), 8});
+  const std::size_t cores = std::thread::hardware_concurrency();
+  const std::size_t threads = std::min({count, cores, std::size_t{8}});
   while (helpers.size() + 1 < threads) helpers.emplace_back(take_turns);
   take_turns();
   for (std::thread& helper : helpers) helper.join();
@@ -152,6 +162,7 @@ class Timings {
 
 // Each rank ran as if its neighbours were always ready. Playing the schedule with their times adds the waiting.
 inline Estimate estimate(const Job& job, const TrainingOptions& layout, bool on_threads = true) {
+  require_few_passes(job, layout);
   const StageKinds kinds(job.settings, layout);
   const Index stage_ranks = ranks_of(layout) / layout.pp;
   std::vector<DryReport> reports(kinds.firsts.size());

@@ -67,6 +67,7 @@ class Search {
   static constexpr double budget = 100'000;
   static constexpr std::size_t most_runs = 400;
   static constexpr std::size_t most_meshes = 80;
+  static constexpr Index most_micro_batches = 2048;
   static constexpr double never = std::numeric_limits<double>::infinity();
 
   // What is known of one mesh: its guesses, the layouts among them that may fit, and how fast it promises to be.
@@ -141,7 +142,8 @@ class Search {
     if (question_.is_given("--micro-batches")) return {mesh.micro_batches};
     std::vector<Index> counts;
     for (Index rows = mesh.dp; counts.empty() || counts.back() > 1; rows *= 2) {
-      counts.push_back((job_.rows + rows - 1) / rows);
+      const Index count = (job_.rows + rows - 1) / rows;
+      if (count <= most_micro_batches) counts.push_back(count);
     }
     return counts;
   }

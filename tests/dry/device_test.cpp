@@ -151,6 +151,7 @@ TEST_CASE("FLOPs are those of the products, and of the pairs that the mask leave
 
   for (const Index balanced_for : {1, 4}) {
     std::vector<double> flops;
+    flops.reserve(4);
     for (Index rank = 0; rank < 4; ++rank) {
       flops.push_back(dry_run<DryCube>({1, 4, 1}, rank, [&](const DryCube& mesh) {
                         const auto q =

@@ -150,6 +150,7 @@ def check_refusals():
         ("more than 65536", "--dp 65536 --pp 65536 --tp 65536 --cp 65536"),
         ("there is no rank 4", "--tp 4 --rank 4"),
         ("no layout of 8 ranks", "--search --ranks 8 --memory 1GB --tp 3"),
+        ("at most 1000000 passes", "--micro-batches 500000"),
         ("--ep", "--dp 2 --ep 2"),
         ("--tflops", "--tflops 0"),
         ("config.json", "--model ."),
