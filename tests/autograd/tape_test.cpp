@@ -12,7 +12,6 @@ namespace {
 
 using namespace support;
 using namespace typeshard;
-namespace ref = reference;
 
 constexpr Index tokens = 12, hidden = 8, ffn = 24;
 constexpr Index activation_bytes = tokens * hidden * 4;
