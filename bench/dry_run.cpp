@@ -39,4 +39,5 @@ void measure(const Line& mesh) {
 
 int main() {
   for (const Index ranks : {1, 2}) launch<Line>(ranks, measure);
+  return 0;
 }

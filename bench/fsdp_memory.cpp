@@ -72,4 +72,5 @@ int main() {
                   mebibytes(worst.peak) / (shares + units + activations));
     }
   }
+  return 0;
 }

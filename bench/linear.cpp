@@ -153,6 +153,7 @@ int main(int argc, char** argv) try {
     const auto w = tabulate<Replicate>(mesh, Shape<out_features, in_features>{}, scattered);
     for (const int rows : all_rows) compare(mesh, w, rows);
   });
+  return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "linear: %s\n", error.what());
   return 1;

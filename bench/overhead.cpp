@@ -67,4 +67,5 @@ int main() {
       std::printf("| %s | %.0f | %.0f |\n", names[i], seconds[i] * 1e9, (seconds[i] - seconds[0]) * 1e9);
     std::printf("| `a + b` on 8x8 | %.0f | |\n", seconds[3] * 1e9);
   });
+  return 0;
 }

@@ -224,6 +224,7 @@ int main(int argc, char** argv) try {
     if (is_chosen("64M")) report(mesh, "64 MiB", Index{64} << 20);
   });
   MPI_Finalize();
+  return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

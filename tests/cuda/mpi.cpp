@@ -86,4 +86,5 @@ int main() {
     std::fprintf(stderr, "%s\n", error.what());
     MPI_Abort(MPI_COMM_WORLD, 1);
   }
+  return 0;
 }

@@ -251,4 +251,5 @@ int main(int argc, char** argv) {
     return 1;
   }
   std::puts("finished");
+  return 0;
 }

@@ -38,6 +38,7 @@ inline double reference_loss(const Program& program) {
   double loss = 0;
   for (const Step& step : program) {
     std::vector<Dense> operands;
+    operands.reserve(step.operands.size());
     for (const Operand& operand : step.operands)
       operands.push_back(length_of(operands) == step.carried ? value : operand.whole);
     // Rounding has no useful slope.

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Joins test files into a few sources, so that the kernels which they share are compiled once and not for each."""
+"""Joins test files, or programs that are only to be checked, into a few sources, which compile shared code once."""
 
 from __future__ import annotations
 

@@ -196,7 +196,7 @@ TEST_CASE("frozen and unused parameters take no part in the reduce-scatter") {
     }();
     Expect expect(mesh);
     backward(loss);
-    expect.spent({2, (3 + 1) * 2 * 3 * 4});
+    expect.spent({2, Index{3 + 1} * 2 * 3 * 4});
     const Function network = [&](const Denses& in) {
       return sum(flatten(linear(linear(x, in[0]), smooth({3, 3}, 2))), 0);
     };
