@@ -38,7 +38,10 @@ void compare(Core mesh) {
 
 }  // namespace
 
-int main() try { launch<Core>(compare); } catch (const std::exception& error) {
+int main() try {
+  launch<Core>(compare);
+  return 0;
+} catch (const std::exception& error) {
   std::fprintf(stderr, "mxfp8: %s\n", error.what());
   return 1;
 }

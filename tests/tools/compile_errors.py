@@ -19,6 +19,7 @@ from error_cases import CASES, ROOT, Case, CaseError, all_case_paths, read_case
 WARNINGS = ["-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"]
 PRELUDE = '#include "prelude.hpp"'
 # A precompiled header can add or drop a few "included from" lines, so output this near the limit is made again.
+# The margin is doubled where another header would have come first.
 PRECOMPILED_MARGIN = 3
 
 
@@ -65,9 +66,10 @@ def check_mistake(compiler: Compiler, case: Case, precompiled: list[str]) -> lis
         found = diagnostics.problems(case, result.stdout) if result.returncode else ["the mistake compiles"]
         return found, result.stdout
 
-    if precompiled and next(line.text for line in case.code if line.text) == PRELUDE:
+    if precompiled and PRELUDE in case.includes:
+        margin = PRECOMPILED_MARGIN * (1 if case.includes[0] == PRELUDE else 2)
         found, output = attempt(*precompiled)
-        if not found and len(output.splitlines()) <= diagnostics.MAX_LINES - PRECOMPILED_MARGIN:
+        if not found and len(output.splitlines()) <= diagnostics.MAX_LINES - margin:
             return []
     found, output = attempt()
     return [*found, output] if found else []
