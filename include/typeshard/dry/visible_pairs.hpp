@@ -28,7 +28,7 @@ class VisiblePairs {
     const auto [known, is_new] = known_.try_emplace(key, 0);
     if (!is_new) return known->second;
     std::vector<Index> keys(n.key_at.on_host, n.key_at.on_host + n.keys);
-    std::stable_sort(keys.begin(), keys.end());
+    std::sort(keys.begin(), keys.end());
     for (Index i = 0; i < n.queries; ++i) {
       known->second += real(std::upper_bound(keys.begin(), keys.end(), n.query_at.on_host[i]) - keys.begin());
     }

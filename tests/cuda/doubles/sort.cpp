@@ -32,7 +32,8 @@ cudaError_t sort_pairs(void* room, std::size_t& bytes, const PairSort& sort, cud
     };
     std::vector<std::size_t> order(count);
     std::iota(order.begin(), order.end(), 0);
-    std::stable_sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) { return key(a) < key(b); });
+    std::sort(order.begin(), order.end(),
+              [&](std::size_t a, std::size_t b) { return key(a) != key(b) ? key(a) < key(b) : a < b; });
     for (std::size_t i = 0; i < count; ++i) {
       sort.sorted_keys[i] = sort.keys[order[i]];
       sort.sorted_values[i] = sort.values[order[i]];
