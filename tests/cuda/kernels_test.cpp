@@ -29,7 +29,7 @@ void compare(const Line& mesh, double tolerance, F compute, detail::Where where 
 
 template <class Placed, class T = float>
 auto noise(const auto& mesh, Index rows, Index columns, int seed = 1) {
-  return normal<T, Placed>(mesh, Matrix{rows, columns}, Key{seed});
+  return normal<T, Placed>(mesh, Sides{rows, columns}, Key{seed});
 }
 
 TEST_CASE("random numbers have the CPU's bits") {
@@ -93,7 +93,7 @@ TEST_CASE("gelu of 16-bit values is off by little more than its rounding, far in
 TEST_CASE("the best of a long row are found across its chunks, with ties and NaN") {
   on_mesh<Line>({2}, [](Line mesh) {
     const auto scores = [](const auto& on) {
-      return tabulate<S1>(on, Matrix{2, 24601}, [](Index i, Index j) {
+      return tabulate<S1>(on, Sides{2, 24601}, [](Index i, Index j) {
         return i == 1 && j % 5000 == 4999 ? std::nanf("") : static_cast<float>(j * 37 % 4001);
       });
     };
@@ -106,7 +106,7 @@ TEST_CASE("softmax rescales as a long row rises, past whole tiles of -inf") {
   on_mesh<Line>({1}, [](Line mesh) {
     compare(mesh, 1e-5, [](auto on) {
       const auto rising = [](Index, Index j) { return j < 5000 ? -HUGE_VALF : static_cast<float>(j) / 2048; };
-      return softmax<1>(tabulate<R>(on, Matrix{1, 14001}, rising)) * 14001;
+      return softmax<1>(tabulate<R>(on, Sides{1, 14001}, rising)) * 14001;
     });
   });
 }
@@ -138,21 +138,21 @@ TEST_CASE("a batch of products is one call, at odd steps and with an operand reu
     multiply(15);
     check_close(c, matmul(to_cpu(a), to_cpu(b)), 1e-5);
     multiply(0);
-    check_close(c, matmul(reshape<R>(slice<0>(to_cpu(a), 0, 1), Matrix{3, 5}), to_cpu(b)), 1e-5);
+    check_close(c, matmul(reshape<R>(slice<0>(to_cpu(a), 0, 1), Sides{3, 5}), to_cpu(b)), 1e-5);
   });
 }
 
 TEST_CASE("long reductions take several passes and lose nothing") {
   on_mesh<Line>({1}, [](Line mesh) {
     const auto whole = [](const auto& on, Index rows, Index columns) {
-      return tabulate<R>(on, Matrix{rows, columns}, [](Index i, Index j) { return (i * 31 + j * 17) % 1001 - 300; });
+      return tabulate<R>(on, Sides{rows, columns}, [](Index i, Index j) { return (i * 31 + j * 17) % 1001 - 300; });
     };
     for (const auto& sizes : {std::pair<Index, Index>{2, 30011}, {9003, 3}, {70, 37}}) {
       compare(mesh, 0, [&](auto on) { return sum<0>(whole(on, sizes.first, sizes.second)); });
       compare(mesh, 0, [&](auto on) { return sum<1>(whole(on, sizes.first, sizes.second)); });
     }
     // In bf16, a sum of ones stops at 256.
-    const auto ones = zeros<bf16, R>(mesh, Matrix{16384, 2}) + 1;
+    const auto ones = zeros<bf16, R>(mesh, Sides{16384, 2}) + 1;
     CHECK(static_cast<float>(to_vector(sum(ones))[0]) == 32768);
     CHECK(static_cast<float>(to_vector(mean<0>(ones))[1]) == 1);
   });
@@ -180,7 +180,7 @@ TEST_CASE("the product that gives a weight's gradient reads its left operand tra
     const auto check = [&]<class X, class W>(X, W) {
       const auto a = cast<X>(counting<R>(mesh, 4, 3, -5));
       const auto b = cast<W>(counting<R>(mesh, 4, 5, -9));
-      const auto c = zeros<X, R>(mesh, Matrix{3, 5});
+      const auto c = zeros<X, R>(mesh, Sides{3, 5});
       const detail::Product<X, W> problem{
           3, 5, 4, a.local().data(), b.local().data(), nullptr, c.mutable_local().data()};
       detail::compute::multiply<Cuda, detail::RightOperand::outer>(arrangement_of(mesh).rank(), problem,
@@ -209,7 +209,7 @@ TEST_CASE("an upload larger than the pinned memory arrives whole, and strided") 
       for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<std::int64_t>(i);
       return values;
     }();
-    const auto own = piece(distribute<S1>(mesh, View{whole.data(), Matrix{3, columns / 3}}));
+    const auto own = piece(distribute<S1>(mesh, View{whole.data(), Sides{3, columns / 3}}));
     const Index width = columns / 6;
     std::size_t wrong = 0;
     for (Index i = 0; i < 3 * width; i += 997) {

@@ -135,7 +135,7 @@ TEST_CASE("a bias goes into the product's epilogue, or into a kernel where there
 TEST_CASE("a full GPU is an error that the rank survives") {
   const Machine machine(1);
   launch<Line>({1}, [](Line mesh) {
-    CHECK(mentions(error_of([&] { zeros<float, R>(mesh, Matrix{1 << 20, 1 << 20}); }), "out of memory"));
+    CHECK(mentions(error_of([&] { zeros<float, R>(mesh, Sides{1 << 20, 1 << 20}); }), "out of memory"));
     CHECK(to_vector(counting<R>(mesh, 2, 2)) == counted(4));
   });
 }
@@ -171,7 +171,7 @@ TEST_CASE("a replay is one launch, and a rank that does not replay is reported")
 
 TEST_CASE("a tensor may outlive its launch") {
   const Machine machine(1);
-  Tensor<float, Matrix, Line, R> kept;
+  Tensor<float, Sides, Line, R> kept;
   launch<Line>({1}, [&](Line mesh) { kept = counting<R>(mesh, 2, 2); });
   CHECK(mentions(error_of([&] { to_vector(kept); }), "after its launch"));
 }

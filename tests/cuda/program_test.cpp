@@ -141,7 +141,7 @@ TEST_CASE("a step that a graph cannot hold is refused, and the mesh stays usable
 TEST_CASE("tensors move between a mesh of GPUs and the same ranks as CPUs") {
   on_mesh<Plane>({2, 2}, [](Plane mesh) {
     const auto host = to_cpu(counting<S0, S1>(mesh, 3, 5) + 1);
-    static_assert(std::same_as<decltype(host), const Tensor<float, Matrix, Mesh<Cpu, dp, tp>, S0, S1>>);
+    static_assert(std::same_as<decltype(host), const Tensor<float, Sides, Mesh<Cpu, dp, tp>, S0, S1>>);
     CHECK(host.mesh() == cpu_mesh(mesh));
     CHECK(host.local()(0, 0) == static_cast<float>(1 + 5 * host.offset<0>() + host.offset<1>()));
     CHECK(to_vector(to_cuda(redistribute<S1, R>(host * 2), mesh) - 2) == counted(15, 0, 2));

@@ -14,12 +14,12 @@ using P = typeshard::Partial<>;
 using S0 = typeshard::Shard<0>;
 using S1 = typeshard::Shard<1>;
 using Floats = std::vector<float>;
-using Matrix = typeshard::Shape<typeshard::dyn, typeshard::dyn>;
+using Sides = typeshard::Shape<typeshard::dyn, typeshard::dyn>;
 
 // first, first + 1, ... in row-major order.
 template <class... Placements>
 auto counting(const auto& mesh, typeshard::Index rows, typeshard::Index columns, float first = 0) {
-  return typeshard::tabulate<Placements...>(mesh, Matrix{rows, columns}, [=](typeshard::Index i, typeshard::Index j) {
+  return typeshard::tabulate<Placements...>(mesh, Sides{rows, columns}, [=](typeshard::Index i, typeshard::Index j) {
     return first + static_cast<float>(i * columns + j);
   });
 }
