@@ -3,13 +3,10 @@
 usage: experts_test.py GENERATE FINETUNE [--device cuda]
 """
 
-import os
 import sys
-import tempfile
 from pathlib import Path
 
 from programs_test import (
-    DEVICE,
     FINETUNE,
     FIXTURES,
     GENERATE,
@@ -24,6 +21,7 @@ from programs_test import (
     read_tensors,
     reference,
     refused,
+    run_checks,
     tally,
     training,
 )
@@ -95,14 +93,5 @@ def check_on_gpus():
     check_training(GROUPED, "--dp 2 --tp 2 --ep 4")
 
 
-def main():
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        (check_on_gpus if DEVICE else check_on_cpu)()
-        os.chdir(FIXTURES)
-    print(f"{tally['passed']} passed, {tally['failed']} failed, {tally['skipped']} skipped")
-    return 1 if tally["failed"] else 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_checks(check_on_cpu, check_on_gpus))

@@ -4,13 +4,10 @@ usage: layouts_test.py GENERATE FINETUNE [--device cuda]
 """
 
 import json
-import os
 import sys
-import tempfile
 from pathlib import Path
 
 from programs_test import (
-    DEVICE,
     FINETUNE,
     FIXTURES,
     MPIRUN,
@@ -22,6 +19,7 @@ from programs_test import (
     read_tensors,
     reference,
     refused,
+    run_checks,
     tally,
     training,
     write_tensors,
@@ -114,14 +112,5 @@ def check_on_gpus():
         check_training(model, "--pp 2 --cp 2 --virtual-stages 2 --micro-batches 3")
 
 
-def main():
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        (check_on_gpus if DEVICE else check_on_cpu)()
-        os.chdir(FIXTURES)
-    print(f"{tally['passed']} passed, {tally['failed']} failed, {tally['skipped']} skipped")
-    return 1 if tally["failed"] else 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_checks(check_on_cpu, check_on_gpus))

@@ -329,15 +329,15 @@ def check_on_gpus():
     check("sampling on 1 and 3 ranks", drawn[0].returncode == 0 and drawn[0].stdout == drawn[1].stdout, drawn[1])
 
 
-def main():
+def run_checks(on_cpu, on_gpus):
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         Path("story.txt").write_text("The ranks don't wait, and the ranks don't hang.\n" * 9)
-        (check_on_gpus if DEVICE else check_on_cpu)()
+        (on_gpus if DEVICE else on_cpu)()
         os.chdir(FIXTURES)
     print(f"{tally['passed']} passed, {tally['failed']} failed, {tally['skipped']} skipped")
     return 1 if tally["failed"] else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_checks(check_on_cpu, check_on_gpus))
