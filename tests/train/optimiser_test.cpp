@@ -54,7 +54,10 @@ void follow(const Plane& mesh, const Model& model, Optimiser& optimiser, const A
     CHECK(report.gradient_norm == plain_norm(step) / how.loss_scale);
   }
   CHECK(optimiser.steps() == steps);
-  for (const auto& [name, x] : model.tensors()) {
+  for (const auto& entry : model.tensors()) {
+    // clang 14 cannot capture a structured binding, as the checks below do.
+    const auto& name = entry.first;
+    const auto& x = entry.second;
     Dense whole = pattern(shapes.at(name), name[0]);
     std::vector<Scalars> elements;
     for (const double weight : whole.values) elements.push_back({weight});
