@@ -146,7 +146,7 @@ TEST_CASE("replicated, fully sharded and hybrid gradients equal one device's, be
 TEST_CASE("a unit costs one all-gather and one reduce-scatter, and another gather unless it is kept") {
   on_mesh<Cube>({2, 1, 1}, [](Cube mesh) {
     constexpr Index units = 4;
-    constexpr Index bytes = (4 * 4 + 3 * (4 + 2 * 4 * 6 + 6 + 4)) * 4;
+    constexpr Index bytes = Index{4 * 4 + 3 * (4 + 2 * 4 * 6 + 6 + 4)} * 4;
     for (int variant = 0; variant < 3; ++variant) {
       const Model model(mesh, 4, 6);
       model.shard({.keep_gathered = variant == 1});
