@@ -36,15 +36,15 @@ Measured train(const Grid& mesh, Index layers) {
   for (Index i = 0; i < layers; ++i) {
     fully_shard<dp>(blocks.emplace_back(mesh, Shape<hidden, ffn>{}, Key{static_cast<std::uint64_t>(i)}));
   }
-  AdamW optimiser(mesh, blocks);
+  AdamW optimizer(mesh, blocks);
   Measured measured;
   for (int step = 0; step < 3; ++step) {
     const Index resting = mesh.memory().bytes_in_use;
     const auto loss = loss_of(mesh, blocks);
     measured.activations = mesh.memory().bytes_in_use - resting;
     backward(loss);
-    optimiser.step({.max_norm = 1});
-    optimiser.zero_grad();
+    optimizer.step({.max_norm = 1});
+    optimizer.zero_grad();
   }
   measured.peak = mesh.memory().peak_bytes;
   return measured;

@@ -25,10 +25,10 @@ using Line = Mesh<Cpu, tp>;
 using Matrix = Shape<dyn, dyn>;
 using Routed = RoutedExperts<float, dyn, dyn, dyn, Mesh<Cpu, ep, etp>, ep, etp>;
 using Shared = SharedExpert<float, dyn, dyn, Line, tp>;
-using Layer = MixtureOfExperts<Router<float, dyn, dyn, Line>, Routed, Shared>;
+using Layer = MixtureOfExperts<TopKRouter<float, dyn, dyn, Line>, Routed, Shared>;
 
 constexpr RouterOptions deepseek{
-    .top_k = 8, .scores = Scores::sigmoid, .groups = 8, .top_groups = 4, .normalize = true, .scale = 2.5};
+    .top_k = 8, .scores = RouterScores::sigmoid, .groups = 8, .top_groups = 4, .normalize = true, .scale = 2.5};
 
 struct Request {
   std::size_t side = 0;
@@ -55,7 +55,7 @@ std::vector<Layer> load_layers(const Line& mesh, const Safetensors& files) {
   const Index count = down.at(0);
   const Index hidden = down.at(1);
   const Shape<dyn, dyn, dyn> sizes{count, hidden, down.at(2)};
-  const Router<float, dyn, dyn, Line> router(
+  const TopKRouter<float, dyn, dyn, Line> router(
       load<float, Replicate>(mesh, Matrix{count, hidden}, files, "gate.weight"),
       load<float, Replicate>(mesh, Shape<dyn>{count}, files, "gate.e_score_correction_bias"), deepseek);
   const auto shared = load_experts<Shared>(

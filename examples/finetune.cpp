@@ -87,7 +87,7 @@ struct Writer {
 // A trainer without its family and precision, so that what follows is compiled once.
 struct Learner {
   Parameters parameters;
-  Optimiser& optimiser;
+  Optimizer& optimizer;
   std::function<void(const Weights&)> load;
   std::function<StepResult(const Batch&)> step;
   std::function<void(Writer&, const Names&)> store;
@@ -95,15 +95,15 @@ struct Learner {
 
 // A setting is what its flag says, else what it was before the run was resumed, else its default.
 template <class T>
-T setting(Progress& progress, const std::string& name, const std::optional<T>& flag, T fallback) {
+T setting(TrainingProgress& progress, const std::string& name, const std::optional<T>& flag, T fallback) {
   Index& bits = progress.counters.try_emplace(name, std::bit_cast<Index>(fallback)).first->second;
   if (flag) bits = std::bit_cast<Index>(*flag);
   return std::bit_cast<T>(bits);
 }
 
 template <class M>
-void save_all(const M& mesh, const Job& job, const Learner& learner, const Progress& progress) {
-  Checkpoint(mesh, checkpoint_in(job.output)).save(learner.parameters, learner.optimiser, progress);
+void save_all(const M& mesh, const Job& job, const Learner& learner, const TrainingProgress& progress) {
+  Checkpoint(mesh, checkpoint_in(job.output)).save(learner.parameters, learner.optimizer, progress);
   Writer writer{SafetensorsWriter(mesh)};
   learner.store(writer, Names(job.settings));
   writer.file.write(job.output / "model.safetensors");
@@ -121,13 +121,13 @@ void print_costs(const auto& mesh, const Traffic& before) {
 
 // Returns whether it was interrupted.
 template <class M>
-bool run_steps(const M& mesh, const Job& job, const Learner& learner, Progress& progress) {
+bool run_steps(const M& mesh, const Job& job, const Learner& learner, TrainingProgress& progress) {
   const Arguments& given = job.arguments;
   const BatchShape shape = job.corpus.shape(
       {setting<Index>(progress, "batch", given.rows, 4),
        setting(progress, "sequence", given.length, std::clamp<Index>(job.settings.max_positions, 2, 128))});
   const Index last = given.steps.value_or(job.corpus.steps(shape));
-  learner.optimiser.set_learning_rate(
+  learner.optimizer.set_learning_rate(
       setting(progress, "learning_rate_bits", given.learning_rate, AdamWOptions{}.learning_rate));
 
   example::catch_interrupts();
@@ -158,11 +158,11 @@ void finetune(const M& mesh, const Job& job, const Learner& learner) {
   if (const DropoutSettings& p = job.settings.dropout; p.embedding + p.attention + p.residual > 0) {
     say("note: config.json asks for dropout; finetune trains without it, as transformers does in eval mode");
   }
-  Progress progress;
+  TrainingProgress progress;
   if (job.arguments.resume.empty()) {
     learner.load(job.weights);
   } else {
-    progress = Checkpoint(mesh, find_checkpoint(job.arguments.resume)).load(learner.parameters, learner.optimiser);
+    progress = Checkpoint(mesh, find_checkpoint(job.arguments.resume)).load(learner.parameters, learner.optimizer);
     say("resuming after step " + std::to_string(progress.step));
   }
   const bool was_interrupted = run_steps(mesh, job, learner, progress);
@@ -219,7 +219,7 @@ int main(int argc, char** argv) try {
     example::launch<World<Device>>(training.sizes(), [&](const World<Device>& world) {
       with_trainer(world, job.settings, training, [&](auto& trainer) {
         finetune(world, job,
-                 {trainer.model(), trainer.optimiser(), [&](const Weights& weights) { trainer.model().load(weights); },
+                 {trainer.model(), trainer.optimizer(), [&](const Weights& weights) { trainer.model().load(weights); },
                   [&](const Batch& batch) { return trainer.step(batch); },
                   [&](Writer& writer, const Names& names) { trainer.model().stored(writer, names); }});
       });

@@ -25,7 +25,7 @@ constexpr Index hidden = 64;
 constexpr Index experts = 16;
 constexpr Index expert_ffn = 32;
 constexpr Index shared_ffn = 128;
-constexpr RouterOptions routing{.top_k = 4, .scores = Scores::sigmoid, .normalize = true, .scale = 2.5};
+constexpr RouterOptions routing{.top_k = 4, .scores = RouterScores::sigmoid, .normalize = true, .scale = 2.5};
 
 // In MXFP8, a weight's gradient is rounded in blocks of the tokens that one rank has, and a sum that differs in its
 // last bit can round to the next value.
@@ -57,7 +57,7 @@ using Results = std::vector<std::vector<float>>;
 
 template <class M, class Path, class Precision>
 using Moe = MixtureOfExperts<
-    Router<float, experts, hidden, M>,
+    TopKRouter<float, experts, hidden, M>,
     RoutedExperts<float, experts, hidden, expert_ffn, Mesh<typename M::device_type, ep>, ep, void, Halves, Precision>,
     SharedExpert<float, hidden, shared_ffn, M, tp, Interleaved<32>, Path, Precision>>;
 

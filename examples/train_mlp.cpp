@@ -25,16 +25,16 @@ struct Arguments {
 
 template <class M>
 void train(const M& mesh, const Arguments& arguments) {
-  Progress progress{.step = 0, .key = Key{1}};
+  TrainingProgress progress{.step = 0, .key = Key{1}};
   Trainer<M> trainer(mesh, progress.key, arguments.fsdp);
   const Checkpoint checkpoint(mesh, arguments.checkpoint);
   const bool saves = !arguments.checkpoint.empty();
   if (saves && checkpoint.exists()) {
-    progress = checkpoint.load(trainer.network, trainer.optimiser);
+    progress = checkpoint.load(trainer.network, trainer.optimizer);
     if (mesh.rank() == 0) std::cerr << "resuming after step " << progress.step << '\n';
   } else if (saves) {
     // A folder that cannot be written should not wait for the end of the run to say so.
-    checkpoint.save(trainer.network, trainer.optimiser, progress);
+    checkpoint.save(trainer.network, trainer.optimizer, progress);
   }
 
   example::ProgressLine line(progress.step, arguments.steps, mesh.rank() == 0);
@@ -47,7 +47,7 @@ void train(const M& mesh, const Arguments& arguments) {
     }
     is_last = example::should_stop(mesh) || progress.step == arguments.steps;
     if (is_last || (arguments.save_every > 0 && progress.step % arguments.save_every == 0)) {
-      checkpoint.save(trainer.network, trainer.optimiser, progress);
+      checkpoint.save(trainer.network, trainer.optimizer, progress);
     }
   }
 }
@@ -64,7 +64,7 @@ int main(int argc, char** argv) try {
   app.add_option("--tp", arguments.tp, "Ranks that split each layer")
       ->check(CLI::Range(1, 4096))
       ->capture_default_str();
-  app.add_flag("--fsdp", arguments.fsdp, "Split parameters, gradients and optimiser state along dp too");
+  app.add_flag("--fsdp", arguments.fsdp, "Split parameters, gradients and optimizer state along dp too");
   example::add_device_option(app, arguments.device);
   app.add_option("--steps", arguments.steps, "The step after which to stop")
       ->check(CLI::Range(Index{0}, Index{1'000'000'000}))

@@ -76,7 +76,7 @@ inline DryReport as_rank(const Job& job, const TrainingOptions& layout, Index ra
 // What FSDP prefetches between virtual stages depends on the order of all the passes of the step before.
 inline bool needs_whole_first_step(const TrainingOptions& layout) { return layout.fsdp && layout.virtual_stages > 1; }
 
-// A rank's second step: the first makes the optimiser's state, and teaches FSDP what to prefetch. The peak also covers
+// A rank's second step: the first makes the optimizer's state, and teaches FSDP what to prefetch. The peak also covers
 // building the model.
 inline DryReport second_step(const Job& job, const TrainingOptions& layout, Index rank) {
   PeakMemory earlier;
@@ -145,7 +145,7 @@ class Timings {
   double of(const PipelinePass& pass) const { return passes_[place_of(pass)]; }
   // Of all its exchanges with other stages, the part that no pass hides.
   double exchanges() const { return exchanges_; }
-  // Summing the gradients, and the optimiser.
+  // Summing the gradients, and the optimizer.
   double rest() const { return rest_; }
 
  private:

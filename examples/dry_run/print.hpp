@@ -69,7 +69,7 @@ inline void print_rank(const DryReport& report) {
   const std::pair<const char*, Index> kinds[] = {{"parameters", peak.parameters},
                                                  {"gathered parameters", peak.gathered_parameters},
                                                  {"gradients", peak.gradients},
-                                                 {"optimiser state", peak.optimiser_state},
+                                                 {"optimizer state", peak.optimizer_state},
                                                  {"activations", peak.activations},
                                                  {"workspace", peak.workspace},
                                                  {"total", peak.total()}};

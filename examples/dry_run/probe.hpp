@@ -48,7 +48,7 @@ class Probe {
     table_ = element * real(model.vocabulary) * real(model.hidden) / real(layout.tp) / shards;
     weights_ = std::max(real(held.parameters) - (model.tied ? 1 : 2) * table_, 0.0) / 3;
     prefetched_ = layout.fsdp ? real(stepped.peak.gathered_parameters) / 2 : 0;
-    state_per_byte_ = real(held.optimiser_state) / real(held.parameters);
+    state_per_byte_ = real(held.optimizer_state) / real(held.parameters);
     rest_per_byte_ = rest / real(held.parameters);
     boundary_ = element * real(micro_rows) * real(job.length) * real(model.hidden) / real(ranks_of(layout));
   }
@@ -82,7 +82,8 @@ class Probe {
       heaviest = std::max(heaviest, weights);
     }
     const Hardware& hardware = job_.hardware;
-    const Link& link = ranks_of(layout) > hardware.ranks_per_host ? hardware.between_hosts : hardware.within_host;
+    const NetworkLink& link =
+        ranks_of(layout) > hardware.ranks_per_host ? hardware.between_hosts : hardware.within_host;
     if (ranks > 1) busiest += 2 * real(laps) * (link.latency + boundary_ / link.bytes_per_second);
     const double turns = real(laps == 1 ? micro_batches : std::max(micro_batches, ranks));
     const double filling = real(laps == 1 ? ranks - 1 : std::min(micro_batches, ranks) - 1) / real(laps);
@@ -107,7 +108,7 @@ class Probe {
   double weights_ = 0;
   double prefetched_ = 0;
   double boundary_ = 0;
-  // For each byte of weights: the optimiser's bytes, and the seconds after the last pass.
+  // For each byte of weights: the optimizer's bytes, and the seconds after the last pass.
   double state_per_byte_ = 0;
   double rest_per_byte_ = 0;
 };

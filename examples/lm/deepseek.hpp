@@ -30,7 +30,7 @@ auto expert_mesh(const M& mesh, Index ranks) {
 template <class T, class A, class M>
 struct DeepSeek : Llama<T, A, M> {
   using Norm = RmsNorm<T, dyn, M>;
-  using Chooser = Router<T, dyn, dyn, M>;
+  using Chooser = TopKRouter<T, dyn, dyn, M>;
   using Routed = RoutedExperts<T, dyn, dyn, dyn, decltype(expert_mesh(std::declval<M>(), 1)), ep, etp>;
   using Shared = SharedExpert<T, dyn, dyn, M, tp>;
 
@@ -54,7 +54,7 @@ struct DeepSeek : Llama<T, A, M> {
       mlp.router.weight = zeros<T, On<tp, Replicate>>(mesh, Matrix{experts.routed, model.hidden});
       mlp.router.bias = zeros<float, On<tp, Replicate>>(mesh, Vector{experts.routed});
       mlp.router.options = RouterOptions{.top_k = experts.per_token,
-                                         .scores = Scores::sigmoid,
+                                         .scores = RouterScores::sigmoid,
                                          .groups = experts.groups,
                                          .top_groups = experts.groups_per_token,
                                          .normalize = experts.normalize,
@@ -87,7 +87,7 @@ struct DeepSeek : Llama<T, A, M> {
     // A micro-batch's balancing loss counts by its share of these rows.
     void begin_step(Index rows) const { step_rows_ = rows; }
 
-    // After the optimiser's step. Only the signs of differences count, so it does no harm that `recompute` counts
+    // After the optimizer's step. Only the signs of differences count, so it does no harm that `recompute` counts
     // twice.
     void end_step(bool was_applied) const {
       const Load load = std::exchange(load_, {});

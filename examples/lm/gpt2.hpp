@@ -46,7 +46,7 @@ struct Gpt2 {
           attention(mesh, attention_options(model, layer)),
           mlp_norm(mesh, Vector{model.hidden}, model.norm_eps),
           mlp(mesh, Matrix{model.hidden, model.ffn}, WithBias::yes,
-              model.activation == Activation::gelu_erf ? Gelu::erf : Gelu::tanh) {}
+              model.activation == Activation::gelu_erf ? GeluForm::erf : GeluForm::tanh) {}
 
     template <class X>
     X operator()(const X& x, NoRotation rotation, auto& earlier) const {

@@ -57,7 +57,7 @@ struct Llama {
 
     auto make_cache(Index batch, Index capacity) const { return attention.template make_cache<A>(batch, capacity); }
 
-    // Optimisers, FSDP and checkpoints work from this list. No name or shape in it depends on the mesh.
+    // Optimizers, FSDP and checkpoints work from this list. No name or shape in it depends on the mesh.
     void parameters(auto& list) const {
       list.add("attention_norm", attention_norm);
       list.add("attention", attention);

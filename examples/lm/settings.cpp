@@ -13,50 +13,50 @@ namespace {
 
 using example::choice;
 using example::choice_index;
-using typeshard::Config;
+using typeshard::JsonConfig;
 
 // Small enough that no product of three sizes overflows.
 constexpr Index max_size = Index{1} << 20;
 constexpr Index max_count = Index{1} << 31;
 constexpr Index max_layers = 4096;
 
-Index size(const Config& value, Index fallback, Index least = 1, Index most = max_size) {
+Index size(const JsonConfig& value, Index fallback, Index least = 1, Index most = max_size) {
   const auto number = value.as<Index>(fallback);
   if (number >= least && number <= most) return number;
   value.refuse("expected " + std::to_string(least) + " to " + std::to_string(most) +
                (value.is_set() ? "" : ", which the default of " + std::to_string(fallback) + " is not"));
 }
 
-double positive(const Config& value) {
+double positive(const JsonConfig& value) {
   const auto number = value.as<double>();
   if (!std::isfinite(number) || number <= 0) value.refuse("expected a finite number above 0");
   return number;
 }
 
-double positive(const Config& value, double fallback) { return value.is_set() ? positive(value) : fallback; }
+double positive(const JsonConfig& value, double fallback) { return value.is_set() ? positive(value) : fallback; }
 
 // Some settings take 0 to mean their default.
-double positive_unless_zero(const Config& value, double fallback) {
+double positive_unless_zero(const JsonConfig& value, double fallback) {
   return value.as(0.0) == 0 ? fallback : positive(value);
 }
 
-double fraction(const Config& value, double fallback) {
+double fraction(const JsonConfig& value, double fallback) {
   const auto number = value.as(fallback);
   if (std::isnan(number) || number < 0 || number > 1) value.refuse("expected 0 to 1");
   return number;
 }
 
 // For a setting that is on by default, and that null turns off.
-bool on_if_absent(const Config& value) { return value.as(value.is_absent()); }
+bool on_if_absent(const JsonConfig& value) { return value.as(value.is_absent()); }
 
-Config either(const Config& first, const Config& second) { return first.is_set() ? first : second; }
+JsonConfig either(const JsonConfig& first, const JsonConfig& second) { return first.is_set() ? first : second; }
 
-void require_multiple(Index whole, const std::string& name, Index part, const Config& origin) {
+void require_multiple(Index whole, const std::string& name, Index part, const JsonConfig& origin) {
   if (whole % part == 0) return;
   origin.refuse(std::to_string(part) + " does not divide " + name + ", which is " + std::to_string(whole));
 }
 
-void refuse_unsupported(const Config& config) {
+void refuse_unsupported(const JsonConfig& config) {
   const std::pair<const char*, const char*> features[] = {{"quantization_config", "quantised weights are"},
                                                           {"compression_config", "compressed weights are"},
                                                           {"pruned_heads", "pruned heads are"},
@@ -71,10 +71,10 @@ void refuse_unsupported(const Config& config) {
   if (!config.get("is_causal", true)) config["is_causal"].refuse("only causal attention is supported");
 }
 
-void refuse_sliding_windows(const Config& config, const Settings& model) {
-  const Config window = config["sliding_window"];
+void refuse_sliding_windows(const JsonConfig& config, const Settings& model) {
+  const JsonConfig window = config["sliding_window"];
   if (config["layer_types"].is_set()) {
-    config["layer_types"].for_each_item([](const Config& type) { choice(type, {"full_attention"}); });
+    config["layer_types"].for_each_item([](const JsonConfig& type) { choice(type, {"full_attention"}); });
   } else if (model.family == Family::qwen2 || model.family == Family::qwen3) {
     if (config.get("use_sliding_window", false) && (window.is_absent() || window.is_set()) &&
         config.get<Index>("max_window_layers", 28) < model.layers) {
@@ -85,8 +85,8 @@ void refuse_sliding_windows(const Config& config, const Settings& model) {
   }
 }
 
-void read_gpt2(const Config& config, Settings& model) {
-  const Config heads = either(config["num_attention_heads"], config["n_head"]);
+void read_gpt2(const JsonConfig& config, Settings& model) {
+  const JsonConfig heads = either(config["num_attention_heads"], config["n_head"]);
   model.vocabulary = size(config["vocab_size"], 50257, 1, max_count);
   model.hidden = size(either(config["hidden_size"], config["n_embd"]), 768);
   model.ffn = size(config["n_inner"], 4 * model.hidden);
@@ -98,7 +98,7 @@ void read_gpt2(const Config& config, Settings& model) {
   model.qkv_bias = model.output_bias = model.mlp_bias = true;
   model.tied = on_if_absent(config["tie_word_embeddings"]);
   model.norm_eps = fraction(config["layer_norm_epsilon"], 1e-5);
-  const Config activation = config["activation_function"];
+  const JsonConfig activation = config["activation_function"];
   const bool exact =
       activation.is_set() && choice_index(activation, {"gelu", "gelu_python", "gelu_new", "gelu_fast", "gelu_accurate",
                                                        "gelu_pytorch_tanh", "gelu_python_tanh"}) < 2;
@@ -113,7 +113,7 @@ void read_gpt2(const Config& config, Settings& model) {
 // YaRN's correction to the size of queries and keys.
 double magnitude(double factor, double weight) { return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1; }
 
-void read_yarn(const Config& given, Settings& model) {
+void read_yarn(const JsonConfig& given, Settings& model) {
   RopeSettings& rope = model.rope;
   const double stretch = static_cast<double>(model.max_positions) / static_cast<double>(rope.original_positions);
   rope.factor = given["factor"].is_absent() ? positive(given["factor"]) : positive(given["factor"], stretch);
@@ -128,20 +128,20 @@ void read_yarn(const Config& given, Settings& model) {
 }
 
 // transformers 4 has `rope_theta` and `rope_scaling`; 5 has both in `rope_parameters`.
-void read_rope(const Config& config, Settings& model) {
-  const Config given = config[config["rope_scaling"].is_empty() ? "rope_parameters" : "rope_scaling"];
-  const Config partial = either(given["partial_rotary_factor"], config["partial_rotary_factor"]);
+void read_rope(const JsonConfig& config, Settings& model) {
+  const JsonConfig given = config[config["rope_scaling"].is_empty() ? "rope_parameters" : "rope_scaling"];
+  const JsonConfig partial = either(given["partial_rotary_factor"], config["partial_rotary_factor"]);
   if (partial.as(1.0) != 1) partial.refuse("turning only part of a head is not supported");
   if (given.is_set()) {
-    given.for_each_key([](const std::string& key, const Config& value) {
+    given.for_each_key([](const std::string& key, const JsonConfig& value) {
       if (value.is_object() || key == "mrope_section") value.refuse("only one RoPE for the whole model is supported");
     });
   }
   RopeSettings& rope = model.rope;
-  const Config type = either(given["rope_type"], given["type"]);
+  const JsonConfig type = either(given["rope_type"], given["type"]);
   const RopeKind kinds[] = {RopeKind::plain, RopeKind::linear, RopeKind::llama3, RopeKind::yarn};
   rope.kind = kinds[type.is_set() ? choice_index(type, {"default", "linear", "llama3", "yarn"}) : 0];
-  const Config theta = either(given["rope_theta"], config["rope_theta"]);
+  const JsonConfig theta = either(given["rope_theta"], config["rope_theta"]);
   rope.theta = positive(theta, 10000);
   if (rope.theta <= 1) theta.refuse("expected a number above 1");
   if (rope.kind == RopeKind::plain) return;
@@ -168,9 +168,9 @@ void read_rope(const Config& config, Settings& model) {
   if (!std::isfinite(model.attention_scale * rope.attention_factor)) given.refuse("its scales overflow");
 }
 
-void read_latent_attention(const Config& config, Settings& model) {
+void read_latent_attention(const JsonConfig& config, Settings& model) {
   if (model.kv_heads != model.heads) config["num_key_value_heads"].refuse("latent attention needs one for each head");
-  const Config query_rank = config["q_lora_rank"];
+  const JsonConfig query_rank = config["q_lora_rank"];
   model.latent.query_rank = query_rank.is_absent() || query_rank.is_set() ? size(query_rank, 1536) : 0;
   model.latent.kv_rank = size(config["kv_lora_rank"], 512);
   model.latent.plain_dims = size(config["qk_nope_head_dim"], 128, 0);
@@ -180,7 +180,7 @@ void read_latent_attention(const Config& config, Settings& model) {
   model.value_dim = size(config["v_head_dim"], 128);
 }
 
-void read_experts(const Config& config, Settings& model) {
+void read_experts(const JsonConfig& config, Settings& model) {
   ExpertSettings& experts = model.experts;
   if (config["scoring_func"].is_set()) choice(config["scoring_func"], {"sigmoid"});
   if (config["topk_method"].is_set()) choice(config["topk_method"], {"noaux_tc"});
@@ -201,7 +201,7 @@ void read_experts(const Config& config, Settings& model) {
 }
 
 // Llama, and the families that derive from it.
-void read_llama(const Config& config, Settings& model) {
+void read_llama(const JsonConfig& config, Settings& model) {
   struct Defaults {
     Index vocabulary, hidden, ffn, layers, heads, positions;
   };
@@ -216,7 +216,7 @@ void read_llama(const Config& config, Settings& model) {
   model.layers = size(config["num_hidden_layers"], defaults.layers, 1, max_layers);
   model.heads = size(config["num_attention_heads"], defaults.heads);
   model.max_positions = size(config["max_position_embeddings"], defaults.positions, 1, max_count);
-  const Config kv_heads = config["num_key_value_heads"];
+  const JsonConfig kv_heads = config["num_key_value_heads"];
   model.kv_heads = size(kv_heads, kv_heads.is_absent() && !llama ? defaults.heads : model.heads);
   require_multiple(model.heads, "num_attention_heads", model.kv_heads, kv_heads);
 
@@ -240,7 +240,7 @@ void read_llama(const Config& config, Settings& model) {
   if (config["hidden_act"].is_set()) choice(config["hidden_act"], {"silu", "swish"});
   model.attention_scale = 1 / std::sqrt(static_cast<double>(model.head_dim));
   model.dropout.attention = fraction(config["attention_dropout"], 0);
-  if (const Config padding = config["pad_token_id"]; padding.is_set()) {
+  if (const JsonConfig padding = config["pad_token_id"]; padding.is_set()) {
     // PyTorch counts a negative one from the end.
     model.padding_token =
         (size(padding, 0, -model.vocabulary, model.vocabulary - 1) + model.vocabulary) % model.vocabulary;
@@ -249,9 +249,9 @@ void read_llama(const Config& config, Settings& model) {
 }
 
 // An id beyond the vocabulary is kept: it never comes up, and small test models often inherit one.
-std::vector<Index> read_end_tokens(const Config& value) {
+std::vector<Index> read_end_tokens(const JsonConfig& value) {
   std::vector<Index> tokens;
-  const auto add = [&](const Config& token) { tokens.push_back(token.as<Index>()); };
+  const auto add = [&](const JsonConfig& token) { tokens.push_back(token.as<Index>()); };
   if (value.is_list()) {
     value.for_each_item(add);
   } else if (value.is_set()) {
@@ -260,7 +260,7 @@ std::vector<Index> read_end_tokens(const Config& value) {
   return tokens;
 }
 
-void read_decoding(const Config& given, DecodingSettings& decoding) try {
+void read_decoding(const JsonConfig& given, DecodingSettings& decoding) try {
   decoding.sample = given.get("do_sample", false);
   decoding.temperature = positive_unless_zero(given["temperature"], given["temperature"].is_set() ? 0 : 1);
   decoding.top_k = size(given["top_k"], 0, 0, max_count);
@@ -290,7 +290,7 @@ void read_decoding(const Config& given, DecodingSettings& decoding) try {
 }  // namespace
 
 Settings read_settings(const std::filesystem::path& folder) {
-  const Config config(folder / "config.json");
+  const JsonConfig config(folder / "config.json");
   Settings model;
   model.family =
       static_cast<Family>(choice_index(config["model_type"], {"gpt2", "llama", "qwen2", "qwen3", "deepseek_v3"}));
@@ -305,9 +305,9 @@ Settings read_settings(const std::filesystem::path& folder) {
   // Older models have their decoding settings in config.json.
   std::error_code ignored;
   const std::filesystem::path generation = folder / "generation_config.json";
-  const Config decoding = std::filesystem::exists(generation, ignored) ? Config(generation) : config;
+  const JsonConfig decoding = std::filesystem::exists(generation, ignored) ? JsonConfig(generation) : config;
   read_decoding(decoding, model.decoding);
-  const Config end = either(decoding["eos_token_id"], config["eos_token_id"]);
+  const JsonConfig end = either(decoding["eos_token_id"], config["eos_token_id"]);
   model.decoding.end_tokens = read_end_tokens(end);
   if (end.is_absent()) {
     if (model.family == Family::gpt2) model.decoding.end_tokens.push_back(50256);

@@ -26,19 +26,19 @@ class Trainer {
                [&](const auto& part) {
                  if (options.fsdp) fully_shard<dp>(part);
                }),
-        optimiser_(world, model_) {
+        optimizer_(world, model_) {
     if (settings.tied && model_.embed) pipeline_.tie(model_.embed->tokens.weight);
     if (settings.tied && model_.head && !model_.embed) pipeline_.tie(model_.head->scores.weight);
   }
 
   const Model<Parts>& model() const { return model_; }
-  AdamW& optimiser() { return optimiser_; }
+  AdamW& optimizer() { return optimizer_; }
 
   StepResult step(const Batch& batch) {
     for_stateful_blocks([&](const auto& block) { block.begin_step(batch.rows); });
     const double loss = pipeline_.train(batch.rows, Stages<Parts, A, Device>(mesh_, model_, batch, options_.recompute));
-    const bool applied = optimiser_.step({.max_norm = 1}).applied;
-    optimiser_.zero_grad();
+    const bool applied = optimizer_.step({.max_norm = 1}).applied;
+    optimizer_.zero_grad();
     for_stateful_blocks([&](const auto& block) { block.end_step(applied); });
     return {loss, applied};
   }
@@ -57,7 +57,7 @@ class Trainer {
   Stage<Device> mesh_;
   Pipeline<World<Device>, pp> pipeline_;
   Model<Parts> model_;
-  AdamW optimiser_;
+  AdamW optimizer_;
 };
 
 // Calls `body(trainer)` with a trainer of the right family and precision, whose weights are zeros.

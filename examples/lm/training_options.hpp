@@ -46,7 +46,7 @@ struct TrainingOptions {
         ->capture_default_str();
     app.add_option("--micro-batches", micro_batches, "Parts into which each batch is cut; as many as --pp by default")
         ->check(counts);
-    app.add_flag("--fsdp", fsdp, "Split weights, gradients and optimiser state along dp too");
+    app.add_flag("--fsdp", fsdp, "Split weights, gradients and optimizer state along dp too");
     app.add_flag("--recompute", recompute, "Keep only each block's input, and run it again for the backward pass");
     app.add_flag("--bf16", bf16, "Compute in bf16, over fp32 master weights");
   }

@@ -12,7 +12,7 @@ namespace mlp {
 
 // What config.json says about one layer, and where its weights are.
 struct Checkpoint {
-  Config config;
+  JsonConfig config;
   Safetensors weights;
   bool is_gpt2 = false;
   Index hidden = 0;
@@ -80,7 +80,7 @@ auto gpt2_block(const M& mesh, const Checkpoint& model) {
   const typename Mlp::down_type down(
       transpose<0, 1>(model.read<Shard<0>>(mesh, Shape<dyn, dyn>{model.ffn, model.hidden}, "mlp.c_proj.weight")),
       model.read<Replicate>(mesh, hidden, "mlp.c_proj.bias"));
-  const Mlp mlp(up, down, exact ? Gelu::erf : Gelu::tanh);
+  const Mlp mlp(up, down, exact ? GeluForm::erf : GeluForm::tanh);
   return [=](const Tokens<M>& x) { return x + mlp(layer_norm(x, scale, shift, eps)); };
 }
 

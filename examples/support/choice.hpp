@@ -11,7 +11,7 @@
 namespace example {
 
 // The position of the value among `names`. Any other value is refused, never ignored.
-inline std::size_t choice_index(const typeshard::Config& value, std::initializer_list<std::string_view> names) {
+inline std::size_t choice_index(const typeshard::JsonConfig& value, std::initializer_list<std::string_view> names) {
   const auto given = value.as<std::string>("");
   std::string list;
   std::size_t index = 0;
@@ -22,7 +22,7 @@ inline std::size_t choice_index(const typeshard::Config& value, std::initializer
   value.refuse("only " + list + (names.size() == 1 ? " is" : " are") + " supported");
 }
 
-inline std::string choice(const typeshard::Config& value, std::initializer_list<std::string_view> names) {
+inline std::string choice(const typeshard::JsonConfig& value, std::initializer_list<std::string_view> names) {
   return std::string(names.begin()[choice_index(value, names)]);
 }
 

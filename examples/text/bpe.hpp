@@ -17,13 +17,13 @@
 
 namespace text::detail {
 
-using typeshard::Config;
+using typeshard::JsonConfig;
 using Id = std::int32_t;
 
 inline constexpr Id no_id = -1;
 inline constexpr Index max_ids = 1 << 22;
 
-inline Id read_id(const Config& value) {
+inline Id read_id(const JsonConfig& value) {
   const auto id = value.as<Index>();
   if (id < 0 || id >= max_ids) value.refuse("ids run from 0 to " + std::to_string(max_ids - 1));
   return static_cast<Id>(id);
@@ -67,7 +67,7 @@ class ByteAlphabet {
 
 class Bpe {
  public:
-  explicit Bpe(const Config& model) {
+  explicit Bpe(const JsonConfig& model) {
     if (model["type"].is_set()) example::choice(model["type"], {"BPE"});
     if (model.get("dropout", 0.0) != 0) model["dropout"].refuse("dropping merges at random is not supported");
     for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
@@ -75,16 +75,18 @@ class Bpe {
     }
     ignore_merges_ = model.get("ignore_merges", false);
     fuse_unknown_ = model.get("fuse_unk", false);
-    model["vocab"].for_each_key([&](const std::string& token, const Config& id) { ids_.emplace(token, read_id(id)); });
+    model["vocab"].for_each_key(
+        [&](const std::string& token, const JsonConfig& id) { ids_.emplace(token, read_id(id)); });
     for (std::size_t byte = 0; byte < 256; ++byte) {
       byte_ids_[byte] = find(alphabet_.spell(std::string(1, static_cast<char>(byte))));
     }
     if (std::ranges::count(byte_ids_, no_id) > 0) {
       if (model.get("byte_fallback", false)) model["byte_fallback"].refuse("only byte-level BPE is supported");
-      if (const Config token = model["unk_token"]; token.is_set()) unknown_ = require(token.as<std::string>(), token);
+      if (const JsonConfig token = model["unk_token"]; token.is_set())
+        unknown_ = require(token.as<std::string>(), token);
     }
     merges_.reserve(ids_.size());
-    model["merges"].for_each_item([&](const Config& merge) { read_merge(merge); });
+    model["merges"].for_each_item([&](const JsonConfig& merge) { read_merge(merge); });
   }
 
   Index size() const { return std::ssize(ids_); }
@@ -154,17 +156,17 @@ class Bpe {
 
   static Index pair_of(Id left, Id right) { return left * max_ids + right; }
 
-  Id require(const std::string& token, const Config& origin) const {
+  Id require(const std::string& token, const JsonConfig& origin) const {
     const Id id = find(token);
     if (id == no_id) origin.refuse("the vocabulary lacks " + typeshard::detail::in_quotes(token));
     return id;
   }
 
-  void read_merge(const Config& merge) {
+  void read_merge(const JsonConfig& merge) {
     std::string parts[2];
     Index count = 0;
     if (merge.is_list()) {
-      merge.for_each_item([&](const Config& part) { parts[count++ % 2] = part.as<std::string>(); });
+      merge.for_each_item([&](const JsonConfig& part) { parts[count++ % 2] = part.as<std::string>(); });
     } else {
       const auto line = merge.as<std::string>();
       if (line.starts_with("#version")) return;

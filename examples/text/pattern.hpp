@@ -19,7 +19,7 @@
 
 namespace text::detail {
 
-using typeshard::Config;
+using typeshard::JsonConfig;
 
 inline bool is_alphanumeric(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0; }
 
@@ -35,7 +35,7 @@ inline std::string literal_pattern(std::string_view literal) {
 // Respells a pattern for PCRE2, and refuses the rest of what the two engines read differently.
 class Respelling {
  public:
-  Respelling(std::string_view pattern, const Config& origin) : rest_(pattern), origin_(origin) {}
+  Respelling(std::string_view pattern, const JsonConfig& origin) : rest_(pattern), origin_(origin) {}
 
   std::string result() && {
     if (rest_.size() > max_bytes) origin_.refuse("the limit for a pattern is " + std::to_string(max_bytes) + " bytes");
@@ -121,7 +121,7 @@ class Respelling {
   }
 
   std::string_view rest_;
-  const Config& origin_;
+  const JsonConfig& origin_;
   std::string out_;
   bool in_class_ = false;
 };
@@ -153,7 +153,7 @@ class Matcher {
 class Pattern {
  public:
   // `origin` is named in errors.
-  Pattern(std::string_view pattern, const Config& origin) {
+  Pattern(std::string_view pattern, const JsonConfig& origin) {
     const std::string spelled = Respelling(pattern, origin).result();
     int error = 0;
     std::size_t position = 0;

@@ -28,10 +28,10 @@ constexpr std::size_t max_text_bytes = std::size_t{1} << 30;
 constexpr std::string_view replacement_character = "\xef\xbf\xbd";
 
 // Any sequence of normal forms equals one of them.
-void read_normalizer(const Config& step, std::optional<NormalForm>& form) {
+void read_normalizer(const JsonConfig& step, std::optional<NormalForm>& form) {
   const std::string type = choice(step["type"], {"Sequence", "NFC", "NFD", "NFKC", "NFKD"});
   if (type == "Sequence") {
-    step["normalizers"].for_each_item([&](const Config& inner) { read_normalizer(inner, form); });
+    step["normalizers"].for_each_item([&](const JsonConfig& inner) { read_normalizer(inner, form); });
   } else {
     form = NormalForm{type.ends_with('C'), type.starts_with("NFK") || (form && form->compatible)};
   }
@@ -52,19 +52,19 @@ struct Template {
   std::vector<Index> after;
   bool has_text = false;
 
-  void read(const Config& step) {
+  void read(const JsonConfig& step) {
     const std::string type = choice(step["type"], {"Sequence", "ByteLevel", "TemplateProcessing"});
-    if (type == "Sequence") step["processors"].for_each_item([&](const Config& inner) { read(inner); });
+    if (type == "Sequence") step["processors"].for_each_item([&](const JsonConfig& inner) { read(inner); });
     if (type != "TemplateProcessing") return;
     if (has_text) step["type"].refuse("only one template is supported");
-    step["single"].for_each_item([&](const Config& piece) {
+    step["single"].for_each_item([&](const JsonConfig& piece) {
       if (piece["Sequence"].is_set()) {
         choice(piece["Sequence"]["id"], {"A"});
         if (std::exchange(has_text, true)) piece.refuse("the text can appear only once in a template");
         return;
       }
-      const Config ids = step["special_tokens"][piece["SpecialToken"].get<std::string>("id")]["ids"];
-      ids.for_each_item([&](const Config& id) { (has_text ? after : before).push_back(read_id(id)); });
+      const JsonConfig ids = step["special_tokens"][piece["SpecialToken"].get<std::string>("id")]["ids"];
+      ids.for_each_item([&](const JsonConfig& id) { (has_text ? after : before).push_back(read_id(id)); });
       if (before.size() + after.size() > 1024) piece.refuse("the limit for a template is 1024 tokens");
     });
     if (!has_text) step["single"].refuse("the text must appear in a template");
@@ -78,10 +78,10 @@ struct LengthLimits {
   Index least = 0;
   Index multiple;
 
-  explicit LengthLimits(const Config& file)
+  explicit LengthLimits(const JsonConfig& file)
       : most(file["truncation"].get("max_length", std::numeric_limits<Index>::max())),
         multiple(std::max<Index>(file["padding"].get<Index>("pad_to_multiple_of", 1), 1)) {
-    const Config strategy = file["padding"]["strategy"];
+    const JsonConfig strategy = file["padding"]["strategy"];
     if (strategy.is_object()) least = strategy.get<Index>("Fixed");
   }
 
@@ -106,7 +106,7 @@ struct Tokenizer::Tables {
   Template frame;
   std::vector<std::string> bytes;
 
-  Tables(const Config& file, std::string name)
+  Tables(const JsonConfig& file, std::string name)
       : path(std::move(name)), bpe(file["model"]), cutter(file["pre_tokenizer"]), limits(file) {
     if (file["normalizer"].is_set()) read_normalizer(file["normalizer"], form);
     if (file["post_processor"].is_set()) frame.read(file["post_processor"]);
@@ -121,10 +121,10 @@ struct Tokenizer::Tables {
   }
 
   // The `tokenizers` package numbers these itself, whatever ids the file gives them.
-  void read_added_tokens(const Config& list) {
+  void read_added_tokens(const JsonConfig& list) {
     std::unordered_map<std::string, Id> known;
     auto next = static_cast<Id>(bpe.size());
-    list.for_each_item([&](const Config& entry) {
+    list.for_each_item([&](const JsonConfig& entry) {
       const auto content = entry.get<std::string>("content");
       if (content.empty()) return;
       if (content.size() > max_added_token_bytes) {
@@ -146,7 +146,7 @@ struct Tokenizer::Tables {
 };
 
 Tokenizer::Tokenizer(const std::filesystem::path& path)
-    : tables_(std::make_shared<const Tables>(Config(locate(path)), locate(path).string())) {}
+    : tables_(std::make_shared<const Tables>(JsonConfig(locate(path)), locate(path).string())) {}
 
 std::vector<Index> Tokenizer::encode(std::string_view utf8, bool add_special) const {
   require_utf8(utf8, "the text");

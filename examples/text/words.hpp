@@ -52,7 +52,7 @@ struct Split {
 
 class WordCutter {
  public:
-  explicit WordCutter(const Config& config) {
+  explicit WordCutter(const JsonConfig& config) {
     if (config.is_set()) read(config);
     if (!is_complete_) config.refuse("only byte-level BPE is supported, whose last pre-tokenizer is ByteLevel");
   }
@@ -83,14 +83,14 @@ class WordCutter {
  private:
   static constexpr std::size_t max_splits = 64;
 
-  void read(const Config& step) {
+  void read(const JsonConfig& step) {
     const std::string type = example::choice(step["type"], {"Sequence", "Split", "Digits", "ByteLevel"});
-    if (type == "Sequence") return step["pretokenizers"].for_each_item([&](const Config& inner) { read(inner); });
+    if (type == "Sequence") return step["pretokenizers"].for_each_item([&](const JsonConfig& inner) { read(inner); });
     if (is_complete_) step["type"].refuse("no pre-tokenizer is supported after ByteLevel");
     if (splits_.size() > max_splits) step["type"].refuse("the limit is " + std::to_string(max_splits) + " splits");
     if (type == "Split") {
-      const Config regex = step["pattern"]["Regex"];
-      const Config source = regex.is_set() ? regex : step["pattern"]["String"];
+      const JsonConfig regex = step["pattern"]["Regex"];
+      const JsonConfig source = regex.is_set() ? regex : step["pattern"]["String"];
       const auto spelled = source.as<std::string>();
       const auto behavior = static_cast<Behavior>(example::choice_index(
           step["behavior"], {"Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"}));

@@ -84,10 +84,10 @@ template <class M>
 struct Trainer {
   M mesh;
   Network<M> network;
-  AdamW optimiser;
+  AdamW optimizer;
 
   Trainer(const M& ranks, Key key, bool with_fsdp)
-      : mesh(ranks), network(ranks, key, with_fsdp), optimiser(ranks, network, {.learning_rate = 3e-3}) {}
+      : mesh(ranks), network(ranks, key, with_fsdp), optimizer(ranks, network, {.learning_rate = 3e-3}) {}
 
   // Learns from the batch of this number, and returns its loss. Each rank makes only its own tokens.
   float step(Key key, Index number) {
@@ -97,8 +97,8 @@ struct Trainer {
         tabulate<Shard<0>, Replicate>(mesh, Shape<tokens>{}, [&](Index token) { return label(key, number, token); });
     const auto loss = cross_entropy(network(x), labels);
     backward(loss);
-    if (!optimiser.step({.max_norm = 1}).applied) throw Error("typeshard: the gradients are not finite");
-    optimiser.zero_grad();
+    if (!optimizer.step({.max_norm = 1}).applied) throw Error("typeshard: the gradients are not finite");
+    optimizer.zero_grad();
     return to_vector(loss)[0];
   }
 };

@@ -12,7 +12,7 @@ namespace typeshard {
 namespace detail::mpi {
 
 template <AnyMesh M>
-Enlistment enlistment(const Grid& grid, const Options& options, const Site& site) {
+Enlistment enlistment(const Grid& grid, const LaunchOptions& options, const Site& site) {
   using D = typename M::device_type;
   return {grid, options, make_rank<D>, std::same_as<D, Cpu>, site};
 }
@@ -33,7 +33,7 @@ namespace mpi {
 /// finalises it at exit. If `function` throws, the rank and the message are printed and the job is aborted.
 template <detail::AnyMesh M, class F>
   requires std::invocable<F&, M&>
-void launch(const detail::Sizes& sizes, F&& function, const Options& options = {},
+void launch(const detail::Sizes& sizes, F&& function, const LaunchOptions& options = {},
             detail::Where where = detail::Where::here()) {
   const detail::Site site{"mpi::launch", where};
   auto* pointer = std::addressof(function);
@@ -45,7 +45,7 @@ void launch(const detail::Sizes& sizes, F&& function, const Options& options = {
 /// The same, for a mesh whose axes all have static sizes.
 template <detail::AnyMesh M, class F>
   requires std::invocable<F&, M&>
-auto launch(F&& function, const Options& options = {}, detail::Where where = detail::Where::here()) {
+auto launch(F&& function, const LaunchOptions& options = {}, detail::Where where = detail::Where::here()) {
   detail::Reason<detail::Judgement<op::launch, M>>::raise();
   auto* pointer = std::addressof(function);
   detail::mpi::run_job(detail::mpi::enlistment<M>(detail::MeshTraits<M>::grid, options, {"mpi::launch", where}),
@@ -55,7 +55,7 @@ auto launch(F&& function, const Options& options = {}, detail::Where where = det
 /// A mesh of the processes of `comm`, in its order, for use on this thread. Collective. The program initialises and
 /// finalises MPI, and may go on using `comm` or free it. The mesh lives as long as a handle or a tensor of it does.
 template <detail::AnyMesh M>
-M adopt(MPI_Comm comm, const detail::Sizes& sizes, const Options& options = {},
+M adopt(MPI_Comm comm, const detail::Sizes& sizes, const LaunchOptions& options = {},
         detail::Where where = detail::Where::here()) {
   const detail::Site site{"mpi::adopt", where};
   return detail::mpi::mesh_on<M>(
@@ -66,7 +66,7 @@ M adopt(MPI_Comm comm, const detail::Sizes& sizes, const Options& options = {},
 template <detail::AnyMesh M>
 auto adopt(MPI_Comm comm, detail::Where where = detail::Where::here()) {
   detail::Reason<detail::Judgement<op::launch, M>>::raise();
-  const Options options;
+  const LaunchOptions options;
   return detail::mpi::mesh_on<M>(
       comm, detail::mpi::enlistment<M>(detail::MeshTraits<M>::grid, options, {"mpi::adopt", where}));
 }

@@ -1,4 +1,4 @@
-// Training: named parameters, FSDP and optimisers. It needs only the standard library and threads.
+// Training: named parameters, FSDP and optimizers. It needs only the standard library and threads.
 #pragma once
 
 #include "typeshard/typeshard.hpp"

@@ -169,10 +169,10 @@ TEST_CASE("micro-batches add up, and are summed across ranks once") {
     const Block together(mesh);
     for (Index i = 0; i < 3; ++i) backward(sum(apart(split_tokens(mesh, i))));
     Expect expect(mesh);
-    accumulate_gradients(mesh, [&] {
+    accumulate_grad(mesh, [&] {
       for (Index i = 0; i < 3; ++i) backward(sum(together(split_tokens(mesh, i))));
       expect.spent({});
-      expect.refusal([&] { together.norm.grad(); }, {"unfinished inside accumulate_gradients"});
+      expect.refusal([&] { together.norm.grad(); }, {"unfinished inside accumulate_grad"});
     });
     expect.spent({1, any_bytes});
     expect_close(together.gradients(), apart.gradients(), 1e-6);
@@ -280,7 +280,7 @@ TEST_CASE("an accumulation that fails leaves no gradient that would depend on th
       backward(sum(block(split_tokens(mesh))));
       throw Error("no more data");
     };
-    CHECK(error_of([&] { accumulate_gradients(mesh, interrupted); }) == "no more data");
+    CHECK(error_of([&] { accumulate_grad(mesh, interrupted); }) == "no more data");
     CHECK(mentions(error_of([&] { block.norm.grad(); }), "call zero_grad"));
   });
 }
@@ -288,7 +288,7 @@ TEST_CASE("an accumulation that fails leaves no gradient that would depend on th
 TEST_CASE("16-bit micro-batches add up in fp32") {
   on_mesh<Plane>({1, 1}, [](Plane mesh) {
     const auto w = zeros<bf16, R, R>(mesh, Shape<>{}).requires_grad();
-    accumulate_gradients(mesh, [&] {
+    accumulate_grad(mesh, [&] {
       for (int i = 0; i < 320; ++i) backward(clone(w));
     });
     CHECK(values_of(w.grad()) == Values{320});

@@ -67,14 +67,14 @@ void train(const M& mesh, bool with_fsdp) {
   for (const Layer<M>& layer : layers) {
     if (with_fsdp) fully_shard<dp>(layer);
   }
-  AdamW optimiser(mesh, layers);
+  AdamW optimizer(mesh, layers);
   const CausalMask mask(mesh, balanced_order(21, mesh.size(cp{})));
   for (int step = 0; step < 2; ++step) {
     auto x = zeros<bf16, S0, S1, Replicate>(mesh, Shape<dyn, dyn, dyn>{3, 21, 10});
     for (const Layer<M>& layer : layers) x = layer(x, mask);
     backward(sum(x));
-    optimiser.step();
-    optimiser.zero_grad();
+    optimizer.step();
+    optimizer.zero_grad();
   }
 }
 
@@ -120,13 +120,13 @@ TEST_CASE("the peak is told by kind") {
     dry_run<DryPlane>({4, 1}, 1, [&](const DryPlane& mesh) {
       const auto w = zeros<bf16, Replicate, Replicate>(mesh, Matrix{1024, 1024});
       if (with_fsdp) fully_shard<dp>(w);
-      AdamW optimiser(mesh, w);
+      AdamW optimizer(mesh, w);
       const auto pass = [&] {
         const Gathered use(w);
         backward(sum(linear(zeros<bf16, S0, Replicate>(mesh, Matrix{8, 1024}), w)));
       };
       pass();
-      optimiser.step();
+      optimizer.step();
       const Gathered use(w);
       restart_report(mesh);
       const auto x = zeros<float, Replicate, Replicate>(mesh, Matrix{10, 10});
@@ -135,7 +135,7 @@ TEST_CASE("the peak is told by kind") {
       CHECK(peak.total() >= mesh.memory().bytes_in_use);
       CHECK(peak.parameters == 2 * own);
       CHECK(peak.gradients == 2 * own);
-      CHECK(peak.optimiser_state == 12 * own);
+      CHECK(peak.optimizer_state == 12 * own);
       CHECK(peak.gathered_parameters == (with_fsdp ? 2 * count : 0));
       CHECK(peak.activations == 400);
     });

@@ -6,7 +6,7 @@
 
 #include "prelude.hpp"
 
-using Layer = MixtureOfExperts<Router<float, 4, 8, Line>, RoutedExperts<float, 4, 8, 2, Line, tp>>;
+using Layer = MixtureOfExperts<TopKRouter<float, 4, 8, Line>, RoutedExperts<float, 4, 8, 2, Line, tp>>;
 
 void example(const Layer& layer, const Floats<Shape<6, 8>, Partial<>>& x) {
 #ifdef MISTAKE

@@ -14,7 +14,7 @@ using ExpertMesh = Mesh<Device, edp, ep, etp>;
 
 template <class Dp, class Tp, class T = double>
 using Tokens = Batch<Dp, Tp, T>;
-using Chooser = Router<double, dyn, dyn, Plane>;
+using Chooser = TopKRouter<double, dyn, dyn, Plane>;
 template <class Pairs = Halves, class Path = Fused>
 using Shared = SharedExpert<double, dyn, dyn, Plane, tp, Pairs, Path>;
 // On the tokens' own mesh, and on another.
@@ -29,7 +29,7 @@ static_assert(!allowed<op::expert_layer<Interleaved<32>, 48, tp>, Plane> &&
               !allowed<op::expert_layer<Halves, 48, cp>, Plane>);
 
 constexpr RouterOptions deepseek{
-    .top_k = 3, .scores = Scores::sigmoid, .groups = 3, .top_groups = 2, .normalize = true, .scale = 2.5};
+    .top_k = 3, .scores = RouterScores::sigmoid, .groups = 3, .top_groups = 2, .normalize = true, .scale = 2.5};
 
 Dense filled(const Indices& shape, double value) { return {shape, Values(std::size_t(ref::count_of(shape)), value)}; }
 
@@ -259,7 +259,7 @@ TEST_CASE("the shared expert is counted once, and the routing scale applied once
 
 TEST_CASE("256 experts, top 8, on EP 16 and TP 2 match one device") {
   constexpr RouterOptions options{
-      .top_k = 8, .scores = Scores::sigmoid, .groups = 8, .top_groups = 4, .normalize = true, .scale = 2.5};
+      .top_k = 8, .scores = RouterScores::sigmoid, .groups = 8, .top_groups = 4, .normalize = true, .scale = 2.5};
   // The output, and gradients from both meshes.
   const auto run = [&](const Plane& mesh, const Sizes& expert_sizes) {
     const MixtureOfExperts layer(

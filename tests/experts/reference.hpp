@@ -81,8 +81,8 @@ struct Route {
 
   Route(const Dense& x, const Dense& weight, const Dense& bias, const RouterOptions& o)
       : ids{x.shape, {}}, scores(reference::linear(x, weight)) {
-    scores =
-        o.scores == typeshard::Scores::softmax ? reference::softmax(scores, x.dims() - 1) : reference::sigmoid(scores);
+    scores = o.scores == typeshard::RouterScores::softmax ? reference::softmax(scores, x.dims() - 1)
+                                                          : reference::sigmoid(scores);
     ids.shape.back() = o.top_k;
     weights = ids;
     const Index experts = weight.shape[0];

@@ -95,7 +95,7 @@ TEST_CASE("load_into transposes, converts and fills a part, with no second copy"
 TEST_CASE("a config gives typed values, fallbacks for what is absent or null, and errors that name the key") {
   const io_fixtures::ScratchFolder folder;
   std::ofstream(folder / "config.json") << R"({"n": 7.68e2, "eps": 1e-5, "inner": null})";
-  const Config config(folder / "config.json");
+  const JsonConfig config(folder / "config.json");
   CHECK(config.get<Index>("n") == 768);
   CHECK(config.get<Index>("inner", 5) == 5);
   CHECK(mentions(support::error_of([&] { config.get<Index>("eps"); }), "eps"));

@@ -196,7 +196,7 @@ void two_hosts() {
 // Of two processes, one sends the other more than 2^31 elements. Needs 13 GiB.
 void beyond_int(int domain) {
   constexpr Index count = (Index{1} << 31) + 12345;
-  const Options options;
+  const LaunchOptions options;
   auto wanted = detail::mpi::enlistment<Line>(detail::Sizes(2).applied_to(detail::MeshTraits<Line>::grid, -1, {}),
                                               options, {"a test", detail::Where::here()});
   wanted.tuning.domain = domain;

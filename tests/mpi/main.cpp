@@ -34,7 +34,7 @@ void run_on_processes(const detail::Grid& grid, detail::Body body) {
   const bool fits = ranks <= support::processes();
   ++(fits ? job.cases.back().meshes_run : job.cases.back().meshes_skipped);
   if (!fits || support::process() >= ranks) return;
-  typeshard::Options options;
+  typeshard::LaunchOptions options;
   options.timeout = job.cluster.timeout;
   auto mesh = detail::mpi::enlistment<support::Line>(grid, options, {"on_mesh", detail::Where::here()});
   if (!job.cluster.hosts.empty()) mesh.tuning.domain = job.cluster.hosts.at(detail::to_size(support::process())) & 127;

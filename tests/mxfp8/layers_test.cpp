@@ -188,7 +188,7 @@ TEST_CASE("routed experts in MXFP8 match one device, and their tokens travel qua
       CHECK(stored.down.local_bytes() * 32 == layer.down.local().size() * 33);
       expect_close(values_of(stored(x, ids, weights)), want.y, tolerance);
 
-      const Router<float, dyn, dyn, Plane> router(mesh, Shape<dyn, dyn>{5, Experts::hidden}, Key{1}, {.top_k = 2});
+      const TopKRouter<float, dyn, dyn, Plane> router(mesh, Shape<dyn, dyn>{5, Experts::hidden}, Key{1}, {.top_k = 2});
       const Shared<Mxfp8<>> shared(mesh, Shape<dyn, dyn>{Experts::hidden, 64}, Key{2});
       const auto routing = router(x);
       expect_close(values_of(MixtureOfExperts(router, stored, Shared<Mxfp8Weights<>>(shared))(x)),

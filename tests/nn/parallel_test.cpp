@@ -77,7 +77,7 @@ void check_layers(typename Whole::mesh_type mesh) {
     expect.exactly(typed<Split>(Row<M, S0>(down.weight, down.bias)(middle)), outer, budget.scatter);
 
     const GeluMlp<float, dyn, dyn, M, tp> exact(up, down);
-    const GeluMlp<float, dyn, dyn, M, tp> approximate(up, down, Gelu::tanh);
+    const GeluMlp<float, dyn, dyn, M, tp> approximate(up, down, GeluForm::tanh);
     expect(typed<Whole>(exact(whole)), linear(gelu(inner), w2) + b2, budget.reduce);
     expect(typed<Split>(approximate(split)), linear(gelu_tanh(inner), w2) + b2, budget.both);
 
@@ -172,7 +172,7 @@ TEST_CASE("a repeated forward pass takes no more memory from the system") {
     const auto w = place<Vector<R, R>>(mesh, sample({48}, 2));
     const auto forward = [&] { return to_vector(plain(x + gated(rms_norm(x, w, 1e-5)))); };
     const std::vector<float> first = forward();
-    const Memory before = mesh.memory();
+    const MemoryUse before = mesh.memory();
     for (int pass = 0; pass < 3; ++pass) CHECK((forward() == first));
     CHECK(mesh.memory().system_allocations == before.system_allocations);
     CHECK(mesh.memory().bytes_in_use == before.bytes_in_use);

@@ -69,13 +69,13 @@ def write_fixture() -> None:
         state[f"{name}.exp_avg_sq"] = floats(shape, [(i + 1) / 16 for i in range(count)])
 
     FIXTURE.mkdir(parents=True, exist_ok=True)
-    optimiser = write_file(FIXTURE / "checkpoint-1.optimiser.safetensors", state)
+    optimizer = write_file(FIXTURE / "checkpoint-1.optimiser.safetensors", state)
     manifest = {
         "version": 1,
         "generation": 1,
         "progress": {"step": 8, "key": "fedcba9876543210", "counters": {"row": -3}, "notes": {"data": 'café "1"\n'}},
         "model": write_file(FIXTURE / "checkpoint-1.model.safetensors", model),
-        "optimiser": {**optimiser, "method": "AdamW", "steps": 7},
+        "optimiser": {**optimizer, "method": "AdamW", "steps": 7},
     }
     manifest["checksum"] = checksum(compact(manifest))
     (FIXTURE / MANIFEST).write_bytes(

@@ -37,12 +37,12 @@ def batch(step):
 
 
 def train_in_pytorch(weights):
-    """The losses, and the optimiser's state by the names of a checkpoint."""
+    """The losses, and the optimizer's state by the names of a checkpoint."""
 
     def layer(name, x):
         return functional.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
 
-    optimiser = torch.optim.AdamW([w.requires_grad_() for w in weights.values()], lr=3e-3)
+    optimizer = torch.optim.AdamW([w.requires_grad_() for w in weights.values()], lr=3e-3)
     losses = []
     for step in range(1, STEPS + 1):
         x, labels = batch(step)
@@ -52,10 +52,10 @@ def train_in_pytorch(weights):
         loss = functional.cross_entropy(layer("head", x), labels)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
-        optimiser.step()
-        optimiser.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         losses.append(loss.item())
-    return losses, {f"{name}.{kind}": x for name, w in weights.items() for kind, x in optimiser.state[w].items()}
+    return losses, {f"{name}.{kind}": x for name, w in weights.items() for kind, x in optimizer.state[w].items()}
 
 
 def losses_of(*command):
@@ -70,7 +70,7 @@ def gap(found, expected):
 
 
 def open_checkpoint(folder):
-    """The manifest, the weights and the optimiser's state, after checking them as the docs describe."""
+    """The manifest, the weights and the optimizer's state, after checking them as the docs describe."""
     manifest = json.loads((folder / MANIFEST).read_text())
     assert manifest.pop("checksum") == checksum(compact(manifest))
     files = [load_file(folder / manifest[role]["file"]) for role in ("model", "optimiser")]

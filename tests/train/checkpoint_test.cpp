@@ -14,7 +14,7 @@ namespace {
 using namespace stock;
 
 constexpr const char* model_file = "checkpoint-1.model.safetensors";
-constexpr const char* optimiser_file = "checkpoint-1.optimiser.safetensors";
+constexpr const char* optimizer_file = "checkpoint-1.optimiser.safetensors";
 constexpr const char* manifest_file = "typeshard-checkpoint.json";
 
 Values stored(const fs::path& file, const std::string& name, const Indices& shape) {
@@ -41,14 +41,14 @@ TEST_CASE("a checkpoint holds whole tensors, and loads on any mesh and number of
       const fs::path file = checkpoint.model_file();
       for (const auto& [name, shape] : shapes) CHECK(stored(file, name, shape) == pattern(shape, 5 + name[0]).values);
 
-      const Progress progress{3, Key{~0ULL}, {{"row", -(Index{1} << 62)}}, {{"data", "a \"b\"\n"}}};
+      const TrainingProgress progress{3, Key{~0ULL}, {{"row", -(Index{1} << 62)}}, {{"data", "a \"b\"\n"}}};
       Run first(mesh, assortment(mesh, DType::bf16), 3);
-      checkpoint.save(first.model, first.optimiser, progress);
+      checkpoint.save(first.model, first.optimizer, progress);
       const Index half = detail::greater(mesh.size() / 2, 1);
       const auto fewer = submesh<dp, tp>(refactor<cp, dp, tp>(mesh, {mesh.size() / half, 1, half}));
       for (const Plane& other : {mesh, refactor<dp, tp>(mesh, {mesh.size(), 1}), fewer}) {
         Run resumed(other, assortment(other, DType::bf16, 9), 1);
-        CHECK(Checkpoint(other, folder / "new" / "run").load(resumed.model, resumed.optimiser) == progress);
+        CHECK(Checkpoint(other, folder / "new" / "run").load(resumed.model, resumed.optimizer) == progress);
         resumed.step();
         CHECK(resumed.state() == Run(other, assortment(other, DType::bf16), 4).state());
       }
@@ -97,11 +97,11 @@ TEST_CASE("across element types, a checkpoint gives its most precise values") {
     Run exact(mesh, small(mesh), 2);
     Run narrow(mesh, small(mesh, DType::bf16), 0);
     Run wide(mesh, small(mesh), 0);
-    checkpoint.save(exact.model, exact.optimiser);
-    checkpoint.load(narrow.model, narrow.optimiser);
+    checkpoint.save(exact.model, exact.optimizer);
+    checkpoint.load(narrow.model, narrow.optimizer);
     CHECK(narrow.model.pieces() != exact.model.pieces());
-    checkpoint.save(narrow.model, narrow.optimiser);
-    checkpoint.load(wide.model, wide.optimiser);
+    checkpoint.save(narrow.model, narrow.optimizer);
+    checkpoint.load(wide.model, wide.optimizer);
     CHECK(wide.state() == exact.state());
   });
 }
@@ -111,12 +111,12 @@ TEST_CASE("a checkpoint that does not fit is refused on every rank, and changes 
     const Checkpoint checkpoint(mesh, folder);
     Run run(mesh, small(mesh), 1);
     expect_error([&] { checkpoint.load(run.model); }, {"holds no checkpoint"});
-    checkpoint.save(run.model, run.optimiser);
+    checkpoint.save(run.model, run.optimizer);
     expect_error([&] { checkpoint.load(small(mesh, DType::f32, {6, 4})); },
                  {"'weight'", model_file, "[8, 4]", "[6, 4]"});
     expect_error([&] { checkpoint.load(small(mesh, DType::i64)); }, {"holds float, but the model's holds int64"});
     expect_error([&] { checkpoint.load(Model()); }, {"'weight' was saved, but no rank has a place for it"});
-    expect_error([&] { checkpoint.load(small(mesh), run.optimiser); }, {"trains 'weight', which the model lacks"});
+    expect_error([&] { checkpoint.load(small(mesh), run.optimizer); }, {"trains 'weight', which the model lacks"});
 
     Model larger = small(mesh);
     Sgd other(mesh, larger);
@@ -167,11 +167,11 @@ TEST_CASE("damage is found and named, and the model stays as it was") {
   in_folder({1, 2}, [](const Plane& mesh, const fs::path& folder) {
     const Checkpoint checkpoint(mesh, folder);
     Run saved(mesh, small(mesh, DType::bf16, {2, 3}), 2);
-    checkpoint.save(saved.model, saved.optimiser);
+    checkpoint.save(saved.model, saved.optimizer);
     Run run(mesh, small(mesh, DType::bf16, {2, 3}), 1);
     const auto before = run.state();
-    const auto load = [&] { checkpoint.load(run.model, run.optimiser); };
-    for (const char* name : {model_file, optimiser_file, manifest_file}) {
+    const auto load = [&] { checkpoint.load(run.model, run.optimizer); };
+    for (const char* name : {model_file, optimizer_file, manifest_file}) {
       const std::string whole = bytes_in(folder / name);
       const auto refused = [&](const std::string& bytes, const char* words) {
         on_first(mesh, [&] { overwrite(folder / name, bytes); });
@@ -217,18 +217,18 @@ TEST_CASE("the fixture of format version 1 opens, and a later version is refused
     Model model = small(mesh, DType::f32, {3, 4});
     model.add("bias", laid_out(mesh, DType::bf16, pattern({3}, 0), {}));
     model.add("seen", laid_out(mesh, DType::i64, {{2}, {0, 0}}, {}));
-    AdamW optimiser(mesh, model);
-    const Progress progress = Checkpoint(mesh, fixture).load(model, optimiser);
-    CHECK(progress == Progress{8, Key{0xfedcba9876543210U}, {{"row", -3}}, {{"data", "caf\xc3\xa9 \"1\"\n"}}});
-    CHECK(optimiser.steps() == 7);
+    AdamW optimizer(mesh, model);
+    const TrainingProgress progress = Checkpoint(mesh, fixture).load(model, optimizer);
+    CHECK(progress == TrainingProgress{8, Key{0xfedcba9876543210U}, {{"row", -3}}, {{"data", "caf\xc3\xa9 \"1\"\n"}}});
+    CHECK(optimizer.steps() == 7);
     CHECK(piece_of(model["bias"]) == Values{1, -2, 0.5});
     CHECK(piece_of(model["seen"]) == Values{-5, 0x1p40});
     const Dense weight = reference::generate({3, 4}, [](const Indices& i) { return double(4 * i[0] + i[1]) / 4 - 1; });
     CHECK(piece_of(model["weight"]) == expected_piece(model["weight"], weight));
 
     const Checkpoint again(mesh, folder);
-    again.save(model, optimiser, progress);
-    for (const char* name : {model_file, optimiser_file, manifest_file}) {
+    again.save(model, optimizer, progress);
+    for (const char* name : {model_file, optimizer_file, manifest_file}) {
       CHECK(bytes_in(folder / name) == bytes_in(fixture / name));
     }
 

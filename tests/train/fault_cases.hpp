@@ -53,14 +53,14 @@ inline Run run_at(const Plane& mesh, Index step) {
 // Returns the step that the folder holds, whole.
 inline Index saved_step(const Plane& mesh, const fs::path& folder) {
   Run run = run_at(mesh, 0);
-  const Index step = Checkpoint(mesh, folder).load(run.model, run.optimiser).step;
+  const Index step = Checkpoint(mesh, folder).load(run.model, run.optimizer).step;
   CHECK(run.state() == run_at(mesh, step).state());
   return step;
 }
 
 inline void save_step(const Plane& mesh, const fs::path& folder, Index step) {
   Run run = run_at(mesh, step);
-  Checkpoint(mesh, folder).save(run.model, run.optimiser, {step});
+  Checkpoint(mesh, folder).save(run.model, run.optimizer, {step});
 }
 
 TEST_CASE("a disk that fills at any write fails the save on all ranks, and leaves a whole checkpoint") {

@@ -136,7 +136,7 @@ TEST_CASE("replicated, fully sharded and hybrid gradients equal one device's, be
         both();
         expect_close(model.gradients(), expected, 1e-5);
         Parameters(model).zero_grad();
-        accumulate_gradients(mesh, both);
+        accumulate_grad(mesh, both);
         expect_close(model.gradients(), expected, 1e-5);
       }
     });
@@ -235,14 +235,14 @@ TEST_CASE("a gathered copy does not outlast a step, and changing what is tracked
     fully_shard<dp>(w);
     const Gathered hoisted(w);
     const auto while_frozen = sum(linear(x, w));
-    Sgd optimiser(mesh, std::vector{w}, {.learning_rate = 1});
+    Sgd optimizer(mesh, std::vector{w}, {.learning_rate = 1});
     backward(while_frozen);
     CHECK(values_of(gather_grad(w)) == Values(16, 0));
 
     const Values old = values_of(w);
     backward(sum(w));
-    optimiser.step();
-    CHECK(mentions(error_of([&] { linear(x, w); }), "began after the last optimiser step"));
+    optimizer.step();
+    CHECK(mentions(error_of([&] { linear(x, w); }), "began after the last optimizer step"));
     const Gathered again(w);
     expect_close(values_of(w + 1), old, 1e-6);
   });
@@ -275,10 +275,10 @@ TEST_CASE("neither a cast of a parameter, nor an outer scope, nor evaluation kee
 TEST_CASE("a step refuses a parameter that only some of its ranks have used") {
   on_mesh<Cube>({2, 1, 1}, [](Cube mesh) {
     const auto w = place<Weights<On<dp, S0>>>(mesh, smooth({2, 2}, 1));
-    Sgd optimiser(mesh, std::vector{w});
+    Sgd optimizer(mesh, std::vector{w});
     const auto unused = zeros<float, S0, R, R>(mesh, w.shape()).requires_grad();
     backward(sum(from_local<S0, R, R>(mesh, w.shape(), to_local(mesh.rank() == 0 ? w : unused))));
-    CHECK(mentions(error_of([&] { optimiser.step(); }), "a gradient on only some of the ranks"));
+    CHECK(mentions(error_of([&] { optimizer.step(); }), "a gradient on only some of the ranks"));
   });
 }
 

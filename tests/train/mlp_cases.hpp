@@ -18,7 +18,7 @@ inline Trainer trainer_on(const Plane& mesh, const Sizes& sizes, bool with_fsdp,
   return {refactor<train_mlp::dp, train_mlp::tp>(mesh, sizes), Key{seed}, with_fsdp};
 }
 
-inline Values losses_of(Trainer& trainer, const Progress& from, Index steps) {
+inline Values losses_of(Trainer& trainer, const TrainingProgress& from, Index steps) {
   Values losses;
   for (Index step = from.step + 1; step <= from.step + steps; ++step) losses.push_back(trainer.step(from.key, step));
   return losses;
@@ -48,13 +48,13 @@ TEST_CASE("a resumed run continues bit for bit on the same mesh, and within roun
     const Checkpoint stop(mesh, folder / "stop");
     Trainer first = trainer_on(mesh, {2, 2}, true);
     losses_of(first, {0, Key{1}}, 3);
-    stop.save(first.network, first.optimiser, {3, Key{1}});
+    stop.save(first.network, first.optimizer, {3, Key{1}});
     const Values expected = losses_of(first, {3, Key{1}}, 3);
-    Checkpoint(mesh, folder / "first").save(first.network, first.optimiser);
+    Checkpoint(mesh, folder / "first").save(first.network, first.optimizer);
 
     Trainer second = trainer_on(mesh, {2, 2}, true, 2);
-    CHECK(losses_of(second, stop.load(second.network, second.optimiser), 3) == expected);
-    Checkpoint(mesh, folder / "second").save(second.network, second.optimiser);
+    CHECK(losses_of(second, stop.load(second.network, second.optimizer), 3) == expected);
+    Checkpoint(mesh, folder / "second").save(second.network, second.optimizer);
     for (const std::string& name : names_in(folder / "first")) {
       CHECK(bytes_in(folder / "first" / name) == bytes_in(folder / "second" / name));
     }
@@ -68,13 +68,13 @@ TEST_CASE("a resumed run continues bit for bit on the same mesh, and within roun
 
     for (const Sizes& sizes : {Sizes{1, 4}, {4, 1}}) {
       Trainer moved = trainer_on(mesh, sizes, false, 2);
-      const Progress progress = stop.load(moved.network, moved.optimiser);
+      const TrainingProgress progress = stop.load(moved.network, moved.optimizer);
       CHECK(largest_gap(losses_of(moved, progress, 3), expected) <= 2e-6);
     }
   });
 }
 
-TEST_CASE("fully_shard may follow the optimiser, but not its first step") {
+TEST_CASE("fully_shard may follow the optimizer, but not its first step") {
   on_mesh<Plane>({2, 1}, [](const Plane& mesh) {
     Trainer early = trainer_on(mesh, {2, 1}, false);
     fully_shard<train_mlp::dp>(early.network.head);

@@ -192,14 +192,14 @@ TEST_CASE("clipping and updates cover all stages, and tied copies keep the same 
     model.shard();
     pipeline.tie(model.table);
     const OneDevice whole(world, 3);
-    Sgd optimiser(world, model, {.learning_rate = 0.5});
+    Sgd optimizer(world, model, {.learning_rate = 0.5});
     Sgd single(whole.alone, whole.model, {.learning_rate = 0.5});
     for (int step = 0; step < 3; ++step) {
       CHECK(pipeline.train(7, model, 64) == doctest::Approx(whole.step(7)).epsilon(1e-4));
-      const double norm = single.step({.max_norm = 0.25}).gradient_norm;
+      const double norm = single.step({.max_norm = 0.25}).grad_norm;
       CHECK(norm > 0.25);
-      CHECK(optimiser.step({.max_norm = 0.25, .loss_scale = 64}).gradient_norm == doctest::Approx(norm).epsilon(1e-4));
-      optimiser.zero_grad();
+      CHECK(optimizer.step({.max_norm = 0.25, .loss_scale = 64}).grad_norm == doctest::Approx(norm).epsilon(1e-4));
+      optimizer.zero_grad();
       single.zero_grad();
     }
     const Gathered use(model.table);
@@ -328,7 +328,7 @@ TEST_CASE("a pipeline's mistakes are refused by name") {
     CHECK(mentions(error_of([&] { pipeline.set_schedule(PipelineSchedule::forward_only({2})); }), "needs backward"));
     CHECK(mentions(error_of([&] { pipeline.train(-1, model); }), "0 or more rows"));
     CHECK(mentions(error_of([&] { pipeline.train(2, model, 0); }), "loss_scale"));
-    CHECK(mentions(error_of([&] { accumulate_gradients(world, [&] { pipeline.train(2, model); }); }), "cannot train"));
+    CHECK(mentions(error_of([&] { accumulate_grad(world, [&] { pipeline.train(2, model); }); }), "cannot train"));
     const NoGrad scope(world);
     CHECK(mentions(error_of([&] { pipeline.train(2, model); }), "call evaluate"));
   });
@@ -337,7 +337,7 @@ TEST_CASE("a pipeline's mistakes are refused by name") {
 // These end their launch, and processes have only the one.
 TEST_CASE("ranks that disagree, or fail, leave nobody waiting") {
   if (run_on_processes != nullptr) return;
-  const auto failure = [](auto step, const Options& options = {}) {
+  const auto failure = [](auto step, const LaunchOptions& options = {}) {
     const auto body = [&](World world) {
       Pipe pipeline(world, pp{}, {3, 2, 4});
       Model model(world, pipeline, 3);

@@ -51,22 +51,22 @@ inline void in_folder(const Sizes& sizes, const std::function<void(const Plane&,
 
 struct Run {
   Model model;
-  AdamW optimiser;
+  AdamW optimizer;
 
   Run(const Plane& mesh, Model tensors, Index steps)
-      : model(std::move(tensors)), optimiser(mesh, model, {.learning_rate = 0.01}) {
-    while (optimiser.steps() < steps) step();
+      : model(std::move(tensors)), optimizer(mesh, model, {.learning_rate = 0.01}) {
+    while (optimizer.steps() < steps) step();
   }
 
   void step() {
-    model.set_gradients(optimiser.steps());
-    optimiser.step();
+    model.set_gradients(optimizer.steps());
+    optimizer.step();
   }
 
   std::vector<Values> state() {
     std::vector<Values> all = model.pieces();
-    all.push_back({double(optimiser.steps())});
-    for (const detail::ParameterState& kept : state_of(optimiser, here).states) {
+    all.push_back({double(optimizer.steps())});
+    for (const detail::ParameterState& kept : state_of(optimizer, here).states) {
       all.push_back({double(kept.steps)});
       for (const Array& x : {kept.master, kept.moments[0], kept.moments[1]}) all.push_back(x ? piece_of(x) : Values{});
     }

@@ -197,9 +197,9 @@ TEST_CASE("a random layer is the same on any mesh, and training keeps Q, K and V
     const auto expected = normal<float, R, R, R>(mesh, Shape<6 * head_dim, hidden>{}, Key{3}.fold(0),
                                                  std::sqrt(2.0 / (6 * head_dim + hidden)));
     CHECK(to_vector(layer.query.weight) == to_vector(expected));
-    Sgd optimiser(mesh, layer, {.learning_rate = 0.1});
+    Sgd optimizer(mesh, layer, {.learning_rate = 0.1});
     support::weighted_backward(layer(support::place<Whole>(mesh, support::smooth({batch, tokens, hidden}, 0))));
-    optimiser.step();
+    optimizer.step();
     CHECK(to_vector(layer.query.weight) != to_vector(expected));
     CHECK(layer.is_fused());
   });

@@ -29,7 +29,7 @@ auto terms(const Line& mesh, Index length) {
 
 // The Error that each rank gets, by rank.
 template <class M = Line, class F>
-std::vector<std::string> errors_of(const support::Sizes& sizes, F body, const Options& options = {}) {
+std::vector<std::string> errors_of(const support::Sizes& sizes, F body, const LaunchOptions& options = {}) {
   std::vector<std::string> errors(8);
   launch<M>(
       sizes, [&](const M& mesh) { errors[static_cast<std::size_t>(mesh.rank())] = error_of([&] { body(mesh); }); },

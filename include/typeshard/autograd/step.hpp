@@ -99,11 +99,11 @@ struct Step : Erased {
 
   // Leaves only.
   Array gradient;
-  // The gradient is zeros that were made to be read. Unless they are written, an optimiser still skips the leaf.
+  // The gradient is zeros that were made to be read. Unless they are written, an optimizer still skips the leaf.
   bool is_blank = false;
   // A pass that was adding to it failed, so what it holds depends on the mesh.
   bool is_spoiled = false;
-  // Even inside accumulate_gradients: another stage of a pipeline is waiting for it.
+  // Even inside accumulate_grad: another stage of a pipeline is waiting for it.
   bool is_finished_at_once = false;
   Ref<Lender> lender;
   int slot = 0;
@@ -146,7 +146,7 @@ inline Step& finished_leaf(const Node& x, const Site& site, bool is_read = true)
   } else if (leaf->lender) {
     problem = "typeshard: no rank holds this gradient, since fully_shard has split it; use gather_grad(w)";
   } else if (x.rank().gradients().accumulating > 0) {
-    problem = "typeshard: gradients are unfinished inside accumulate_gradients; read them after it returns";
+    problem = "typeshard: gradients are unfinished inside accumulate_grad; read them after it returns";
   } else if (is_read && leaf->is_spoiled) {
     problem = "typeshard: a failure has left this gradient unfinished; call zero_grad, and start the step again";
   }

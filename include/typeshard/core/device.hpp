@@ -38,7 +38,7 @@ template <Device D>
 inline constexpr bool holds_data = true;
 
 // What a dry run counts a block of memory as.
-enum class Holding : std::uint8_t { activations, parameters, gathered, gradients, optimiser_state, workspace };
+enum class Holding : std::uint8_t { activations, parameters, gathered, gradients, optimizer_state, workspace };
 
 // One rank's queue on its device. Work runs in the order given; only `download` makes the host wait for it.
 // As an Allocator it is the system's, with no pooling.

@@ -7,14 +7,14 @@
 
 namespace typeshard {
 
-enum class Scores : std::uint8_t { softmax, sigmoid };
+enum class RouterScores : std::uint8_t { softmax, sigmoid };
 
 /// What a group of experts is ranked by: the sum of its best two biased scores, as in DeepSeek-V3, or its best.
 enum class GroupScore : std::uint8_t { best_two, best };
 
 struct RouterOptions {
   Index top_k = 1;
-  Scores scores = Scores::softmax;
+  RouterScores scores = RouterScores::softmax;
   /// The experts form this many equal, consecutive groups, and a token chooses within its best `top_groups`.
   Index groups = 1;
   Index top_groups = 1;

@@ -1,4 +1,4 @@
-// The plain values that every device's optimiser kernels take.
+// The plain values that every device's optimizer kernels take.
 #pragma once
 
 #include "typeshard/core/device.hpp"
@@ -8,7 +8,7 @@ namespace typeshard::detail {
 
 // Each device specialises this, apart from `Kernels`, so that only programs that train parse it.
 template <Device D>
-struct OptimiserKernels;
+struct OptimizerKernels;
 
 struct Elements {
   const void* data;

@@ -1,4 +1,4 @@
-// The CPU's optimiser kernels: sums of squares, and updates that read and write each element once.
+// The CPU's optimizer kernels: sums of squares, and updates that read and write each element once.
 #pragma once
 
 #include "typeshard/core/update_arguments.hpp"
@@ -90,7 +90,7 @@ struct UpdatePiece {
 }  // namespace cpu
 
 template <>
-struct OptimiserKernels<Cpu> {
+struct OptimizerKernels<Cpu> {
   template <Floating T>
   static void add_squares(Queue& /*queue*/, const Elements* pieces, Index count, double* total) {
     for (Index i = 0; i < count; ++i) {

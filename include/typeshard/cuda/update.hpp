@@ -1,4 +1,4 @@
-// The GPU's optimiser kernels. One launch serves many tensors, since a model has hundreds of small ones.
+// The GPU's optimizer kernels. One launch serves many tensors, since a model has hundreds of small ones.
 #pragma once
 
 #include <cmath>
@@ -135,7 +135,7 @@ __global__ void update_kernel(const TensorBatch<Update<Rule>> batch) {
 }  // namespace gpu
 
 template <>
-struct OptimiserKernels<Cuda> {
+struct OptimizerKernels<Cuda> {
   template <Floating T>
   static void add_squares(Queue& queue, const Elements* pieces, Index count, double* total) {
     gpu::for_each_batch(pieces, count, [&](const gpu::TensorBatch<Elements>& batch, unsigned blocks) {

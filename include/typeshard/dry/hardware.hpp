@@ -7,7 +7,7 @@
 namespace typeshard {
 
 /// What one rank gets of a connection, in each direction.
-struct Link {
+struct NetworkLink {
   double bytes_per_second = 0;
   /// Seconds for one message.
   double latency = 0;
@@ -24,8 +24,8 @@ struct Hardware {
   double kernel_latency = 2e-6;
   /// Ranks fill the hosts in order.
   Index ranks_per_host = 8;
-  Link within_host{350e9, 5e-6};
-  Link between_hosts{45e9, 15e-6};
+  NetworkLink within_host{350e9, 5e-6};
+  NetworkLink between_hosts{45e9, 15e-6};
 };
 
 namespace detail::dry {

@@ -112,7 +112,7 @@ struct Kernels<Dry> : dry::ProductKernels {
 };
 
 template <>
-struct OptimiserKernels<Dry> {
+struct OptimizerKernels<Dry> {
   template <Floating T>
   static void add_squares(Queue& queue, const Elements* pieces, Index count, double* /*total*/) {
     Index elements = 0;
@@ -129,7 +129,7 @@ struct OptimiserKernels<Dry> {
       const void* const states[] = {piece->master, piece->first, piece->second};
       for (const void* state : states) {
         if (state != nullptr) bytes += piece->count * 2 * Index{sizeof(Wide<T>)};
-        queue.label(state, Holding::optimiser_state);
+        queue.label(state, Holding::optimizer_state);
       }
     }
     dry::accounts(queue).stream(bytes, 1);

@@ -85,7 +85,7 @@ class Ledger {
 
   void count(const Block& block, PeakMemory& peak) const {
     Index* const kinds[] = {&peak.activations, &peak.parameters,      &peak.gathered_parameters,
-                            &peak.gradients,   &peak.optimiser_state, &peak.workspace};
+                            &peak.gradients,   &peak.optimizer_state, &peak.workspace};
     if (block.number <= opened_at_peak_) *kinds[static_cast<int>(block.kind)] += block.bytes;
   }
 

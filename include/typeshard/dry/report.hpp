@@ -18,14 +18,14 @@ struct PeakMemory {
   /// Of leaves, finished or on their way.
   Index gradients = 0;
   /// Moments and master weights.
-  Index optimiser_state = 0;
+  Index optimizer_state = 0;
   /// All other tensors, and their gradients.
   Index activations = 0;
   /// The scratch memory of kernels and transfers.
   Index workspace = 0;
 
   Index total() const {
-    return parameters + gathered_parameters + gradients + optimiser_state + activations + workspace;
+    return parameters + gathered_parameters + gradients + optimizer_state + activations + workspace;
   }
 };
 

@@ -14,25 +14,25 @@ namespace typeshard {
 namespace detail {
 
 // Per-parameter counts go through the same writer as everything else.
-TYPESHARD_COLD inline std::vector<Outgoing> tensors_of(const OptimiserState& optimiser, const Site& site) {
+TYPESHARD_COLD inline std::vector<Outgoing> tensors_of(const OptimizerState& optimizer, const Site& site) {
   std::vector<Outgoing> tensors;
-  for (std::size_t i = 0; i < optimiser.parameters.size(); ++i) {
-    const Listed& listed = optimiser.parameters[i].listed;
-    const ParameterState& state = optimiser.states[i];
+  for (std::size_t i = 0; i < optimizer.parameters.size(); ++i) {
+    const Listed& listed = optimizer.parameters[i].listed;
+    const ParameterState& state = optimizer.states[i];
     const Array steps = allocate_count(listed.value()->mesh, site);
     steps->rank().queue().fill(steps->data, 1, sizeof state.steps, static_cast<std::uint64_t>(state.steps));
     tensors.emplace_back(listed.name + steps_ending, steps);
     if (state.master) tensors.emplace_back(listed.name + master_ending, state.master);
     for (int k = 0; k < 2; ++k) {
-      if (state.moments[k]) tensors.emplace_back(listed.name + '.' + optimiser.moment_names[k], state.moments[k]);
+      if (state.moments[k]) tensors.emplace_back(listed.name + '.' + optimizer.moment_names[k], state.moments[k]);
     }
   }
   return tensors;
 }
 
 TYPESHARD_COLD inline void save_checkpoint(const Arrangement& mesh, const std::filesystem::path& folder,
-                                           const Parameters& model, Optimiser* optimiser, const Progress& progress,
-                                           const Site& site) {
+                                           const Parameters& model, Optimizer* optimizer,
+                                           const TrainingProgress& progress, const Site& site) {
   Manifest manifest{0, progress};
   std::string progress_text;
   std::vector<Outgoing> weights;
@@ -43,17 +43,17 @@ TYPESHARD_COLD inline void save_checkpoint(const Arrangement& mesh, const std::f
       usable(listed.value(), site);
       weights.emplace_back(listed.name, listed.value());
     }
-    if (optimiser == nullptr) return;
-    const OptimiserState state = state_of(*optimiser, site);
+    if (optimizer == nullptr) return;
+    const OptimizerState state = state_of(*optimizer, site);
     places_in(model, state);
     manifest.method = state.method;
-    manifest.optimiser_steps = state.steps;
+    manifest.optimizer_steps = state.steps;
     states = tensors_of(state, site);
   });
   require_same(mesh, progress_text, "progress", site);
-  require_same(mesh, manifest.method, "kind of optimiser", site);
+  require_same(mesh, manifest.method, "kind of optimizer", site);
   const ShardedFile model_file(mesh, std::move(weights), folder.string(), site);
-  const ShardedFile optimiser_file(mesh, std::move(states), folder.string(), site);
+  const ShardedFile optimizer_file(mesh, std::move(states), folder.string(), site);
   const auto path_of = [&](const char* role) { return (folder / data_file_name(manifest.generation, role)).string(); };
 
   std::optional<FolderTransaction> transaction;
@@ -72,7 +72,7 @@ TYPESHARD_COLD inline void save_checkpoint(const Arrangement& mesh, const std::f
     transaction.emplace(folder).begin();
     manifest.generation = transaction->generation();
     model_file.create({path_of(model_role), O_CREAT | O_EXCL});
-    if (optimiser != nullptr) optimiser_file.create({path_of(optimiser_role), O_CREAT | O_EXCL});
+    if (optimizer != nullptr) optimizer_file.create({path_of(optimizer_role), O_CREAT | O_EXCL});
   });
   manifest.generation = std::stoll(text_of_first(mesh, std::to_string(manifest.generation), site));
 
@@ -81,7 +81,7 @@ TYPESHARD_COLD inline void save_checkpoint(const Arrangement& mesh, const std::f
                       file.write(path_of(role), path_of(role))};
   };
   manifest.model = write(model_file, model_role);
-  if (optimiser != nullptr) manifest.optimiser = write(optimiser_file, optimiser_role);
+  if (optimizer != nullptr) manifest.optimizer = write(optimizer_file, optimizer_role);
   on_first([&] {
     transaction->commit(manifest);
     transaction.reset();
@@ -110,32 +110,34 @@ class Checkpoint {
 
   /// Makes the folder if need be, and replaces its checkpoint in one step; other files in it stay. Tensors that are
   /// split into short rows take an all-to-all for each 2 MiB.
-  void save(const Parameters& model, Optimiser& optimiser, const Progress& progress = {},
+  void save(const Parameters& model, Optimizer& optimizer, const TrainingProgress& progress = {},
             detail::Where where = detail::Where::here()) const {
     const detail::Site site{"Checkpoint::save", where};
-    save_checkpoint(enter(site), folder_, model, &optimiser, progress, site);
+    save_checkpoint(enter(site), folder_, model, &optimizer, progress, site);
   }
 
-  void save(const Parameters& model, const Progress& progress = {}, detail::Where where = detail::Where::here()) const {
+  void save(const Parameters& model, const TrainingProgress& progress = {},
+            detail::Where where = detail::Where::here()) const {
     const detail::Site site{"Checkpoint::save", where};
     save_checkpoint(enter(site), folder_, model, nullptr, progress, site);
   }
 
-  /// Overwrites the model's tensors and the optimiser's state, but not its options, once every name, shape and checksum
+  /// Overwrites the model's tensors and the optimizer's state, but not its options, once every name, shape and checksum
   /// has been found right. Floating types convert.
-  Progress load(const Parameters& model, Optimiser& optimiser, detail::Where where = detail::Where::here()) const {
+  TrainingProgress load(const Parameters& model, Optimizer& optimizer,
+                        detail::Where where = detail::Where::here()) const {
     const detail::Site site{"Checkpoint::load", where};
-    return detail::CheckpointLoad(enter(site), folder_, true, site).into(model, &optimiser);
+    return detail::CheckpointLoad(enter(site), folder_, true, site).into(model, &optimizer);
   }
 
-  /// The model alone; the optimiser's file is not opened.
-  Progress load(const Parameters& model, detail::Where where = detail::Where::here()) const {
+  /// The model alone; the optimizer's file is not opened.
+  TrainingProgress load(const Parameters& model, detail::Where where = detail::Where::here()) const {
     const detail::Site site{"Checkpoint::load", where};
     return detail::CheckpointLoad(enter(site), folder_, false, site).into(model, nullptr);
   }
 
   /// Checks every byte of every file, and loads nothing.
-  Progress verify(detail::Where where = detail::Where::here()) const {
+  TrainingProgress verify(detail::Where where = detail::Where::here()) const {
     const detail::Site site{"Checkpoint::verify", where};
     return detail::CheckpointLoad(enter(site), folder_, true, site).verify();
   }

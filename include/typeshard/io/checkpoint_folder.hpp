@@ -29,7 +29,7 @@ inline bool is_present(const std::filesystem::path& path) {
 inline bool is_data_file_name(const std::string& name) {
   Index generation = 0;
   std::from_chars(name.data() + name.find('-') + 1, name.data() + name.size(), generation);
-  return name == data_file_name(generation, model_role) || name == data_file_name(generation, optimiser_role);
+  return name == data_file_name(generation, model_role) || name == data_file_name(generation, optimizer_role);
 }
 
 TYPESHARD_COLD inline std::vector<std::string> read_journal(const std::filesystem::path& folder) {
@@ -67,7 +67,7 @@ class FolderTransaction {
     tidy();
     generation_ = current_.value_or(0) + 1;
     while (is_present(folder_ / data_file_name(generation_, model_role)) ||
-           is_present(folder_ / data_file_name(generation_, optimiser_role))) {
+           is_present(folder_ / data_file_name(generation_, optimizer_role))) {
       ++generation_;
     }
   }
@@ -87,7 +87,7 @@ class FolderTransaction {
   // Before the first data file is created.
   TYPESHARD_COLD void begin() {
     std::string journal;
-    for (const char* role : {model_role, optimiser_role}) append(journal, {data_file_name(generation_, role), "\n"});
+    for (const char* role : {model_role, optimizer_role}) append(journal, {data_file_name(generation_, role), "\n"});
     for (const std::string& name : kept_) append(journal, {name, "\n"});
     write_whole(journal_name, journal);
     current_ = current_.value_or(0);
@@ -133,7 +133,7 @@ class FolderTransaction {
   void adopt(const Manifest& manifest) {
     current_ = manifest.generation;
     kept_.assign(1, data_file_name(manifest.generation, model_role));
-    if (!manifest.method.empty()) kept_.push_back(data_file_name(manifest.generation, optimiser_role));
+    if (!manifest.method.empty()) kept_.push_back(data_file_name(manifest.generation, optimizer_role));
   }
 
   void tidy() const {

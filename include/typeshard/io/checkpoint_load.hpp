@@ -9,11 +9,11 @@
 #include <vector>
 
 #include "typeshard/io/checkpoint_file.hpp"
-#include "typeshard/train/optimiser.hpp"
+#include "typeshard/train/optimizer.hpp"
 
 namespace typeshard::detail {
 
-// What the optimiser's file adds to a parameter's name, besides the names of the moments.
+// What the optimizer's file adds to a parameter's name, besides the names of the moments.
 inline constexpr const char* steps_ending = ".step";
 inline constexpr const char* master_ending = ".master";
 
@@ -22,14 +22,14 @@ inline Array allocate_count(const Arrangement& mesh, const Site& site) {
   return allocate(mesh, with_shape(mesh.grid().layout, DType::i64, {}), site);
 }
 
-// For each of an optimiser's parameters, its place in the model's list.
-TYPESHARD_COLD inline std::vector<std::size_t> places_in(const Parameters& model, const OptimiserState& optimiser) {
+// For each of an optimizer's parameters, its place in the model's list.
+TYPESHARD_COLD inline std::vector<std::size_t> places_in(const Parameters& model, const OptimizerState& optimizer) {
   std::map<const Node*, std::size_t> by_handle;
   for (const Listed& listed : entries_of(model)) by_handle.emplace(listed.handle.get(), by_handle.size());
   std::vector<std::size_t> places;
-  for (const Trained& parameter : optimiser.parameters) {
+  for (const Trained& parameter : optimizer.parameters) {
     const auto found = by_handle.find(parameter.listed.handle.get());
-    if (found == by_handle.end()) fail({"the optimiser trains '", parameter.listed.name, "', which the model lacks"});
+    if (found == by_handle.end()) fail({"the optimizer trains '", parameter.listed.name, "', which the model lacks"});
     places.push_back(found->second);
   }
   return places;
@@ -54,31 +54,31 @@ TYPESHARD_COLD inline Manifest read_manifest(const Arrangement& mesh, const std:
 // All members are collective.
 class CheckpointLoad {
  public:
-  TYPESHARD_COLD CheckpointLoad(const Arrangement& mesh, const std::filesystem::path& folder, bool with_optimiser,
+  TYPESHARD_COLD CheckpointLoad(const Arrangement& mesh, const std::filesystem::path& folder, bool with_optimizer,
                                 const Site& site)
       : mesh_(mesh), site_(site), folder_(folder), manifest_(read_manifest(mesh, folder, site)) {
     together(mesh, site, [&] {
       model_.emplace((folder / data_file_name(manifest_.generation, model_role)).string(), manifest_.model);
-      if (!with_optimiser || manifest_.method.empty()) return;
-      optimiser_.emplace((folder / data_file_name(manifest_.generation, optimiser_role)).string(), manifest_.optimiser);
+      if (!with_optimizer || manifest_.method.empty()) return;
+      optimizer_.emplace((folder / data_file_name(manifest_.generation, optimizer_role)).string(), manifest_.optimizer);
     });
   }
 
-  Progress verify() const {
+  TrainingProgress verify() const {
     model_->verify(mesh_, site_);
-    if (optimiser_) optimiser_->verify(mesh_, site_);
+    if (optimizer_) optimizer_->verify(mesh_, site_);
     return manifest_.progress;
   }
 
-  TYPESHARD_COLD Progress into(const Parameters& model, Optimiser* optimiser) {
-    std::optional<OptimiserState> state;
+  TYPESHARD_COLD TrainingProgress into(const Parameters& model, Optimizer* optimizer) {
+    std::optional<OptimizerState> state;
     together(mesh_, site_, [&] {
-      if (optimiser != nullptr) require_method(state.emplace(state_of(*optimiser, site_)).method);
+      if (optimizer != nullptr) require_method(state.emplace(state_of(*optimizer, site_)).method);
       for (const Listed& listed : entries_of(model)) plan(*model_, name_in(*model_, listed, ""), listed.value());
       if (state) plan_state(*state, places_in(model, *state));
     });
     model_->require_all_in(Roster(mesh_, claims_on(*model_), site_), nullptr);
-    if (optimiser_) optimiser_->require_all_in(Roster(mesh_, claims_on(*optimiser_), site_), master_ending);
+    if (optimizer_) optimizer_->require_all_in(Roster(mesh_, claims_on(*optimizer_), site_), master_ending);
     verify();
     together(mesh_, site_, [&] {
       for (const Read& read : reads_) prepare_write(*read.array, site_);
@@ -94,7 +94,7 @@ class CheckpointLoad {
     for (std::size_t i = 0; i < counts_.size(); ++i) {
       mesh_.rank().queue().download(counts_[i]->data, reinterpret_cast<std::byte*>(&state->states[i].steps), 8);
     }
-    if (state) state->steps = manifest_.optimiser_steps;
+    if (state) state->steps = manifest_.optimizer_steps;
     return manifest_.progress;
   }
 
@@ -107,9 +107,9 @@ class CheckpointLoad {
 
   void require_method(const char* method) const {
     if (manifest_.method == method) return;
-    const std::string found = manifest_.method.empty() ? "no optimiser" : printable(manifest_.method);
+    const std::string found = manifest_.method.empty() ? "no optimizer" : printable(manifest_.method);
     throw_file_error(folder_.string(), join({"holds the state of ", found, ", not of ", method,
-                                             "; load the model alone to start with a new optimiser"}));
+                                             "; load the model alone to start with a new optimizer"}));
   }
 
   // A tied weight was saved under whichever of its names came first.
@@ -126,16 +126,16 @@ class CheckpointLoad {
   }
 
   // The first reads are the model's, in its order. Across element types, the most precise value goes where it fits.
-  void plan_state(const OptimiserState& optimiser, const std::vector<std::size_t>& places) {
-    const CheckpointFile& file = *optimiser_;
+  void plan_state(const OptimizerState& optimizer, const std::vector<std::size_t>& places) {
+    const CheckpointFile& file = *optimizer_;
     for (std::size_t i = 0; i < places.size(); ++i) {
-      const Listed& listed = optimiser.parameters[i].listed;
-      const ParameterState& state = optimiser.states[i];
+      const Listed& listed = optimizer.parameters[i].listed;
+      const ParameterState& state = optimizer.states[i];
       plan(file, name_in(file, listed, steps_ending),
            counts_.emplace_back(allocate_count(listed.value()->mesh, site_)));
       for (int k = 0; k < 2; ++k) {
         if (state.moments[k])
-          plan(file, name_in(file, listed, join({".", optimiser.moment_names[k]})), state.moments[k]);
+          plan(file, name_in(file, listed, join({".", optimizer.moment_names[k]})), state.moments[k]);
       }
       const Read weight = reads_[places[i]];
       const std::string master = name_in(file, listed, master_ending);
@@ -159,7 +159,7 @@ class CheckpointLoad {
   std::filesystem::path folder_;
   Manifest manifest_;
   std::optional<CheckpointFile> model_;
-  std::optional<CheckpointFile> optimiser_;
+  std::optional<CheckpointFile> optimizer_;
   std::vector<Read> reads_;
   std::vector<std::pair<const CheckpointFile*, Claim>> claims_;
   // Of each parameter's steps.

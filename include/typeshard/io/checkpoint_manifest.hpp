@@ -14,14 +14,14 @@
 namespace typeshard {
 
 /// Where a run has got to. Every rank gives the same.
-struct Progress {
+struct TrainingProgress {
   Index step = 0;
   Key key{0};
   /// The program's own values, such as its position in the data. Text is UTF-8.
   std::map<std::string, Index> counters{};
   std::map<std::string, std::string> notes{};
 
-  friend bool operator==(const Progress&, const Progress&) = default;
+  friend bool operator==(const TrainingProgress&, const TrainingProgress&) = default;
 };
 
 namespace detail {
@@ -33,7 +33,7 @@ inline constexpr std::size_t max_progress_bytes = std::size_t{1} << 20U;
 
 // The files of one save.
 inline constexpr const char* model_role = "model";
-inline constexpr const char* optimiser_role = "optimiser";
+inline constexpr const char* optimizer_role = "optimiser";
 
 inline std::string data_file_name(Index generation, const char* role) {
   return join({"checkpoint-", generation, ".", role, ".safetensors"});
@@ -49,16 +49,16 @@ struct FileRecord {
 struct Manifest {
   // Counts the saves into a folder, so that a new one never writes a file of the last.
   Index generation = 0;
-  Progress progress{};
+  TrainingProgress progress{};
   FileRecord model{};
-  // Empty if no optimiser was saved.
+  // Empty if no optimizer was saved.
   std::string method{};
-  Index optimiser_steps = 0;
-  FileRecord optimiser{};
+  Index optimizer_steps = 0;
+  FileRecord optimizer{};
 };
 
 // As `manifest_text` stores it, which it refuses here if it could not.
-TYPESHARD_COLD inline Json progress_json(const Progress& progress) {
+TYPESHARD_COLD inline Json progress_json(const TrainingProgress& progress) {
   Json json = Json::object();
   json["step"] = progress.step;
   json["key"] = hexadecimal(progress.key.seed());
@@ -69,9 +69,10 @@ TYPESHARD_COLD inline Json progress_json(const Progress& progress) {
   try {
     const std::size_t bytes = json.dump().size();
     if (bytes <= max_progress_bytes) return json;
-    fail({"a Progress may take ", Index{max_progress_bytes}, " bytes, but this one takes ", static_cast<Index>(bytes)});
+    fail({"a TrainingProgress may take ", Index{max_progress_bytes}, " bytes, but this one takes ",
+          static_cast<Index>(bytes)});
   } catch (const Json::type_error&) {
-    fail({"the names and notes of a Progress must be UTF-8 text"});
+    fail({"the names and notes of a TrainingProgress must be UTF-8 text"});
   }
 }
 
@@ -92,9 +93,9 @@ TYPESHARD_COLD inline std::string manifest_text(const Manifest& manifest) {
   json["progress"] = progress_json(manifest.progress);
   json[model_role] = record(manifest.model, model_role);
   if (!manifest.method.empty()) {
-    Json& optimiser = json[optimiser_role] = record(manifest.optimiser, optimiser_role);
-    optimiser["method"] = manifest.method;
-    optimiser["steps"] = manifest.optimiser_steps;
+    Json& optimizer = json[optimizer_role] = record(manifest.optimizer, optimizer_role);
+    optimizer["method"] = manifest.method;
+    optimizer["steps"] = manifest.optimizer_steps;
   }
   // Of the values and not of their spelling, so that an editor or Git may change the line ends.
   json["checksum"] = hexadecimal(checksum_of(json.dump()));
@@ -130,11 +131,11 @@ class ManifestReader {
       manifest.progress.notes[named.first] = json_field<std::string>(progress["notes"], named.first, path_);
     }
     manifest.model = record(object(json_, model_role));
-    if (!json_.contains(optimiser_role)) return manifest;
-    const Json& optimiser = object(json_, optimiser_role);
-    manifest.method = json_field<std::string>(optimiser, "method", path_);
-    manifest.optimiser_steps = number(optimiser, "steps");
-    manifest.optimiser = record(optimiser);
+    if (!json_.contains(optimizer_role)) return manifest;
+    const Json& optimizer = object(json_, optimizer_role);
+    manifest.method = json_field<std::string>(optimizer, "method", path_);
+    manifest.optimizer_steps = number(optimizer, "steps");
+    manifest.optimizer = record(optimizer);
     return manifest;
   }
 

@@ -12,17 +12,17 @@ namespace typeshard {
 
 /// A JSON file such as `config.json`, or one value in it, which may be absent. `T` is `bool`, `Index`, `double` or
 /// `std::string`; a value of another kind is an error that names the file and the key. Copies share the file.
-class Config {
+class JsonConfig {
  public:
-  explicit Config(const std::filesystem::path& path)
+  explicit JsonConfig(const std::filesystem::path& path)
       : file_(new File{path.string(), detail::read_json(path)}), value_(&file_->json) {}
 
   /// The value under `key`. It is absent if this object is absent or null.
-  Config operator[](const std::string& key) const {
+  JsonConfig operator[](const std::string& key) const {
     if (!is_set()) return {*this, key};
     if (!is_object()) expected("an object");
     const auto found = value_->find(key);
-    return found == value_->end() ? Config(*this, key) : Config(file_, *found);
+    return found == value_->end() ? JsonConfig(*this, key) : JsonConfig(file_, *found);
   }
 
   bool is_absent() const { return value_ == nullptr; }
@@ -59,14 +59,14 @@ class Config {
   template <class F>
   void for_each_item(F&& visit) const {
     if (!is_list()) expected("a list");
-    for (const detail::Json& item : *value_) visit(Config(file_, item));
+    for (const detail::Json& item : *value_) visit(JsonConfig(file_, item));
   }
 
   /// Calls `visit(key, value)` for each key of this object, in alphabetical order.
   template <class F>
   void for_each_key(F&& visit) const {
     if (!is_object()) expected("an object");
-    for (auto at = value_->begin(); at != value_->end(); ++at) visit(at.key(), Config(file_, *at));
+    for (auto at = value_->begin(); at != value_->end(); ++at) visit(at.key(), JsonConfig(file_, *at));
   }
 
   /// Throws an `Error` that names the file, the key and the value, and ends with `reason`.
@@ -81,8 +81,8 @@ class Config {
     detail::Json json;
   };
 
-  Config(std::shared_ptr<const File> file, const detail::Json& value) : file_(std::move(file)), value_(&value) {}
-  Config(const Config& parent, const std::string& key) : file_(parent.file_), holder_(parent.nearest()) {
+  JsonConfig(std::shared_ptr<const File> file, const detail::Json& value) : file_(std::move(file)), value_(&value) {}
+  JsonConfig(const JsonConfig& parent, const std::string& key) : file_(parent.file_), holder_(parent.nearest()) {
     absent_keys_.append(parent.absent_keys_).append(".").append(key);
   }
 

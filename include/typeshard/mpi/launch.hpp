@@ -17,7 +17,7 @@ namespace typeshard::detail::mpi {
 // A mesh that is about to be put on processes. `make` alone knows the device.
 struct Enlistment {
   Grid grid;
-  const Options& options;
+  const LaunchOptions& options;
   MakeRank make;
   bool computes_on_host;
   Site site;

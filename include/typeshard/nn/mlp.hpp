@@ -11,7 +11,7 @@
 namespace typeshard {
 
 /// Which of `gelu` and `gelu_tanh` an MLP uses.
-enum class Gelu : std::uint8_t { erf, tanh };
+enum class GeluForm : std::uint8_t { erf, tanh };
 
 namespace detail {
 
@@ -38,21 +38,21 @@ class GeluMlp {
 
   up_type up;
   down_type down;
-  Gelu form = Gelu::erf;
+  GeluForm form = GeluForm::erf;
 
   GeluMlp() = default;
-  GeluMlp(up_type first, down_type second, Gelu activation = Gelu::erf)
+  GeluMlp(up_type first, down_type second, GeluForm activation = GeluForm::erf)
       : up(std::move(first)), down(std::move(second)), form(activation) {}
 
   /// Zeros, to be loaded, for sizes [hidden, ffn].
-  GeluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, WithBias with_bias, Gelu activation = Gelu::erf,
+  GeluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, WithBias with_bias, GeluForm activation = GeluForm::erf,
           detail::Where where = detail::Where::here())
       : up(mesh, Shape<Ffn, Hidden>{sizes.template extent<1>(), sizes.template extent<0>()}, with_bias, where),
         down(mesh, sizes, with_bias, where),
         form(activation) {}
 
   /// Xavier-normal weights and biases of zeros, for sizes [hidden, ffn].
-  GeluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, Key key, Gelu activation = Gelu::erf,
+  GeluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, Key key, GeluForm activation = GeluForm::erf,
           detail::Where where = detail::Where::here())
       : up(mesh, Shape<Ffn, Hidden>{sizes.template extent<1>(), sizes.template extent<0>()}, key.fold(0), WithBias::yes,
            where),
@@ -68,7 +68,7 @@ class GeluMlp {
   auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
     const auto hidden = up(x, where);
     if constexpr (allowed<op::gelu, decltype(hidden)>) {
-      return detail::placed_like<X>(down(form == Gelu::erf ? gelu(hidden, where) : gelu_tanh(hidden, where), where),
+      return detail::placed_like<X>(down(form == GeluForm::erf ? gelu(hidden, where) : gelu_tanh(hidden, where), where),
                                     where);
     } else {
       // One error, not one for each form.

@@ -110,7 +110,7 @@ struct Routing {
 /// Chooses each token's experts from x [tokens..., Hidden], whose tokens may be split in any way. Its weight is
 /// replicated, and its logits are computed in fp32 or wider. No communication.
 template <Element T, Index Count, Index Hidden, detail::AnyMesh M>
-class Router {
+class TopKRouter {
  public:
   using weight_type = TensorOn<T, Shape<Count, Hidden>, M>;
   using bias_type = TensorOn<detail::Wide<T>, Shape<Count>, M>;
@@ -120,13 +120,13 @@ class Router {
   bias_type bias;
   RouterOptions options;
 
-  Router() = default;
-  Router(weight_type w, bias_type selection_bias, const RouterOptions& settings)
+  TopKRouter() = default;
+  TopKRouter(weight_type w, bias_type selection_bias, const RouterOptions& settings)
       : weight(std::move(w)), bias(std::move(selection_bias)), options(settings) {}
 
   /// Xavier-normal weights and a bias of zeros, for sizes [experts, hidden].
-  Router(const M& mesh, const Shape<Count, Hidden>& sizes, Key key, const RouterOptions& settings,
-         detail::Where where = detail::Where::here())
+  TopKRouter(const M& mesh, const Shape<Count, Hidden>& sizes, Key key, const RouterOptions& settings,
+             detail::Where where = detail::Where::here())
       : weight(detail::xavier_normal<weight_type>(mesh, sizes, key, where)),
         bias(detail::initial_bias<bias_type>(mesh, sizes, WithBias::yes, where)),
         options(settings) {
@@ -143,7 +143,7 @@ class Router {
     using Judged = detail::Judgement<op::route, X, weight_type>;
     if constexpr (Judged::ok) {
       const auto logits = linear(cast<detail::Wide<T>>(x, where), weight, where);
-      auto scores = options.scores == Scores::softmax ? softmax<-1>(logits, where) : sigmoid(logits, where);
+      auto scores = options.scores == RouterScores::softmax ? softmax<-1>(logits, where) : sigmoid(logits, where);
       auto ids = detail::perform<detail::choose_experts>(where, scores, bias, options);
       auto weights = detail::perform<detail::weigh_experts>(where, scores, ids, options);
       return Routing<decltype(ids), decltype(weights), decltype(scores)>{std::move(ids), std::move(weights),

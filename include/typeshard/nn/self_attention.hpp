@@ -31,7 +31,7 @@ struct SelfAttentionOptions {
   AttentionOptions scores{};
 };
 
-/// In place of a `Rotation`, for a model whose positions are in its input.
+/// In place of a `RopeRotation`, for a model whose positions are in its input.
 struct NoRotation {};
 
 namespace detail {
@@ -74,7 +74,7 @@ struct Definition<op::self_attention<A>> {
 };
 
 template <class R>
-concept AnyRotation = std::same_as<R, NoRotation> || std::same_as<R, Rotation<decltype(R::table)>>;
+concept AnyRotation = std::same_as<R, NoRotation> || std::same_as<R, RopeRotation<decltype(R::table)>>;
 
 template <class C>
 concept MaskOrCache = std::same_as<std::remove_cvref_t<C>, CausalMask> || requires(C& cache) { cache.truncate(0); };
@@ -244,7 +244,7 @@ class SelfAttention {
       return score(q, k, v, keys, where);
     } else {
       auto table = enter(rotation.table, where);
-      const Rotation<decltype(table)> turn{std::move(table), rotation.pairs};
+      const RopeRotation<decltype(table)> turn{std::move(table), rotation.pairs};
       return score(rope(q, turn, where), rope(k, turn, where), v, keys, where);
     }
   }

@@ -148,9 +148,9 @@ class [[nodiscard]] SavePieces : detail::GradientScope<&detail::Gradients::saves
 /// Calls `body`, whose backward passes, one for each micro-batch, add up their gradients on each rank; the sums
 /// across ranks are made once, at the end. Inside, `grad()` throws. Collective.
 template <detail::AnyMesh M, std::invocable Body>
-void accumulate_gradients(const M& mesh, Body body, detail::Where where = detail::Where::here()) {
+void accumulate_grad(const M& mesh, Body body, detail::Where where = detail::Where::here()) {
   detail::Rank& rank = arrangement_of(mesh).rank();
-  rank.require_current({"accumulate_gradients", where});
+  rank.require_current({"accumulate_grad", where});
   detail::autograd::Engine::of(rank).accumulate(rank, body);
 }
 

@@ -38,24 +38,25 @@ struct Definition<op::rope> : Operation<op::rope> {
 
 /// The sines and cosines of some positions, which `rope_rotation` works out once for all layers and heads.
 template <detail::AnyTensor Table>
-struct Rotation {
+struct RopeRotation {
   /// float [tokens, 2, head_dim], split as the positions were.
   Table table;
   RopePairs pairs = RopePairs::halves;
 };
 
-/// The `Rotation` at integer positions [tokens], which count from the start of the whole sequence. No communication.
+/// The `RopeRotation` at integer positions [tokens], which count from the start of the whole sequence. No
+/// communication.
 template <detail::AnyTensor Positions>
 auto rope_rotation(const Positions& positions, Index head_dim, const RopeOptions& options = {},
                    detail::Where where = detail::Where::here()) {
   auto table = detail::perform<op::rope_rotation, float>(where, positions, head_dim, options);
-  return Rotation<decltype(table)>{std::move(table), options.pairs};
+  return RopeRotation<decltype(table)>{std::move(table), options.pairs};
 }
 
 /// Turns each head of x [batch, tokens, ..., head_dim] by its token's rotation. Any dimension but the last may be
 /// split, and x may be `Partial<Sum>`. No communication.
 template <detail::AnyTensor X, detail::AnyTensor Table>
-auto rope(const X& x, const Rotation<Table>& rotation, detail::Where where = detail::Where::here()) {
+auto rope(const X& x, const RopeRotation<Table>& rotation, detail::Where where = detail::Where::here()) {
   return detail::perform<op::rope>(where, x, rotation.table, rotation.pairs);
 }
 

@@ -79,7 +79,7 @@ using Array = Ref<Node>;
 [[noreturn]] TYPESHARD_COLD inline void fail_as_away(const Node& x, const Site& site) {
   fail_on(x.rank().index(), site,
           "typeshard: fully_shard has split this parameter; use it while a Gathered of its layer is in scope, one that "
-          "began after the last optimiser step or load, and inside any function given to recompute",
+          "began after the last optimizer step or load, and inside any function given to recompute",
           "");
 }
 

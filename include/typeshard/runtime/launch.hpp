@@ -42,7 +42,7 @@ TYPESHARD_COLD inline const Arrangement& arrange_in_order(Rank& rank, const Grid
 struct Seat {
   int index;
   const Grid& grid;
-  const Options& options;
+  const LaunchOptions& options;
   const Site& site;
   // Common to all the ranks if they share an address space, and else null.
   std::mutex* neighbours = nullptr;
@@ -59,7 +59,8 @@ TYPESHARD_COLD Ref<Rank> make_rank(const Seat& seat, std::unique_ptr<Transport> 
 
 class ThreadLaunch {
  public:
-  TYPESHARD_COLD static void run(const Grid& grid, const Options& options, MakeRank make, Body body, const Site& site) {
+  TYPESHARD_COLD static void run(const Grid& grid, const LaunchOptions& options, MakeRank make, Body body,
+                                 const Site& site) {
     const Index ranks = group_size(grid.layout, ~Mask{0});
     if (ranks > max_threads)
       fail(site, {"launch starts at most ", max_threads, " threads: the mesh has ", ranks, " ranks"});
@@ -84,7 +85,7 @@ class ThreadLaunch {
   }
 
  private:
-  ThreadLaunch(const Grid& grid, const Options& options, MakeRank make, Body body, const Site& site, int ranks)
+  ThreadLaunch(const Grid& grid, const LaunchOptions& options, MakeRank make, Body body, const Site& site, int ranks)
       : world_(ranks, checked_timeout(options)),
         grid_(grid),
         options_(options),
@@ -115,7 +116,7 @@ class ThreadLaunch {
 
   ThreadWorld world_;
   const Grid& grid_;
-  const Options& options_;
+  const LaunchOptions& options_;
   const Site& site_;
   MakeRank make_;
   std::mutex neighbours_;

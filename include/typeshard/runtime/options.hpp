@@ -30,7 +30,7 @@ TYPESHARD_COLD inline bool check_from_environment() {
 struct CudaOptions;
 
 /// The last argument of `launch`.
-struct Options {
+struct LaunchOptions {
   /// Seconds that a rank waits for a peer before every rank fails. Defaults to `TYPESHARD_TIMEOUT`, or 600.
   double timeout = detail::timeout_from_environment();
   /// Makes every operation a collective that verifies that scalars, keys, sizes and replicated data are equal
@@ -43,8 +43,8 @@ struct Options {
 namespace detail {
 
 // Anything longer than a year is a year, which keeps clocks from overflowing.
-inline double checked_timeout(const Options& options) {
-  if (!(options.timeout > 0)) fail({"Options::timeout is a positive number of seconds"});
+inline double checked_timeout(const LaunchOptions& options) {
+  if (!(options.timeout > 0)) fail({"LaunchOptions::timeout is a positive number of seconds"});
   return options.timeout < 3.2e7 ? options.timeout : 3.2e7;
 }
 

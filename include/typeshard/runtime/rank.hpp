@@ -27,7 +27,7 @@ struct Traffic {
 };
 
 /// One rank's tensor memory.
-struct Memory {
+struct MemoryUse {
   Index bytes_in_use = 0;
   Index peak_bytes = 0;
   /// How often the pool has gone to the system for more.
@@ -54,7 +54,7 @@ struct Gradients {
   Ref<Erased> tape;
   bool is_on = true;
   bool saves_pieces = false;
-  // The depth of accumulate_gradients.
+  // The depth of accumulate_grad.
   int accumulating = 0;
   // From these, FSDP learns the order of its units.
   Erased* last_gathered = nullptr;
@@ -176,7 +176,7 @@ class Rank : public Counted {
     block.source->deallocate(block.data, to_size(block.bytes));
   }
 
-  Memory memory() {
+  MemoryUse memory() {
     const std::lock_guard lock(mutex_);
     memory_.system_allocations = pool_.system_allocations();
     return memory_;
@@ -238,7 +238,7 @@ class Rank : public Counted {
   Pool pool_;
   Allocator* allocator_ = &pool_;
   Ref<Erased> adopted_;
-  Memory memory_;
+  MemoryUse memory_;
 };
 
 // Throws what a rule refused, in the words of the compile error.

@@ -39,7 +39,7 @@ Body body_of(F*& function) {
 /// Calls `function(mesh)` once on every rank, each on a thread of its own, and returns when all have. `sizes` lists
 /// every axis's size. If a rank throws, the others are released, and the failure that came first is rethrown.
 template <detail::AnyMesh M, class F>
-auto launch(const detail::Sizes& sizes, F&& function, const Options& options = {},
+auto launch(const detail::Sizes& sizes, F&& function, const LaunchOptions& options = {},
             detail::Where where = detail::Where::here()) {
   const detail::Site site{"launch", where};
   // Instantiating a generic lambda here, not further in, shortens the trace of any error inside it.
@@ -51,7 +51,7 @@ auto launch(const detail::Sizes& sizes, F&& function, const Options& options = {
 
 /// The same, for a mesh whose axes all have static sizes.
 template <detail::AnyMesh M, class F>
-auto launch(F&& function, const Options& options = {}, detail::Where where = detail::Where::here()) {
+auto launch(F&& function, const LaunchOptions& options = {}, detail::Where where = detail::Where::here()) {
   detail::Reason<detail::Judgement<op::launch, M>>::raise();
   using Instantiated [[maybe_unused]] = decltype(function(std::declval<M&>()));
   auto* pointer = std::addressof(function);

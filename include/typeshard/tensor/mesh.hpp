@@ -105,7 +105,7 @@ class MeshHandle {
 
   /// This rank's totals since the launch began, over all views of the mesh.
   Traffic traffic() const { return owner_->traffic(); }
-  Memory memory() const { return owner_->memory(); }
+  MemoryUse memory() const { return owner_->memory(); }
 
   /// Takes this rank's tensor memory from `allocator` from now on, with no pool in between; null restores the pool.
   void set_allocator(std::shared_ptr<Allocator> allocator, Where where = Where::here()) const {

@@ -1,7 +1,7 @@
 // Adam with decoupled weight decay.
 #pragma once
 
-#include "typeshard/train/optimiser.hpp"
+#include "typeshard/train/optimizer.hpp"
 
 namespace typeshard {
 
@@ -56,10 +56,10 @@ struct AdamWMethod {
 
 }  // namespace detail
 
-/// `AdamW optimiser(mesh, model, {.learning_rate = 3e-4})`. It keeps two moments, split like their parameter.
-class AdamW final : public detail::OptimiserBy<detail::AdamWMethod> {
+/// `AdamW optimizer(mesh, model, {.learning_rate = 3e-4})`. It keeps two moments, split like their parameter.
+class AdamW final : public detail::OptimizerBy<detail::AdamWMethod> {
  public:
-  using OptimiserBy::OptimiserBy;
+  using OptimizerBy::OptimizerBy;
 };
 
 }  // namespace typeshard

@@ -24,7 +24,7 @@ struct ByType {
 
 template <Device D>
 void add_squares(Queue& queue, const ByType<Elements>& pieces, double* total) {
-  using K = OptimiserKernels<D>;
+  using K = OptimizerKernels<D>;
   constexpr decltype(&K::template add_squares<float>) kernels[] = {
       K::template add_squares<float>, K::template add_squares<double>, K::template add_squares<bf16>,
       K::template add_squares<f16>};
@@ -35,7 +35,7 @@ void add_squares(Queue& queue, const ByType<Elements>& pieces, double* total) {
 
 template <Device D, class Rule>
 void run_updates(Queue& queue, const ByType<Update<Rule>>& pieces) {
-  using K = OptimiserKernels<D>;
+  using K = OptimizerKernels<D>;
   constexpr decltype(&K::template update<float, Rule>) kernels[] = {
       K::template update<float, Rule>, K::template update<double, Rule>, K::template update<bf16, Rule>,
       K::template update<f16, Rule>};
@@ -165,20 +165,20 @@ double clip(const Arrangement& mesh, const Parameters& list, double max_norm, co
 
 /// The 2-norm of all the gradients as one vector, with the same bits on every rank. Each element counts once, whatever
 /// its placements and whichever view of `mesh` it lies on. Collective over `mesh`: three small all-gathers, and a
-/// fourth if ranks list different names. An optimiser's `step` takes only one.
+/// fourth if ranks list different names. An optimizer's `step` takes only one.
 template <detail::AnyMesh M>
-double gradient_norm(const M& mesh, const Parameters& parameters, detail::Where where = detail::Where::here()) {
-  const detail::Site site{"gradient_norm", where};
+double grad_norm(const M& mesh, const Parameters& parameters, detail::Where where = detail::Where::here()) {
+  const detail::Site site{"grad_norm", where};
   return detail::global_norm(arrangement_of(mesh), detail::trained_in(arrangement_of(mesh), parameters, site),
                              detail::add_squares<typename M::device_type>, site);
 }
 
 /// Scales the gradients so that their norm is at most `max_norm`, and returns the norm that they had. If that is not
-/// finite, they stay as they are. Communicates like `gradient_norm`.
+/// finite, they stay as they are. Communicates like `grad_norm`.
 template <detail::AnyMesh M>
-double clip_gradients(const M& mesh, const Parameters& parameters, double max_norm,
+double clip_grad_norm(const M& mesh, const Parameters& parameters, double max_norm,
                       detail::Where where = detail::Where::here()) {
-  return detail::clip<typename M::device_type>(arrangement_of(mesh), parameters, max_norm, {"clip_gradients", where});
+  return detail::clip<typename M::device_type>(arrangement_of(mesh), parameters, max_norm, {"clip_grad_norm", where});
 }
 
 }  // namespace typeshard

@@ -72,7 +72,7 @@ TYPESHARD_COLD inline void make_unit(const Handles& part, std::string_view axis_
 
 /// Makes one unit of the parameters of `part`, a layer or tensor, that are Replicate along axis `A` and in no unit
 /// yet: each rank keeps a shard, split inside any other axis's. Call it for each block and then for the whole model,
-/// before making an optimiser. The handles keep their types, and have values only while `Gathered`. No communication.
+/// before making an optimizer. The handles keep their types, and have values only while `Gathered`. No communication.
 template <detail::AnyAxis A, detail::Listable Part>
 void fully_shard(const Part& part, const FsdpOptions& options = {}, detail::Where where = detail::Where::here()) {
   detail::fsdp::Handles handles;

@@ -1,4 +1,4 @@
-// A model's tensors by name: the one list that optimisers, FSDP and checkpoints all work from.
+// A model's tensors by name: the one list that optimizers, FSDP and checkpoints all work from.
 #pragma once
 
 #include <concepts>
@@ -68,7 +68,7 @@ class Parameters : public detail::Listing<Parameters> {
     return kept;
   }
 
-  /// Switches tracking on for all but the buffers. An optimiser does this for its own.
+  /// Switches tracking on for all but the buffers. An optimizer does this for its own.
   void requires_grad(detail::Where where = detail::Where::here()) const {
     for (const detail::Listed& entry : entries_) {
       if (entry.is_trained()) entry.track(entry.handle, {"requires_grad", where});

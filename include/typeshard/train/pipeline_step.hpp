@@ -279,7 +279,7 @@ class StepRunner {
   }
   if (!rank.gradients().is_on) fail(plan.site, {"a pipeline cannot train inside NoGrad; call evaluate"});
   if (rank.gradients().accumulating > 0) {
-    fail(plan.site, {"a pipeline finishes its gradients itself, so it cannot train inside accumulate_gradients; its "
+    fail(plan.site, {"a pipeline finishes its gradients itself, so it cannot train inside accumulate_grad; its "
                      "steps add up until zero_grad"});
   }
   if (runner.is_empty()) return runner.loss();

@@ -1,7 +1,7 @@
 // Stochastic gradient descent, with momentum.
 #pragma once
 
-#include "typeshard/train/optimiser.hpp"
+#include "typeshard/train/optimizer.hpp"
 
 namespace typeshard {
 
@@ -45,10 +45,10 @@ struct SgdMethod {
 
 }  // namespace detail
 
-/// `Sgd optimiser(mesh, model, {.learning_rate = 0.1, .momentum = 0.9})`. Without momentum it keeps no buffer.
-class Sgd final : public detail::OptimiserBy<detail::SgdMethod> {
+/// `Sgd optimizer(mesh, model, {.learning_rate = 0.1, .momentum = 0.9})`. Without momentum it keeps no buffer.
+class Sgd final : public detail::OptimizerBy<detail::SgdMethod> {
  public:
-  using OptimiserBy::OptimiserBy;
+  using OptimizerBy::OptimizerBy;
 };
 
 }  // namespace typeshard

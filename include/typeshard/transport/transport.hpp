@@ -118,7 +118,7 @@ inline constexpr const char* absence_text =
     "typeshard: a collective cannot finish, because a rank will never join it; every rank of a group must make the "
     "same calls, in the same order";
 inline constexpr const char* timeout_text =
-    "typeshard: a collective timed out; if the wait was legitimate, raise Options::timeout or TYPESHARD_TIMEOUT";
+    "typeshard: a collective timed out; if the wait was legitimate, raise LaunchOptions::timeout or TYPESHARD_TIMEOUT";
 
 // Counts a rank's started collectives. 0 is one that needs no waiting for.
 using Ticket = std::uint64_t;

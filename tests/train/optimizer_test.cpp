@@ -1,4 +1,4 @@
-// Optimisers and clipping, against PyTorch's documented algorithms in double on whole tensors.
+// Optimizers and clipping, against PyTorch's documented algorithms in double on whole tensors.
 #include <functional>
 
 #include "train/stock.hpp"
@@ -44,16 +44,16 @@ double plain_norm(Index seed) {
 
 constexpr Index steps = 4;
 
-void follow(const Plane& mesh, const Model& model, Optimiser& optimiser, const Algorithm& algorithm, StepOptions how) {
+void follow(const Plane& mesh, const Model& model, Optimizer& optimizer, const Algorithm& algorithm, StepOptions how) {
   for (Index step = 1; step <= steps; ++step) {
     model.set_gradients(step);
     Expect expect(mesh);
-    const StepReport report = optimiser.step(how);
+    const StepReport report = optimizer.step(how);
     expect.spent(gathered(mesh.size(), 24));
     CHECK(report.applied);
-    CHECK(report.gradient_norm == plain_norm(step) / how.loss_scale);
+    CHECK(report.grad_norm == plain_norm(step) / how.loss_scale);
   }
-  CHECK(optimiser.steps() == steps);
+  CHECK(optimizer.steps() == steps);
   for (const auto& entry : model.tensors()) {
     // clang 14 cannot capture a structured binding, as the checks below do.
     const auto& name = entry.first;
@@ -85,15 +85,15 @@ Model single(const Plane& mesh, DType dtype, const Values& values) {
 TEST_CASE("AdamW follows PyTorch's algorithm on every layout, with one collective a step") {
   on_planes([](const Plane& mesh) {
     const Model model = assortment(mesh, DType::f32);
-    AdamW optimiser(mesh, model);
-    follow(mesh, model, optimiser, plain(AdamWOptions{1e-3, 0.9, 0.999, 1e-8, 1e-2}), {});
+    AdamW optimizer(mesh, model);
+    follow(mesh, model, optimizer, plain(AdamWOptions{1e-3, 0.9, 0.999, 1e-8, 1e-2}), {});
   });
   on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
     const AdamWOptions options{0.1, 0.6, 0.8, 0.01, 0.3};
     for (const DType dtype : {DType::f32, DType::f64, DType::bf16, DType::f16}) {
       const Model model = assortment(mesh, dtype);
-      AdamW optimiser(mesh, model, options);
-      follow(mesh, model, optimiser, plain(options), {.max_norm = 1.5, .loss_scale = 4});
+      AdamW optimizer(mesh, model, options);
+      follow(mesh, model, optimizer, plain(options), {.max_norm = 1.5, .loss_scale = 4});
     }
   });
 }
@@ -102,8 +102,8 @@ TEST_CASE("SGD follows PyTorch's algorithm") {
   on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
     for (const SgdOptions& options : {SgdOptions{}, {0.1, 0.9}, {0.1, 0.8, 0.3, 0.05}, {0.1, 0.8, 0, 0.05, true}}) {
       const Model model = assortment(mesh, DType::f32);
-      Sgd optimiser(mesh, model, options);
-      follow(mesh, model, optimiser, plain(options), {.max_norm = options.nesterov ? 2 : 1e9});
+      Sgd optimizer(mesh, model, options);
+      follow(mesh, model, optimizer, plain(options), {.max_norm = options.nesterov ? 2 : 1e9});
     }
   });
 }
@@ -113,13 +113,13 @@ TEST_CASE("many tensors, and long ones, are updated whole") {
     Model model;
     const auto shape = [](Index i) { return Indices{i == 33 ? 20011 : i}; };
     for (Index i = 0; i < 70; ++i) model.add(std::to_string(i), laid_out(mesh, DType::f32, pattern(shape(i), i), {}));
-    Sgd optimiser(mesh, model, {.learning_rate = 1});
+    Sgd optimizer(mesh, model, {.learning_rate = 1});
     double squares = 0;
     for (Index i = 0; i < 70; ++i) {
       model.set_gradient(std::to_string(i), pattern(shape(i), i));
       for (const double g : pattern(shape(i), i).values) squares += g * g;
     }
-    CHECK(optimiser.step().gradient_norm == std::sqrt(squares));
+    CHECK(optimizer.step().grad_norm == std::sqrt(squares));
     for (const Values& piece : model.pieces()) CHECK(piece == Values(piece.size(), 0));
   });
 }
@@ -129,31 +129,31 @@ TEST_CASE("the norm counts each element once") {
     Model model;
     model.add("split", laid_out(mesh, DType::f32, pattern({4}, 0), {{}, shard(0)}));
     model.add("whole", laid_out(mesh, DType::f32, pattern({1}, 0), {}));
-    CHECK(gradient_norm(mesh, model) == 0);
+    CHECK(grad_norm(mesh, model) == 0);
     Parameters(model).requires_grad();
     model.set_gradient("split", {{4}, {1, 2, 2, 0}});
     model.set_gradient("whole", {{1}, {4}});
-    CHECK(gradient_norm(mesh, model) == 5);
+    CHECK(grad_norm(mesh, model) == 5);
 
     // The experts' squares are 20 | 100.
     Model experts;
     experts.add("experts", laid_out(refactor<cp>(mesh, {2}), DType::f32, pattern({2, 2}, 0), {shard(0)}));
     Parameters(experts).requires_grad();
     experts.set_gradient("experts", {{2, 2}, {2, -4, 6, 8}});
-    CHECK(gradient_norm(mesh, experts) == std::sqrt(120.0));
+    CHECK(grad_norm(mesh, experts) == std::sqrt(120.0));
     experts.set_gradient("experts", {{2, 2}, {0x3p100, 0, 0, 0x4p100}});
-    CHECK(gradient_norm(mesh, experts) == 0x5p100);
+    CHECK(grad_norm(mesh, experts) == 0x5p100);
   });
 }
 
-TEST_CASE("clip_gradients scales each gradient once, and only if the norm is too large") {
+TEST_CASE("clip_grad_norm scales each gradient once, and only if the norm is too large") {
   on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
     const Model model = assortment(mesh, DType::f32);
     Parameters(model).requires_grad();
     model.set_gradients(1);
-    CHECK(clip_gradients(mesh, model, 1000) == plain_norm(1));
-    CHECK(clip_gradients(mesh, model, 2) == plain_norm(1));
-    CHECK(std::abs(gradient_norm(mesh, model) - 2) < 1e-6);
+    CHECK(clip_grad_norm(mesh, model, 1000) == plain_norm(1));
+    CHECK(clip_grad_norm(mesh, model, 2) == plain_norm(1));
+    CHECK(std::abs(grad_norm(mesh, model) - 2) < 1e-6);
 
     Model pair = single(mesh, DType::f32, {0, 0});
     pair.add("v", laid_out(mesh, DType::f32, pattern({2}, 0), {}));
@@ -161,7 +161,7 @@ TEST_CASE("clip_gradients scales each gradient once, and only if the norm is too
     list.requires_grad();
     pair.set_gradient("w", {{2}, {1, -1}});
     entries_of(list)[0].gradient(here) = entries_of(list)[1].gradient(here);
-    CHECK(clip_gradients(mesh, list, 1) == 2);
+    CHECK(clip_grad_norm(mesh, list, 1) == 2);
     for (const auto& entry : entries_of(list)) CHECK(is_close(piece_of(entry.gradient(here)), {0.5, -0.5}, 1e-6));
   });
 }
@@ -169,32 +169,32 @@ TEST_CASE("clip_gradients scales each gradient once, and only if the norm is too
 TEST_CASE("a gradient that is not finite on one rank stops the step on all") {
   on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
     const Model model = assortment(mesh, DType::bf16);
-    AdamW optimiser(mesh, model, {.learning_rate = 0.1});
+    AdamW optimizer(mesh, model, {.learning_rate = 0.1});
     const auto before = model.pieces();
     for (const double bad : {reference::infinity, reference::not_a_number}) {
       for (const char* name : {"replica", "nested", "tied"}) {
         model.set_gradients(1);
         const Indices& shape = shapes.at(name);
         if (mesh.rank() == 3) model.set_gradient(name, {shape, Values(pattern(shape, 0).values.size(), bad)});
-        const StepReport report = optimiser.step({.max_norm = 1});
+        const StepReport report = optimizer.step({.max_norm = 1});
         CHECK(!report.applied);
-        CHECK(!std::isfinite(report.gradient_norm));
+        CHECK(!std::isfinite(report.grad_norm));
       }
     }
     CHECK(model.pieces() == before);
-    follow(mesh, model, optimiser, plain(optimiser.options()), {});
+    follow(mesh, model, optimizer, plain(optimizer.options()), {});
   });
 }
 
 TEST_CASE("masters gather updates that bf16 would lose, and give way to a weight that is overwritten") {
   on_mesh<Plane>({1, 1}, [](const Plane& mesh) {
     const Model model = single(mesh, DType::bf16, {1, 1});
-    Sgd optimiser(mesh, model, {.learning_rate = 0x1p-12});
+    Sgd optimizer(mesh, model, {.learning_rate = 0x1p-12});
     model.set_gradient("w", {{2}, {1, 1}});
-    for (int step = 0; step < 23; ++step) optimiser.step();
+    for (int step = 0; step < 23; ++step) optimizer.step();
     CHECK(piece_of(model["w"]) == Values(2, 1 - 0x1p-8));
     model["w"]->rank().queue().fill(model["w"]->data, 1, 2, bf16(3).bits);
-    for (int step = 0; step < 2; ++step) optimiser.step();
+    for (int step = 0; step < 2; ++step) optimizer.step();
     CHECK(piece_of(model["w"]) == Values{3, 1 - 0x1p-7});
   });
 }
@@ -204,28 +204,28 @@ TEST_CASE("groups have their own options, and a parameter without a gradient is 
     Model model = single(mesh, DType::f32, {1});
     model.add("bias", laid_out(mesh, DType::f32, {{1}, {1}}, {}));
     const Parameters all = model;
-    AdamW optimiser(mesh, all.filter([](const std::string& name) { return name == "w"; }), {0.5, 0.9, 0.999, 0, 1});
-    CHECK(optimiser.add_group(all.filter([](const std::string& name) { return name != "w"; }),
+    AdamW optimizer(mesh, all.filter([](const std::string& name) { return name == "w"; }), {0.5, 0.9, 0.999, 0, 1});
+    CHECK(optimizer.add_group(all.filter([](const std::string& name) { return name != "w"; }),
                               {0.25, 0.9, 0.9, 0, 0}) == 1);
     model.set_gradient("bias", {{1}, {3}});
-    optimiser.step();
+    optimizer.step();
     CHECK(is_close(piece_of(model["bias"]), {0.75}, 1e-6));
     CHECK(piece_of(model["w"]) == Values{1});
 
     // This is w's first step, so it moves by the whole rate.
-    optimiser.zero_grad();
-    optimiser.set_learning_rate(0.125);
+    optimizer.zero_grad();
+    optimizer.set_learning_rate(0.125);
     model.set_gradient("w", {{1}, {-7}});
     const Array earlier = reinterpret(*model["w"], model["w"]->mesh, model["w"]->layout, model["w"]->box, here);
-    optimiser.options(0).weight_decay = 2;
-    optimiser.step();
+    optimizer.options(0).weight_decay = 2;
+    optimizer.step();
     CHECK(is_close(piece_of(model["w"]), {0.75 + 0.125}, 1e-6));
     CHECK(is_close(piece_of(model["bias"]), {0.75}, 1e-6));
     CHECK(piece_of(earlier) == Values{1});
   });
 }
 
-TEST_CASE("mistakes with optimisers are named on every rank") {
+TEST_CASE("mistakes with optimizers are named on every rank") {
   on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
     const auto refused = [&](const Model& model, const AdamWOptions& options, const char* words) {
       const std::string message = error_of([&] { AdamW(mesh, model, options); });
@@ -238,13 +238,13 @@ TEST_CASE("mistakes with optimisers are named on every rank") {
     CHECK(mentions(error_of([&] { Sgd(mesh, model, {.nesterov = true}); }), "positive with nesterov"));
     CHECK(mentions(error_of([&] { Sgd(submesh<tp>(mesh), model); }), "pass the whole mesh"));
 
-    AdamW optimiser(mesh, model);
-    CHECK(mentions(error_of([&] { optimiser.add_group(model, {}); }), "'w' is already in another group"));
-    CHECK(mentions(error_of([&] { optimiser.add_group(single(mesh, DType::f32, {2}), {}); }), "two tensors as 'w'"));
-    CHECK(mentions(error_of([&] { optimiser.options(1); }), "there is no group 1"));
-    CHECK(mentions(error_of([&] { optimiser.step({.max_norm = 0}); }), "max_norm must be positive"));
-    optimiser.set_learning_rate(reference::not_a_number);
-    CHECK(mentions(error_of([&] { optimiser.step(); }), "learning_rate must be finite"));
+    AdamW optimizer(mesh, model);
+    CHECK(mentions(error_of([&] { optimizer.add_group(model, {}); }), "'w' is already in another group"));
+    CHECK(mentions(error_of([&] { optimizer.add_group(single(mesh, DType::f32, {2}), {}); }), "two tensors as 'w'"));
+    CHECK(mentions(error_of([&] { optimizer.options(1); }), "there is no group 1"));
+    CHECK(mentions(error_of([&] { optimizer.step({.max_norm = 0}); }), "max_norm must be positive"));
+    optimizer.set_learning_rate(reference::not_a_number);
+    CHECK(mentions(error_of([&] { optimizer.step(); }), "learning_rate must be finite"));
 
     const Array extra = laid_out(mesh, DType::f32, pattern({3}, 0), {});
     if (mesh.rank() != 2) model.add("extra", extra);

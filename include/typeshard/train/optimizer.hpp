@@ -1,4 +1,4 @@
-// What all optimisers share: groups of parameters, state that is sharded like them, and the course of a step.
+// What all optimizers share: groups of parameters, state that is sharded like them, and the course of a step.
 #pragma once
 
 #include <string>
@@ -20,14 +20,14 @@ struct StepOptions {
 /// What a step found. It is the same on every rank.
 struct StepReport {
   /// Of all the gradients as one vector, before clipping.
-  double gradient_norm = 0;
+  double grad_norm = 0;
   /// False if a gradient was not finite, in which case no weight and no state has changed.
   bool applied = false;
 };
 
 namespace detail {
 
-// What an optimiser keeps for one parameter. The arrays have its layout, and are made when they are first needed.
+// What an optimizer keeps for one parameter. The arrays have its layout, and are made when they are first needed.
 struct ParameterState {
   std::size_t group = 0;
   // Those in which it had a gradient.
@@ -36,8 +36,8 @@ struct ParameterState {
   Array moments[2]{};
 };
 
-// An optimiser as a checkpoint sees it.
-struct OptimiserState {
+// An optimizer as a checkpoint sees it.
+struct OptimizerState {
   const char* method;
   // PyTorch's.
   const char* const* moment_names;
@@ -49,16 +49,16 @@ struct OptimiserState {
 }  // namespace detail
 
 /// What `Sgd` and `AdamW` have in common. 16-bit parameters are updated through fp32 master copies.
-class Optimiser {
+class Optimizer {
  public:
-  Optimiser(const Optimiser&) = delete;
-  Optimiser& operator=(const Optimiser&) = delete;
-  virtual ~Optimiser() = default;
+  Optimizer(const Optimizer&) = delete;
+  Optimizer& operator=(const Optimizer&) = delete;
+  virtual ~Optimizer() = default;
 
   /// Updates the parameters that have a gradient. Collective over the mesh: one all-gather of 24 bytes a rank, for
   /// which the host waits.
   StepReport step(const StepOptions& options = {}, detail::Where where = detail::Where::here()) {
-    const detail::Site site{"an optimiser's step", where};
+    const detail::Site site{"an optimizer's step", where};
     mesh().rank().require_current(site);
     detail::require_option(options.max_norm > 0, "max_norm", options.max_norm, "positive", site);
     detail::require_option(options.loss_scale > 0 && __builtin_isfinite(options.loss_scale), "loss_scale",
@@ -96,13 +96,13 @@ class Optimiser {
   Index steps() const { return steps_; }
 
  protected:
-  Optimiser(const detail::MeshHandle& ranks, detail::AddSquares add) : mesh_(ranks), add_squares_(add) {}
-  Optimiser(Optimiser&&) = default;
-  Optimiser& operator=(Optimiser&&) = default;
+  Optimizer(const detail::MeshHandle& ranks, detail::AddSquares add) : mesh_(ranks), add_squares_(add) {}
+  Optimizer(Optimizer&&) = default;
+  Optimizer& operator=(Optimizer&&) = default;
 
   const detail::Arrangement& mesh() const { return arrangement_of(mesh_); }
 
-  // Collective. After an error the optimiser is as it was.
+  // Collective. After an error the optimizer is as it was.
   TYPESHARD_COLD void enrol(const Parameters& list, std::size_t group, const detail::Site& site) {
     mesh().rank().require_current(site);
     std::vector<detail::Trained> all = parameters_;
@@ -127,17 +127,17 @@ class Optimiser {
 
  private:
   // Makes all the state that a step would, with the masters up to date.
-  friend detail::OptimiserState state_of(Optimiser& optimiser, const detail::Site& site) {
-    optimiser.mesh().rank().require_current(site);
-    for (std::size_t i = 0; i < optimiser.parameters_.size(); ++i) optimiser.make_state(i, site);
-    return optimiser.refreshed_state();
+  friend detail::OptimizerState state_of(Optimizer& optimizer, const detail::Site& site) {
+    optimizer.mesh().rank().require_current(site);
+    for (std::size_t i = 0; i < optimizer.parameters_.size(); ++i) optimizer.make_state(i, site);
+    return optimizer.refreshed_state();
   }
 
   // Refuses bad ones, and returns their digest.
   virtual detail::Digest checked_options(const detail::Site& site) const = 0;
   virtual int moments_of(std::size_t group) const = 0;
   virtual void update(double scale, const detail::Site& site) = 0;
-  virtual detail::OptimiserState refreshed_state() = 0;
+  virtual detail::OptimizerState refreshed_state() = 0;
 
   void require_new(const detail::Listed& listed) const {
     if (listed.value()->storage->access == detail::Access::read_only) {
@@ -145,7 +145,7 @@ class Optimiser {
     }
     for (const detail::Trained& known : parameters_) {
       if (known.listed.handle.get() != listed.handle.get()) continue;
-      detail::fail({"'", listed.name, "' is already in another group of this optimiser"});
+      detail::fail({"'", listed.name, "' is already in another group of this optimizer"});
     }
   }
 
@@ -160,7 +160,7 @@ class Optimiser {
         fill_identity(*state, detail::Reduction::sum);
       } else if (state->layout != layout) {
         detail::fail(site, {"'", parameters_[i].listed.name,
-                            "' was split after the optimiser made its state; call fully_shard before the first step, "
+                            "' was split after the optimizer made its state; call fully_shard before the first step, "
                             "save or load"});
       }
     };
@@ -177,15 +177,15 @@ namespace detail {
 // `Method` has a `name`, its `Options` and kernel `Rule`, its `moment_names`, and the functions `check(options, site)`,
 // `moments(options)` and `rule(options, step, scale)`.
 template <class Method>
-class OptimiserBy : public Optimiser {
+class OptimizerBy : public Optimizer {
  public:
   using Options = typename Method::Options;
 
   /// Switches tracking on for the parameters, which become group 0. They may lie on any views of `ranks`; copies of a
   /// view that list the same name hold replicas. Collective over `ranks`.
   template <AnyMesh M>
-  OptimiserBy(const M& ranks, const Parameters& parameters, const Options& settings = {}, Where where = Where::here())
-      : Optimiser(ranks, add_squares<typename M::device_type>), run_(run_updates<typename M::device_type, Rule>) {
+  OptimizerBy(const M& ranks, const Parameters& parameters, const Options& settings = {}, Where where = Where::here())
+      : Optimizer(ranks, add_squares<typename M::device_type>), run_(run_updates<typename M::device_type, Rule>) {
     add_group(parameters, settings, where);
   }
 
@@ -202,7 +202,7 @@ class OptimiserBy : public Optimiser {
   Options& options(std::size_t group = 0, Where where = Where::here()) {
     if (group < groups_.size()) return groups_[group];
     fail({"options", where},
-         {"there is no group ", static_cast<Index>(group), ": the optimiser has ", static_cast<Index>(groups_.size())});
+         {"there is no group ", static_cast<Index>(group), ": the optimizer has ", static_cast<Index>(groups_.size())});
   }
 
   void set_learning_rate(double rate) override {
@@ -240,7 +240,7 @@ class OptimiserBy : public Optimiser {
     run_(mesh().rank().queue(), pieces);
   }
 
-  OptimiserState refreshed_state() override {
+  OptimizerState refreshed_state() override {
     ByType<Update<Rule>> pieces;
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
       if (!states_[i].master) continue;
