@@ -47,13 +47,16 @@ Matrix random_matrix(Index rows, Index columns, Index gap, std::uint32_t seed) {
   return matrix;
 }
 
+enum class Start : std::uint8_t { zero, bias, result };
+
 struct Case {
-  Case(Size sizes, Order a_order, Order b_order, Index gap, bool with_bias)
+  Case(Size sizes, Order a_order, Order b_order, Index gap, Start from)
       : size(sizes),
-        has_bias(with_bias),
+        start(from),
         a(a_order == k_last ? random_matrix(size.m, size.k, gap, 1) : random_matrix(size.k, size.m, gap, 1)),
         b(b_order == k_last ? random_matrix(size.n, size.k, gap, 2) : random_matrix(size.k, size.n, gap, 2)),
         bias(random_matrix(1, size.n, 0, 3)),
+        before(start == Start::result ? random_matrix(size.m, size.n, gap, 4) : Matrix(size.m, size.n, gap)),
         c(size.m, size.n, gap) {
     solve(a_order, b_order);
   }
@@ -61,7 +64,7 @@ struct Case {
   void solve(Order a_order, Order b_order) {
     for (Index i = 0; i < size.m; ++i) {
       for (Index j = 0; j < size.n; ++j) {
-        double sum = has_bias ? bias.at(0, j) : 0;
+        double sum = start == Start::bias ? bias.at(0, j) : start == Start::result ? before.at(i, j) : 0;
         for (Index p = 0; p < size.k; ++p) {
           sum += (a_order == k_last ? a.at(i, p) : a.at(p, i)) * (b_order == k_last ? b.at(j, p) : b.at(p, j));
         }
@@ -71,8 +74,8 @@ struct Case {
   }
 
   Size size;
-  bool has_bias;
-  Matrix a, b, bias, c;
+  Start start;
+  Matrix a, b, bias, before, c;
 };
 
 template <class T>
@@ -135,10 +138,18 @@ template <class X, class W>
   const auto bias = stored_as<Wide<X>>(test.bias.values);
   for (int level = 0; level <= static_cast<int>(machine_isa()); ++level) {
     const auto isa = static_cast<Isa>(level);
-    auto c = stored_as<X>(std::vector<double>(test.c.values.size(), not_a_number));
-    const Gemm<X, W> g{test.size.m,  test.size.n,  test.size.k, a.data() + 1,
-                       test.a.ld,    b.data() + 1, test.b.ld,   test.has_bias ? bias.data() + 1 : nullptr,
-                       c.data() + 1, test.c.ld};
+    auto c = stored_as<X>(test.before.values);
+    const Gemm<X, W> g{test.size.m,
+                       test.size.n,
+                       test.size.k,
+                       a.data() + 1,
+                       test.a.ld,
+                       b.data() + 1,
+                       test.b.ld,
+                       test.start == Start::bias ? bias.data() + 1 : nullptr,
+                       c.data() + 1,
+                       test.c.ld,
+                       test.start == Start::result};
     Scratch scratch(tested.scratch_bytes(g, isa));
     tested.run(g, scratch.data(), isa);
     report(test, isa, differences(c, test.c.values), scratch.overran());
@@ -154,8 +165,9 @@ constexpr Size sizes[] = {{0, 5, 5},    {5, 0, 5},      {0, 0, 0},      {3, 70, 
 template <class X, class W>
 [[gnu::noinline]] void check_sizes(const Product<X, W>& tested) {
   for (const Size size : sizes) {
-    check(tested, Case(size, tested.a_order, tested.b_order, 0, true));
-    check(tested, Case(size, tested.a_order, tested.b_order, 3, false));
+    check(tested, Case(size, tested.a_order, tested.b_order, 0, Start::bias));
+    check(tested, Case(size, tested.a_order, tested.b_order, 3, Start::zero));
+    check(tested, Case(size, tested.a_order, tested.b_order, 1, Start::result));
   }
 }
 
@@ -187,12 +199,12 @@ TEST_CASE("gemm of the other pairs of types") {
 }
 
 TEST_CASE("gemm over several blocks of both rows and depth") {
-  check(product<k_first, k_last, bf16, f16>, Case({389, 2, 5500}, k_first, k_last, 1, true));
+  check(product<k_first, k_last, bf16, f16>, Case({389, 2, 5500}, k_first, k_last, 1, Start::bias));
 }
 
 TEST_CASE("gemm of doubles keeps digits that a float lacks") {
   for (const Size size : {Size{2, 70, 70}, Size{50, 70, 70}}) {
-    Case test(size, k_last, k_last, 0, true);
+    Case test(size, k_last, k_last, 0, Start::bias);
     for (double& value : test.a.values) value += 0x1p-30;
     test.solve(k_last, k_last);
     check(product<k_last, k_last, double, double>, test);
@@ -202,7 +214,7 @@ TEST_CASE("gemm of doubles keeps digits that a float lacks") {
 TEST_CASE("gemm keeps an infinity to its own row and column") {
   for (const Size size : {Size{3, 67, 67}, Size{53, 67, 67}}) {
     for (const auto& tested : {product<k_last, k_last, float, float>, product<k_last, k_first, float, float>}) {
-      Case test(size, tested.a_order, tested.b_order, 0, true);
+      Case test(size, tested.a_order, tested.b_order, 0, Start::bias);
       test.a.at(size.m - 1, 66) = std::numeric_limits<double>::infinity();
       test.b.at(66, 66) = std::numeric_limits<double>::infinity();
       test.solve(tested.a_order, tested.b_order);

@@ -22,7 +22,7 @@ void integer_product(const Gemm<T, T>& g) {
   using Unsigned = std::make_unsigned_t<T>;
   for (Index i = 0; i < g.m; ++i) {
     for (Index j = 0; j < g.n; ++j) {
-      Unsigned sum = g.bias == nullptr ? 0 : static_cast<Unsigned>(g.bias[j]);
+      auto sum = static_cast<Unsigned>(g.accumulate ? g.c[i * g.ldc + j] : g.bias == nullptr ? 0 : g.bias[j]);
       for (Index p = 0; p < g.k; ++p) {
         sum += static_cast<Unsigned>(*element_at<A>(g.a, g.lda, i, p)) *
                static_cast<Unsigned>(*element_at<B>(g.b, g.ldb, j, p));
@@ -55,7 +55,8 @@ void gemm(const Gemm<X, W>& g, [[maybe_unused]] void* scratch, [[maybe_unused]] 
     using FewRows = FewRowsProduct<A, B, X, W>;
     if (g.m == 0 || g.n == 0) return;
     if (g.k == 0) {
-      for (Index i = 0; i < g.m; ++i) start_sums(isa, 1, g.n, g.bias, 0, g.c + i * g.ldc, g.n);
+      for (Index i = 0; i < g.m && !g.accumulate; ++i) fill_zero(g.c + i * g.ldc, g.n);
+      if (g.bias != nullptr) copy_block(isa, g.m, g.n, g.bias, 0, g.c, g.ldc);
     } else if (FewRows::suits(g, isa)) {
       FewRows(g).run(isa, static_cast<Wide<X>*>(scratch));
     } else {

@@ -168,7 +168,7 @@ class BlockedProduct {
                               panel_width);
     }
     T* bias = scratch + bias_offset();
-    start_sums(isa, 1, columns, g_.bias, j, bias, block_columns);
+    start_sums(isa, g_, i, j, 1, columns, bias, 1, block_columns);
 
     const Index lda = packs_a ? padded_stride<T>(g_.k) : g_.lda;
     const bool last = p + depth == g_.k;
@@ -187,6 +187,11 @@ class BlockedProduct {
                      .out_ld = block_columns};
         X* result = g_.c + (i + r) * g_.ldc + j + c;
         const Index count = lesser(panel_width, columns - c);
+        if (p == 0 && g_.accumulate) {
+          copy_block(isa, tile.rows, count, static_cast<const X*>(result), g_.ldc, sums, block_columns);
+          tile.addend = sums;
+          tile.addend_ld = block_columns;
+        }
         if constexpr (!Half<X>) {
           if (last && tile.rows == tile_rows && count == panel_width) {
             tile.out = result;

@@ -110,11 +110,13 @@ void fill_zero(T* to, Index count) {
   __builtin_memset(static_cast<void*>(to), 0, to_size(count) * sizeof(T));
 }
 
-// Starts `rows` rows of sums, `ld` apart, at `columns` elements of the bias from `first` on, or at zero.
-template <Floating T>
-void start_sums(Isa isa, Index rows, Index columns, const Wide<T>* bias, Index first, T* sums, Index ld) {
-  fill_zero(sums, rows * ld);
-  if (bias != nullptr) copy_block(isa, rows, columns, bias + first, 0, sums, ld);
+// Starts the sums of `rows` x `columns` elements of C, from (i, j) on. `sums` has `held` rows, `ld` apart.
+template <Floating X, Floating W>
+void start_sums(Isa isa, const Gemm<X, W>& g, Index i, Index j, Index rows, Index columns, Wide<X>* sums, Index held,
+                Index ld) {
+  fill_zero(sums, held * ld);
+  if (g.bias != nullptr) copy_block(isa, rows, columns, g.bias + j, 0, sums, ld);
+  if (g.accumulate) copy_block(isa, rows, columns, static_cast<const X*>(g.c + i * g.ldc + j), g.ldc, sums, ld);
 }
 
 }  // namespace typeshard::detail::cpu

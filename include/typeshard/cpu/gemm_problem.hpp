@@ -23,7 +23,7 @@ template <class X, class W>
 concept Multipliable = Element<X> && Element<W> && std::same_as<Wide<X>, Wide<W>>;
 
 // C(i, j) = bias(j) + the sum over p of A(i, p) B(j, p). Each `ld` is the distance between stored rows, in elements.
-// `bias` may be null. C must not overlap the others.
+// `bias` may be null. With `accumulate` it must be, and C's own value takes its place. C must not overlap the others.
 template <class X, class W>
   requires Multipliable<X, W>
 struct Gemm {
@@ -35,6 +35,7 @@ struct Gemm {
   const Wide<X>* bias;
   X* c;
   Index ldc;
+  bool accumulate = false;
 };
 
 // The address of an operand's element (i, p), where p runs along k.

@@ -143,7 +143,7 @@ class DotProduct {
       pack<A, Order::k_last>(isa, rows, g_.k, element_at<A>(g_.a, g_.lda, i, 0), g_.lda, scratch, lda_);
       for (Index j = 0; j < g_.n; j += most_columns) {
         const Index columns = lesser(most_columns, g_.n - j);
-        start_sums(isa, rows + spare_rows, columns, g_.bias, j, sums, most_columns);
+        start_sums(isa, g_, i, j, rows, columns, sums, rows + spare_rows, most_columns);
         add_whole_vectors(isa, rows, j, columns, scratch, sums);
         add_tails(isa, rows, j, columns, scratch, sums);
         copy_block(isa, rows, columns, sums, most_columns, g_.c + i * g_.ldc + j, g_.ldc);
@@ -246,7 +246,7 @@ class ScaledRowsProduct {
     pack<A, Order::k_last>(isa, g_.m, g_.k, g_.a, g_.lda, scratch, lda_);
     for (Index j = 0; j < g_.n; j += block_columns_) {
       const Index columns = lesser(block_columns_, g_.n - j);
-      start_sums(isa, g_.m, columns, g_.bias, j, sums, sums_ld_);
+      start_sums(isa, g_, 0, j, g_.m, columns, sums, g_.m, sums_ld_);
       for (Index p = 0; p < g_.k;) {
         const T* a = scratch + p;
         const W* b = g_.b + p * g_.ldb + j;
