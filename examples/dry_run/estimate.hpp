@@ -83,7 +83,7 @@ inline DryReport second_step(const Job& job, const TrainingOptions& layout, Inde
   DryReport report = as_rank(job, layout, rank, [&](const World<Dry>& world, const Step& step) {
     step(needs_whole_first_step(layout) ? job.rows : 1);
     earlier = dry_report(world).peak;
-    restart_report(world);
+    restart_dry_report(world);
     step(job.rows);
   });
   if (earlier.total() > report.peak.total()) report.peak = earlier;

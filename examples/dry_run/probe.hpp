@@ -26,10 +26,10 @@ class Probe {
     layout.micro_batches = 2;
     DryReport stepped;
     const PeakMemory held = as_rank(small, layout, 0, [&](const World<Dry>& world, const Step& step) {
-                              restart_report(world);
+                              restart_dry_report(world);
                               step(2 * micro_rows);
                               stepped = dry_report(world);
-                              restart_report(world);
+                              restart_dry_report(world);
                             }).peak;
 
     // The stages are the embedding and a layer, a layer, and a layer and the head. The second micro-batch is typical.

@@ -58,7 +58,7 @@ struct Share {
 
 struct Form {
   typeshard::StoredAs stored_as{};
-  typeshard::Within within{};
+  typeshard::StoredWithin within{};
 };
 
 /// `shape` has `outputs` dimensions of outputs; a bias has no others.

@@ -102,7 +102,7 @@ TEST_CASE("terabytes on a million ranks take no memory, and read as zeros") {
   const DryReport report = dry_run<DryPlane>({1 << 17, 8}, 77777, [](const DryPlane& mesh) {
     CHECK(mesh.coordinate(dp{}) == 9722);
     const auto x = tabulate<S0, S1>(mesh, Matrix{Index{1} << 37, 1 << 20}, [](Index, Index) -> float { throw 0; });
-    restart_report(mesh);
+    restart_dry_report(mesh);
     CHECK(to_vector(redistribute<tp, Replicate>(zeros<float, Replicate, S0>(mesh, Shape<dyn>{9}))) ==
           std::vector(9, 0.F));
     const auto whole = redistribute<tp, Replicate>(x);
@@ -128,7 +128,7 @@ TEST_CASE("the peak is told by kind") {
       pass();
       optimizer.step();
       const Gathered use(w);
-      restart_report(mesh);
+      restart_dry_report(mesh);
       const auto x = zeros<float, Replicate, Replicate>(mesh, Matrix{10, 10});
       const PeakMemory peak = dry_report(mesh).peak;
       const Index own = with_fsdp ? count / 4 : count;

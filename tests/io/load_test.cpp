@@ -81,7 +81,7 @@ TEST_CASE("load_into transposes, converts and fills a part, with no second copy"
       CHECK(to_vector(x) == to_vector(tabulate<Replicate>(mesh, shape, [&](Index part, Index head, Index i, Index j) {
               return float(part * (j * stored_out + (heads + head) * width + i + 1));
             })));
-      const auto error_with = [&](const StoredAs& given, const Within& within) {
+      const auto error_with = [&](const StoredAs& given, const StoredWithin& within) {
         return support::error_of([&] { load_into(x, files, "w", given, within); });
       };
       CHECK(mentions(error_with(form, {}), "has shape [601, 1485]; expected [601, 495]"));

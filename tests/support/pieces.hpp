@@ -140,7 +140,7 @@ X place(const typeshard::detail::MeshHandle& mesh, const Dense& whole) {
   const detail::Arrangement& ranks = declared.axes > 0 ? arrangement_of(mesh) : detail::alone_in(mesh, site);
   const Layout layout = with_shape(ranks.grid().layout, declared.dtype, extents_of(whole.shape));
   return X(converted(array_from(ranks, with_placements(layout, pack_placements(declared)), whole),
-                     X::shape_type::declared, site));
+                     detail::declared_extents<typename X::shape_type>, site));
 }
 
 }  // namespace support

@@ -19,7 +19,7 @@ Algorithm plain(const AdamWOptions& o) {
     e.first = o.beta1 * e.first + (1 - o.beta1) * g;
     e.second = o.beta2 * e.second + (1 - o.beta2) * g * g;
     const double spread = std::sqrt(e.second / (1 - std::pow(o.beta2, step)));
-    e.weight -= o.learning_rate * e.first / (1 - std::pow(o.beta1, step)) / (spread + o.epsilon);
+    e.weight -= o.learning_rate * e.first / (1 - std::pow(o.beta1, step)) / (spread + o.eps);
   };
 }
 

@@ -55,9 +55,9 @@ TEST_CASE("1F1B has the least bubble for any counts, though every exchange block
         }
         CHECK(PipelineSchedule::forward_only({ranks, laps, batches}).estimate(Costs{1, 9}).time == passes);
         for (Index rank = 0; rank < ranks; ++rank) {
-          if (laps == 1) CHECK(schedule.most_in_flight(rank) == std::min(batches, ranks - rank));
+          if (laps == 1) CHECK(schedule.max_in_flight(rank) == std::min(batches, ranks - rank));
           const Index group = batches % ranks == 0 ? ranks : 2 * ranks - 1;
-          CHECK(schedule.most_in_flight(rank) <= (laps - 1) * group + 2 * (ranks - 1 - rank) + 1);
+          CHECK(schedule.max_in_flight(rank) <= (laps - 1) * group + 2 * (ranks - 1 - rank) + 1);
         }
       }
     }

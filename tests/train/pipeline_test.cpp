@@ -243,7 +243,7 @@ TEST_CASE("a pipeline follows a schedule of the user's") {
     for (Index i = 0; i < 12; ++i) lists[detail::to_size(i % 2)].push_back({{i % 2, i / 2 % 3, i >= 6}});
     Pipe pipeline(world, pp{}, {2});
     pipeline.set_schedule(PipelineSchedule({2, 1, 3}, lists));
-    CHECK(pipeline.schedule().most_in_flight(1) == 3);
+    CHECK(pipeline.schedule().max_in_flight(1) == 3);
     const Model model(world, pipeline, 2);
     pipeline.tie(model.table);
     const OneDevice whole(world, 2);

@@ -80,9 +80,9 @@ DryReport dry_report(const M& mesh, detail::Where where = detail::Where::here())
 
 /// Leaves all that came before out of the report, such as set-up and a first step. Memory still in use counts.
 template <detail::dry::DryMesh M>
-void restart_report(const M& mesh, detail::Where where = detail::Where::here()) {
+void restart_dry_report(const M& mesh, detail::Where where = detail::Where::here()) {
   detail::Rank& rank = arrangement_of(mesh).rank();
-  rank.require_current({"restart_report", where});
+  rank.require_current({"restart_dry_report", where});
   detail::dry::accounts(rank.queue()).restart();
   detail::dry::transport_of(rank).restart();
 }

@@ -188,7 +188,7 @@ TYPESHARD_COLD inline std::vector<StoredPart> stored_parts(const StoredMatrices&
 }
 
 template <class Layer>
-concept ExpertLayer = PairLayout<typename Layer::pair_layout> && AnyShape<typename Layer::sizes_type>;
+concept ExpertLayer = PairLayout<typename Layer::pairs_type> && AnyShape<typename Layer::sizes_type>;
 
 }  // namespace detail
 
@@ -203,9 +203,9 @@ Layer load_experts(const typename Layer::mesh_type& mesh, const typename Layer::
   using Reader = detail::ExpertReader<T>;
   const detail::Site site{"load_experts", where};
   const detail::Arrangement& ranks = arrangement_of(mesh);
-  const detail::MlpExtents shapes = detail::checked_mlp(ranks, sizes.extents(), Layer::pair_layout::block, site);
-  const detail::StoredMatrices stored(names, sizes.extents(), ranks, site);
-  const Reader reader(files_of(files), stored, Layer::pair_layout::block);
+  const detail::MlpExtents shapes = detail::checked_mlp(ranks, extents_of(sizes), Layer::pairs_type::block, site);
+  const detail::StoredMatrices stored(names, extents_of(sizes), ranks, site);
+  const Reader reader(files_of(files), stored, Layer::pairs_type::block);
   reader.check_names();
   return Layer(
       GateUp(make_filled(detail::blueprint<GateUp>(mesh, shapes.gate_up), {Reader::fill_gate_up, &reader}, site)),
@@ -221,9 +221,9 @@ void add_experts(SafetensorsWriter& writer, const Layer& layer, const StoredExpe
   constexpr int dims = Layer::sizes_type::dims;
   detail::Extents sizes{dims};
   for (int d = 0; d < dims; ++d) sizes.at[d] = down.layout.extent[d];
-  sizes.at[dims - 1] *= detail::greater(Layer::pair_layout::block, 1);
+  sizes.at[dims - 1] *= detail::greater(Layer::pairs_type::block, 1);
   const detail::StoredMatrices stored(names, sizes, down.mesh, site);
-  for (const detail::StoredPart& part : stored_parts(stored, Layer::pair_layout::block)) {
+  for (const detail::StoredPart& part : stored_parts(stored, Layer::pairs_type::block)) {
     if (part.is_down) {
       writer.add<T>(part.name, layer.down, part.form, where);
     } else if (part.appended_along < 0) {

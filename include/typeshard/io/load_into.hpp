@@ -13,7 +13,7 @@
 namespace typeshard {
 
 /// Says that a stored tensor is `length` long in one dimension, and that what is wanted starts at `first` there.
-struct Within {
+struct StoredWithin {
   int dimension = 0;
   Index first = 0;
   /// `dyn` if all of the stored tensor is wanted.
@@ -49,7 +49,7 @@ class PieceLoad {
   PieceLoad(const Array& x, const TensorFiles& files, const std::string& name, Read read, const Site& site)
       : x_(target_of(x, site)), files_(files), name_(name), read_(read), site_(site) {}
 
-  TYPESHARD_COLD void run(const StoredAs& form, const Within& within) {
+  TYPESHARD_COLD void run(const StoredAs& form, const StoredWithin& within) {
     const Box window = stored_window(x_, form, join({"typeshard: ", in_quotes(name_), " cannot be loaded: "}), site_);
     const Copy loops = own_elements(window, form, locate(window, form, within));
     // A rank with an empty piece must refuse a wrong element type like the others.
@@ -72,7 +72,7 @@ class PieceLoad {
   }
 
   // Where the window lies in the stored tensor.
-  Place locate(const Box& window, const StoredAs& form, const Within& within) const {
+  Place locate(const Box& window, const StoredAs& form, const StoredWithin& within) const {
     const StoredTensor& stored = files_.entry(name_);
     std::vector<Index> shape = form.shape;
     if (shape.empty()) shape.assign(window.extent, window.extent + window.dims);
@@ -166,7 +166,7 @@ class PieceLoad {
 /// it. `x` is Shard or Replicate. No communication.
 template <detail::MeshTensor X>
 void load_into(const X& x, const Safetensors& files, const std::string& name, const StoredAs& form = {},
-               const Within& within = {}, detail::Where where = detail::Where::here()) {
+               const StoredWithin& within = {}, detail::Where where = detail::Where::here()) {
   detail::PieceLoad(array_of(x), files_of(files), name, detail::PieceLoad::read_as<typename X::element_type>,
                     {"load_into", where})
       .run(form, within);

@@ -20,7 +20,7 @@ template <class... P>
 struct Definition<op::quantized<op::load<void, P...>>> {
   template <AnyMesh M, AnyShape S>
   static constexpr Outcome judge() {
-    return as_quantized(declare<M, P...>(rules::decoded_type, S::declared, S::is_local));
+    return as_quantized(declare<M, P...>(rules::decoded_type, declared_extents<S>, S::is_local));
   }
 };
 
@@ -191,7 +191,7 @@ auto load_mxfp8(const M& mesh, const S& shape, const Safetensors& files, const s
                 detail::Where where = detail::Where::here()) {
   using Judged = detail::Judgement<op::quantized<op::load<void, P...>>, M, S>;
   if constexpr (Judged::ok) {
-    const detail::Blueprint plan{arrangement_of(mesh), detail::rules::decoded_type, shape.extents(),
+    const detail::Blueprint plan{arrangement_of(mesh), detail::rules::decoded_type, extents_of(shape),
                                  detail::packed<Judged>};
     return detail::BuildQuantized<M, Judged>(
         detail::mx::load_blocks(files_of(files), name, plan, {"load_mxfp8", where}));

@@ -21,7 +21,7 @@ template <Element T, class... P>
 struct Definition<op::load<T, P...>> {
   template <AnyMesh M, AnyShape S>
   static constexpr Outcome judge() {
-    return rules::whole_values(declare<M, P...>(dtype_of<T>, S::declared, S::is_local));
+    return rules::whole_values(declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
   }
 };
 
@@ -46,7 +46,7 @@ struct NamedView : TensorToWrite {
   template <class T, Index... E>
   NamedView(std::string key, const View<T, Shape<E...>>& view)
       : TensorToWrite{std::move(key), dtype_of<std::remove_const_t<T>>, {}, view.data()} {
-    const Extents extents = view.shape().extents();
+    const Extents extents = extents_of(view.shape());
     shape.assign(extents.at, extents.at + extents.dims);
   }
 };
@@ -99,7 +99,7 @@ auto load(const M& mesh, const S& shape, const Safetensors& files, const std::st
   using Judged = detail::Judgement<op::load<T, P...>, M, S>;
   if constexpr (Judged::ok) {
     return typename detail::Build<T, M, Judged>::type(detail::load_piece<T>(
-        files_of(files), name, {arrangement_of(mesh), detail::dtype_of<T>, shape.extents(), detail::packed<Judged>},
+        files_of(files), name, {arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>},
         where));
   } else {
     detail::Reason<Judged>::raise();

@@ -31,8 +31,8 @@ class Extent {
   constexpr Extent()
     requires(N != dyn)
   = default;
-  template <std::integral I>
-  constexpr explicit Extent(I value, Where where = Where::here())
+  template <std::integral Int>
+  constexpr explicit Extent(Int value, Where where = Where::here())
       : value_(checked_extent(N, static_cast<Index>(value), {"an extent", where})) {}
 
   constexpr Index value() const { return N == dyn ? value_ : N; }

@@ -65,6 +65,9 @@ auto require_extents() {
   static_assert(AreSizes, "typeshard: a size cannot be negative; write dyn for one known only at run time");
 }
 
+// Marks extents that are known to fit the type.
+struct Unchecked {};
+
 // The part of a shape that does not depend on its type.
 class ShapeValue {
  public:
@@ -73,43 +76,43 @@ class ShapeValue {
                                          Where where)
       : extents_(checked_extents(declared, given, count, {name, where})) {}
 
-  constexpr const Extents& extents() const { return extents_; }
-
  protected:
   Extents extents_;
+
+ private:
+  friend constexpr const Extents& extents_of(const ShapeValue& shape) { return shape.extents_; }
 };
 
 template <bool IsLocal, Index... E>
 class BasicShape : public ShapeValue {
   using Checked = decltype(require_extents<sizeof...(E) <= max_dims, ((E >= dyn) && ...)>());
   static constexpr int dynamic_dims = ((E == dyn ? 1 : 0) + ... + 0);
+  static constexpr Extents declared = make_extents<E...>();
 
  public:
   static constexpr bool is_local = IsLocal;
   static constexpr int dims = sizeof...(E);
-  static constexpr Extents declared = make_extents<E...>();
 
   // A static extent becomes dyn implicitly, and the other way explicitly, checked. These are two constructors because
   // g++ 12 drops explicit(bool) from an inherited one.
   template <Index... Other>
     requires(sizeof...(Other) == sizeof...(E) && ((E == dyn || E == Other) && ...))
   constexpr BasicShape(const BasicShape<IsLocal, Other...>& other, Where /*where*/ = {})
-      : ShapeValue(other.extents()) {}
+      : ShapeValue(extents_of(other)) {}
 
   template <Index... Other>
     requires(sizeof...(Other) == sizeof...(E) && (may_equal(E, Other) && ...) && ((E != dyn && Other == dyn) || ...))
   constexpr explicit BasicShape(const BasicShape<IsLocal, Other...>& other, Where where = Where::here())
-      : BasicShape(other.extents().at, dims, where) {}
+      : BasicShape(extents_of(other).at, dims, where) {}
 
-  // From extents that are known to fit.
-  constexpr explicit BasicShape(const Index* extents, std::nullptr_t) : ShapeValue(declared) {
+  constexpr explicit BasicShape(const Index* extents, Unchecked /*tag*/) : ShapeValue(declared) {
     for (int d = 0; d < declared.dims; ++d) extents_.at[d] = extents[d];
   }
 
-  template <int I>
+  template <int Dim>
   constexpr auto extent() const {
-    static_assert(I >= 0 && I < dims, "typeshard: the shape has no such dimension; they are counted from 0");
-    constexpr int dim = I >= 0 && I < dims ? I : 0;
+    static_assert(Dim >= 0 && Dim < dims, "typeshard: the shape has no such dimension; they are counted from 0");
+    constexpr int dim = Dim >= 0 && Dim < dims ? Dim : 0;
     return std::conditional_t<IsLocal, Local<declared.at[dim]>, Global<declared.at[dim]>>(extents_.at[dim]);
   }
 
@@ -176,13 +179,19 @@ inline constexpr bool is_shape<LocalShape<E...>> = true;
 template <class S>
 concept AnyShape = is_shape<S>;
 
+// What a shape's type says, with dyn for the rest.
+template <class S>
+inline constexpr Extents declared_extents;
+template <template <Index...> class Kind, Index... E>
+inline constexpr Extents declared_extents<Kind<E...>> = make_extents<E...>();
+
 }  // namespace detail
 
 template <detail::AnyShape A, detail::AnyShape B>
   requires(A::is_local == B::is_local && A::dims == B::dims)
 constexpr bool operator==(const A& a, const B& b) {
   for (int d = 0; d < A::dims; ++d) {
-    if (a.extents().at[d] != b.extents().at[d]) return false;
+    if (extents_of(a).at[d] != extents_of(b).at[d]) return false;
   }
   return true;
 }
@@ -190,7 +199,7 @@ constexpr bool operator==(const A& a, const B& b) {
 /// `[64, 16, 1024]`
 template <detail::AnyShape S>
 std::string to_string(const S& shape) {
-  return detail::describe_extents(shape.extents().at, S::dims);
+  return detail::describe_extents(extents_of(shape).at, S::dims);
 }
 
 template <class Traits, detail::AnyShape S>

@@ -42,9 +42,9 @@ class View {
   constexpr T* data() const { return data_; }
   constexpr Index size() const { return shape_.size(); }
   constexpr S shape() const { return shape_; }
-  template <int I>
+  template <int Dim>
   constexpr auto extent() const {
-    return shape_.template extent<I>();
+    return shape_.template extent<Dim>();
   }
 
   constexpr T* begin() const
@@ -58,20 +58,20 @@ class View {
     return data_ + size();
   }
   /// By position in memory.
-  template <std::integral I>
-  constexpr T& operator[](I position) const
+  template <std::integral Int>
+  constexpr T& operator[](Int position) const
     requires on_host
   {
     return data_[checked(static_cast<Index>(position), size())];
   }
   /// By one index for each dimension, counted from the view's own first element.
-  template <std::integral... I>
-  constexpr T& operator()(I... indices) const
-    requires(on_host && sizeof...(I) == S::dims)
+  template <std::integral... Int>
+  constexpr T& operator()(Int... indices) const
+    requires(on_host && sizeof...(Int) == S::dims)
   {
     Index position = 0;
     [[maybe_unused]] int d = 0;
-    [[maybe_unused]] const Index* extents = shape_.extents().at;
+    [[maybe_unused]] const Index* extents = extents_of(shape_).at;
     ((position = position * extents[d] + checked(static_cast<Index>(indices), extents[d]), ++d), ...);
     return data_[position];
   }

@@ -28,7 +28,7 @@ class VocabParallelEmbedding {
 
   /// Zeros, to be loaded.
   VocabParallelEmbedding(const M& mesh, const Shape<Rows, Hidden>& shape, detail::Where where = detail::Where::here())
-      : weight(detail::zeros_of<weight_type>(mesh, shape.extents(), where)) {}
+      : weight(detail::zeros_of<weight_type>(mesh, extents_of(shape), where)) {}
 
   /// Xavier-normal values, the same on any mesh.
   VocabParallelEmbedding(const M& mesh, const Shape<Rows, Hidden>& shape, Key key,

@@ -37,7 +37,7 @@ Blueprint blueprint(const MeshHandle& mesh, const Extents& shape) {
 
 template <class Shapes, PairLayout Pairs, AnyShape Sizes, AnyTensor GateUp, AnyTensor Down>
 struct ExpertWeights {
-  using pair_layout = Pairs;
+  using pairs_type = Pairs;
   using sizes_type = Sizes;
   using gate_up_type = GateUp;
   using down_type = Down;
@@ -53,7 +53,7 @@ struct ExpertWeights {
   ExpertWeights(const mesh_type& mesh, const Sizes& sizes, Where where = Where::here()) {
     if constexpr (!Traits<GateUp>::is_refused) {
       const Site site{"a layer", where};
-      const MlpExtents shapes = checked_mlp(arrangement_of(mesh), sizes.extents(), Pairs::block, site);
+      const MlpExtents shapes = checked_mlp(arrangement_of(mesh), extents_of(sizes), Pairs::block, site);
       gate_up = GateUp(make_zeros(blueprint<GateUp>(mesh, shapes.gate_up), site));
       down = Down(make_zeros(blueprint<Down>(mesh, shapes.down), site));
     }
@@ -63,7 +63,7 @@ struct ExpertWeights {
   ExpertWeights(const mesh_type& mesh, const Sizes& sizes, Key key, Where where = Where::here()) {
     if constexpr (!Traits<GateUp>::is_refused) {
       const Site site{"a layer", where};
-      const Extents& given = sizes.extents();
+      const Extents& given = extents_of(sizes);
       const MlpExtents shapes = checked_mlp(arrangement_of(mesh), given, Pairs::block, site);
       const Index fans = greater(given.at[given.dims - 2] + given.at[given.dims - 1], 1);
       const double stddev = __builtin_sqrt(2 / static_cast<double>(fans));

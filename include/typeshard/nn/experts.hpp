@@ -92,7 +92,7 @@ class RoutedExperts : public detail::PrecisionOf<Precision>::template Pair<
   using Checked = decltype(detail::Reason<typename Types::Judged>::raise());
 
  public:
-  using precision = Precision;
+  using precision_type = Precision;
   static constexpr bool is_fused = true;
 
   using Base::Base;
@@ -114,7 +114,7 @@ class RoutedExperts : public detail::PrecisionOf<Precision>::template Pair<
 template <class RouterType, class Routed, class Shared = detail::NoSharedExpert>
   requires detail::AnyTensor<typename RouterType::bias_type> && detail::AnyTensor<typename Routed::gate_up_type>
 class MixtureOfExperts {
-  using Operation = detail::OperationIn<typename Routed::precision, op::routed_experts>;
+  using Operation = detail::OperationIn<typename Routed::precision_type, op::routed_experts>;
 
  public:
   RouterType router;
@@ -154,7 +154,7 @@ class MixtureOfExperts {
  private:
   template <detail::AnyTensor X, detail::AnyTensor Ids, detail::AnyTensor Weights>
   auto with_shared(const X& x, const Ids& ids, const Weights& weights, detail::Where where) const {
-    using A = typename Shared::axis;
+    using A = typename Shared::axis_type;
     using Judged = detail::Judgement<op::column_parallel<A>, X, typename Shared::gate_up_type>;
     if constexpr (Judged::ok) {
       using Result = typename detail::Canonical<X>::type;

@@ -119,8 +119,8 @@ class GroupedLinear {
 
  public:
   using weight_type = LocalTensor<T, LocalShape<dyn, Out, In>, D>;
-  using pair_layout = Pairs;
-  using precision = Precision;
+  using pairs_type = Pairs;
+  using precision_type = Precision;
 
   /// [groups, out_features, in_features]
   typename Keeper::template Weight<weight_type> weight;
@@ -184,12 +184,12 @@ auto gate_up_linear(const LocalTensor<T, LocalShape<Groups, Blocks, 2, Block, In
 /// `fc2(scaled_swiglu(fc1(x), scale))` for each group, so FC1's outputs must be twice FC2's inputs.
 template <class Fc1, class Fc2, detail::MlpPath Path = Fused>
   requires detail::AnyTensor<typename Fc1::weight_type> && detail::AnyTensor<typename Fc2::weight_type> &&
-           std::same_as<typename Fc1::precision, typename Fc2::precision>
+           std::same_as<typename Fc1::precision_type, typename Fc2::precision_type>
 class GroupedMlp {
   using Judged = detail::Judgement<op::grouped_mlp, typename Fc1::weight_type, typename Fc2::weight_type>;
   using Checked = decltype(detail::Reason<Judged>::raise());
-  using Pairs = typename Fc1::pair_layout;
-  using Precision = typename Fc1::precision;
+  using Pairs = typename Fc1::pairs_type;
+  using Precision = typename Fc1::precision_type;
 
  public:
   static constexpr bool is_fused = std::same_as<Path, Fused>;

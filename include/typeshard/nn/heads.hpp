@@ -36,24 +36,24 @@ constexpr Index kv_copies(Index ranks, Index kv_heads, Index group) {
   return Released{move_now(array_of(x), &arrangement_of(view), placements, combine, site).release()};
 }
 
-// Mesh M with axis number I as two.
-template <AnyMesh M, int I, class Axes = std::make_index_sequence<to_size(MeshTraits<M>::grid.layout.axes + 1)>>
+// Mesh M with axis number At as two.
+template <AnyMesh M, int At, class Axes = std::make_index_sequence<to_size(MeshTraits<M>::grid.layout.axes + 1)>>
 struct HeadView;
 
-template <AnyMesh M, int I, std::size_t... N>
-struct HeadView<M, I, std::index_sequence<N...>> {
+template <AnyMesh M, int At, std::size_t... N>
+struct HeadView<M, At, std::index_sequence<N...>> {
   template <int A>
   using axis = std::conditional_t<
-      A == I, kv_axis,
-      std::conditional_t<A == I + 1, group_axis, typename MeshTraits<M>::template axis<(A > I ? A - 1 : A)>>>;
+      A == At, kv_axis,
+      std::conditional_t<A == At + 1, group_axis, typename MeshTraits<M>::template axis<(A > At ? A - 1 : A)>>>;
   using type = Mesh<typename M::device_type, axis<static_cast<int>(N)>...>;
 
   static type of(const M& mesh, Index kv_heads, Index group, const Site& site) {
     const Layout& given = arrangement_of(mesh).grid().layout;
     Grid grid = MeshTraits<type>::grid;
-    for (int a = 0; a < given.axes; ++a) grid.layout.size[a > I ? a + 1 : a] = given.size[a];
-    grid.layout.size[I + 1] = kv_copies(given.size[I], kv_heads, group);
-    grid.layout.size[I] /= grid.layout.size[I + 1];
+    for (int a = 0; a < given.axes; ++a) grid.layout.size[a > At ? a + 1 : a] = given.size[a];
+    grid.layout.size[At + 1] = kv_copies(given.size[At], kv_heads, group);
+    grid.layout.size[At] /= grid.layout.size[At + 1];
     return type(view_as(arrangement_of(mesh), grid, site));
   }
 
@@ -75,7 +75,7 @@ struct HeadView<M, I, std::index_sequence<N...>> {
  private:
   static constexpr Layout carried(const Layout& x, const Layout& grid, bool is_entering) {
     Layout layout = with_shape(grid, x.dtype, extents_of(x));
-    for (int a = 0; a < layout.axes; ++a) layout.placement[a] = x.placement[a <= I ? a : a + (is_entering ? -1 : 1)];
+    for (int a = 0; a < layout.axes; ++a) layout.placement[a] = x.placement[a <= At ? a : a + (is_entering ? -1 : 1)];
     return layout;
   }
 

@@ -56,10 +56,10 @@ class KvCache {
   KvCache(const M& mesh, const typename keys_type::shape_type& shape, Index value_dim = dyn,
           detail::Where where = detail::Where::here()) {
     if constexpr (!detail::Traits<keys_type>::is_refused) {
-      const Index* extent = shape.extents().at;
+      const Index* extent = extents_of(shape).at;
       const Shape<dyn, dyn, dyn, dyn> values{extent[0], extent[1], extent[2], value_dim == dyn ? extent[3] : value_dim};
-      keys_ = keys_type(allocate(mesh, shape.extents(), where));
-      rest_.values = allocate(mesh, values.extents(), where);
+      keys_ = keys_type(allocate(mesh, extents_of(shape), where));
+      rest_.values = allocate(mesh, extents_of(values), where);
     }
   }
 

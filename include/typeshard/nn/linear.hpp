@@ -38,7 +38,7 @@ using Parameter = std::conditional_t<allowed<op::axes<A>, M>, TensorOn<T, S, M, 
 // global sizes, so it is the same on any mesh.
 template <AnyTensor W, AnyMesh M, AnyShape S>
 W xavier_normal(const M& mesh, const S& shape, Key key, Where where) {
-  const Extents& sizes = shape.extents();
+  const Extents& sizes = extents_of(shape);
   const auto fans = static_cast<double>(greater(sizes.at[S::dims - 2] + sizes.at[S::dims - 1], 1));
   const Blueprint plan{arrangement_of(mesh), dtype_of<typename W::element_type>, sizes, packed<Traits<W>>};
   return W(compute::normal<typename M::device_type, typename W::element_type>(plan, key, __builtin_sqrt(2 / fans),
@@ -55,7 +55,7 @@ W zeros_of(const MeshHandle& mesh, const Extents& shape, Where where) {
 template <AnyTensor B, AnyMesh M, AnyShape S>
 B initial_bias(const M& mesh, const S& weight, WithBias wanted, Where where) {
   if (wanted == WithBias::no) return B();
-  Extents outputs = weight.extents();
+  Extents outputs = extents_of(weight);
   outputs.at[--outputs.dims] = 0;
   return zeros_of<B>(mesh, outputs, where);
 }
@@ -77,7 +77,7 @@ struct LinearParameters {
   /// Zeros, to be loaded.
   LinearParameters(const typename Weight::mesh_type& mesh, const typename Weight::shape_type& shape, WithBias with_bias,
                    Where where = Where::here())
-      : weight(zeros_of<Weight>(mesh, shape.extents(), where)),
+      : weight(zeros_of<Weight>(mesh, extents_of(shape), where)),
         bias(initial_bias<Bias>(mesh, shape, with_bias, where)) {}
 
   /// Xavier-normal weights, with the same values on any mesh.

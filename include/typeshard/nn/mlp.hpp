@@ -102,7 +102,7 @@ class SwiGluMlp {
             detail::Where where = detail::Where::here())
       : down(mesh, sizes, with_bias, where) {
     const Shape<2, Ffn, Hidden> pairs{2, sizes.template extent<1>(), sizes.template extent<0>()};
-    gate_up = detail::zeros_of<gate_up_type>(mesh, pairs.extents(), where);
+    gate_up = detail::zeros_of<gate_up_type>(mesh, extents_of(pairs), where);
     gate_up_bias = detail::initial_bias<gate_up_bias_type>(mesh, pairs, with_bias, where);
   }
 

@@ -50,7 +50,7 @@ struct KeptWeight<W, Judged, false> {
 // Takes the place of `Weights`, an ExpertWeights.
 template <class Weights, BlockScaling Rule>
 struct QuantizedExpertWeights {
-  using pair_layout = typename Weights::pair_layout;
+  using pairs_type = typename Weights::pairs_type;
   using mesh_type = typename Weights::mesh_type;
   /// Before they are quantised.
   using gate_up_type = typename Weights::gate_up_type;
@@ -95,7 +95,7 @@ struct PrecisionOf<Mxfp8Weights<Rule>> : PrecisionOf<Mxfp8<Rule>> {
   template <QuantizedTensor Q>
   static auto stacked(const Q& kept, const LocalShape<dyn, dyn, dyn>& shape, Where /*where*/) {
     const Node& piece = *array_of(kept);
-    const Layout layout = rules::in_blocks(with_shape(Layout{}, rules::decoded_type, shape.extents())).layout;
+    const Layout layout = rules::in_blocks(with_shape(Layout{}, rules::decoded_type, extents_of(shape))).layout;
     return LocalMxfp8Tensor<LocalShape<dyn, dyn, dyn, mx::block_values>, typename Q::device_type>(
         mx::view_blocks(piece, piece.rank().alone(), layout, whole_box(layout)));
   }

@@ -58,7 +58,7 @@ class LayerNorm {
   /// A weight of ones, and a bias of zeros.
   LayerNorm(const M& mesh, const Shape<Features>& features, double epsilon, detail::Where where = detail::Where::here())
       : weight(detail::ones<weight_type>(mesh, features, where)),
-        bias(detail::zeros_of<bias_type>(mesh, features.extents(), where)),
+        bias(detail::zeros_of<bias_type>(mesh, extents_of(features), where)),
         eps(epsilon) {}
 
   void parameters(auto& list) const {

@@ -130,7 +130,7 @@ class TopKRouter {
       : weight(detail::xavier_normal<weight_type>(mesh, sizes, key, where)),
         bias(detail::initial_bias<bias_type>(mesh, sizes, WithBias::yes, where)),
         options(settings) {
-    detail::compute::require_router(options, sizes.extents().at[0], arrangement_of(mesh), {"a router", where});
+    detail::compute::require_router(options, extents_of(sizes).at[0], arrangement_of(mesh), {"a router", where});
   }
 
   void parameters(auto& list) const {

@@ -52,7 +52,7 @@ auto unfused_expert(const X& x, const Layer& layer, Where where) {
   const Index rows = compute::token_count(input);
   using Stack = LocalShape<dyn, dyn, dyn>;
   using T = typename GateUp::element_type;
-  GroupedLinear<T, dyn, dyn, typename X::device_type, typename Layer::pair_layout, Precision> fc1;
+  GroupedLinear<T, dyn, dyn, typename X::device_type, typename Layer::pairs_type, Precision> fc1;
   GroupedLinear<T, dyn, dyn, typename X::device_type, Halves, Precision> fc2;
   fc1.weight = Keeper::stacked(layer.gate_up, Stack{1, 2 * features, hidden}, where);
   fc2.weight = Keeper::stacked(layer.down, Stack{1, out, features}, where);
@@ -60,7 +60,7 @@ auto unfused_expert(const X& x, const Layer& layer, Where where) {
   const auto piece = to_local(x, where);
   const auto term = mlp(reshape(piece, LocalShape<dyn, dyn>{rows, hidden}, where), {&rows, 1}, NoScale{}, where);
   const auto shape = x.shape(where);
-  const Blueprint plan{mesh, input.layout.dtype, shape.extents(), packed<Judged>};
+  const Blueprint plan{mesh, input.layout.dtype, extents_of(shape), packed<Judged>};
   return Result(make_from_local(plan, array_of(reshape(term, piece.shape(where), where)), site));
 }
 
@@ -77,7 +77,7 @@ class SharedExpert : public detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs, Pre
   using Checked = decltype(detail::Reason<typename Types::Judged>::raise());
 
  public:
-  using axis = A;
+  using axis_type = A;
   static constexpr bool is_fused = std::same_as<Path, Fused>;
 
   using Base::Base;

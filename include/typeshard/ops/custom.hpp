@@ -16,20 +16,21 @@ namespace typeshard {
 template <class T, detail::AnyShape S, detail::Device D>
 class Piece : public View<T, S, D> {
  public:
-  explicit Piece(const detail::Node& node) : View<T, S, D>(node.as<T>(), S(node.box.extent, nullptr)), node_(&node) {}
+  explicit Piece(const detail::Node& node)
+      : View<T, S, D>(node.as<T>(), S(node.box.extent, detail::Unchecked{})), node_(&node) {}
 
-  /// The global index of the piece's first element along dimension `I`; a negative `I` counts from the last.
-  template <int I>
-    requires(I >= -S::dims && I < S::dims)
+  /// The global index of the piece's first element along dimension `Dim`; a negative `Dim` counts from the last.
+  template <int Dim>
+    requires(Dim >= -S::dims && Dim < S::dims)
   Index offset() const {
-    return node_->box.offset[I < 0 ? I + S::dims : I];
+    return node_->box.offset[Dim < 0 ? Dim + S::dims : Dim];
   }
 
   /// The whole tensor's extent.
-  template <int I>
-    requires(I >= -S::dims && I < S::dims)
+  template <int Dim>
+    requires(Dim >= -S::dims && Dim < S::dims)
   Global<dyn> global_extent() const {
-    return Global<dyn>{node_->layout.extent[I < 0 ? I + S::dims : I]};
+    return Global<dyn>{node_->layout.extent[Dim < 0 ? Dim + S::dims : Dim]};
   }
 
  private:

@@ -8,7 +8,7 @@
 namespace typeshard {
 
 /// The last argument of `cross_entropy`, with PyTorch's meanings.
-struct LossOptions {
+struct CrossEntropyOptions {
   double label_smoothing = 0;
   Index ignore_index = -100;
 };
@@ -57,12 +57,12 @@ template <>
 struct Definition<op::cross_entropy> : Operation<op::cross_entropy> {
   static constexpr const char* name = "cross_entropy";
   static constexpr Outcome rule(const Layout& logits, const Layout& targets,
-                                std::type_identity<LossOptions> /*options*/ = {}) {
+                                std::type_identity<CrossEntropyOptions> /*options*/ = {}) {
     return rules::cross_entropy(logits, targets).outcome;
   }
   template <class D, class T, class Id>
   static Array run(const Invocation& call, const Typed<D, T>& logits, const Typed<D, Id>& targets,
-                   const LossOptions& options) {
+                   const CrossEntropyOptions& options) {
     return compute::cross_entropy<D, T, Id>(logits.array, targets.array, options.ignore_index, options.label_smoothing,
                                             call);
   }
@@ -94,7 +94,7 @@ auto embedding(const Table& table, const Ids& ids, detail::Where where = detail:
 /// scalar, a float for 16-bit logits; NaN if all are. Split classes exchange four numbers a row, and split rows two
 /// numbers in all.
 template <detail::AnyTensor Logits, detail::AnyTensor Targets>
-auto cross_entropy(const Logits& logits, const Targets& targets, const LossOptions& options = {},
+auto cross_entropy(const Logits& logits, const Targets& targets, const CrossEntropyOptions& options = {},
                    detail::Where where = detail::Where::here()) {
   return detail::perform<op::cross_entropy>(where, logits, targets, options);
 }

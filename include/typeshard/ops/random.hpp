@@ -13,7 +13,7 @@ struct Definition<op::normal<T, P...>> {
   template <AnyMesh M, AnyShape S>
   static constexpr Outcome judge() {
     if (!Floating<T>) return rules::refuse_integer(dtype_of<T>);
-    return rules::whole_values(declare<M, P...>(dtype_of<T>, S::declared, S::is_local));
+    return rules::whole_values(declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
   }
 };
 
@@ -38,7 +38,7 @@ auto normal(const M& mesh, const S& shape, Key key, double stddev = 1, detail::W
   using Judged = detail::Judgement<op::normal<T, P...>, M, S>;
   if constexpr (Judged::ok) {
     return typename detail::Build<T, M, Judged>::type(detail::compute::normal<typename M::device_type, T>(
-        {arrangement_of(mesh), detail::dtype_of<T>, shape.extents(), detail::packed<Judged>}, key, stddev,
+        {arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>}, key, stddev,
         {"normal", where}));
   } else {
     detail::Reason<Judged>::raise();

@@ -10,12 +10,12 @@
 namespace typeshard {
 namespace detail {
 
-template <int I, int J>
-struct Definition<op::transpose<I, J>> : Operation<op::transpose<I, J>> {
+template <int Dim, int OtherDim>
+struct Definition<op::transpose<Dim, OtherDim>> : Operation<op::transpose<Dim, OtherDim>> {
   static constexpr const char* name = "transpose";
-  static constexpr Outcome rule(const Layout& x) { return rules::transpose(x, I, J); }
+  static constexpr Outcome rule(const Layout& x) { return rules::transpose(x, Dim, OtherDim); }
   static Array run(const Invocation& call, const compute::Argument& x) {
-    return compute::transpose(x.array, I, J, call);
+    return compute::transpose(x.array, Dim, OtherDim, call);
   }
 };
 
@@ -30,17 +30,17 @@ struct Definition<op::reshape<P...>> {
     if (Traits<X>::is_refused) return Verdict{already_refused};
     if (S::is_local == AnyMesh<M>) return Verdict{S::is_local ? rule::local_for_global : rule::global_for_local};
     if constexpr (sizeof...(P) > 0 && AnyMesh<M>) {
-      const Outcome stated = declare<M, P...>(x.dtype, S::declared, false);
+      const Outcome stated = declare<M, P...>(x.dtype, declared_extents<S>, false);
       return stated.ok() ? rules::reshape_to(x, stated.layout) : stated;
     } else {
       if (sizeof...(P) > 0) return Verdict{rule::placement_count, {{Label::given, sizeof...(P)}, {Label::expected, 0}}};
-      return rules::reshape(x, S::declared);
+      return rules::reshape(x, declared_extents<S>);
     }
   }
 
   template <AnyShape S>
   static Array run(const Invocation& call, const compute::Argument& x, const S& shape) {
-    return compute::reshape(x.array, shape.extents(), call.placements, call);
+    return compute::reshape(x.array, extents_of(shape), call.placements, call);
   }
 };
 
@@ -89,9 +89,9 @@ struct Definition<op::concat<Dim>> : Operation<op::concat<Dim>> {
 }  // namespace detail
 
 /// Exchanges two dimensions, and their placements with them.
-template <int I, int J, detail::AnyTensor X>
+template <int Dim, int OtherDim, detail::AnyTensor X>
 auto transpose(const X& x, detail::Where where = detail::Where::here()) {
-  return detail::perform<op::transpose<I, J>>(where, x);
+  return detail::perform<op::transpose<Dim, OtherDim>>(where, x);
 }
 
 /// The same elements, row-major, in another shape. Refused unless every rank's piece stays what it is. The

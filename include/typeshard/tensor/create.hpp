@@ -15,7 +15,7 @@ struct Definition<op::distribute<P...>> {
   static constexpr Outcome judge() {
     using S = typename V::shape_type;
     if (!is_readable_on<V, M>) return Verdict{rule::different_devices};
-    return rules::whole_values(declare<M, P...>(dtype_of<typename V::value_type>, S::declared, S::is_local));
+    return rules::whole_values(declare<M, P...>(dtype_of<typename V::value_type>, declared_extents<S>, S::is_local));
   }
 };
 
@@ -25,12 +25,12 @@ using PieceElement = std::remove_const_t<typename Piece::element_type>;
 template <AnyMesh M, AnyShape S, class Piece, class... P>
 constexpr Outcome judge_piece(bool device_fits) {
   using Given = typename Piece::shape_type;
-  const Outcome outcome = declare<M, P...>(dtype_of<PieceElement<Piece>>, S::declared, S::is_local);
+  const Outcome outcome = declare<M, P...>(dtype_of<PieceElement<Piece>>, declared_extents<S>, S::is_local);
   if (!outcome.ok()) return outcome;
   if (Traits<Piece>::is_refused) return Verdict{already_refused};
   if (!Given::is_local) return Verdict{rule::global_for_local};
   if (!device_fits) return Verdict{rule::different_devices};
-  const Verdict verdict = rules::piece_on_some_rank(outcome.layout, Given::declared.at, Given::dims);
+  const Verdict verdict = rules::piece_on_some_rank(outcome.layout, declared_extents<Given>.at, Given::dims);
   return verdict.ok() ? outcome : verdict;
 }
 
@@ -74,7 +74,7 @@ auto zeros(const M& mesh, const S& shape, detail::Where where = detail::Where::h
   using Judged = detail::Judgement<op::declare<P...>, M, S>;
   if constexpr (Judged::ok) {
     return typename detail::Build<T, M, Judged>::type(detail::make_zeros(
-        {arrangement_of(mesh), detail::dtype_of<T>, shape.extents(), detail::packed<Judged>}, {"zeros", where}));
+        {arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>}, {"zeros", where}));
   } else {
     detail::Reason<Judged>::raise();
     return detail::RefusedTensor<T, M>();
@@ -87,7 +87,7 @@ auto distribute(const M& mesh, const V& whole, detail::Where where = detail::Whe
   using Judged = detail::Judgement<op::distribute<P...>, M, V>;
   using T = typename V::value_type;
   if constexpr (Judged::ok) {
-    const detail::Extents shape = whole.shape().extents();
+    const detail::Extents shape = extents_of(whole.shape());
     return typename detail::Build<T, M, Judged>::type(
         detail::make_from_whole({arrangement_of(mesh), detail::dtype_of<T>, shape, detail::packed<Judged>},
                                 detail::foreign(whole, shape), {"distribute", where}));
@@ -106,10 +106,10 @@ auto from_local(const M& mesh, const S& shape, const Piece& piece, detail::Where
   using T = detail::PieceElement<Piece>;
   if constexpr (Judged::ok) {
     using Result = typename detail::Build<T, M, Judged>::type;
-    const detail::Blueprint plan{arrangement_of(mesh), detail::dtype_of<T>, shape.extents(), detail::packed<Judged>};
+    const detail::Blueprint plan{arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>};
     if constexpr (detail::AnyView<Piece>) {
       return Result(
-          detail::make_from_piece(plan, detail::foreign(piece, piece.shape().extents()), {"from_local", where}));
+          detail::make_from_piece(plan, detail::foreign(piece, extents_of(piece.shape())), {"from_local", where}));
     } else {
       return Result(detail::make_from_local(plan, array_of(piece), {"from_local", where}));
     }
@@ -129,8 +129,8 @@ auto borrow(const M& mesh, const S& shape, const V& piece, detail::Where where =
     constexpr auto access =
         std::is_const_v<typename V::element_type> ? detail::Access::read_only : detail::Access::exposed;
     return typename detail::Build<T, M, Judged>::type(
-        detail::make_borrowed({arrangement_of(mesh), detail::dtype_of<T>, shape.extents(), detail::packed<Judged>},
-                              detail::foreign(piece, piece.shape().extents()), access, {"borrow", where}));
+        detail::make_borrowed({arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>},
+                              detail::foreign(piece, extents_of(piece.shape())), access, {"borrow", where}));
   } else {
     detail::Reason<Judged>::raise();
     return detail::RefusedTensor<T, M>();
@@ -142,9 +142,9 @@ template <class... P, detail::AnyMesh M, detail::AnyShape S>
 auto local_shape(const M& mesh, const S& shape, detail::Where where = detail::Where::here()) {
   using Judged = detail::Judgement<op::declare<P...>, M, S>;
   detail::Reason<Judged>::raise();
-  const detail::Blueprint plan{arrangement_of(mesh), detail::DType::f32, shape.extents(), detail::packed<Judged>};
+  const detail::Blueprint plan{arrangement_of(mesh), detail::DType::f32, extents_of(shape), detail::packed<Judged>};
   return typename detail::BuildLocalShape<Judged>::type(detail::planned_piece(plan, {"local_shape", where}).extent,
-                                                        nullptr);
+                                                        detail::Unchecked{});
 }
 
 /// This rank's share, as a `Local`, of a global size that is split along axis `A`.

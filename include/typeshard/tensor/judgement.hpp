@@ -81,8 +81,8 @@ struct Judgement {
   static constexpr bool ok = outcome.ok();
 };
 
-template <class J>
-inline constexpr Packed packed = pack_placements(J::outcome.layout);
+template <class N>
+inline constexpr Packed packed = pack_placements(N::outcome.layout);
 
 constexpr std::size_t count_facts(const Verdict& verdict) {
   std::size_t count = 0;
@@ -93,14 +93,14 @@ constexpr std::size_t count_facts(const Verdict& verdict) {
 template <class Op, class M, class Source, class Facts = std::make_index_sequence<count_facts(Source::outcome.verdict)>>
 struct Explain;
 
-template <class Op, class M, class Source, std::size_t... I>
-struct Explain<Op, M, Source, std::index_sequence<I...>> {
+template <class Op, class M, class Source, std::size_t... N>
+struct Explain<Op, M, Source, std::index_sequence<N...>> {
   using type = Refusal<
       Source::outcome.verdict.rule.id, Op,
-      typename fact::Of<Source::outcome.verdict.facts[I].label, Source::outcome.verdict.facts[I].value, M>::type...>;
+      typename fact::Of<Source::outcome.verdict.facts[N].label, Source::outcome.verdict.facts[N].value, M>::type...>;
 };
 
-template <class J>
+template <class N>
 struct ReasonOf;
 
 template <class Op, class... Args>
@@ -109,8 +109,8 @@ struct ReasonOf<Judgement<Op, Args...>> : Explain<Op, typename Traits<Anchor<Arg
 
 // `Reason<J>::raise()` is the error, if there is one. Callers spell that call out, because each function between the
 // assertion and the user's line adds lines to the message.
-template <class J>
-using Reason = typename ReasonOf<J>::type;
+template <class N>
+using Reason = typename ReasonOf<N>::type;
 
 }  // namespace detail
 

@@ -60,7 +60,7 @@ class LocalTensor : public detail::base::Handle, public detail::base::Differenti
   template <detail::AnyAxis... Axes>
   LocalTensor(const Mesh<D, Axes...>& mesh, const S& shape, detail::Where where = detail::Where::here())
       : LocalTensor(detail::make_zeros(
-            {detail::alone_in(mesh, {"LocalTensor", where}), detail::dtype_of<T>, shape.extents(), {}},
+            {detail::alone_in(mesh, {"LocalTensor", where}), detail::dtype_of<T>, extents_of(shape), {}},
             {"LocalTensor", where})) {}
 
   /// A copy of a view.
@@ -71,8 +71,8 @@ class LocalTensor : public detail::base::Handle, public detail::base::Differenti
     if constexpr (Judged::ok && S::is_local) {
       const detail::Site site{"LocalTensor", where};
       const S shape(view.shape());
-      const detail::Blueprint plan{detail::alone_in(mesh, site), detail::dtype_of<T>, shape.extents(), {}};
-      *this = LocalTensor(detail::make_from_piece(plan, detail::foreign(view, shape.extents()), site));
+      const detail::Blueprint plan{detail::alone_in(mesh, site), detail::dtype_of<T>, extents_of(shape), {}};
+      *this = LocalTensor(detail::make_from_piece(plan, detail::foreign(view, extents_of(shape)), site));
     } else if constexpr (S::is_local) {
       detail::Reason<Judged>::raise();
     }
@@ -81,16 +81,17 @@ class LocalTensor : public detail::base::Handle, public detail::base::Differenti
   template <detail::ConvertsTo<LocalTensor> X>
   explicit(detail::converts_explicitly<X, LocalTensor>)
       LocalTensor(const X& other, detail::Where where = detail::Where::here())
-      : LocalTensor(detail::converted(array_of(other), S::declared, {"a conversion of tensors", where})) {}
+      : LocalTensor(
+            detail::converted(array_of(other), detail::declared_extents<S>, {"a conversion of tensors", where})) {}
 
   S shape(detail::Where where = detail::Where::here()) const {
-    return S(described(array_of(*this), {"shape()", where}).layout.extent, nullptr);
+    return S(described(array_of(*this), {"shape()", where}).layout.extent, detail::Unchecked{});
   }
 
   /// A `Local`.
-  template <int I>
+  template <int Dim>
   auto extent(detail::Where where = detail::Where::here()) const {
-    return shape(where).template extent<I>();
+    return shape(where).template extent<Dim>();
   }
 
   /// As for `Tensor`.

@@ -101,7 +101,8 @@ class Mxfp8Tensor : public detail::base::Handle {
     requires detail::ConvertsTo<From, To>
   explicit(detail::converts_explicitly<From, To>)
       Mxfp8Tensor(const Q& other, detail::Where where = detail::Where::here())
-      : Handle(detail::converted(array_of(other), S::declared, {"a conversion of tensors", where}).release()) {}
+      : Handle(detail::converted(array_of(other), detail::declared_extents<S>, {"a conversion of tensors", where})
+                   .release()) {}
 
   M mesh(detail::Where where = detail::Where::here()) const
     requires detail::AnyMesh<M>
@@ -110,7 +111,7 @@ class Mxfp8Tensor : public detail::base::Handle {
   }
 
   S shape(detail::Where where = detail::Where::here()) const {
-    return S(described(array_of(*this), {"shape()", where}).layout.extent, nullptr);
+    return S(described(array_of(*this), {"shape()", where}).layout.extent, detail::Unchecked{});
   }
 
   /// What this rank's piece occupies: 33 for each block.

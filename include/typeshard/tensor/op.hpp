@@ -103,7 +103,7 @@ struct top_k {};
 template <int Dim>
 struct softmax {};
 
-template <int I, int J>
+template <int Dim, int OtherDim>
 struct transpose {};
 /// Tensor, shape.
 template <class... P>

@@ -63,7 +63,7 @@ struct Planner : decltype(constant_plan<From, To>()) {
   auto operator()(const typename Traits<From>::mesh& mesh, const Shape<E...>& shape,
                   Where where = Where::here()) const {
     Reason<Judgement<op::plan<false>, From, To>>::raise();
-    return plan_for_sizes(arrangement_of(mesh), shape.extents(), Traits<From>::declared, Traits<To>::declared, where);
+    return plan_for_sizes(arrangement_of(mesh), extents_of(shape), Traits<From>::declared, Traits<To>::declared, where);
   }
 };
 

@@ -29,7 +29,8 @@ struct Definition<op::redistribute<P...>> {
   static constexpr Outcome judge() {
     if (Traits<X>::is_refused) return Verdict{already_refused};
     if (!std::same_as<typename X::device_type, typename M::device_type>) return Verdict{rule::different_devices};
-    return declare<M, P...>(dtype_of<typename X::element_type>, X::shape_type::declared, X::shape_type::is_local);
+    return declare<M, P...>(dtype_of<typename X::element_type>, declared_extents<typename X::shape_type>,
+                            X::shape_type::is_local);
   }
 };
 

@@ -56,7 +56,7 @@ struct Definition<op::tabulate<P...>> {
   static constexpr Outcome judge() {
     using T = typename TabulatorFor<F, S>::element;
     if constexpr (Element<T>) {
-      return rules::whole_values(declare<M, P...>(dtype_of<T>, S::declared, S::is_local));
+      return rules::whole_values(declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
     } else {
       return Verdict{rule::tabulate_function, {{Label::dimensions, S::dims}}};
     }
@@ -67,7 +67,7 @@ template <Element T>
 [[gnu::noinline]] Released make_tabulated(const MeshHandle& mesh, const ShapeValue& shape, Packed placements,
                                           RowFiller fill_row, const void* function, Where where) {
   const Tabulation tabulation{fill_row, function, sizeof(T)};
-  const Blueprint plan{arrangement_of(mesh), dtype_of<T>, shape.extents(), placements};
+  const Blueprint plan{arrangement_of(mesh), dtype_of<T>, extents_of(shape), placements};
   return Released{make_filled(plan, {Tabulation::fill, &tabulation}, {"tabulate", where}).release()};
 }
 

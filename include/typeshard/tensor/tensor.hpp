@@ -17,7 +17,7 @@ template <class... P>
 struct Definition<op::declare<P...>> {
   template <AnyMesh M, AnyShape S>
   static constexpr Outcome judge() {
-    return declare<M, P...>(DType::f32, S::declared, S::is_local);
+    return declare<M, P...>(DType::f32, declared_extents<S>, S::is_local);
   }
 };
 
@@ -45,7 +45,8 @@ class Tensor : public detail::base::Handle, public detail::base::Differentiable<
 
   template <detail::ConvertsTo<Tensor> X>
   explicit(detail::converts_explicitly<X, Tensor>) Tensor(const X& other, detail::Where where = detail::Where::here())
-      : Handle(detail::converted(array_of(other), S::declared, {"a conversion of tensors", where}).release()) {}
+      : Handle(detail::converted(array_of(other), detail::declared_extents<S>, {"a conversion of tensors", where})
+                   .release()) {}
 
   // Deleted, not an assertion, so that std::is_convertible stays true to its word. Compilers quote the last line.
   // clang-format off
@@ -58,41 +59,41 @@ class Tensor : public detail::base::Handle, public detail::base::Differentiable<
   }
 
   S shape(detail::Where where = detail::Where::here()) const {
-    return S(described(array_of(*this), {"shape()", where}).layout.extent, nullptr);
+    return S(described(array_of(*this), {"shape()", where}).layout.extent, detail::Unchecked{});
   }
 
   /// The whole tensor's extent, as a `Global`.
-  template <int I>
+  template <int Dim>
   auto extent(detail::Where where = detail::Where::here()) const {
-    using Judged = detail::Judgement<op::extent<I>, Tensor>;
+    using Judged = detail::Judgement<op::extent<Dim>, Tensor>;
     if constexpr (Judged::ok) {
-      return shape(where).template extent<I>();
+      return shape(where).template extent<Dim>();
     } else {
       detail::Reason<Judged>::raise();
       return Global<dyn>{0};
     }
   }
 
-  /// The global index at which this rank's piece starts; the global extent if the piece is empty along `I`.
-  template <int I>
+  /// The global index at which this rank's piece starts; the global extent if the piece is empty along `Dim`.
+  template <int Dim>
   auto offset(detail::Where where = detail::Where::here()) const {
-    using Judged = detail::Judgement<op::extent<I>, Tensor>;
+    using Judged = detail::Judgement<op::extent<Dim>, Tensor>;
     detail::Reason<Judged>::raise();
-    return Index{described(array_of(*this), {"offset()", where}).box.offset[Judged::ok ? I : 0]};
+    return Index{described(array_of(*this), {"offset()", where}).box.offset[Judged::ok ? Dim : 0]};
   }
 
   /// This rank's piece, or its term of a Partial value. The view lasts until the last handle goes, or until the
   /// tensor is first written, which may move it.
   View<const T, local_shape_type, device_type> local(detail::Where where = detail::Where::here()) const {
     const detail::Node& node = usable(array_of(*this), {"local()", where});
-    return {node.as<const T>(), local_shape_type(node.box.extent, nullptr)};
+    return {node.as<const T>(), local_shape_type(node.box.extent, detail::Unchecked{})};
   }
 
   /// The piece, for writing, once no started transfer reads it. Copies of the handle see the change; results of
   /// operations do not. Replicas must be kept equal.
   View<T, local_shape_type, device_type> mutable_local(detail::Where where = detail::Where::here()) const {
     const detail::Node& node = exposed(array_of(*this), {"mutable_local()", where});
-    return {node.as<T>(), local_shape_type(node.box.extent, nullptr)};
+    return {node.as<T>(), local_shape_type(node.box.extent, detail::Unchecked{})};
   }
 };
 

@@ -55,8 +55,8 @@ constexpr Verdict check_grid(const Grid& grid, int axes) {
   return rules::mesh_sizes(grid.layout, grid.layout.size, axes, false);
 }
 
-template <std::size_t I, class First, class... Rest>
-struct Nth : Nth<I - 1, Rest...> {};
+template <std::size_t N, class First, class... Rest>
+struct Nth : Nth<N - 1, Rest...> {};
 template <class First, class... Rest>
 struct Nth<0, First, Rest...> {
   using type = First;
@@ -67,8 +67,8 @@ struct MeshTraits<Mesh<D, Axes...>> {
   static constexpr Grid grid = make_grid<Axes...>();
   static constexpr Verdict verdict = check_grid(grid, sizeof...(Axes));
 
-  template <Index I>
-  using axis = typename Nth<to_size(I), Axes..., void>::type;
+  template <Index N>
+  using axis = typename Nth<to_size(N), Axes..., void>::type;
 
   template <class A>
   static constexpr int index_of() {
@@ -141,7 +141,7 @@ template <class T, class S, class M, class... P>
 struct Traits<Tensor<T, S, M, P...>> {
   using element = T;
   using mesh = M;
-  static constexpr Outcome outcome = declare<M, P...>(dtype_of<T>, S::declared, S::is_local);
+  static constexpr Outcome outcome = declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local);
   static constexpr const Layout& declared = outcome.layout;
   static constexpr bool is_refused = !outcome.ok();
 };
@@ -150,8 +150,8 @@ template <class T, class S, class D>
 struct Traits<LocalTensor<T, S, D>> {
   using element = T;
   using mesh = Alone<D>;
-  static constexpr Outcome outcome =
-      S::is_local ? Outcome(with_shape(Layout{}, dtype_of<T>, S::declared)) : Outcome(Verdict{rule::global_for_local});
+  static constexpr Outcome outcome = S::is_local ? Outcome(with_shape(Layout{}, dtype_of<T>, declared_extents<S>))
+                                                 : Outcome(Verdict{rule::global_for_local});
   static constexpr const Layout& declared = outcome.layout;
   static constexpr bool is_refused = !outcome.ok();
 };

@@ -10,7 +10,7 @@ struct AdamWOptions {
   double learning_rate = 1e-3;
   double beta1 = 0.9;
   double beta2 = 0.999;
-  double epsilon = 1e-8;
+  double eps = 1e-8;
   double weight_decay = 1e-2;
 };
 
@@ -24,7 +24,7 @@ struct AdamWMethod {
 
   static void check(const Options& o, const Site& site) {
     require_amount("learning_rate", o.learning_rate, site);
-    require_amount("epsilon", o.epsilon, site);
+    require_amount("eps", o.eps, site);
     require_amount("weight_decay", o.weight_decay, site);
     require_option(o.beta1 >= 0 && o.beta1 < 1, "beta1", o.beta1, "in [0, 1)", site);
     require_option(o.beta2 >= 0 && o.beta2 < 1, "beta2", o.beta2, "in [0, 1)", site);
@@ -42,7 +42,7 @@ struct AdamWMethod {
             1 - o.learning_rate * o.weight_decay,
             o.learning_rate / correction1,
             1 / __builtin_sqrt(correction2),
-            o.epsilon};
+            o.eps};
   }
 
  private:

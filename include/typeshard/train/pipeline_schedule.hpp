@@ -145,7 +145,7 @@ class PipelineSchedule {
   Index peer(const PipelineAction& exchange) const { return detail::pipeline::peer_in(size_, exchange); }
 
   /// The most forward passes whose activations the rank keeps at one time.
-  Index most_in_flight(Index rank, detail::Where where = detail::Where::here()) const {
+  Index max_in_flight(Index rank, detail::Where where = detail::Where::here()) const {
     Index most = 0;
     Index count = 0;
     for (const PipelineAction& action : actions(rank, where)) {

@@ -38,7 +38,7 @@ auto call_shape(Stages& stages, [[maybe_unused]] Index layer, const MicroBatch& 
     return stages.shape(batch);
   } else if constexpr (std::default_initializable<typename Boundary<Stages>::shape_type>) {
     using S = typename Boundary<Stages>::shape_type;
-    if constexpr (product(S::declared.at, 0, S::dims) != dyn) return S{};
+    if constexpr (product(declared_extents<S>.at, 0, S::dims) != dyn) return S{};
   }
 }
 
@@ -97,7 +97,7 @@ class TypedWork final : public Work {
 
   Layout layout(Index layer, const MicroBatch& batch) override {
     const typename X::shape_type shape(call_shape(stages_, layer, batch), site_.where);
-    return with_placements(with_shape(mesh_.grid().layout, dtype_of<typename X::element_type>, shape.extents()),
+    return with_placements(with_shape(mesh_.grid().layout, dtype_of<typename X::element_type>, extents_of(shape)),
                            packed<Traits<X>>);
   }
 
@@ -112,7 +112,8 @@ class TypedWork final : public Work {
   Array input(const MicroBatch& batch) override { return array_of(stages_.input(batch)); }
 
   Array layer(Index layer, Array x, const MicroBatch& batch) override {
-    return converted(array_of(call_layer(stages_, layer, X(std::move(x)), batch)), X::shape_type::declared, site_);
+    return converted(array_of(call_layer(stages_, layer, X(std::move(x)), batch)),
+                     declared_extents<typename X::shape_type>, site_);
   }
 
   Array loss(Array x, const MicroBatch& batch) override { return array_of(call_loss(stages_, X(std::move(x)), batch)); }
@@ -152,7 +153,7 @@ struct Definition<op::pipeline<A>> {
           check_operands<X, Y>(),
           pipeline::require_alike(Traits<Y>::declared, x),
           S::is_local ? Verdict{rule::local_for_global} : Verdict{},
-          pipeline::require_alike(with_placements(with_shape(x, x.dtype, S::declared), pack_placements(x)), x),
+          pipeline::require_alike(with_placements(with_shape(x, x.dtype, declared_extents<S>), pack_placements(x)), x),
           Definition<op::backward>::judge<Loss>().verdict,
           reduction_of(Traits<Loss>::declared) == Reduction::sum ? Verdict{} : Verdict{rule::partial_extremum},
       };
