@@ -19,6 +19,7 @@ Enlistment enlistment(const Grid& grid, const LaunchOptions& options, const Site
 
 template <AnyMesh M>
 M mesh_on(MPI_Comm comm, const Enlistment& mesh) {
+  if (mesh.computes_on_host) keep_team(team_size_of(mesh));
   const Ref<Rank> rank = seat_rank(open_world(comm, mesh), mesh);
   rank->schedules().allow_circles();
   return M(arrange_in_order(*rank, mesh.grid));

@@ -76,6 +76,22 @@ TYPESHARD_COLD inline Ref<Rank> seat_rank(const std::shared_ptr<World>& world, c
   return mesh.make({rank_in(world->comm), mesh.grid, mesh.options, mesh.site}, std::make_unique<MpiTransport>(world));
 }
 
+inline int team_size_of(const Enlistment& mesh) { return mesh.computes_on_host ? checked_threads(mesh.options) : 1; }
+
+// The launcher has placed the process, so its threads stay wherever that allows.
+inline std::unique_ptr<cpu::Team> start_team(int threads) {
+  return std::make_unique<cpu::Team>(threads, cpu::Cores(1, threads).suffice());
+}
+
+// An adopted mesh has no end at which to dismiss a team, so the thread keeps one: that of its latest mesh. A thread
+// that is a rank of a launch already keeps the team of that.
+TYPESHARD_COLD inline void keep_team(int threads) {
+  thread_local std::unique_ptr<cpu::Team> kept;
+  if (cpu::team_size() == threads || cpu::current_team != kept.get()) return;
+  kept.reset();
+  if (threads > 1) kept = start_team(threads);
+}
+
 [[noreturn]] TYPESHARD_COLD inline void end_job(int rank, const std::exception_ptr& failure) {
   std::fflush(nullptr);
   std::fputs(join({"typeshard: rank ", rank, " failed: ", message_of(failure), "\n"}).c_str(), stderr);
@@ -88,12 +104,14 @@ TYPESHARD_COLD inline Ref<Rank> seat_rank(const std::shared_ptr<World>& world, c
 }
 
 TYPESHARD_COLD inline void run_job(const Enlistment& mesh, Body body) {
+  const int threads = team_size_of(mesh);
   Process::instance().initialise();
   const std::shared_ptr<World> world = open_world(MPI_COMM_WORLD, mesh);
   const int index = rank_in(world->comm);
   // Outlives a failure, since its leaving would have the others report its absence instead of the cause.
   Ref<Rank> rank;
   try {
+    const std::unique_ptr<cpu::Team> team = start_team(threads);
     rank = seat_rank(world, mesh);
     body.call(body.function, arrange_in_order(*rank, mesh.grid));
     rank->transport().finish();

@@ -8,6 +8,8 @@
 #include <thread>
 #include <vector>
 
+#include "typeshard/cpu/cores.hpp"
+#include "typeshard/cpu/team.hpp"
 #include "typeshard/plan/placements.hpp"
 #include "typeshard/runtime/options.hpp"
 #include "typeshard/runtime/rank.hpp"
@@ -59,12 +61,16 @@ TYPESHARD_COLD Ref<Rank> make_rank(const Seat& seat, std::unique_ptr<Transport> 
 
 class ThreadLaunch {
  public:
-  TYPESHARD_COLD static void run(const Grid& grid, const LaunchOptions& options, MakeRank make, Body body,
-                                 const Site& site) {
+  TYPESHARD_COLD static void run(const Grid& grid, const LaunchOptions& options, MakeRank make, bool computes_on_host,
+                                 Body body, const Site& site) {
     const Index ranks = group_size(grid.layout, ~Mask{0});
     if (ranks > max_threads)
       fail(site, {"launch starts at most ", max_threads, " threads: the mesh has ", ranks, " ranks"});
-    ThreadLaunch launch(grid, options, make, body, site, static_cast<int>(ranks));
+    if (computes_on_host && ranks * checked_threads(options) > max_threads) {
+      fail(site, {"launch starts at most ", max_threads, " threads: the mesh has ", ranks, " ranks of ",
+                  options.threads, " threads each"});
+    }
+    ThreadLaunch launch(grid, options, make, computes_on_host, body, site, static_cast<int>(ranks));
     const FixedArray<std::thread> threads(to_size(ranks));
     int started = 0;
     for (; started < ranks; ++started) {
@@ -85,8 +91,12 @@ class ThreadLaunch {
   }
 
  private:
-  ThreadLaunch(const Grid& grid, const LaunchOptions& options, MakeRank make, Body body, const Site& site, int ranks)
-      : world_(ranks, checked_timeout(options)),
+  ThreadLaunch(const Grid& grid, const LaunchOptions& options, MakeRank make, bool computes_on_host, Body body,
+               const Site& site, int ranks)
+      : computes_on_host_(computes_on_host),
+        team_size_(computes_on_host ? options.threads : 1),
+        cores_(ranks, team_size_),
+        world_(ranks, checked_timeout(options), cores_.suffice()),
         grid_(grid),
         options_(options),
         site_(site),
@@ -98,6 +108,8 @@ class ThreadLaunch {
   TYPESHARD_COLD void run_rank(int index) {
     Ref<Rank> rank;
     try {
+      if (computes_on_host_) cores_.move_to_home(index);
+      const cpu::Team team(team_size_, cores_.suffice());
       rank = make_({index, grid_, options_, site_, &neighbours_},
                    std::unique_ptr<Transport>(new ThreadTransport(world_, index)));
       body_.call(body_.function, arrange_in_order(*rank, grid_));
@@ -114,6 +126,9 @@ class ThreadLaunch {
     escaped_ = true;
   }
 
+  bool computes_on_host_;
+  int team_size_;
+  cpu::Cores cores_;
   ThreadWorld world_;
   const Grid& grid_;
   const LaunchOptions& options_;

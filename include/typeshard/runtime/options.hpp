@@ -25,6 +25,18 @@ TYPESHARD_COLD inline bool check_from_environment() {
   return *text == '1';
 }
 
+inline constexpr int max_team_size = 1024;
+
+TYPESHARD_COLD inline int threads_from_environment() {
+  const char* text = std::getenv("TYPESHARD_THREADS");
+  if (text == nullptr || *text == '\0') return 1;
+  char* end = nullptr;
+  const long threads = std::strtol(text, &end, 10);
+  if (*end != '\0' || threads < 1 || threads > max_team_size)
+    fail({"TYPESHARD_THREADS is a whole number from 1 to ", max_team_size, ", not \"", text, "\""});
+  return static_cast<int>(threads);
+}
+
 }  // namespace detail
 
 struct CudaOptions;
@@ -38,6 +50,9 @@ struct LaunchOptions {
   bool check = detail::check_from_environment();
   /// Settings for a `Cuda` mesh, from <typeshard/cuda.hpp>. Other devices ignore them.
   const CudaOptions* cuda = nullptr;
+  /// The threads on which each rank of a `Cpu` mesh computes, from 1 to 1024. Results do not depend on it. Defaults to
+  /// `TYPESHARD_THREADS`, or 1.
+  int threads = detail::threads_from_environment();
 };
 
 namespace detail {
@@ -46,6 +61,12 @@ namespace detail {
 inline double checked_timeout(const LaunchOptions& options) {
   if (!(options.timeout > 0)) fail({"LaunchOptions::timeout is a positive number of seconds"});
   return options.timeout < 3.2e7 ? options.timeout : 3.2e7;
+}
+
+inline int checked_threads(const LaunchOptions& options) {
+  if (options.threads < 1 || options.threads > max_team_size)
+    fail({"LaunchOptions::threads is from 1 to ", max_team_size, ", not ", options.threads});
+  return options.threads;
 }
 
 }  // namespace detail

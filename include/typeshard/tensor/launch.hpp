@@ -46,7 +46,8 @@ auto launch(const detail::Sizes& sizes, F&& function, const LaunchOptions& optio
   using Instantiated [[maybe_unused]] = decltype(function(std::declval<M&>()));
   auto* pointer = std::addressof(function);
   detail::ThreadLaunch::run(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options,
-                            detail::make_rank<typename M::device_type>, detail::body_of<M>(pointer), site);
+                            detail::make_rank<typename M::device_type>, std::same_as<typename M::device_type, Cpu>,
+                            detail::body_of<M>(pointer), site);
 }
 
 /// The same, for a mesh whose axes all have static sizes.
@@ -56,7 +57,7 @@ auto launch(F&& function, const LaunchOptions& options = {}, detail::Where where
   using Instantiated [[maybe_unused]] = decltype(function(std::declval<M&>()));
   auto* pointer = std::addressof(function);
   detail::ThreadLaunch::run(detail::MeshTraits<M>::grid, options, detail::make_rank<typename M::device_type>,
-                            detail::body_of<M>(pointer), {"launch", where});
+                            std::same_as<typename M::device_type, Cpu>, detail::body_of<M>(pointer), {"launch", where});
 }
 
 }  // namespace typeshard

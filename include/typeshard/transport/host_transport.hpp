@@ -9,18 +9,10 @@
 
 #include "typeshard/core/fixed_array.hpp"
 #include "typeshard/core/loops.hpp"
+#include "typeshard/core/task.hpp"
 #include "typeshard/transport/transport.hpp"
 
 namespace typeshard::detail {
-
-// What a thread runs. One type for all, so that std::thread is instantiated once.
-struct Task {
-  void (*function)(void* owner, int index);
-  void* owner;
-  int index;
-
-  void operator()() const { function(owner, index); }
-};
 
 // A derived class calls stop() before its members go.
 class HostTransport : public Transport {

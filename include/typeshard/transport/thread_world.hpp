@@ -13,17 +13,10 @@
 
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/fixed_array.hpp"
+#include "typeshard/core/task.hpp"
 #include "typeshard/transport/transport.hpp"
 
 namespace typeshard::detail {
-
-inline void relax_processor() {
-#if defined(__x86_64__) || defined(__i386__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 TYPESHARD_COLD inline std::string message_of(const std::exception_ptr& failure) {
   try {
@@ -64,11 +57,11 @@ class ThreadWorld {
     bool returned = false;
   };
 
-  ThreadWorld(int ranks, double timeout_seconds)
+  ThreadWorld(int ranks, double timeout_seconds, bool has_cores)
       : slots_(to_size(ranks)),
         timeout_(static_cast<Index>(timeout_seconds * 1e6)),
         // With more ranks than cores, spinning only delays the rank that is being waited for.
-        spins_(static_cast<unsigned>(ranks) <= std::thread::hardware_concurrency() ? 4000 : 0) {}
+        spins_(has_cores ? spins_before_yielding : 0) {}
 
   Slot& slot(int rank) { return slots_[to_size(rank)]; }
 
@@ -129,7 +122,7 @@ class ThreadWorld {
 
  private:
   TYPESHARD_COLD void yield_then_sleep(int rank, const Condition& condition) {
-    for (int i = 0; i < 200; ++i) {
+    for (int i = 0; i < yields_before_sleeping; ++i) {
       if (condition.is_met()) return;
       std::this_thread::yield();
     }
