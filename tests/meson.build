@@ -54,7 +54,7 @@ foreach folder, files : suites
 endforeach
 
 # These also run on Cuda, but not under mpirun.
-cuda_files = ['dry/device_test.cpp', 'io/load_test.cpp'] + suites['cuda']
+cuda_files = ['dry/device_test.cpp', 'inspect/trace_test.cpp', 'io/load_test.cpp'] + suites['cuda']
 
 bundles = {}
 foreach name, listed : {'portable': portable_files, 'host': host_files, 'cuda': cuda_files}

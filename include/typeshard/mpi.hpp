@@ -21,6 +21,7 @@ template <AnyMesh M>
 M mesh_on(MPI_Comm comm, const Enlistment& mesh) {
   if (mesh.computes_on_host) keep_team(team_size_of(mesh));
   const Ref<Rank> rank = seat_rank(open_world(comm, mesh), mesh);
+  enter_track({admit_job(), rank_in(MPI_COMM_WORLD)}, "");
   rank->schedules().allow_circles();
   return M(arrange_in_order(*rank, mesh.grid));
 }

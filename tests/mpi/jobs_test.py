@@ -3,10 +3,12 @@
 usage: jobs_test.py FOLDER SECONDS [DOCTEST_OPTION...]
 """
 
+import json
 import os
 import re
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -90,6 +92,31 @@ def two_hosts():
     print("\n".join(f"mpi, two hosts, {line}" for line in sorted(ratios)))
 
 
+def traces():
+    """All the jobs name one file, so each must also have replaced the last one's trace."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "trace.json"
+
+        def traced(job):
+            status, output = run(on(3, "env", f"TYPESHARD_TRACE={file}", JOBS, job), LIMIT_AFTER_FAILURE)
+            try:
+                return status, output, json.loads(file.read_text(encoding="utf-8"))
+            except (OSError, ValueError) as error:
+                return status, f"{output}\n{error}", []
+
+        status, output, events = traced("throw")
+        failures = [(event["tid"], event["args"]["message"]) for event in events if event.get("cat") == "failure"]
+        record("the trace of a job that fails", (3, "the disk is full") in failures, status, output)
+        for job in ("often", "multiple"):
+            status, output, events = traced(job)
+            phases = Counter((event.get("tid"), event["ph"]) for event in events)
+            ranks = {(event["tid"] - 1) // 2 for event in events if event.get("cat") == "collective"}
+            is_whole = all(phases[track, "B"] == phases[track, "E"] and not phases[track, "i"] for track, _ in phases)
+            record(f"one trace of the job '{job}'", status == 0 and ranks == {0, 1, 2} and is_whole, status, output)
+        unwritable = on(3, "env", f"TYPESHARD_TRACE={folder}/absent/trace.json", JOBS, "often")
+        fails("a trace that cannot be written", unwritable, "absent/trace.json", "cannot be written")
+
+
 def jobs():
     segments = set(Path("/dev/shm").glob("typeshard-*"))
     finishes("one rank without mpirun", [JOBS, "alone"], 1)
@@ -107,6 +134,7 @@ def jobs():
         fails("instruction sets differ", mixed, "set TYPESHARD_ISA=baseline for all")
     left = set(Path("/dev/shm").glob("typeshard-*")) - segments
     record("failed jobs leave no shared memory behind", not left, 0, left)
+    traces()
     two_hosts()
 
 

@@ -53,6 +53,7 @@ class Engine final : public Tape {
 
   // `seed` is the gradient of `result`, which is tracked, and belongs to nothing else.
   void backward(const Node& result, Array seed, const Site& site) {
+    const Traced traced = operation_span(site);
     Rank& rank = result.rank();
     if (is_in_pass_ || region_ != nullptr) {
       fail_on(rank.index(), site, "typeshard: backward cannot run inside recompute, or inside another backward", "");

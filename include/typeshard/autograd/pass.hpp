@@ -8,6 +8,7 @@
 #include "typeshard/autograd/reducer.hpp"
 #include "typeshard/autograd/region.hpp"
 #include "typeshard/autograd/turn.hpp"
+#include "typeshard/core/trace.hpp"
 
 namespace typeshard::detail::autograd {
 
@@ -135,6 +136,7 @@ class Pass {
   }
 
   void take_turn(Step& step) {
+    const Traced traced = gradient_span(step.site);
     const Ref<Step> twin = step.region ? static_cast<Region&>(*step.region).take_twin(step) : Ref<Step>();
     while (step.terms) Turn(sums_, echoes_, step, twin ? *twin : step).run();
   }

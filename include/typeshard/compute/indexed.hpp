@@ -30,6 +30,7 @@ inline Copy global_positions(const Node& x) { return copy_between(whole_box(x.la
 
 template <Device D, Floating T>
 [[gnu::noinline]] Array normal(const Blueprint& plan, Key key, double stddev, const Site& site) {
+  const Traced traced = operation_span(site);
   Array y = allocate(plan.mesh, checked_layout(plan, site), site);
   require_scale(stddev, "a standard deviation", plan.mesh, site);
   check_arguments(plan.mesh, {key.seed(), argument_bits(stddev)}, site);

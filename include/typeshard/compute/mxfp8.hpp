@@ -30,6 +30,7 @@ inline void require_untracked(const Array& x, const Site& site) {
 
 template <Device D, Quantizable T>
 [[gnu::noinline]] Array quantize(const Array& x, BlockScaling rule, const Site& site) {
+  const Traced traced = operation_span(site);
   const Arrangement& mesh = enter({&x}, site);
   const Outcome outcome = rules::quantize(x->layout);
   require(outcome.verdict, mesh, site);
@@ -39,6 +40,7 @@ template <Device D, Quantizable T>
 
 template <Device D, Quantizable T>
 [[gnu::noinline]] Array dequantize(const Array& x, const Site& site) {
+  const Traced traced = operation_span(site);
   Array y = compute::allocate_result(rules::dequantize(usable(x, site).layout, dtype_of<T>), enter({&x}, site), site);
   BlockKernels<D>::dequantize(x->rank().queue(),
                               Dequantization<T>{1, blocks_in(x->box), x->as<Block>(), 0, y->as<T>()});
@@ -170,6 +172,7 @@ void linear_gradient(Backward& pass, const LinearSizes& n, BlockScaling rule) {
 // The result is in x's element type, or in float if x is quantised.
 template <Device D, Stored X, Stored W>
 [[gnu::noinline]] Array linear(const Array& x, const Array& w, int in, BlockScaling rule, const Site& site) {
+  const Traced traced = operation_span(site);
   constexpr bool is_stored = std::same_as<W, Block>;
   using Y = std::conditional_t<std::same_as<X, Block>, float, X>;
   const Arrangement& mesh = enter({&x, &w}, site);

@@ -67,6 +67,7 @@ inline Array as_one(const Array& a, const Array& b, const Array& c) {
 template <Device D, Floating X, Floating W>
 [[gnu::noinline]] Three project(const Array& x, const Array* const (&weights)[3], const Array* const (&biases)[3],
                                 const Site& site) {
+  const Traced traced = operation_span(site);
   const auto fitted = [&](int i) { return fit_linear(x, *weights[i], *biases[i] ? biases[i] : nullptr, 1, site); };
   LinearOperands f[] = {fitted(0), fitted(1), fitted(2)};
   LinearOperands all{f[0].x,

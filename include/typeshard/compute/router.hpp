@@ -133,6 +133,7 @@ template <Floating T>
 // Both are Replicate.
 template <Device D, std::floating_point T>
 [[gnu::noinline]] void nudge_bias(const Array& bias, const Array& load, double rate, const Site& site) {
+  const Traced traced = operation_span(site);
   const Arrangement& mesh = enter({&bias, &load}, site);
   require(rules::same_extent(load->layout, 0, bias->layout, 0), mesh, site);
   require_scale(rate, "the rate", mesh, site);

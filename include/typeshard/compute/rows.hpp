@@ -118,6 +118,7 @@ struct Winners {
 
 template <Device D, Element T>
 [[gnu::noinline]] Winners top_k(const Array& input, int dim, Index k, const Site& site) {
+  const Traced traced = operation_span(site);
   const Arrangement& mesh = enter({&input}, site);
   check_arguments(mesh, {argument_bits(k)}, site);
   require(rules::top_k(input->layout, dim, k, true).verdict, mesh, site);

@@ -188,6 +188,7 @@ inline std::vector<Index> sample_on_host(const Node& x, const std::vector<double
 template <Device D, Floating T>
 [[gnu::noinline]] std::vector<Index> sample(const Array& logits, const SamplingOptions& options, Key key,
                                             Histories earlier, const Site& site) {
+  const Traced traced = operation_span(site);
   const Arrangement& mesh = enter({&logits}, site);
   require(rules::argmax(logits->layout, -1).verdict, mesh, site);
   require_options(options, mesh, site);

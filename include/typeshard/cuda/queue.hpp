@@ -14,6 +14,7 @@
 
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/core/trace.hpp"
 #include "typeshard/cuda/copy.hpp"
 #include "typeshard/cuda/recording.hpp"
 
@@ -230,6 +231,8 @@ class DeviceQueue final : public Queue {
 
   template <std::invocable Query>
   void await(Query query) {
+    const Traced traced(is_tracing() && trace_event('B', "wait", "wait for the device", ""));
+    flush_trace();
     poll_until([&](double waited) {
       const bool done = is_done(query());
       // Even then: a collective that has failed may end with anything in its result.

@@ -11,6 +11,7 @@
 #include "typeshard/cuda/carriers.hpp"
 #include "typeshard/cuda/combine.hpp"
 #include "typeshard/runtime/rank.hpp"
+#include "typeshard/transport/trace.hpp"
 
 namespace typeshard::detail::gpu {
 
@@ -141,6 +142,7 @@ class DeviceTransport final : public Transport {
       copy_boxes(stream, {&call.transfer->own().incoming, 1}, size, call.source, call.result);
       return;
     }
+    const Traced traced = collective_span(call);
     const std::shared_ptr<const Route> route = route_of(*call.transfer);
     call.transfer = &route->transfer;
     const Itinerary& plan = route->itinerary;

@@ -113,12 +113,14 @@ class Checkpoint {
   void save(const Parameters& model, Optimizer& optimizer, const TrainingProgress& progress = {},
             detail::Where where = detail::Where::here()) const {
     const detail::Site site{"Checkpoint::save", where};
+    const detail::Traced traced = detail::operation_span(site);
     save_checkpoint(enter(site), folder_, model, &optimizer, progress, site);
   }
 
   void save(const Parameters& model, const TrainingProgress& progress = {},
             detail::Where where = detail::Where::here()) const {
     const detail::Site site{"Checkpoint::save", where};
+    const detail::Traced traced = detail::operation_span(site);
     save_checkpoint(enter(site), folder_, model, nullptr, progress, site);
   }
 
@@ -127,12 +129,14 @@ class Checkpoint {
   TrainingProgress load(const Parameters& model, Optimizer& optimizer,
                         detail::Where where = detail::Where::here()) const {
     const detail::Site site{"Checkpoint::load", where};
+    const detail::Traced traced = detail::operation_span(site);
     return detail::CheckpointLoad(enter(site), folder_, true, site).into(model, &optimizer);
   }
 
   /// The model alone; the optimizer's file is not opened.
   TrainingProgress load(const Parameters& model, detail::Where where = detail::Where::here()) const {
     const detail::Site site{"Checkpoint::load", where};
+    const detail::Traced traced = detail::operation_span(site);
     return detail::CheckpointLoad(enter(site), folder_, false, site).into(model, nullptr);
   }
 

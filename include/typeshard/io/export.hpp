@@ -67,6 +67,7 @@ class SafetensorsWriter {
   /// failure is thrown on every rank. Tensors that are split into short rows take an all-to-all for each 2 MiB.
   void write(const std::filesystem::path& path, detail::Where where = detail::Where::here()) const {
     const detail::Site site{"SafetensorsWriter::write", where};
+    const detail::Traced traced = detail::operation_span(site);
     const detail::Arrangement& mesh = arrangement_of(mesh_);
     mesh.rank().require_current(site);
     require_same(mesh, path.string(), "path", site);

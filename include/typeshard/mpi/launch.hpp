@@ -5,10 +5,12 @@
 #include <cstdlib>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
 #include "typeshard/cpu/simd_isa.hpp"
+#include "typeshard/mpi/trace.hpp"
 #include "typeshard/mpi/transport.hpp"
 #include "typeshard/runtime/launch.hpp"
 
@@ -93,6 +95,7 @@ TYPESHARD_COLD inline void keep_team(int threads) {
 }
 
 [[noreturn]] TYPESHARD_COLD inline void end_job(int rank, const std::exception_ptr& failure) {
+  trace_failure(message_of(failure));
   std::fflush(nullptr);
   std::fputs(join({"typeshard: rank ", rank, " failed: ", message_of(failure), "\n"}).c_str(), stderr);
   // Gives the launcher time to pass the message on.
@@ -110,7 +113,9 @@ TYPESHARD_COLD inline void run_job(const Enlistment& mesh, Body body) {
   const int index = rank_in(world->comm);
   // Outlives a failure, since its leaving would have the others report its absence instead of the cause.
   Ref<Rank> rank;
+  std::optional<TracedRank> traced;
   try {
+    traced.emplace(admit_job(), index, mesh.grid, mesh.site);
     const std::unique_ptr<cpu::Team> team = start_team(threads);
     rank = seat_rank(world, mesh);
     body.call(body.function, arrange_in_order(*rank, mesh.grid));

@@ -12,6 +12,7 @@
 
 #include "typeshard/mpi/mailbox.hpp"
 #include "typeshard/transport/thread_world.hpp"
+#include "typeshard/transport/trace.hpp"
 #include "typeshard/transport/transport.hpp"
 
 namespace typeshard::detail::mpi {
@@ -45,6 +46,8 @@ class Watch {
 
   template <std::predicate Ready>
   void await(const Call& call, const Awaited& awaited, Ready ready) {
+    if (ready()) return;
+    const Traced traced = peer_wait_span(call, awaited.peer);
     for (int i = 0; i < spins_; ++i) {
       if (ready()) return;
       relax_processor();
@@ -129,6 +132,7 @@ class Watch {
       if (ready(test)) return;
       std::this_thread::yield();
     }
+    flush_trace();
     set_wait(Wait{&call, awaited, ++waits_, reason});
     try {
       // Messages move only while MPI is called, so a wait for data stays awake longer.

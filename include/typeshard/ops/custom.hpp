@@ -166,6 +166,7 @@ auto perform_custom(const Op& operation, Where where, std::index_sequence<K...> 
   using M = typename Traits<Anchor<X...>>::mesh;
   using D = typename M::device_type;
   if constexpr (Judged::ok) {
+    const Traced traced = operation_span({"apply_op", where});
     CustomCall call = fit_custom(Op::signature, {&array_of(operands)...}, dtype_of<T>, {"apply_op", where});
     if constexpr (holds_data<D>) {
       operation.kernel(Piece<T, typename BuildLocalShape<Judged>::type, D>(*call.result),

@@ -66,8 +66,11 @@ constexpr Verdict check_scope(const Layout& x) {
 
 template <class Op, class... Kinds>
 [[gnu::noinline]] Released invoke(Where where, Packed placements, const typename Kinds::parameter&... arguments) {
-  return Released{
-      Definition<Op>::run({{Definition<Op>::name, where}, placements}, Kinds::as_argument(arguments)...).release()};
+  const Invocation call{{Definition<Op>::name, where}, placements};
+  Traced traced = operation_span(call);
+  Node* result = Definition<Op>::run(call, Kinds::as_argument(arguments)...).release();
+  trace_result(traced, result);
+  return Released{result};
 }
 
 // The result has element type `Preferred`, or else the first tensor's, unless the rule gives another DType.

@@ -7,6 +7,7 @@
 
 #include <utility>
 
+#include "typeshard/core/trace.hpp"
 #include "typeshard/plan/mxfp8.hpp"
 #include "typeshard/runtime/data.hpp"
 
@@ -60,6 +61,7 @@ constexpr Layout as_bytes(Layout layout) {
 // Onto `target`, or x's own mesh if that is null.
 [[gnu::noinline]] inline Array redistribute_blocks(const Array& x, const Arrangement* target, Packed placements,
                                                    const Site& site) {
+  const Traced traced = operation_span(site);
   const Arrangement& source = enter({&x}, site);
   const Arrangement& mesh = target != nullptr ? *target : source;
   if (&mesh.rank() != &source.rank()) refuse_meshes(source, mesh, site);

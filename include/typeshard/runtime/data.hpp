@@ -9,6 +9,7 @@
 #include "typeshard/runtime/entry.hpp"
 #include "typeshard/runtime/redistribute.hpp"
 #include "typeshard/runtime/tape.hpp"
+#include "typeshard/runtime/trace.hpp"
 
 namespace typeshard::detail {
 
@@ -33,6 +34,7 @@ inline Array finished(Array array, const Site& site) {
 }
 
 [[gnu::noinline]] inline Array make_zeros(const Blueprint& plan, const Site& site) {
+  const Traced traced = operation_span(site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
   fill_identity(*array, Reduction::sum);
   return array;
@@ -45,6 +47,7 @@ struct Filler {
 };
 
 [[gnu::noinline]] inline Array make_filled(const Blueprint& plan, Filler filler, const Site& site) {
+  const Traced traced = operation_span(site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
   Queue& queue = plan.mesh.rank().queue();
   if (array->box.count > 0 && queue.holds_data()) {
@@ -78,6 +81,7 @@ inline Array copy_in(Array array, const Foreign& view, const Copy& loops, const 
 }
 
 [[gnu::noinline]] inline Array make_from_whole(const Blueprint& plan, const Foreign& whole, const Site& site) {
+  const Traced traced = operation_span(site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
   const Copy loops = copy_between(whole_box(array->layout), array->box);
   return copy_in(std::move(array), whole, loops, site);
@@ -90,6 +94,7 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
 }
 
 [[gnu::noinline]] inline Array make_from_piece(const Blueprint& plan, const Foreign& piece, const Site& site) {
+  const Traced traced = operation_span(site);
   const Layout layout = checked_layout(plan, site);
   const Box box = checked_piece(plan.mesh, layout, piece.shape.at, site);
   return copy_in(allocate(plan.mesh, layout, box, site), piece, dense_copy(box.count), site);
@@ -125,6 +130,7 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
 }
 
 [[gnu::noinline]] inline Array make_clone(const Array& x, const Site& site) {
+  const Traced traced = operation_span(site);
   const Node& node = usable(x, site);
   return recorded(duplicate(node, node.mesh, node.layout, node.box, site), x, {Derivative::Of::move}, site);
 }
@@ -158,10 +164,14 @@ inline Layout replicated_over(const Layout& x, const Arrangement& mesh) {
 
 [[gnu::noinline]] inline Array move_now(const Array& x, const Arrangement* target, Packed placements, Combine combine,
                                         const Site& site) {
-  return start_move(x, target, placements, combine, Overlap::none, site).wait(site);
+  Traced traced = operation_span(site);
+  Array y = start_move(x, target, placements, combine, Overlap::none, site).wait(site);
+  trace_result(traced, y.get());
+  return y;
 }
 
 [[gnu::noinline]] inline void move_into(const Array& out, const Array& x, Combine combine, const Site& site) {
+  const Traced traced = operation_span(site);
   const Arrangement& mesh = enter({&x}, site);
   Node& target = usable(out, site);
   if (&target.mesh != &mesh) refuse_meshes(target.mesh, mesh, site);
@@ -174,6 +184,7 @@ inline Layout replicated_over(const Layout& x, const Arrangement& mesh) {
 
 // `host` has room for the whole tensor.
 [[gnu::noinline]] inline void gather_whole(const Array& x, void* host, Combine combine, const Site& site) {
+  const Traced traced = operation_span(site);
   const Arrangement& mesh = enter({&x}, site);
   const Layout whole = with_placements(x->layout, {});
   Queue& queue = mesh.rank().queue();

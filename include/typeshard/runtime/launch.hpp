@@ -13,6 +13,7 @@
 #include "typeshard/plan/placements.hpp"
 #include "typeshard/runtime/options.hpp"
 #include "typeshard/runtime/rank.hpp"
+#include "typeshard/runtime/trace.hpp"
 #include "typeshard/transport/threads.hpp"
 
 namespace typeshard::detail {
@@ -106,6 +107,7 @@ class ThreadLaunch {
   static void run_task(void* launch, int index) { static_cast<ThreadLaunch*>(launch)->run_rank(index); }
 
   TYPESHARD_COLD void run_rank(int index) {
+    const TracedRank traced(traced_as_, index, grid_, site_);
     Ref<Rank> rank;
     try {
       if (computes_on_host_) cores_.move_to_home(index);
@@ -122,6 +124,7 @@ class ThreadLaunch {
   }
 
   TYPESHARD_COLD void record(const std::exception_ptr& failure, int index) {
+    trace_failure(message_of(failure));
     world_.fail(failure, join({"typeshard: rank ", index, " failed: ", message_of(failure)}));
     escaped_ = true;
   }
@@ -136,6 +139,7 @@ class ThreadLaunch {
   MakeRank make_;
   std::mutex neighbours_;
   Body body_;
+  Index traced_as_ = TraceFile::admit_launch();
   std::atomic<bool> escaped_{false};
 };
 

@@ -86,7 +86,11 @@ class Pending {
   explicit Pending(detail::Flight&& flight) : flight_(std::move(flight)) {}
 
   /// The result, once.
-  X wait(detail::Where where = detail::Where::here()) { return X(flight_.wait({"wait()", where})); }
+  X wait(detail::Where where = detail::Where::here()) {
+    const detail::Site site{"wait()", where};
+    const detail::Traced traced = detail::operation_span(site);
+    return X(flight_.wait(site));
+  }
 
  private:
   detail::Flight flight_;
@@ -131,6 +135,7 @@ auto start_redistribute(const X& x, detail::Where where = detail::Where::here())
   using Judged = detail::Judgement<op::redistribute<P...>, X>;
   using M = typename detail::Traits<X>::mesh;
   if constexpr (Judged::ok) {
+    const detail::Traced traced = detail::operation_span({"start_redistribute", where});
     return Pending<typename detail::Build<typename X::element_type, M, Judged>::type>(
         detail::start_move(array_of(x), nullptr, detail::packed<Judged>, detail::combine_for<X>(),
                            detail::Overlap::with_compute, {"start_redistribute", where}));

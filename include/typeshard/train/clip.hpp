@@ -141,6 +141,7 @@ inline double clipping_scale(double norm, double max_norm) {
 
 template <Device D>
 double clip(const Arrangement& mesh, const Parameters& list, double max_norm, const Site& site) {
+  const Traced traced = operation_span(site);
   require_option(max_norm > 0, "max_norm", max_norm, "positive", site);
   const std::vector<Trained> parameters = trained_in(mesh, list, site);
   check_arguments(mesh, {argument_bits(max_norm)}, site);
@@ -169,6 +170,7 @@ double clip(const Arrangement& mesh, const Parameters& list, double max_norm, co
 template <detail::AnyMesh M>
 double grad_norm(const M& mesh, const Parameters& parameters, detail::Where where = detail::Where::here()) {
   const detail::Site site{"grad_norm", where};
+  const detail::Traced traced = detail::operation_span(site);
   return detail::global_norm(arrangement_of(mesh), detail::trained_in(arrangement_of(mesh), parameters, site),
                              detail::add_squares<typename M::device_type>, site);
 }

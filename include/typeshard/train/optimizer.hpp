@@ -59,6 +59,7 @@ class Optimizer {
   /// which the host waits.
   StepReport step(const StepOptions& options = {}, detail::Where where = detail::Where::here()) {
     const detail::Site site{"an optimizer's step", where};
+    const detail::Traced traced = detail::operation_span(site);
     mesh().rank().require_current(site);
     detail::require_option(options.max_norm > 0, "max_norm", options.max_norm, "positive", site);
     detail::require_option(options.loss_scale > 0 && __builtin_isfinite(options.loss_scale), "loss_scale",

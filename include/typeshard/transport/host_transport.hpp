@@ -10,6 +10,7 @@
 #include "typeshard/core/fixed_array.hpp"
 #include "typeshard/core/loops.hpp"
 #include "typeshard/core/task.hpp"
+#include "typeshard/transport/trace.hpp"
 #include "typeshard/transport/transport.hpp"
 
 namespace typeshard::detail {
@@ -52,6 +53,7 @@ class HostTransport : public Transport {
   void perform(const Call& call) {
     const Transfer& transfer = *call.transfer;
     if (transfer.members.size() > 1) {
+      const Traced traced = collective_span(call);
       run(call);
     } else {
       copy_on_host(transfer.own().incoming, transfer.element_size, call.source, call.result);
@@ -63,6 +65,7 @@ class HostTransport : public Transport {
       worker_ = std::thread(Task{[](void* self, int) { static_cast<HostTransport*>(self)->work(); }, this, 0});
     {
       const std::lock_guard lock(mutex_);
+      track_ = {current_track.launch, current_track.rank, true};
       if (started_ - finished_ == backlog_.size()) widen_backlog();
       backlog_[started_++ % backlog_.size()] = call;
     }
@@ -85,6 +88,9 @@ class HostTransport : public Transport {
   }
 
   TYPESHARD_COLD void await_ticket(std::unique_lock<std::mutex>& lock, Ticket ticket) {
+    if (finished_ >= ticket) return;
+    const Traced traced = started_wait_span(backlog_[(ticket - 1) % backlog_.size()]);
+    flush_trace();
     while (finished_ < ticket && !failure_) {
       if (attend()) {
         changed_.wait_for(lock, std::chrono::milliseconds(1));
@@ -100,6 +106,7 @@ class HostTransport : public Transport {
       while (finished_ == started_ && !stopping_) changed_.wait(lock);
       if (finished_ == started_) return;
       const Call call = backlog_[finished_ % backlog_.size()];
+      if (track_.launch != current_track.launch) enter_track(track_, ", started collectives");
       lock.unlock();
       try {
         perform(call);
@@ -123,6 +130,7 @@ class HostTransport : public Transport {
   // A ring of the calls from `finished_` to `started_`.
   FixedArray<Call> backlog_{2};
   Ticket finished_ = 0;
+  Track track_;
   std::exception_ptr failure_;
   bool stopping_ = false;
 };

@@ -14,6 +14,7 @@
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/fixed_array.hpp"
 #include "typeshard/core/task.hpp"
+#include "typeshard/transport/trace.hpp"
 #include "typeshard/transport/transport.hpp"
 
 namespace typeshard::detail {
@@ -66,6 +67,8 @@ class ThreadWorld {
   Slot& slot(int rank) { return slots_[to_size(rank)]; }
 
   void await(int rank, const Condition& condition) {
+    if (condition.is_met()) return;
+    const Traced traced = peer_wait_span(*condition.call, condition.peer);
     for (int i = 0; i < spins_; ++i) {
       if (condition.is_met()) return;
       relax_processor();
@@ -126,6 +129,7 @@ class ThreadWorld {
       if (condition.is_met()) return;
       std::this_thread::yield();
     }
+    flush_trace();
     const auto deadline = std::chrono::steady_clock::now() + timeout_;
     std::unique_lock lock(mutex_);
     Slot& own = slot(rank);

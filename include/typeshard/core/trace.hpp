@@ -1,0 +1,103 @@
+// Spans of a thread's time, as events of the Chrome trace format. Without a trace, a span is one branch.
+#pragma once
+
+#include <cstdio>
+#include <string>
+
+#include "typeshard/core/error.hpp"
+#include "typeshard/core/text.hpp"
+#include "typeshard/core/trace_file.hpp"
+
+namespace typeshard::detail {
+
+// A line of the viewer, which shows a launch as a process. A thread of launch 0 is not traced.
+struct Track {
+  Index launch = 0;
+  int rank = 0;
+  // Of the thread that carries out the rank's started collectives.
+  bool is_beside = false;
+};
+
+inline thread_local Track current_track;
+
+// `,"key":"text"`. A byte that is no part of a character stands for the character of that number.
+TYPESHARD_COLD inline std::string json_member(const char* key, std::initializer_list<Word> words) {
+  const std::string text = join(words);
+  std::string out = join({",\"", key, "\":\""});
+  for (const char* at = text.c_str(); *at != '\0';) {
+    if (const int length = *at == '"' || *at == '\\' ? 0 : printable_length(at); length > 0) {
+      out.append(at, to_size(length));
+      at += length;
+    } else {
+      char escape[8];
+      std::snprintf(escape, sizeof escape, "\\u%04x", static_cast<unsigned>(static_cast<unsigned char>(*at++)));
+      out += escape;
+    }
+  }
+  out += "\"";
+  return out;
+}
+
+// `arguments` are members, each after a comma. Returns whether this thread is traced.
+TYPESHARD_COLD inline bool trace_event(char phase, const char* category, const char* name, const char* arguments) {
+  const Track& track = current_track;
+  if (track.launch == 0) return false;
+  std::string fields;
+  if (name != nullptr) append(fields, {",\"cat\":\"", category, "\"", json_member("name", {name})});
+  if (*arguments != '\0') append(fields, {",\"args\":{", arguments + 1, "}"});
+  TraceFile::add(phase, track.launch, 2 * Index{track.rank} + (track.is_beside ? 2 : 1), fields);
+  return true;
+}
+
+TYPESHARD_COLD inline bool begin_span(const char* category, const char* name, const Where& where,
+                                      const char* arguments = "") {
+  if (current_track.launch == 0) return false;
+  return trace_event('B', category, name,
+                     join({json_member("source", {where.file, ":", where.line}), arguments}).c_str());
+}
+
+TYPESHARD_COLD inline void end_span() { trace_event('E', nullptr, nullptr, ""); }
+
+// Ends a span. That is an event apart from its beginning, so the trace of a killed run shows where each rank was.
+class Traced {
+ public:
+  explicit Traced(bool has_begun) : is_open_(has_begun) {}
+  Traced(const Traced&) = delete;
+  Traced& operator=(const Traced&) = delete;
+  ~Traced() {
+    if (is_open()) end_span();
+  }
+
+  bool is_open() const { return __builtin_expect(is_open_, false); }
+
+  void end_with(const std::string& arguments) {
+    is_open_ = false;
+    trace_event('E', nullptr, nullptr, arguments.c_str());
+  }
+
+ private:
+  bool is_open_;
+};
+
+inline Traced operation_span(const Site& site) {
+  return Traced(is_tracing() && begin_span("operation", site.operation, site.where));
+}
+
+TYPESHARD_COLD inline bool begin_gradient(const Site& forward) {
+  return begin_span("backward", join({"gradient of ", forward.operation}).c_str(), forward.where);
+}
+
+inline Traced gradient_span(const Site& forward) { return Traced(is_tracing() && begin_gradient(forward)); }
+
+// Called before a wait that may never end.
+inline void flush_trace() {
+  if (is_tracing()) TraceFile::flush();
+}
+
+// Puts this thread on a track, and names that.
+TYPESHARD_COLD inline void enter_track(const Track& track, const char* detail) {
+  current_track = track;
+  trace_event('M', "__metadata", "thread_name", json_member("name", {"rank ", track.rank, detail}).c_str());
+}
+
+}  // namespace typeshard::detail

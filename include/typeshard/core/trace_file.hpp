@@ -1,0 +1,140 @@
+// The file that TYPESHARD_TRACE names: a JSON array of events, which is complete after every write.
+#pragma once
+
+// The clocks come with <mutex>.
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <string>
+
+#include "typeshard/core/error.hpp"
+
+namespace typeshard::detail {
+
+// All that an operation looks at when there is no trace. It is set for good by the first launch that has one.
+inline std::atomic<bool> has_traced{false};
+
+inline bool is_tracing() { return __builtin_expect(has_traced.load(std::memory_order_relaxed), false); }
+
+// It belongs to the process, not to a launch, so that all of a program's launches go into one trace.
+class TraceFile {
+ public:
+  // How several processes write one file. Both fail with errno set.
+  struct Sharing {
+    // Returns it locked. Unless others have it open, it is emptied; if they do, `origin` becomes theirs. Each gets a
+    // `seat` of its own.
+    std::FILE* (*open)(const char* path, Index& origin, Index& seat);
+    bool (*lock)(std::FILE* file, bool is_taken);
+  };
+
+  static inline Sharing sharing{};
+  // Viewers run out of memory not far beyond this.
+  static inline Index max_bytes = Index{1} << 30;
+  // Is followed by the nanoseconds since 1970 from which times are counted.
+  static constexpr const char* opening = R"([{"ph":"M","pid":1,"name":"clock","args":{"origin":)";
+
+  // Never destroyed, since a rank may still run while the program exits.
+  static TraceFile& instance() {
+    static auto* const file = new TraceFile;
+    return *file;
+  }
+
+  // Opens the file, unless it is the one that the last traced launch had. Returns a number that no other launch in it
+  // has, or 0 if no trace is asked for.
+  TYPESHARD_COLD static Index admit_launch() {
+    const char* path = std::getenv("TYPESHARD_TRACE");
+    if (path == nullptr || *path == '\0') return 0;
+    TraceFile& self = instance();
+    const std::lock_guard lock(self.mutex_);
+    if (std::strcmp(self.path_.c_str(), path) != 0) self.open(path);
+    if (!has_traced.exchange(true)) std::atexit(flush);
+    return ++self.launches_;
+  }
+
+  // `fields` are the event's other members, each after a comma.
+  TYPESHARD_COLD static void add(char phase, Index process, Index thread, const std::string& fields) {
+    TraceFile& self = instance();
+    const Index now = nanoseconds<std::chrono::steady_clock>();
+    const long long time = greater(now + self.shift_.load(), 0);
+    char start[128];
+    std::snprintf(start, sizeof start, ",\n{\"ph\":\"%c\",\"pid\":%lld,\"tid\":%lld,\"ts\":%lld.%03lld", phase,
+                  static_cast<long long>(process), static_cast<long long>(thread), time / 1000, time % 1000);
+    const std::lock_guard lock(self.mutex_);
+    append(self.pending_, {start, fields, "}"});
+    if (self.pending_.size() >= block_bytes || now - self.written_at_ >= nanoseconds_between_writes) self.write();
+  }
+
+  TYPESHARD_COLD static void flush() {
+    TraceFile& self = instance();
+    const std::lock_guard lock(self.mutex_);
+    self.write();
+  }
+
+ private:
+  static constexpr std::size_t block_bytes = 1 << 16;
+  static constexpr Index nanoseconds_between_writes = 50'000'000;
+  static constexpr Index launches_per_seat = 100'000;
+
+  template <class Clock>
+  static Index nanoseconds() {
+    return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
+  }
+
+  TYPESHARD_COLD void open(const char* path) {
+    write();
+    close();
+    path_.clear();
+    // Hosts agree only on the time of day, and only the steady clock never goes back.
+    Index origin = nanoseconds<std::chrono::system_clock>();
+    const Index lead = origin - nanoseconds<std::chrono::steady_clock>();
+    Index seat = 0;
+    file_ = sharing.open != nullptr ? sharing.open(path, origin, seat) : std::fopen(path, "w+");
+    if (file_ == nullptr || std::fseek(file_, 0, SEEK_END) != 0 ||
+        !finish(std::ftell(file_) == 0 ? join({opening, origin, "}}\n]"}).c_str() : "")) {
+      const char* cause = std::strerror(errno);
+      close();
+      fail({"TYPESHARD_TRACE names \"", path, "\", which cannot be written: ", cause});
+    }
+    path_ = path;
+    shift_ = lead - origin;
+    launches_ = 1 + seat * launches_per_seat;
+  }
+
+  // A trace that cannot go on is no reason to end the run.
+  TYPESHARD_COLD void write() {
+    if (file_ != nullptr && !pending_.empty()) {
+      pending_ += "\n]";
+      errno = EFBIG;
+      if (!lock_file(true) || std::fseek(file_, -2, SEEK_END) != 0 || std::ftell(file_) >= max_bytes ||
+          !finish(pending_.c_str())) {
+        std::fprintf(stderr, "typeshard: the trace in %s ends here, and the run goes on: %s\n", path_.c_str(),
+                     std::strerror(errno));
+        close();
+      }
+    }
+    pending_.clear();
+    written_at_ = nanoseconds<std::chrono::steady_clock>();
+  }
+
+  bool lock_file(bool is_taken) { return sharing.lock == nullptr || sharing.lock(file_, is_taken); }
+  bool finish(const char* text) { return std::fputs(text, file_) >= 0 && std::fflush(file_) == 0 && lock_file(false); }
+
+  void close() {
+    if (file_ != nullptr) std::fclose(file_);
+    file_ = nullptr;
+  }
+
+  // From the steady clock to the trace's.
+  std::atomic<Index> shift_{0};
+  std::mutex mutex_;
+  std::string path_;
+  std::FILE* file_ = nullptr;
+  std::string pending_;
+  Index written_at_ = 0;
+  Index launches_ = 0;
+};
+
+}  // namespace typeshard::detail
