@@ -2,21 +2,45 @@
 project(
   'typeshard',
   'cpp',
-  version: '0.1.0',
+  version: run_command(
+    'awk',
+    '$1 == "#define" && $2 ~ /^TYPESHARD_VERSION_/ { printf "%s%d", dot, $3; dot = "." }',
+    files('include/typeshard/version.hpp'),
+    check: true,
+  ).stdout(),
   license: 'Apache-2.0',
-  meson_version: '>=1.4',
+  meson_version: '>=0.61',
   default_options: ['cpp_std=c++20', 'warning_level=3', 'optimization=2', 'debug=false'],
 )
-
-typeshard_dep = declare_dependency(include_directories: 'include', dependencies: dependency('threads'))
-meson.override_dependency('typeshard', typeshard_dep)
 
 cpp = meson.get_compiler('cpp')
 fs = import('fs')
 
+typeshard_dep = declare_dependency(include_directories: 'include', dependencies: dependency('threads'))
+meson.override_dependency('typeshard', typeshard_dep)
+
+# A subproject looks only for what its parent enables.
+wanted = {}
+foreach name : ['mpi', 'cuda', 'safetensors']
+  wanted += {name: get_option(name).disable_auto_if(meson.is_subproject())}
+endforeach
+
+# MPICXX names the compiler wrapper of another MPI than the default.
+mpi = dependency('mpi', language: 'cpp', include_type: 'system', required: wanted['mpi'])
+if mpi.found()
+  # Before glibc 2.34, shm_open is in a library of its own.
+  mpi = declare_dependency(dependencies: [mpi, cpp.find_library('rt', required: false)])
+  meson.override_dependency('typeshard-mpi', declare_dependency(dependencies: [typeshard_dep, mpi]))
+endif
+
+nlohmann_json = dependency('nlohmann_json', include_type: 'system', required: wanted['safetensors'])
+if nlohmann_json.found()
+  meson.override_dependency('typeshard-safetensors', declare_dependency(dependencies: [typeshard_dep, nlohmann_json]))
+endif
+
 # typeshard-cuda is for sources that nvcc compiles.
-nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
-toolkit = dependency('cuda', modules: ['cublasLt'], required: get_option('cuda').disable_auto_if(not nvcc.found()))
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: wanted['cuda'])
+toolkit = dependency('cuda', modules: ['cublasLt'], required: wanted['cuda'].disable_auto_if(not nvcc.found()))
 has_cuda = nvcc.found() and toolkit.found()
 if has_cuda
   nccl_folders = []
@@ -34,13 +58,7 @@ if meson.is_subproject()
 endif
 
 install_subdir('include/typeshard', install_dir: get_option('includedir'))
-import('pkgconfig').generate(
-  name: 'typeshard',
-  description: 'Sharded tensors whose layout is in their type',
-  libraries: '-pthread',
-  extra_cflags: '-pthread',
-  install_dir: get_option('datadir') / 'pkgconfig',
-)
+subdir('packaging')
 
 add_project_arguments('-Wconversion', '-Wshadow', language: 'cpp')
 
@@ -71,8 +89,6 @@ foreach name : get_option('tests') or get_option('examples') ? ['pcre2-8', 'utf8
   text_libraries += cpp.find_library(name, dirs: library_folders)
 endforeach
 
-# Empty where MPI is not found. MPICXX names the compiler wrapper of another MPI than the default.
-mpi = dependency('mpi', language: 'cpp', include_type: 'system', required: get_option('mpi'))
 with_mpi = mpi.found() ? [mpi, declare_dependency(compile_args: '-DTYPESHARD_WITH_MPI')] : []
 
 # Meson would give a .cpp file to the C++ compiler, and ours serve both devices. No target of nvcc is built unasked.

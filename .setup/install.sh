@@ -13,6 +13,14 @@ say() { printf 'typeshard: %s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }
 have() { command -v "$1" > /dev/null; }
 
+# sources PATTERN...: the files that git tracks or would track. Call it in $root.
+sources() {
+  local file
+  git -c safe.directory="$root" ls-files --cached --others --exclude-standard -- "$@" | sort -u | while read -r file; do
+    if [[ -f $file ]]; then echo "$file"; fi
+  done
+}
+
 # locked NAME COMMAND...: runs COMMAND in a subshell, once no other script holds NAME.
 locked() {
   mkdir -p "$deps/locks" "$deps/bin" "$deps/include" || die "cannot write to $root; copy the project to a folder of yours"
@@ -63,6 +71,8 @@ debian_unpack() {
     rm "$archive"
   done
 }
+
+has_conda() { have micromamba || have mamba || have conda; }
 
 # conda_install FOLDER PACKAGE...: makes the environment .deps/FOLDER from conda-forge.
 conda_install() {
@@ -214,6 +224,31 @@ need_torch() {
   else
     pip_install torch torch transformers safetensors
   fi
+}
+
+# The newest g++ and clang on conda-forge, as g++-newest and clang++-newest. Remove .deps/conda-newest to renew them.
+need_newest_compilers() {
+  local name folder=$deps/conda-newest
+  [[ -f $folder/.installed ]] && return
+  conda_install conda-newest gxx clangxx || die "the newest compilers come from conda-forge, and need micromamba, mamba or conda"
+  for name in g++ clang++; do link_program "$name-newest" env "PATH=$folder/bin:$PATH" "$name"; done
+  touch "$folder/.installed"
+}
+
+# The versions of Ubuntu 22.04, in .deps/oldest-bin and .deps/conda-oldest.
+need_oldest_tools() {
+  [[ -x $deps/oldest-bin/meson ]] && return
+  { conda_install conda-oldest cmake=3.22 nlohmann_json=3.10.5 && pip_install oldest-meson meson==0.61.2; } ||
+    die "Meson 0.61, CMake 3.22 and nlohmann-json 3.10 could not be installed"
+  mkdir -p "$deps/oldest-bin"
+  ln -sf "$deps/conda-oldest/bin/cmake" "$deps/oldest-bin/"
+  cp "$deps/oldest-meson/bin/meson" "$deps/oldest-meson/meson.py"
+  link_program ../oldest-bin/meson python3 "$deps/oldest-meson/meson.py"
+}
+
+need_aarch64() {
+  need_program aarch64-linux-gnu-g++-12 g++-12-aarch64-linux-gnu
+  need_program qemu-aarch64 qemu-user
 }
 
 need_mpi() {

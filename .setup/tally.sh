@@ -19,6 +19,28 @@ record_output() {
   record 0 1 0 "$1 (ended with status $status)"
 }
 
+# check LABEL COMMAND...: one item of the tally. Output is held back, so that parallel checks do not interleave.
+check() {
+  local output status
+  # Not part of an `if` or `||`, where bash would ignore errors inside a function.
+  set +e
+  output=$(set -e; "${@:2}" 2>&1)
+  status=$?
+  set -e
+  record $((status == 0)) $((status != 0)) 0 "$1"
+  ((status == 0)) || printf 'FAILED %s\n%s\n' "$1" "$output"
+}
+
+# check_each COMMAND...: runs COMMAND FILE on every core, for each file on standard input.
+check_each() {
+  local file begun=0
+  while read -r file; do
+    if ((begun++ >= TYPESHARD_JOBS)); then wait -n || true; fi
+    check "$* $file" "$@" "$file" < /dev/null &
+  done
+  wait
+}
+
 # Fails if any check did.
 print_total() {
   awk '{ passed += $1; failed += $2; skipped += $3; label = $0; sub(/^[0-9]+ [0-9]+ [0-9]+ /, "", label) }

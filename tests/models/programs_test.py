@@ -16,21 +16,13 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tools"))
+from mpirun import ENVIRONMENT, MPIRUN
+
 GENERATE, FINETUNE = (str(Path(program).resolve()) for program in sys.argv[1:3])
 DEVICE = sys.argv[3:]
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
 MODELS = ("gpt2-f32", "gpt2-f16-v4", "llama-bf16", "llama-f32-v4", "qwen2-f16", "qwen3-bf16")
-MPIRUN = shutil.which(os.environ.get("MPIRUN", "mpirun"))
-ENVIRONMENT = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    **os.environ,
-}
 CODES = {"F32": "f", "F64": "d", "F16": "e", "BF16": "H", "I64": "q"}
 tally = Counter()
 

@@ -4,7 +4,6 @@ usage: jobs_test.py FOLDER SECONDS [DOCTEST_OPTION...]
 """
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -12,23 +11,14 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tools"))
+from mpirun import ENVIRONMENT, MPIRUN
+
 FOLDER, LIMIT, DOCTEST_OPTIONS = Path(sys.argv[1]), float(sys.argv[2]), sys.argv[3:]
-MPIRUN = os.environ.get("MPIRUN", "mpirun")
 JOBS = str(FOLDER / "mpi_jobs")
 # A failing job leaves ranks that would wait for ten minutes.
 LIMIT_AFTER_FAILURE = 30
 TIMED_OUT = 124
-ENVIRONMENT = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    # Looking for network cards takes most of a short job's time.
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    "UCX_TLS": "self,sm",
-}
 tally = Counter()
 
 
@@ -36,7 +26,7 @@ def run(command, seconds=LIMIT, **variables):
     """Returns the status and everything printed."""
     done = subprocess.run(
         ["timeout", "-k", "5", str(seconds), *command],
-        env={**ENVIRONMENT, **os.environ, **variables},
+        env={**ENVIRONMENT, **variables},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "typeshard/version.hpp"
+
 // Marks code that CUDA kernels share with the host.
 #ifdef __CUDACC__
 #define TYPESHARD_HOST_DEVICE __host__ __device__

@@ -8,6 +8,7 @@
 // TYPESHARD_HOST_KERNELS is for a <cuda_runtime.h> that runs kernels on the host.
 #if !defined(__CUDACC__) && !defined(TYPESHARD_HOST_KERNELS)
 #error "typeshard: <typeshard/cuda.hpp> holds kernels; compile this file with nvcc"
+#include <nvcc>  // Unlike #error, a missing file stops the compiler.
 #endif
 
 #include <chrono>

@@ -1,6 +1,10 @@
 // Parses JSON text within fixed limits, refusing the duplicate keys that nlohmann-json would overwrite.
 #pragma once
 
+#if !__has_include(<nlohmann/json.hpp>)
+#error "typeshard: files need nlohmann-json; install it, and depend on typeshard-safetensors or typeshard::safetensors"
+#endif
+
 #include <algorithm>
 #include <cmath>
 #include <cstddef>

@@ -1,14 +1,20 @@
 // MPI's C interface, its error codes as exceptions, and a wait that leaves the core to others.
 #pragma once
 
+#if !__has_include(<mpi.h>)
+#error "typeshard: <typeshard/mpi.hpp> needs MPI; compile with mpicxx, or depend on typeshard-mpi or typeshard::mpi"
+#endif
+
 // The C++ bindings, long removed from the standard, need a library of their own and bring warnings.
-#ifndef OMPI_SKIP_MPICXX
-#define OMPI_SKIP_MPICXX 1
-#endif
-#ifndef MPICH_SKIP_MPICXX
-#define MPICH_SKIP_MPICXX 1
-#endif
+#if defined(OMPI_SKIP_MPICXX) || defined(MPICH_SKIP_MPICXX)
 #include <mpi.h>
+#else
+#define OMPI_SKIP_MPICXX 1
+#define MPICH_SKIP_MPICXX 1
+#include <mpi.h>
+#undef OMPI_SKIP_MPICXX
+#undef MPICH_SKIP_MPICXX
+#endif
 
 #include <chrono>
 #include <thread>

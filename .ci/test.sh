@@ -1,0 +1,61 @@
+# The stages that build and run tests and examples.
+# shellcheck shell=bash
+
+# Each of these three builds has another compiler, so that the code of all three is run at no extra cost.
+stage_tests() {
+  use_compiler "$gcc"
+  need mpi
+  need_program ip iproute2
+  CXX=$gcc record_output tests tests/run --werror
+}
+
+stage_models() {
+  use_compiler "$gcc"
+  need mpi
+  CXX=$gcc record_output models tests/run --werror models
+}
+
+# Without the exhaustive cases, which would take minutes here; `tests/run --sanitize address` runs them.
+stage_address() { sanitize address "$old_clang" -- '--test-case-exclude=100 kills*,every pair*,a mesh of five*'; }
+# The suites in which ranks and their worker threads meet; `tests/run --sanitize thread` runs them all.
+stage_thread() { sanitize thread "$new_clang" transport tensor autograd; }
+
+sanitize() {
+  use_compiler "$2"
+  compgen -G "$("$2" -print-resource-dir)/lib/*/libclang_rt.asan*" > /dev/null || system_install "libclang-rt-${2##*-}-dev"
+  CXX=$2 record_output "$1" tests/run --werror --sanitize "$1" "${@:3}"
+}
+
+# Only one of the processes may print.
+example_on_mpi() {
+  local output
+  output=$(timeout 120 mpirun -n 3 "build/${1%.cpp}") || return
+  echo "$output"
+  [[ -n $output && -z $(sort <<< "$output" | uniq -c | awk '$1 == 3 && NF > 1') ]]
+}
+
+stage_examples() {
+  use_compiler "$gcc"
+  need mpi
+  # The suite 'programs' runs these three, which need a model.
+  local plain=(':(glob)examples/*.cpp' ':!examples/generate.cpp' ':!examples/finetune.cpp' ':!examples/dry_run.cpp')
+  sources "${plain[@]}" | CXX=$gcc check_each examples/run
+  sources "${plain[@]}" | check_each example_on_mpi
+}
+
+# A program that needs CUDA, on two pretend GPUs. An example must print what it does on the CPU, but for measurements.
+run_on_doubles() {
+  local program=build/doubles/${1//\//-} arguments=(--tiny) measured='one pass|largest difference from'
+  "$gcc" "${warnings[@]}" "${flags[@]}" "${doubles[@]}" "$1" "build/tests-werror-$gcc/tests/cuda/libdoubles.a" -o "$program"
+  if [[ $1 == examples/* ]]; then arguments=(--device cuda); fi
+  TYPESHARD_PRETEND_GPUS=2 timeout 200 "$program" "${arguments[@]}" > "$program.out" || return
+  [[ $1 != examples/* ]] || diff <(grep -vE "$measured" "$program.out") <("$program" | grep -vE "$measured")
+}
+
+stage_cuda() {
+  use_compiler "$gcc"
+  CXX=$gcc need cli11 mpi
+  CXX=$gcc record_output cuda tests/run --werror cuda
+  mkdir -p build/doubles
+  sources examples/custom_op.cpp bench/gpu.cpp | check_each run_on_doubles
+}
