@@ -125,42 +125,46 @@ struct Product {
 template <Order A, Order B, class X, class W>
 constexpr Product<X, W> product{A, B, gemm_scratch_bytes<A, B, X, W>, gemm<A, B, X, W>};
 
-void report(const Case& test, Isa isa, Index wrong, bool overran) {
-  INFO(test.size.m, " x ", test.size.n, " x ", test.size.k, " on ", doctest::String(isa_name(isa)));
-  CHECK(wrong == 0);
-  CHECK_FALSE(overran);
+template <class X, class W>
+[[gnu::noinline]] std::vector<X> multiply(const Product<X, W>& tested, const Case& test, Isa isa,
+                                          bool rounds_a = false) {
+  const auto a = stored_as<X>(test.a.values);
+  const auto b = stored_as<W>(test.b.values);
+  const auto bias = stored_as<Wide<X>>(test.bias.values);
+  auto c = stored_as<X>(test.before.values);
+  const Gemm<X, W> g{test.size.m,
+                     test.size.n,
+                     test.size.k,
+                     a.data() + 1,
+                     test.a.ld,
+                     b.data() + 1,
+                     test.b.ld,
+                     test.start == Start::bias ? bias.data() + 1 : nullptr,
+                     c.data() + 1,
+                     test.c.ld,
+                     test.start == Start::result,
+                     rounds_a};
+  Scratch scratch(tested.scratch_bytes(g, isa));
+  tested.run(g, scratch.data(), isa);
+  CHECK_FALSE(scratch.overran());
+  return c;
 }
 
 template <class X, class W>
 [[gnu::noinline]] void check(const Product<X, W>& tested, const Case& test) {
-  const auto a = stored_as<X>(test.a.values);
-  const auto b = stored_as<W>(test.b.values);
-  const auto bias = stored_as<Wide<X>>(test.bias.values);
   for (int level = 0; level <= static_cast<int>(machine_isa()); ++level) {
     const auto isa = static_cast<Isa>(level);
-    auto c = stored_as<X>(test.before.values);
-    const Gemm<X, W> g{test.size.m,
-                       test.size.n,
-                       test.size.k,
-                       a.data() + 1,
-                       test.a.ld,
-                       b.data() + 1,
-                       test.b.ld,
-                       test.start == Start::bias ? bias.data() + 1 : nullptr,
-                       c.data() + 1,
-                       test.c.ld,
-                       test.start == Start::result};
-    Scratch scratch(tested.scratch_bytes(g, isa));
-    tested.run(g, scratch.data(), isa);
-    report(test, isa, differences(c, test.c.values), scratch.overran());
+    INFO(test.size.m, " x ", test.size.n, " x ", test.size.k, " on ", doctest::String(isa_name(isa)));
+    CHECK(differences(multiply(tested, test, isa), test.c.values) == 0);
   }
 }
 
 // Each is just past a boundary of some path: a vector, a tile, a block of columns, of depth or of rows.
-constexpr Size sizes[] = {{0, 5, 5},    {5, 0, 5},      {0, 0, 0},      {3, 70, 0},   {1, 1, 1},     {8, 8, 8},
-                          {1, 67, 64},  {2, 130, 79},   {3, 5, 129},    {4, 64, 65},  {5, 81, 100},  {7, 66, 1031},
-                          {8, 1031, 9}, {9, 21, 150},   {16, 13, 257},  {6, 64, 16},  {13, 131, 17}, {35, 3, 577},
-                          {50, 1, 33},  {49, 66, 1025}, {19, 17, 2100}, {2051, 3, 2}, {101, 7, 70},  {13, 70, 300}};
+constexpr Size sizes[] = {{0, 5, 5},     {5, 0, 5},      {0, 0, 0},      {3, 70, 0},    {1, 1, 1},     {8, 8, 8},
+                          {1, 67, 64},   {2, 130, 79},   {3, 5, 129},    {4, 64, 65},   {5, 81, 100},  {7, 66, 1031},
+                          {8, 1031, 9},  {9, 21, 150},   {16, 13, 257},  {6, 64, 16},   {13, 131, 17}, {35, 3, 577},
+                          {50, 1, 33},   {49, 66, 1025}, {19, 17, 2100}, {2051, 3, 2},  {101, 7, 70},  {13, 70, 300},
+                          {48, 200, 13}, {20, 1100, 12}, {55, 1030, 10}, {17, 65, 2050}};
 
 template <class X, class W>
 [[gnu::noinline]] void check_sizes(const Product<X, W>& tested) {
@@ -192,6 +196,7 @@ TEST_CASE("gemm of the other pairs of types") {
   SUBCASE("float, bf16") { check_sizes(product<k_last, k_last, float, bf16>); }
   SUBCASE("float, f16") { check_sizes(product<k_last, k_first, float, f16>); }
   SUBCASE("bf16, float") { check_sizes(product<k_last, k_last, bf16, float>); }
+  SUBCASE("bf16, bf16 in pairs") { check_sizes(product<k_last, k_last, bf16, bf16>); }
   SUBCASE("bf16, bf16") { check_sizes(product<k_first, k_first, bf16, bf16>); }
   SUBCASE("f16, float") { check_sizes(product<k_first, k_first, f16, float>); }
   SUBCASE("f16, bf16") { check_sizes(product<k_last, k_first, f16, bf16>); }
@@ -200,6 +205,49 @@ TEST_CASE("gemm of the other pairs of types") {
 
 TEST_CASE("gemm over several blocks of both rows and depth") {
   check(product<k_first, k_last, bf16, f16>, Case({389, 2, 5500}, k_first, k_last, 1, Start::bias));
+}
+
+TEST_CASE("gemm gives the same bits on any number of threads") {
+  constexpr Size large[] = {{1, 1500, 300}, {7, 333, 1100}, {40, 200, 150},
+                            {100, 5, 3000}, {131, 129, 70}, {700, 9, 90}};
+  for (const auto& tested : {product<k_last, k_last, float, float>, product<k_last, k_first, float, float>,
+                             product<k_first, k_first, float, float>}) {
+    for (const Size size : large) {
+      Case test(size, tested.a_order, tested.b_order, 1, size.m % 2 == 0 ? Start::bias : Start::result);
+      // Thirds are inexact, so that the order of a sum shows.
+      for (double& value : test.a.values) value /= 3;
+      const std::vector<float> alone = multiply(tested, test, machine_isa());
+      for (const int threads : {2, 3, 7}) {
+        const Team team(threads, false);
+        const std::vector<float> shared = multiply(tested, test, machine_isa());
+        CHECK(std::memcmp(alone.data(), shared.data(), alone.size() * sizeof(float)) == 0);
+      }
+    }
+  }
+}
+
+TEST_CASE("threads share a large product evenly, and leave a small one alone") {
+  constexpr Sharing sharing{6, 64, 4};
+  const Shares large = share_out(1024, 576, 576, sharing, 32);
+  CHECK(large.count <= 32);
+  CHECK(large.rows * large.columns < 1024 * 576 / 26);
+  CHECK(share_out(1, 4096, 1024, sharing, 8).count == 8);
+  CHECK(share_out(8, 128, 32, sharing, 8).count == 1);
+}
+
+TEST_CASE("gemm rounds A to bf16 only where that is allowed") {
+  Case test({50, 70, 66}, k_last, k_last, 0, Start::bias);
+  const Case rounded = test;
+  for (double& value : test.a.values) value += value * 0x1p-10;
+  const auto tested = product<k_last, k_last, float, bf16>;
+  const std::vector<float> exact = multiply(tested, test, machine_isa());
+  const std::vector<float> quick = multiply(tested, test, machine_isa(), true);
+  CHECK(differences(exact, rounded.c.values) > 0);
+  if (multiplies_pairs(machine_isa())) {
+    CHECK(differences(quick, rounded.c.values) == 0);
+  } else {
+    CHECK(std::memcmp(exact.data(), quick.data(), exact.size() * sizeof(float)) == 0);
+  }
 }
 
 TEST_CASE("gemm of doubles keeps digits that a float lacks") {

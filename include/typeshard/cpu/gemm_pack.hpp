@@ -63,7 +63,12 @@ void transpose_block(Isa isa, Index rows, Index columns, const T* from, Index fr
   const Index whole_columns = columns & -width;
   dispatch_on<TransposeSquares>(isa, whole_rows, whole_columns, from, from_ld, to, to_ld);
   for (Index i = 0; i < rows; ++i) {
-    for (Index j = i < whole_rows ? whole_columns : 0; j < columns; ++j) to[j * to_ld + i] = from[i * from_ld + j];
+    for (Index j = i < whole_rows ? whole_columns : 0; j < columns; ++j) {
+      // A float here may be a pair of bf16.
+      T value;
+      __builtin_memcpy(static_cast<void*>(&value), static_cast<const void*>(from + i * from_ld + j), sizeof value);
+      to[j * to_ld + i] = value;
+    }
   }
 }
 

@@ -6,6 +6,8 @@
 
 #include "typeshard/core/element.hpp"
 #include "typeshard/core/index.hpp"
+#include "typeshard/cpu/simd_isa.hpp"
+#include "typeshard/cpu/team.hpp"
 
 // Accumulators stay in registers only if the loops over them are unrolled, which -O2 does not do unasked.
 #ifdef __CUDACC__
@@ -36,6 +38,17 @@ struct Gemm {
   X* c;
   Index ldc;
   bool accumulate = false;
+  // Allows a float A to be rounded to bf16, where B is bf16 and that is quicker.
+  bool rounds_a = false;
+  // At most so many threads share the work.
+  Index threads = team_size();
+};
+
+// How threads can share a kernel's work: in multiples of so many rows and columns of C. Each thread reads its part of
+// A once more, which costs as much as `columns_for_a` more columns would.
+struct Sharing {
+  Index rows, columns;
+  Index columns_for_a;
 };
 
 // The address of an operand's element (i, p), where p runs along k.
@@ -45,6 +58,13 @@ constexpr const T* element_at(const T* operand, Index ld, Index i, Index p) {
 }
 
 inline constexpr Index cache_line = 64;
+
+// The address may lie outside the object: a prefetch never faults.
+template <int Locality = 3>
+TYPESHARD_INLINE void prefetch(const void* base, Index bytes) {
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + static_cast<std::uintptr_t>(bytes);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Locality);  // NOLINT(performance-no-int-to-ptr)
+}
 
 template <Element T>
 inline constexpr Index bytes_of = static_cast<Index>(sizeof(T));
@@ -67,6 +87,24 @@ constexpr int vector_registers([[maybe_unused]] int bytes) {
 #else
   return bytes == 64 ? 32 : 16;
 #endif
+}
+
+// A tile of `tile_rows` rows of one panel takes three quarters of the registers.
+inline constexpr int tile_rows = 6;
+constexpr int tile_vectors(int bytes) { return vector_registers(bytes) / 8; }
+
+template <Element T>
+constexpr Index panel_width(Isa isa) {
+  return tile_vectors(vector_bytes(isa)) * vector_bytes(isa) / bytes_of<T>;
+}
+
+// A multiple of every instruction set's panel width.
+template <Element T>
+inline constexpr Index widest_panel = 256 / bytes_of<T>;
+
+// Cuts `size` into equal blocks of about `most` or less, so that the last is not too thin to repay its overheads.
+constexpr Index even_block(Index size, Index most, Index multiple) {
+  return round_up(size <= most ? size : ceil_div(size, ceil_div(size, most)), multiple);
 }
 
 }  // namespace typeshard::detail::cpu

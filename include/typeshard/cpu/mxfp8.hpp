@@ -34,7 +34,7 @@ struct MultiplyBlocks {
       V sums[Rows] = {};
       for (Index b = 0; b < p.blocks; ++b) {
         V values[vectors];
-        prefetch_beyond(row + b);
+        prefetch(row + b, block_lead);
         decode_values<w>(row[b], values);
         const float scale = scale_values.at[row[b].scale];
         TYPESHARD_UNROLL
@@ -63,48 +63,66 @@ class BlockProduct {
 
  public:
   BlockProduct(const mx::Product<X>& p, Isa isa)
-      : p_(p), isa_(isa), depth_(p.blocks * mx::block_values), height_(even_block(p.m, 768, 1)) {}
+      : p_(p),
+        isa_(isa),
+        depth_(p.blocks * mx::block_values),
+        height_(even_block(p.m, 768, 1)),
+        threads_(lesser(team_size(), ceil_div(p.n, panel))),
+        thread_elements_(thread_elements()) {}
 
-  Index scratch_bytes() const {
-    Index rest = 0;
-    if (p_.m > few_rows) {
-      for (const Index rows : {height_, p_.m % height_}) {
-        for (const Index columns : {lesser(panel, p_.n), p_.n % panel}) {
-          rest = greater(rest, gemm_scratch_bytes<Order::k_last, Order::k_last>(decoded(rows, columns, nullptr), isa_));
-        }
-      }
-      rest += lesser(panel, p_.n) * depth_ * bytes_of<float>;
-    }
-    return height_ * (depth_ + panel) * bytes_of<float> + rest;
-  }
+  Index scratch_bytes() const { return (decoded_elements() + threads_ * thread_elements_) * bytes_of<float>; }
 
-  // `scratch` holds the rows of A, their sums, the panel, and what the plain product needs.
+  // `scratch` holds the rows of A, and for each thread their sums, the panel, and what the plain product needs.
   void run(float* scratch) const {
-    float* sums = scratch + height_ * depth_;
     for (Index i = 0; i < p_.m; i += height_) {
       const Index rows = lesser(height_, p_.m - i);
-      dispatch_on<DecodeBlocks>(isa_, rows * p_.blocks, p_.a + i * p_.blocks, scratch);
-      for (Index j = 0; j < p_.n; j += panel) {
-        const Index columns = lesser(panel, p_.n - j);
-        const mx::Block* b = p_.b + j * p_.blocks;
-        if (p_.m > few_rows) {
-          float* room = sums + height_ * panel;
-          dispatch_on<DecodeBlocks>(isa_, columns * p_.blocks, b, room);
-          gemm<Order::k_last, Order::k_last>(decoded(rows, columns, scratch), room + lesser(panel, p_.n) * depth_,
-                                             isa_);
-        } else {
-          multiply_in_place({rows, columns, p_.blocks, scratch, b, sums});
+      in_parallel(rows * p_.blocks, 1024, [&](Index begin, Index end) {
+        dispatch_on<DecodeBlocks>(isa_, end - begin, p_.a + i * p_.blocks + begin, scratch + begin * mx::block_values);
+      });
+      in_parallel(threads_, 1, [&](Index begin, Index end) {
+        float* own = scratch + decoded_elements() + begin * thread_elements_;
+        const Index panels = ceil_div(p_.n, panel);
+        for (Index j = panels * begin / threads_; j < panels * end / threads_; ++j) {
+          multiply_panel(i, rows, j * panel, scratch, own);
         }
-        copy_block(isa_, rows, columns, sums, columns, p_.c + i * p_.n + j, p_.n);
-      }
+      });
     }
   }
 
  private:
-  Gemm<float, float> decoded(Index rows, Index columns, float* scratch) const {
-    float* sums = scratch != nullptr ? scratch + height_ * depth_ : nullptr;
-    const float* b = scratch != nullptr ? sums + height_ * panel : nullptr;
-    return {rows, columns, depth_, scratch, depth_, b, depth_, nullptr, sums, columns};
+  Index decoded_elements() const { return height_ * depth_; }
+
+  // Without `sums`, only its sizes are of use.
+  Gemm<float, float> decoded(Index rows, Index columns, const float* a, float* sums) const {
+    const float* b = sums != nullptr ? sums + height_ * panel : nullptr;
+    return {rows, columns, depth_, a, depth_, b, depth_, nullptr, sums, columns, false, false, 1};
+  }
+
+  Index thread_elements() const {
+    Index rest = 0;
+    if (p_.m > few_rows) {
+      for (const Index rows : {height_, p_.m % height_}) {
+        for (const Index columns : {lesser(panel, p_.n), p_.n % panel}) {
+          rest = greater(
+              rest, gemm_scratch_bytes<Order::k_last, Order::k_last>(decoded(rows, columns, nullptr, nullptr), isa_));
+        }
+      }
+      rest += lesser(panel, p_.n) * depth_ * bytes_of<float>;
+    }
+    return height_ * panel + rest / bytes_of<float>;
+  }
+
+  void multiply_panel(Index i, Index rows, Index j, const float* a, float* sums) const {
+    const Index columns = lesser(panel, p_.n - j);
+    const mx::Block* b = p_.b + j * p_.blocks;
+    if (p_.m > few_rows) {
+      float* room = sums + height_ * panel;
+      dispatch_on<DecodeBlocks>(isa_, columns * p_.blocks, b, room);
+      gemm<Order::k_last, Order::k_last>(decoded(rows, columns, a, sums), room + lesser(panel, p_.n) * depth_, isa_);
+    } else {
+      multiply_in_place({rows, columns, p_.blocks, a, b, sums});
+    }
+    copy_block(isa_, rows, columns, sums, columns, p_.c + i * p_.n + j, p_.n);
   }
 
   void multiply_in_place(const BlockDots& all) const {
@@ -123,6 +141,8 @@ class BlockProduct {
   Isa isa_;
   Index depth_;
   Index height_;
+  Index threads_;
+  Index thread_elements_;
 };
 
 }  // namespace cpu

@@ -25,11 +25,8 @@ struct ScaleValues {
 };
 inline constexpr ScaleValues scale_values;
 
-// The processor's own prefetcher stops at each page. This may lie past the end, so it is no pointer.
-TYPESHARD_INLINE void prefetch_beyond(const void* at, std::uintptr_t bytes = 2048) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + bytes));
-}
+// The processor's own prefetcher stops at each page, so blocks are asked for this many bytes ahead.
+inline constexpr Index block_lead = 2048;
 
 // A block's values without their scale, and too small by `half_factor`.
 template <int W>
@@ -84,8 +81,8 @@ struct EncodeBlocks {
       mx::Block& block = out[b * step];
       Vec<float, w> v[vectors];
       Bits peak{};
-      prefetch_beyond(x + b * mx::block_values);
-      prefetch_beyond(x + b * mx::block_values + mx::block_values / 2);
+      prefetch(x + b * mx::block_values, block_lead);
+      prefetch(x + b * mx::block_values + mx::block_values / 2, block_lead);
       TYPESHARD_UNROLL
       for (int i = 0; i < vectors; ++i) {
         v[i] = load<w>(x + b * mx::block_values + Index{i} * w);
@@ -115,7 +112,7 @@ struct DecodeBlocks {
     constexpr int w = Bytes / 4;
     for (Index b = 0; b < count; ++b) {
       Vec<float, w> v[mx::block_values / w];
-      prefetch_beyond(x + b);
+      prefetch(x + b, block_lead);
       decode_values<w>(x[b], v);
       const float scale = scale_values.at[x[b].scale];
       TYPESHARD_UNROLL

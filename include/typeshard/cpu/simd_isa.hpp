@@ -66,6 +66,15 @@ TYPESHARD_COLD inline Isa capped_isa(Isa available, const char* cap) {
   return isa;
 }
 
+// Whether `isa` can multiply pairs of bf16 at twice the rate of floats. Intel's instruction for that is no quicker.
+inline bool multiplies_pairs([[maybe_unused]] Isa isa) {
+#ifdef __x86_64__
+  return isa == Isa::avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 template <class Kernel, class... Args>
 TYPESHARD_FUSED auto run_baseline(Args... args) {
   return Kernel::template run<16>(args...);
