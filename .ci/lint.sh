@@ -51,7 +51,7 @@ stage_tidy() {
     joined
     bundles cuda 1 'tests/cuda/*_test.cpp'
     model_files
-    sources bench/gpu.cpp 'tests/*.cpp' ':!tests/*_test.cpp' :!tests/{errors,docs,consumers,text/encode.cpp,mpi/jobs.cpp}
+    sources bench/gpu.cpp 'tests/*.cpp' ':!tests/*_test.cpp' :!tests/{errors,interop/errors,docs,consumers,text/encode.cpp,mpi/jobs.cpp}
     echo build/twins.cpp
   } | check_each tidy
 }

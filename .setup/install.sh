@@ -194,6 +194,14 @@ need_doctest() { need_header doctest/doctest.h doctest-dev doctest; }
 need_json() { need_header nlohmann/json.hpp nlohmann-json3-dev nlohmann_json; }
 need_cli11() { need_header CLI/CLI.hpp libcli11-dev cli11; }
 
+# Debian 12's has no versioned tensors, so conda-forge's comes first.
+need_dlpack() {
+  if [[ ! -d $deps/include/dlpack ]] && conda_install conda-dlpack --no-deps 'dlpack>=1'; then
+    cp -R "$deps/conda-dlpack/include/dlpack" "$deps/include/"
+  fi
+  need_header dlpack/dlpack.h libdlpack-dev dlpack
+}
+
 # need_library NAME HEADER DEBIAN_PACKAGE CONDA_PACKAGE: a C library, on the system or in .deps/include and .deps/lib.
 need_library() {
   local compiler source files

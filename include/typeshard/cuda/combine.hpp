@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "typeshard/cuda/fold.hpp"
+#include "typeshard/cuda/loan.hpp"
 #include "typeshard/cuda/options.hpp"
 
 namespace typeshard::detail {
@@ -49,6 +50,8 @@ inline void combine_terms(cudaStream_t stream, DType type, Reduction reduction, 
 
 template <>
 struct Backend<Cuda> {
+  using Loan = gpu::Loan;
+
   // Like NCCL, our transport goes by the type and the reduction that a transfer names.
   template <Element T, Reduction Op>
   static constexpr Combine combine = nullptr;

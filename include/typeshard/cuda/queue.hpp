@@ -171,6 +171,13 @@ class DeviceQueue final : public Queue {
     recording_ = recording;
   }
 
+  // Calls `action(compute stream)`, on any thread. During a capture, which began with the device idle, it gets null.
+  template <std::invocable<cudaStream_t> Action>
+  void with_stream(Action action) {
+    const std::lock_guard lock(freeing_);
+    action(recording_ != nullptr ? nullptr : stream_);
+  }
+
   void refuse_if_recording(const char* action) const {
     if (recording_ != nullptr) fail({"a step that is being captured cannot ", action, "; do that outside the step"});
   }

@@ -31,6 +31,8 @@ struct Storage : Counted {
   Access access;
   // The last started transfer that reads it.
   Ticket reader = 0;
+  // Keeps memory that another library owns alive.
+  Ref<Erased> lender;
 };
 
 // Tells the steps that saved an array's value that it has been written since.

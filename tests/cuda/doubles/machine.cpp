@@ -86,6 +86,12 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 
+cudaError_t cudaGetDevice(int* device) {
+  const Entry entry(__func__);
+  *device = selected_device;
+  return cudaSuccess;
+}
+
 cudaError_t cudaSetDevice(int device) {
   const Entry entry(__func__);
   require(device >= 0 && device < settings().gpus, "there is no such device");

@@ -1,0 +1,42 @@
+// Shares pieces with PyTorch, NumPy, JAX and others, without a copy. This header needs DLPack's.
+#pragma once
+
+#include "typeshard/sharding.hpp"
+
+#include "typeshard/io/dlpack.hpp"
+
+namespace typeshard {
+
+/// The tensor of global shape `shape` whose piece, or term, on this rank is the memory of `piece`. It takes `piece`
+/// over, even if it throws, and calls the deleter once nothing needs the memory. With a `LocalShape` and no
+/// placements, the result is a `LocalTensor`. No communication.
+template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S, detail::dlpack::ManagedTensor Managed>
+auto from_dlpack(const M& mesh, const S& shape, Managed* piece, const DlpackOptions& options = {},
+                 detail::Where where = detail::Where::here()) {
+  using D = typename M::device_type;
+  using Judged = detail::Judgement<op::declare<P...>, M, S>;
+  [[maybe_unused]] const detail::Site site{"from_dlpack", where};
+  detail::dlpack::Owned<Managed> owned(piece);
+  if constexpr (S::is_local && sizeof...(P) == 0) {
+    const detail::Blueprint plan{detail::alone_in(mesh, site), detail::dtype_of<T>, extents_of(shape), {}};
+    return LocalTensor<T, S, D>(detail::dlpack::import_piece<D>(plan, std::move(owned), options, site));
+  } else if constexpr (Judged::ok) {
+    const detail::Blueprint plan{arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>};
+    return typename detail::Build<T, M, Judged>::type(
+        detail::dlpack::import_piece<D>(plan, std::move(owned), options, site));
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<T, M>();
+  }
+}
+
+/// This rank's piece of `x`, or its term, as a `DLManagedTensorVersioned`, or as a legacy `DLManagedTensor`. It is the
+/// memory of `x.mutable_local()`, or of `x.local()` if it is read-only, and lasts until the consumer calls the deleter:
+/// once, on any thread, during the launch or after it. No communication.
+template <detail::dlpack::ManagedTensor Managed = detail::dlpack::Newest, detail::AnyTensor X>
+[[nodiscard]] Managed* to_dlpack(const X& x, const DlpackOptions& options = {},
+                                 detail::Where where = detail::Where::here()) {
+  return detail::dlpack::export_piece<typename X::device_type, Managed>(array_of(x), options, {"to_dlpack", where});
+}
+
+}  // namespace typeshard
