@@ -12,6 +12,7 @@
 #include "typeshard/ops/custom.hpp"
 #include "typeshard/ops/elementwise.hpp"
 #include "typeshard/ops/gradients.hpp"
+#include "typeshard/ops/misuse.hpp"
 #include "typeshard/ops/networks.hpp"
 #include "typeshard/ops/products.hpp"
 #include "typeshard/ops/random.hpp"

@@ -38,6 +38,38 @@ static_assert(!allowed<op::add, Peak, float> && !allowed<op::negate, Peak> && !a
 static_assert(!allowed<op::add, Matrix<P, R>, Peak> && !allowed<op::where, Matrix<R, P, Index>, Whole, Whole>);
 static_assert(!allowed<op::swiglu, Fixed<3, 7>> && !allowed<op::swiglu, Fixed<2, 7, R, S0>>);
 
+static_assert(allowed<op::assign<op::add>, Pending, Whole> && !allowed<op::assign<op::add>, Whole, Pending>);
+static_assert(!allowed<op::assign<op::add>, Whole, Tiled> && !allowed<op::assign<op::add>, Fixed<5, 1>, Fixed<5, 7>>);
+static_assert(!allowed<op::assign<op::multiply>, Pending, Pending> && !std::equality_comparable<Whole>);
+
+TEST_CASE("a compound assignment gives its handle a new value of the same type") {
+  on_planes([](Plane mesh) {
+    Expect expect(mesh);
+    const Dense a = sample({5, 7}, 1);
+    const Dense b = sample({5, 7}, 2);
+    const auto before = place<Tiled>(mesh, a);
+    auto x = before;
+    (x += place<Whole>(mesh, b)) *= x;
+    x -= 3;
+    x /= 2;
+    expect.exactly(x, ((a + b) * (a + b) - scalar(3)) / scalar(2));
+    expect.exactly(before, a);
+
+    auto column = place<Fixed<5, 1>>(mesh, sample({5, 1}, 3));
+    expect.refusal([&] { column += place<Whole>(mesh, b); }, {"extent 7, other extent 1", "elementwise_test.cpp"});
+
+    auto w = before.requires_grad();
+    x = w;
+    x *= w;
+    backward(sum(x));
+    expect.exactly(w.grad(), a + a);
+    const NoGrad scope(mesh);
+    expect.refusal([&] { w -= w.grad(); }, {"cannot update a parameter"});
+    redistribute_into(w, w - w.grad());
+    expect.exactly(before, scalar(0) - a);
+  });
+}
+
 TEST_CASE("arithmetic and comparisons on even, short and empty pieces") {
   on_planes([](Plane mesh) {
     Expect expect(mesh);

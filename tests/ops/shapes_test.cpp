@@ -126,6 +126,17 @@ TEST_CASE("slice, split and concat work along a dimension that is whole") {
     expect.exactly(
         typed<Batch<Highest, Highest>>(concat<1>(place<Batch<Highest, R>>(mesh, b), place<Batch<R, Highest>>(mesh, a))),
         concat(b, a, 1));
+    const Dense both = concat(b, a, 1);
+    expect.exactly(typed<Sides>(concat<1>(whole, whole, whole, x, whole, x)),
+                   concat(concat(b, b, 1), concat(both, both, 1), 1));
+    std::vector<Sides> parts;
+    CHECK(mentions(error_of([&] { concat<1>(parts); }), "at least one tensor"));
+    for (Dense joined = slice(a, 1, 0, 0); parts.size() < 18;) {
+      const Dense part = sample({5, static_cast<Index>(parts.size() % 3), 3}, static_cast<int>(parts.size()));
+      parts.push_back(place<Sides>(mesh, part));
+      joined = concat(joined, part, 1);
+      expect.exactly(typed<Sides>(concat<1>(parts)), joined);
+    }
 
     expect.refusal([&] { slice<1>(x, 4, 3); }, {"in slice: dimension 1, extent 6, start 4, given 3"});
     expect.refusal([&] { slice<1>(x, -1, 1); }, {"does not lie within"});

@@ -75,4 +75,22 @@ namespace typeshard::detail::compute {
   return y;
 }
 
+struct PartList {
+  const Array* const* at;
+  Index count;
+};
+
+// A rule and a step of the tape take few operands, so longer lists are joined as a tree.
+[[gnu::noinline]] inline Array concat_all(PartList parts, int dim, const Site& site) {
+  if (parts.count == 0) fail(site, {"concat needs at least one tensor, to know the other extents"});
+  const Array* branches[max_operands] = {};
+  Array joined[max_operands];
+  for (int k = 0; k < max_operands; ++k) {
+    const Range range = piece_of({0, parts.count}, max_operands, k);
+    if (range.extent > 1) joined[k] = concat_all({parts.at + range.offset, range.extent}, dim, site);
+    if (range.extent > 0) branches[k] = range.extent > 1 ? &joined[k] : parts.at[range.offset];
+  }
+  return concat(branches, dim, site);
+}
+
 }  // namespace typeshard::detail::compute

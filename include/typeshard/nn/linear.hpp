@@ -60,6 +60,22 @@ B initial_bias(const M& mesh, const S& weight, WithBias wanted, Where where) {
   return zeros_of<B>(mesh, outputs, where);
 }
 
+// Checks a shape as it is passed, because g++ drops the user's line from an error in an inherited constructor.
+template <AnyTensor W, AnyShape S = typename W::shape_type>
+struct WeightShape {
+  S shape;
+
+  template <Index... E>
+  WeightShape(const Shape<E...>& given, [[maybe_unused]] Where where = Where::here())
+      : shape(extents_of(given).at, Unchecked{}) {
+    if constexpr (std::is_constructible_v<S, Shape<E...>>) {
+      shape = S(given, where);
+    } else if constexpr (!Traits<W>::is_refused) {
+      Refusal<rule::layer_shape.id, Shape<E...>, S>::raise();
+    }
+  }
+};
+
 // The parameters of a linear layer, which the two kinds split differently.
 template <AnyTensor Weight, AnyTensor Bias>
 struct LinearParameters {
@@ -81,13 +97,11 @@ struct LinearParameters {
         bias(initial_bias<Bias>(mesh, shape, with_bias, where)) {}
 
   /// Xavier-normal weights, with the same values on any mesh.
-  template <Index... E>
-  LinearParameters(const typename Weight::mesh_type& mesh, const Shape<E...>& shape, Key key,
+  LinearParameters(const typename Weight::mesh_type& mesh, const WeightShape<Weight>& given, Key key,
                    WithBias with_bias = WithBias::yes, Where where = Where::here()) {
     if constexpr (!Traits<Weight>::is_refused) {
-      const typename Weight::shape_type sizes(shape, where);
-      weight = xavier_normal<Weight>(mesh, sizes, key, where);
-      bias = initial_bias<Bias>(mesh, sizes, with_bias, where);
+      weight = xavier_normal<Weight>(mesh, given.shape, key, where);
+      bias = initial_bias<Bias>(mesh, given.shape, with_bias, where);
     }
   }
 

@@ -96,6 +96,37 @@ TYPESHARD_DEFINE(equal, BinaryOperation, Binary)
 TYPESHARD_DEFINE(not_equal, BinaryOperation, Binary)
 #undef TYPESHARD_DEFINE
 
+template <class Op>
+struct Definition<op::assign<Op>> {
+  template <AnyTensor X, TensorOrScalar B>
+  static constexpr Outcome judge() {
+    const Outcome result = Judgement<Op, X, B>::outcome;
+    return result.ok() ? rules::assignable(Traits<X>::declared, result.layout) : result;
+  }
+};
+
+// That is how PyTorch updates a parameter in place. Here the model's handle would keep its old value.
+[[gnu::noinline]] inline void refuse_update(const Array& x, const Site& site) {
+  const autograd::Step* leaf = autograd::origin_of(described(x, site));
+  if (leaf == nullptr || !leaf->is_leaf() || !leaf->collects() || recorder(x->mesh) != nullptr) return;
+  fail_on(x->rank().index(), site,
+          "typeshard: a compound assignment gives the handle a new tensor, so it cannot update a parameter; write into "
+          "it, as in redistribute_into(w, w - step), or use an optimizer",
+          "");
+}
+
+template <class Op, class X, class B>
+auto assign(Where where, X& x, const B& b) {
+  using Judged = Judgement<op::assign<Op>, X, B>;
+  if constexpr (Judged::ok) {
+    const Site site{Definition<Op>::name, where};
+    refuse_update(array_of(x), site);
+    x = X(converted(array_of(perform<Op>(where, x, b)), declared_extents<typename X::shape_type>, site));
+  } else {
+    Reason<Judged>::raise();
+  }
+}
+
 template <Element To>
 struct Definition<op::cast<To>> : Operation<op::cast<To>> {
   static constexpr const char* name = "cast";
@@ -145,6 +176,7 @@ struct Definition<op::swiglu> : Operation<op::swiglu> {
 /// `+ - * /` and `< <= > >=` take tensors of one element type, or a tensor and a scalar; only a missing dimension or
 /// an unsplit static 1 broadcasts. Comparisons give 32-bit 0 or 1. Of a `Partial<Sum>`, they admit what is linear,
 /// and count a replicated addend once. The forms with a tensor on the left are friends of the tensor types.
+/// `x += y` is `x = x + y`, and likewise `-= *= /=`: copies of the handle keep the old value.
 // clang-format off
 #define TYPESHARD_SCALAR_ON_LEFT(symbol, tag) \
   template <detail::AnyTensor X> auto operator symbol(detail::LeftScalar<true> s, const X& x) { \

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "typeshard/compute/shapes.hpp"
+#include "typeshard/core/fixed_array.hpp"
 #include "typeshard/ops/perform.hpp"
 
 namespace typeshard {
@@ -77,12 +78,24 @@ template <int Dim>
 struct Definition<op::concat<Dim>> : Operation<op::concat<Dim>> {
   static constexpr const char* name = "concat";
   template <std::same_as<Layout>... Parts>
-  static constexpr Outcome rule(const Parts&... parts) {
-    return rules::concat({&parts...}, Dim).outcome;
+  static constexpr Outcome rule(const Layout& first, const Parts&... rest) {
+    Outcome joined = first;
+    static_cast<void>(((joined = rules::concat({&joined.layout, &rest}, Dim).outcome).ok() && ...));
+    return joined;
   }
+  static constexpr Outcome rule(const Layout& each, std::type_identity<compute::PartList> /*parts*/) {
+    Outcome joined = rules::concat({&each}, Dim).outcome;
+    if (joined.ok()) joined.layout.extent[rules::dim_in(each, Dim)] = dyn;
+    return joined;
+  }
+
   template <std::derived_from<compute::Argument>... Parts>
   static Array run(const Invocation& call, const Parts&... parts) {
-    return compute::concat({&parts.array...}, Dim, call);
+    const Array* const listed[] = {&parts.array...};
+    return compute::concat_all({listed, sizeof...(Parts)}, Dim, call);
+  }
+  static Array run(const Invocation& call, const compute::Argument& /*each*/, compute::PartList parts) {
+    return compute::concat_all(parts, Dim, call);
   }
 };
 
@@ -126,7 +139,7 @@ auto split(const X& x, Length length, detail::Where where = detail::Where::here(
   }
 }
 
-/// Joins two, three or four tensors along a dimension that none splits. The others line up as they do for `+`.
+/// Joins two or more tensors along a dimension that none splits. The others line up as they do for `+`.
 template <int Dim, detail::AnyTensor A, detail::AnyTensor B>
 auto concat(const A& a, const B& b, detail::Where where = detail::Where::here()) {
   return detail::perform<op::concat<Dim>>(where, a, b);
@@ -138,6 +151,23 @@ auto concat(const A& a, const B& b, const C& c, detail::Where where = detail::Wh
 template <int Dim, detail::AnyTensor A, detail::AnyTensor B, detail::AnyTensor C, detail::AnyTensor D>
 auto concat(const A& a, const B& b, const C& c, const D& d, detail::Where where = detail::Where::here()) {
   return detail::perform<op::concat<Dim>>(where, a, b, c, d);
+}
+// A pack leaves no room for the caller's location.
+template <int Dim, detail::AnyTensor... X>
+  requires(sizeof...(X) > 4)
+auto concat(const X&... parts) {
+  return detail::perform<op::concat<Dim>>(detail::Where::here(), parts...);
+}
+
+/// The same for a vector, array or span of one or more tensors. The joined extent is `dyn`.
+template <int Dim, class Parts>
+  requires detail::AnyTensor<typename Parts::value_type>
+auto concat(const Parts& parts, detail::Where where = detail::Where::here()) {
+  const detail::FixedArray<const detail::Array*> listed(parts.size());
+  const detail::Array** next = listed.begin();
+  for (const auto& part : parts) *next++ = &array_of(part);
+  return detail::perform<op::concat<Dim>>(where, typename Parts::value_type(),
+                                          detail::compute::PartList{listed.begin(), static_cast<Index>(listed.size())});
 }
 
 }  // namespace typeshard

@@ -150,4 +150,14 @@ constexpr Verdict same_tensor(const Layout& a, const Layout& b) {
   return {};
 }
 
+// Whether a handle of layout x can take an operation's result.
+constexpr Verdict assignable(const Layout& x, const Layout& result) {
+  Verdict verdict = same_tensor(x, result);
+  if (!verdict.ok()) verdict.rule = rule::assignment_type;
+  for (int a = 0; verdict.ok() && a < x.axes; ++a) {
+    if (x.placement[a] != result.placement[a]) verdict = refuse_placements(rule::assignment_type, x, result, a);
+  }
+  return verdict;
+}
+
 }  // namespace typeshard::detail::rules

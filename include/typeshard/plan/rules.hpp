@@ -30,6 +30,8 @@ inline constexpr Rule already_refused{-1, "typeshard: an operand is the result o
 
 // Meshes and lists of placements.
 
+TYPESHARD_RULE(mesh_device, "typeshard: a mesh type starts with its device; write Mesh<Cpu, Axes...>, or Mesh<Cuda, Axes...>")
+TYPESHARD_RULE(launch_function, "typeshard: launch calls its function with each rank's mesh; give it that one parameter, as in [](auto mesh) { ... }")
 TYPESHARD_RULE(axis_count, "typeshard: a mesh has 1 to 5 axes; merge axes, and take them apart with refactor")
 TYPESHARD_RULE(axis_size, "typeshard: an axis has at least 1 rank, and a mesh at most 2^20; correct the size")
 TYPESHARD_RULE(axis_twice, "typeshard: an axis is named twice; name each axis once, and give each its own name")
@@ -69,6 +71,7 @@ TYPESHARD_RULE(different_extents, "typeshard: the operands' extents differ (wher
 TYPESHARD_RULE(dimension_count, "typeshard: an operand has the wrong number of dimensions for this operation; reshape it")
 TYPESHARD_RULE(no_such_dimension, "typeshard: the tensor has no such dimension; count from 0, or from -1 for the last")
 TYPESHARD_RULE(shape_dimension, "typeshard: the tensor has no such extent; count its dimensions from 0")
+TYPESHARD_RULE(assignment_type, "typeshard: a compound assignment keeps its tensor's type, but this result has another shape or other placements; redistribute the right side to match, or name the result, as in auto z = x + y")
 TYPESHARD_RULE(too_large, "typeshard: a tensor has at most 6 dimensions and 2^58 elements; make the result smaller")
 
 // Placements that would need communication.
@@ -79,6 +82,7 @@ TYPESHARD_RULE(needs_whole_dimension, "typeshard: this operation needs the dimen
 TYPESHARD_RULE(reshape_moves_data, "typeshard: this reshape would move data between ranks; redistribute first, so that each split dimension leads a new one and is cut at the same elements, or use reshape<Placements...> to merge two splits")
 TYPESHARD_RULE(reshape_is_dynamic, "typeshard: the placements after this reshape depend on run-time sizes; state them, as in reshape<Placements...>(x, shape)")
 TYPESHARD_RULE(reshape_size, "typeshard: a reshape keeps the number of elements; correct the new shape")
+TYPESHARD_RULE(layer_shape, "typeshard: a linear layer is built from the Shape<Out, In> of its weight, outputs first, as in its type; correct the shape")
 TYPESHARD_RULE(layer_input, "typeshard: a tensor-parallel layer takes an input that is Replicate on its axis, or split there along a leading dimension; redistribute<Axis, Replicate> it first")
 TYPESHARD_RULE(layer_nesting, "typeshard: a layer's axis must be the last to split a dimension, or gathering it would move data along other axes too; give it the greatest Depth, as in Shard<Dim, 1>")
 
@@ -127,6 +131,22 @@ TYPESHARD_RULE(range_outside, "typeshard: the range does not lie within the dime
 TYPESHARD_RULE(id_outside, "typeshard: an id is out of range; ids run from 0 to one less than the global extent that they index")
 TYPESHARD_RULE(real_scalar, "typeshard: a floating-point scalar would be truncated by a tensor of integers; cast<float> the tensor, or pass an integer")
 TYPESHARD_RULE(bad_signature, "typeshard: the operation's signature is malformed; write one group of letters for each operand, as in \"...k,nk->...n\", with each result letter taken from an operand")
+
+// Calls that are spelled as another library would have them.
+
+TYPESHARD_RULE(launch_mesh, "typeshard: launch takes the type of a mesh, not its axes; write launch<Mesh<Cpu, Axes...>>")
+TYPESHARD_RULE(element_first, "typeshard: the first template argument here is the element type, which is float, double, bf16, f16 or a 32- or 64-bit integer; write it before any placements, as in zeros<float, Shard<0>>")
+TYPESHARD_RULE(needs_shape, "typeshard: the second argument is the whole tensor's Shape, which is never inferred; write Shape<4, 8>{}, or Shape<dyn, 8>{rows}")
+TYPESHARD_RULE(needs_view, "typeshard: memory is passed as a View, which says its shape; write View{data.data(), shape}, or move a tensor with redistribute")
+TYPESHARD_RULE(needs_key, "typeshard: random numbers come from a Key, as there is no global generator; pass Key{seed}, or key.fold(n)")
+TYPESHARD_RULE(dimension_argument, "typeshard: dimensions are template arguments, since the result's type depends on them; write softmax<-1>(x), sum<0>(x) or transpose<0, 1>(x)")
+TYPESHARD_RULE(extremum_of_two, "typeshard: max and min reduce one tensor, as in max(x) or max<0>(x); choose between two with where(x > y, x, y)")
+
+// Users' operations.
+
+TYPESHARD_RULE(no_signature, "typeshard: an operation of your own is a struct with a placement rule; give it a member such as static constexpr Signature signature{\"...k,nk->...n\"}")
+TYPESHARD_RULE(custom_kernel, "typeshard: the operation's kernel cannot be called as kernel(result, operands...); make it const or static, with a Piece for the result and then one for each operand, by value or const reference")
+TYPESHARD_RULE(custom_backward, "typeshard: the operation's backward cannot be called as backward(gradients..., result_gradient, operands...) on a copy of it; make it const or static, with those Pieces by value or const reference")
 
 #undef TYPESHARD_RULE
 // clang-format on

@@ -143,9 +143,7 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
 }
 
 inline Layout replicated_over(const Layout& x, const Arrangement& mesh) {
-  Extents shape{x.dims};
-  for (int d = 0; d < shape.dims; ++d) shape.at[d] = x.extent[d];
-  return with_shape(mesh.grid().layout, x.dtype, shape);
+  return with_shape(mesh.grid().layout, x.dtype, extents_of(x));
 }
 
 // Onto `target`, or x's own mesh if that is null.

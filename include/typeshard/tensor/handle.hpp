@@ -11,6 +11,8 @@ namespace typeshard::detail {
 // Defined with the operations, which the header for sharding alone leaves out.
 template <class Op, class Preferred = void, class... Args>
 auto perform(Where where, const Args&... arguments);
+template <class Op, class X, class B>
+auto assign(Where where, X& x, const B& b);
 template <Device D, Element T>
 auto start_tracking(const Array& x, Where where);
 
@@ -27,10 +29,10 @@ struct Definition<op::requires_grad> {
 // An operator takes no default argument, but the conversion of its operand to this does.
 template <class X>
 struct Located {
-  const X& tensor;
+  X& tensor;
   Where where;
 
-  Located(const X& operand, Where call = Where::here()) : tensor(operand), where(call) {}
+  Located(X& operand, Where call = Where::here()) : tensor(operand), where(call) {}
 };
 
 // An Array on its way into a typed handle. It has no destructor, so the code for each tensor type is a bare call.
@@ -54,6 +56,13 @@ class Handle {
   /// False if the handle was never assigned, or has been moved from.
   bool has_value() const { return static_cast<bool>(array_); }
 
+  // Compilers quote these lines, in place of every other type's operators.
+  // clang-format off
+  void operator[](Index) const = delete;  // typeshard: index this rank's piece, x.local(), or the whole, to_vector(x)
+  template <class B>
+  bool operator==(const B&) const = delete;  // typeshard: equal(x, y) compares elements, and to_vector(x) has an ==
+  // clang-format on
+
  private:
   friend const Array& array_of(const Handle& handle) { return handle.array_; }
 
@@ -63,7 +72,10 @@ class Handle {
 // clang-format off
 #define TYPESHARD_OPERATOR(symbol, tag) \
   template <TensorOrScalar B> \
-  friend auto operator symbol(Located<Self> a, const B& b) { return perform<op::tag>(a.where, a.tensor, b); }
+  friend auto operator symbol(Located<const Self> a, const B& b) { return perform<op::tag>(a.where, a.tensor, b); }
+#define TYPESHARD_ASSIGNMENT(symbol, tag) \
+  template <TensorOrScalar B> \
+  friend auto& operator symbol(Located<Self> a, const B& b) { assign<op::tag>(a.where, a.tensor, b); return a.tensor; }
 // clang-format on
 
 template <class Self>
@@ -76,14 +88,19 @@ struct Operators {
   TYPESHARD_OPERATOR(<=, less_equal)
   TYPESHARD_OPERATOR(>, greater)
   TYPESHARD_OPERATOR(>=, greater_equal)
+  TYPESHARD_ASSIGNMENT(+=, add)
+  TYPESHARD_ASSIGNMENT(-=, subtract)
+  TYPESHARD_ASSIGNMENT(*=, multiply)
+  TYPESHARD_ASSIGNMENT(/=, divide)
 
   template <class Op = op::negate>
-  friend auto operator-(Located<Self> x) {
+  friend auto operator-(Located<const Self> x) {
     return perform<Op>(x.where, x.tensor);
   }
 };
 
 #undef TYPESHARD_OPERATOR
+#undef TYPESHARD_ASSIGNMENT
 
 template <class Self>
 class Differentiable : public Operators<Self> {

@@ -126,7 +126,7 @@ class MeshHandle {
 }  // namespace detail
 
 /// One rank's handle on an ordered set of ranks of device `D`, arranged along 1 to 5 axes. Cheap to copy.
-template <detail::Device D, detail::AnyAxis... Axes>
+template <class D, detail::AnyAxis... Axes>
 class Mesh : public detail::MeshHandle {
   using Checked = decltype(detail::Reason<detail::Judgement<op::mesh, Mesh>>::raise());
 

@@ -66,6 +66,9 @@ struct greater {};
 struct greater_equal {};
 struct equal {};
 struct not_equal {};
+/// `x += y` and its like, for `Op` one of the first four.
+template <class Op>
+struct assign {};
 
 struct negate {};
 struct relu {};

@@ -15,7 +15,7 @@
 
 namespace typeshard {
 
-template <detail::Device D, detail::AnyAxis... Axes>
+template <class D, detail::AnyAxis... Axes>
 class Mesh;
 
 namespace detail {
@@ -65,7 +65,7 @@ struct Nth<0, First, Rest...> {
 template <class D, class... Axes>
 struct MeshTraits<Mesh<D, Axes...>> {
   static constexpr Grid grid = make_grid<Axes...>();
-  static constexpr Verdict verdict = check_grid(grid, sizeof...(Axes));
+  static constexpr Verdict verdict = Device<D> ? check_grid(grid, sizeof...(Axes)) : Verdict{rule::mesh_device};
 
   template <Index N>
   using axis = typename Nth<to_size(N), Axes..., void>::type;

@@ -1,0 +1,93 @@
+// Overloads that catch likely misspellings of the calls that make meshes and tensors, only to say how those are
+// spelled.
+#pragma once
+
+#include <concepts>
+#include <type_traits>
+
+#include "typeshard/tensor/launch.hpp"
+#include "typeshard/tensor/tensor.hpp"
+
+namespace typeshard {
+namespace detail {
+
+// Arguments reach these by a conversion, so that any other overload, a user's too, is the better match.
+struct Anything {
+  template <class T>
+  Anything(const T& /*argument*/) {}
+};
+
+struct NotAShape {
+  template <class... T>
+    requires(!(AnyShape<T> || ...))
+  NotAShape(const T&... /*sizes*/) {}
+};
+
+// `Given` is shown in the error. It must depend on the caller's template parameters, which delays that until a call.
+template <const Rule& Broken, MeshOrAlone M, class... Given>
+auto misused() {
+  Refusal<Broken.id, M, Given...>::raise();
+  return RefusedTensor<float, M>();
+}
+
+// A generic function is not asked, since that would compile it, and lengthen the trace of any error inside it.
+template <class F, class M>
+concept TakesNoMesh = (std::is_function_v<F> || requires { &F::operator(); }) && !std::invocable<F&, M&>;
+
+template <class M, class F>
+concept CannotLaunch = !MeshTraits<M>::verdict.ok() || TakesNoMesh<std::remove_reference_t<F>, M>;
+
+template <AnyMesh M>
+using LaunchRefusal = std::conditional_t<MeshTraits<M>::verdict.ok(), Refusal<rule::launch_function.id, op::launch, M>,
+                                         Refusal<already_refused.id, decltype(sizeof(M))>>;
+
+}  // namespace detail
+
+template <detail::AnyMesh M, class F>
+  requires detail::CannotLaunch<M, F>
+auto launch(F&& /*function*/, const LaunchOptions& /*options*/ = {}, detail::Where /*where*/ = {}) {
+  detail::LaunchRefusal<M>::raise();
+}
+
+template <detail::AnyMesh M, class F>
+  requires detail::CannotLaunch<M, F>
+auto launch(const detail::Sizes& /*sizes*/, F&& /*function*/, const LaunchOptions& /*options*/ = {},
+            detail::Where /*where*/ = {}) {
+  detail::LaunchRefusal<M>::raise();
+}
+
+template <class First, class... Rest>
+  requires(!detail::AnyMesh<First> && detail::AnyAxis<First>)
+auto launch(detail::NotAShape /*sizes_or_function*/, const auto&... /*rest*/) {
+  detail::Refusal<detail::rule::launch_mesh.id, op::launch, First, Rest...>::raise();
+}
+
+template <class T = void, class... P, detail::AnyMesh M>
+  requires(!Element<T>)
+auto zeros(const M& /*mesh*/, const detail::AnyShape auto& /*shape*/) {
+  return detail::misused<detail::rule::element_first, M, T>();
+}
+
+template <class... P, detail::AnyMesh M>
+auto distribute(const M& /*mesh*/, detail::Anything /*whole*/) {
+  return detail::misused<detail::rule::needs_view, M>();
+}
+
+// clang-format off
+#define TYPESHARD_NEEDS_SHAPE(name) \
+  template <class... P, detail::AnyMesh M> \
+  auto name(const M&, detail::NotAShape, const auto&...) { return detail::misused<detail::rule::needs_shape, M>(); }
+#define TYPESHARD_NEEDS_VIEW(name) \
+  template <class... P, detail::AnyMesh M, detail::AnyShape S> \
+  auto name(const M&, const S&, detail::Anything) { return detail::misused<detail::rule::needs_view, M>(); }
+// clang-format on
+TYPESHARD_NEEDS_SHAPE(zeros)
+TYPESHARD_NEEDS_SHAPE(tabulate)
+TYPESHARD_NEEDS_SHAPE(from_local)
+TYPESHARD_NEEDS_SHAPE(borrow)
+TYPESHARD_NEEDS_VIEW(from_local)
+TYPESHARD_NEEDS_VIEW(borrow)
+#undef TYPESHARD_NEEDS_SHAPE
+#undef TYPESHARD_NEEDS_VIEW
+
+}  // namespace typeshard

@@ -1,0 +1,11 @@
+// A vector stands for a view
+// error: typeshard: memory is passed as a View
+#include "prelude.hpp"
+
+void example(const Line& mesh, const std::vector<float>& data) {
+#ifdef MISTAKE
+  distribute<Shard<0>>(mesh, data);
+#else
+  distribute<Shard<0>>(mesh, View{data.data(), Shape<dyn>{data.size()}});
+#endif
+}
