@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "typeshard/compute/fitting.hpp"
 #include "typeshard/compute/operands.hpp"
 #include "typeshard/core/gradient_arguments.hpp"
 
@@ -12,7 +13,8 @@ namespace typeshard::detail::compute {
 template <Device D, Element T, Unary Op>
 [[gnu::noinline]] Array unary(const Array& x, const Site& site) {
   const Arrangement& mesh = enter({&x}, site);
-  require(rules::unary(Op, x->layout).verdict, mesh, site);
+  // The rule keeps the layout of a floating array that is not Partial.
+  if (!Floating<T> || partial_axes(x->layout) != 0) require(rules::unary(Op, x->layout).verdict, mesh, site);
   Array y = allocate(mesh, x->layout, x->box, site);
   Kernels<D>::template unary<Op>(mesh.rank().queue(), x->box.count, y->as<T>(), x->as<const T>());
   if (Tape* tape = recorder(mesh)) {
@@ -23,75 +25,80 @@ template <Device D, Element T, Unary Op>
   return y;
 }
 
-// An elementwise operation whose operands fit. An empty one is a scalar.
+// A null operand is the scalar.
+template <Element T>
+Input<T> input_of(const Node* x, Wide<T> scalar = {}) {
+  return {x != nullptr ? x->as<const T>() : nullptr, scalar};
+}
+
+// The loops over an elementwise result, for operands that fit it.
 template <int N>
-struct Mapping {
-  Array operand[to_size(N)];
-  Array result;
-  Loops<N> loops;
-
-  template <Element T>
-  Input<T> input(int k, Wide<T> scalar = {}) const {
-    return {operand[k] ? operand[k]->template as<const T>() : nullptr, scalar};
+[[gnu::noinline]] Loops<N> lined_up(const Fitted& fitted) {
+  const Box* boxes[to_size(N)] = {};
+  int ends[to_size(N)] = {};
+  for (int k = 0; k < N; ++k) {
+    boxes[k] = &fitted.operand[k]->box;
+    ends[k] = boxes[k]->dims;
   }
+  return broadcast_loops<N>(fitted.result->box, fitted.result->box.dims, boxes, ends);
+}
 
-  void line_up() {
-    const Box* boxes[to_size(N)] = {};
-    int ends[to_size(N)] = {};
-    for (int k = 0; k < N; ++k) {
-      boxes[k] = operand[k] ? &operand[k]->box : nullptr;
-      ends[k] = operand[k] ? operand[k]->layout.dims : 0;
-    }
-    loops = broadcast_loops<N>(result->box, result->box.dims, boxes, ends);
-  }
-};
+// Whether the rule takes two operands of this layout as they are, and gives it to the result too: the usual case.
+constexpr bool keeps_layout(Binary op, const Layout& layout) {
+  return !compares(op) &&
+         (partial_axes(layout) == 0 || (op <= Binary::subtract && reduction_of(layout) == Reduction::sum));
+}
 
-[[gnu::noinline]] inline Mapping<2> map_pair(Binary op, const Argument& a, const Argument& b, const Site& site) {
-  const Arrangement& mesh = enter({&a.array, &b.array}, site);
-  Mapping<2> mapping;
-  const Layout& layout = a.array->layout;
-  // The usual case, which the rule always accepts as it is.
-  if (layout == b.array->layout && !compares(op) && partial_axes(layout) == 0) {
-    return {{a.array, b.array}, allocate(mesh, layout, a.array->box, site), dense_copy(a.array->box.count)};
-  }
-  const Aligned aligned = rules::binary(op, {layout, a.units}, {b.array->layout, b.units});
-  const Accepted accepted(aligned, mesh, site);
-  mapping.operand[0] = accepted.operand(0, a.array);
-  mapping.operand[1] = accepted.operand(1, b.array);
-  mapping.result = accepted.result();
-  mapping.line_up();
-  return mapping;
+[[gnu::noinline]] inline Fitted fit_pair(Binary op, const Argument& a, const Argument& b, const Site& site) {
+  const Judge judge = [](const Given& x, Index packed) {
+    const auto units = static_cast<Mask>(packed);
+    return rules::binary(static_cast<Binary>(packed >> 16), {x[0], units >> 8U & 255U}, {x[1], units & 255U});
+  };
+  const Index packed = static_cast<Index>(op) << 16 | a.units << 8U | b.units;
+  return fit_operands(judge, packed, {{&a.array, &b.array}}, a.array->mesh, site);
 }
 
 [[noreturn]] TYPESHARD_COLD inline void raise_division(const Guard& guard, Index /*divisor*/) {
   fail_on(guard.rank, guard.site, "typeshard: an integer was divided by zero", "");
 }
 
-// A null operand is the scalar.
-[[gnu::noinline]] inline void record_binary(Tape& tape, Binary op, const Mapping<2>& mapping, const Array* a,
-                                            const Array* b, double scalar, const Site& site) {
+// An operand of a binary operation, as it was given and as it fits. Both are null for a scalar.
+struct Term {
+  const Array* given = nullptr;
+  const Node* fitted = nullptr;
+};
+
+[[gnu::noinline]] inline void record_binary(Tape& tape, Binary op, const Array& result, Term a, Term b, double scalar,
+                                            const Site& site) {
   const Mask needs_a = op >= Binary::multiply ? bit(1) : 0;
   const Mask needs_b = op == Binary::multiply ? bit(0) : (op == Binary::divide ? always : 0);
-  const Index scalar_side = a == nullptr ? 0 : (b == nullptr ? 1 : -1);
-  tape.record(mapping.result, {{a, needs_a, mapping.operand[0].get()}, {b, needs_b, mapping.operand[1].get()}},
+  const Index scalar_side = a.given == nullptr ? 0 : (b.given == nullptr ? 1 : -1);
+  tape.record(result, {{a.given, needs_a, a.fitted}, {b.given, needs_b, b.fitted}},
               Derivative{Derivative::Of::binary, static_cast<Index>(op), scalar_side, scalar}, site);
 }
 
 template <Device D, Element T, Binary Op>
-Array run_binary(Mapping<2> mapping, const Array* a, const Array* b, Wide<T> scalar, const Site& site) {
+void run_binary(const Array& result, const Loops<2>& loops, Term a, Term b, Wide<T> scalar, const Site& site) {
   using Out = std::conditional_t<compares(Op), std::int32_t, T>;
-  Rank& rank = mapping.result->rank();
-  Kernels<D>::template binary<Op>(rank.queue(), mapping.loops, mapping.result->as<Out>(), mapping.input<T>(0, scalar),
-                                  mapping.input<T>(1, scalar), Guard{raise_division, rank.index(), site});
-  if (Tape* tape = recorder(mapping.result->mesh)) {
-    record_binary(*tape, Op, mapping, a, b, static_cast<double>(scalar), site);
-  }
-  return std::move(mapping.result);
+  Rank& rank = result->rank();
+  Kernels<D>::template binary<Op>(rank.queue(), loops, result->as<Out>(), input_of<T>(a.fitted, scalar),
+                                  input_of<T>(b.fitted, scalar), Guard{raise_division, rank.index(), site});
+  if (Tape* tape = recorder(result->mesh)) record_binary(*tape, Op, result, a, b, static_cast<double>(scalar), site);
 }
 
 template <Device D, Element T, Binary Op>
 [[gnu::noinline]] Array binary(const Argument& a, const Argument& b, const Site& site) {
-  return run_binary<D, T, Op>(map_pair(Op, a, b, site), &a.array, &b.array, {}, site);
+  const Arrangement& mesh = enter({&a.array, &b.array}, site);
+  const Node& x = *a.array;
+  if (keeps_layout(Op, x.layout) && x.layout == b.array->layout) {
+    Array y = allocate(mesh, x.layout, x.box, site);
+    run_binary<D, T, Op>(y, dense_copy(x.box.count), {&a.array, &x}, {&b.array, b.array.get()}, {}, site);
+    return y;
+  }
+  Fitted fitted = fit_pair(Op, a, b, site);
+  run_binary<D, T, Op>(fitted.result, lined_up<2>(fitted), {&a.array, fitted.operand[0].get()},
+                       {&b.array, fitted.operand[1].get()}, {}, site);
+  return std::move(fitted.result);
 }
 
 // Holds every double and every 64-bit integer exactly, on the platforms that we support.
@@ -113,16 +120,20 @@ Wide<T> checked_scalar(Number value, const Arrangement& mesh, const Site& site) 
 template <Device D, Element T, Binary Op>
 [[gnu::noinline]] Array binary_with_scalar(const Array& x, Number value, Side side, const Site& site) {
   const Arrangement& mesh = enter({&x}, site);
-  Mapping<2> mapping;
-  mapping.result = allocate_result(rules::with_scalar(Op, x->layout, side), mesh, site);
-  mapping.operand[side == Side::left ? 1 : 0] = x;
-  mapping.line_up();
+  Array y = !compares(Op) && partial_axes(x->layout) == 0
+                ? allocate(mesh, x->layout, x->box, site)
+                : allocate_result(rules::with_scalar(Op, x->layout, side), mesh, site);
+  const bool is_left = side == Side::left;
+  Loops<2> loops;
+  loops.nest(x->box.count, {is_left ? 0 : 1, is_left ? 1 : 0});
   const Wide<T> scalar = checked_scalar<T>(value, mesh, site);
   // Added to a Partial value, a scalar is counted once.
   const bool is_counted =
       Op > Binary::subtract || index_in_group(x->layout, partial_axes(x->layout), mesh.coordinate()) == 0;
-  return run_binary<D, T, Op>(std::move(mapping), side == Side::left ? nullptr : &x, side == Side::left ? &x : nullptr,
-                              is_counted ? scalar : Wide<T>{}, site);
+  const Term tensor{&x, x.get()};
+  run_binary<D, T, Op>(y, loops, is_left ? Term{} : tensor, is_left ? tensor : Term{}, is_counted ? scalar : Wide<T>{},
+                       site);
+  return y;
 }
 
 template <Device D, Integer C, Element T>
@@ -131,14 +142,12 @@ template <Device D, Integer C, Element T>
   const Aligned aligned =
       rules::where({condition.array->layout, condition.units}, {a.array->layout, a.units}, {b.array->layout, b.units});
   const Accepted accepted(aligned, mesh, site);
-  Mapping<3> mapping{{accepted.operand(0, condition.array), accepted.operand(1, a.array), accepted.operand(2, b.array)},
-                     accepted.result(),
-                     {}};
-  mapping.line_up();
-  Kernels<D>::select(mesh.rank().queue(), mapping.loops, mapping.result->as<T>(), mapping.input<C>(0),
-                     mapping.input<T>(1), mapping.input<T>(2));
+  Fitted mapping{{accepted.operand(0, condition.array), accepted.operand(1, a.array), accepted.operand(2, b.array)},
+                 accepted.result()};
+  const Array* fitted = mapping.operand;
+  Kernels<D>::select(mesh.rank().queue(), lined_up<3>(mapping), mapping.result->as<T>(), input_of<C>(fitted[0].get()),
+                     input_of<T>(fitted[1].get()), input_of<T>(fitted[2].get()));
   if (Tape* tape = recorder(mesh)) {
-    const Array* fitted = mapping.operand;
     tape->record(
         mapping.result,
         {{&condition.array, always, fitted[0].get()}, {&a.array, 0, fitted[1].get()}, {&b.array, 0, fitted[2].get()}},

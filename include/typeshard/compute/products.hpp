@@ -20,10 +20,12 @@ struct LinearOperands {
 [[gnu::noinline]] inline LinearOperands fit_linear(const Array& x, const Array& w, const Array* bias, int in,
                                                    const Site& site) {
   const Arrangement& mesh = enter({&x, &w, bias}, site);
-  const Aligned aligned = rules::linear(x->layout, w->layout, bias != nullptr ? &(*bias)->layout : nullptr, in);
-  const Accepted accepted(aligned, mesh, site);
-  LinearOperands fitted{accepted.operand(0, x), accepted.operand(1, w),
-                        bias != nullptr ? accepted.operand(2, *bias) : Array(), accepted.result()};
+  const Judge judge = [](const Given& given, Index contracted) {
+    return rules::linear(given[0], given[1], given.optional(2), static_cast<int>(contracted));
+  };
+  Fitted all = fit_operands(judge, in, {{&x, &w, bias}}, mesh, site);
+  LinearOperands fitted{std::move(all.operand[0]), std::move(all.operand[1]), std::move(all.operand[2]),
+                        std::move(all.result)};
   const Box& rows = fitted.x->box;
   fitted.m = product(rows.extent, 0, rows.dims - in);
   fitted.k = product(rows.extent, rows.dims - in, rows.dims);

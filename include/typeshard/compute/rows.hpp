@@ -1,6 +1,7 @@
 // Operations along the rows of an array. Where the rows are split, ranks exchange a few numbers for each, once.
 #pragma once
 
+#include "typeshard/compute/fitting.hpp"
 #include "typeshard/compute/operands.hpp"
 #include "typeshard/compute/shapes.hpp"
 
@@ -62,12 +63,12 @@ template <Device D, Floating T, Floating W>
   const bool centred = shift != nullptr;
   require_scale(eps, "eps", mesh, site);
   check_arguments(mesh, {argument_bits(eps)}, site);
-  const Aligned aligned = rules::norm(input->layout, scale->layout, centred ? &(*shift)->layout : nullptr);
-  const Accepted accepted(aligned, mesh, site);
-  const Array x = accepted.operand(0, input);
-  const Array weight = accepted.operand(1, scale);
-  const Array bias = centred ? accepted.operand(2, *shift) : Array();
-  Array y = accepted.result();
+  const Judge judge = [](const Given& given, Index) { return rules::norm(given[0], given[1], given.optional(2)); };
+  Fitted fitted = fit_operands(judge, 0, {{&input, &scale, shift}}, mesh, site);
+  const Array& x = fitted.operand[0];
+  const Array& weight = fitted.operand[1];
+  const Array& bias = fitted.operand[2];
+  Array y = std::move(fitted.result);
 
   using Statistic = Moments<Wide<T>>;
   Queue& queue = mesh.rank().queue();

@@ -1,5 +1,8 @@
-// What all of the library's threads have in common: how they start, and how they spin.
+// What all of the library's threads have in common: how they start, how they are told apart, and how they spin.
 #pragma once
+
+#include <cstdint>
+#include <thread>
 
 namespace typeshard::detail {
 
@@ -11,6 +14,27 @@ struct Task {
 
   void operator()() const { function(owner, index); }
 };
+
+// Differs between living threads. Every operation asks, so where it can this reads a register instead of making a call.
+#if defined(__linux__) && (defined(__x86_64__) || defined(__aarch64__))
+using ThreadMark = std::uintptr_t;
+
+inline ThreadMark this_thread_mark() {
+  ThreadMark mark = 0;
+#ifdef __x86_64__
+  asm("mov {%%fs:0, %0|%0, fs:0}" : "=r"(mark));
+#else
+  asm("mrs %0, tpidr_el0" : "=r"(mark));
+#endif
+  return mark;
+}
+#else
+using ThreadMark = std::thread::id;
+
+inline ThreadMark this_thread_mark() { return std::this_thread::get_id(); }
+#endif
+
+inline const ThreadMark no_thread{};
 
 inline void relax_processor() {
 #if defined(__x86_64__) || defined(__i386__)

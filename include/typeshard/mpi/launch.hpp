@@ -118,6 +118,7 @@ TYPESHARD_COLD inline void run_job(const Enlistment& mesh, Body body) {
     traced.emplace(admit_job(), index, mesh.grid, mesh.site);
     const std::unique_ptr<cpu::Team> team = start_team(threads);
     rank = seat_rank(world, mesh);
+    rank->keep();
     body.call(body.function, arrange_in_order(*rank, mesh.grid));
     rank->transport().finish();
   } catch (...) {

@@ -13,28 +13,6 @@
 
 namespace typeshard::detail {
 
-enum class Access : std::uint8_t {
-  ours,       // only the library can write it, so results may share it
-  exposed,    // the user may hold a pointer to write through
-  read_only,  // borrowed from a pointer to const, and possibly written by its owner
-};
-
-struct Storage : Counted {
-  Storage(Rank& owner, const Rank::Block& memory, Access kind)
-      : rank(Ref<Rank>::share(owner)), block(memory), access(kind) {}
-  Storage(const Storage&) = delete;
-  Storage& operator=(const Storage&) = delete;
-  ~Storage() { rank->deallocate(block); }
-
-  Ref<Rank> rank;
-  Rank::Block block;
-  Access access;
-  // The last started transfer that reads it.
-  Ticket reader = 0;
-  // Keeps memory that another library owns alive.
-  Ref<Erased> lender;
-};
-
 // Tells the steps that saved an array's value that it has been written since.
 struct Watch : Counted {
   bool has_fired = false;
@@ -44,6 +22,14 @@ struct Watch : Counted {
 struct Node : Counted {
   Node(const Arrangement& on, const Layout& type, const Box& piece, Ref<Storage> memory, std::byte* first)
       : mesh(on), layout(type), box(piece), storage(std::move(memory)), data(first) {}
+
+  // Without storage, an array may have outlived its rank.
+  static void dispose(Node* node) noexcept {
+    Memory* home = node->storage && node->storage->home.is_kept_here() ? &node->storage->home : nullptr;
+    node->~Node();
+    if (home != nullptr) return home->spare_nodes().give(node);
+    ::operator delete(node);
+  }
 
   Rank& rank() const { return mesh.rank(); }
   Index element_size() const { return size_of(layout.dtype); }
@@ -103,18 +89,17 @@ inline Node& usable(const Array& array, const Site& site) {
                 &a.rank() == &b.rank() ? "" : ", of another launch"}));
 }
 
-// Uninitialised, like the arrays below.
-inline Ref<Storage> make_storage(Rank& rank, Index bytes, const Site& site) {
-  Ref<Storage> storage(new Storage(rank, {}, Access::ours));
-  storage->block = rank.allocate(bytes, site);
-  return storage;
+[[gnu::noinline]] inline Ref<Storage> make_storage(Rank& rank, Index bytes, const Site& site) {
+  return rank.make_storage(bytes, site);
 }
 
+// Uninitialised.
 [[gnu::noinline]] inline Array allocate(const Arrangement& mesh, const Layout& layout, const Box& box,
                                         const Site& site) {
-  Ref<Storage> storage = make_storage(mesh.rank(), box.count * size_of(layout.dtype), site);
+  Rank& rank = mesh.rank();
+  Ref<Storage> storage = rank.make_storage(box.count * size_of(layout.dtype), site);
   std::byte* data = storage->block.data;
-  return Array(new Node(mesh, layout, box, std::move(storage), data));
+  return Array(new (rank.spare_nodes().take(sizeof(Node))) Node(mesh, layout, box, std::move(storage), data));
 }
 
 [[gnu::noinline]] inline Box own_box(const Arrangement& mesh, const Layout& layout) {
@@ -128,7 +113,8 @@ inline Array allocate(const Arrangement& mesh, const Layout& layout, const Site&
 // Part of x's memory under another layout, for the length of one operation.
 [[gnu::noinline]] inline Array alias(const Node& x, const Arrangement& mesh, const Layout& layout, const Box& box,
                                      Index first = 0) {
-  return Array(new Node(mesh, layout, box, x.storage, x.data + first * x.element_size()));
+  void* room = mesh.rank().spare_nodes().take(sizeof(Node));
+  return Array(new (room) Node(mesh, layout, box, x.storage, x.data + first * x.element_size()));
 }
 
 inline void label(const Node& x, Holding kind) { x.rank().queue().label(x.data, kind); }

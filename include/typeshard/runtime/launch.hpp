@@ -114,6 +114,7 @@ class ThreadLaunch {
       const cpu::Team team(team_size_, cores_.suffice());
       rank = make_({index, grid_, options_, site_, &neighbours_},
                    std::unique_ptr<Transport>(new ThreadTransport(world_, index)));
+      rank->keep();
       body_.call(body_.function, arrange_in_order(*rank, grid_));
       rank->transport().finish();
     } catch (...) {

@@ -41,8 +41,7 @@ class Passage {
     Rank& rank = *state.rank;
     plan(state.transfer, legs, self, cargo);
     if (const Index bytes = rank.transport().scratch_bytes(state.transfer); bytes > 0) {
-      state.scratch = Ref<Storage>(new Storage(rank, {}, Access::ours));
-      state.scratch->block = rank.allocate(bytes, site);
+      state.scratch = make_storage(rank, bytes, site);
     }
     if (sent) state.source = sent->storage;
     Call call{&state.transfer, sent ? sent->data : nullptr, state.result ? state.result->data : nullptr};

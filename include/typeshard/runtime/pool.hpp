@@ -5,6 +5,7 @@
 
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/error.hpp"
+#include "typeshard/runtime/heap.hpp"
 
 // AddressSanitizer cannot see the end of a tensor, or its release, inside a pooled block.
 #ifdef __SANITIZE_ADDRESS__
@@ -20,17 +21,25 @@
 
 namespace typeshard::detail {
 
-// Sizes are rounded up to one of eight in each doubling. The lists are kept apart from the blocks, which may be on a
-// device.
+#ifdef TYPESHARD_EXACT_BLOCKS
+inline constexpr bool guards_blocks = true;
+#else
+inline constexpr bool guards_blocks = false;
+#endif
+
+// Sizes are rounded up to their class. The lists are kept apart from the blocks, which may be on a device. Large blocks
+// of host memory come from a heap instead.
 class Pool final : public Allocator {
  public:
-  explicit Pool(Allocator& system) : system_(system) {}
+  explicit Pool(Allocator& system, bool is_host = false)
+      : system_(system), heap_from_(is_host && !guards_blocks ? Heap::least_block : ~std::size_t{0}), heap_(system) {}
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
   ~Pool() override { trim(); }
 
   void* allocate(std::size_t bytes) override {
-    const int index = class_of(bytes);
+    if (bytes >= heap_from_) return heap_.allocate(bytes);
+    const int index = size_class_of(bytes);
     Link* link = free_[index];
     if (link == nullptr) return grow(index, bytes);
     free_[index] = link->next;
@@ -41,7 +50,8 @@ class Pool final : public Allocator {
   }
 
   void deallocate(void* data, std::size_t bytes) noexcept override {
-    const int index = class_of(bytes);
+    if (bytes >= heap_from_) return heap_.deallocate(data);
+    const int index = size_class_of(bytes);
     expose(data, 0, index);
     Link* link = spare_;
     spare_ = link->next;
@@ -51,7 +61,8 @@ class Pool final : public Allocator {
 
   // Gives the free blocks back to the system.
   TYPESHARD_COLD void trim() {
-    for (int index = 0; index < classes; ++index) {
+    heap_.trim();
+    for (int index = 0; index < size_classes; ++index) {
       while (const Link* link = free_[index]) {
         free_[index] = link->next;
         expose(link->data, size_of_class(index), index);
@@ -61,7 +72,7 @@ class Pool final : public Allocator {
     }
   }
 
-  Index system_allocations() const { return system_allocations_; }
+  Index system_allocations() const { return system_allocations_ + heap_.system_allocations(); }
 
  private:
   // Every block in use has a spare link, so that freeing it cannot fail.
@@ -69,15 +80,6 @@ class Pool final : public Allocator {
     void* data;
     Link* next;
   };
-
-  static constexpr int classes = 8 * 56;
-
-  static int class_of(std::size_t bytes) {
-    const unsigned long long lines = (bytes - 1) / 64;
-    if (lines < 16) return static_cast<int>(lines);
-    const int shift = 60 - __builtin_clzll(lines);
-    return 8 * shift + static_cast<int>(lines >> shift);
-  }
 
   static std::size_t size_of_class(int index) {
     const Index lines = index < 16 ? index + 1 : Index{9 + index % 8} << (index / 8 - 1);
@@ -109,8 +111,10 @@ class Pool final : public Allocator {
   }
 
   Allocator& system_;
-  Link* free_[classes] = {};
+  std::size_t heap_from_;
   Link* spare_ = nullptr;
+  Link* free_[size_classes] = {};
+  Heap heap_;
   Index system_allocations_ = 0;
 };
 

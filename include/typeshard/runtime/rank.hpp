@@ -3,8 +3,6 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -13,7 +11,7 @@
 #include "typeshard/core/ref.hpp"
 #include "typeshard/plan/verdict.hpp"
 #include "typeshard/runtime/arrangement.hpp"
-#include "typeshard/runtime/pool.hpp"
+#include "typeshard/runtime/memory.hpp"
 #include "typeshard/runtime/schedule.hpp"
 #include "typeshard/transport/transport.hpp"
 
@@ -24,14 +22,6 @@ struct Traffic {
   Index collectives = 0;
   /// Tensor data from other ranks.
   Index bytes_received = 0;
-};
-
-/// One rank's tensor memory.
-struct MemoryUse {
-  Index bytes_in_use = 0;
-  Index peak_bytes = 0;
-  /// How often the pool has gone to the system for more.
-  Index system_allocations = 0;
 };
 
 namespace detail {
@@ -61,14 +51,14 @@ struct Gradients {
   Index units_gathered = 0;
 };
 
-class Rank : public Counted {
+class Rank final : public Memory {
  public:
   // Belongs to the thread that makes it.
   Rank(int index, bool checks, std::unique_ptr<Queue> queue, std::unique_ptr<Transport> transport)
-      : index_(index), checks_(checks), queue_(std::move(queue)), transport_(std::move(transport)), pool_(*queue_) {}
+      : Memory(std::move(queue)), index_(index), checks_(checks), transport_(std::move(transport)) {}
   Rank(const Rank&) = delete;
   Rank& operator=(const Rank&) = delete;
-  TYPESHARD_COLD ~Rank() = default;
+  TYPESHARD_COLD ~Rank() override = default;
 
   int index() const { return index_; }
   bool checks() const { return checks_; }
@@ -76,11 +66,13 @@ class Rank : public Counted {
   Transport& transport() const { return *transport_; }
   Traffic& traffic() { return traffic_; }
   ScheduleCache& schedules() { return schedules_; }
+  // What placement rules have answered, once one has been asked.
+  Ref<Erased>& answers() { return answers_; }
   Gradients& gradients() { return gradients_; }
   Index arrays_made() const { return arrays_made_; }
   Index count_array() { return arrays_made_++; }
 
-  bool is_current() const { return owner_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
+  bool is_current() const { return owner_.load(std::memory_order_relaxed) == this_thread_mark(); }
 
   void require_current(const Site& site) const {
     if (!is_current()) fail_as_stranger(site);
@@ -90,9 +82,8 @@ class Rank : public Counted {
   TYPESHARD_COLD void close() {
     gradients_.tape = {};
     transport_.reset();
-    owner_.store({});
-    const std::lock_guard lock(mutex_);
-    pool_.trim();
+    owner_.store(no_thread);
+    let_go();
   }
 
   // A further view of the launch's ranks.
@@ -138,48 +129,22 @@ class Rank : public Counted {
 
   // Earlier allocators stay alive for the blocks that they gave out.
   void set_allocator(std::shared_ptr<Allocator> allocator) {
-    allocator_ = allocator ? allocator.get() : &pool_;
+    use_allocator(allocator.get());
     adopted_ = Ref<Erased>(new KeptAllocator(std::move(allocator), adopted_));
-    const std::lock_guard lock(mutex_);
-    pool_.trim();
   }
-
-  // For a while only, and without keeping it alive. Returns the one that it replaces.
-  Allocator* exchange_allocator(Allocator* allocator) { return std::exchange(allocator_, allocator); }
-
-  struct Block {
-    std::byte* data = nullptr;
-    Index bytes = 0;
-    Allocator* source = nullptr;
-  };
 
   Block allocate(Index bytes, const Site& site) {
     if (bytes == 0) return {};
-    const std::lock_guard lock(mutex_);
-    void* data = nullptr;
-    try {
-      data = allocator_->allocate(to_size(bytes));
-    } catch (const std::bad_alloc&) {
-      fail_to_allocate(bytes, site);
-    }
-    if (data == nullptr) fail_to_allocate(bytes, site);
-    memory_.bytes_in_use += bytes;
-    memory_.peak_bytes = greater(memory_.peak_bytes, memory_.bytes_in_use);
-    return {static_cast<std::byte*>(data), bytes, allocator_};
+    const Block block = try_to_allocate(bytes);
+    if (block.data == nullptr) fail_to_allocate(bytes, site);
+    return block;
   }
 
-  // The last handle to a tensor may die on any thread.
-  [[gnu::noinline]] void deallocate(const Block& block) noexcept {
-    if (block.source == nullptr) return;
-    const std::lock_guard lock(mutex_);
-    memory_.bytes_in_use -= block.bytes;
-    block.source->deallocate(block.data, to_size(block.bytes));
-  }
-
-  MemoryUse memory() {
-    const std::lock_guard lock(mutex_);
-    memory_.system_allocations = pool_.system_allocations();
-    return memory_;
+  // Uninitialised.
+  Ref<Storage> make_storage(Index bytes, const Site& site) {
+    Ref<Storage> storage(new (room_for_storage()) Storage(*this, {}, Access::ours));
+    storage->block = allocate(bytes, site);
+    return storage;
   }
 
  private:
@@ -209,22 +174,21 @@ class Rank : public Counted {
   };
 
   [[noreturn]] TYPESHARD_COLD void fail_as_stranger(const Site& site) const {
-    if (owner_.load() == std::thread::id{}) {
+    if (owner_.load() == no_thread) {
       fail(site,
            {"a tensor or mesh of rank ", index_, " was used after its launch ended; take values out with to_vector"});
     }
     fail(site, {"a tensor or mesh of rank ", index_, " was used on another rank or thread; each rank makes its own"});
   }
 
-  [[noreturn]] TYPESHARD_COLD void fail_to_allocate(Index bytes, const Site& site) const {
+  [[noreturn]] TYPESHARD_COLD void fail_to_allocate(Index bytes, const Site& site) {
     fail_on(index_, site, "typeshard: out of memory; split the tensor over more ranks, or free others first",
-            join({"needed ", bytes, " bytes, with ", memory_.bytes_in_use, " in use"}));
+            join({"needed ", bytes, " bytes, with ", memory().bytes_in_use, " in use"}));
   }
 
   int index_;
   bool checks_;
-  std::atomic<std::thread::id> owner_{std::this_thread::get_id()};
-  std::unique_ptr<Queue> queue_;
+  std::atomic<ThreadMark> owner_{this_thread_mark()};
   std::unique_ptr<Transport> transport_;
   Traffic traffic_;
   Ref<View> views_;
@@ -233,12 +197,8 @@ class Rank : public Counted {
   ScheduleCache schedules_;
   Gradients gradients_;
   Index arrays_made_ = 0;
-
-  std::mutex mutex_;
-  Pool pool_;
-  Allocator* allocator_ = &pool_;
+  Ref<Erased> answers_;
   Ref<Erased> adopted_;
-  MemoryUse memory_;
 };
 
 // Throws what a rule refused, in the words of the compile error.
@@ -258,7 +218,7 @@ class Scratch {
 
  private:
   Rank& rank_;
-  Rank::Block block_;
+  Block block_;
 };
 
 }  // namespace detail

@@ -1,0 +1,154 @@
+// Cuts large blocks of host memory from regions of huge pages, and joins them again, so that what one size frees
+// serves any other without a page fault.
+#pragma once
+
+#include <cstddef>
+#include <new>
+
+#include "typeshard/core/device.hpp"
+#include "typeshard/core/error.hpp"
+
+namespace typeshard::detail {
+
+// There are eight classes of sizes in each doubling.
+inline constexpr int size_classes = 8 * 56;
+
+inline int size_class_of(std::size_t bytes) {
+  const unsigned long long lines = (bytes - 1) / 64;
+  if (lines < 16) return static_cast<int>(lines);
+  const int shift = 60 - __builtin_clzll(lines);
+  return 8 * shift + static_cast<int>(lines >> shift);
+}
+
+// Blocks start on a page, since streams that are a little out of step within their pages slow each other down.
+class Heap {
+ public:
+  static constexpr std::size_t least_block = std::size_t{64} << 10U;
+
+  explicit Heap(Allocator& system) : system_(system) {}
+  Heap(const Heap&) = delete;
+  Heap& operator=(const Heap&) = delete;
+  ~Heap() { trim(); }
+
+  // Null if the system has no room.
+  TYPESHARD_COLD void* allocate(std::size_t bytes) {
+    const std::size_t size = (bytes + sizeof(Span) + page - 1) / page * page;
+    Span* span = best_fit(size);
+    if (span == nullptr) span = add_region(size);
+    if (span == nullptr) return nullptr;
+    unlist(*span);
+    if (span->size > size) {
+      Span& rest = *new (bytes_of(span) + size) Span{span->size - size, span, span->above};
+      if (rest.above != nullptr) rest.above->below = &rest;
+      span->above = &rest;
+      span->size = size;
+      list(rest);
+    }
+    return span + 1;
+  }
+
+  TYPESHARD_COLD void deallocate(void* data) noexcept {
+    Span* span = static_cast<Span*>(data) - 1;
+    if (span->above != nullptr && span->above->is_free()) {
+      unlist(*span->above);
+      absorb_next(*span);
+    }
+    if (span->below != nullptr && span->below->is_free()) {
+      span = span->below;
+      unlist(*span);
+      absorb_next(*span);
+    }
+    list(*span);
+  }
+
+  // Gives the regions that hold no block back to the system.
+  TYPESHARD_COLD void trim() {
+    for (Span* next : free_) {
+      while (Span* span = next) {
+        next = span->next;
+        if (span->below != nullptr || span->above != nullptr) continue;
+        unlist(*span);
+        held_ -= span->size + page;
+        system_.deallocate(bytes_of(span + 1) - page, span->size + page);
+      }
+    }
+  }
+
+  Index system_allocations() const { return system_allocations_; }
+
+ private:
+  // Lies just before its block, and counts in its size.
+  struct alignas(64) Span {
+    std::size_t size;
+    // Its neighbours in the region.
+    Span* below;
+    Span* above;
+    // In the list of its class: what points to it, and what follows.
+    Span** link = nullptr;
+    Span* next = nullptr;
+
+    bool is_free() const { return link != nullptr; }
+  };
+
+  static constexpr std::size_t page = 4096;
+  static constexpr Index least_region = Index{64} << 20;
+  static constexpr Index greatest_spare_region = Index{1} << 30;
+
+  static std::byte* bytes_of(Span* span) { return reinterpret_cast<std::byte*>(span); }
+
+  // Only a few of each class are looked at, so that the time does not grow with the number of blocks.
+  Span* best_fit(std::size_t size) const {
+    for (int index = size_class_of(size); index < size_classes; ++index) {
+      Span* best = nullptr;
+      int seen = 0;
+      for (Span* span = free_[index]; span != nullptr && seen < 8; span = span->next, ++seen) {
+        if (span->size >= size && (best == nullptr || span->size < best->size)) best = span;
+      }
+      if (best != nullptr) return best;
+    }
+    return nullptr;
+  }
+
+  // Regions double, so there are few of them. The part that is never touched takes no memory.
+  Span* add_region(std::size_t size) {
+    std::size_t bytes = to_size(lesser(greater(2 * static_cast<Index>(held_), least_region), greatest_spare_region));
+    trim();
+    void* region = bytes > size + page ? system_.allocate(bytes) : nullptr;
+    if (region == nullptr) {
+      bytes = size + page;
+      region = system_.allocate(bytes);
+    }
+    if (region == nullptr) return nullptr;
+    ++system_allocations_;
+    held_ += bytes;
+    Span* span = new (static_cast<std::byte*>(region) + page - sizeof(Span)) Span{bytes - page, nullptr, nullptr};
+    list(*span);
+    return span;
+  }
+
+  TYPESHARD_COLD void list(Span& span) {
+    span.link = &free_[size_class_of(span.size)];
+    span.next = *span.link;
+    if (span.next != nullptr) span.next->link = &span.next;
+    *span.link = &span;
+  }
+
+  static void unlist(Span& span) {
+    *span.link = span.next;
+    if (span.next != nullptr) span.next->link = span.link;
+    span.link = nullptr;
+  }
+
+  static void absorb_next(Span& span) {
+    span.size += span.above->size;
+    span.above = span.above->above;
+    if (span.above != nullptr) span.above->below = &span;
+  }
+
+  Allocator& system_;
+  Span* free_[size_classes] = {};
+  std::size_t held_ = 0;
+  Index system_allocations_ = 0;
+};
+
+}  // namespace typeshard::detail

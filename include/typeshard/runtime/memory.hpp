@@ -1,0 +1,250 @@
+// A rank's tensor memory. During a launch, the rank's own thread gets and frees it with no lock and no atomic write.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <utility>
+
+#include "typeshard/core/device.hpp"
+#include "typeshard/core/ref.hpp"
+#include "typeshard/core/task.hpp"
+#include "typeshard/runtime/pool.hpp"
+#include "typeshard/transport/transport.hpp"
+
+namespace typeshard {
+
+/// One rank's tensor memory.
+struct MemoryUse {
+  Index bytes_in_use = 0;
+  Index peak_bytes = 0;
+  /// How often the pool has gone to the system for more.
+  Index system_allocations = 0;
+};
+
+namespace detail {
+
+// The memory of dead objects of one type, for the next ones. Any of it can also come from `new`, or go to `delete`.
+class Spares {
+ public:
+  Spares() = default;
+  Spares(const Spares&) = delete;
+  Spares& operator=(const Spares&) = delete;
+  TYPESHARD_COLD ~Spares() {
+    while (first_ != nullptr) ::operator delete(take(0));
+  }
+
+  void* take(std::size_t bytes) {
+    Link* link = first_;
+    if (link == nullptr) return ::operator new(bytes);
+    first_ = link->next;
+    return link;
+  }
+
+  void give(void* object) {
+    if constexpr (guards_blocks) {
+      ::operator delete(object);
+    } else {
+      first_ = new (object) Link{first_};
+    }
+  }
+
+ private:
+  struct Link {
+    Link* next;
+  };
+
+  Link* first_ = nullptr;
+};
+
+enum class Access : std::uint8_t {
+  ours,       // only the library can write it, so results may share it
+  exposed,    // the user may hold a pointer to write through
+  read_only,  // borrowed from a pointer to const, and possibly written by its owner
+};
+
+struct Block {
+  std::byte* data = nullptr;
+  Index bytes = 0;
+  Allocator* source = nullptr;
+};
+
+class Memory;
+
+// A block that arrays share. It keeps its rank alive, and may die on any thread.
+struct Storage : Counted {
+  inline Storage(Memory& owner, const Block& memory, Access kind);
+  static inline void dispose(Storage* storage) noexcept;
+
+  Access access;
+  Memory& home;
+  Block block;
+  // The last started transfer that reads it.
+  Ticket reader = 0;
+  // Keeps memory that another library owns alive.
+  Ref<Erased> lender;
+  Storage* next_returned = nullptr;
+};
+
+// Between `keep` and `let_go`, a launch holds the rank. Storage then needs no reference to it, and another thread
+// frees nothing itself, but leaves that to the rank's. At other times, everything takes the lock.
+class Memory : public Erased {
+ public:
+  // Before the first allocation.
+  void keep() {
+    if (stored_ == 0) keeper_.store(this_thread_mark(), std::memory_order_relaxed);
+  }
+
+  bool is_kept_here() const { return keeper_.load(std::memory_order_relaxed) == this_thread_mark(); }
+
+  // Taken from on the rank's own thread, and given to only where is_kept_here(), so that a launch holds it.
+  Spares& spare_nodes() { return spare_nodes_; }
+
+  // For a while only, and without keeping it alive. Returns the one that it replaces.
+  Allocator* exchange_allocator(Allocator* allocator) { return std::exchange(allocator_, allocator); }
+
+  TYPESHARD_COLD MemoryUse memory() {
+    const std::lock_guard lock(mutex_);
+    if (is_kept_here()) free_returned();
+    use_.system_allocations = pool_.system_allocations();
+    return use_;
+  }
+
+  // On the rank's own thread.
+  [[gnu::noinline]] void deallocate(const Block& block) noexcept {
+    if (is_kept()) return free(block);
+    const std::lock_guard lock(mutex_);
+    free(block);
+  }
+
+ protected:
+  explicit Memory(std::unique_ptr<Queue> queue) : queue_(std::move(queue)), pool_(*queue_, queue_->is_host()) {}
+
+  // Null data means that there is no room.
+  Block try_to_allocate(Index bytes) {
+    if (!is_kept() || allocator_ != &pool_ || returned_.load(std::memory_order_relaxed) != nullptr) {
+      return allocate_under_lock(bytes);
+    }
+    return counted(pool_.allocate(to_size(bytes)), bytes);
+  }
+
+  void* room_for_storage() { return spare_storage_.take(sizeof(Storage)); }
+
+  // Null is the pool.
+  TYPESHARD_COLD void use_allocator(Allocator* allocator) {
+    allocator_ = allocator != nullptr ? allocator : &pool_;
+    const std::lock_guard lock(mutex_);
+    pool_.trim();
+  }
+
+  TYPESHARD_COLD void let_go() {
+    const std::lock_guard lock(mutex_);
+    free_returned();
+    for (Index i = 0; is_kept() && i < stored_; ++i) Ref<Erased>::share(*this).release();
+    keeper_.store(no_thread, std::memory_order_relaxed);
+    pool_.trim();
+  }
+
+  std::unique_ptr<Queue> queue_;
+
+ private:
+  friend Storage;
+
+  bool is_kept() const { return keeper_.load(std::memory_order_relaxed) != no_thread; }
+
+  Block counted(void* data, Index bytes) {
+    if (data == nullptr) return {};
+    use_.bytes_in_use += bytes;
+    use_.peak_bytes = greater(use_.peak_bytes, use_.bytes_in_use);
+    return {static_cast<std::byte*>(data), bytes, allocator_};
+  }
+
+  [[gnu::noinline]] Block allocate_under_lock(Index bytes) {
+    const std::lock_guard lock(mutex_);
+    free_returned();
+    try {
+      return counted(allocator_->allocate(to_size(bytes)), bytes);
+    } catch (const std::bad_alloc&) {
+      return {};
+    }
+  }
+
+  void free(const Block& block) noexcept {
+    use_.bytes_in_use -= block.bytes;
+    if (block.source == &pool_) {
+      pool_.deallocate(block.data, to_size(block.bytes));
+    } else if (block.source != nullptr) {
+      block.source->deallocate(block.data, to_size(block.bytes));
+    }
+  }
+
+  [[gnu::noinline]] void retire(Storage* storage) noexcept {
+    free(storage->block);
+    --stored_;
+    if (is_kept()) {
+      spare_storage_.give(storage);
+    } else {
+      delete storage;
+    }
+  }
+
+  TYPESHARD_COLD void free_returned() {
+    Storage* next = returned_.load(std::memory_order_relaxed);
+    returned_.store(nullptr, std::memory_order_relaxed);
+    while (next != nullptr) retire(std::exchange(next, next->next_returned));
+  }
+
+  [[gnu::noinline]] void enrol_under_lock() {
+    const std::lock_guard lock(mutex_);
+    ++stored_;
+    Ref<Erased>::share(*this).release();
+  }
+
+  [[gnu::noinline]] void take_back(Storage* storage) noexcept {
+    // Dropped after the lock, since it may be the last reference.
+    Ref<Erased> reference;
+    const std::lock_guard lock(mutex_);
+    if (is_kept()) {
+      storage->next_returned = returned_.load(std::memory_order_relaxed);
+      returned_.store(storage, std::memory_order_relaxed);
+    } else {
+      reference = Ref<Erased>(this);
+      retire(storage);
+    }
+  }
+
+  std::atomic<ThreadMark> keeper_{no_thread};
+  // Written under the lock.
+  std::atomic<Storage*> returned_{nullptr};
+  Index stored_ = 0;
+  Spares spare_storage_;
+  Spares spare_nodes_;
+  MemoryUse use_;
+  Allocator* allocator_ = &pool_;
+  Pool pool_;
+  std::mutex mutex_;
+};
+
+Storage::Storage(Memory& owner, const Block& memory, Access kind) : access(kind), home(owner), block(memory) {
+  if (home.is_kept()) {
+    ++home.stored_;
+  } else {
+    home.enrol_under_lock();
+  }
+}
+
+void Storage::dispose(Storage* storage) noexcept {
+  // First, and outside the lock, since a lender may free tensors of its own.
+  if (storage->lender) storage->lender = {};
+  if (storage->home.is_kept_here()) {
+    storage->home.retire(storage);
+  } else {
+    storage->home.take_back(storage);
+  }
+}
+
+}  // namespace detail
+}  // namespace typeshard
