@@ -6,10 +6,9 @@ string(REGEX MATCHALL "[0-9]+" version "${version}")
 list(JOIN version . version)
 project(typeshard VERSION ${version} DESCRIPTION "Sharded tensors whose layout is in their type" LANGUAGES CXX)
 
-set(TYPESHARD_COMPONENTS "" CACHE STRING "The optional parts of typeshard to provide, of: mpi;cuda;safetensors")
-
 include("${CMAKE_CURRENT_LIST_DIR}/targets.cmake")
 _typeshard_add_library("${CMAKE_CURRENT_LIST_DIR}" GLOBAL)
+# The optional parts that the parent asks for.
 foreach(component IN LISTS TYPESHARD_COMPONENTS)
   _typeshard_add_component(${component} problem GLOBAL)
   if(problem)

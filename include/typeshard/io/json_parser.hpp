@@ -3,6 +3,7 @@
 
 #if !__has_include(<nlohmann/json.hpp>)
 #error "typeshard: files need nlohmann-json; install it, and depend on typeshard-safetensors or typeshard::safetensors"
+#include <nlohmann-json>  // Stops g++, which is silent about a file that __has_include has missed.
 #endif
 
 #include <algorithm>

@@ -3,6 +3,7 @@
 
 #if !__has_include(<mpi.h>)
 #error "typeshard: <typeshard/mpi.hpp> needs MPI; compile with mpicxx, or depend on typeshard-mpi or typeshard::mpi"
+#include <MPI>  // Stops g++, which is silent about a file that __has_include has missed.
 #endif
 
 // The C++ bindings, long removed from the standard, need a library of their own and bring warnings.
