@@ -25,11 +25,17 @@ stage_shell() {
   check "shellcheck .ci" shellcheck --check-sourced .ci/run
 }
 
+picture_is_current() {
+  "$gcc" "${warnings[@]}" "${flags[@]}" -pthread tests/tools/layout_picture.cpp -o build/layout_picture &&
+    build/layout_picture | diff docs/layout.svg -
+}
+
 stage_docs() {
   need python
   use_compiler "$gcc"
   CXX=$gcc need json mpi
   check docs/errors.md python3 tests/tools/errors_page.py --check
+  check "docs/layout.svg is what build/layout_picture writes" picture_is_current
   check "the manual's checker" python3 tests/tools/docs_test.py
   CXX=$gcc record_output docs python3 tests/tools/docs.py
 }

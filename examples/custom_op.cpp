@@ -77,7 +77,7 @@ struct DecayingSum {
 void print(const auto& mesh, const char* name, const auto& x) {
   const std::vector<float> values = to_vector(x);
   if (mesh.rank() != 0) return;
-  std::cout << name << ": " << x << " =";
+  std::cout << name << ": " << layout_of(x) << " =";
   for (const float value : values) std::cout << ' ' << value;
   std::cout << '\n';
 }

@@ -118,8 +118,8 @@ std::vector<double> solve_on(const Ranks& mesh, const Problem& problem, const ch
     const Index bytes = mesh.traffic().bytes_received - received;
     received += bytes;
     if (mesh.rank() != 0) return x;
-    std::cout << "  " << step << ": " << x << "; rank 0 holds " << x.local().shape() << " and received " << bytes
-              << " bytes\n"
+    std::cout << "  " << step << ": " << layout_of(x) << "; rank 0 holds " << x.local().shape() << " and received "
+              << bytes << " bytes\n"
               << std::flush;
     return x;
   });

@@ -36,7 +36,7 @@ class Report {
   void stage(const std::string& name, const X& x) const {
     const std::vector<Index> pieces = local_shapes(x);
     if (mesh_.rank() != 0) return;
-    std::cout << "  " << std::left << std::setw(20) << name << std::setw(40) << to_string(x) << " local";
+    std::cout << "  " << std::left << std::setw(20) << name << std::setw(40) << to_string(layout_of(x)) << " local";
     constexpr auto dims = static_cast<std::size_t>(X::shape_type::dims);
     for (std::size_t i = 0; i < pieces.size() && i < 4 * dims; ++i) {
       std::cout << (i % dims == 0 ? " [" : ", ") << pieces[i] << (i % dims == dims - 1 ? "]" : "");

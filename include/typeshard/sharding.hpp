@@ -6,6 +6,7 @@
 
 #include "typeshard/tensor/create.hpp"
 #include "typeshard/tensor/launch.hpp"
+#include "typeshard/tensor/layout.hpp"
 #include "typeshard/tensor/misuse.hpp"
 #include "typeshard/tensor/plan.hpp"
 #include "typeshard/tensor/redistribute.hpp"

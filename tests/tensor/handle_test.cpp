@@ -108,7 +108,7 @@ TEST_CASE("a tensor knows its shape, its piece and where that lies") {
     CHECK(mentions(error_of([&] { x.local()[-1]; }), "index -1"));
 #endif
     std::ostringstream text;
-    text << x << ' ' << x.shape() << ' ' << mesh;
+    text << layout_of(x) << ' ' << x.shape() << ' ' << mesh;
     CHECK(text.str() == "int64[2, 5] (flex: Shard<1>) [2, 5] (flex: 4) of ranks 0, 1, 2, 3");
     CHECK(to_vector(tabulate<Replicate>(mesh, Shape<>{}, [] { return 2.5; })) == std::vector{2.5});
   });

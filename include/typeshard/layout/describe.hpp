@@ -4,6 +4,7 @@
 #include <string>
 
 #include "typeshard/core/error.hpp"
+#include "typeshard/layout/box.hpp"
 #include "typeshard/layout/layout.hpp"
 
 namespace typeshard::detail {
@@ -38,8 +39,29 @@ TYPESHARD_COLD inline std::string describe_placements(const Layout& layout, cons
 
 // float[7, 8] (dp: Shard<0>, tp: Replicate)
 TYPESHARD_COLD inline std::string describe(const Layout& layout, const AxisNames& names) {
-  return join(
-      {name_of(layout.dtype), describe_extents(layout.extent, layout.dims), " ", describe_placements(layout, names)});
+  return join({name_of(layout.dtype), describe_extents(layout.extent, layout.dims), layout.axes > 0 ? " " : "",
+               layout.axes > 0 ? describe_placements(layout, names) : std::string()});
+}
+
+// (dp: 2, tp: 3)
+TYPESHARD_COLD inline std::string describe_sizes(const Layout& layout, const AxisNames& names) {
+  std::string out = "(";
+  for (int a = 0; a < layout.axes; ++a) {
+    append(out, {a > 0 ? ", " : "", names.at[a], ": ", layout.size[a] == dyn ? Word("dyn") : Word(layout.size[a])});
+  }
+  out += ")";
+  return out;
+}
+
+// [3:6, :]
+TYPESHARD_COLD inline std::string describe_box(const Box& box, const Layout& whole) {
+  std::string out = "[";
+  for (int d = 0; d < box.dims; ++d) {
+    const bool is_all = box.extent[d] == whole.extent[d];
+    append(out, {d > 0 ? ", " : "", is_all ? ":" : join({box.offset[d], ":", box.offset[d] + box.extent[d]})});
+  }
+  out += "]";
+  return out;
 }
 
 // dp x tp

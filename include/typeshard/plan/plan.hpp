@@ -58,6 +58,10 @@ class Plan {
   }
 
  private:
+  friend const detail::Layout& source_of(const Plan& plan) { return plan.from_; }
+  friend const detail::Layout& target_of(const Plan& plan) { return plan.to_; }
+  friend const detail::AxisNames& names_of(const Plan& plan) { return plan.names_; }
+
   constexpr Index ranks() const { return detail::product(from_.size, 0, from_.axes); }
 
   constexpr detail::Coordinate coordinate(Index rank) const {

@@ -94,11 +94,9 @@ class Arrangement {
   // (dp: 2, tp: 3) of ranks 0, 1, 2, 3, 4, 5
   TYPESHARD_COLD std::string describe() const {
     constexpr Index shown = 16;
-    std::string out = "(";
-    for (int a = 0; a < grid_.layout.axes; ++a)
-      append(out, {a > 0 ? ", " : "", names().at[a], ": ", grid_.layout.size[a]});
+    std::string out = describe_sizes(grid_.layout, names());
     for (Index i = 0; i < lesser(size_, shown); ++i)
-      append(out, {i > 0 ? ", " : ") of ranks ", order_[to_size(first_ + i)]});
+      append(out, {i > 0 ? ", " : " of ranks ", order_[to_size(first_ + i)]});
     if (size_ > shown) out += ", ...";
     return out;
   }

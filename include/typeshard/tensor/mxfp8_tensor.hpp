@@ -124,6 +124,19 @@ class Mxfp8Tensor : public detail::base::Handle {
 template <detail::AnyShape S, detail::Device D = Cpu>
 using LocalMxfp8Tensor = Mxfp8Tensor<S, detail::Alone<D>>;
 
+/// The layout, and which part this rank holds. For the values, print `dequantize<float>(q)`. No communication.
+template <detail::QuantizedTensor Q>
+std::string to_string(const Q& q, detail::Where where = detail::Where::here()) {
+  const detail::Node& node = described(array_of(q), {"to_string", where});
+  const std::string layout = describe(node.layout, node.mesh.names());
+  return "mxfp8" + layout.substr(layout.find('[')) + ", " + describe_holding(node);
+}
+
+template <class Chars, detail::QuantizedTensor Q>
+std::basic_ostream<char, Chars>& operator<<(std::basic_ostream<char, Chars>& out, const Q& q) {
+  return out << to_string(q);
+}
+
 /// As for a `Tensor`. One collective, in which a rank receives 33 bytes for each block that it needs and lacks.
 template <class... P, detail::QuantizedTensor Q>
 auto redistribute(const Q& x, detail::Where where = detail::Where::here()) {

@@ -7,6 +7,7 @@
 
 #include "typeshard/layout/view.hpp"
 #include "typeshard/runtime/data.hpp"
+#include "typeshard/runtime/print.hpp"
 #include "typeshard/tensor/handle.hpp"
 #include "typeshard/tensor/mesh.hpp"
 
@@ -128,11 +129,11 @@ X clone(const X& x, detail::Where where = detail::Where::here()) {
   return X(detail::make_clone(array_of(x), {"clone", where}));
 }
 
-/// `float[7, 8] (dp: Shard<0>, tp: Replicate)`. No communication.
+/// The layout; whether this rank holds the whole, a piece or a term; and the values that it holds, without the middle
+/// ones if they are many. No communication.
 template <detail::AnyTensor X>
 std::string to_string(const X& x, detail::Where where = detail::Where::here()) {
-  const detail::Node& node = described(array_of(x), {"to_string", where});
-  return detail::describe(node.layout, node.mesh.names());
+  return detail::print(described(array_of(x), {"to_string", where}));
 }
 
 template <class Chars, detail::AnyTensor X>

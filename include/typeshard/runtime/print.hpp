@@ -1,0 +1,131 @@
+// What one rank holds of an array, as text.
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <string>
+
+#include "typeshard/runtime/array.hpp"
+
+namespace typeshard::detail {
+
+// Nested lists of a piece's elements, in columns, with the middle of a large piece left out.
+class ValuePrinter {
+ public:
+  TYPESHARD_COLD static std::string print(const Node& x) {
+    ValuePrinter printer(x);
+    // The first pass finds the width of a column.
+    printer.list(0, 0);
+    printer.out_.clear();
+    printer.list(0, 0);
+    return printer.out_;
+  }
+
+ private:
+  static constexpr Index most_values = 256;
+  static constexpr Index longest_side = 16;
+
+  explicit ValuePrinter(const Node& x) : x_(x) {
+    if (shown() == x.box.count && x.box.count <= most_values) return;
+    edge_ = 3;
+    while (shown() > most_values) --edge_;
+  }
+
+  Index shown() const {
+    Index count = 1;
+    for (int d = 0; d < x_.box.dims; ++d) count *= lesser(x_.box.extent[d], 2 * edge_);
+    return count;
+  }
+
+  // `outer` counts the lists of dimension `dim` that come before this one.
+  void list(int dim, Index outer) {
+    if (dim == x_.box.dims) return value(outer);
+    const Index extent = x_.box.extent[dim];
+    const int inner = x_.box.dims - dim - 1;
+    const std::string gap = inner == 0 ? ", " : (inner == 1 ? ",\n" : ",\n\n") + std::string(to_size(dim + 1), ' ');
+    out_ += '[';
+    for (Index i = 0; i < extent; ++i) {
+      if (i > 0) out_ += gap;
+      if (i == edge_ && extent > 2 * edge_) {
+        append(out_, {"...", gap});
+        i = extent - edge_;
+      }
+      list(dim + 1, outer * extent + i);
+    }
+    out_ += ']';
+  }
+
+  template <Element T>
+  T read(Index position) const {
+    T element{};
+    x_.rank().queue().download(x_.data + position * x_.element_size(), reinterpret_cast<std::byte*>(&element),
+                               x_.element_size());
+    return element;
+  }
+
+  static std::string real(double number) {
+    char text[32];
+    std::snprintf(text, sizeof text, "%g", number);
+    // Whatever the locale, commas part the values.
+    for (char* at = text; *at != '\0'; ++at) *at = *at == ',' ? '.' : *at;
+    return text;
+  }
+
+  std::string text_at(Index position) const {
+    switch (x_.layout.dtype) {
+      case DType::f32:
+        return real(read<float>(position));
+      case DType::f64:
+        return real(read<double>(position));
+      case DType::bf16:
+        return real(static_cast<float>(read<bf16>(position)));
+      case DType::f16:
+        return real(static_cast<float>(read<f16>(position)));
+      case DType::i32:
+        return std::to_string(read<std::int32_t>(position));
+      case DType::i64:
+        return std::to_string(read<std::int64_t>(position));
+      case DType::u32:
+        return std::to_string(read<std::uint32_t>(position));
+      default:
+        return std::to_string(read<std::uint64_t>(position));
+    }
+  }
+
+  void value(Index position) {
+    const std::string text = text_at(position);
+    if (text.size() > width_) width_ = text.size();
+    out_.append(x_.box.dims > 1 ? width_ - text.size() : 0, ' ').append(text);
+  }
+
+  const Node& x_;
+  // How many are shown at each end of a dimension.
+  Index edge_ = longest_side / 2;
+  std::size_t width_ = 0;
+  std::string out_;
+};
+
+// `rank 1's piece [3:6, :]`
+TYPESHARD_COLD inline std::string describe_holding(const Node& x) {
+  const Layout& layout = x.layout;
+  if (layout.axes == 0) return join({"local to rank ", x.rank().index()});
+  const Index terms = group_size(layout, partial_axes(layout));
+  bool is_whole = true;
+  for (int d = 0; d < layout.dims; ++d) is_whole = is_whole && x.box.extent[d] == layout.extent[d];
+  if (is_whole && terms == 1) return "the whole";
+  if (x.box.count == 0) return join({"rank ", x.mesh.index(), "'s piece is empty"});
+  const std::string part = is_whole ? "the whole" : "piece " + describe_box(x.box, layout);
+  if (terms == 1) return join({"rank ", x.mesh.index(), "'s ", part});
+  return join({"rank ", x.mesh.index(), "'s term, one of ", terms, ", of ", part});
+}
+
+// Asks nothing of other ranks.
+TYPESHARD_COLD inline std::string print(const Node& x) {
+  const std::string layout = describe(x.layout, x.mesh.names());
+  if (x.is_away()) return layout + ", split by fully_shard and not gathered";
+  const std::string heading = join({layout, ", ", describe_holding(x)});
+  if (x.box.count == 0) return heading;
+  return heading + (x.rank().queue().holds_data() ? ":\n" + ValuePrinter::print(x) : ", with no data");
+}
+
+}  // namespace typeshard::detail
