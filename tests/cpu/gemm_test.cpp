@@ -3,6 +3,7 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -160,11 +161,11 @@ template <class X, class W>
 }
 
 // Each is just past a boundary of some path: a vector, a tile, a block of columns, of depth or of rows.
-constexpr Size sizes[] = {{0, 5, 5},     {5, 0, 5},      {0, 0, 0},      {3, 70, 0},    {1, 1, 1},     {8, 8, 8},
-                          {1, 67, 64},   {2, 130, 79},   {3, 5, 129},    {4, 64, 65},   {5, 81, 100},  {7, 66, 1031},
-                          {8, 1031, 9},  {9, 21, 150},   {16, 13, 257},  {6, 64, 16},   {13, 131, 17}, {35, 3, 577},
-                          {50, 1, 33},   {49, 66, 1025}, {19, 17, 2100}, {2051, 3, 2},  {101, 7, 70},  {13, 70, 300},
-                          {48, 200, 13}, {20, 1100, 12}, {55, 1030, 10}, {17, 65, 2050}};
+constexpr Size sizes[] = {{0, 5, 5},     {5, 0, 5},      {0, 0, 0},      {3, 70, 0},     {1, 1, 1},     {8, 8, 8},
+                          {1, 67, 64},   {2, 130, 79},   {3, 5, 129},    {4, 64, 65},    {5, 81, 100},  {7, 66, 1031},
+                          {8, 1031, 9},  {9, 21, 150},   {16, 13, 257},  {6, 64, 16},    {13, 131, 17}, {35, 3, 577},
+                          {50, 1, 33},   {49, 66, 1025}, {19, 17, 2100}, {2051, 3, 2},   {2, 128, 20},  {101, 7, 70},
+                          {13, 70, 300}, {48, 200, 13},  {20, 1100, 12}, {67, 1030, 10}, {17, 65, 2050}};
 
 template <class X, class W>
 [[gnu::noinline]] void check_sizes(const Product<X, W>& tested) {
@@ -233,6 +234,22 @@ TEST_CASE("threads share a large product evenly, and leave a small one alone") {
   CHECK(large.rows * large.columns < 1024 * 576 / 26);
   CHECK(share_out(1, 4096, 1024, sharing, 8).count == 8);
   CHECK(share_out(8, 128, 32, sharing, 8).count == 1);
+}
+
+TEST_CASE("a shallow gemm writes a large aligned result, which bypasses the cache") {
+  const Case test({1027, 1040, 2}, k_first, k_first, 0, Start::zero);
+  const auto a = stored_as<float>(test.a.values);
+  const auto b = stored_as<float>(test.b.values);
+  const auto [m, n, k] = test.size;
+  for (int level = 0; level <= static_cast<int>(machine_isa()); ++level) {
+    Scratch result(m * n * 4);
+    auto* c = static_cast<float*>(result.data());
+    const Gemm<float, float> g{m, n, k, a.data() + 1, m, b.data() + 1, n, nullptr, c, n};
+    Scratch scratch(gemm_scratch_bytes<k_first, k_first>(g, static_cast<Isa>(level)));
+    gemm<k_first, k_first>(g, scratch.data(), static_cast<Isa>(level));
+    CHECK(std::equal(c, c + m * n, test.c.values.begin() + 1));
+    CHECK_FALSE(result.overran());
+  }
 }
 
 TEST_CASE("gemm rounds A to bf16 only where that is allowed") {

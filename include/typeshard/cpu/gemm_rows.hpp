@@ -18,8 +18,8 @@ struct ScaledRows {
   const Wide<W>* a;
   Index lda;
   const W* b[tile_rows];
-  // How many elements further on each of these rows has its successor, which is prefetched.
-  Index ahead;
+  // At column j, the kernel prefetches a panel's width from b[0] + ahead + r * ahead_ld + j * pace, for each r.
+  Index ahead, ahead_ld, pace;
   Wide<W>* sums;
   Index sums_ld;
 };
@@ -35,6 +35,8 @@ struct AddScaledRows {
     const Index rows = s.rows;
     const Index lda = s.lda;
     const Index sums_ld = s.sums_ld;
+    const W* first = s.b[0];
+    const Index ahead_ld = s.ahead_ld * bytes_of<W>;
     Index j = 0;
     do {
       V weights[tile_rows][vectors];
@@ -45,11 +47,12 @@ struct AddScaledRows {
       }
       const Wide<W>* a = s.a;
       Wide<W>* out = s.sums + j;
-      const Index ahead = (j + s.ahead) * bytes_of<W>;
+      Index ahead = (s.ahead + j * s.pace) * bytes_of<W>;
       for (Index r = 0; r < greater(rows, tile_rows); ++r) {
         if (r < tile_rows) {
           TYPESHARD_UNROLL
-          for (int line = 0; line < lines; ++line) prefetch(s.b[r], ahead + line * cache_line);
+          for (int line = 0; line < lines; ++line) prefetch(first, ahead + line * cache_line);
+          ahead += ahead_ld;
           if (r >= rows) continue;
         }
         V sums[vectors];
@@ -78,7 +81,7 @@ class ScaledRowsProduct {
  public:
   static constexpr Sharing sharing{tile_rows, widest_panel<T>, 1};
 
-  static bool suits(const Gemm<X, W>& g, Isa /*isa*/) { return g.m <= 48 && g.n >= 64; }
+  static bool suits(const Gemm<X, W>& g, Isa /*isa*/) { return g.m <= 64 && g.n >= 64; }
 
   // The sums are kept within the first-level cache.
   explicit ScaledRowsProduct(const Gemm<X, W>& g)
@@ -110,13 +113,18 @@ class ScaledRowsProduct {
     const Index whole = columns & -panel_width<T>(isa);
     const W* b = g_.b + p * g_.ldb + j;
     const auto* zeros = reinterpret_cast<const W*>(sums + g_.m * sums_ld_);
-    ScaledRows<W> s{g_.m, whole, a + p, lda_, {}, tile_rows * g_.ldb, sums, sums_ld_};
+    ScaledRows<W> s{g_.m, whole, a + p, lda_, {}, tile_rows * g_.ldb, g_.ldb, 1, sums, sums_ld_};
+    // With so little arithmetic memory sets the pace, and it is quickest when it is asked for in order.
+    if (g_.m <= 2 && columns == g_.ldb) {
+      s.ahead_ld = panel_width<T>(isa);
+      s.pace = tile_rows;
+    }
     for (Index r = 0; r < tile_rows; ++r) s.b[r] = r < depth ? b + r * g_.ldb : zeros;
     if (whole > 0) dispatch_on<AddScaledRows>(isa, &std::as_const(s));
     if (whole == columns) return;
     alignas(cache_line) W tails[tile_rows][widest_panel<T>] = {};
     copy_block(isa, depth, columns - whole, b + whole, g_.ldb, &tails[0][0], widest_panel<T>);
-    s = {g_.m, panel_width<T>(isa), a + p, lda_, {}, 0, sums + whole, sums_ld_};
+    s = {g_.m, panel_width<T>(isa), a + p, lda_, {}, 0, 0, 0, sums + whole, sums_ld_};
     for (Index r = 0; r < tile_rows; ++r) s.b[r] = tails[r];
     dispatch_on<AddScaledRows>(isa, &std::as_const(s));
   }

@@ -40,6 +40,8 @@ struct Tile {
   Index addend_ld;
   T* out;
   Index out_ld;
+  // Whether `out`, whose rows are then aligned to lines, may be written past the cache.
+  bool streams = false;
 };
 
 #ifdef __x86_64__
@@ -70,11 +72,10 @@ struct MultiplyTile {
       for (int v = 0; v < vectors; ++v) sums[r][v] = Vec<T, width>{};
     }
     // The results' lines, and the start of the next rows of A, arrive while this tile is multiplied.
-    for (Index r = 0; r < (t.depth > 8 ? tile_rows : 0); ++r) {
+    for (Index r = 0; r < tile_rows && !t.streams; ++r) {
       TYPESHARD_UNROLL
-      for (int line = 0; line < vectors * Bytes / cache_line; ++line)
-        prefetch(t.out, (r * t.out_ld * bytes_of<T>)+line * cache_line);
-      prefetch(t.a, (r + tile_rows) * t.lda * bytes_of<T>);
+      for (int at = 0; at < vectors * Bytes; at += cache_line) prefetch(t.out + r * t.out_ld, at);
+      prefetch(a[r], tile_rows * bytes_of<T> * t.lda);
     }
     const T* panel = t.panel;
     Index p = 0;
@@ -104,8 +105,27 @@ struct MultiplyTile {
     for (int r = 0; r < tile_rows; ++r) {
       TYPESHARD_UNROLL
       for (int v = 0; v < vectors; ++v) {
-        store<width>(t.out + r * t.out_ld + v * width,
-                     sums[r][v] + load<width>(t.addend + r * t.addend_ld + v * width));
+        sums[r][v] += load<width>(t.addend + r * t.addend_ld + v * width);
+      }
+    }
+    if constexpr (implies_avx2<Bytes / 4>) {
+      if (t.streams) return store_tile<true>(t, sums);
+    }
+    store_tile<false>(t, sums);
+  }
+
+  template <bool Streams, Floating T, Vector V, int Vectors>
+  TYPESHARD_INLINE static void store_tile(const Tile<T>& t, const V (&sums)[tile_rows][Vectors]) {
+    TYPESHARD_UNROLL
+    for (int r = 0; r < tile_rows; ++r) {
+      TYPESHARD_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        T* to = t.out + r * t.out_ld + v * lanes<V>;
+        if constexpr (Streams) {
+          store_past_cache(to, same_bits<Vec<float, sizeof(V) / 4>>(sums[r][v]));
+        } else {
+          store<lanes<V>>(to, sums[r][v]);
+        }
       }
     }
   }
