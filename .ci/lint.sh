@@ -35,6 +35,7 @@ stage_docs() {
   use_compiler "$gcc"
   CXX=$gcc need json mpi
   check docs/errors.md python3 tests/tools/errors_page.py --check
+  check "the interface's checker" python3 tests/tools/interface_test.py
   check "docs/layout.svg is what build/layout_picture writes" picture_is_current
   check "the manual's checker" python3 tests/tools/docs_test.py
   CXX=$gcc record_output docs python3 tests/tools/docs.py

@@ -7,11 +7,13 @@
 
 namespace typeshard {
 
+/// How a router turns its logits into scores.
 enum class RouterScores : std::uint8_t { softmax, sigmoid };
 
 /// What a group of experts is ranked by: the sum of its best two biased scores, as in DeepSeek-V3, or its best.
 enum class GroupScore : std::uint8_t { best_two, best };
 
+/// How a `TopKRouter` chooses and weighs experts.
 struct RouterOptions {
   Index top_k = 1;
   RouterScores scores = RouterScores::softmax;

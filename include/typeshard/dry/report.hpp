@@ -52,6 +52,7 @@ struct PassCost {
   Index kept_bytes = 0;
 };
 
+/// What one rank of a dry run has cost.
 struct DryReport {
   PeakMemory peak;
   /// Of matrix products and attention, where pairs under the causal mask do not count.

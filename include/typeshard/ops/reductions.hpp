@@ -105,6 +105,7 @@ auto argmax(const X& x, detail::Where where = detail::Where::here()) {
   return detail::perform<op::argmax<Dim>>(where, x);
 }
 
+/// What `top_k` gives. The two have one shape and the same placements.
 template <detail::AnyTensor Values, detail::AnyTensor Indices>
 struct TopK {
   Values values;

@@ -14,6 +14,7 @@
 
 namespace typeshard {
 
+/// The last argument of `fully_shard`.
 struct FsdpOptions {
   /// Keeps the unit whole from the forward pass until its backward pass, which then gathers nothing.
   bool keep_gathered = false;

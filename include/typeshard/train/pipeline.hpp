@@ -12,6 +12,7 @@
 
 namespace typeshard {
 
+/// How a `Pipeline` shares out the layers and the batch.
 struct PipelineOptions {
   /// Of the whole model. They are shared out evenly, the last stages getting fewest, and perhaps none.
   Index layers = 0;
