@@ -10,6 +10,7 @@ namespace typeshard::detail::compute {
 template <Device D, Integer Id>
 [[gnu::noinline]] Array embedding(const Array& weights, const Array& tokens, Index padding, const Site& site) {
   const Arrangement& mesh = enter({&weights, &tokens}, site);
+  check_arguments(mesh, {argument_bits(padding)}, site);
   const Aligned aligned = rules::embedding(weights->layout, tokens->layout);
   const Accepted accepted(aligned, mesh, site);
   const Array table = accepted.operand(0, weights);

@@ -27,7 +27,10 @@ template <Device D, std::floating_point T>
   const Arrangement& mesh = enter({&scores, bias ? &bias : nullptr}, site);
   const Index experts = last_extent(*scores);
   require_router(o, experts, mesh, site);
-  check_arguments(mesh, {argument_bits(o.top_k), argument_bits(o.groups), argument_bits(o.top_groups)}, site);
+  check_arguments(mesh,
+                  {argument_bits(o.top_k), argument_bits(o.groups), argument_bits(o.top_groups),
+                   static_cast<Digest>(o.group_score)},
+                  site);
   if (bias) require(rules::same_extent(bias->layout, 0, scores->layout, scores->layout.dims - 1), mesh, site);
 
   Rank& rank = mesh.rank();
@@ -125,6 +128,7 @@ class SideLoss {
 template <Floating T>
 [[gnu::noinline]] Array with_loss(const Array& x, const Array& loss, double weight, const Site& site) {
   const Arrangement& mesh = enter({&x, &loss}, site);
+  check_arguments(mesh, {argument_bits(weight)}, site);
   Array y = reinterpret(*x, mesh, x->layout, x->box, site);
   if (Tape* tape = recorder(mesh)) tape->record(y, {{&x}, {&loss}}, SideLoss<T>(weight), site);
   return y;

@@ -1,6 +1,7 @@
 // The settings that come with a model's weights.
 #pragma once
 
+#include <concepts>
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -56,14 +57,14 @@ class JsonConfig {
   }
 
   /// Calls `visit(item)` for each item of this list, in order.
-  template <class F>
+  template <std::invocable<JsonConfig> F>
   void for_each_item(F&& visit) const {
     if (!is_list()) expected("a list");
     for (const detail::Json& item : *value_) visit(JsonConfig(file_, item));
   }
 
   /// Calls `visit(key, value)` for each key of this object, in alphabetical order.
-  template <class F>
+  template <std::invocable<const std::string&, JsonConfig> F>
   void for_each_key(F&& visit) const {
     if (!is_object()) expected("an object");
     for (auto at = value_->begin(); at != value_->end(); ++at) visit(at.key(), JsonConfig(file_, *at));

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -214,13 +215,14 @@ Layer load_experts(const typename Layer::mesh_type& mesh, const typename Layer::
 
 /// Adds such a layer's weights to a writer, in the layout that `names` gives, as `T` or their own type.
 template <class T = void, detail::ExpertLayer Layer>
+  requires(std::is_void_v<T> || Element<T>)
 void add_experts(SafetensorsWriter& writer, const Layer& layer, const StoredExperts& names,
                  detail::Where where = detail::Where::here()) {
   const detail::Site site{"add_experts", where};
   const detail::Node& down = described(array_of(layer.down), site);
   constexpr int dims = Layer::sizes_type::dims;
-  detail::Extents sizes{dims};
-  for (int d = 0; d < dims; ++d) sizes.at[d] = down.layout.extent[d];
+  detail::Extents sizes = extents_of(down.layout);
+  sizes.dims = dims;
   sizes.at[dims - 1] *= detail::greater(Layer::pairs_type::block, 1);
   const detail::StoredMatrices stored(names, sizes, down.mesh, site);
   for (const detail::StoredPart& part : stored_parts(stored, Layer::pairs_type::block)) {

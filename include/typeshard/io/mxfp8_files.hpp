@@ -37,11 +37,6 @@ inline StoredRuns block_runs(const StoredTensor& scales, const Layout& layout, c
   return {scales, {layout.extent, dims}, {box.offset, dims}, {box.extent, dims}};
 }
 
-inline void require_unchanged(const InputFile& file, const StoredTensor& tensor) {
-  if (file.version() == tensor.version) return;
-  throw_tensor_error(tensor.file, tensor.name, "cannot be read: the file has changed since it was opened");
-}
-
 TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::string& name, const Blueprint& plan,
                                         const Site& site) {
   const Layout layout = checked_layout(plan, site);
@@ -106,8 +101,7 @@ struct NamedBlocks {
 
 // `positions` has two entries for each tensor: that of its values, and that of its scales.
 TYPESHARD_COLD inline FileLayout lay_out_blocks(std::span<const NamedBlocks> tensors, const std::string& file) {
-  Json header;
-  header["__metadata__"]["format"] = "pt";
+  Json header = new_header();
   FileLayout layout;
   const auto add = [&](const std::string& name, const char* type, const std::vector<Index>& shape) {
     // This checks the name and the shape. The writer's own types are all wider than a byte.
@@ -123,13 +117,7 @@ TYPESHARD_COLD inline FileLayout lay_out_blocks(std::span<const NamedBlocks> ten
     add(name, "F8_E4M3", values);
     add(scale_name(name), "F8_E8M0", blocks);
   }
-  std::string text = header.dump();
-  text.append((8 - text.size() % 8) % 8, ' ');
-  const Index length = std::ssize(text);
-  if (length > max_json_bytes) {
-    throw_file_error(file, "cannot be written: its header exceeds " + std::to_string(max_json_bytes) + " bytes");
-  }
-  layout.header.assign(reinterpret_cast<const char*>(&length), sizeof length).append(text);
+  layout.header = framed_header(header, file);
   return layout;
 }
 

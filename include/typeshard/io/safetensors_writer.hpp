@@ -45,6 +45,24 @@ inline Index add_header_entry(Json& header, const TensorToWrite& tensor, Index p
   return bytes;
 }
 
+// With the metadata that transformers asks for.
+inline Json new_header() {
+  Json header;
+  header["__metadata__"]["format"] = "pt";
+  return header;
+}
+
+// Its length, and its text padded to 8 bytes.
+inline std::string framed_header(const Json& header, const std::string& file) {
+  std::string text = header.dump();
+  text.append((8 - text.size() % 8) % 8, ' ');
+  const auto length = static_cast<Index>(text.size());
+  if (length > max_json_bytes) {
+    throw_file_error(file, "cannot be written: its header exceeds " + std::to_string(max_json_bytes) + " bytes");
+  }
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+}
+
 // Where everything lies in a file that is about to be written.
 struct FileLayout {
   // All that comes before the data.
@@ -55,8 +73,7 @@ struct FileLayout {
 };
 
 inline FileLayout lay_out_file(std::span<const TensorToWrite> tensors, const std::string& file) {
-  Json header;
-  header["__metadata__"]["format"] = "pt";
+  Json header = new_header();
   FileLayout layout{{}, std::vector<Index>(tensors.size())};
   // Wide types first, after a header padded to 8 bytes, leave every tensor aligned for readers that map the file.
   for (const Index width : {8, 4, 2}) {
@@ -66,13 +83,7 @@ inline FileLayout lay_out_file(std::span<const TensorToWrite> tensors, const std
       layout.data_bytes += add_header_entry(header, tensors[i], layout.data_bytes, file);
     }
   }
-  std::string text = header.dump();
-  text.append((8 - text.size() % 8) % 8, ' ');
-  const auto length = static_cast<Index>(text.size());
-  if (length > max_json_bytes) {
-    throw_file_error(file, "cannot be written: its header exceeds " + std::to_string(max_json_bytes) + " bytes");
-  }
-  layout.header.assign(reinterpret_cast<const char*>(&length), sizeof length).append(text);
+  layout.header = framed_header(header, file);
   return layout;
 }
 

@@ -118,15 +118,18 @@ auto stored_converter(const StoredTensor& tensor) {
                          (Floating<To> ? "; expected F16, BF16, F32 or F64" : "; expected an integer type"));
 }
 
+inline void require_unchanged(const InputFile& file, const StoredTensor& tensor) {
+  if (file.version() == tensor.version) return;
+  throw_tensor_error(tensor.file, tensor.name, "cannot be read: the file has changed since it was opened");
+}
+
 // Returns the number of bytes that it read.
 template <Element T, class Runs>
 Index read_stored_runs(const StoredTensor& tensor, const Runs& runs, T* out) {
   const auto convert_to_out = stored_converter<T>(tensor);
   // Opened for each read, so that hundreds of files on many ranks do not exhaust the process's descriptors.
   const InputFile file(tensor.file);
-  if (file.version() != tensor.version) {
-    throw_tensor_error(tensor.file, tensor.name, "cannot be read: the file has changed since it was opened");
-  }
+  require_unchanged(file, tensor);
 
   const Index element_bytes = tensor.dtype.bits / 8;
   const bool same_type = tensor.dtype.name == stored_type_of(dtype_of<T>).name;

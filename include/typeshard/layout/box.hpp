@@ -76,6 +76,13 @@ constexpr Box whole_box(const Layout& layout) {
   return box;
 }
 
+// A piece as a tensor of its own, on no mesh.
+constexpr Layout local_layout(DType dtype, const Box& piece) {
+  Layout layout{dtype, piece.dims};
+  for (int d = 0; d < piece.dims; ++d) layout.extent[d] = piece.extent[d];
+  return layout;
+}
+
 // As in PyTorch, an empty range sits at the end of its dimension.
 [[gnu::noinline]] constexpr Box box_of(const Layout& layout, const Coordinate& coordinate) {
   Box box{layout.dims, 1};

@@ -30,11 +30,6 @@ inline MlpExtents checked_mlp(const Arrangement& mesh, const Extents& sizes, Ind
   return MlpExtents(sizes, block);
 }
 
-template <AnyTensor W>
-Blueprint blueprint(const MeshHandle& mesh, const Extents& shape) {
-  return {arrangement_of(mesh), dtype_of<typename W::element_type>, shape, packed<Traits<W>>};
-}
-
 template <class Shapes, PairLayout Pairs, AnyShape Sizes, AnyTensor GateUp, AnyTensor Down>
 struct ExpertWeights {
   using pairs_type = Pairs;
@@ -52,36 +47,25 @@ struct ExpertWeights {
   /// Zeros, to be loaded.
   ExpertWeights(const mesh_type& mesh, const Sizes& sizes, Where where = Where::here()) {
     if constexpr (!Traits<GateUp>::is_refused) {
-      const Site site{"a layer", where};
-      const MlpExtents shapes = checked_mlp(arrangement_of(mesh), extents_of(sizes), Pairs::block, site);
-      gate_up = GateUp(make_zeros(blueprint<GateUp>(mesh, shapes.gate_up), site));
-      down = Down(make_zeros(blueprint<Down>(mesh, shapes.down), site));
+      const MlpExtents shapes = checked_mlp(arrangement_of(mesh), extents_of(sizes), Pairs::block, {"a layer", where});
+      gate_up = zeros_of<GateUp>(mesh, shapes.gate_up, where);
+      down = zeros_of<Down>(mesh, shapes.down, where);
     }
   }
 
   /// Xavier-normal weights, with the same values on any mesh.
   ExpertWeights(const mesh_type& mesh, const Sizes& sizes, Key key, Where where = Where::here()) {
     if constexpr (!Traits<GateUp>::is_refused) {
-      const Site site{"a layer", where};
       const Extents& given = extents_of(sizes);
-      const MlpExtents shapes = checked_mlp(arrangement_of(mesh), given, Pairs::block, site);
-      const Index fans = greater(given.at[given.dims - 2] + given.at[given.dims - 1], 1);
-      const double stddev = __builtin_sqrt(2 / static_cast<double>(fans));
-      gate_up = random<GateUp>(mesh, shapes.gate_up, key.fold(0), stddev, site);
-      down = random<Down>(mesh, shapes.down, key.fold(1), stddev, site);
+      const MlpExtents shapes = checked_mlp(arrangement_of(mesh), given, Pairs::block, {"a layer", where});
+      gate_up = xavier_normal<GateUp>(mesh, shapes.gate_up, fans_of(given), key.fold(0), where);
+      down = xavier_normal<Down>(mesh, shapes.down, fans_of(given), key.fold(1), where);
     }
   }
 
   void parameters(auto& list) const {
     list.add(Shapes::gate_up_name, gate_up);
     list.add("down.weight", down);
-  }
-
- private:
-  template <AnyTensor W>
-  static W random(const mesh_type& mesh, const Extents& shape, Key key, double stddev, const Site& site) {
-    return W(compute::normal<typename W::device_type, typename W::element_type>(blueprint<W>(mesh, shape), key, stddev,
-                                                                                site));
   }
 };
 

@@ -1,20 +1,15 @@
 // Tensor-parallel linear layers. Each is declared by its global sizes, and communicates along its own axis only.
 #pragma once
 
-#include <cstdint>
 #include <type_traits>
 #include <utility>
 
+#include "typeshard/nn/initial.hpp"
 #include "typeshard/ops/products.hpp"
-#include "typeshard/ops/random.hpp"
 #include "typeshard/tensor/create.hpp"
 #include "typeshard/tensor/redistribute.hpp"
 
 namespace typeshard {
-
-/// Whether a new layer gets a bias, of zeros.
-enum class WithBias : std::uint8_t { no, yes };
-
 namespace detail {
 
 template <class A>
@@ -29,36 +24,6 @@ struct Definition<op::column_parallel<A>> : Operation<op::column_parallel<A>> {
     return rules::linear(replicated_on(x, bit(axis)), weight, nullptr, 1).outcome;
   }
 };
-
-// A layer's parameter. If the mesh lacks the axis, the layer says so once, and its parameters keep quiet.
-template <Element T, AnyShape S, AnyMesh M, AnyAxis A, BarePlacement P>
-using Parameter = std::conditional_t<allowed<op::axes<A>, M>, TensorOn<T, S, M, On<A, P>>, RefusedTensor<T, M>>;
-
-// The last of the shape's dimensions is the inputs, and the one before it the outputs. The spread comes from the
-// global sizes, so it is the same on any mesh.
-template <AnyTensor W, AnyMesh M, AnyShape S>
-W xavier_normal(const M& mesh, const S& shape, Key key, Where where) {
-  const Extents& sizes = extents_of(shape);
-  const auto fans = static_cast<double>(greater(sizes.at[S::dims - 2] + sizes.at[S::dims - 1], 1));
-  const Blueprint plan{arrangement_of(mesh), dtype_of<typename W::element_type>, sizes, packed<Traits<W>>};
-  return W(compute::normal<typename M::device_type, typename W::element_type>(plan, key, __builtin_sqrt(2 / fans),
-                                                                              {"a layer", where}));
-}
-
-template <AnyTensor W>
-W zeros_of(const MeshHandle& mesh, const Extents& shape, Where where) {
-  return W(make_zeros({arrangement_of(mesh), dtype_of<typename W::element_type>, shape, packed<Traits<W>>},
-                      {"a layer", where}));
-}
-
-// One zero for each output of a weight, or an empty handle.
-template <AnyTensor B, AnyMesh M, AnyShape S>
-B initial_bias(const M& mesh, const S& weight, WithBias wanted, Where where) {
-  if (wanted == WithBias::no) return B();
-  Extents outputs = extents_of(weight);
-  outputs.at[--outputs.dims] = 0;
-  return zeros_of<B>(mesh, outputs, where);
-}
 
 // Checks a shape as it is passed, because g++ drops the user's line from an error in an inherited constructor.
 template <AnyTensor W, AnyShape S = typename W::shape_type>

@@ -201,9 +201,7 @@ class SelfAttention {
 
   template <class Q, class K>
   void fuse(Q& q, K& k, K& v, const detail::Extents& queries, const detail::Extents& keys, detail::Where where) {
-    const detail::Blueprint first{arrangement_of(view_), detail::dtype_of<T>, queries,
-                                  detail::packed<detail::Traits<Q>>};
-    const detail::Blueprint other{arrangement_of(view_), detail::dtype_of<T>, keys, detail::packed<detail::Traits<K>>};
+    const detail::Blueprint first = detail::blueprint<Q>(view_, queries), other = detail::blueprint<K>(view_, keys);
     detail::compute::Three parts = detail::compute::zeros_end_to_end({first, other, other}, {name, where});
     q = Q(std::move(parts.at[0]));
     k = K(std::move(parts.at[1]));
@@ -213,10 +211,7 @@ class SelfAttention {
   template <class W>
   void randomise(const W& weight, Key seed, detail::Where where) const {
     const Index fans = options_.hidden + weight.shape().size() / options_.hidden;
-    const detail::Blueprint plan{arrangement_of(view_), detail::dtype_of<T>,
-                                 detail::extents_of(array_of(weight)->layout), detail::packed<detail::Traits<W>>};
-    const W values(detail::compute::normal<typename M::device_type, T>(
-        plan, seed, __builtin_sqrt(2 / static_cast<double>(fans)), {name, where}));
+    const W values = detail::xavier_normal<W>(view_, extents_of(weight.shape(where)), fans, seed, where);
     redistribute_into(weight, values, where);
   }
 

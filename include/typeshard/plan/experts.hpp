@@ -14,6 +14,31 @@ constexpr Verdict same_extent(const Layout& a, int dim, const Layout& b, int oth
           {{Label::dimension, dim}, {Label::extent, a.extent[dim]}, {Label::other_extent, b.extent[other]}}};
 }
 
+// Rank-local: x [rows, in] and w [groups, out, in] give [rows, out].
+constexpr Outcome grouped_linear(const Layout& x, const Layout& w) {
+  if (x.dims != 2) return refuse_dims(x, 2);
+  return linear(x, with_shape(w, w.dtype, {2, {w.extent[1], w.extent[2]}}), nullptr, 1).outcome;
+}
+
+// Weights [groups, out, in].
+constexpr Verdict grouped_mlp(const Layout& fc1, const Layout& fc2) {
+  const Index pairs = fc2.extent[2] == dyn ? dyn : 2 * fc2.extent[2];
+  if (!may_equal(fc1.extent[1], pairs))
+    return {rule::gate_up_width, {{Label::given, fc1.extent[1]}, {Label::expected, pairs}}};
+  return same_extent(fc1, 0, fc2, 0);
+}
+
+constexpr Verdict group_counts(const Index* counts, Index given, Index groups, Index rows) {
+  if (given != groups) return {rule::group_counts, {{Label::given, given}, {Label::expected, groups}}};
+  Index total = 0;
+  for (Index g = 0; g < groups; total += counts[g++]) {
+    if (counts[g] < 0 || counts[g] > rows - total) {
+      return {rule::group_counts, {{Label::start, total}, {Label::given, counts[g]}, {Label::extent, rows}}};
+    }
+  }
+  return total == rows ? Verdict{} : Verdict{rule::group_counts, {{Label::given, total}, {Label::expected, rows}}};
+}
+
 // A `block` of 0 stands for two halves.
 constexpr Verdict whole_blocks(Index features, Index block) {
   if (features == dyn || block == 0 || features % block == 0) return {};

@@ -123,8 +123,7 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
 
 [[gnu::noinline]] inline Array piece_as_local(const Array& x, const Site& site) {
   const Node& node = usable(x, site);
-  Layout layout{node.layout.dtype, node.layout.dims};
-  for (int d = 0; d < layout.dims; ++d) layout.extent[d] = node.box.extent[d];
+  const Layout layout = local_layout(node.layout.dtype, node.box);
   return recorded(reinterpret(node, node.rank().alone(), layout, whole_box(layout), site), x,
                   {Derivative::Of::to_local}, site);
 }

@@ -169,8 +169,7 @@ template <detail::QuantizedTensor Q>
   requires detail::AnyMesh<typename Q::mesh_type>
 auto to_local(const Q& x, detail::Where where = detail::Where::here()) {
   const detail::Node& node = usable(array_of(x), {"to_local", where});
-  detail::Layout layout{node.layout.dtype, node.layout.dims};
-  for (int d = 0; d < layout.dims; ++d) layout.extent[d] = node.box.extent[d];
+  const detail::Layout layout = local_layout(node.layout.dtype, node.box);
   return LocalMxfp8Tensor<typename detail::BuildLocalShape<detail::Traits<Q>>::type, typename Q::device_type>(
       detail::mx::view_blocks(node, node.rank().alone(), layout, whole_box(layout)));
 }

@@ -1,0 +1,56 @@
+// The types of layers' parameters, and the values that they start with.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "typeshard/ops/random.hpp"
+
+namespace typeshard {
+
+/// Whether a new layer gets a bias, of zeros.
+enum class WithBias : std::uint8_t { no, yes };
+
+namespace detail {
+
+// A layer's parameter. If the mesh lacks the axis, the layer says so once, and its parameters keep quiet.
+template <Element T, AnyShape S, AnyMesh M, AnyAxis A, BarePlacement P>
+using Parameter = std::conditional_t<allowed<op::axes<A>, M>, TensorOn<T, S, M, On<A, P>>, RefusedTensor<T, M>>;
+
+template <AnyTensor W>
+Blueprint blueprint(const MeshHandle& mesh, const Extents& shape) {
+  return {arrangement_of(mesh), dtype_of<typename W::element_type>, shape, packed<Traits<W>>};
+}
+
+template <AnyTensor W>
+W zeros_of(const MeshHandle& mesh, const Extents& shape, Where where) {
+  return W(make_zeros(blueprint<W>(mesh, shape), {"a layer", where}));
+}
+
+// The outputs plus the inputs, which are the last two of a layer's sizes.
+constexpr Index fans_of(const Extents& sizes) { return sizes.at[sizes.dims - 2] + sizes.at[sizes.dims - 1]; }
+
+// The spread comes from the global sizes, so it is the same on any mesh.
+template <AnyTensor W>
+W xavier_normal(const MeshHandle& mesh, const Extents& shape, Index fans, Key key, Where where) {
+  const double stddev = __builtin_sqrt(2 / static_cast<double>(greater(fans, 1)));
+  return W(compute::normal<typename W::device_type, typename W::element_type>(blueprint<W>(mesh, shape), key, stddev,
+                                                                              {"a layer", where}));
+}
+
+template <AnyTensor W>
+W xavier_normal(const MeshHandle& mesh, const ShapeValue& shape, Key key, Where where) {
+  return xavier_normal<W>(mesh, extents_of(shape), fans_of(extents_of(shape)), key, where);
+}
+
+// One zero for each output of a weight, or an empty handle.
+template <AnyTensor B, AnyMesh M, AnyShape S>
+B initial_bias(const M& mesh, const S& weight, WithBias wanted, Where where) {
+  if (wanted == WithBias::no) return B();
+  Extents outputs = extents_of(weight);
+  outputs.at[--outputs.dims] = 0;
+  return zeros_of<B>(mesh, outputs, where);
+}
+
+}  // namespace detail
+}  // namespace typeshard
