@@ -1,19 +1,22 @@
-// Times `linear` on one core against OpenBLAS and oneDNN, on the same memory. Arguments are the numbers of rows.
+// Times `linear` and its two backward products on one core, and OpenBLAS and oneDNN on the same memory, for linear.py.
 #include <cblas.h>
 
 #include <algorithm>
 #include <cmath>
-#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <dnnl.hpp>
 #include <exception>
+#include <iostream>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <typeshard/typeshard.hpp>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "core_limits.hpp"
 #include "timing.hpp"
 
 namespace {
@@ -22,136 +25,172 @@ using namespace typeshard;
 
 struct one : Axis<"one", 1> {};
 using Core = Mesh<Cpu, one>;
+using Matrix = Tensor<float, Shape<dyn, dyn>, Core, Replicate>;
 
 constexpr int in_features = 1024;
 constexpr int out_features = 4096;
 
-float scattered(Index i, Index j) { return static_cast<float>((i * 7919 + j * 104729 + i * j) % 2003 - 1001) / 1001; }
+Matrix scattered(const Core& mesh, int rows, int columns) {
+  return tabulate<Replicate>(mesh, Shape<dyn, dyn>{rows, columns}, [](Index i, Index j) {
+    return static_cast<float>((i * 7919 + j * 104729 + i * j) % 2003 - 1001) / 1001;
+  });
+}
 
-struct Operands {
-  int rows;
-  const float* x;
-  const float* w;
-  float* y;
+// c [m, n] = a [m, k] times b [k, n], where either may be stored transposed.
+struct Sgemm {
+  int m, n, k;
+  const float* a;
+  bool transposed_a;
+  const float* b;
+  bool transposed_b;
+  float* c;
+
+  int lda() const { return transposed_a ? m : k; }
+  int ldb() const { return transposed_b ? k : n; }
 };
 
-void openblas_sgemm(const Operands& o) {
-  cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, o.rows, out_features, in_features, 1, o.x, in_features, o.w,
-              in_features, 0, o.y, out_features);
+CBLAS_TRANSPOSE transposed_if(bool transposed) { return transposed ? CblasTrans : CblasNoTrans; }
+
+void openblas_sgemm(const Sgemm& p) {
+  cblas_sgemm(CblasRowMajor, transposed_if(p.transposed_a), transposed_if(p.transposed_b), p.m, p.n, p.k, 1, p.a,
+              p.lda(), p.b, p.ldb(), 0, p.c, p.n);
 }
 
-void openblas_sgemv(const Operands& o) {
-  cblas_sgemv(CblasRowMajor, CblasNoTrans, out_features, in_features, 1, o.w, in_features, o.x, 1, 0, o.y, 1);
+void openblas_sgemv(const Sgemm& p) {
+  cblas_sgemv(CblasRowMajor, transposed_if(!p.transposed_b), p.transposed_b ? p.n : p.k, p.ldb(), 1, p.b, p.ldb(), p.a,
+              1, 0, p.c, 1);
 }
 
-void onednn_sgemm(const Operands& o) {
-  dnnl::sgemm('N', 'T', o.rows, out_features, in_features, 1, o.x, in_features, o.w, in_features, 0, o.y, out_features);
+void onednn_sgemm(const Sgemm& p) {
+  dnnl::sgemm(p.transposed_a ? 'T' : 'N', p.transposed_b ? 'T' : 'N', p.m, p.n, p.k, 1, p.a, p.lda(), p.b, p.ldb(), 0,
+              p.c, p.n);
 }
 
 // oneDNN's other interface, which generates a kernel for the exact sizes. That happens here, outside the timing.
-class OnednnMatmul {
- public:
-  explicit OnednnMatmul(const Operands& o) {
-    using Tag = dnnl::memory::format_tag;
-    const auto wrap = [&](const float* data, Index rows, Index columns, Tag tag) {
-      return dnnl::memory({{rows, columns}, dnnl::memory::data_type::f32, tag}, engine_, const_cast<float*>(data));
-    };
-    const dnnl::memory x = wrap(o.x, o.rows, in_features, Tag::ab);
-    const dnnl::memory w = wrap(o.w, in_features, out_features, Tag::ba);
-    const dnnl::memory y = wrap(o.y, o.rows, out_features, Tag::ab);
+bench::Work onednn_matmul(const Sgemm& p) {
+  using Tag = dnnl::memory::format_tag;
+  const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
+  const auto wrap = [&](const float* data, Index rows, Index columns, bool transposed) {
+    return dnnl::memory({{rows, columns}, dnnl::memory::data_type::f32, transposed ? Tag::ba : Tag::ab}, engine,
+                        const_cast<float*>(data));
+  };
+  const dnnl::memory a = wrap(p.a, p.m, p.k, p.transposed_a);
+  const dnnl::memory b = wrap(p.b, p.k, p.n, p.transposed_b);
+  const dnnl::memory c = wrap(p.c, p.m, p.n, false);
 #if DNNL_VERSION_MAJOR >= 3
-    const dnnl::matmul::primitive_desc description(engine_, x.get_desc(), w.get_desc(), y.get_desc());
+  const dnnl::matmul::primitive_desc description(engine, a.get_desc(), b.get_desc(), c.get_desc());
 #else
-    const dnnl::matmul::primitive_desc description(dnnl::matmul::desc(x.get_desc(), w.get_desc(), y.get_desc()),
-                                                   engine_);
+  const dnnl::matmul::primitive_desc description(dnnl::matmul::desc(a.get_desc(), b.get_desc(), c.get_desc()), engine);
 #endif
-    kernel_ = description.impl_info_str();
-    matmul_ = dnnl::matmul(description);
-    arguments_ = {{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, w}, {DNNL_ARG_DST, y}};
+  const std::unordered_map<int, dnnl::memory> arguments{{DNNL_ARG_SRC, a}, {DNNL_ARG_WEIGHTS, b}, {DNNL_ARG_DST, c}};
+  return [engine, arguments, matmul = dnnl::matmul(description), stream = dnnl::stream(engine)]() mutable {
+    matmul.execute(stream, arguments);
+    stream.wait();
+  };
+}
+
+const char* onednn_isa() {
+  const auto has = [](dnnl::cpu_isa isa) {
+    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & static_cast<unsigned>(isa)) ==
+           static_cast<unsigned>(isa);
+  };
+  return has(dnnl::cpu_isa::avx512_core) ? "AVX-512" : has(dnnl::cpu_isa::avx2) ? "AVX2" : "neither AVX2 nor AVX-512";
+}
+
+// One product at one number of rows. Each side's backward product follows a forward one, which is not timed.
+class Contest {
+ public:
+  Contest(const Core& mesh, const std::string& product, int rows)
+      : x_(scattered(mesh, rows, in_features)),
+        w_(scattered(mesh, out_features, in_features)),
+        dy_(scattered(mesh, rows, out_features)),
+        y_(linear(x_, w_)),
+        c_(linear(x_, w_)),
+        tracked_(product == "dx"   ? &x_
+                 : product == "dw" ? &w_
+                                   : nullptr) {
+    const float* x = x_.local().data();
+    const float* w = w_.local().data();
+    const float* dy = dy_.local().data();
+    Sgemm p{rows, out_features, in_features, x, false, w, true, nullptr};
+    if (tracked_ == &x_) p = {rows, in_features, out_features, dy, false, w, false, nullptr};
+    if (tracked_ == &w_) p = {out_features, in_features, rows, dy, true, x, false, nullptr};
+    c_ = scattered(mesh, p.m, p.n);
+    p.c = c_.mutable_local().data();
+
+    if (tracked_ != nullptr) tracked_->requires_grad();
+    add("typeshard", [this] { tracked_ != nullptr ? backward(y_, dy_) : static_cast<void>(linear(x_, w_)); });
+    ours_ = to_vector(tracked_ != nullptr ? tracked_->grad() : y_);
+    add_peer("OpenBLAS", [p] { openblas_sgemm(p); }, p.c);
+    if (p.m == 1) add_peer("OpenBLAS", [p] { openblas_sgemv(p); }, p.c);
+    add_peer("oneDNN", [p] { onednn_sgemm(p); }, p.c);
+    add_peer("oneDNN", onednn_matmul(p), p.c);
+    if (tracked_ == nullptr) add("bf16", [this, narrow = cast<bf16>(w_)] { static_cast<void>(linear(x_, narrow)); });
+    add("peak", [flops = 2.0 * rows * in_features * out_features] { bench::multiply_in_registers(flops); });
+    add("read", [w] { bench::read_once(w, Index{in_features} * out_features); });
   }
 
-  void operator()() {
-    matmul_.execute(stream_, arguments_);
-    stream_.wait();
+  // Prints the last row of our result, in part, and each side's name and seconds for one call.
+  void take_turns(int calls) {
+    for (std::size_t i = ours_.size() - 4; i < ours_.size(); ++i) std::printf("%g ", static_cast<double>(ours_[i]));
+    for (const auto& side : sides_) {
+      std::vector<double> seconds;
+      // The first call takes the caches back from the side before.
+      for (int call = calls > 1 ? -1 : 0; call < calls; ++call) {
+        const double taken = time(side.second);
+        if (call >= 0) seconds.push_back(taken);
+      }
+      std::printf("%s %g ", side.first, bench::median(seconds));
+    }
+    std::cout << std::endl;  // NOLINT(performance-avoid-endl)
   }
-
-  const std::string& kernel() const { return kernel_; }
 
  private:
-  dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
-  dnnl::stream stream_{engine_};
-  dnnl::matmul matmul_;
-  std::unordered_map<int, dnnl::memory> arguments_;
-  std::string kernel_;
+  double time(const bench::Work& work) {
+    if (tracked_ != nullptr) {
+      tracked_->zero_grad();
+      y_ = linear(x_, w_);
+    }
+    return bench::seconds_per_call(work, 1);
+  }
+
+  void add(const char* name, bench::Work work) {
+    time(work);
+    sides_.emplace_back(name, std::move(work));
+  }
+
+  void add_peer(const char* name, bench::Work work, float* result) {
+    std::fill_n(result, ours_.size(), NAN);
+    add(name, std::move(work));
+    if (!std::equal(ours_.begin(), ours_.end(), result, [](float a, float b) { return std::abs(a - b) < 1e-2F; })) {
+      throw std::runtime_error(std::string(name) + "'s result differs from ours");
+    }
+  }
+
+  Matrix x_, w_, dy_, y_, c_;
+  Matrix* tracked_;
+  std::vector<float> ours_;
+  std::vector<std::pair<const char*, bench::Work>> sides_;
 };
-
-void check_agreement(const bench::Work& peer, float* y, const std::vector<float>& ours) {
-  std::fill_n(y, ours.size(), NAN);
-  peer();
-  if (!std::equal(ours.begin(), ours.end(), y, [](float a, float b) { return std::abs(a - b) < 5e-3F; })) {
-    throw std::runtime_error("a peer's result differs from ours");
-  }
-}
-
-void print_heading() {
-  const dnnl::version_t* version = dnnl::version();
-  std::printf("fp32 weight of %d x %d (out x in), one thread. Times are medians, in ms.\n\n", out_features,
-              in_features);
-  std::printf("- typeshard: %s kernels\n", detail::cpu::isa_name(detail::cpu::best_isa()));
-  std::printf("- %s: %s kernels; at one row, the faster of sgemm and sgemv\n", openblas_get_config(),
-              openblas_get_corename());
-  std::printf("- oneDNN %d.%d.%d: its matmul kernel is in the last column\n\n", version->major, version->minor,
-              version->patch);
-  std::puts("| Rows | typeshard | GFLOP/s | OpenBLAS | oneDNN sgemm | oneDNN matmul | Best peer / ours | Kernel |");
-  std::puts("|--:|--:|--:|--:|--:|--:|--:|---|");
-}
-
-void compare(const Core& mesh, const Tensor<float, Shape<out_features, in_features>, Core, Replicate>& w, int rows) {
-  const auto x = tabulate<Replicate>(mesh, Shape<dyn, in_features>{rows}, scattered);
-  auto y = linear(x, w);
-  const std::vector<float> ours = to_vector(y);
-  const Operands operands{rows, x.local().data(), w.local().data(), y.mutable_local().data()};
-  OnednnMatmul matmul(operands);
-
-  std::vector<bench::Work> sides{[&] { static_cast<void>(linear(x, w)); }, [&] { onednn_sgemm(operands); },
-                                 [&] { matmul(); }, [&] { openblas_sgemm(operands); }};
-  if (rows == 1) sides.emplace_back([&] { openblas_sgemv(operands); });
-  for (std::size_t peer = 1; peer < sides.size(); ++peer) check_agreement(sides[peer], operands.y, ours);
-
-  const std::vector<double> seconds = bench::median_seconds(sides);
-  const double openblas = *std::min_element(seconds.begin() + 3, seconds.end());
-  const double best_peer = *std::min_element(seconds.begin() + 1, seconds.end());
-  const double flops = 2.0 * rows * in_features * out_features;
-  std::printf("| %d | %.3f | %.0f | %.3f | %.3f | %.3f | %.2f | %s |\n", rows, seconds[0] * 1e3,
-              flops / seconds[0] * 1e-9, openblas * 1e3, seconds[1] * 1e3, seconds[2] * 1e3, best_peer / seconds[0],
-              matmul.kernel().c_str());
-  std::fflush(stdout);
-}
-
-std::vector<int> parse_rows(int argc, char** argv) {
-  if (argc == 1) return {1, 2, 4, 8, 16, 32, 64, 256, 1024};
-  std::vector<int> all_rows;
-  for (int i = 1; i < argc; ++i) {
-    char* end = nullptr;
-    const long rows = std::strtol(argv[i], &end, 10);
-    if (*end != '\0' || rows < 1 || rows > 65536) throw std::runtime_error("numbers of rows must be from 1 to 65536");
-    all_rows.push_back(static_cast<int>(rows));
-  }
-  return all_rows;
-}
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-  const std::vector<int> all_rows = parse_rows(argc, argv);
-  // OpenMP reads this before main starts, so it is too late to set it here.
-  const char* threads = std::getenv("OMP_NUM_THREADS");
-  if (threads == nullptr || std::string(threads) != "1") throw std::runtime_error("set OMP_NUM_THREADS=1");
+// Each line of input names a product (y, dx or dw), its rows, and the calls of one turn.
+int main() try {
   openblas_set_num_threads(1);
-  print_heading();
-  launch<Core>([&](Core mesh) {
-    const auto w = tabulate<Replicate>(mesh, Shape<out_features, in_features>{}, scattered);
-    for (const int rows : all_rows) compare(mesh, w, rows);
+  const dnnl::version_t* version = dnnl::version();
+  std::printf("typeshard's %s kernels; OpenBLAS %.6s (%s kernels); oneDNN %d.%d.%d (%s)\n",
+              detail::cpu::isa_name(detail::cpu::best_isa()), openblas_get_config() + sizeof "OpenBLAS",
+              openblas_get_corename(), version->major, version->minor, version->patch, onednn_isa());
+  std::fflush(stdout);
+  launch<Core>([](Core mesh) {
+    std::unique_ptr<Contest> contest;
+    std::pair<std::string, int> held;
+    std::pair<std::string, int> wanted;
+    for (int calls = 0; std::cin >> wanted.first >> wanted.second >> calls;) {
+      if (wanted != std::exchange(held, wanted)) contest = std::make_unique<Contest>(mesh, wanted.first, wanted.second);
+      contest->take_turns(calls);
+    }
   });
   return 0;
 } catch (const std::exception& error) {

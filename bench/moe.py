@@ -20,6 +20,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import save_file
+from sides import print_table
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 
 BATCH = 512
@@ -62,16 +63,16 @@ def time_ours(program: subprocess.Popen[str], side: int, tokens: int) -> float:
     return float(program.stdout.readline())
 
 
-def report(tokens: int, sides: dict[str, Callable[[], float]], rounds: int) -> None:
+def measure(tokens: int, sides: dict[str, Callable[[], float]], rounds: int) -> list[list[str]]:
     samples = [{name: side() for name, side in sides.items()} for _ in range(rounds)]
     ms = {name: 1e3 * statistics.median(turn[name] for turn in samples) for name in sides}
     peer = min(IMPLEMENTATIONS[tokens], key=lambda name: ms[name])
-    print(
-        f"batch of {tokens}: transformers {ms[peer]:.3f} ms ({peer}, the fastest of its {len(IMPLEMENTATIONS[tokens])})"
-    )
-    for name in OUR_SIDES[:2]:
-        print(f"  {name}: {ms[name]:.3f} ms, ratio {ms[peer] / ms[name]:.2f}")
-    print(f"  {OUR_SIDES[2]}: {ms[OUR_SIDES[2]]:.3f} ms, {ms[OUR_SIDES[2]] / ms[OUR_SIDES[0]]:.1%} of EP 2's time")
+    case = f"{tokens} token{'s' * (tokens > 1)}"
+    rows = [
+        [f"{case}, {name}", f"{ms[name]:.3g}", f"{ms[peer]:.3g} (`{peer}`)", f"{ms[peer] / ms[name]:.2f}", ""]
+        for name in OUR_SIDES[:2]
+    ]
+    return [*rows, [f"{case}, {OUR_SIDES[2]} alone", f"{ms[OUR_SIDES[2]]:.3g}", "", "", ""]]
 
 
 def main() -> None:
@@ -83,7 +84,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(2)
-    print(f"peer: transformers {transformers.__version__}, PyTorch {torch.__version__}")
+    table = []
     with torch.inference_mode(), tempfile.TemporaryDirectory() as folder:
         layer = random_layer(arguments)
         x = torch.randn(BATCH, arguments.hidden)
@@ -97,7 +98,9 @@ def main() -> None:
                 sides: dict[str, Callable[[], float]] = {}
                 sides |= {name: partial(time_ours, program, side, tokens) for side, name in enumerate(OUR_SIDES)}
                 sides |= {name: partial(time_peer, layer, name, x, tokens, firsts) for name in IMPLEMENTATIONS[tokens]}
-                report(tokens, sides, arguments.rounds)
+                table += measure(tokens, sides, arguments.rounds)
+    versions = f"With transformers {transformers.__version__} and PyTorch {torch.__version__}."
+    print_table(versions, ["typeshard, ms", "transformers, ms"], table)
 
 
 if __name__ == "__main__":
