@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <typeshard/nn/embedding.hpp>
 #include <utility>
 #include <vector>
 
@@ -229,6 +230,85 @@ TEST_CASE("saved values are freed as the pass goes, and inference saves none") {
     backward(loss);
     CHECK(mesh.memory().peak_bytes <= before + (layers + 3) * activation_bytes);
     CHECK(mesh.memory().bytes_in_use == before + activation_bytes + 4);
+  });
+}
+
+TEST_CASE("activations and norms are made again instead of saved, on another view of the ranks too") {
+  on_mesh<Plane>({1, 2}, [](Plane mesh) {
+    using X = Matrix<R, R>;
+    const auto x = place<X>(mesh, smooth({tokens, hidden}, 1)).requires_grad();
+    const auto norm = place<Vector<R, R>>(mesh, smooth({hidden}, 2));
+    const auto line = refactor<cp>(mesh, {2});
+    const auto w = normal<float, R>(line, Shape<dyn, dyn>{1, hidden}, Key{1}).requires_grad();
+    const auto check = [&](const auto& function) {
+      const auto project = [&](const X& y) { return linear(redistribute<R>(y, line), w); };
+      w.zero_grad();
+      backward(sum(project(detach(function(x)))));
+      const auto expected = piece(w.grad());
+      w.zero_grad();
+      const Index before = mesh.memory().bytes_in_use;
+      const auto loss = sum(project(function(x)));
+      CHECK(mesh.memory().bytes_in_use == before + 4);
+      backward(loss);
+      CHECK(piece(w.grad()) == expected);
+    };
+    check([](const X& in) { return gelu(in); });
+    check([&](const X& in) { return rms_norm(in, norm, 1e-5); });
+    check([&](const X& in) { return layer_norm(in, norm, norm, 1e-5); });
+  });
+}
+
+TEST_CASE("a gradient takes the memory of the logits, and of a weight's sum so far, unless the user holds that") {
+  on_mesh<Plane>({1, 1}, [](Plane mesh) {
+    constexpr Index rows = 64, classes = 4000, logit_bytes = rows * classes * 4;
+    const auto logits = place<Matrix<R, R>>(mesh, smooth({rows, classes}, 1)).requires_grad();
+    const auto targets = zeros<Index, R, R>(mesh, Shape<dyn>{rows});
+    const Index before = mesh.memory().bytes_in_use;
+    const auto loss = cross_entropy(logits + 1, targets);
+    backward(loss);
+    CHECK(mesh.memory().peak_bytes < before + logit_bytes * 3 / 2);
+    const auto held = logits + 1;
+    const auto values = piece(held);
+    backward(cross_entropy(held, targets));
+    CHECK(piece(held) == values);
+  });
+  on_mesh<Plane>({1, 1}, [](Plane mesh) {
+    constexpr Index rows = 40000, table_bytes = rows * hidden * 4;
+    const auto table = zeros<float, R, S0>(mesh, Shape<dyn, dyn>{rows, hidden}).requires_grad();
+    const auto x = place<Matrix<R, R>>(mesh, {{1, hidden}, Values(hidden, 1)});
+    const auto ids = place<Vector<R, R, Index>>(mesh, {{2}, {0, 1}});
+    VocabParallelEmbedding<float, dyn, dyn, Plane, tp> lookup(table);
+    lookup.padding = 1;
+    const auto pass = [&] {
+      const auto looked_up = sum(lookup(ids));
+      backward(looked_up + sum(linear(x, table)));
+    };
+    const auto first_rows = [](const auto& gradient) {
+      const auto all = piece(gradient);
+      return std::vector<float>{all[0], all[hidden], all[2 * hidden]};
+    };
+    pass();
+    pass();
+    CHECK(mesh.memory().peak_bytes < 3 * table_bytes);
+    const auto held = table.grad();
+    pass();
+    CHECK(first_rows(held) == std::vector<float>{4, 2, 2});
+    CHECK(first_rows(table.grad()) == std::vector<float>{6, 3, 3});
+  });
+}
+
+TEST_CASE("a frozen tensor gets no gradient until it is tracked again") {
+  on_mesh<Plane>({1, 2}, [](Plane mesh) {
+    const auto x = split_tokens(mesh).requires_grad();
+    const auto w = split_tokens(mesh, 3).requires_grad();
+    backward(sum(x * w));
+    w.freeze();
+    x.zero_grad();
+    backward(sum(x * w));
+    CHECK(piece(x.grad()) == piece(w));
+    CHECK(mentions(error_of([&] { w.grad(); }), "only a tensor on which requires_grad() was called"));
+    backward(sum(x * w.requires_grad()));
+    CHECK(piece(w.grad()) == piece(x));
   });
 }
 

@@ -92,8 +92,8 @@ void where_gradient(const Operands<D, W>& c) {
 template <Device D, std::floating_point W>
 Array swiglu_gradient(const Operands<D, W>& c) {
   const Array g = c.gradient();
-  const Array x = c.saved(0);
-  Array out = c.like(*x, c.site);
+  const Array x = c.take_saved(0);
+  Array out = c.over(x, c.site);
   const Span span = span_of(g->box, g->box.dims - 1, g->box.dims);
   Kernels<D>::swiglu_gradient(g->rank().queue(), span.outer, span.length, out->as<W>(), x->as<const W>(),
                               g->as<const W>());

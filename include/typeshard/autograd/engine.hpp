@@ -6,23 +6,10 @@
 #include <utility>
 
 #include "typeshard/autograd/pass.hpp"
+#include "typeshard/autograd/repeats.hpp"
 #include "typeshard/autograd/rules.hpp"
 
 namespace typeshard::detail::autograd {
-
-// Sets a variable for the length of a scope.
-template <class T>
-class Assigned {
- public:
-  Assigned(T& variable, T value) : variable_(variable), before_(std::exchange(variable, value)) {}
-  Assigned(const Assigned&) = delete;
-  Assigned& operator=(const Assigned&) = delete;
-  ~Assigned() { variable_ = before_; }
-
- private:
-  T& variable_;
-  T before_;
-};
 
 class Engine final : public Tape {
  public:
@@ -135,8 +122,10 @@ class Engine final : public Tape {
       if (const Step* source = source_of(use, result); source != nullptr && source->collects()) wanted |= bit(k);
       ++k;
     }
-    const bool repeats = closure == nullptr && region_ == nullptr && uses.size() == 1 &&
-                         is_worth_repeating(derivative.operation, **uses.begin()->given, result);
+    const bool computes = derivative.repeat != nullptr;
+    const bool repeats = closure == nullptr && region_ == nullptr && uses.size() > 0 &&
+                         uses.begin()->given != nullptr && (computes ? wanted != 0 : uses.size() == 1) &&
+                         is_worth_repeating(derivative, **uses.begin()->given, result);
     if (wanted == 0 && !repeats) return;
 
     Ref<Step> step(new Step(result, uses.size(), site));
@@ -152,7 +141,8 @@ class Engine final : public Tape {
       if (use.given == nullptr || !*use.given) continue;
       connect(*step, edge, use, source_of(use, result));
       // The source of a repeatable step is saved now, unless it can be had later.
-      const bool is_needed = (use.needed_by & wanted) != 0 || (repeats && !is_restorable(edge.source.get()));
+      const bool is_repeated = repeats && (computes ? use.needed_by != 0 : !is_restorable(edge.source.get()));
+      const bool is_needed = (use.needed_by & wanted) != 0 || is_repeated;
       if (is_needed) keep(edge, **use.given);
     }
     if (region_ != nullptr) region_->add(step);
@@ -162,21 +152,6 @@ class Engine final : public Tape {
   static Step* source_of(const Use& use, const Node& result) {
     const bool is_operand = use.given != nullptr && *use.given && use.given->get() != &result;
     return is_operand ? origin_of(**use.given) : nullptr;
-  }
-
-  static bool is_restorable(const Step* step) { return step != nullptr && (step->lender || step->is_repeatable); }
-
-  // A gather under SavePieces; or another form of a value that is not saved, which saving would keep after all.
-  static bool is_worth_repeating(Derivative::Of operation, const Node& x, const Node& result) {
-    using Of = Derivative::Of;
-    if (&x.mesh != &result.mesh || partial_axes(x.layout) != 0) return false;
-    if (operation == Of::move && x.rank().gradients().saves_pieces &&
-        group_size(x.layout, shard_axes(x.layout) & ~shard_axes(result.layout)) > 1) {
-      return true;
-    }
-    if (!is_restorable(origin_of(x))) return false;
-    if (operation == Of::move) return !communicates(x.layout, result.layout);
-    return operation == Of::cast || operation == Of::reshape || operation == Of::transpose;
   }
 
   static void connect(Step& step, Edge& edge, const Use& use, Step* source) {

@@ -30,6 +30,9 @@ struct Arithmetic {
     return allocate(x.mesh, as_type(x.layout, dtype_of<W>), x.box, site);
   }
 
+  // Room for a result that a kernel can write over x, which the caller holds once and needs no longer.
+  static Array over(const Array& x, const Site& site) { return is_free(x) ? x : like(*x, site); }
+
   static Array wide(const Array& x, const Site& site) {
     if (x->layout.dtype == DType::bf16) return compute::convert_piece<D, W, bf16>(x, site);
     if (x->layout.dtype == DType::f16) return compute::convert_piece<D, W, f16>(x, site);
@@ -62,8 +65,7 @@ struct Arithmetic {
   static Array add(Array a, const Array& b, const Site& site) {
     const DType type = a->layout.dtype;
     a = wide(a, site);
-    const bool is_free = !a->is_shared() && !a->storage->is_shared() && a->storage->access == Access::ours;
-    const Array sum = is_free ? a : like(*a, site);
+    const Array sum = over(a, site);
     apply<Binary::add>(*sum, dense_copy(a->box.count), of(a), of(wide(b, site)));
     return convert(sum, type, site);
   }
@@ -159,6 +161,7 @@ struct Operands : Arithmetic<D, W> {
 
   Array gradient() const { return this->wide(pass.gradient(), site); }
   Array saved(int k) const { return this->wide(pass.saved(k), site); }
+  Array take_saved(int k) const { return this->wide(pass.take_saved(k), site); }
 
   // Room for the gradient of this rank's piece of operand k.
   Array piece_for(int k, const Arrangement& mesh) const {

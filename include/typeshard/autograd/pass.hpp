@@ -158,6 +158,8 @@ class Pass {
 
   void settle(Step& leaf) {
     if (!leaf.lender) return reducer_.settle(leaf);
+    // It may have been frozen since the forward pass.
+    if (!leaf.collects()) leaf.terms = {};
     leaf.lender->arrive(leaf.slot, leaf.terms ? sums_.take(leaf, nullptr, always) : Array(), reducer_);
   }
 

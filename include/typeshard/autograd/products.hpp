@@ -26,12 +26,19 @@ void linear_gradient_in(const Operands<D, W>& c) {
   for (int k = 0; k < 2; ++k) {
     if (!c.pass.wants(k)) continue;
     const Array other = c.convert(c.pass.saved(1 - k), dtype_of<T>, c.site);
-    const Array out = c.template room<T>(g->mesh, k == 0 ? x.count : w.count, c.site);
-    const T* a = g->as<const T>();
-    const T* b = other->as<const T>();
-    if (k == 0) multiply_into<D, RightOperand::matrix>(*out, 0, rows, inputs, outputs, a, b, c.site);
-    if (k == 1) multiply_into<D, RightOperand::outer>(*out, 0, outputs, inputs, rows, a, b, c.site);
-    c.pass.give_piece(k, out);
+    const Array sum = Half<T> ? Array() : c.pass.sum_so_far(k, dtype_of<T>);
+    const Array out = sum ? sum : c.template room<T>(g->mesh, k == 0 ? x.count : w.count, c.site);
+    Product<T, T> problem{k == 0 ? rows : outputs,
+                          inputs,
+                          k == 0 ? outputs : rows,
+                          g->as<const T>(),
+                          other->as<const T>(),
+                          nullptr,
+                          out->as<T>()};
+    problem.accumulate = static_cast<bool>(sum);
+    if (k == 0) compute::multiply<D, RightOperand::matrix>(g->rank(), problem, c.site);
+    if (k == 1) compute::multiply<D, RightOperand::outer>(g->rank(), problem, c.site);
+    if (!sum) c.pass.give_piece(k, out);
   }
   if (c.pass.wants(2)) c.give_summed(2, c.wide(g, c.site));
 }
@@ -78,28 +85,24 @@ void matmul_gradient(const Operands<D, W>& c) {
   }
 }
 
-// Uses: the table, the ids.
+// Uses: the table, the ids. `first` is the padding row.
 template <Device D, std::floating_point W>
-Array embedding_gradient(const Operands<D, W>& c) {
+void embedding_gradient(const Operands<D, W>& c) {
   const Array g = c.gradient();
   const Array ids = c.pass.saved(1);
-  Array table = c.piece_for(0, g->mesh);
-  fill_identity(*table, Reduction::sum);
+  const Array sum = c.pass.sum_so_far(0, dtype_of<W>);
+  const Array table = sum ? sum : c.piece_for(0, g->mesh);
+  if (!sum) fill_identity(*table, Reduction::sum);
   const Box& held = table->box;
   const Scratch scratch(g->rank(), 2 * ids->box.count * Index{sizeof(Index)}, c.site);
   with_integers(*ids, [&]<class Id>(Id /*type*/) {
-    const RowSums<W, Id> sums{ids->box.count,   product(held.extent, 1, held.dims),
-                              held.offset[0],   held.extent[0],
-                              g->as<const W>(), ids->as<const Id>(),
-                              table->as<W>()};
+    const RowSums<W, Id> sums{ids->box.count,      product(held.extent, 1, held.dims),
+                              held.offset[0],      held.extent[0],
+                              c.about.first,       g->as<const W>(),
+                              ids->as<const Id>(), table->as<W>()};
     Kernels<D>::add_rows(g->rank().queue(), sums, reinterpret_cast<Index*>(scratch.data()));
   });
-  // `first` is the padding row.
-  if (const Index row = c.about.first - held.offset[0]; row >= 0 && row < held.extent[0]) {
-    const Index length = product(held.extent, 1, held.dims);
-    g->rank().queue().fill(table->data + row * length * Index{sizeof(W)}, length, sizeof(W), 0);
-  }
-  return table;
+  if (!sum) c.pass.give_piece(0, table);
 }
 
 }  // namespace typeshard::detail::autograd

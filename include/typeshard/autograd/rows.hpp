@@ -48,10 +48,10 @@ void norm_gradient(const Operands<D, W>& c) {
   const Array g = c.gradient();
   c.give_summed(2, g);
   if (!c.pass.wants(0) && !c.pass.wants(1)) return;
-  const Array x = c.saved(0);
+  const Array x = c.take_saved(0);
   const Array weight = c.saved(1);
   const Array dx = c.pass.wants(0) ? c.like(*g, c.site) : Array();
-  const Array products = c.pass.wants(1) ? c.like(*g, c.site) : Array();
+  const Array products = c.pass.wants(1) ? c.over(x, c.site) : Array();
   compute::SplitRows split(*x, x->layout.dims - weight->layout.dims, c.site);
   const NormGradient<W> problem{split.rows(),
                                 c.about.first != 0,
@@ -85,11 +85,11 @@ Array top_k_gradient(const Operands<D, W>& c) {
 template <Device D, std::floating_point W>
 Array loss_gradient(const Operands<D, W>& c) {
   const Array g = c.wide(c.pass.whole_gradient(), c.site);
-  const Array logits = c.saved(0);
+  const Array logits = c.take_saved(0);
   const Array targets = c.pass.saved(1);
   const Array sums = c.pass.saved(2);
   const Array losses = c.pass.saved(3);
-  Array out = c.like(*logits, c.site);
+  Array out = c.over(logits, c.site);
   const compute::SplitRows split(*logits, targets->layout.dims, c.site);
   with_integers(*targets, [&]<class Id>(Id /*type*/) {
     const LossGradient<W, Id> problem{split.rows(),

@@ -48,6 +48,7 @@ void differentiate(Backward& pass, const Derivative& about) {
     case Of::linear: return linear_gradient(c);
     case Of::matmul: return matmul_gradient(c);
     case Of::norm: return norm_gradient(c);
+    case Of::embedding: return embedding_gradient(c);
     case Of::slice: piece = slice_gradient(pass, about); break;
     case Of::unary: piece = unary_gradient(c); break;
     case Of::swiglu: piece = swiglu_gradient(c); break;
@@ -56,7 +57,6 @@ void differentiate(Backward& pass, const Derivative& about) {
     case Of::extremum: piece = extremum_gradient(c); break;
     case Of::softmax: piece = softmax_gradient(c); break;
     case Of::top_k: piece = top_k_gradient(c); break;
-    case Of::embedding: piece = embedding_gradient(c); break;
     case Of::cross_entropy: piece = loss_gradient(c); break;
     case Of::transpose:
       piece = compute::swap_dims(pass.gradient(), static_cast<int>(about.first), static_cast<int>(about.second), c.site);

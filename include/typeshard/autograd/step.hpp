@@ -174,4 +174,9 @@ inline Step& finished_leaf(const Node& x, const Site& site, bool is_read = true)
   leaf.is_spoiled = false;
 }
 
+[[gnu::noinline]] inline void freeze(const Array& x, const Site& site) {
+  described(x, site);
+  stored(x)->origin = {};
+}
+
 }  // namespace typeshard::detail::autograd

@@ -24,6 +24,11 @@ inline Array relabelled(const Array& x, const Layout& layout) {
   return x->layout == layout ? x : alias(*x, x->mesh, layout, own_box(x->mesh, layout));
 }
 
+// Whether nothing else could see a write to x.
+inline bool is_free(const Array& x) {
+  return !x->is_shared() && !x->storage->is_shared() && x->storage->access == Access::ours;
+}
+
 // The size of the largest piece, which is the first rank's.
 inline Index largest_bytes(const Layout& layout) { return box_of(layout, {}).count * size_of(layout.dtype); }
 
@@ -89,6 +94,23 @@ class Sums {
       return;
     }
     *end = Ref<Term>(new Term(std::move(part), echo));
+  }
+
+  // What a part of this layout would be added to, for a kernel to do that itself; or an empty handle. Whether there
+  // is one is the same on every rank, so that replicas round alike.
+  static Array open_sum(Step& step, const Layout& layout, const Echo* echo) {
+    Array* sum = nullptr;
+    for (Term* term = step.terms.get(); term != nullptr; term = term->next.get()) {
+      if ((step.is_leaf() || term->echo == echo) && term->value->layout == layout) sum = &term->value;
+    }
+    if (sum == nullptr && step.gradient && !step.is_blank &&
+        without_trivial_axes(step.gradient->layout) == without_trivial_axes(layout)) {
+      sum = &step.gradient;
+    }
+    if (sum == nullptr) return {};
+    if (!is_free(*sum)) *sum = duplicate(**sum, (*sum)->mesh, (*sum)->layout, (*sum)->box, step.site);
+    if (step.is_leaf()) label(**sum, Holding::gradients);
+    return *sum;
   }
 
   void convert_terms(Step& leaf, DType type) const {

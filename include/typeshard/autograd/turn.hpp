@@ -1,6 +1,7 @@
 // One step's turn in the backward pass: hands its rule the gradient and the saved values, and passes the results on.
 #pragma once
 
+#include <cstddef>
 #include <utility>
 
 #include "typeshard/autograd/crossings.hpp"
@@ -22,8 +23,15 @@ inline Array operand_of(const Sums& sums, const Edge& edge, const Site& site) {
   Step& source = *edge.source;
   if (source.lender) return source.lender->restore(source.slot, site);
   if (source.restored) return source.restored;
-  const Array x = operand_of(sums, source.edges[0], site);
   const Derivative& about = source.derivative;
+  if (about.repeat != nullptr) {
+    Array uses[3];
+    for (std::size_t k = 0; k < source.edges.size(); ++k) {
+      if (source.edges[k].is_needed) uses[k] = operand_of(sums, source.edges[k], site);
+    }
+    return source.restored = about.repeat(uses, about, source.site);
+  }
+  const Array x = operand_of(sums, source.edges[0], site);
   if (about.operation == Derivative::Of::cast) {
     source.restored = sums.convert(x, source.layout.dtype, site);
   } else if (about.operation == Derivative::Of::transpose) {
@@ -39,7 +47,7 @@ inline Array operand_of(const Sums& sums, const Edge& edge, const Site& site) {
 // Takes the step's terms with one echo. `keeper` has the saved values: the step, or its second run.
 class Turn final : public Backward {
  public:
-  Turn(const Sums& sums, Echoes& echoes, Step& step, const Step& keeper)
+  Turn(const Sums& sums, Echoes& echoes, Step& step, Step& keeper)
       : sums_(sums), echoes_(echoes), step_(step), keeper_(keeper), echo_(step.terms->echo) {}
 
   void run() {
@@ -68,6 +76,20 @@ class Turn final : public Backward {
 
   Array saved(int k) override {
     return compute::fit(operand_of(sums_, keeper_.edges[to_size(k)], step_.site), edge(k).layout, step_.site);
+  }
+
+  // Terms with other echoes have yet to take their turns.
+  Array take_saved(int k) override {
+    Array x = saved(k);
+    if (step_.terms) return x;
+    step_.is_spent = true;
+    keeper_.edges[to_size(k)].saved = {};
+    return x;
+  }
+
+  Array sum_so_far(int k, DType type) override {
+    Step& source = *edge(k).source;
+    return source.layout.dtype == type ? Sums::open_sum(source, gradient_layout(k), echo_) : Array();
   }
 
   Array blank(int k) override { return allocate(step_.mesh, gradient_layout(k), step_.site); }
@@ -146,7 +168,7 @@ class Turn final : public Backward {
   const Sums& sums_;
   Echoes& echoes_;
   Step& step_;
-  const Step& keeper_;
+  Step& keeper_;
   const Echo* echo_;
   Array gradient_;
 };

@@ -10,6 +10,11 @@
 
 namespace typeshard::detail::compute {
 
+template <Array (*Operation)(const Array&, const Site&)>
+Array repeat_on_first(const Array (&uses)[3], const Derivative& /*about*/, const Site& site) {
+  return Operation(uses[0], site);
+}
+
 template <Device D, Element T, Unary Op>
 [[gnu::noinline]] Array unary(const Array& x, const Site& site) {
   const Arrangement& mesh = enter({&x}, site);
@@ -20,7 +25,9 @@ template <Device D, Element T, Unary Op>
   if (Tape* tape = recorder(mesh)) {
     constexpr Mask result = slope_uses_result(Op) ? always : 0;
     constexpr Mask argument = Op == Unary::negate ? 0 : ~result;
-    tape->record(y, {{&x, argument}, {&y, result}}, Derivative{Derivative::Of::unary, static_cast<Index>(Op)}, site);
+    Derivative derivative{Derivative::Of::unary, static_cast<Index>(Op)};
+    if constexpr (argument != 0) derivative.repeat = repeat_on_first<unary<D, T, Op>>;
+    tape->record(y, {{&x, argument}, {&y, result}}, derivative, site);
   }
   return y;
 }
@@ -198,7 +205,9 @@ template <Device D, Floating T>
   const Box& box = y->box;
   Kernels<D>::swiglu(mesh.rank().queue(), product(box.extent, 0, box.dims - 1), box.extent[box.dims - 1], y->as<T>(),
                      x->as<const T>());
-  if (Tape* tape = recorder(mesh)) tape->record(y, {{&x, always}}, Derivative{Derivative::Of::swiglu}, site);
+  if (Tape* tape = recorder(mesh)) {
+    tape->record(y, {{&x, always}}, Derivative{Derivative::Of::swiglu, 0, 0, 0, repeat_on_first<swiglu<D, T>>}, site);
+  }
   return y;
 }
 

@@ -82,8 +82,14 @@ template <Device D, Floating T, Floating W>
                         centred ? bias->as<const W>() : nullptr);
   if (Tape* tape = recorder(mesh)) {
     const Mask needed = bit(0) | bit(1);
-    tape->record(y, {{&input, needed, x.get()}, {&scale, needed, weight.get()}, {shift, 0, bias.get()}},
-                 Derivative{Derivative::Of::norm, centred ? 1 : 0, 0, eps}, site);
+    Derivative derivative{Derivative::Of::norm, centred ? 1 : 0, 0, eps};
+    if (!split.is_split()) {
+      derivative.repeat = [](const Array(&uses)[3], const Derivative& about, const Site& call) {
+        return norm<D, T, W>(uses[0], uses[1], uses[2] ? &uses[2] : nullptr, about.number, call);
+      };
+    }
+    tape->record(y, {{&input, needed, x.get()}, {&scale, needed, weight.get()}, {shift, needed, bias.get()}},
+                 derivative, site);
   }
   return y;
 }

@@ -41,7 +41,8 @@ struct NormSlope {
         tilt(all.dot * scale / static_cast<T>(length)) {}
 };
 
-// The operands of a norm's gradient kernels. `dx` and `products`, which receives g * n, may be null.
+// The operands of a norm's gradient kernels. `dx` and `products`, which receives g * n, may be null. The
+// latter may be `x`.
 template <class T>
 struct NormGradient {
   Rows rows;
@@ -54,7 +55,7 @@ struct NormGradient {
   T* products;
 };
 
-// The statistics are those of the forward pass, and `g` is the gradient of the mean loss.
+// The statistics are those of the forward pass, and `g` is the gradient of the mean loss. `out` may be `logits`.
 template <class T, class Id>
 struct LossGradient {
   Rows rows;
@@ -85,13 +86,16 @@ struct LossSlope {
   }
 };
 
-// Row i of g [count, length] is added to row ids[i] - first of `table`, if that is one of the `held` rows.
+// Row i of g [count, length] is added to row ids[i] - first of `table`, if that is one of the `held` rows, and
+// the id is not `padding`.
 template <class T, class Id>
 struct RowSums {
-  Index count, length, first, held;
+  Index count, length, first, held, padding;
   const T* g;
   const Id* ids;
   T* table;
+
+  TYPESHARD_HOST_DEVICE bool adds_to(Index row) const { return row >= 0 && row < held && row + first != padding; }
 };
 
 }  // namespace typeshard::detail

@@ -52,6 +52,8 @@ struct Product {
   X* c;
   // Takes the place of `bias` if that was given in 16 bits, on a device whose kernels have `takes_narrow_bias`.
   const X* narrow_bias = nullptr;
+  // Adds to c instead. Only without a bias, and where all three are float or all are double.
+  bool accumulate = false;
 };
 
 // Whether b is stored [n, k], as weights are, or [k, n]. `outer` is the product that gives a weight's gradient: b is

@@ -9,6 +9,7 @@
 #include "typeshard/core/kernel_arguments.hpp"
 #include "typeshard/cpu/fold.hpp"
 #include "typeshard/cpu/math.hpp"
+#include "typeshard/cpu/shares.hpp"
 
 namespace typeshard::detail::cpu {
 
@@ -62,13 +63,6 @@ struct Unchanged {
   }
 };
 
-struct GatedSilu {
-  template <Vector V>
-  TYPESHARD_INLINE static V apply(const V& gate, const V& up) {
-    return vsilu(gate) * up;
-  }
-};
-
 template <int W, Element T>
 TYPESHARD_INLINE Vec<Wide<T>, W> fetch(const Input<T>& input, Index at, Index left) {
   if (input.data == nullptr) return broadcast<W>(input.value);
@@ -92,18 +86,30 @@ Input<T> row_of(const Input<T>& input, Index offset, bool is_dense) {
   return is_dense ? Input<T>{input.data + offset} : Input<T>{nullptr, input.data[offset]};
 }
 
-// Calls visit(length, out, inputs...) on each row. The result is dense, and `loops` has the operands' strides.
+// Calls visit(length, out, inputs...) on each row, or on its parts. The result is dense, and `loops` has the operands'
+// strides.
 template <int N, std::size_t... K, class Visit, Element Out, Element... In>
 void for_each_row(const Loops<N>& loops, std::index_sequence<K...> /*operands*/, Visit visit, Out* out,
                   Input<In>... in) {
-  if (loops.size() == 0) return;
-  const int outer = loops.dims > 0 ? loops.dims - 1 : 0;
-  const Index length = loops.dims > 0 ? loops.count[outer] : 1;
-  Cursor<N> at(loops, outer);
-  do {
-    visit(length, out, row_of(in, at[K], loops.stride[outer][K] != 0)...);
-    out += length;
-  } while (at.next());
+  in_parallel(loops.size(), least_share, [&](Index begin, Index end) {
+    const int outer = loops.dims > 0 ? loops.dims - 1 : 0;
+    const Index length = loops.dims > 0 ? loops.count[outer] : 1;
+    const Index first = begin < length ? 0 : begin / length;
+    const auto& steps = loops.stride[outer];
+    Cursor<N> at(loops, outer, first);
+    for (Index skip = begin - first * length; begin < end; skip = 0, at.next()) {
+      const Index count = lesser(length - skip, end - begin);
+      visit(count, out + begin, row_of(in, at[K] + skip * steps[K], steps[K] != 0)...);
+      begin += count;
+    }
+  });
+}
+
+template <class Function, Element Out, Element... In>
+void map_dense(Index count, Out* out, const In*... in) {
+  in_parallel(count, least_share, [=](Index begin, Index end) {
+    dispatch<Map<Function>>(end - begin, out + begin, Input<In>{in + begin}...);
+  });
 }
 
 template <class Function, int N, Element Out, Element... In>
@@ -133,7 +139,7 @@ void divide_integers(const Loops<2>& loops, T* out, Input<T> a, Input<T> b, cons
 struct ElementwiseKernels {
   template <Unary Op, Element T>
   static void unary(Queue& /*queue*/, Index count, T* out, const T* x) {
-    dispatch<Map<UnaryFunction<Op>>>(count, out, Input<T>{x});
+    map_dense<UnaryFunction<Op>>(count, out, x);
   }
 
   template <Binary Op, Element Out, Element T>
@@ -154,17 +160,9 @@ struct ElementwiseKernels {
   template <Element To, Element From>
   static void cast(Queue& /*queue*/, Index count, To* out, const From* x) {
     if constexpr (std::same_as<Wide<To>, Wide<From>>) {
-      dispatch<Map<Unchanged>>(count, out, Input<From>{x});
+      map_dense<Unchanged>(count, out, x);
     } else {
-      for (Index i = 0; i < count; ++i) out[i] = convert<To>(x[i]);
-    }
-  }
-
-  // x is [rows, 2, length].
-  template <Floating T>
-  static void swiglu(Queue& /*queue*/, Index rows, Index length, T* out, const T* x) {
-    for (Index row = 0; row < rows && length > 0; ++row, out += length, x += 2 * length) {
-      dispatch<Map<GatedSilu>>(length, out, Input<T>{x}, Input<T>{x + length});
+      share_rows(count, 1, [=](Index i) { out[i] = convert<To>(x[i]); });
     }
   }
 };

@@ -7,60 +7,16 @@
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/expert_arguments.hpp"
 #include "typeshard/cpu/fold.hpp"
-#include "typeshard/cpu/math.hpp"
+#include "typeshard/cpu/glu.hpp"
 
 namespace typeshard::detail::cpu {
 
-struct GateRows {
-  template <int Bytes, Floating T>
-  TYPESHARD_INLINE static void run(const Glu<T>* arguments) {
-    constexpr int w = width<Bytes, T>;
-    const Glu<T> p = *arguments;
-    for (Index row = 0; row < p.rows; ++row) {
-      const Wide<T> scale = p.scale != nullptr ? p.scale[row] : 1;
-      for (Index start = 0; start < p.features; start += p.block) {
-        const Index at = row * p.stride + 2 * start;
-        T* out = p.out + row * p.out_stride + start;
-        for (Index i = 0, left = p.block; left > 0; i += w, left -= w) {
-          store_next<w>(out + i, left,
-                        vsilu(load_next<w>(p.gate + at + i, left)) * load_next<w>(p.up + at + i, left) * scale);
-        }
-      }
-    }
-  }
-};
-
-struct GateRowsGradient {
-  template <int Bytes, Floating T>
-  TYPESHARD_INLINE static void run(const GluGradient<T>* arguments) {
-    constexpr int w = width<Bytes, T>;
-    const GluGradient<T> p = *arguments;
-    for (Index row = 0; row < p.rows; ++row) {
-      const Wide<T> scale = p.scale != nullptr ? p.scale[row] : 1;
-      Vec<Wide<T>, w> dot{};
-      for (Index start = row * p.features; start < (row + 1) * p.features; start += p.block) {
-        for (Index i = 0, left = p.block; left > 0; i += w, left -= w) {
-          const Index at = 2 * start + i;
-          const auto gate = load_next<w>(p.pairs + at, left);
-          const auto up = load_next<w>(p.pairs + at + p.block, left);
-          const auto open = vsigmoid(gate);
-          const auto passed = load_next<w>(p.g + start + i, left) * open;
-          dot += passed * gate * up;
-          store_next<w>(p.d_pairs + at, left, passed * scale * up * (1 + gate * (1 - open)));
-          store_next<w>(p.d_pairs + at + p.block, left, passed * scale * gate);
-        }
-      }
-      if (p.d_scale != nullptr) p.d_scale[row] = horizontal_sum(dot);
-    }
-  }
-};
-
 struct SumRows {
   template <int Bytes, Floating T>
-  TYPESHARD_INLINE static void run(const RowSum<T>* arguments) {
+  TYPESHARD_INLINE static void run(const RowSum<T>* arguments, Index begin, Index end) {
     constexpr int w = width<Bytes, T>;
     const RowSum<T> p = *arguments;
-    for (Index row = 0; row < p.rows; ++row) {
+    for (Index row = begin; row < end; ++row) {
       const Slot* places = p.places + row * p.terms;
       T* out = p.out + row * p.length;
       if (p.terms == 1 && places[0] != no_slot) {
@@ -78,7 +34,7 @@ struct SumRows {
   }
 };
 
-struct ExpertKernels {
+struct ExpertKernels : GluKernels {
   // At inference FC1 is computed a tile of this many rows and pairs at a time, which the second-level cache holds.
   static constexpr Index tile_rows = 384;
   static constexpr Index tile_features = 64;
@@ -90,18 +46,10 @@ struct ExpertKernels {
   }
 
   template <Floating T>
-  static void glu(Queue& /*queue*/, const Glu<T>& p) {
-    dispatch<GateRows>(&p);
-  }
-
-  template <Floating T>
-  static void glu_gradient(Queue& /*queue*/, const GluGradient<T>& p) {
-    dispatch<GateRowsGradient>(&p);
-  }
-
-  template <Floating T>
   static void sum_rows(Queue& /*queue*/, const RowSum<T>& p) {
-    if (p.length > 0) dispatch<SumRows>(&p);
+    if (p.length == 0) return;
+    in_parallel(p.rows, ceil_div(least_share, p.length),
+                [&](Index begin, Index end) { dispatch<SumRows>(&p, begin, end); });
   }
 
   static Index sort_scratch_bytes(const SlotSort& p) { return p.bins * Index{sizeof(Slot)}; }

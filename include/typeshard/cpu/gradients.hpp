@@ -48,21 +48,6 @@ struct Slope {
   }
 };
 
-struct GatedSiluGradient {
-  template <int Bytes, std::floating_point T>
-  TYPESHARD_INLINE static void run(Index length, T* out, const T* x, const T* g) {
-    constexpr int w = width<Bytes, T>;
-    for (Index i = 0; i < length; i += w) {
-      const Index left = length - i;
-      const auto gate = load_next<w>(x + i, left);
-      const auto s = vsigmoid(gate);
-      const auto scaled = load_next<w>(g + i, left) * s;
-      store_next<w>(out + i, left, scaled * load_next<w>(x + length + i, left) * (1 + gate * (1 - s)));
-      store_next<w>(out + length + i, left, scaled * gate);
-    }
-  }
-};
-
 struct MeasureNormSums {
   template <int Bytes, std::floating_point T>
   TYPESHARD_INLINE static NormSums<T> run(Index length, Moments<T> moments, const T* x, const T* weight, const T* g) {
@@ -110,60 +95,56 @@ struct GradientKernels {
 
   template <Unary Op, std::floating_point T>
   static void slope(Queue& /*queue*/, Index count, T* out, const T* g, const T* at) {
-    dispatch<Map<Slope<Op>>>(count, out, Input<T>{g}, Input<T>{at});
-  }
-
-  // x and out are [rows, 2, length].
-  template <std::floating_point T>
-  static void swiglu_gradient(Queue& /*queue*/, Index rows, Index length, T* out, const T* x, const T* g) {
-    for (Index row = 0; row < rows && length > 0; ++row) {
-      dispatch<GatedSiluGradient>(length, out + 2 * row * length, x + 2 * row * length, g + row * length);
-    }
+    map_dense<Slope<Op>>(count, out, g, at);
   }
 
   template <std::floating_point T>
   static void norm_sums(Queue& /*queue*/, const NormGradient<T>& p, NormSums<T>* out) {
     const Index length = p.rows.length;
-    for (Index row = 0; row < p.rows.count; ++row) {
+    share_rows(p.rows.count, length, [&](Index row) {
       const T* x = p.x + row * length;
       out[row] = dispatch<MeasureNormSums>(length, dispatch<MeasureMoments>(x, length, p.centred), x, p.weight,
                                            p.g + row * length);
-    }
+    });
   }
 
   template <std::floating_point T>
   static void norm_gradient(Queue& /*queue*/, const NormGradient<T>& p, const Parts<NormSums<T>>& parts) {
-    for (Index row = 0; row < p.rows.count && p.rows.length > 0; ++row) {
+    if (p.rows.length == 0) return;
+    share_rows(p.rows.count, p.rows.length, [&](Index row) {
       const NormSlope<T> slope(merged_row(parts, p.rows.count, row), p.rows.whole_length, p.centred, p.eps);
       dispatch<ApplyNormSlope>(p, row * p.rows.length, slope);
-    }
+    });
   }
 
   template <std::floating_point T, Integer Id>
-  static void loss_gradient(Queue& queue, const LossGradient<T, Id>& p) {
+  static void loss_gradient(Queue& /*queue*/, const LossGradient<T, Id>& p) {
     const Index length = p.rows.length;
+    if (length == 0) return;
     const double share = *p.g / merged_row(p.losses, 1, 0).count;
-    for (Index row = 0; row < p.rows.count && length > 0; ++row) {
+    share_rows(p.rows.count, length, [&](Index row) {
       T* out = p.out + row * length;
       if (static_cast<Index>(p.targets[row]) == p.ignored) {
-        queue.fill(reinterpret_cast<std::byte*>(out), length, sizeof(T), 0);
-        continue;
+        __builtin_memset(out, 0, to_size(length) * sizeof(T));
+        return;
       }
       const LossSlope<T> slope(p, row, share);
       dispatch<ApplyLossSlope>(length, out, p.logits + row * length, slope);
       if (slope.target >= 0 && slope.target < length) out[slope.target] -= slope.hit;
-    }
+    });
   }
 
-  // `scratch` has room for two indices a row.
+  // `scratch` has room for two indices a row. Threads take columns, since ids may repeat.
   template <std::floating_point T, Integer Id>
   static void add_rows(Queue& /*queue*/, const RowSums<T, Id>& p, Index* /*scratch*/) {
-    for (Index i = 0; i < p.count && p.length > 0; ++i) {
-      const Index row = static_cast<Index>(p.ids[i]) - p.first;
-      if (row < 0 || row >= p.held) continue;
-      T* to = p.table + row * p.length;
-      dispatch<Map<BinaryFunction<Binary::add>>>(p.length, to, Input<T>{to}, Input<T>{p.g + i * p.length});
-    }
+    in_parallel(p.length, 128 * ceil_div(least_share, 128 * greater(p.count, 1)), [&](Index begin, Index end) {
+      for (Index i = 0; i < p.count; ++i) {
+        const Index row = static_cast<Index>(p.ids[i]) - p.first;
+        if (!p.adds_to(row)) continue;
+        T* to = p.table + row * p.length + begin;
+        dispatch<Map<BinaryFunction<Binary::add>>>(end - begin, to, Input<T>{to}, Input<T>{p.g + i * p.length + begin});
+      }
+    });
   }
 
   // Writes g [outer, k, inner] into `out`, which holds `span.length` positions from `offset` on, at distinct indices.

@@ -8,8 +8,16 @@
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/kernel_arguments.hpp"
 #include "typeshard/core/random.hpp"
+#include "typeshard/cpu/shares.hpp"
 
 namespace typeshard::detail::cpu {
+
+// A random number takes about as long as streaming 16 elements.
+template <class Visit>
+void share_runs(const Copy& positions, const Visit& visit) {
+  in_parallel(positions.size(), least_share / 16,
+              [&](Index begin, Index end) { for_each_run(positions, begin, end, visit); });
+}
 
 // In `positions`, buffer 0 is the whole tensor and buffer 1 our piece.
 struct IndexedKernels {
@@ -17,21 +25,21 @@ struct IndexedKernels {
   template <Integer Id>
   static void embed(Queue& /*queue*/, Index count, Index row_bytes, Index first, Index held, std::byte* out,
                     const std::byte* table, const Id* ids, const Guard& guard) {
-    for (Index i = 0; i < count; ++i) {
+    share_rows(count, row_bytes / 4, [&](Index i) {
       const auto id = static_cast<Index>(ids[i]);
       if (id < 0 || id >= guard.limit) guard.raise(guard, id);
-      if (row_bytes == 0) continue;
+      if (row_bytes == 0) return;
       if (id >= first && id < first + held) {
         std::memcpy(out + i * row_bytes, table + (id - first) * row_bytes, to_size(row_bytes));
       } else {
         std::memset(out + i * row_bytes, 0, to_size(row_bytes));
       }
-    }
+    });
   }
 
   template <Floating T>
   static void normal(Queue& /*queue*/, const Copy& positions, std::uint64_t key, double stddev, T* out) {
-    for_each_run(positions, 0, positions.size(), [=](Index global, Index local, Index count) {
+    share_runs(positions, [=](Index global, Index local, Index count) {
       double values[4] = {};
       for (Index i = 0; i < count; ++i) {
         if (i == 0 || (global + i) % 4 == 0) to_normals(random_words(key, Stream::normal, (global + i) / 4), values);
@@ -44,7 +52,7 @@ struct IndexedKernels {
   template <Floating T>
   static void dropout(Queue& /*queue*/, const Copy& positions, std::uint64_t key, Index threshold, Wide<T> scale,
                       T* out, const T* x) {
-    for_each_run(positions, 0, positions.size(), [=](Index global, Index local, Index count) {
+    share_runs(positions, [=](Index global, Index local, Index count) {
       RandomWords words{};
       for (Index i = 0; i < count; ++i) {
         if (i == 0 || (global + i) % 4 == 0) words = random_words(key, Stream::dropout, (global + i) / 4);

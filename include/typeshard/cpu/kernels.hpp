@@ -7,6 +7,7 @@
 #include "typeshard/core/kernel_arguments.hpp"
 #include "typeshard/cpu/elementwise.hpp"
 #include "typeshard/cpu/gemm.hpp"
+#include "typeshard/cpu/glu.hpp"
 #include "typeshard/cpu/gradients.hpp"
 #include "typeshard/cpu/indexed.hpp"
 #include "typeshard/cpu/reduce.hpp"
@@ -46,7 +47,7 @@ struct ProductKernels {
   static Gemm<X, W> problem(const Product<X, W>& p) {
     const Index lda = left<B> == Order::k_last ? p.k : p.m;
     const Index ldb = right<B> == Order::k_last ? p.k : p.n;
-    return {p.m, p.n, p.k, p.a, lda, p.b, ldb, p.bias, p.c, p.n};
+    return {p.m, p.n, p.k, p.a, lda, p.b, ldb, p.bias, p.c, p.n, p.accumulate};
   }
 };
 
@@ -54,6 +55,7 @@ struct ProductKernels {
 
 template <>
 struct Kernels<Cpu> : cpu::ElementwiseKernels,
+                      cpu::GluKernels,
                       cpu::GradientKernels,
                       cpu::IndexedKernels,
                       cpu::ProductKernels,

@@ -4,6 +4,7 @@
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/kernel_arguments.hpp"
 #include "typeshard/cpu/fold.hpp"
+#include "typeshard/cpu/shares.hpp"
 
 namespace typeshard::detail::cpu {
 
@@ -34,23 +35,35 @@ TYPESHARD_INLINE Wide<T> fold_row(const T* x, Index length) {
 }
 
 template <Reduction Op>
-struct ReduceMiddle {
+struct FoldRow {
   template <int Bytes, Element T>
-  TYPESHARD_INLINE static void run(Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
+  TYPESHARD_INLINE static Wide<T> run(const T* x, Index length) {
+    return fold_row<Op, width<Bytes, T>>(x, length);
+  }
+};
+
+// Folds the first `columns` columns of `length` rows, which lie `stride` elements apart.
+template <Reduction Op>
+struct FoldColumns {
+  template <int Bytes, Element T>
+  TYPESHARD_INLINE static void run(Index length, Index columns, Index stride, T* out, const T* x,
+                                   [[maybe_unused]] Wide<T> divisor) {
     constexpr int w = width<Bytes, T>;
-    for (Index o = 0; o < outer && inner > 0; ++o, out += inner, x += length * inner) {
-      if (inner == 1) {
-        *out = static_cast<T>(fold_row<Op, w>(x, length) / divisor);
-        continue;
-      }
-      for (Index i = 0; i < inner; i += w) {
-        auto total = fold_vectors<Op, w>(length > 0 ? x + i : x, length, inner, inner - i, inner - i);
-        if constexpr (Floating<T>) total /= divisor;
-        store_next<w>(out + i, inner - i, total);
-      }
+    for (Index i = 0; i < columns; i += w) {
+      auto total = fold_vectors<Op, w>(length > 0 ? x + i : x, length, stride, columns - i, columns - i);
+      if constexpr (Floating<T>) total /= divisor;
+      store_next<w>(out + i, columns - i, total);
     }
   }
 };
+
+template <Reduction Op, Element T>
+Wide<T> fold_long_row(const T* x, Index length) {
+  if (length <= least_share) return dispatch<FoldRow<Op>>(x, length);
+  const Stretches<Wide<T>> parts(length,
+                                 [x](Index first, Index count) { return dispatch<FoldRow<Op>>(x + first, count); });
+  return dispatch<FoldRow<Op>>(+parts.results, parts.count);
+}
 
 // Keeps the best k of what it is offered, in a heap whose top is the worst of them. <algorithm> has no way to replace
 // a heap's top in one pass.
@@ -93,17 +106,29 @@ struct ReduceKernels {
   // Reduces x [outer, length, inner] along its middle, and divides by `divisor`.
   template <Reduction Op, Element T>
   static void reduce(Queue& /*queue*/, Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
-    dispatch<ReduceMiddle<Op>>(outer, length, inner, out, x, divisor);
+    if (inner == 1) {
+      return share_rows(outer, length,
+                        [=](Index o) { out[o] = static_cast<T>(fold_long_row<Op>(x + o * length, length) / divisor); });
+    }
+    in_parallel(outer * inner, 32 * ceil_div(least_share, 32 * greater(length, 1)), [=](Index begin, Index end) {
+      for (Index columns = 0; begin < end; begin += columns) {
+        const Index column = begin % inner;
+        columns = lesser(inner - column, end - begin);
+        const T* from = length > 0 ? x + (begin - column) * length + column : x;
+        dispatch<FoldColumns<Op>>(length, columns, inner, out + begin, from, divisor);
+      }
+    });
   }
 
   // The best k of each row, in order, with their indices in the whole row.
   template <Element T>
   static void best_of_rows(Queue& /*queue*/, const Rows& rows, Index k, Candidate<Wide<T>>* out, const T* x) {
-    for (Index row = 0; row < rows.count && k > 0; ++row) {
+    if (k == 0) return;
+    share_rows(rows.count, 4 * rows.length, [=](Index row) {
       Best<Wide<T>> best(out + row * k, k);
       for (Index i = 0; i < rows.length; ++i) best.offer({x[row * rows.length + i], rows.offset + i});
       best.sort();
-    }
+    });
   }
 
   // Merges candidates [parts, rows, k]. `merged` has room for [rows, k].

@@ -80,61 +80,60 @@ struct ScaleExponentials {
   }
 };
 
-struct SumRow {
-  template <int Bytes, Floating T>
-  TYPESHARD_INLINE static Wide<T> run(const T* x, Index length) {
-    return fold_row<Reduction::sum, width<Bytes, T>>(x, length);
-  }
-};
-
 struct RowKernels {
   // Without `centred`, the moments are about 0, as RMS norm has them.
   template <Floating T>
   static void moments(Queue& /*queue*/, const Rows& rows, bool centred, Moments<Wide<T>>* out, const T* x) {
-    for (Index row = 0; row < rows.count; ++row)
-      out[row] = dispatch<MeasureMoments>(x + row * rows.length, rows.length, centred);
+    share_rows(rows.count, rows.length,
+               [&](Index row) { out[row] = dispatch<MeasureMoments>(x + row * rows.length, rows.length, centred); });
   }
 
   // `bias` may be null.
   template <Floating T, Floating W>
   static void normalise(Queue& /*queue*/, const Rows& rows, bool centred, const Parts<Moments<Wide<T>>>& parts,
                         double eps, T* out, const T* x, const W* weight, const W* bias) {
-    for (Index row = 0; row < rows.count && rows.length > 0; ++row, out += rows.length, x += rows.length) {
+    if (rows.length == 0) return;
+    share_rows(rows.count, rows.length, [&](Index row) {
+      const Index at = row * rows.length;
       const auto all =
-          parts.count > 0 ? merged_row(parts, rows.count, row) : dispatch<MeasureMoments>(x, rows.length, centred);
+          parts.count > 0 ? merged_row(parts, rows.count, row) : dispatch<MeasureMoments>(x + at, rows.length, centred);
       const double scale = 1 / __builtin_sqrt(all.squares / static_cast<double>(rows.whole_length) + eps);
-      dispatch<Normalise>(rows.length, out, x, weight, bias, all.mean, static_cast<Wide<T>>(scale));
-    }
+      dispatch<Normalise>(rows.length, out + at, x + at, weight, bias, all.mean, static_cast<Wide<T>>(scale));
+    });
   }
 
   template <Floating T>
   static void exponentials(Queue& /*queue*/, const Rows& rows, Exponentials<Wide<T>>* out, const T* x) {
-    for (Index row = 0; row < rows.count; ++row)
-      out[row] = dispatch<MeasureExponentials>(x + row * rows.length, rows.length);
+    share_rows(rows.count, rows.length,
+               [&](Index row) { out[row] = dispatch<MeasureExponentials>(x + row * rows.length, rows.length); });
   }
 
   template <Floating T>
   static void softmax(Queue& /*queue*/, const Rows& rows, const Parts<Exponentials<Wide<T>>>& parts, T* out,
                       const T* x) {
-    for (Index row = 0; row < rows.count && rows.length > 0; ++row, out += rows.length, x += rows.length) {
+    if (rows.length == 0) return;
+    share_rows(rows.count, rows.length, [&](Index row) {
+      const Index at = row * rows.length;
       const auto all =
-          parts.count > 0 ? merged_row(parts, rows.count, row) : dispatch<MeasureExponentials>(x, rows.length);
-      dispatch<ScaleExponentials>(rows.length, out, x, all.peak, 1 / all.sum);
-    }
+          parts.count > 0 ? merged_row(parts, rows.count, row) : dispatch<MeasureExponentials>(x + at, rows.length);
+      dispatch<ScaleExponentials>(rows.length, out + at, x + at, all.peak, 1 / all.sum);
+    });
   }
 
   template <Floating T, Integer Id>
   static void logit_sums(Queue& /*queue*/, const Rows& rows, Index ignored, LogitSums<Wide<T>>* out, const T* logits,
                          const Id* targets, const Guard& guard) {
-    for (Index row = 0; row < rows.count; ++row, logits += rows.length) {
+    share_rows(rows.count, rows.length, [&](Index row) {
       const auto target = static_cast<Index>(targets[row]);
       out[row] = {};
-      if (target == ignored) continue;
+      if (target == ignored) return;
       if (target < 0 || target >= guard.limit) guard.raise(guard, target);
-      out[row].exponentials = dispatch<MeasureExponentials>(logits, rows.length);
-      out[row].total = dispatch<SumRow>(logits, rows.length);
-      if (target >= rows.offset && target < rows.offset + rows.length) out[row].target = logits[target - rows.offset];
-    }
+      const T* x = logits + row * rows.length;
+      // The sum goes first: its loads wait least for each other, so it brings the row from memory fastest.
+      out[row].total = dispatch<FoldRow<Reduction::sum>>(x, rows.length);
+      out[row].exponentials = dispatch<MeasureExponentials>(x, rows.length);
+      if (target >= rows.offset && target < rows.offset + rows.length) out[row].target = x[target - rows.offset];
+    });
   }
 
   template <class S, Integer Id>

@@ -4,6 +4,7 @@
 #include "typeshard/core/update_arguments.hpp"
 #include "typeshard/cpu/fold.hpp"
 #include "typeshard/cpu/math.hpp"
+#include "typeshard/cpu/shares.hpp"
 
 namespace typeshard::detail {
 namespace cpu {
@@ -54,7 +55,7 @@ template <Floating T>
 struct UpdatePiece {
   // By value, so that no store can be taken to change the rule.
   template <int Bytes, class Rule>
-  TYPESHARD_INLINE static void run(const Update<Rule> piece) {
+  TYPESHARD_INLINE static void run(const Update<Rule> piece, Index begin, Index end) {
     constexpr int w = width<Bytes, T>;
     using V = Vec<Wide<T>, w>;
     auto* weights = static_cast<T*>(piece.weight);
@@ -62,8 +63,8 @@ struct UpdatePiece {
     auto* masters = Half<T> ? static_cast<Wide<T>*>(piece.master) : nullptr;
     auto* firsts = static_cast<Wide<T>*>(piece.first);
     auto* seconds = static_cast<Wide<T>*>(piece.second);
-    for (Index i = 0; i < piece.count; i += w) {
-      const Index left = piece.count - i;
+    for (Index i = begin; i < end; i += w) {
+      const Index left = end - i;
       V weight = load_next<w>(weights + i, left);
       if constexpr (Half<T>) {
         if (masters != nullptr) {
@@ -94,13 +95,20 @@ struct OptimizerKernels<Cpu> {
   template <Floating T>
   static void add_squares(Queue& /*queue*/, const Elements* pieces, Index count, double* total) {
     for (Index i = 0; i < count; ++i) {
-      *total += cpu::dispatch<cpu::SumOfSquares>(static_cast<const T*>(pieces[i].data), pieces[i].count);
+      const auto* x = static_cast<const T*>(pieces[i].data);
+      const cpu::Stretches<double> parts(pieces[i].count, [x](Index first, Index length) {
+        return cpu::dispatch<cpu::SumOfSquares>(x + first, length);
+      });
+      for (Index part = 0; part < parts.count; ++part) *total += parts.results[part];
     }
   }
 
   template <Floating T, class Rule>
   static void update(Queue& /*queue*/, const Update<Rule>* pieces, Index count) {
-    for (Index i = 0; i < count; ++i) cpu::dispatch<cpu::UpdatePiece<T>>(pieces[i]);
+    for (Index i = 0; i < count; ++i) {
+      cpu::in_parallel(pieces[i].count, cpu::least_share / 4,
+                       [&](Index begin, Index end) { cpu::dispatch<cpu::UpdatePiece<T>>(pieces[i], begin, end); });
+    }
   }
 };
 

@@ -34,6 +34,7 @@ struct Gemm {
   const void* bias;
   void* c;
   Batch batch{};
+  bool accumulate = false;
 };
 
 // cuBLASLt is column-major, so it is asked for the transpose of c: that of b, times that of a.
@@ -55,8 +56,8 @@ class Blas {
     const Plan& plan = plan_for(g);
     if (!plan.is_supported) return false;
     if (g.bias != nullptr) set(plan.operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
-    const float singles[] = {1, 0};
-    const double doubles[] = {1, 0};
+    const float singles[] = {1, g.accumulate ? 1.0F : 0.0F};
+    const double doubles[] = {1, g.accumulate ? 1.0 : 0.0};
     const bool is_double = g.input == DType::f64;
     const void* alpha = is_double ? static_cast<const void*>(doubles) : singles;
     const void* beta = is_double ? static_cast<const void*>(doubles + 1) : singles + 1;

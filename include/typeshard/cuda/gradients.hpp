@@ -117,7 +117,7 @@ __global__ void add_rows_kernel(RowSums<T, Id> p, const Index* links) {
     const Index first = item / p.length;
     const Index column = item - first * p.length;
     const Index row = static_cast<Index>(p.ids[first]) - p.first;
-    if (links[p.count + first] != 0 || row < 0 || row >= p.held) continue;
+    if (links[p.count + first] != 0 || !p.adds_to(row)) continue;
     T total = p.table[row * p.length + column];
     for (Index i = first; i >= 0; i = links[i]) total += p.g[i * p.length + column];
     p.table[row * p.length + column] = total;

@@ -64,7 +64,7 @@ struct ProductKernels {
 
   template <RightOperand B, Element X, Element W>
   static void product(Queue& queue, const Product<X, W>& p, [[maybe_unused]] std::byte* scratch) {
-    if (p.m == 0 || p.n == 0) return;
+    if (p.m == 0 || p.n == 0 || (p.k == 0 && p.accumulate)) return;
     if constexpr (has_few_rows_kernel<B, X, W>) {
       if (p.m <= few_rows) {
         run_blocks(stream_of(queue), few_rows_kernel<W>, grid_of(p.n), warp_threads, p);
@@ -100,6 +100,7 @@ struct ProductKernels {
     Blas& blas = Blas::of(device_of(queue));
     const Widened widened(p);
     Gemm gemm{p.m, p.n, p.k, right, dtype_of<X>, dtype_of<X>, p.a, p.b, nullptr, p.c};
+    gemm.accumulate = p.accumulate;
     if constexpr (!std::same_as<X, W>) {
       gemm.input = DType::f32;
       gemm.a = as_floats(queue, p.m * p.k, p.a, scratch + widened.a);

@@ -30,7 +30,7 @@ struct ProductKernels {
     const auto m = static_cast<double>(p.m);
     const auto n = static_cast<double>(p.n);
     const auto k = static_cast<double>(p.k);
-    dry.compute(2 * m * n * k, m * (k + n) * sizeof(X) + n * k * sizeof(W));
+    dry.compute(2 * m * n * k, m * (k + (p.accumulate ? 2 * n : n)) * sizeof(X) + n * k * sizeof(W));
   }
 };
 

@@ -94,7 +94,7 @@ class GradientScope {
   }
 
   MeshHandle mesh_;
-  autograd::Assigned<bool> assigned_;
+  Assigned<bool> assigned_;
 };
 
 }  // namespace detail

@@ -47,6 +47,8 @@ class Backward {
   // As the kernel saw it; `saved` only if it was.
   virtual Layout layout(int k) const = 0;
   virtual Array saved(int k) = 0;
+  // The same for the last time, after the gradient has been asked for. If it then `is_free`, it may be overwritten.
+  virtual Array take_saved(int k) = 0;
 
   // Uninitialised room for what this rank's piece of the gradient that was just asked for does to its piece of
   // operand k. It has the placements that this stands for, if the result is Replicate only where all operands are.
@@ -55,6 +57,10 @@ class Backward {
   virtual void give(int k, Array gradient) = 0;
   // The same for the contents of a `blank(k)` that lie in another array, of any floating type.
   virtual void give_piece(int k, const Array& piece) = 0;
+
+  // Operand k's gradient so far, if it has this type and the placements of a `blank(k)`; else an empty handle. A rule
+  // may add to it in place, instead of giving.
+  virtual Array sum_so_far(int k, DType type) = 0;
 
   // Of the forward call.
   virtual const Site& site() const = 0;
@@ -95,6 +101,9 @@ struct Derivative {
   Index first = 0;
   Index second = 0;
   double number = 0;
+  // Makes the result again from the uses that any gradient needs, cheaply and without communicating. If it is given,
+  // the operations that read the result do not save it.
+  Array (*repeat)(const Array (&uses)[3], const Derivative& about, const Site& site) = nullptr;
 };
 
 // The gradient of any other operation. It must not hold tensors, which belong among the uses.
@@ -143,17 +152,23 @@ inline bool is_tracked(const Array& x) { return x && x->origin && recorder(x->me
   return result;
 }
 
-// Keeps the operations inside one that records its own gradient off the tape.
-class Unrecorded {
+// Sets a variable for the length of a scope.
+template <class T>
+class Assigned {
  public:
-  explicit Unrecorded(Rank& rank) : state_(rank.gradients()), was_on_(std::exchange(state_.is_on, false)) {}
-  Unrecorded(const Unrecorded&) = delete;
-  Unrecorded& operator=(const Unrecorded&) = delete;
-  ~Unrecorded() { state_.is_on = was_on_; }
+  Assigned(T& variable, T value) : variable_(variable), before_(std::exchange(variable, value)) {}
+  Assigned(const Assigned&) = delete;
+  Assigned& operator=(const Assigned&) = delete;
+  ~Assigned() { variable_ = before_; }
 
  private:
-  Gradients& state_;
-  bool was_on_;
+  T& variable_;
+  T before_;
+};
+
+// Keeps the operations inside one that records its own gradient off the tape.
+struct Unrecorded : Assigned<bool> {
+  explicit Unrecorded(Rank& rank) : Assigned(rank.gradients().is_on, false) {}
 };
 
 }  // namespace typeshard::detail

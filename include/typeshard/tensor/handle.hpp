@@ -117,6 +117,9 @@ class Differentiable : public Operators<Self> {
     return self();
   }
 
+  /// Switches tracking off again, for every copy of this handle, and frees the gradient. Optimizers then skip it.
+  void freeze(Where where = Where::here()) const { autograd::freeze(array_of(self()), {"freeze", where}); }
+
   /// The sum of the gradients since `zero_grad()`, or zeros. No communication.
   Self grad(Where where = Where::here()) const {
     return Self(autograd::gradient_of(array_of(self()), {"grad()", where}));

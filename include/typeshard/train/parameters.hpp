@@ -75,6 +75,11 @@ class Parameters : public detail::Listing<Parameters> {
     }
   }
 
+  /// Switches tracking off, and frees the gradients.
+  void freeze(detail::Where where = detail::Where::here()) const {
+    for (const detail::Listed& entry : entries_) detail::autograd::freeze(entry.handle, {"freeze", where});
+  }
+
   /// Forgets every gradient, and frees its memory.
   void zero_grad(detail::Where where = detail::Where::here()) const {
     for (const detail::Listed& entry : entries_) detail::autograd::forget_gradient(entry.handle, {"zero_grad", where});

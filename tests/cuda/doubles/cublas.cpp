@@ -105,6 +105,7 @@ struct Product {
   Layout b_layout;
   void* d;
   Layout d_layout;
+  bool adds_to_d = false;
 
   // The rows of op(A), or the columns of op(B), each dense.
   template <class Sum>
@@ -132,7 +133,7 @@ struct Product {
     for (std::size_t j = 0; j < algorithm.n; ++j) {
       for (std::size_t i = 0; i < algorithm.m; ++i) {
         const std::size_t at = start_of(d_layout, matrix) + j * d_layout.ld + i;
-        Sum total = 0;
+        Sum total = adds_to_d ? static_cast<Sum>(read(d, d_layout.type, at)) : 0;
         for (std::size_t first = 0; first < k; first += 32) {
           Sum part = 0;
           for (std::size_t p = first; p < k && p < first + 32; ++p) part += rows[i * k + p] * columns[j * k + p];
@@ -272,7 +273,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   require(p.algorithm.m == d_layout->rows && p.algorithm.n == d_layout->columns && p.algorithm.k == k,
           "the algorithm was chosen for another problem");
   const cudaDataType_t scale = p.op.compute == CUBLAS_COMPUTE_64F ? CUDA_R_64F : CUDA_R_32F;
-  require(read(alpha, scale, 0) == 1 && read(beta, scale, 0) == 0, "only an alpha of 1 and a beta of 0 are modelled");
+  p.adds_to_d = read(beta, scale, 0) == 1 && c == d && c_layout == d_layout;
+  require(read(alpha, scale, 0) == 1 && (read(beta, scale, 0) == 0 || p.adds_to_d),
+          "only an alpha of 1, and a beta of 0 or of 1 in place, are modelled");
   const void* const operands[] = {a, b, c, d, p.op.bias};
   for (int i = 0; i < 5; ++i) {
     require(alignment_of(operands[i]) >= p.algorithm.alignments[i],
