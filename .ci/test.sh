@@ -41,6 +41,7 @@ stage_examples() {
   local plain=(':(glob)examples/*.cpp' ':!examples/generate.cpp' ':!examples/finetune.cpp' ':!examples/dry_run.cpp')
   sources "${plain[@]}" | CXX=$gcc check_each examples/run
   sources "${plain[@]}" | check_each example_on_mpi
+  sources "${plain[@]}" | sed 's|^|build/|; s|\.cpp$||' | check_each python3 -B tests/tools/command_lines_test.py
 }
 
 # A program that needs CUDA, on two pretend GPUs. An example must print what it does on the CPU, but for measurements.

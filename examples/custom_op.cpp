@@ -6,6 +6,7 @@
 #include <string>
 #include <typeshard/typeshard.hpp>
 
+#include "support/command_line.hpp"
 #include "support/run.hpp"
 
 using namespace typeshard;
@@ -105,7 +106,7 @@ int main(int argc, char** argv) try {
   CLI::App app("Shows how to add an operation with a checked placement rule.");
   app.add_option("--ranks", ranks, "How many ranks share the work")->check(CLI::Range(1, 4096))->capture_default_str();
   example::add_device_option(app, device);
-  CLI11_PARSE(app, argc, argv);
+  if (const auto status = example::parse(app, argc, argv)) return *status;
   example::on_device(device, [&](auto chosen) {
     using Line = Mesh<decltype(chosen), tp>;
     example::launch<Line>({ranks}, show<Line>);

@@ -10,6 +10,7 @@
 
 #include "dry_run/print.hpp"
 #include "lm/folder.hpp"
+#include "support/command_line.hpp"
 #include "support/run.hpp"
 
 namespace {
@@ -157,7 +158,7 @@ int main(int argc, char** argv) try {
   Arguments given;
   CLI::App app("Runs finetune's step with no data, as one rank of a mesh of any size, and tells what it would cost.");
   given.add_to(app);
-  CLI11_PARSE(app, argc, argv);
+  if (const auto status = example::parse(app, argc, argv)) return *status;
   if (argc == 1) app.parse("--pp 4 --dp 32 --tp 8 --micro-batches 16 --fsdp --bf16 --sequence 8192 --memory 80GiB");
 
   const Index memory = app.count("--memory") > 0 ? bytes_in(given.memory) : 0;
@@ -170,7 +171,8 @@ int main(int argc, char** argv) try {
                             [&](const std::string& flag) { return app.count(flag) > 0; }};
     print_job(job, given.ranks);
     std::fflush(stdout);
-    print_findings(job, Search(job, question).run(), memory);
+    const Findings findings = Search(job, question).run();
+    print_findings(job, findings, memory);
   } else {
     const TrainingOptions layout = whole_layout(given, app.count("--dp") > 0);
     job.rows = given.rows.value_or(layout.dp * layout.pipeline_size().micro_batches);

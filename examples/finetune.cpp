@@ -13,6 +13,7 @@
 #include "lm/folder.hpp"
 #include "lm/output.hpp"
 #include "lm/trainer.hpp"
+#include "support/command_line.hpp"
 #include "support/progress.hpp"
 #include "support/run.hpp"
 
@@ -206,7 +207,7 @@ int main(int argc, char** argv) try {
       ->needs(output);
   app.add_flag("--print-schedule", arguments.prints_schedule, "Show each rank's part of the pipeline's schedule first");
   app.add_flag("--costs", arguments.prints_costs, "Show each rank's traffic in the last step, and its peak memory");
-  CLI11_PARSE(app, argc, argv);
+  if (const auto status = example::parse(app, argc, argv)) return *status;
   if (const Index others = training.pp * training.cp * training.tp;
       app.count("--dp") == 0 && example::processes() > others) {
     training.dp = example::processes() / others;

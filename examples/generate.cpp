@@ -16,6 +16,7 @@
 #include "lm/decoder.hpp"
 #include "lm/folder.hpp"
 #include "lm/prompt.hpp"
+#include "support/command_line.hpp"
 #include "support/run.hpp"
 #include "text/tokenizer.hpp"
 
@@ -227,7 +228,7 @@ int main(int argc, char** argv) try {
   app.add_option("--repetition-penalty", arguments.repetition_penalty, "1 for none; by default the model's own")
       ->check(CLI::Range(1e-6, 1e6));
   app.add_option("--seed", arguments.seed, "Of the random draws")->capture_default_str();
-  CLI11_PARSE(app, argc, argv);
+  if (const auto status = example::parse(app, argc, argv)) return *status;
 
   const Job job(arguments);
 #ifdef __GLIBC__

@@ -11,6 +11,7 @@
 #include <typeshard/typeshard.hpp>
 #include <vector>
 
+#include "support/command_line.hpp"
 #include "support/run.hpp"
 
 using namespace typeshard;
@@ -149,7 +150,7 @@ int main(int argc, char** argv) try {
       ->check(CLI::Range(1, 256))
       ->capture_default_str();
   app.add_option("--mesh", sizes, "The rows and columns of ranks")->check(CLI::Range(1, 64))->capture_default_str();
-  CLI11_PARSE(app, argc, argv);
+  if (const auto status = example::parse(app, argc, argv)) return *status;
 
   example::launch<Ranks>({sizes[0], sizes[1]}, [&](const Ranks& mesh) {
     const std::vector<double> sharded = solve_on(mesh, problem, "Sharded");

@@ -6,6 +6,7 @@
 
 #include "mlp/generated.hpp"
 #include "mlp/pretrained.hpp"
+#include "support/command_line.hpp"
 #include "support/run.hpp"
 
 namespace {
@@ -51,7 +52,7 @@ int main(int argc, char** argv) try {
   app.add_option("--input", arguments.input, "A safetensors file with x [tokens, hidden]; generated if left out")
       ->needs(model);
   app.add_option("--output", arguments.output, "The safetensors file that gets y")->needs(model);
-  CLI11_PARSE(app, argc, argv);
+  if (const auto status = example::parse(app, argc, argv)) return *status;
   example::on_device(arguments.device, [&](auto device) { run<decltype(device)>(arguments); });
   return 0;
 } catch (const std::exception& error) {

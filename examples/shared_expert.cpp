@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "support/command_line.hpp"
 #include "support/run.hpp"
 #include "typeshard/mxfp8_experts.hpp"
 
@@ -178,7 +179,7 @@ int main(int argc, char** argv) try {
       "ranks.");
   app.add_option("--ranks", ranks, "How many ranks share the work")->check(CLI::Range(1, 256))->capture_default_str();
   example::add_device_option(app, device);
-  CLI11_PARSE(app, argc, argv);
+  if (const auto status = example::parse(app, argc, argv)) return *status;
   example::on_device(device, [&](auto chosen) {
     using World = Mesh<decltype(chosen), tp>;
     example::launch<World>({ranks}, show<World>);

@@ -4,6 +4,7 @@
 #include <iostream>
 #include <string>
 
+#include "support/command_line.hpp"
 #include "support/progress.hpp"
 #include "support/run.hpp"
 #include "train_mlp/trainer.hpp"
@@ -74,7 +75,7 @@ int main(int argc, char** argv) try {
   app.add_option("--save-every", arguments.save_every, "Also save after every so many steps")
       ->check(CLI::Range(Index{1}, Index{1'000'000'000}))
       ->needs(folder);
-  CLI11_PARSE(app, argc, argv);
+  if (const auto status = example::parse(app, argc, argv)) return *status;
   if (replicas->count() == 0 && example::processes() > arguments.tp) arguments.dp = example::processes() / arguments.tp;
   if (!arguments.checkpoint.empty()) example::catch_interrupts();
 

@@ -6,10 +6,12 @@
 #include <cstddef>
 #include <functional>
 #include <limits>
+#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "../support/status_line.hpp"
 #include "probe.hpp"
 
 namespace planning {
@@ -148,13 +150,25 @@ class Search {
     return counts;
   }
 
+  void with_progress(const char* what, std::size_t count, const std::function<void(std::size_t)>& work) const {
+    std::mutex mutex;
+    std::size_t done = 0;
+    in_parallel(count, [&](std::size_t i) {
+      work(i);
+      const std::lock_guard lock(mutex);
+      const std::string line = "search: " + std::to_string(++done) + "/" + std::to_string(count) + " " + what;
+      status_.show(line.c_str(), done == count);
+    });
+  }
+
   // A first look at every mesh, with the least activations, and then all the other choices on the most promising.
   std::vector<Guess> guesses_on(const std::vector<TrainingOptions>& meshes) const {
     std::vector<Prospect> prospects(meshes.size());
-    in_parallel(meshes.size(), [&](std::size_t i) { prospects[i] = first_look(meshes[i]); });
+    with_progress("meshes probed", meshes.size(), [&](std::size_t i) { prospects[i] = first_look(meshes[i]); });
     std::stable_sort(prospects.begin(), prospects.end(),
                      [](const Prospect& a, const Prospect& b) { return a.seconds < b.seconds; });
-    in_parallel(std::min(prospects.size(), most_meshes), [&](std::size_t i) { look_further(prospects[i]); });
+    with_progress("meshes probed further", std::min(prospects.size(), most_meshes),
+                  [&](std::size_t i) { look_further(prospects[i]); });
     std::vector<Guess> all;
     for (const Prospect& prospect : prospects) all.insert(all.end(), prospect.guesses.begin(), prospect.guesses.end());
     return all;
@@ -245,10 +259,12 @@ class Search {
       fitting.insert(std::find_if(fitting.begin(), fitting.end(), is_slower), result);
       if (fitting.size() > question_.wanted) fitting.pop_back();
     }
+    status_.show(("search: " + std::to_string(findings.run) + " layouts run").c_str(), false);
   }
 
   const Job& job_;
   const Question& question_;
+  mutable example::StatusLine status_;
 };
 
 }  // namespace planning

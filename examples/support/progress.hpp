@@ -1,70 +1,46 @@
-// A line on standard error that says how far a run has got, and a way to stop the run cleanly with Ctrl-C.
+// How far a training run has got, and a way to stop it cleanly with Ctrl-C.
 #pragma once
 
-#include <sys/ioctl.h>
-#include <unistd.h>
-
 #include <atomic>
-#include <chrono>
 #include <csignal>
 #include <cstdio>
 #include <vector>
 
+#include "status_line.hpp"
 #include "typeshard/typeshard.hpp"
 
 namespace example {
 
 using typeshard::Index;
 
-// A terminal gets one line that is redrawn; a log gets a line every ten seconds, and the last one.
 class ProgressLine {
  public:
   // The run has done `first` of its `last` steps already. Give `is_shown` as true on one rank.
   ProgressLine(Index first, Index last, bool is_shown) : first_(first), last_(last), is_shown_(is_shown) {}
-  ProgressLine(const ProgressLine&) = delete;
-  ProgressLine& operator=(const ProgressLine&) = delete;
-  ~ProgressLine() {
-    if (is_drawn_) std::fputc('\n', stderr);
-  }
 
   // Prints `step 1 loss 5.500900` on standard output, and moves the line on. `tokens` are those of this step.
   void report(Index step, double loss, Index tokens) {
     if (!is_shown_) return;
-    // Both streams may go to one terminal.
-    if (is_drawn_) std::fputs("\r\033[K", stderr);
+    status_.clear();
     std::printf("step %lld loss %.6f\n", static_cast<long long>(step), loss);
     std::fflush(stdout);
 
     tokens_ += tokens;
-    const double seconds = std::chrono::duration<double>(Clock::now() - start_).count();
-    if (!is_terminal_ && step < last_ && seconds < logged_ + 10) return;
-    logged_ = seconds;
+    const double seconds = status_.seconds();
     const auto left = static_cast<long long>(seconds / double(step - first_) * double(last_ - step));
     char line[160];
     std::snprintf(line, sizeof line, "step %lld/%lld  loss %.4f  %.0f tokens/s  %lld:%02lld:%02lld left",
                   static_cast<long long>(step), static_cast<long long>(last_), loss, double(tokens_) / seconds,
                   left / 3600, left / 60 % 60, left % 60);
-    std::fprintf(stderr, "%.*s%s", width(), line, is_terminal_ ? "" : "\n");
-    is_drawn_ = is_terminal_;
+    status_.show(line, step >= last_);
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  // A line that wrapped could not be redrawn.
-  static int width() {
-    winsize size{};
-    return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1 ? size.ws_col - 1 : 160;
-  }
-
   Index first_;
   Index last_;
   bool is_shown_;
-  bool is_terminal_ = isatty(STDERR_FILENO) != 0;
-  bool is_drawn_ = false;
-  Clock::time_point start_ = Clock::now();
-  double logged_ = 0;
   Index tokens_ = 0;
+  StatusLine status_;
 };
 
 inline std::atomic<bool> interrupted{false};
