@@ -4,20 +4,20 @@
 #include <cstddef>
 #include <vector>
 
+#include "typeshard/mpi/crews.hpp"
 #include "typeshard/mpi/folds.hpp"
 #include "typeshard/mpi/network.hpp"
 #include "typeshard/mpi/shared_memory.hpp"
-#include "typeshard/mpi/teams.hpp"
 
 namespace typeshard::detail::mpi {
 
 class Collectives {
  public:
-  Collectives(SharedMemory& shared, Network& network) : shared_(shared), network_(network), teams_(shared.segment()) {}
+  Collectives(SharedMemory& shared, Network& network) : shared_(shared), network_(network), crews_(shared.segment()) {}
 
   void run(const Call& call) {
     const Transfer& transfer = *call.transfer;
-    const Teams& hosts = teams_.by_host(transfer);
+    const Crews& hosts = crews_.by_host(transfer);
     // Within one host, the first round of data checks this.
     if (hosts.count() > 1) network_.agree(call, hosts.all);
     if (reduces(transfer.kind)) {
@@ -42,7 +42,7 @@ class Collectives {
   };
 
   // Gives every member all of `portions_`. Ours lies on `side`.
-  void gather(const Call& call, const Teams& hosts, Side side) {
+  void gather(const Call& call, const Crews& hosts, Side side) {
     const Portion& own = portions_[hosts.all.self];
     const std::vector<std::size_t>& neighbours = hosts.members[hosts.own];
     routes_.reset(neighbours.size(), true);
@@ -57,14 +57,14 @@ class Collectives {
   }
 
   // Each rail gathers its share of every host's portions, and then hands that to its neighbours.
-  [[gnu::noinline]] void gather_across(const Call& call, const Teams& hosts) {
+  [[gnu::noinline]] void gather_across(const Call& call, const Crews& hosts) {
     const std::size_t own_rail = hosts.local.self;
     if (own_rail < hosts.rails) {
       routes_.reset(hosts.count(), true);
       Index longest = 0;
       for (std::size_t m = 0; m < portions_.size(); ++m) {
         if (hosts.place_of[m] % hosts.rails != own_rail) continue;
-        Stream& stream = hosts.team_of[m] == hosts.own ? routes_.common : routes_.in[hosts.team_of[m]];
+        Stream& stream = hosts.crew_of[m] == hosts.own ? routes_.common : routes_.in[hosts.crew_of[m]];
         stream.add(portions_[m], Side::result);
         longest = greater(longest, stream.left());
       }
@@ -72,7 +72,7 @@ class Collectives {
     }
     routes_.reset(hosts.local.size(), true);
     for (std::size_t m = 0; m < portions_.size(); ++m) {
-      if (hosts.team_of[m] == hosts.own) continue;
+      if (hosts.crew_of[m] == hosts.own) continue;
       const std::size_t rail = hosts.place_of[m] % hosts.rails;
       (rail == own_rail ? routes_.common : routes_.in[rail]).add(portions_[m], Side::result);
     }
@@ -93,7 +93,7 @@ class Collectives {
     return entry.portions;
   }
 
-  void exchange(const Call& call, const Teams& hosts) {
+  void exchange(const Call& call, const Crews& hosts) {
     const Transfer& transfer = *call.transfer;
     const std::vector<std::size_t>& neighbours = hosts.members[hosts.own];
     routes_.reset(neighbours.size(), false);
@@ -107,20 +107,20 @@ class Collectives {
   }
 
   // The first member of its host that needs the same box, and receives it for all of those.
-  static std::size_t receiver_for(const Transfer& transfer, const Teams& hosts, std::size_t member) {
+  static std::size_t receiver_for(const Transfer& transfer, const Crews& hosts, std::size_t member) {
     if (transfer.kind == Collective::all_to_all) return member;
-    for (const std::size_t other : hosts.members[hosts.team_of[member]]) {
+    for (const std::size_t other : hosts.members[hosts.crew_of[member]]) {
       if (coincide(transfer.members[other].needed, transfer.members[member].needed)) return other;
     }
     return member;
   }
 
-  [[gnu::noinline]] void exchange_across(const Call& call, const Teams& hosts) {
+  [[gnu::noinline]] void exchange_across(const Call& call, const Crews& hosts) {
     const Transfer& transfer = *call.transfer;
     const std::size_t receiver = receiver_for(transfer, hosts, hosts.all.self);
     routes_.reset(hosts.all.size(), false);
     for (std::size_t m = 0; m < hosts.all.size(); ++m) {
-      if (hosts.team_of[m] == hosts.own) continue;
+      if (hosts.crew_of[m] == hosts.own) continue;
       const Portion& out = outgoing(transfer)[m];
       if (out.range.extent > 0 && receiver_for(transfer, hosts, m) == m) routes_.out[m].add(out, Side::source);
       if (receiver == hosts.all.self) routes_.in[m].add(all_of(transfer.members[m].incoming), Side::result);
@@ -135,25 +135,25 @@ class Collectives {
     routes_.reset(hosts.local.size(), true);
     Stream& stream = receiver == hosts.all.self ? routes_.common : routes_.in[hosts.place_of[receiver]];
     for (std::size_t m = 0; m < hosts.all.size() && sharers > 1; ++m) {
-      if (hosts.team_of[m] != hosts.own) stream.add(all_of(transfer.members[m].incoming), Side::result);
+      if (hosts.crew_of[m] != hosts.own) stream.add(all_of(transfer.members[m].incoming), Side::result);
     }
     shared_.exchange(call, hosts.local, routes_, call.result, nullptr);
   }
 
   // Each element is summed by one rank, or by all in the same order, so replicas get the same bits. MPI's own
   // reductions promise neither that nor fp32 for 16-bit terms, and their maximum loses NaNs.
-  void reduce(const Call& call, const Teams& hosts) {
+  void reduce(const Call& call, const Crews& hosts) {
     const Transfer& transfer = *call.transfer;
-    const Teams& teams = teams_.for_sums(transfer);
+    const Crews& crews = crews_.for_sums(transfer);
     const Portion whole = all_of(transfer.own().incoming);
-    const auto members = static_cast<Index>(teams.all.size());
+    const auto members = static_cast<Index>(crews.all.size());
     const Index size = transfer.element_size;
     const bool to_all = transfer.kind == Collective::all_reduce;
-    if (to_all && teams.count() == 1 && (members == 2 || whole.range.extent * size <= single_hop_bytes / members)) {
-      routes_.reset(teams.all.size(), true);
+    if (to_all && crews.count() == 1 && (members == 2 || whole.range.extent * size <= single_hop_bytes / members)) {
+      routes_.reset(crews.all.size(), true);
       routes_.common.add(whole, Side::source);
-      routes_.out[teams.all.self].add(whole, Side::source);
-      return shared_.reduce(call, teams.all, routes_, {call.combine, size}, call.result);
+      routes_.out[crews.all.self].add(whole, Side::source);
+      return shared_.reduce(call, crews.all, routes_, {call.combine, size}, call.result);
     }
 
     if (to_all) {
@@ -162,62 +162,62 @@ class Collectives {
     } else {
       portions_ = outgoing(transfer);
     }
-    std::byte* result = call.result + portions_[teams.all.self].range.offset * size;
-    if (teams.count() == 1) {
+    std::byte* result = call.result + portions_[crews.all.self].range.offset * size;
+    if (crews.count() == 1) {
       routes_.reset(portions_.size(), false);
       for (std::size_t m = 0; m < portions_.size(); ++m) routes_.out[m].add(portions_[m], Side::source);
-      shared_.reduce(call, teams.all, routes_, {call.combine, size}, result);
+      shared_.reduce(call, crews.all, routes_, {call.combine, size}, result);
     } else {
       // Nothing has been checked yet if all are on one host, and a member that disagrees would be waiting there.
       if (hosts.count() == 1) {
         routes_.reset(hosts.all.size(), true);
         shared_.exchange(call, hosts.all, routes_, nullptr, nullptr);
       }
-      reduce_across(call, teams, result);
+      reduce_across(call, crews, result);
     }
     if (to_all) gather(call, hosts, Side::result);
   }
 
-  // Sums each member's portion into its `result`, a slice at a time: its agent in every team sums that team's terms,
+  // Sums each member's portion into its `result`, a slice at a time: its agent in every crew sums that crew's terms,
   // and it sums what the agents send.
-  [[gnu::noinline]] void reduce_across(const Call& call, const Teams& teams, std::byte* result) {
-    const Folds folds = folds_of(call, teams);
+  [[gnu::noinline]] void reduce_across(const Call& call, const Crews& crews, std::byte* result) {
+    const Folds folds = folds_of(call, crews);
     const Index wide = folds.within.result_size;
-    const std::size_t self = teams.all.self;
-    const Index lane = network_.lane(teams.count() * ((teams.largest + teams.rails - 1) / teams.rails), wide);
+    const std::size_t self = crews.all.self;
+    const Index lane = network_.lane(crews.count() * ((crews.largest + crews.rails - 1) / crews.rails), wide);
     Index longest = 0;
     for (const Portion& portion : portions_) longest = greater(longest, portion.range.extent);
-    terms_.resize(teams.count());
+    terms_.resize(crews.count());
     for (Index first = 0; first < longest; first += lane) {
       const auto slice_of = [&](std::size_t member) {
         const Range& range = portions_[member].range;
         return Portion{portions_[member].loops, {range.offset + first, greater(lesser(lane, range.extent - first), 0)}};
       };
       const Index count = slice_of(self).range.extent;
-      routes_.reset(teams.local.size(), false);
+      routes_.reset(crews.local.size(), false);
       network_.out().clear();
       network_.in().clear();
       for (std::size_t m = 0; m < portions_.size(); ++m) {
         const Portion slice = slice_of(m);
-        const std::size_t agent = teams.agent_in(teams.own, m);
-        routes_.out[teams.place_of[agent]].add(slice, Side::source);
+        const std::size_t agent = crews.agent_in(crews.own, m);
+        routes_.out[crews.place_of[agent]].add(slice, Side::source);
         network_.out().add(agent == self ? slice.range.extent * wide : 0);
-        network_.in().add(teams.agent_in(teams.team_of[m], self) == m ? count * wide : 0);
+        network_.in().add(crews.agent_in(crews.crew_of[m], self) == m ? count * wide : 0);
       }
-      shared_.reduce(call, teams.local, routes_, folds.within, network_.out().at(0));
-      network_.all_to_all(call, teams.all);
+      shared_.reduce(call, crews.local, routes_, folds.within, network_.out().at(0));
+      network_.all_to_all(call, crews.all);
       if (count == 0) continue;
-      for (std::size_t team = 0; team < teams.count(); ++team) {
-        terms_[team] = network_.in().at(teams.agent_in(team, self));
+      for (std::size_t crew = 0; crew < crews.count(); ++crew) {
+        terms_[crew] = network_.in().at(crews.agent_in(crew, self));
       }
-      folds.across(result + first * call.transfer->element_size, terms_.data(), static_cast<int>(teams.count()), 0,
+      folds.across(result + first * call.transfer->element_size, terms_.data(), static_cast<int>(crews.count()), 0,
                    count);
     }
   }
 
   SharedMemory& shared_;
   Network& network_;
-  TeamCache teams_;
+  CrewCache crews_;
   Routes routes_;
   Remembered recent_[remembered_transfers];
   Remembered ragged_;

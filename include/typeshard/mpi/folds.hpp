@@ -34,12 +34,12 @@ struct Folds {
   Combine across;
 };
 
-// A team's sum of 16-bit terms travels as fp32, so that the total is rounded once. Single terms travel as they are.
-inline Folds folds_of(const Call& call, const Teams& teams) {
+// A crew's sum of 16-bit terms travels as fp32, so that the total is rounded once. Single terms travel as they are.
+inline Folds folds_of(const Call& call, const Crews& crews) {
   const Layout& from = call.transfer->from;
   const Index size = call.transfer->element_size;
-  if (size != 2 || reduction_of(from) != Reduction::sum || teams.largest == 1) {
-    return {{teams.local.size() > 1 ? call.combine : nullptr, size}, call.combine};
+  if (size != 2 || reduction_of(from) != Reduction::sum || crews.largest == 1) {
+    return {{crews.local.size() > 1 ? call.combine : nullptr, size}, call.combine};
   }
   if (from.dtype == DType::bf16) return {{SumAs<float, bf16>::combine, 4}, SumAs<bf16, float>::combine};
   return {{SumAs<float, f16>::combine, 4}, SumAs<f16, float>::combine};

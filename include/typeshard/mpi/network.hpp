@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
+#include "typeshard/mpi/crews.hpp"
 #include "typeshard/mpi/stream.hpp"
-#include "typeshard/mpi/teams.hpp"
 #include "typeshard/mpi/watch.hpp"
 
 namespace typeshard::detail::mpi {

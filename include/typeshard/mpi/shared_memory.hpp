@@ -7,9 +7,9 @@
 #include <cstring>
 #include <vector>
 
+#include "typeshard/mpi/crews.hpp"
 #include "typeshard/mpi/segment.hpp"
 #include "typeshard/mpi/stream.hpp"
-#include "typeshard/mpi/teams.hpp"
 #include "typeshard/mpi/watch.hpp"
 
 namespace typeshard::detail::mpi {

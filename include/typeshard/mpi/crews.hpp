@@ -1,4 +1,4 @@
-// Divides the members of a collective into teams that share a host.
+// Divides the members of a collective into crews that share a host.
 #pragma once
 
 #include <cstddef>
@@ -19,46 +19,46 @@ struct Party {
   std::size_t size() const { return ranks.size(); }
 };
 
-// Members are indices into a transfer's list. Teams go by their first member, and each is in member order.
-struct Teams {
-  // Members with equal labels are a team.
-  TYPESHARD_COLD Teams(const Transfer& transfer, const std::vector<int>& labels) {
+// Members are indices into a transfer's list. Crews go by their first member, and each is in member order.
+struct Crews {
+  // Members with equal labels are a crew.
+  TYPESHARD_COLD Crews(const Transfer& transfer, const std::vector<int>& labels) {
     std::map<int, std::size_t> numbers;
     for (std::size_t m = 0; m < labels.size(); ++m) {
-      const std::size_t team = numbers.emplace(labels[m], numbers.size()).first->second;
+      const std::size_t crew = numbers.emplace(labels[m], numbers.size()).first->second;
       members.resize(numbers.size());
-      team_of.push_back(team);
-      place_of.push_back(members[team].size());
-      members[team].push_back(m);
+      crew_of.push_back(crew);
+      place_of.push_back(members[crew].size());
+      members[crew].push_back(m);
       all.ranks.push_back(transfer.members[m].rank);
     }
     all.self = to_size(transfer.self);
-    own = team_of[all.self];
+    own = crew_of[all.self];
     local.self = place_of[all.self];
     for (const std::size_t m : members[own]) local.ranks.push_back(all.ranks[m]);
     rails = labels.size();
-    for (const auto& team : members) {
-      rails = team.size() < rails ? team.size() : rails;
-      largest = team.size() > largest ? team.size() : largest;
+    for (const auto& crew : members) {
+      rails = crew.size() < rails ? crew.size() : rails;
+      largest = crew.size() > largest ? crew.size() : largest;
     }
     if (local.self >= rails) return;
-    for (const auto& team : members) rail.ranks.push_back(all.ranks[team[local.self]]);
+    for (const auto& crew : members) rail.ranks.push_back(all.ranks[crew[local.self]]);
     rail.self = own;
   }
 
   std::size_t count() const { return members.size(); }
 
-  // The member of `team` that works for `member`. Teams of equal size spread that work evenly.
-  std::size_t agent_in(std::size_t team, std::size_t member) const {
-    return members[team][place_of[member] % members[team].size()];
+  // The member of `crew` that works for `member`. Crews of equal size spread that work evenly.
+  std::size_t agent_in(std::size_t crew, std::size_t member) const {
+    return members[crew][place_of[member] % members[crew].size()];
   }
 
   std::vector<std::vector<std::size_t>> members;
-  std::vector<std::size_t> team_of;
+  std::vector<std::size_t> crew_of;
   std::vector<std::size_t> place_of;
   std::size_t own = 0;
   std::size_t largest = 0;
-  // A rail joins the members that have the same place in every team, so the smallest team sets their number.
+  // A rail joins the members that have the same place in every crew, so the smallest crew sets their number.
   std::size_t rails = 0;
   Party all;
   Party local;
@@ -66,30 +66,30 @@ struct Teams {
   Party rail;
 };
 
-class TeamCache {
+class CrewCache {
  public:
-  explicit TeamCache(const Segment& segment) : segment_(segment) {}
+  explicit CrewCache(const Segment& segment) : segment_(segment) {}
 
-  const Teams& by_host(const Transfer& transfer) {
-    const auto known = teams_.find(transfer.group);
-    return known != teams_.end() ? known->second : add(transfer.group, transfer, host_labels(transfer));
+  const Crews& by_host(const Transfer& transfer) {
+    const auto known = crews_.find(transfer.group);
+    return known != crews_.end() ? known->second : add(transfer.group, transfer, host_labels(transfer));
   }
 
-  // Teams decide where a sum has its parentheses. Groups that sum the same terms must get the same bits however they
-  // lie on the hosts, so two members are in one team only if they share a host in all of those groups.
-  const Teams& for_sums(const Transfer& transfer) {
+  // Crews decide where a sum has its parentheses. Groups that sum the same terms must get the same bits however they
+  // lie on the hosts, so two members are in one crew only if they share a host in all of those groups.
+  const Crews& for_sums(const Transfer& transfer) {
     if (transfer.order == nullptr || to_size(segment_.ranks_on_host()) == transfer.order->size()) {
       return by_host(transfer);
     }
     const Mask replicas = axes_of(transfer.from, Placement::Kind::replicate);
     const Digest key = mix(mix(transfer.group, transfer.mesh), Digest{replicas} << 32U | transfer.axes);
-    const auto known = teams_.find(key);
-    return known != teams_.end() ? known->second : add(key, transfer, common_labels(transfer, replicas));
+    const auto known = crews_.find(key);
+    return known != crews_.end() ? known->second : add(key, transfer, common_labels(transfer, replicas));
   }
 
  private:
-  TYPESHARD_COLD const Teams& add(Digest key, const Transfer& transfer, const std::vector<int>& labels) {
-    return teams_.try_emplace(key, transfer, labels).first->second;
+  TYPESHARD_COLD const Crews& add(Digest key, const Transfer& transfer, const std::vector<int>& labels) {
+    return crews_.try_emplace(key, transfer, labels).first->second;
   }
 
   TYPESHARD_COLD std::vector<int> host_labels(const Transfer& transfer) const {
@@ -121,7 +121,7 @@ class TeamCache {
   }
 
   const Segment& segment_;
-  std::map<Digest, Teams> teams_;
+  std::map<Digest, Crews> crews_;
 };
 
 }  // namespace typeshard::detail::mpi
