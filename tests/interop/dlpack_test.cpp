@@ -63,7 +63,7 @@ void check_export() {
     Rows x = counting(mesh, 5, 3);
     const float* memory = x.local().data();
     const Index rows = x.local().size() / 3;
-    Managed* managed = to_dlpack<Managed>(x);
+    auto* managed = to_dlpack<Managed>(x);
     const DLTensor& piece = managed->dl_tensor;
     CHECK(piece.data == (rows > 0 ? memory : nullptr));
     CHECK(piece.device.device_type == kDLCPU);
@@ -237,7 +237,7 @@ TEST_CASE("memory that comes in read-only cannot be written, here or further on"
     const Rows x = from_dlpack<float, Shard<0>>(mesh, Sides{2, 3}, &producer.managed, {.read_only = true});
     CHECK(mentions(error_of([&] { x.mutable_local(); }), "const memory"));
     CHECK(mentions(error_of([&] { static_cast<void>(to_dlpack<DLManagedTensor>(x)); }), "no flag to say so"));
-    DLManagedTensor* promised = to_dlpack<DLManagedTensor>(x, {.read_only = true});
+    auto* promised = to_dlpack<DLManagedTensor>(x, {.read_only = true});
     CHECK(promised->dl_tensor.data == memory.data());
     promised->deleter(promised);
 #ifdef DLPACK_MAJOR_VERSION

@@ -35,7 +35,7 @@ template <class T, class Managed>
 void exchange(const Line& mesh, const Shape<dyn, dyn>& shape, void* piece, Visit visit) {
   const auto rows = from_dlpack<T, Shard<0>>(mesh, shape, static_cast<Managed*>(piece));
   const auto columns = redistribute<Shard<1>>(rows);
-  Managed* exported = to_dlpack<Managed>(columns);
+  auto* exported = to_dlpack<Managed>(columns);
   visit(mesh.rank(), exported, rows.local().data(), columns.local().data());
   redistribute_into(rows, columns);
 }
