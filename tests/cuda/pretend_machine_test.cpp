@@ -1,6 +1,7 @@
 // What the back end asks of CUDA, cuBLASLt and NCCL, and what it does when they fail.
 #include <barrier>
 #include <cmath>
+#include <optional>
 
 #include "cuda/pretend.hpp"
 
@@ -167,6 +168,41 @@ TEST_CASE("a replay is one launch, and a rank that does not replay is reported")
   };
   expect_calls({{"cudaGraphLaunch", 2}},
                [&] { CHECK(mentions(error_of([&] { launch<Line>({2}, body); }), "a rank will never join it")); });
+}
+
+TEST_CASE("a graph keeps neither the end of a launch nor an abort waiting") {
+  for (const bool fails : {false, true}) {
+    const Machine machine(2);
+    std::optional<CudaGraph> graphs[2];
+    const auto body = [&](Line mesh) {
+      const auto x = counting<S0>(mesh, 4, 4);
+      const CudaGraph& graph = graphs[mesh.rank()].emplace(mesh, [&] { redistribute<R>(x); });
+      graph.replay();
+      synchronize(mesh);
+      if (!fails || mesh.rank() != 0) return;
+      doubles::break_nccl(0, true);
+      CHECK(mentions(error_of([&] { synchronize(mesh); }), "NCCL failed"));
+      graph.replay();
+    };
+    CHECK(mentions(error_of([&] { launch<Line>({2}, body); }), fails ? "NCCL failed" : "(no error)"));
+  }
+}
+
+TEST_CASE("no thread goes on before its peers have launched their part of a collective") {
+  const Machine machine(3);
+  const int gathers = doubles::calls("ncclAllGather");
+  const int replays = doubles::calls("cudaGraphLaunch");
+  launch<Line>({3}, [&](Line mesh) {
+    const auto x = counting<S0>(mesh, 3, 4);
+    for (int step = 1; step <= 20; ++step) {
+      redistribute<R>(x);
+      CHECK(doubles::calls("ncclAllGather") >= gathers + 3 * step);
+    }
+    const CudaGraph graph(mesh, [&] { redistribute<R>(x); });
+    graph.replay();
+    CHECK(doubles::calls("cudaGraphLaunch") == replays + 3);
+    synchronize(mesh);
+  });
 }
 
 TEST_CASE("a tensor may outlive its launch") {

@@ -48,6 +48,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Destroy>>
 
 using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
 using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
+using Pinned = Owned<void*, cudaFreeHost>;
 
 // It does not synchronise with the legacy default stream. A lower priority runs first.
 inline OwnedStream make_stream(int priority = 0) {
@@ -60,6 +61,12 @@ inline OwnedEvent make_event() {
   cudaEvent_t event = nullptr;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
   return OwnedEvent(event);
+}
+
+inline Pinned pin(Index bytes) {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, to_size(bytes), cudaHostAllocDefault), "pinning host memory");
+  return Pinned(memory);
 }
 
 inline void record(cudaEvent_t event, cudaStream_t stream) {

@@ -7,50 +7,30 @@
 
 namespace typeshard::detail::gpu::attention {
 
-// A few queries leave tensor cores nothing to do, and packing the keys for them would cost more than attending.
-template <Floating T>
-class FewRowsAttention {
- public:
-  static bool suits(const AttentionSizes& n) { return n.rows() <= few_query_rows; }
-
-  FewRowsAttention(const AttentionSizes& n, Carver& scratch)
-      : tile_{n, 0, n.rows(), 0, n.keys}, spans_{ceil_div(n.keys, span_keys), n.value_dim, nullptr, nullptr} {
-    spans_.totals = scratch.take<Exponentials<Wide<T>>>(spans_.count * tile_.lines());
-    spans_.sums = scratch.take<Wide<T>>(spans_.count * tile_.lines() * n.value_dim);
-  }
-
-  template <Floating K>
-  void run(Queue& queue, const Attention<T, K>& a, const Attended<T>& result) const {
-    run_blocks(stream_of(queue), attend_span_kernel<T, K>, grid_of(spans_.count * tile_.lines()), span_keys, tile_, a.q,
-               a.k, a.v, spans_);
-    join_spans(queue, tile_, spans_, result);
-  }
-
- private:
-  ScoreTile tile_;
-  Spans<Wide<T>> spans_;
-};
-
 // `attend` and `differentiate` are given at least one query, and values of at least one element.
 struct AttentionKernels {
   template <Floating T, Floating K>
   static Index scratch_bytes(const Attention<T, K>& a, const Attended<T>& /*result*/) {
-    return FewRowsAttention<T>::suits(a) ? bytes_for<FewRowsAttention<T>>(a) : bytes_for<BlockedAttention<T>>(a);
+    return forward_bytes<T>(a);
   }
 
   template <Floating T, Floating K>
   static void attend(Queue& queue, const Attention<T, K>& a, const Attended<T>& result, std::byte* scratch) {
     Carver carver(scratch);
-    if (FewRowsAttention<T>::suits(a)) {
-      FewRowsAttention<T>(a, carver).run(queue, a, result);
-    } else {
-      BlockedAttention<T>(a, carver).run(queue, a, result);
+    if (!has_few_rows(a)) {
+      BlockedAttention<T>(carver, a).run(queue, a, result);
+      return;
     }
+    const ScoreTile tile{a, 0, a.rows(), 0, a.keys};
+    const Spans<Wide<T>> spans = take_few_rows_spans<T>(carver, a);
+    run_blocks(stream_of(queue), attend_span_kernel<T, K>, grid_of(spans.count * tile.lines()), span_keys, tile, a.q,
+               a.k, a.v, spans);
+    join_spans(queue, tile, spans, result);
   }
 
   template <Floating T>
   static Index gradient_scratch_bytes(const Attention<T>& a) {
-    return bytes_for<BlockedAttentionGradient<T>>(a);
+    return backward_bytes<T>(a);
   }
 
   // There is at least one key.
@@ -58,7 +38,7 @@ struct AttentionKernels {
   static void differentiate(Queue& queue, const Attention<T>& a, const AttentionGradients<T>& gradients,
                             std::byte* scratch) {
     Carver carver(scratch);
-    BlockedAttentionGradient<T>(a, carver).run(queue, a, gradients);
+    BlockedAttentionGradient<T>(carver, a).run(queue, a, gradients);
   }
 
   template <Floating T>
@@ -75,14 +55,6 @@ struct AttentionKernels {
   static void copy_heads(Queue& queue, const HeadCounts& n, const Heads<To>& to, const Heads<const From>& from) {
     copy_matrices<To, From>(queue, n.batch, n.heads, {to, 1, 0, n.tokens, n.length}, {from, 1, 0, n.tokens, n.length},
                             false);
-  }
-
- private:
-  template <class Method>
-  static Index bytes_for(const AttentionSizes& n) {
-    Carver counter(nullptr);
-    [[maybe_unused]] const Method method(n, counter);
-    return counter.bytes();
   }
 };
 

@@ -5,8 +5,8 @@
 
 #include "typeshard/core/attention_arguments.hpp"
 #include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/cuda/attention_workspace.hpp"
 #include "typeshard/cuda/fold.hpp"
-#include "typeshard/cuda/workspace.hpp"
 
 namespace typeshard::detail::gpu::attention {
 
@@ -59,20 +59,6 @@ struct ScoreTile {
   }
 };
 
-// NaN stays out of a peak, and shows in the sum.
-struct Higher {
-  template <Floating V>
-  __device__ __forceinline__ V operator()(V a, V b) const {
-    return std::fmax(a, b);
-  }
-};
-
-// What to subtract from scores whose largest is `peak`: -inf less -inf would be NaN.
-template <Floating V>
-__device__ __forceinline__ V shift_for(V peak) {
-  return peak == lowest<V> ? 0 : peak;
-}
-
 template <int W, Floating V>
 __device__ __forceinline__ Pack<V, W> masked_scores(const ScoreTile& tile, const V* line, Index key, Index position) {
   Pack<V, W> scores = load<W>(line + key, W);
@@ -109,15 +95,6 @@ __global__ void weigh_scores_kernel(ScoreTile tile, Exponentials<Wide<T>>* total
     if (threadIdx.x == 0) totals[line] = Exponentials<V>{peak, sum};
   }
 }
-
-// What each of several spans of keys gives the lines of a tile: totals [spans, lines], and weighted sums of values
-// [spans, lines, length].
-template <Floating V>
-struct Spans {
-  Index count, length;
-  Exponentials<V>* totals;
-  V* sums;
-};
 
 // For a few queries: a block takes one line over one span of keys, which it reads where they lie and in their own type.
 // Neighbouring blocks have the same keys, so those come from memory once.

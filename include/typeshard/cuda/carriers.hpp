@@ -38,6 +38,8 @@ class Carrier {
   virtual bool reduces(DType /*type*/, Reduction /*reduction*/) const { return false; }
   // Whether a graph can hold its deliveries.
   virtual bool is_capturable() const { return false; }
+  // Whether the hosts must meet once more when they have queued a delivery.
+  virtual bool meets_again() const { return false; }
   // Throws if a delivery has failed, or should have ended after so many seconds.
   virtual void watch(double /*waited*/) {}
   // After the last delivery has ended well. Without this, the destructor cancels what is under way.

@@ -5,11 +5,8 @@
 #include <cstdint>
 
 #include "typeshard/cuda/fold.hpp"
-#include "typeshard/cuda/loan.hpp"
-#include "typeshard/cuda/options.hpp"
 
-namespace typeshard::detail {
-namespace gpu {
+namespace typeshard::detail::gpu {
 
 // Terms are [parts, count], and are folded in order. 16-bit ones are summed in fp32 and rounded once.
 template <Element T>
@@ -46,15 +43,4 @@ inline void combine_terms(cudaStream_t stream, DType type, Reduction reduction, 
   by_type[static_cast<int>(type)](stream, reduction, parts, count, out, terms);
 }
 
-}  // namespace gpu
-
-template <>
-struct Backend<Cuda> {
-  using Loan = gpu::Loan;
-
-  // Like NCCL, our transport goes by the type and the reduction that a transfer names.
-  template <Element T, Reduction Op>
-  static constexpr Combine combine = nullptr;
-};
-
-}  // namespace typeshard::detail
+}  // namespace typeshard::detail::gpu

@@ -11,13 +11,15 @@
 
 #include "typeshard/cuda/channel.hpp"
 #include "typeshard/cuda/options.hpp"
+#include "typeshard/cuda/recording.hpp"
 
 namespace typeshard::detail::gpu {
 
 // Ours do not block, since NCCL can be aborted safely only while no thread is inside it.
 class Communicators {
  public:
-  Communicators(Channel& channel, int rank, double timeout) : channel_(channel), rank_(rank), timeout_(timeout) {}
+  Communicators(Channel& channel, Recordings& recordings, int rank, double timeout)
+      : channel_(channel), recordings_(recordings), rank_(rank), timeout_(timeout) {}
   Communicators(const Communicators&) = delete;
   Communicators& operator=(const Communicators&) = delete;
   ~Communicators() { abort(); }
@@ -70,6 +72,7 @@ class Communicators {
   // Children go before their parent.
   TYPESHARD_COLD void finish() {
     is_finishing_ = true;
+    recordings_.release();
     for (; !entries_.empty(); entries_.pop_back()) {
       ncclComm_t comm = entries_.back().comm;
       if (!entries_.back().is_ours) continue;
@@ -174,6 +177,7 @@ class Communicators {
   // As one group, since aborting one communicator may wait for a kernel of another.
   TYPESHARD_COLD void abort() noexcept {
     if (entries_.empty()) return;
+    recordings_.release();
     ncclGroupStart();
     for (std::size_t left = entries_.size(); left > 0; --left) {
       Entry& entry = entries_[left - 1];
@@ -185,6 +189,7 @@ class Communicators {
   }
 
   Channel& channel_;
+  Recordings& recordings_;
   int rank_;
   double timeout_;
   std::deque<Entry> entries_;

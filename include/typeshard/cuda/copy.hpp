@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "typeshard/cuda/threads.hpp"
+#include "typeshard/cuda/packs.hpp"
 
 namespace typeshard::detail::gpu {
 
@@ -120,13 +120,14 @@ void transpose_words(cudaStream_t stream, const Transposition& t, const std::byt
              reinterpret_cast<const Word*>(from), reinterpret_cast<Word*>(to));
 }
 
-// False if the copy is no transposition, or too thin for tiles to pay.
+// False if the copy is no transposition of elements, or too thin for tiles to pay.
 inline bool try_transposing(cudaStream_t stream, const Copy& copy, Index size, const std::byte* from, std::byte* to) {
   constexpr Index thinnest = 16;
   const int inner = copy.dims - 1;
   int dense = 0;
   while (dense < inner && copy.stride[dense][0] != 1) ++dense;
-  if (dense >= inner || copy.stride[inner][1] != 1 || lesser(copy.count[dense], copy.count[inner]) < thinnest)
+  if (size == 1 || dense >= inner || copy.stride[inner][1] != 1 ||
+      lesser(copy.count[dense], copy.count[inner]) < thinnest)
     return false;
   Transposition t{dense_copy(1, copy.offset[0], copy.offset[1]), copy.count[inner], copy.count[dense],
                   copy.stride[inner][0], copy.stride[dense][1]};

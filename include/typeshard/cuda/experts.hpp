@@ -7,6 +7,7 @@
 
 #include "typeshard/core/expert_arguments.hpp"
 #include "typeshard/cuda/elementwise.hpp"
+#include "typeshard/cuda/workspace.hpp"
 
 namespace typeshard::detail::gpu {
 
@@ -182,7 +183,7 @@ struct ExpertKernels {
   }
 
  private:
-  static Index keys_bytes(const SlotSort& p) { return ceil_div(p.count * Index{sizeof(Slot)}, 256) * 256; }
+  static Index keys_bytes(const SlotSort& p) { return room_for(p.count * Index{sizeof(Slot)}); }
 
   // Sorts the numbers in `places` into `slots`, by no more bits than the keys have. Without `room`, returns its size.
   template <std::same_as<SlotSort> Sort>

@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #include "typeshard/core/device.hpp"
-#include "typeshard/cuda/threads.hpp"
+#include "typeshard/cuda/packs.hpp"
 
 namespace typeshard::detail::gpu {
 
@@ -40,6 +40,20 @@ struct Fold {
 };
 
 using Add = Fold<Reduction::sum>;
+
+// NaN stays out of a peak, and shows in the sum.
+struct Higher {
+  template <Floating V>
+  __device__ __forceinline__ V operator()(V a, V b) const {
+    return std::fmax(a, b);
+  }
+};
+
+// What to subtract from scores whose largest is `peak`: -inf less -inf would be NaN.
+template <Floating V>
+__device__ __forceinline__ V shift_for(V peak) {
+  return peak == lowest<V> ? 0 : peak;
+}
 
 struct Unchanged {
   template <Element V>

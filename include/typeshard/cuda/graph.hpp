@@ -40,7 +40,7 @@ class GraphMemory final : public Allocator {
 class CapturedStep {
  public:
   TYPESHARD_COLD CapturedStep(Rank& rank, std::function<void()> step, const Site& site)
-      : rank_(Ref<Rank>::share(rank)), step_(std::move(step)), recording_(stream_of(rank.queue())) {
+      : rank_(Ref<Rank>::share(rank)), step_(std::move(step)) {
     rank.require_current(site);
     DeviceQueue& queue = device_of(rank.queue());
     queue.refuse_if_recording("capture another");
@@ -48,16 +48,17 @@ class CapturedStep {
     transport_of(rank).join();
     queue.wait();
 
+    recording_ = queue.recordings().add(queue.stream());
     auto unanchored = std::make_unique<GraphMemory>(queue);
-    const Capturing capturing(rank, recording_, *unanchored);
+    const Capturing capturing(rank, *recording_, *unanchored);
     anchor_ = std::make_unique<Scratch>(rank, 1, site);
     const GraphMemory* memory = unanchored.release();
     const Index others_before = rank.memory().bytes_in_use - memory->bytes_in_use();
     const Traffic before = rank.traffic();
-    recording_.begin();
+    recording_->begin();
     step_();
     transport_of(rank).join();
-    recording_.end();
+    recording_->end();
     // Nothing has moved yet.
     traffic_ = {rank.traffic().collectives - before.collectives, rank.traffic().bytes_received - before.bytes_received};
     rank.traffic() = before;
@@ -72,8 +73,7 @@ class CapturedStep {
   void replay(const Site& site) const {
     rank_->require_current(site);
     device_of(rank_->queue()).refuse_if_recording("replay another");
-    transport_of(*rank_).join();
-    recording_.replay();
+    transport_of(*rank_).replay(*recording_);
     rank_->traffic().collectives += traffic_.collectives;
     rank_->traffic().bytes_received += traffic_.bytes_received;
   }
@@ -105,7 +105,7 @@ class CapturedStep {
   std::function<void()> step_;
   // The graph's own share in its memory.
   std::unique_ptr<Scratch> anchor_;
-  Recording recording_;
+  std::shared_ptr<Recording> recording_;
   Traffic traffic_;
 };
 

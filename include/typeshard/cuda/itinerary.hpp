@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "typeshard/cuda/workspace.hpp"
 #include "typeshard/transport/transport.hpp"
 
 namespace typeshard::detail::gpu {
@@ -88,7 +89,7 @@ struct Itinerary {
   }
 
   // Outgoing runs come first in scratch memory.
-  Index incoming_offset() const { return ceil_div(outgoing.staged * size_, 256) * 256; }
+  Index incoming_offset() const { return room_for(outgoing.staged * size_); }
   Index scratch_bytes() const { return incoming_offset() + incoming.staged * size_; }
 
   Runs outgoing;

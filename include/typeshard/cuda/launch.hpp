@@ -105,7 +105,8 @@ class Setup {
 #else
     if (devices.size() > 1 && (gpus.size() == devices.size() || lent_communicators() != 0)) {
       auto nccl =
-          std::make_unique<NcclCarrier>(channel, seat_.index, checked_timeout(seat_.options), settings_.nccl_rounding);
+          std::make_unique<NcclCarrier>(channel, queue.recordings(), seat_.index, checked_timeout(seat_.options),
+                                        settings_.nccl_rounding, seat_.neighbours != nullptr);
       nccl->communicators().connect(seat_.grid.layout, lent_, queue.device(), seat_.site);
       return nccl;
     }

@@ -23,7 +23,7 @@ struct BlockTiling {
         bytes(sums + rows * columns * 4) {}
 
  private:
-  static Index decoded_bytes(Index count, Index blocks) { return ceil_div(count * blocks * 64, 256) * 256; }
+  static Index decoded_bytes(Index count, Index blocks) { return room_for(count * blocks * 64); }
   static Index most(Index blocks) { return lesser(2048, greater(128, tile_bytes / (blocks * 64) / 128 * 128)); }
   // Equal parts, of whole tiles of cuBLASLt's.
   static Index share(Index size, Index limit) {

@@ -12,8 +12,11 @@ namespace typeshard::detail::gpu {
 
 class NcclCarrier final : public Carrier {
  public:
-  NcclCarrier(Channel& channel, int rank, double timeout, bool may_round)
-      : channel_(channel), communicators_(channel, rank, timeout), may_round_(may_round) {}
+  NcclCarrier(Channel& channel, Recordings& recordings, int rank, double timeout, bool may_round, bool shares_process)
+      : channel_(channel),
+        communicators_(channel, recordings, rank, timeout),
+        may_round_(may_round),
+        shares_process_(shares_process) {}
 
   Communicators& communicators() { return communicators_; }
 
@@ -23,9 +26,14 @@ class NcclCarrier final : public Carrier {
     channel_.meet(s.group, occasion_of(s.call));
     ncclComm_t comm = communicators_.of(s.group, occasion_of(s.call));
     communicators_.complete(enqueue(s, comm), comm, "starting a collective");
+    if (meets_again()) channel_.meet(s.group, occasion_of(s.call));
   }
 
   bool reduces(DType type, Reduction reduction) const override { return nccl_reduces(type, reduction, may_round_); }
+
+  // A thread that went on to a call such as cudaFree would wait for its kernel, and meanwhile keep the other threads
+  // from launching theirs, without which it cannot end.
+  bool meets_again() const override { return shares_process_; }
 
   bool is_capturable() const override { return true; }
   void watch(double waited) override { communicators_.watch(waited); }
@@ -76,6 +84,7 @@ class NcclCarrier final : public Carrier {
   Channel& channel_;
   Communicators communicators_;
   bool may_round_;
+  bool shares_process_;
 };
 
 }  // namespace typeshard::detail::gpu

@@ -3,20 +3,17 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
-#include <deque>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <utility>
-#include <vector>
 
 #include "typeshard/core/device.hpp"
-#include "typeshard/core/kernel_arguments.hpp"
 #include "typeshard/core/trace.hpp"
 #include "typeshard/cuda/copy.hpp"
+#include "typeshard/cuda/faults.hpp"
 #include "typeshard/cuda/recording.hpp"
+#include "typeshard/cuda/staging.hpp"
 
 namespace typeshard::detail::gpu {
 
@@ -100,21 +97,9 @@ class DeviceQueue final : public Queue {
     fill_elements(stream_, to, count, size, pattern);
   }
 
-  // Through pinned memory, since a copy from pageable memory may wait for the stream.
   void upload(const Copy& copy, Index size, const std::byte* host, std::byte* to) override {
     refuse_if_recording("copy from the host");
-    for (Index begin = 0, total = copy.size(); begin < total;) {
-      const Index end = lesser(total, begin + chunk_bytes / size);
-      const Index bytes = (end - begin) * size;
-      std::byte* staged = stage(bytes);
-      for_each_run(copy, begin, end, [=](Index source, Index target, Index count) {
-        std::memcpy(staged + (target - begin) * size, host + source * size, to_size(count * size));
-      });
-      check(cudaMemcpyAsync(to + begin * size, staged, to_size(bytes), cudaMemcpyHostToDevice, stream_),
-            "copying to the device");
-      record(chunks_.back().sent.get(), stream_);
-      begin = end;
-    }
+    staging_.upload(copy, size, host, to, stream_, [this](auto query) { await(query); });
   }
 
   void download(const std::byte* from, std::byte* host, Index bytes) override {
@@ -137,8 +122,7 @@ class DeviceQueue final : public Queue {
     const Fault fault = *static_cast<const Fault*>(host_fault_.get());
     if (fault.guard == 0) return;
     clear_fault();
-    const Guard& guard = guards_[fault.guard - 1];
-    guard.raise(guard, fault.value);
+    guards_.raise(fault);
   }
 
   // Waits only.
@@ -146,23 +130,13 @@ class DeviceQueue final : public Queue {
     await([stream] { return cudaStreamQuery(stream); });
   }
 
-  // Guards are kept for good, since a graph may raise one at any time; a repeated call adds none.
-  Alarm arm(const Guard& guard) {
-    Digest key = mix_index(mix_index(0, guard.limit), guard.site.where.line);
-    key = mix(key, reinterpret_cast<std::uintptr_t>(guard.raise));
-    key = mix(key, reinterpret_cast<std::uintptr_t>(guard.site.where.file));
-    key = mix(key, reinterpret_cast<std::uintptr_t>(guard.site.operation));
-    unsigned& number = guard_numbers_[key];
-    if (number == 0) {
-      guards_.push_back(guard);
-      number = static_cast<unsigned>(guards_.size());
-    }
-    return {fault_, number, guard.limit};
-  }
+  Alarm arm(const Guard& guard) { return {fault_, guards_.number_of(guard), guard.limit}; }
 
   // Every wait keeps calling `watch(seconds waited)`, which throws to give up.
   void set_watch(std::function<void(double)> watch) { watch_ = std::move(watch); }
 
+  Recordings& recordings() { return recordings_; }
+  // The one that is being made, or null.
   Recording* recording() const { return recording_; }
 
   void set_recording(Recording* recording) {
@@ -192,24 +166,14 @@ class DeviceQueue final : public Queue {
     });
     if (is_busy) abandon_to_stuck_stream();
     blas_.reset();
-    chunks_.clear();
+    staging_.clear();
     host_fault_.reset();
     const std::lock_guard lock(freeing_);
     stream_ = own_stream_.get();
   }
 
  private:
-  static constexpr Index chunk_bytes = Index{4} << 20;
-  static constexpr std::size_t max_chunks = 16;
-
-  using Pinned = Owned<void*, cudaFreeHost>;
   using MemoryPool = Owned<cudaMemPool_t, cudaMemPoolDestroy>;
-
-  struct Chunk {
-    Pinned memory;
-    OwnedEvent sent;
-    Index used = 0;
-  };
 
   // A pool of our own leaves the settings of the device's default one to the program.
   static MemoryPool make_pool(int device) {
@@ -220,12 +184,6 @@ class DeviceQueue final : public Queue {
     cudaMemPool_t pool = nullptr;
     check(cudaMemPoolCreate(&pool, &properties), "creating a memory pool");
     return MemoryPool(pool);
-  }
-
-  static Pinned pin(Index bytes) {
-    void* memory = nullptr;
-    check(cudaHostAlloc(&memory, to_size(bytes), cudaHostAllocDefault), "pinning host memory");
-    return Pinned(memory);
   }
 
   std::byte* allocate_for_good(Index bytes) {
@@ -248,32 +206,16 @@ class DeviceQueue final : public Queue {
     });
   }
 
-  // Room in the last chunk. The host waits only once every chunk is on its way.
-  std::byte* stage(Index bytes) {
-    if (chunks_.empty() || chunks_.back().used + bytes > chunk_bytes) {
-      const auto oldest = [this] { return cudaEventQuery(chunks_.front().sent.get()); };
-      if (chunks_.empty() || (chunks_.size() < max_chunks && !is_done(oldest()))) {
-        chunks_.push_back({pin(chunk_bytes), make_event()});
-      } else {
-        await(oldest);
-        chunks_.push_back({std::move(chunks_.front().memory), std::move(chunks_.front().sent)});
-        chunks_.pop_front();
-      }
-    }
-    Chunk& chunk = chunks_.back();
-    return static_cast<std::byte*>(chunk.memory.get()) + std::exchange(chunk.used, chunk.used + bytes);
-  }
-
   // A failed collective of an adopted communicator ends only when its owner aborts it. Releasing pinned memory or
   // cuBLASLt would wait for that, so they are leaked; device memory goes once the stream moves.
   TYPESHARD_COLD void abandon_to_stuck_stream() noexcept {
     struct Leaked {
       std::shared_ptr<Blas> blas;
-      std::deque<Chunk> chunks;
+      Staging staging;
       Pinned fault;
     };
     [[maybe_unused]] const auto* leaked =
-        new (std::nothrow) Leaked{std::move(blas_), std::move(chunks_), std::move(host_fault_)};
+        new (std::nothrow) Leaked{std::move(blas_), std::move(staging_), std::move(host_fault_)};
     cudaEvent_t moved = nullptr;
     if (cudaEventCreateWithFlags(&moved, cudaEventDisableTiming) != cudaSuccess) return;
     cudaEventRecord(moved, stream_);
@@ -289,14 +231,14 @@ class DeviceQueue final : public Queue {
   // The last handle to a tensor may die on any thread.
   std::mutex freeing_;
   Recording* recording_ = nullptr;
+  Recordings recordings_;
   MemoryPool pool_;
   Pinned host_fault_;
   Fault* fault_;
   std::byte* workspace_ = nullptr;
   std::shared_ptr<Blas> blas_;
-  std::deque<Chunk> chunks_;
-  std::vector<Guard> guards_;
-  std::map<Digest, unsigned> guard_numbers_;
+  Staging staging_;
+  Guards guards_;
   std::function<void(double)> watch_;
 };
 

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -40,6 +41,12 @@ class Recording {
     cudaGetLastError();
   }
 
+  // Nothing can be replayed afterwards.
+  void release() noexcept {
+    discard();
+    for (Part& part : parts_) part.graph.reset();
+  }
+
   // Every replay calls `action` at this point of the step.
   void interrupt(std::function<void()> action) {
     end();
@@ -54,12 +61,15 @@ class Recording {
     meetings_[entry->second].signature = mix(meetings_[entry->second].signature, signature);
   }
 
-  void replay() const {
+  // `meets_again` is the carrier's.
+  void replay(bool meets_again) const {
     for (const Meeting& meeting : meetings_) meeting.meet(meeting.signature);
     for (const Part& part : parts_) {
       check(cudaGraphLaunch(part.graph.get(), stream_), "launching a graph");
       if (part.then) part.then();
     }
+    if (!meets_again) return;
+    for (const Meeting& meeting : meetings_) meeting.meet(meeting.signature);
   }
 
  private:
@@ -80,6 +90,26 @@ class Recording {
   std::vector<Part> parts_;
   std::vector<Meeting> meetings_;
   std::map<Digest, std::size_t> groups_;
+};
+
+// Those of one rank. NCCL can neither end nor abort a communicator while a graph that uses it exists: it waits.
+class Recordings {
+ public:
+  std::shared_ptr<Recording> add(cudaStream_t stream) {
+    std::erase_if(all_, [](const std::weak_ptr<Recording>& entry) { return entry.expired(); });
+    auto recording = std::make_shared<Recording>(stream);
+    all_.push_back(recording);
+    return recording;
+  }
+
+  void release() noexcept {
+    for (const std::weak_ptr<Recording>& entry : all_) {
+      if (const std::shared_ptr<Recording> recording = entry.lock()) recording->release();
+    }
+  }
+
+ private:
+  std::vector<std::weak_ptr<Recording>> all_;
 };
 
 }  // namespace typeshard::detail::gpu

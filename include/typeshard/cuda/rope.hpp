@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "typeshard/core/attention_arguments.hpp"
+#include "typeshard/cuda/packs.hpp"
 #include "typeshard/cuda/queue.hpp"
-#include "typeshard/cuda/threads.hpp"
 
 namespace typeshard::detail::gpu {
 

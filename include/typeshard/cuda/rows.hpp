@@ -25,24 +25,21 @@ __device__ __forceinline__ Moments<Wide<T>> measure_moments(const T* x, Index le
   return measure_moments(row, centred);
 }
 
-// One pass: a thread rescales its sum whenever its peak rises. NaN stays out of the peak, and shows in the sum.
+// One pass: a thread rescales its sum whenever its peak rises.
 // `also` is called with each tile in hand.
 template <int Threads, Floating T, class Also>
 __device__ __forceinline__ Exponentials<Wide<T>> measure_exponentials(RowReader<Threads, T>& row, Also also) {
   using V = Wide<T>;
-  const auto higher = [](V a, V b) { return std::fmax(a, b); };
-  // Subtracting a peak of -inf would give NaN.
-  const auto shift_for = [](V peak) { return peak == lowest<T> ? 0 : peak; };
   Exponentials<V> own{lowest<T>, 0};
   row.each_tile([&] {
-    const V peak = row.fold_tile(own.peak, higher, Unchanged{});
+    const V peak = row.fold_tile(own.peak, Higher{}, Unchanged{});
     const V shift = shift_for(peak);
     const V sum = row.fold_tile(0, Add{}, [shift](V value) { return exp_for<T>(value - shift); });
     own.sum = own.sum * exp_for<T>(own.peak - shift) + sum;
     own.peak = peak;
     also();
   });
-  const V peak = across_block<Threads>(own.peak, higher);
+  const V peak = across_block<Threads>(own.peak, Higher{});
   return {peak, across_block<Threads>(own.sum * exp_for<T>(own.peak - shift_for(peak)), Add{})};
 }
 

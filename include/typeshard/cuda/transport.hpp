@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "typeshard/cuda/backend.hpp"
 #include "typeshard/cuda/carriers.hpp"
 #include "typeshard/cuda/combine.hpp"
 #include "typeshard/runtime/rank.hpp"
@@ -85,6 +86,13 @@ class DeviceTransport final : public Transport {
 
   // Puts the compute stream after every collective that has been started.
   void join() { wait(awaited_ + pending_.size()); }
+
+  void replay(const Recording& recording) {
+    // A carrier that has failed has released the graphs.
+    carrier_->watch(0);
+    join();
+    recording.replay(carrier_->meets_again());
+  }
 
   // The events of a capture that failed cannot be waited for.
   void forget_pending() {

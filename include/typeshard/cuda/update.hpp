@@ -55,7 +55,7 @@ void for_each_batch(const Piece* pieces, Index count, Launch launch) {
 
 // In double, where the square of no float overflows.
 template <Floating T>
-__global__ void squares_kernel(const TensorBatch<Elements> batch, double* sums) {
+__global__ void squares_kernel(const __grid_constant__ TensorBatch<Elements> batch, double* sums) {
   constexpr int w = lanes_for<T>;
   const ThreadShare share = share_in(batch, w);
   const Elements piece = batch.pieces[share.piece];
@@ -95,7 +95,7 @@ __device__ __forceinline__ void follow(const AdamRule& rule, V& weight, V gradie
 }
 
 template <Floating T, class Rule>
-__global__ void update_kernel(const TensorBatch<Update<Rule>> batch) {
+__global__ void update_kernel(const __grid_constant__ TensorBatch<Update<Rule>> batch) {
   constexpr int w = lanes_for<T>;
   using V = Wide<T>;
   const ThreadShare share = share_in(batch, w);

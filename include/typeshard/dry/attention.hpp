@@ -5,49 +5,10 @@
 
 #include "typeshard/cpu/attention.hpp"
 #include "typeshard/cpu/kernels.hpp"
-#include "typeshard/cuda/workspace.hpp"
+#include "typeshard/cuda/attention_workspace.hpp"
 #include "typeshard/dry/queue.hpp"
 
 namespace typeshard::detail::dry {
-
-// The buffers of cuda/attention.hpp and cuda/attention_blocked.hpp. A test keeps the two in step.
-template <Floating T>
-class GpuAttention {
- public:
-  static Index forward_bytes(const AttentionSizes& n) {
-    namespace gpu = gpu::attention;
-    if (n.rows() <= gpu::few_query_rows) {
-      return spans(ceil_div(n.keys, gpu::span_keys) * n.batch * n.heads * n.rows(), n.value_dim);
-    }
-    const gpu::Tiling t(n);
-    return packed(t) + spans(ceil_div(t.keys_, t.tile_keys_) * t.matrices_ * t.tile_rows_, t.value_dim_);
-  }
-
-  static Index backward_bytes(const AttentionSizes& n) {
-    const gpu::attention::Tiling t(n);
-    return packed(t) + room<T>(t.matrices_ * t.tile_rows_ * t.value_dim_) + scores(t) +
-           room<V>(t.matrices_ * greater(t.tile_rows_, t.tile_keys_) * greater(t.head_dim_, t.value_dim_));
-  }
-
- private:
-  using V = Wide<T>;
-
-  template <class X>
-  static Index room(Index count) {
-    return ceil_div(count * Index{sizeof(X)}, 256) * 256;
-  }
-
-  static Index spans(Index lines, Index length) { return room<V>(2 * lines) + room<V>(lines * length); }
-
-  static Index scores(const gpu::attention::Tiling& t) {
-    return room<V>(t.tile_scores()) + (Half<T> ? room<T>(t.tile_scores()) : 0);
-  }
-
-  static Index packed(const gpu::attention::Tiling& t) {
-    return room<T>(t.matrices_ * t.tile_rows_ * t.head_dim_) + room<T>(t.matrices_ * t.keys_ * t.head_dim_) +
-           room<T>(t.matrices_ * t.keys_ * t.value_dim_) + scores(t);
-  }
-};
 
 // As with products, the kernels take their workspace themselves.
 struct AttentionKernels {
@@ -57,7 +18,7 @@ struct AttentionKernels {
   template <Floating T, Floating K>
   static void attend(Queue& queue, const Attention<T, K>& a, const Attended<T>& result, std::byte* /*scratch*/) {
     DryQueue& dry = accounts(queue);
-    dry.use_workspace(dry.hardware().is_gpu ? GpuAttention<T>::forward_bytes(a)
+    dry.use_workspace(dry.hardware().is_gpu ? gpu::attention::forward_bytes<T>(a)
                                             : Kernels<Cpu>::Attention::scratch_bytes(a, result));
     work<T, K>(dry, a, a.head_dim + a.value_dim, 1);
   }
@@ -67,7 +28,7 @@ struct AttentionKernels {
   static void differentiate(Queue& queue, const Attention<T>& a, const AttentionGradients<T>& /*gradients*/,
                             std::byte* /*scratch*/) {
     DryQueue& dry = accounts(queue);
-    dry.use_workspace(dry.hardware().is_gpu ? GpuAttention<T>::backward_bytes(a)
+    dry.use_workspace(dry.hardware().is_gpu ? gpu::attention::backward_bytes<T>(a)
                                             : Kernels<Cpu>::Attention::gradient_scratch_bytes(a));
     work<T, T>(dry, a, 3 * a.head_dim + 2 * a.value_dim, 2);
   }
@@ -88,7 +49,7 @@ struct AttentionKernels {
     const double pairs = dry.pairs().count(n) * static_cast<double>(n.batch * n.heads * n.group);
     const Index operands = n.batch * n.heads * length * (n.rows() * Index{sizeof(T)} + n.keys * Index{sizeof(K)});
     dry.compute(2 * pairs * static_cast<double>(length), static_cast<double>(operands));
-    if (!dry.hardware().is_gpu || n.rows() <= gpu::attention::few_query_rows) return;
+    if (!dry.hardware().is_gpu || gpu::attention::has_few_rows(n)) return;
     dry.compute(0, pairs * static_cast<double>(2 * tiles * Index{sizeof(Wide<T>) + sizeof(T)}));
   }
 };

@@ -30,6 +30,8 @@ struct Capture {
   std::vector<Lane> lanes;
   std::vector<Node> nodes;
   bool is_open = true;
+  // Made from it and not yet destroyed, executable or not.
+  int graphs = 0;
   bool has_collectives = false;
 };
 

@@ -145,6 +145,7 @@ ncclResult_t launch(Entry& entry, Operation made) {
   return carry_out(entry, *operation->comm, [operation, is_queued = false]() mutable {
     Stream& stream = *operation->stream;
     if (!std::exchange(is_queued, true)) {
+      if (stream.capture) operation->comm->captures.push_back(stream.capture);
       submit_collective(stream, [operation] { return Work{Progress(operation), operation->comm->clique}; });
     }
     // Another process cannot make our stream run, so it runs now.

@@ -11,6 +11,8 @@
 #include <set>
 #include <unordered_map>
 
+#include "capture.hpp"
+
 namespace doubles {
 namespace {
 
@@ -42,6 +44,14 @@ std::function<bool()> all_tell(ncclComm& comm, const char* series, std::pair<int
 bool blocks(const ncclConfig_t* config, bool by_default) {
   require(config == nullptr || config->magic == 0xcafebeef, "a config is not from NCCL_CONFIG_INITIALIZER");
   return config != nullptr ? config->blocking != 0 : by_default;
+}
+
+void require_no_graphs(const ncclComm& comm) {
+  for (const std::weak_ptr<Capture>& entry : comm.captures) {
+    const std::shared_ptr<Capture> capture = entry.lock();
+    require(!capture || (!capture->is_open && capture->graphs == 0),
+            "NCCL would wait for ever for a graph to be destroyed");
+  }
 }
 
 ncclResult_t answer(ncclComm_t comm, int* out, int ncclComm::* field) {
@@ -166,6 +176,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* chil
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   Entry entry(__func__);
   require_ready(comm);
+  require_no_graphs(*comm);
   comm->is_finalised = true;
   return carry_out(entry, *comm, all_tell(*comm, "finalize", {}, [](const Numbers& /*members*/) {}));
 }
@@ -173,6 +184,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   const Entry entry(__func__);
   require_ready(comm);
+  require_no_graphs(*comm);
   release(comm);
   return ncclSuccess;
 }
@@ -180,6 +192,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const Entry entry(__func__);
   release(comm);
+  require_no_graphs(*comm);
   comm->is_aborted = true;
   comm->unfinished = nullptr;
   return ncclSuccess;

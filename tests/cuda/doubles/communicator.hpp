@@ -21,6 +21,7 @@ struct ncclComm {
   bool is_aborted = false;
   bool is_finalised = false;
   std::map<std::string, int> counters{};
+  std::vector<std::weak_ptr<doubles::Capture>> captures{};
 };
 
 namespace doubles {

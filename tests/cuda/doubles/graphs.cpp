@@ -31,6 +31,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
     capture->lanes[i].stream->capture = nullptr;
     is_joined = is_joined && (i == 0 || capture->lanes[0].seen[i] >= capture->lanes[i].worked);
   }
+  capture->graphs += is_joined ? 1 : 0;
   *graph = is_joined ? create(CUgraph_st{capture}) : nullptr;
   return is_joined ? cudaSuccess : cudaErrorStreamCaptureUnjoined;
 }
@@ -38,6 +39,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long /*flags*/) {
   const Entry entry(__func__);
   require_live(graph);
+  ++graph->capture->graphs;
   *executable = create(CUgraphExec_st{graph->capture});
   return cudaSuccess;
 }
@@ -68,6 +70,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
   const Entry entry(__func__);
   release(graph);
+  --graph->capture->graphs;
   graph->capture = nullptr;
   return cudaSuccess;
 }
@@ -75,6 +78,7 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
   const Entry entry(__func__);
   release(executable);
+  --executable->capture->graphs;
   executable->capture = nullptr;
   return cudaSuccess;
 }
