@@ -12,6 +12,7 @@
 
 #include "typeshard/io/safetensors_writer.hpp"
 #include "typeshard/io/tensor_files.hpp"
+#include "typeshard/tensor/misuse.hpp"
 #include "typeshard/tensor/tensor.hpp"
 
 namespace typeshard {
@@ -105,6 +106,13 @@ auto load(const M& mesh, const S& shape, const Safetensors& files, const std::st
     detail::Reason<Judged>::raise();
     return detail::RefusedTensor<T, M>();
   }
+}
+
+template <class T = void, class... P, detail::AnyMesh M>
+  requires(!Element<T>)
+auto load(const M& /*mesh*/, const detail::AnyShape auto& /*shape*/, const Safetensors& /*files*/,
+          const std::string& /*name*/) {
+  return detail::misused<detail::rule::element_first, M, T>();
 }
 
 /// Writes whole tensors from host memory, as in `save(path, {{"y", View{data, shape}}})`. The file appears complete

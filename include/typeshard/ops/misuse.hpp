@@ -14,9 +14,6 @@ namespace detail {
 template <class... Arguments>
 concept WithoutKey = !(std::convertible_to<Arguments, Key> || ...);
 
-// Tensors arrive as their base class, to leave a user's overload the better match, so their mesh is not known.
-using AnyRank = Alone<Cpu>;
-
 }  // namespace detail
 
 template <class T = void, class... P, detail::AnyMesh M>

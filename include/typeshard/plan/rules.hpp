@@ -136,6 +136,7 @@ TYPESHARD_RULE(bad_signature, "typeshard: the operation's signature is malformed
 
 TYPESHARD_RULE(launch_mesh, "typeshard: launch takes the type of a mesh, not its axes; write launch<Mesh<Cpu, Axes...>>")
 TYPESHARD_RULE(element_first, "typeshard: the first template argument here is the element type, which is float, double, bf16, f16 or a 32- or 64-bit integer; write it before any placements, as in zeros<float, Shard<0>>")
+TYPESHARD_RULE(placement_argument, "typeshard: placements are template arguments, and each is a whole type; write redistribute<Axis, Replicate>(x), with Shard<Dim> or Partial<> likewise")
 TYPESHARD_RULE(needs_shape, "typeshard: the second argument is the whole tensor's Shape, which is never inferred; write Shape<4, 8>{}, or Shape<dyn, 8>{rows}")
 TYPESHARD_RULE(needs_view, "typeshard: memory is passed as a View, which says its shape; write View{data.data(), shape}, or move a tensor with redistribute")
 TYPESHARD_RULE(needs_key, "typeshard: random numbers come from a Key, as there is no global generator; pass Key{seed}, or key.fold(n)")

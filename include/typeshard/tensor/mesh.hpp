@@ -4,6 +4,7 @@
 #include <concepts>
 #include <memory>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "typeshard/runtime/launch.hpp"
@@ -131,7 +132,8 @@ class Mesh : public detail::MeshHandle {
   using Checked = decltype(detail::Reason<detail::Judgement<op::mesh, Mesh>>::raise());
 
  public:
-  using device_type = D;
+  // A mesh with no device has been refused, and gives no second error.
+  using device_type = std::conditional_t<detail::Device<D>, D, Cpu>;
   using MeshHandle::MeshHandle;
 
   /// The number of ranks.

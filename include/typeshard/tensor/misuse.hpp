@@ -23,6 +23,9 @@ struct NotAShape {
   NotAShape(const T&... /*sizes*/) {}
 };
 
+// Tensors arrive as their base class, to leave a user's overload the better match, so their mesh is not known.
+using AnyRank = Alone<Cpu>;
+
 // `Given` is shown in the error. It must depend on the caller's template parameters, which delays that until a call.
 template <const Rule& Broken, MeshOrAlone M, class... Given>
 auto misused() {
@@ -71,6 +74,21 @@ auto zeros(const M& /*mesh*/, const detail::AnyShape auto& /*shape*/) {
 template <class... P, detail::AnyMesh M>
 auto distribute(const M& /*mesh*/, detail::Anything /*whole*/) {
   return detail::misused<detail::rule::needs_view, M>();
+}
+
+template <class... P>
+auto redistribute(const detail::base::Handle& /*x*/, detail::AnyPlacement auto /*first*/, const P&... /*others*/) {
+  return detail::misused<detail::rule::placement_argument, detail::AnyRank, P...>();
+}
+
+template <template <class> class Unfinished, class... Rest>
+auto redistribute(const detail::base::Handle& /*x*/) {
+  return detail::misused<detail::rule::placement_argument, detail::AnyRank, Rest...>();
+}
+
+template <class First, template <class> class Unfinished, class... Rest>
+auto redistribute(const detail::base::Handle& /*x*/) {
+  return detail::misused<detail::rule::placement_argument, detail::AnyRank, First>();
 }
 
 // clang-format off
