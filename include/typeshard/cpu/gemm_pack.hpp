@@ -11,16 +11,16 @@
 namespace typeshard::detail::cpu {
 
 // Sees `a` and `b` as rows of 2 x 2 matrices whose entries are runs of `Run` lanes, and transposes each.
-template <int Run, Vector V, int... I>
-TYPESHARD_INLINE void exchange_runs(V& a, V& b, std::integer_sequence<int, I...> /*lanes*/) {
+template <int Run, Vector V, int... Lane>
+TYPESHARD_INLINE void exchange_runs(V& a, V& b, std::integer_sequence<int, Lane...> /*lanes*/) {
   // Not __builtin_shufflevector, in whose arguments nvcc loses a pack expansion.
 #ifdef __clang__
-  const V upper{((I & Run) != 0 ? b[I ^ Run] : a[I])...};
-  b = V{((I & Run) != 0 ? b[I] : a[I ^ Run])...};
+  const V upper{((Lane & Run) != 0 ? b[Lane ^ Run] : a[Lane])...};
+  b = V{((Lane & Run) != 0 ? b[Lane] : a[Lane ^ Run])...};
 #else
   using Picks = decltype(a < b);
-  const V upper = __builtin_shuffle(a, b, Picks{((I & Run) != 0 ? lanes<V> + I - Run : I)...});
-  b = __builtin_shuffle(a, b, Picks{((I & Run) != 0 ? lanes<V> + I : I + Run)...});
+  const V upper = __builtin_shuffle(a, b, Picks{((Lane & Run) != 0 ? lanes<V> + Lane - Run : Lane)...});
+  b = __builtin_shuffle(a, b, Picks{((Lane & Run) != 0 ? lanes<V> + Lane : Lane + Run)...});
 #endif
   a = upper;
 }
