@@ -74,13 +74,9 @@ class AttentionBlocks {
   // Results follow each other, in the wide type.
   void multiply(Queue& queue, RightOperand order, Index m, Index n, Index k, const T* a, const T* b, Index b_step,
                 V* c) const {
-    // A grid's last dimension, which some of cuBLASLt's kernels give to the batch.
-    constexpr Index most = 65535;
-    for (Index i = 0; i < buffers_.matrices; i += most) {
-      Gemm gemm{m, n, k, order, dtype_of<T>, dtype_of<V>, a + i * m * k, b + i * b_step, nullptr, c + i * m * n};
-      gemm.batch = Batch{lesser(most, buffers_.matrices - i), m * k, b_step};
-      Blas::of(device_of(queue)).multiply(gemm);
-    }
+    const Batch batch{buffers_.matrices, m * k, b_step};
+    const Gemm gemm{m, n, k, order, dtype_of<T>, dtype_of<V>, a, b, nullptr, c, batch};
+    Blas::of(device_of(queue)).multiply_batch(gemm);
   }
 
   // out [rows, keys] = x [rows, length] times the transpose of the tile's part of all [keys, length]

@@ -68,6 +68,20 @@ class Blas {
     return true;
   }
 
+  // A batch of any count, without a bias.
+  void multiply_batch(const Gemm& whole) {
+    // A grid's last dimension, which some of cuBLASLt's kernels give to the batch.
+    constexpr Index most = 65535;
+    for (Index i = 0; i < whole.batch.count; i += most) {
+      Gemm part = whole;
+      part.batch.count = lesser(most, whole.batch.count - i);
+      part.a = static_cast<const std::byte*>(whole.a) + i * whole.batch.a_step * size_of(whole.input);
+      part.b = static_cast<const std::byte*>(whole.b) + i * whole.batch.b_step * size_of(whole.input);
+      part.c = static_cast<std::byte*>(whole.c) + i * whole.m * whole.n * size_of(whole.output);
+      multiply(part);
+    }
+  }
+
  private:
   using Matrix = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
 

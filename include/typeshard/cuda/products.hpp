@@ -84,14 +84,9 @@ struct ProductKernels {
   // and results follow each other.
   template <RightOperand B, Floating T>
   static void product_batch(Queue& queue, const Product<T, T>& p, Index count, Index a_step, Index b_step) {
-    // A grid's last dimension, which some of cuBLASLt's kernels give to the batch.
-    constexpr Index most = 65535;
-    for (Index i = 0; i < count; i += most) {
-      Gemm gemm{
-          p.m, p.n, p.k, B, dtype_of<T>, dtype_of<T>, p.a + i * a_step, p.b + i * b_step, nullptr, p.c + i * p.m * p.n};
-      gemm.batch = Batch{lesser(most, count - i), a_step, b_step};
-      Blas::of(device_of(queue)).multiply(gemm);
-    }
+    const Batch batch{count, a_step, b_step};
+    const Gemm gemm{p.m, p.n, p.k, B, dtype_of<T>, dtype_of<T>, p.a, p.b, nullptr, p.c, batch};
+    Blas::of(device_of(queue)).multiply_batch(gemm);
   }
 
  private:

@@ -1,6 +1,8 @@
-// Instantiates every kernel for the real compiler, over element types that reach each of its code paths.
+// Instantiates the core operations' kernels for the real compiler, over element types that reach each of its code
+// paths.
 #include <cstdint>
 
+#include "keep.hpp"
 #include "typeshard/cuda.hpp"
 
 namespace {
@@ -8,13 +10,6 @@ namespace {
 using namespace typeshard;
 using namespace typeshard::detail;
 using K = Kernels<Cuda>;
-
-// Keeps a function, and with it the kernels that it launches, without calling it.
-template <class... Function>
-void keep(Function*... functions) {
-  [[maybe_unused]] static void (*volatile kept)();
-  for (auto* function : {reinterpret_cast<void (*)()>(functions)...}) kept = function;
-}
 
 template <Floating T>
 void keep_floating() {
