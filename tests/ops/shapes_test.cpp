@@ -147,6 +147,19 @@ TEST_CASE("slice, split and concat work along a dimension that is whole") {
   });
 }
 
+TEST_CASE("each of many joined parts gets its own stretch of the gradient") {
+  on_planes([](Plane mesh) {
+    Expect expect(mesh);
+    using Rows = Matrix<S0, S0>;
+    std::vector<Rows> parts;
+    while (parts.size() < 7) parts.push_back(place<Rows>(mesh, sample({5, 2}, 1)).requires_grad());
+    const Dense upstream = sample({5, 14}, 2);
+    backward(concat<1>(parts), place<Rows>(mesh, upstream));
+    Index start = 0;
+    for (const Rows& part : parts) expect.exactly(part.grad(), slice(upstream, 1, std::exchange(start, start + 2), 2));
+  });
+}
+
 TEST_CASE("a result that has its operand's bytes is still a value of its own") {
   on_planes([](Plane mesh) {
     Expect expect(mesh);
