@@ -22,6 +22,8 @@ class Side:
             "RENDEZVOUS": (Path(self.folder.name) / "store").as_uri(),
             "GLOO_SOCKET_IFNAME": "lo",
             "HF_HUB_OFFLINE": "1",
+            # Gives PyTorch's large tensors huge pages, as ours have.
+            "THP_MEM_ALLOC_ENABLE": "1",
             **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TYPESHARD_THREADS"), str(threads)),
         }
         self.log = (Path(self.folder.name) / "log").open("w+")
