@@ -28,7 +28,7 @@ class BlockedProduct {
   static constexpr Index most_depth = 1024;
 
  public:
-  static constexpr Sharing sharing{tile_rows, widest_panel<T>, packs_a ? 24 : 4};
+  static constexpr Sharing sharing{A == Order::k_first ? line_of<T> : tile_rows, widest_panel<T>, packs_a ? 24 : 4};
 
   // A block of A has enough rows to repay the packing of B, and beyond that at most 2^21 elements.
   explicit BlockedProduct(const Gemm<X, W>& g)
@@ -114,23 +114,23 @@ class BlockedProduct {
     for (Index r = 0; r < rows; r += tile_rows) {
       for (Index c = 0; c < columns; c += width) {
         T* sums = scratch + sums_offset() + (k_ > block_depth_ ? r * block_columns_ : 0) + c * tile_rows;
-        const Tile<T> tile{.rows = lesser(tile_rows, rows - r),
-                           .depth = depth,
-                           .a = a + r * lda + p,
-                           .lda = lda,
-                           .panel = scratch + c * depth,
-                           .addend = p == 0 ? bias + c : sums,
-                           .addend_ld = p == 0 ? 0 : width,
-                           .out = sums,
-                           .out_ld = width};
+        Tile<T> tile{.rows = lesser(tile_rows, rows - r),
+                     .depth = depth,
+                     .a = a + r * lda + p,
+                     .lda = lda,
+                     .panel = scratch + c * depth,
+                     .addend = p == 0 ? bias + c : sums,
+                     .addend_ld = p == 0 ? 0 : width,
+                     .out = sums,
+                     .out_ld = width};
         multiply_tile(isa, tile, lookahead, g_.c + (i + r) * g_.ldc + j + c, lesser(width, columns - c), p);
       }
     }
   }
 
   // `tile` is set to work in scratch memory. A whole tile of the sums' own type is read from C and written to it
-  // directly.
-  void multiply_tile(Isa isa, Tile<T> tile, Lookahead& lookahead, X* result, Index columns, Index p) const {
+  // directly. A copy of `tile` would wait for the stores of the tile before it.
+  void multiply_tile(Isa isa, Tile<T>& tile, Lookahead& lookahead, X* result, Index columns, Index p) const {
     const Index width = tile.out_ld;
     bool copies_in = p == 0 && g_.accumulate;
     bool copies_out = p + tile.depth == k_;
