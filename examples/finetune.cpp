@@ -161,7 +161,10 @@ void finetune(const M& mesh, const Job& job, const Learner& learner) {
   }
   TrainingProgress progress;
   if (job.arguments.resume.empty()) {
+    example::StatusLine status;
+    if (mesh.rank() == 0) status.show("loading the weights", false);
     learner.load(job.weights);
+    status.clear();
   } else {
     progress = Checkpoint(mesh, find_checkpoint(job.arguments.resume)).load(learner.parameters, learner.optimizer);
     say("resuming after step " + std::to_string(progress.step));

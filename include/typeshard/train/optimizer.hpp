@@ -257,9 +257,5 @@ class OptimizerBy : public Optimizer {
   std::vector<Options> groups_;
 };
 
-inline void require_amount(const char* name, double value, const Site& site) {
-  require_option(value >= 0 && __builtin_isfinite(value), name, value, "finite and not negative", site);
-}
-
 }  // namespace detail
 }  // namespace typeshard
