@@ -14,8 +14,16 @@ stage_headers() {
   record_output headers python3 tests/tools/headers.py "$gcc" -Wpedantic "${warnings[@]}" "${flags[@]}" "${doubles[@]}"
 }
 
-# compile_newest COMPILER STANDARD FILE
-compile_newest() { "$1" -fsyntax-only -Wpedantic "${warnings[@]}" "${flags[@]}" "-std=$2" -Itests/errors "$3"; }
+# Every public header that needs no CUDA, and the mistakes' corrected twins, which use most of the library at little cost.
+everything() {
+  mkdir -p build/bundles
+  sources ':(glob)include/typeshard/*.hpp' ':!*/cuda.hpp' | sed 's|^include/\(.*\)|#include <\1>|' > "build/bundles/$stage.cpp"
+  python3 tests/tools/compile_errors.py --print-twins >> "build/bundles/$stage.cpp"
+  echo "build/bundles/$stage.cpp"
+}
+
+# compile_as COMPILER STANDARD FILE
+compile_as() { "$1" -fsyntax-only -Wpedantic "${warnings[@]}" "${flags[@]}" "-std=$2" -Itests/errors "$3"; }
 
 # build_and_run PROGRAM COMPILER ARGUMENT...
 build_and_run() {
@@ -24,17 +32,14 @@ build_and_run() {
   timeout 300 "${emulator[@]}" "$1"
 }
 
-# The mistakes' corrected twins use most of the library, at little cost.
 stage_newest() {
   local compiler standard emulator=()
   can_use_conda || return 0
   need newest_compilers
   use_all_headers
-  { sources ':(glob)include/typeshard/*.hpp' ':!*/cuda.hpp' | sed 's|^include/\(.*\)|#include <\1>|'
-    python3 tests/tools/compile_errors.py --print-twins; } > build/everything.cpp
   for compiler in "${newest[@]}"; do
     "$compiler" --version | sed -n 1p
-    for standard in c++20 c++23; do check "$compiler $standard" compile_newest "$compiler" "$standard" build/everything.cpp; done
+    for standard in c++20 c++23; do check "$compiler $standard" compile_as "$compiler" "$standard" "$(everything)"; done
     # Some warnings come only from the optimiser.
     check "an MLP by $compiler" build_and_run "build/newest/mlp-$compiler" "$compiler" -std=c++23 -O2 tests/consumers/mlp.cpp
     check "std::mdspan by $compiler" build_and_run "build/newest/mdspan-$compiler" "$compiler" -std=c++23 \
@@ -50,14 +55,17 @@ stage_newest_tests() {
   need newest_compilers
   use_all_headers
   for compiler in "${newest[@]}"; do
-    { bundles newest 4 'tests/*_test.cpp' ':!tests/cuda'; joined; model_files; } | check_each compile_newest "$compiler" c++23
+    { bundles newest 4 'tests/*_test.cpp' ':!tests/cuda'; joined; model_files; } | check_each compile_as "$compiler" c++23
   done
 }
 
 stage_aarch64() {
   local compiler=aarch64-linux-gnu-g++-12 emulator=(qemu-aarch64 -L /usr/aarch64-linux-gnu)
-  need python aarch64
-  CXX=$compiler need doctest
+  need aarch64
+  CXX=$compiler need doctest json
+  use_all_headers
+  # Here char is unsigned, and other branches are compiled.
+  check "the headers on aarch64" compile_as "$compiler" c++20 "$(everything)"
   mkdir -p build/aarch64
   "$compiler" "${flags[@]}" -c tests/main.cpp -o build/aarch64/main.o
   check "the kernels on aarch64" build_and_run build/aarch64/kernels "$compiler" -O1 build/aarch64/main.o \
