@@ -7,6 +7,7 @@
 #include "typeshard/compute/grouped.hpp"
 #include "typeshard/compute/slots.hpp"
 #include "typeshard/core/router_options.hpp"
+#include "typeshard/core/trace.hpp"
 
 namespace typeshard::detail::compute {
 

@@ -4,6 +4,7 @@
 #include "typeshard/compute/fitting.hpp"
 #include "typeshard/compute/operands.hpp"
 #include "typeshard/compute/shapes.hpp"
+#include "typeshard/core/trace.hpp"
 
 namespace typeshard::detail::compute {
 
