@@ -3,7 +3,6 @@
 // A pencil holds whole lines along one dimension. Sine transforms along z and y leave one tridiagonal system on each
 // line along x.
 #include <CLI/CLI.hpp>
-#include <array>
 #include <cmath>
 #include <exception>
 #include <iostream>
@@ -92,7 +91,7 @@ ZPencils solve(const ZPencils& f, auto report) {
 
 // A solution that is zero outside the box, and the right-hand side that the seven-point stencil gives it.
 struct Problem {
-  std::array<Index, 3> n{29, 22, 17};
+  std::vector<Index> n{29, 22, 17};
 
   double solution(Index i, Index j, Index k) const {
     const bool is_inside = i >= 0 && i < n[0] && j >= 0 && j < n[1] && k >= 0 && k < n[2];
@@ -134,7 +133,7 @@ std::vector<double> solve_on(const Ranks& mesh, const Problem& problem, const ch
 }
 
 // As near to a square as the number allows.
-std::array<Index, 2> factors_of(Index ranks) {
+std::vector<Index> factors_of(Index ranks) {
   auto side = static_cast<Index>(std::sqrt(double(ranks)));
   while (ranks % side != 0) --side;
   return {side, ranks / side};
@@ -144,12 +143,16 @@ std::array<Index, 2> factors_of(Index ranks) {
 
 int main(int argc, char** argv) try {
   Problem problem;
-  std::array<Index, 2> sizes = factors_of(example::default_ranks(6));
+  std::vector<Index> sizes = factors_of(example::default_ranks(6));
   CLI::App app("Solves Poisson's equation on a 3-D grid that is re-split between pencil layouts.");
   app.add_option("--points", problem.n, "The grid's points along x, y and z")
+      ->expected(3)
       ->check(CLI::Range(1, 256))
       ->capture_default_str();
-  app.add_option("--mesh", sizes, "The rows and columns of ranks")->check(CLI::Range(1, 64))->capture_default_str();
+  app.add_option("--mesh", sizes, "The rows and columns of ranks")
+      ->expected(2)
+      ->check(CLI::Range(1, 64))
+      ->capture_default_str();
   if (const auto status = example::parse(app, argc, argv)) return *status;
 
   example::launch<Ranks>({sizes[0], sizes[1]}, [&](const Ranks& mesh) {
