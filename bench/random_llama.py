@@ -45,9 +45,9 @@ class Job:
         return {f"model.{name}.weight": shape for name, shape in shapes.items()}
 
     def flops(self) -> float:
-        """Of the products of one step, with those of causal attention."""
+        """Of one step's products: three for each weight, and seven for causal attention, which repeats its scores."""
         weights = sum(math.prod(shape) for shape in self.shapes().values() if len(shape) == 2)
-        return 6.0 * self.rows * self.tokens * (weights + self.layers * self.hidden * self.tokens)
+        return float(self.rows * self.tokens * (6 * weights + 7 * self.layers * self.hidden * self.tokens))
 
     def write(self, folder: Path, steps: int) -> None:
         config = {

@@ -13,8 +13,8 @@ from pathlib import Path
 from random_llama import Job, Training, start_finetune
 from sides import print_table, say
 
-# A small vocabulary leaves most of the work to the layers.
-USUAL = Job(layers=2, vocabulary=4096, rows=2)
+# The heads split evenly, so that FLOPs measure the busier rank's work, and the layers have nearly all of it.
+USUAL = Job(layers=2, hidden=512, heads=8, kv_heads=2, vocabulary=512)
 LARGER = {
     "sequences": replace(USUAL, rows=10 * USUAL.rows),
     "tokens in a sequence": replace(USUAL, tokens=10 * USUAL.tokens),
@@ -73,7 +73,7 @@ def long_run_row(program: str, flags: str) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", help="examples/finetune.cpp, built")
-    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
+    parser.add_argument("--rounds", type=int, default=4, help="default: 4")
     arguments = parser.parse_args()
     rows = [row for name, job in LARGER.items() for row in growth_rows(arguments.program, name, job, arguments.rounds)]
     rows += [long_run_row(arguments.program, flags) for flags in ("--tp 2", "--dp 2 --fsdp")]
