@@ -29,6 +29,7 @@ from pathlib import Path
 
 from diagnostics import ERROR_LINE
 from docs_pages import Block, Page, broken_links, read_page
+from mpirun import ENVIRONMENT
 
 ROOT = Path(__file__).resolve().parents[2]
 # Made from the sources in tests/errors, which compile_errors.py compiles; errors_page.py --check holds it to them.
@@ -46,7 +47,7 @@ class CheckError(Exception):
 
 def run(command: list[str], folder: Path) -> subprocess.CompletedProcess[str]:
     # In the C locale, g++ quotes with plain apostrophes.
-    environment = {**os.environ, "LC_ALL": "C"}
+    environment = {**ENVIRONMENT, "LC_ALL": "C"}
     try:
         return subprocess.run(
             command, cwd=folder, env=environment, capture_output=True, errors="replace", timeout=900, check=False
