@@ -42,8 +42,9 @@ stage_newest() {
     for standard in c++20 c++23; do check "$compiler $standard" compile_as "$compiler" "$standard" "$(everything)"; done
     # Some warnings come only from the optimiser.
     check "an MLP by $compiler" build_and_run "build/newest/mlp-$compiler" "$compiler" -std=c++23 -O2 tests/consumers/mlp.cpp
+    # Debian 12's doctest includes <ciso646>, at which new libraries warn.
     check "std::mdspan by $compiler" build_and_run "build/newest/mdspan-$compiler" "$compiler" -std=c++23 \
-      tests/main.cpp tests/interop/mdspan_test.cpp
+      -Wno-cpp tests/main.cpp tests/interop/mdspan_test.cpp
   done
   CPPFLAGS=-std=c++23 record_output "mistakes with DLPack and std::mdspan" python3 tests/tools/compile_errors.py \
     --compiler "${newest[0]}" tests/interop/errors/*.cpp
