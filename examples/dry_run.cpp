@@ -120,7 +120,7 @@ Settings llama_3_70b() {
   model.kv_heads = 8;
   model.head_dim = model.value_dim = 128;
   model.max_positions = 8192;
-  model.rope = {.kind = RopeKind::plain, .dims = 128};
+  model.rope.dims = 128;
   return model;
 }
 

@@ -1,5 +1,4 @@
 // Continues a prompt with a Hugging Face model whose weights are split between any number of ranks.
-#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -16,8 +15,9 @@
 #include "lm/decoder.hpp"
 #include "lm/folder.hpp"
 #include "lm/prompt.hpp"
-#include "support/command_line.hpp"
-#include "support/run.hpp"
+#include "support/flags.hpp"
+#include "support/launch.hpp"
+#include "support/status_line.hpp"
 #include "text/tokenizer.hpp"
 
 namespace {
@@ -25,13 +25,11 @@ namespace {
 using namespace lm;
 using Clock = std::chrono::steady_clock;
 
-// A long prompt goes through in parts, so that its activations stay small beside the weights.
-constexpr Index prompt_part = 128;
-
 struct Arguments {
   std::string model;
   Index ranks = example::default_ranks(1);
   Index ep = 1;
+  LaunchOptions launch;
   std::string device = "cpu";
   std::optional<std::string> prompt;
   std::string token_ids;
@@ -101,29 +99,52 @@ class Printer {
   const char* separator_ = "";
 };
 
+// Says how far some work has got, once it has proved to be long.
+class Status {
+ public:
+  Status(const char* work, const char* unit, bool is_shown) : work_(work), unit_(unit), is_shown_(is_shown) {}
+  ~Status() { line_.clear(); }
+
+  void operator()(Index done, Index total) {
+    if (!is_shown_ || line_.seconds() < 0.5) return;
+    char text[80];
+    std::snprintf(text, sizeof text, "%s: %.0f/%.0f %s", work_, double(done), double(total), unit_);
+    line_.show(text, false);
+  }
+
+ private:
+  const char* work_;
+  const char* unit_;
+  bool is_shown_;
+  example::StatusLine line_;
+};
+
 double lap(Clock::time_point& start) {
   const Clock::time_point before = std::exchange(start, Clock::now());
   return std::chrono::duration<double>(start - before).count();
 }
 
+template <class M>
+auto load(const M& mesh, const Job& job) {
+  Status status("loading", "tensors", mesh.rank() == 0);
+  return load_decoder(mesh, job.settings, job.weights, job.capacity(), std::ref(status));
+}
+
 // Returns the logits after the prompt's last token.
 template <class M>
-auto read_prompt(const M& mesh, Decoder<M>& decoder, const Job& job) {
-  using Wanted = typename Decoder<M>::Wanted;
+auto start(const M& mesh, Decoder<M>& decoder, const Job& job) {
   const std::string& file = job.arguments.logits;
   const Index length = std::ssize(job.prompt);
-  typename Decoder<M>::Logits logits;
+  Status status("reading the prompt", "tokens", mesh.rank() == 0);
   std::vector<float> all;
-  for (Index begin = 0; begin < length; begin += prompt_part) {
-    const Index end = std::min(begin + prompt_part, length);
-    const Wanted wanted = end == length ? Wanted::last : Wanted::none;
-    logits = decoder.extend({job.prompt.data() + begin, job.prompt.data() + end}, file.empty() ? wanted : Wanted::all);
-    if (file.empty()) continue;
+  const auto last = read_prompt(mesh, decoder, job.prompt, !file.empty(), [&](Index end, const auto& logits) {
+    status(end, length);
+    if (file.empty()) return;
     const std::vector<float> part = to_vector(logits);
     if (mesh.rank() == 0) all.insert(all.end(), part.begin(), part.end());
-  }
+  });
   if (!all.empty()) save(file, {{"logits", View{all.data(), Matrix{length, job.settings.vocabulary}}}});
-  return slice<1>(logits, logits.template extent<1>() - 1, 1);
+  return slice<1>(last, last.template extent<1>() - 1, 1);
 }
 
 // The most memory that this process has had in RAM; 0 where the system does not say.
@@ -147,9 +168,9 @@ double megabytes_over_ranks(const M& mesh, Index own_bytes) {
 template <class M>
 void generate(const M& mesh, const Job& job) {
   Clock::time_point clock = Clock::now();
-  const auto decoder = load_decoder(mesh, job.settings, job.weights, job.capacity());
+  const auto decoder = load(mesh, job);
   const double loading = lap(clock);
-  auto logits = read_prompt(mesh, *decoder, job);
+  auto logits = start(mesh, *decoder, job);
 
   // Every rank draws the same token, so all stop together.
   std::vector<Index> tokens = job.prompt;
@@ -193,43 +214,51 @@ void generate(const M& mesh, const Job& job) {
                double(job.weights.bytes) / 1e6, double(cache) / 1e6, tensors, resident);
 }
 
+// Empty if the help was asked for.
+TYPESHARD_COLD std::optional<Arguments> parse(int argc, char** argv) {
+  constexpr Index most = Index{1} << 31;
+  Arguments given;
+  std::string prompt;
+  double temperature = 0;
+  double penalty = 0;
+  example::Flags flags(
+      "Usage: generate --model MODEL (--prompt TEXT | --token-ids IDS) [OPTIONS]\n\n"
+      "Continues a prompt with a gpt2, llama, qwen2, qwen3 or deepseek_v3 model.\n"
+      "Progress, speed and memory go to standard error.");
+  flags.text("--model", "MODEL", given.model, "A Hugging Face folder, or a name in the Hugging Face cache");
+  flags.text("--prompt", "TEXT", prompt, "Text, whose continuation is printed");
+  flags.text("--token-ids", "IDS", given.token_ids, "Ids such as 1,2,3; the new ones are printed in that form");
+  flags.number("--max-tokens", given.max_tokens, 0, most, "The most tokens to add; 64 by default");
+  flags.number("--ranks", given.ranks, 1, 4096, "How many ranks share the model; 1, or as many as mpirun started");
+  flags.number("--threads", given.launch.threads, 1, 1024, "Of each rank on the CPU; TYPESHARD_THREADS, or 1");
+  flags.number("--ep", given.ep, 1, 4096, "Into how many parts the ranks share out the experts; 1 by default");
+  flags.text("--device", "cpu|cuda", given.device, "What the ranks compute on; cpu by default");
+  flags.text("--logits", "FILE", given.logits, "A safetensors file that gets the prompt's logits [tokens, vocabulary]");
+  flags.number("--temperature", temperature, 0, 1e6, "0, the default, is greedy; with --top-k or --top-p it is 1");
+  flags.number("--top-k", given.sampling.top_k, 0, most, "Draw from only so many of the likeliest tokens");
+  flags.number("--top-p", given.sampling.top_p, 0, 1, "Draw from only the likeliest that add up to this probability");
+  flags.number("--repetition-penalty", penalty, 1e-6, 1e6, "1 for none; by default the model's own");
+  flags.number("--seed", given.seed, 0, UINT64_MAX, "Of the random draws; 0 by default");
+  if (!flags.parse(argc, argv)) return {};
+
+  using example::Flags;
+  if (!flags.has("--model")) Flags::refuse("--model", "is required");
+  if (flags.has("--prompt") == flags.has("--token-ids"))
+    Flags::refuse("one of --prompt and --token-ids", "is required, and only one");
+  if (given.device != "cpu" && given.device != "cuda")
+    Flags::refuse("--device", "is cpu or cuda, not '" + given.device + "'");
+  if (flags.has("--prompt")) given.prompt = prompt;
+  if (flags.has("--temperature")) given.temperature = temperature;
+  if (flags.has("--repetition-penalty")) given.repetition_penalty = penalty;
+  return given;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
-  constexpr Index most = Index{1} << 31;
-  Arguments arguments;
-  CLI::App app(
-      "Continues a prompt with a gpt2, llama, qwen2, qwen3 or deepseek_v3 model. Speed and memory go to standard "
-      "error.");
-  app.add_option("--model", arguments.model, "A Hugging Face folder, or a name in the Hugging Face cache")->required();
-  app.add_option("--ranks", arguments.ranks, "How many ranks share the model")
-      ->check(CLI::Range(1, 4096))
-      ->capture_default_str();
-  app.add_option("--ep", arguments.ep,
-                 "Into how many parts those share out the experts; each part's ranks split its features")
-      ->check(CLI::Range(1, 4096))
-      ->capture_default_str();
-  example::add_device_option(app, arguments.device);
-  auto* input = app.add_option_group("Prompt")->require_option(1);
-  input->add_option_function<std::string>(
-      "--prompt", [&](const std::string& given) { arguments.prompt = given; }, "Text, whose continuation is printed");
-  input->add_option("--token-ids", arguments.token_ids, "Ids such as 1,2,3; the new ones are printed in that form");
-  app.add_option("--max-tokens", arguments.max_tokens, "The most tokens to add")
-      ->check(CLI::Range(Index{0}, most))
-      ->capture_default_str();
-  app.add_option("--logits", arguments.logits, "A safetensors file that gets the prompt's logits [tokens, vocabulary]");
-  app.add_option("--temperature", arguments.temperature,
-                 "0, the default, is greedy; with --top-k or --top-p the default is 1")
-      ->check(CLI::Range(0.0, 1e6));
-  app.add_option("--top-k", arguments.sampling.top_k, "Draw from only so many of the likeliest tokens")
-      ->check(CLI::Range(Index{0}, most));
-  app.add_option("--top-p", arguments.sampling.top_p, "Draw from only the likeliest that add up to this probability")
-      ->check(CLI::Range(0.0, 1.0));
-  app.add_option("--repetition-penalty", arguments.repetition_penalty, "1 for none; by default the model's own")
-      ->check(CLI::Range(1e-6, 1e6));
-  app.add_option("--seed", arguments.seed, "Of the random draws")->capture_default_str();
-  if (const auto status = example::parse(app, argc, argv)) return *status;
-
+  const std::optional<Arguments> parsed = parse(argc, argv);
+  if (!parsed) return 0;
+  const Arguments& arguments = *parsed;
   const Job job(arguments);
 #ifdef __GLIBC__
   // Parsing tokenizer.json has left tens of megabytes free, in a heap that the ranks' threads do not use.
@@ -237,7 +266,7 @@ int main(int argc, char** argv) try {
 #endif
   example::on_device(arguments.device, [&](auto device) {
     using Line = Mesh<decltype(device), tp>;
-    example::launch<Line>({arguments.ranks}, [&](const Line& mesh) { generate(mesh, job); });
+    example::launch<Line>({arguments.ranks}, [&](const Line& mesh) { generate(mesh, job); }, arguments.launch);
   });
   return 0;
 } catch (const std::exception& error) {

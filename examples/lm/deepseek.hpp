@@ -34,17 +34,17 @@ struct DeepSeek : Llama<T, A, M> {
   using Routed = RoutedExperts<T, dyn, dyn, dyn, decltype(expert_mesh(std::declval<M>(), 1)), ep, etp>;
   using Shared = SharedExpert<T, dyn, dyn, M, tp>;
 
-  struct Block {
-    Norm attention_norm;
-    LatentAttention<T, A, M> attention;
-    Norm mlp_norm;
-    // The first layers have no router, and their whole MLP is a shared expert.
-    MixtureOfExperts<Chooser, Routed, Shared> mlp;
+  // The first layers have no router, and their whole MLP is a shared expert.
+  using Layers = ResidualBlock<A, Norm, LatentAttention<T, A, M>, MixtureOfExperts<Chooser, Routed, Shared>>;
+
+  struct Block : Layers {
+    using Layers::attention_norm, Layers::attention, Layers::mlp_norm, Layers::mlp;
 
     Block(const M& mesh, const Settings& model, Index layer)
-        : attention_norm(mesh, Vector{model.hidden}, model.norm_eps),
-          attention(mesh, model),
-          mlp_norm(mesh, Vector{model.hidden}, model.norm_eps),
+        : Layers{.attention_norm{mesh, Vector{model.hidden}, model.norm_eps},
+                 .attention{mesh, model},
+                 .mlp_norm{mesh, Vector{model.hidden}, model.norm_eps},
+                 .mlp = {}},
           use_(model.expert_use) {
       const ExpertSettings& experts = model.experts;
       const bool is_dense = layer < experts.dense_layers;
@@ -64,13 +64,12 @@ struct DeepSeek : Llama<T, A, M> {
 
     // Tokens that are split, as for training, travel to their experts. Replicated ones, as for decoding, stay where
     // they are, and the routed experts' terms share the shared expert's all-reduce.
-    template <class X, class Earlier>
-    X operator()(const X& x, const auto& rotation, Earlier& earlier) const {
-      const X attended = x + attention(attention_norm(x), rotation, earlier);
-      const X normed = mlp_norm(attended);
-      if (!is_routed()) return attended + mlp.shared(normed);
+    template <bool IsTraining = false, class X>
+    X feed_forward(const X& x) const {
+      const X normed = mlp_norm(x);
+      if (!is_routed()) return x + mlp.shared(normed);
       auto routing = mlp.router(normed);
-      if constexpr (std::is_same_v<std::remove_const_t<Earlier>, CausalMask>) {
+      if constexpr (IsTraining) {
         if (use_.balance_loss > 0) {
           const double share = double(x.template extent<0>()) / double(step_rows_);
           routing.weights = with_loss(routing.weights, balance_loss(routing), use_.balance_loss * share);
@@ -81,7 +80,12 @@ struct DeepSeek : Llama<T, A, M> {
           load_ = load_.has_value() ? Load(load_ + expert_load(routing)) : expert_load(routing);
         }
       }
-      return attended + mlp(normed, routing);
+      return x + mlp(normed, routing);
+    }
+
+    template <class X>
+    X operator()(const X& x, const auto& rotation, const CausalMask& mask) const {
+      return feed_forward<true>(this->attend(x, rotation, mask));
     }
 
     // A micro-batch's balancing loss counts by its share of these rows.
@@ -92,15 +96,6 @@ struct DeepSeek : Llama<T, A, M> {
     void end_step(bool was_applied) const {
       const Load load = std::exchange(load_, {});
       if (was_applied && load.has_value()) mlp.router.update_bias(load, use_.bias_rate);
-    }
-
-    auto make_cache(Index batch, Index capacity) const { return attention.make_cache(batch, capacity); }
-
-    void parameters(auto& list) const {
-      list.add("attention_norm", attention_norm);
-      list.add("attention", attention);
-      list.add("mlp_norm", mlp_norm);
-      list.add("mlp", mlp);
     }
 
     void stored(auto& file) const {

@@ -1,6 +1,7 @@
 // DeepSeek's latent attention, from the library's operations: keys and values come from one short vector a token.
 #pragma once
 
+#include <concepts>
 #include <string>
 #include <typeshard/experts.hpp>
 #include <vector>
@@ -59,6 +60,7 @@ class LatentAttention {
     return redistribute<P...>(project<2>(heads, output_, output_bias_));
   }
 
+  template <std::same_as<A> K>
   Cache make_cache(Index batch, Index capacity) const {
     return {output_.mesh(), Shape<dyn, dyn, dyn, dyn>{batch, capacity, 1, sizes_.kv_rank + rope_dims_}, sizes_.kv_rank};
   }

@@ -1,7 +1,7 @@
 // GPT-2. It has the parts that llama.hpp explains, with learnt positions, LayerNorm and a GELU.
 #pragma once
 
-#include "layout.hpp"
+#include "parts.hpp"
 
 namespace lm {
 
@@ -35,33 +35,17 @@ struct Gpt2 {
     }
   };
 
-  struct Block {
-    Norm attention_norm;
-    SelfAttention<T, dyn, M, tp> attention;
-    Norm mlp_norm;
-    GeluMlp<T, dyn, dyn, M, tp> mlp;
+  using Layers = ResidualBlock<A, Norm, SelfAttention<T, dyn, M, tp>, GeluMlp<T, dyn, dyn, M, tp>>;
+
+  struct Block : Layers {
+    using Layers::attention_norm, Layers::attention, Layers::mlp_norm, Layers::mlp;
 
     Block(const M& mesh, const Settings& model, Index layer)
-        : attention_norm(mesh, Vector{model.hidden}, model.norm_eps),
-          attention(mesh, attention_options(model, layer)),
-          mlp_norm(mesh, Vector{model.hidden}, model.norm_eps),
-          mlp(mesh, Matrix{model.hidden, model.ffn}, WithBias::yes,
-              model.activation == Activation::gelu_erf ? GeluForm::erf : GeluForm::tanh) {}
-
-    template <class X>
-    X operator()(const X& x, NoRotation rotation, auto& earlier) const {
-      const X attended = x + attention(attention_norm(x), rotation, earlier);
-      return attended + mlp(mlp_norm(attended));
-    }
-
-    auto make_cache(Index batch, Index capacity) const { return attention.template make_cache<A>(batch, capacity); }
-
-    void parameters(auto& list) const {
-      list.add("attention_norm", attention_norm);
-      list.add("attention", attention);
-      list.add("mlp_norm", mlp_norm);
-      list.add("mlp", mlp);
-    }
+        : Layers{.attention_norm{mesh, Vector{model.hidden}, model.norm_eps},
+                 .attention{mesh, attention_options(model, layer)},
+                 .mlp_norm{mesh, Vector{model.hidden}, model.norm_eps},
+                 .mlp{mesh, Matrix{model.hidden, model.ffn}, WithBias::yes,
+                      model.activation == Activation::gelu_erf ? GeluForm::erf : GeluForm::tanh}} {}
 
     // The files have every matrix as [in, out], and Q, K and V side by side in one. A rank reads its own heads' columns
     // from each third, where splitting the stored matrix would give rank 0 nothing but Q.
@@ -77,26 +61,13 @@ struct Gpt2 {
     }
   };
 
-  struct Head {
-    Norm norm;
-    typename Table<T, M>::head_type scores;
-
-    Head(const M& mesh, const Settings& model, const Embed* tied)
-        : norm(mesh, Vector{model.hidden}, model.norm_eps),
-          scores(tied != nullptr ? tied->tokens.tied_head()
-                                 : decltype(scores)(mesh, Matrix{model.vocabulary, model.hidden}, WithBias::no)) {}
-
-    auto operator()(const auto& x) const { return scores(norm(x)); }
-
-    void parameters(auto& list) const {
-      list.add("norm", norm);
-      list.add("scores", scores);
-    }
+  struct Head : VocabularyHead<T, M, Norm> {
+    using VocabularyHead<T, M, Norm>::VocabularyHead;
 
     void stored(auto& file) const {
-      file.tensor("ln_f.weight", norm.weight);
-      file.tensor("ln_f.bias", norm.bias);
-      file.head(scores.weight);
+      file.tensor("ln_f.weight", this->norm.weight);
+      file.tensor("ln_f.bias", this->norm.bias);
+      file.head(this->scores.weight);
     }
   };
 };

@@ -36,20 +36,4 @@ inline SelfAttentionOptions attention_options(const Settings& model, Index layer
           .scores = {.scale = model.attention_scale / double(model.scale_by_inverse_layer ? layer + 1 : 1)}};
 }
 
-inline RopeOptions rope_options(const RopeSettings& rope) {
-  constexpr RopeScaling scalings[] = {RopeScaling::none, RopeScaling::none, RopeScaling::linear, RopeScaling::llama3,
-                                      RopeScaling::yarn};
-  return {.theta = rope.theta,
-          .pairs = rope.interleaved ? RopePairs::adjacent : RopePairs::halves,
-          .scaling = scalings[static_cast<int>(rope.kind)],
-          .factor = rope.factor,
-          .original_context = rope.original_positions,
-          .low_freq_factor = rope.low_freq_factor,
-          .high_freq_factor = rope.high_freq_factor,
-          .beta_fast = rope.beta_fast,
-          .beta_slow = rope.beta_slow,
-          .truncate = rope.truncate,
-          .attention_factor = rope.attention_factor};
-}
-
 }  // namespace lm

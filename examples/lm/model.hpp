@@ -36,7 +36,7 @@ struct Model {
     for (std::size_t i = 0; i < blocks.size(); ++i) {
       if (held.layers.empty() || held.layers[i]) on_part(blocks[i].emplace(mesh, model, static_cast<Index>(i)));
     }
-    if (held.output) on_part(head.emplace(mesh, model, shares_table() ? &*embed : nullptr));
+    if (held.output) on_part(head.emplace(mesh, model, shares_table() ? &embed->tokens : nullptr));
   }
 
   Model(const auto& mesh, const Settings& model) : Model(mesh, model, {}, [](const auto& /*part*/) {}) {}
@@ -51,8 +51,8 @@ struct Model {
     list.add("head", head);
   }
 
-  void load(const Weights& weights) const {
-    Reader reader(weights);
+  void load(const Weights& weights, const Progress& progress = {}) const {
+    Reader reader(weights, progress);
     stored(reader, weights.names);
     for (Index layer = 0; const auto& block : blocks) {
       if (block) weights.require_all_read(layer, reader.names_read());

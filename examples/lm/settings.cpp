@@ -14,6 +14,7 @@ namespace {
 using example::choice;
 using example::choice_index;
 using typeshard::JsonConfig;
+using typeshard::RopeScaling;
 
 // Small enough that no product of three sizes overflows.
 constexpr Index max_size = Index{1} << 20;
@@ -115,7 +116,7 @@ double magnitude(double factor, double weight) { return factor <= 1 ? 1 : 0.1 * 
 
 void read_yarn(const JsonConfig& given, Settings& model) {
   RopeSettings& rope = model.rope;
-  const double stretch = static_cast<double>(model.max_positions) / static_cast<double>(rope.original_positions);
+  const double stretch = static_cast<double>(model.max_positions) / static_cast<double>(rope.original_context);
   rope.factor = given["factor"].is_absent() ? positive(given["factor"]) : positive(given["factor"], stretch);
   rope.beta_fast = positive_unless_zero(given["beta_fast"], 32);
   rope.beta_slow = positive_unless_zero(given["beta_slow"], 1);
@@ -139,27 +140,27 @@ void read_rope(const JsonConfig& config, Settings& model) {
   }
   RopeSettings& rope = model.rope;
   const JsonConfig type = either(given["rope_type"], given["type"]);
-  const RopeKind kinds[] = {RopeKind::plain, RopeKind::linear, RopeKind::llama3, RopeKind::yarn};
-  rope.kind = kinds[type.is_set() ? choice_index(type, {"default", "linear", "llama3", "yarn"}) : 0];
+  const RopeScaling kinds[] = {RopeScaling::none, RopeScaling::linear, RopeScaling::llama3, RopeScaling::yarn};
+  rope.scaling = kinds[type.is_set() ? choice_index(type, {"default", "linear", "llama3", "yarn"}) : 0];
   const JsonConfig theta = either(given["rope_theta"], config["rope_theta"]);
   rope.theta = positive(theta, 10000);
   if (rope.theta <= 1) theta.refuse("expected a number above 1");
-  if (rope.kind == RopeKind::plain) return;
+  if (rope.scaling == RopeScaling::none) return;
 
   const char* original = "original_max_position_embeddings";
-  rope.original_positions = size(either(config[original], given[original]), model.max_positions, 1, max_count);
-  if (rope.kind == RopeKind::yarn) {
+  rope.original_context = size(either(config[original], given[original]), model.max_positions, 1, max_count);
+  if (rope.scaling == RopeScaling::yarn) {
     read_yarn(given, model);
   } else {
     rope.factor = positive(given["factor"]);
   }
-  if (rope.kind == RopeKind::llama3) {
+  if (rope.scaling == RopeScaling::llama3) {
     rope.low_freq_factor = positive(given["low_freq_factor"]);
     rope.high_freq_factor = positive(given["high_freq_factor"]);
     if (rope.high_freq_factor < rope.low_freq_factor) given["high_freq_factor"].refuse("it is below low_freq_factor");
   } else {
     // These two stretch the context, and the file often still gives the length before that.
-    const double stretched = std::min(rope.factor * static_cast<double>(rope.original_positions), double{max_count});
+    const double stretched = std::min(rope.factor * static_cast<double>(rope.original_context), double{max_count});
     model.max_positions = std::max(model.max_positions, static_cast<Index>(stretched));
   }
   if (model.family == Family::deepseek_v3) {
@@ -175,7 +176,7 @@ void read_latent_attention(const JsonConfig& config, Settings& model) {
   model.latent.kv_rank = size(config["kv_lora_rank"], 512);
   model.latent.plain_dims = size(config["qk_nope_head_dim"], 128, 0);
   model.rope.dims = size(config["qk_rope_head_dim"], 64);
-  model.rope.interleaved = on_if_absent(config["rope_interleave"]);
+  if (on_if_absent(config["rope_interleave"])) model.rope.pairs = typeshard::RopePairs::adjacent;
   model.head_dim = model.latent.plain_dims + model.rope.dims;
   model.value_dim = size(config["v_head_dim"], 128);
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "typeshard/core/index.hpp"
+#include "typeshard/core/rope_frequencies.hpp"
 
 namespace lm {
 
@@ -16,22 +17,9 @@ enum class Family { gpt2, llama, qwen2, qwen3, deepseek_v3 };
 /// GPT-2 has one of the GELUs; the other families gate with SiLU.
 enum class Activation { gelu_erf, gelu_tanh, silu };
 
-/// GPT-2 has `none`: it learns its positions.
-enum class RopeKind { none, plain, linear, llama3, yarn };
-
-struct RopeSettings {
-  RopeKind kind = RopeKind::none;
-  Index dims = 0;            ///< how many of a head's values turn: all, or the last ones under latent attention
-  bool interleaved = false;  ///< pairs are (2i, 2i + 1), not (i, i + dims / 2)
-  double theta = 10000;
-  double factor = 1;
-  Index original_positions = 0;  ///< llama3 and YaRN
-  double low_freq_factor = 1;    ///< llama3
-  double high_freq_factor = 4;   ///< llama3
-  double beta_fast = 32;         ///< YaRN
-  double beta_slow = 1;          ///< YaRN
-  bool truncate = true;          ///< YaRN
-  double attention_factor = 1;   ///< multiplies cos and sin; YaRN's mscale options are already folded in
+/// YaRN's mscale options are already folded into `attention_factor`.
+struct RopeSettings : typeshard::RopeOptions {
+  Index dims = 0;  ///< how many of a head's values turn: all, the last ones under latent attention, or none in GPT-2
 };
 
 /// DeepSeek's latent attention. A query or key head is `plain_dims` values and then `rope.dims`.

@@ -147,4 +147,12 @@ Form stored_form(std::span<const Index> shape, int outputs, const LinearForm& fo
   return {stored, {transposes ? 1 : 0, share.number * out, share.of * out}};
 }
 
+Reader::Reader(const Weights& weights, Progress progress)
+    : weights_(weights), progress_(std::move(progress)), tensors_(std::ssize(weights.files.names())) {}
+
+void Reader::note(const std::string& name) {
+  read_.insert(name);
+  if (progress_) progress_(std::ssize(read_), tensors_);
+}
+
 }  // namespace lm

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <set>
 #include <span>
 #include <string>
@@ -111,20 +112,27 @@ class File {
   bool with_head_;
 };
 
+/// Is told how much of how much is done. May be empty.
+using Progress = std::function<void(Index done, Index total)>;
+
 /// The transfer that loads. A rank reads only its own pieces.
 class Reader {
  public:
-  explicit Reader(const Weights& weights) : weights_(weights) {}
+  explicit Reader(const Weights& weights, Progress progress = {});
 
   void operator()(const std::string& name, const auto& x, const Form& form) {
     load_into(x, weights_.files, name, form.stored_as, form.within);
-    read_.insert(name);
+    note(name);
   }
 
   const std::set<std::string>& names_read() const { return read_; }
 
  private:
+  void note(const std::string& name);
+
   const Weights& weights_;
+  Progress progress_;
+  Index tensors_;
   std::set<std::string> read_;
 };
 

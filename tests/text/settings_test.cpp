@@ -75,7 +75,7 @@ TEST_CASE("GPT-2's settings") {
   const Settings usual = fixture("gpt2-f32");
   CHECK(sizes(usual) == Sizes{293, 21, 84, 2, 3, 3, 7, 7, 67});
   CHECK((usual.tied && usual.qkv_bias && usual.output_bias && usual.mlp_bias && !usual.scale_by_inverse_layer));
-  CHECK((usual.activation == lm::Activation::gelu_tanh && usual.rope.kind == lm::RopeKind::none));
+  CHECK((usual.activation == lm::Activation::gelu_tanh && usual.rope.dims == 0));
   CHECK(usual.attention_scale == Approx(0.377964));
   CHECK(usual.dropout.residual == 0.1);
   const Settings other = fixture("gpt2-f16-v4");
@@ -86,16 +86,16 @@ TEST_CASE("GPT-2's settings") {
 TEST_CASE("Llama's and Qwen's settings, as transformers 4 and 5 write them") {
   const Settings llama = fixture("llama-bf16");
   CHECK(sizes(llama) == Sizes{293, 27, 43, 5, 9, 3, 8, 8, 96});
-  CHECK((llama.rope.kind == lm::RopeKind::llama3 && llama.rope.theta == 50 && llama.rope.factor == 4));
-  CHECK((llama.rope.original_positions == 24 && llama.rope.high_freq_factor == 3 && llama.tied && !llama.qkv_bias));
+  CHECK((llama.rope.scaling == typeshard::RopeScaling::llama3 && llama.rope.theta == 50 && llama.rope.factor == 4));
+  CHECK((llama.rope.original_context == 24 && llama.rope.high_freq_factor == 3 && llama.tied && !llama.qkv_bias));
   const Settings old = fixture("llama-f32-v4");
-  CHECK((old.rope.kind == lm::RopeKind::linear && old.rope.theta == 300 && old.rope.factor == 2.5));
+  CHECK((old.rope.scaling == typeshard::RopeScaling::linear && old.rope.theta == 300 && old.rope.factor == 2.5));
   CHECK((old.qkv_bias && old.output_bias && old.mlp_bias && !old.tied && old.padding_token == 3));
   CHECK((old.rope.dims == 6 && old.max_positions == 240));
   const Settings qwen2 = fixture("qwen2-f16");
   CHECK((qwen2.qkv_bias && !qwen2.output_bias && !qwen2.head_norms && qwen2.decoding.end_tokens.size() == 2));
   const Settings qwen3 = fixture("qwen3-bf16");
-  CHECK((qwen3.head_norms && qwen3.rope.kind == lm::RopeKind::yarn && !qwen3.rope.truncate));
+  CHECK((qwen3.head_norms && qwen3.rope.scaling == typeshard::RopeScaling::yarn && !qwen3.rope.truncate));
   CHECK((qwen3.rope.beta_fast == 3 && qwen3.rope.beta_slow == 0.5));
   CHECK(qwen3.rope.attention_factor == Approx(1.138629));
   const auto yarn = read("qwen2", R"("rope_scaling": {"type": "yarn", "factor": null, "attention_factor": 1.5,
@@ -110,12 +110,13 @@ TEST_CASE("DeepSeek's settings") {
   CHECK(sizes(model.experts) == Sizes{12, 3, 3, 2, 9, 9, 1});
   CHECK(Sizes{model.latent.query_rank, model.latent.kv_rank, model.latent.plain_dims, model.rope.dims} ==
         Sizes{13, 11, 5, 8});
-  CHECK((model.rope.interleaved && model.experts.normalize && model.experts.scale == 2.5));
+  CHECK((model.rope.pairs == typeshard::RopePairs::adjacent && model.experts.normalize && model.experts.scale == 2.5));
   CHECK(model.rope.attention_factor == Approx(1.138629 / 1.097041));
   CHECK(model.attention_scale == Approx(1.097041 * 1.097041 / std::sqrt(13.0)));
   const Settings plain = fixture("deepseek_v3-f32-v4");
   CHECK(sizes(plain.experts) == Sizes{7, 2, 1, 1, 5, 10, 0});
-  CHECK((plain.latent.query_rank == 0 && !plain.rope.interleaved && !plain.experts.normalize && plain.qkv_bias));
+  CHECK((plain.latent.query_rank == 0 && plain.rope.pairs == typeshard::RopePairs::halves && !plain.experts.normalize &&
+         plain.qkv_bias));
 }
 
 TEST_CASE("decoding settings are passed on, and do not stand in the way of training") {

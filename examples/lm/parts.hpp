@@ -1,0 +1,69 @@
+// The block and the head that all families share, each with layers of its own.
+#pragma once
+
+#include "layout.hpp"
+
+namespace lm {
+
+// Attention and then an MLP, each after a norm, and each added to its input. A is the activations' type.
+//
+// The result has x's type, and that type decides the communication. If x is Replicate on tp, as for decoding, each of
+// the two layers ends in an all-reduce. If tp splits its tokens, as for training, the norms and sums are split too, and
+// each layer all-gathers and reduce-scatters.
+template <class A, class Norm, class Attention, class Mlp>
+struct ResidualBlock {
+  Norm attention_norm;
+  Attention attention;
+  Norm mlp_norm;
+  Mlp mlp;
+
+  // `earlier` is a KV cache, or the CausalMask of whole sequences.
+  template <class X>
+  X attend(const X& x, const auto& rotation, auto& earlier) const {
+    return x + attention(attention_norm(x), rotation, earlier);
+  }
+
+  // The second half takes each token by itself.
+  template <class X>
+  X feed_forward(const X& x) const {
+    return x + mlp(mlp_norm(x));
+  }
+
+  template <class X>
+  X operator()(const X& x, const auto& rotation, auto& earlier) const {
+    return feed_forward(attend(x, rotation, earlier));
+  }
+
+  auto make_cache(Index batch, Index capacity) const { return attention.template make_cache<A>(batch, capacity); }
+
+  // Optimizers, FSDP and checkpoints work from this list. No name or shape in it depends on the mesh.
+  void parameters(auto& list) const {
+    list.add("attention_norm", attention_norm);
+    list.add("attention", attention);
+    list.add("mlp_norm", mlp_norm);
+    list.add("mlp", mlp);
+  }
+};
+
+// A norm, and then a score for each token of the vocabulary.
+template <class T, class M, class Norm>
+struct VocabularyHead {
+  Norm norm;
+  typename Table<T, M>::head_type scores;
+
+  // Shares the table `tied`, if that is given.
+  VocabularyHead(const M& mesh, const Settings& model, const Table<T, M>* tied)
+      : norm(mesh, Vector{model.hidden}, model.norm_eps),
+        scores(tied != nullptr ? tied->tied_head()
+                               : decltype(scores)(mesh, Matrix{model.vocabulary, model.hidden}, WithBias::no)) {}
+
+  // The logits [batch, tokens, vocabulary] stay split along the vocabulary: the loss and the sampler take them so.
+  auto operator()(const auto& x) const { return scores(norm(x)); }
+
+  void parameters(auto& list) const {
+    list.add("norm", norm);
+    list.add("scores", scores);
+  }
+};
+
+}  // namespace lm
