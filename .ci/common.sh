@@ -68,5 +68,5 @@ model_files() {
 # joined EXCLUSION...: the examples as one source, and the other small programs as another.
 joined() {
   bundles examples 1 ':(glob)examples/*.cpp' "$@"
-  bundles bench 1 'bench/*.cpp' ':!bench/gpu.cpp' tests/text/encode.cpp tests/mpi/jobs.cpp 'tests/consumers/*.cpp'
+  bundles bench 1 ':(glob)bench/*.cpp' ':!bench/gpu.cpp' tests/text/encode.cpp tests/mpi/jobs.cpp 'tests/consumers/*.cpp'
 }

@@ -26,6 +26,10 @@ json = has_json ? declare_dependency(compile_args: extra_headers) : disabler()
 
 peers_of = {'moe': json, 'linear': [openblas, onednn], 'redistribute': mpi.found() ? mpi : disabler()}
 
+# The files of examples/ that read a model's folder.
+model_folder = declare_dependency(sources: files('../examples/lm/settings.cpp', '../examples/lm/weights.cpp'))
+peers_of += {'generate': [json, model_folder]}
+
 foreach file : run_command(list_files, meson.current_source_dir(), '*.cpp', check: true).stdout().split()
   if file != 'gpu.cpp'
     executable(fs.stem(file), file, dependencies: [typeshard_dep, peers_of.get(fs.stem(file), [])])
