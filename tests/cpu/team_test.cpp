@@ -131,6 +131,30 @@ TEST_CASE("launch gives each rank its threads, and refuses bad numbers of them")
   setenv("TYPESHARD_THREADS", before.c_str(), 1);
 }
 
+TEST_CASE("copies that a team shares out give what one thread's do") {
+  const Team team(3, false);
+  const auto loops = [](const std::vector<std::vector<Index>>& nest) {
+    detail::Copy copy;
+    for (const auto& loop : nest) copy.nest(loop[0], {loop[1], loop[2]});
+    copy.offset[0] = 5;
+    copy.offset[1] = 3;
+    return copy;
+  };
+  std::vector<std::byte> from(std::size_t{1} << 21U);
+  for (std::size_t i = 0; i < from.size(); ++i) from[i] = static_cast<std::byte>(i * i / 7);
+  for (const Index size : {2, 4, 8}) {
+    for (const detail::Copy& copy :
+         {loops({{150001, 1, 1}}), loops({{2, 70000, 80000}, {60001, 1, 1}}), loops({{401, 1, 333}, {333, 401, 1}}),
+          loops({{41, 1, 1763}, {43, 1681, 41}, {41, 41, 1}})}) {
+      std::vector<std::byte> alone(from.size());
+      std::vector<std::byte> shared(from.size());
+      detail::copy_on_host(copy, size, from.data(), alone.data());
+      detail::cpu::copy_on_team(copy, size, from.data(), shared.data());
+      CHECK((shared == alone));
+    }
+  }
+}
+
 // The files in which Linux would describe a machine.
 class MadeUpMachine {
  public:

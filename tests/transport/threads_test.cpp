@@ -85,6 +85,26 @@ TEST_CASE("results too large for the cache arrive whole, from uneven pieces at o
   });
 }
 
+TEST_CASE("collectives give the same on several threads in a rank") {
+  const auto body = [](const Line& mesh) {
+    const auto position = [](Index i, Index j) { return i * 1301 + j; };
+    const auto same = [](const auto& a, const auto& b) {
+      return std::equal(a.local().begin(), a.local().end(), b.local().begin(), b.local().end());
+    };
+    for (const Index rows : {203, 1619}) {
+      const Shape<dyn, 1301> shape{rows};
+      const auto columns = tabulate<Shard<1>>(mesh, shape, position);
+      const auto whole = tabulate<Replicate>(mesh, shape, position);
+      const auto pending = redistribute<Partial<>>(columns);
+      CHECK(same(redistribute<Replicate>(columns), whole));
+      CHECK(same(redistribute<Shard<1>>(redistribute<Shard<0>>(columns)), columns));
+      CHECK(same(redistribute<Replicate>(pending), whole));
+      CHECK(same(redistribute<Shard<1>>(pending), columns));
+    }
+  };
+  for (const Index ranks : {2, 3}) launch<Line>({ranks}, body, {.threads = 3});
+}
+
 TEST_CASE("384 bf16 terms are summed in fp32 and rounded once") {
   launch<Line>({384}, [](const Line& mesh) {
     const bf16 one(1);

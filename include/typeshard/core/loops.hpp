@@ -141,6 +141,11 @@ inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, 
 
 // Elements are 2, 4 or 8 bytes in `size`.
 [[gnu::noinline]] inline void copy_on_host(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
+  if (is_one_run(copy)) {
+    const Index bytes = copy.dims == 0 ? size : copy.count[0] * size;
+    if (bytes > 0) std::memcpy(to + copy.offset[1] * size, from + copy.offset[0] * size, to_size(bytes));
+    return;
+  }
   const Index total = copy.size();
   if (total > 1 && !has_dense_rows(copy)) {
     copy_scattered(copy, size, from, to);

@@ -1,4 +1,4 @@
-// The CPU's memory and copies. Its queue does everything at once, on the rank's own thread.
+// The CPU's memory and copies. Its queue does everything at once, on the rank's own threads.
 #pragma once
 
 #include <cstddef>
@@ -12,6 +12,7 @@
 
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/loops.hpp"
+#include "typeshard/cpu/copy.hpp"
 
 namespace typeshard::detail::cpu {
 
@@ -30,25 +31,24 @@ class HostQueue final : public Queue {
   bool is_host() const override { return true; }
 
   void copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) override {
-    copy_on_host(copy, size, from, to);
+    copy_on_team(copy, size, from, to);
   }
 
   void upload(const Copy& copy, Index size, const std::byte* host, std::byte* to) override {
-    copy_on_host(copy, size, host, to);
+    copy_on_team(copy, size, host, to);
   }
 
-  void download(const std::byte* from, std::byte* host, Index bytes) override {
-    if (bytes > 0) std::memcpy(host, from, to_size(bytes));
-  }
+  void download(const std::byte* from, std::byte* host, Index bytes) override { copy_on_team(from, host, bytes); }
 
   // Doubles what is filled, up to a block that stays in the cache.
   void fill(std::byte* to, Index count, Index size, std::uint64_t pattern) override {
-    if (count == 0) return;
-    std::memcpy(to, &pattern, to_size(size));
-    for (Index filled = size, step = 0; filled < count * size; filled += step) {
-      step = lesser(lesser(filled, 16384), count * size - filled);
-      std::memcpy(to + filled, to, to_size(step));
-    }
+    in_parallel(count * size, least_share_bytes, [=](Index begin, Index end) {
+      std::memcpy(to + begin, &pattern, to_size(size));
+      for (Index filled = size, step = 0; begin + filled < end; filled += step) {
+        step = lesser(lesser(filled, 16384), end - begin - filled);
+        std::memcpy(to + begin + filled, to + begin, to_size(step));
+      }
+    });
   }
 
  private:

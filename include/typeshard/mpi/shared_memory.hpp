@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <vector>
 
 #include "typeshard/mpi/crews.hpp"
@@ -64,10 +63,10 @@ class SharedMemory {
     const auto copy_own = [&](Index end) {
       if (copied == end) return;
       if (end - copied == own_count) {
-        copy_on_host(*own, size, source, call.result);
+        cpu::copy_on_team(*own, size, source, call.result);
       } else {
         for_each_run(*own, copied, end, [&](Index from, Index to, Index count) {
-          std::memcpy(call.result + to * size, source + from * size, to_size(count * size));
+          cpu::copy_on_team(source + from * size, call.result + to * size, count * size);
         });
       }
       copied = end;
@@ -100,7 +99,9 @@ class SharedMemory {
         for (std::size_t i = 0; i < party.size(); ++i) {
           terms_[i] = i == party.self ? call.source + at * size : inbox_[i] + done * size;
         }
-        fold.combine(result + done * fold.result_size, terms_.data(), parts, 0, count);
+        cpu::in_parallel(count, cpu::least_share_of(size), [&](Index begin, Index end) {
+          fold.combine(result + (done + begin) * fold.result_size, terms_.data(), parts, begin, end - begin);
+        });
       });
       result += summed * fold.result_size;
     };

@@ -8,6 +8,7 @@
 
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/loops.hpp"
+#include "typeshard/cpu/copy.hpp"
 #include "typeshard/layout/box.hpp"
 
 namespace typeshard::detail::mpi {
@@ -82,7 +83,7 @@ class Stream {
     if (bytes == 4) {
       std::memcpy(to, from, 4);
     } else {
-      std::memcpy(to, from, to_size(bytes));
+      cpu::copy_on_team(from, to, bytes);
     }
   }
 

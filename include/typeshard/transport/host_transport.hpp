@@ -10,6 +10,7 @@
 #include "typeshard/core/fixed_array.hpp"
 #include "typeshard/core/loops.hpp"
 #include "typeshard/core/task.hpp"
+#include "typeshard/cpu/copy.hpp"
 #include "typeshard/transport/trace.hpp"
 #include "typeshard/transport/transport.hpp"
 
@@ -56,7 +57,7 @@ class HostTransport : public Transport {
       const Traced traced = collective_span(call);
       run(call);
     } else {
-      copy_on_host(transfer.own().incoming, transfer.element_size, call.source, call.result);
+      cpu::copy_on_team(transfer.own().incoming, transfer.element_size, call.source, call.result);
     }
   }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "typeshard/core/fixed_array.hpp"
+#include "typeshard/cpu/copy.hpp"
 #include "typeshard/transport/host_transport.hpp"
 #include "typeshard/transport/thread_world.hpp"
 
@@ -59,13 +60,13 @@ class ThreadTransport final : public HostTransport {
       return;
     }
     // Our own part needs nobody, so it fills the wait for the others.
-    copy_on_host(transfer.own().incoming, transfer.element_size, call.source, call.result);
+    cpu::copy_on_team(transfer.own().incoming, transfer.element_size, call.source, call.result);
     meet(call);
     // Starting from our neighbour spreads the readers over the sources.
     const std::size_t count = transfer.members.size();
     for (std::size_t step = 1, i = to_size(transfer.self); step < count; ++step) {
       i = i + 1 == count ? 0 : i + 1;
-      copy_on_host(transfer.members[i].incoming, transfer.element_size, posted_[i], call.result);
+      cpu::copy_on_team(transfer.members[i].incoming, transfer.element_size, posted_[i], call.result);
     }
   }
 
@@ -74,16 +75,18 @@ class ThreadTransport final : public HostTransport {
     const std::vector<Member>& members = call.transfer->members;
     const Index size = call.transfer->element_size;
     const Index turns = call.transfer->own().needed.count * size / turn_bytes;
-    for (Index turn = 0; turn < turns; ++turn) {
-      for (std::size_t i = 0; i < members.size(); ++i) {
-        const Range part = piece_of({0, members[i].incoming.size()}, turns, turn);
-        for_each_run(members[i].incoming, part.offset, part.offset + part.extent,
-                     [&](Index from, Index to, Index count) {
-                       copy_past_cache(posted_[i] + from * size, call.result + to * size, count * size);
-                     });
+    cpu::in_parallel(turns, 1, [&](Index first, Index end) {
+      for (Index turn = first; turn < end; ++turn) {
+        for (std::size_t i = 0; i < members.size(); ++i) {
+          const Range part = piece_of({0, members[i].incoming.size()}, turns, turn);
+          for_each_run(members[i].incoming, part.offset, part.offset + part.extent,
+                       [&](Index from, Index to, Index count) {
+                         copy_past_cache(posted_[i] + from * size, call.result + to * size, count * size);
+                       });
+        }
       }
-    }
-    finish_copies_past_cache();
+      finish_copies_past_cache();
+    });
   }
 
   void reduce(const Call& call) {
@@ -95,10 +98,12 @@ class ThreadTransport final : public HostTransport {
     const bool in_shares = transfer.kind == Collective::all_reduce && members > 2;
     const Range share = in_shares ? piece_of(all, members, transfer.self) : all;
     meet(call);
-    for_each_run(transfer.own().incoming, share.offset, share.offset + share.extent,
-                 [&](Index from, Index to, Index count) {
-                   call.combine(call.result + to * size, posted_.begin(), members, from, count);
-                 });
+    cpu::in_parallel(share.extent, cpu::least_share_of(size), [&](Index begin, Index end) {
+      for_each_run(transfer.own().incoming, share.offset + begin, share.offset + end,
+                   [&](Index from, Index to, Index count) {
+                     call.combine(call.result + to * size, posted_.begin(), members, from, count);
+                   });
+    });
     if (!in_shares) return;
     release(call);
     post(call, call.result);
@@ -106,7 +111,7 @@ class ThreadTransport final : public HostTransport {
     for (int i = 0; i < members; ++i) {
       const Range other = piece_of(all, members, i);
       if (i == transfer.self) continue;
-      copy_on_host(dense_copy(other.extent, other.offset, other.offset), size, posted_[to_size(i)], call.result);
+      cpu::copy_on_team(dense_copy(other.extent, other.offset, other.offset), size, posted_[to_size(i)], call.result);
     }
   }
 
