@@ -1,12 +1,19 @@
 // Times the four collectives under `mpirun -n 2`: bare MPI, typeshard on two processes, and typeshard on two threads.
+// redistribute.py drives it. For each line "NAME BYTES" it checks the results and says so. For each 1 that follows, it
+// gives every side a turn and prints the three times of a call, in seconds. A 0 ends the case.
+#include <sched.h>
+
 #include <algorithm>
+#include <atomic>
 #include <barrier>
 #include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
+#include <cstring>
 #include <exception>
 #include <functional>
+#include <iostream>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -25,11 +32,9 @@ using Pair = Mesh<Cpu, tp>;
 // On this shape every piece lies as the bare MPI call leaves it.
 using Blocks = Shape<2, 2, dyn>;
 
-constexpr int rounds = 11;
 constexpr double seconds_per_turn = 0.005;
 
 struct Row {
-  const char* name;
   Collective kind;
   // Of the whole tensor.
   Index bytes;
@@ -108,7 +113,7 @@ double turn(const bench::Work& work, std::int64_t calls) {
 class Threads {
  public:
   explicit Threads(const Row& row)
-      : launcher_([this, row] { launch<Pair>([&](const Pair& mesh) { serve(mesh, row); }); }) {
+      : launcher_([this, row] { launch<Pair>([&](const Pair& mesh) { attend(mesh, row); }); }) {
     gate_.arrive_and_wait();
   }
   Threads(const Threads&) = delete;
@@ -121,23 +126,34 @@ class Threads {
 
   double take_turn(std::int64_t calls) {
     calls_ = calls;
+    for (std::atomic<int>& core : cores_) core = -1;
     gate_.arrive_and_wait();
     gate_.arrive_and_wait();
     return seconds_;
   }
 
  private:
-  void serve(const Pair& mesh, const Row& row) {
+  void attend(const Pair& mesh, const Row& row) {
     const bench::Work work = contest_of(mesh, row).ours;
     gate_.arrive_and_wait();
     for (gate_.arrive_and_wait(); calls_ > 0; gate_.arrive_and_wait()) {
+      await_own_core(mesh.rank());
       const double seconds = turn(work, calls_);
       if (mesh.rank() == 0) seconds_ = seconds;
       gate_.arrive_and_wait();
     }
   }
 
+  // Threads that wake together may land on one core, and the scheduler takes longer than a turn to part them.
+  void await_own_core(Index rank) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
+    do {
+      cores_[rank] = sched_getcpu();
+    } while ((cores_[1 - rank] < 0 || cores_[0] == cores_[1]) && std::chrono::steady_clock::now() < deadline);
+  }
+
   std::barrier<> gate_{3};
+  std::atomic<int> cores_[2];
   std::int64_t calls_ = 0;
   double seconds_ = 0;
   std::thread launcher_;
@@ -161,12 +177,32 @@ std::int64_t calls_for(const bench::Work& work) {
   }
 }
 
-struct Times {
-  double bare, processes, threads;
-};
+// Rank 0's `value`, for which the other rank sleeps.
+std::int64_t agreed(std::int64_t value) {
+  sleep_until_both_are_here();
+  MPI_Bcast(&value, 1, MPI_INT64_T, 0, MPI_COMM_WORLD);
+  return value;
+}
 
-// Right on rank 0.
-Times measure(const Pair& mesh, const Row& row) {
+// 0 at the end of the input.
+std::int64_t next_number(const Pair& mesh) {
+  std::int64_t number = 0;
+  if (mesh.rank() == 0) std::cin >> number;
+  return agreed(number);
+}
+
+Collective next_kind(const Pair& mesh) {
+  std::string name;
+  if (mesh.rank() == 0) std::cin >> name;
+  Collective kind = Collective::none;
+  if (name == "all-gather") kind = Collective::all_gather;
+  if (name == "all-to-all") kind = Collective::all_to_all;
+  if (name == "all-reduce") kind = Collective::all_reduce;
+  if (name == "reduce-scatter") kind = Collective::reduce_scatter;
+  return static_cast<Collective>(agreed(static_cast<std::int64_t>(kind)));
+}
+
+void serve(const Pair& mesh, const Row& row) {
   const Contest contest = contest_of(mesh, row);
   for (const bench::Work& call : contest.bare) contest.verify_bare(call);
   std::vector<bench::Work> sides = contest.bare;
@@ -174,54 +210,31 @@ Times measure(const Pair& mesh, const Row& row) {
   std::vector<std::int64_t> calls(sides.size());
   std::transform(sides.begin(), sides.end(), calls.begin(), calls_for);
   const auto threads = mesh.rank() == 0 ? std::make_unique<Threads>(row) : nullptr;
-  std::vector<std::vector<double>> samples(sides.size() + 1);
-  for (int round = 0; round < rounds; ++round) {
-    sleep_until_both_are_here();
-    for (std::size_t i = 0; i < sides.size(); ++i) samples[i].push_back(turn(sides[i], calls[i]));
-    samples.back().push_back(threads ? threads->take_turn(calls.back()) : 0);
+  if (threads) std::cout << "right" << '\n';
+  while (next_number(mesh) > 0) {
+    std::vector<double> seconds(sides.size());
+    std::transform(sides.begin(), sides.end(), calls.begin(), seconds.begin(), turn);
+    if (!threads) continue;
+    const double bare = *std::min_element(seconds.begin(), seconds.end() - 1);
+    const double on_threads = threads->take_turn(calls.back());
+    std::cout << bare << ' ' << seconds.back() << ' ' << on_threads << '\n';
   }
-  sleep_until_both_are_here();
-  std::vector<double> medians(samples.size());
-  std::transform(samples.begin(), samples.end(), medians.begin(), bench::median);
-  return {*std::min_element(medians.begin(), medians.end() - 2), medians.end()[-2], medians.back()};
-}
-
-void report(const Pair& mesh, const char* label, Index bytes) {
-  const Row rows[] = {{"all-gather", Collective::all_gather, bytes},
-                      {"all-to-all", Collective::all_to_all, bytes},
-                      {"all-reduce", Collective::all_reduce, bytes},
-                      {"reduce-scatter", Collective::reduce_scatter, bytes}};
-  double processes = 1;
-  double threads = 1;
-  for (const Row& row : rows) {
-    const Times t = measure(mesh, row);
-    if (mesh.rank() != 0) continue;
-    std::printf("%-15s %-7s %12.2f %12.2f %6.2fx %12.2f %6.2fx\n", row.name, label, t.bare * 1e6, t.processes * 1e6,
-                t.bare / t.processes, t.threads * 1e6, t.bare / t.threads);
-    processes *= t.bare / t.processes;
-    threads *= t.bare / t.threads;
-  }
-  if (mesh.rank() != 0) return;
-  std::printf("%-15s %-7s %32.2fx %19.2fx\n\n", "geometric mean", label, std::pow(processes, 0.25),
-              std::pow(threads, 0.25));
-  std::fflush(stdout);
 }
 
 }  // namespace
 
-// The arguments, if any, choose among the sizes 4K, 1M and 64M.
 int main(int argc, char** argv) try {
   // With no support for threads MPI takes no locks, which is its fastest. Our threads never call it.
   MPI_Init(&argc, &argv);
-  const auto is_chosen = [&](const std::string& size) { return argc == 1 || std::count(argv + 1, argv + argc, size); };
+  std::cout << std::unitbuf;
   mpi::launch<Pair>([&](const Pair& mesh) {
-    if (mesh.rank() == 0) {
-      std::printf("fp32, sizes of the whole tensor, medians of %d turns; ratios are MPI's time over ours\n", rounds);
-      std::printf("%-23s %12s %20s %20s\n", "", "bare MPI, us", "2 processes, us", "2 threads, us");
+    char version[MPI_MAX_LIBRARY_VERSION_STRING] = {};
+    int length = 0;
+    MPI_Get_library_version(version, &length);
+    if (mesh.rank() == 0) std::cout << std::string(version, std::strcspn(version, ",\n")) << '\n';
+    for (Collective kind = next_kind(mesh); kind != Collective::none; kind = next_kind(mesh)) {
+      serve(mesh, {kind, next_number(mesh)});
     }
-    if (is_chosen("4K")) report(mesh, "4 KiB", Index{4} << 10);
-    if (is_chosen("1M")) report(mesh, "1 MiB", Index{1} << 20);
-    if (is_chosen("64M")) report(mesh, "64 MiB", Index{64} << 20);
   });
   MPI_Finalize();
   return 0;

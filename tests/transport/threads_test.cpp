@@ -91,7 +91,8 @@ TEST_CASE("collectives give the same on several threads in a rank") {
     const auto same = [](const auto& a, const auto& b) {
       return std::equal(a.local().begin(), a.local().end(), b.local().begin(), b.local().end());
     };
-    for (const Index rows : {203, 1619}) {
+    // The larger has halves that are too large for the cache.
+    for (const Index rows : {203, 3233}) {
       const Shape<dyn, 1301> shape{rows};
       const auto columns = tabulate<Shard<1>>(mesh, shape, position);
       const auto whole = tabulate<Replicate>(mesh, shape, position);
@@ -103,6 +104,33 @@ TEST_CASE("collectives give the same on several threads in a rank") {
     }
   };
   for (const Index ranks : {2, 3}) launch<Line>({ranks}, body, {.threads = 3});
+}
+
+TEST_CASE("a source may be written or freed as soon as its collective returns, however late the peers read it") {
+  launch<Plane>({2, 3}, [](const Plane& mesh) {
+    using Whole = Tensor<Index, Shape<600>, Plane, Replicate, Replicate>;
+    int wrong = 0;
+    const auto expect = [&](const Whole& y, Index value) {
+      wrong += static_cast<int>(600 - std::count(y.local().begin(), y.local().end(), value));
+    };
+    for (Index round = 0; round < 120; ++round) {
+      const auto filled = [&](Index value) { return [=](Index) { return value; }; };
+      auto across = tabulate<Replicate, Shard<0>>(mesh, Shape<600>{}, filled(round));
+      auto down = tabulate<Shard<0>, Replicate>(mesh, Shape<600>{}, filled(-round));
+      // One group twice, and then another.
+      expect(redistribute<tp, Replicate>(across), round);
+      expect(redistribute<tp, Replicate>(across), round);
+      if (round % 4 == 0) across.mutable_local()[0] = 1000;
+      expect(redistribute<dp, Replicate>(down), -round);
+      across.mutable_local()[1] = 1000;
+      if (round % 4 == 1) down.mutable_local()[0] = 1000;
+      if (round % 4 == 2) expect(start_redistribute<dp, Replicate>(down).wait(), -round);
+      down = {};
+      tabulate<Shard<0>, Replicate>(mesh, Shape<600>{}, filled(1000));
+    }
+    CHECK(wrong == 0);
+    CHECK(mesh.memory().bytes_in_use == 0);
+  });
 }
 
 TEST_CASE("384 bf16 terms are summed in fp32 and rounded once") {

@@ -52,8 +52,11 @@ template <int N>
 
 // Whether the rule takes two operands of this layout as they are, and gives it to the result too: the usual case.
 constexpr bool keeps_layout(Binary op, const Layout& layout) {
-  return !compares(op) &&
-         (partial_axes(layout) == 0 || (op <= Binary::subtract && reduction_of(layout) == Reduction::sum));
+  for (int a = 0; a < layout.axes; ++a) {
+    const Placement& p = layout.placement[a];
+    if (p.is_partial() && (op > Binary::subtract || p.reduction != Reduction::sum)) return false;
+  }
+  return true;
 }
 
 [[gnu::noinline]] inline Fitted fit_pair(Binary op, const Argument& a, const Argument& b, const Site& site) {
@@ -94,18 +97,27 @@ void run_binary(const Array& result, const Loops<2>& loops, Term a, Term b, Wide
 }
 
 template <Device D, Element T, Binary Op>
-[[gnu::noinline]] Array binary(const Argument& a, const Argument& b, const Site& site) {
-  const Arrangement& mesh = enter({&a.array, &b.array}, site);
-  const Node& x = *a.array;
-  if (keeps_layout(Op, x.layout) && x.layout == b.array->layout) {
-    Array y = allocate(mesh, x.layout, x.box, site);
-    run_binary<D, T, Op>(y, dense_copy(x.box.count), {&a.array, &x}, {&b.array, b.array.get()}, {}, site);
-    return y;
-  }
+[[gnu::noinline]] Array binary_by_rule(const Argument& a, const Argument& b, const Site& site) {
   Fitted fitted = fit_pair(Op, a, b, site);
   run_binary<D, T, Op>(fitted.result, lined_up<2>(fitted), {&a.array, fitted.operand[0].get()},
                        {&b.array, fitted.operand[1].get()}, {}, site);
   return std::move(fitted.result);
+}
+
+template <Device D, Element T, Binary Op>
+[[gnu::noinline]] Array binary(const Argument& a, const Argument& b, const Site& site) {
+  [[maybe_unused]] const Arrangement& mesh = enter(a.array, b.array, site);
+  if constexpr (!compares(Op) && requires(T* data) { Kernels<D>::template binary_dense<Op>(0, data, data, data); }) {
+    const Node& left = *a.array;
+    const Node& right = *b.array;
+    if (keeps_layout(Op, left.layout) && left.layout == right.layout) {
+      Array y = allocate(mesh, left.layout, left.box, site);
+      Kernels<D>::template binary_dense<Op>(left.box.count, y->as<T>(), left.as<const T>(), right.as<const T>());
+      if (Tape* tape = recorder(mesh)) record_binary(*tape, Op, y, {&a.array, &left}, {&b.array, &right}, 0, site);
+      return y;
+    }
+  }
+  return binary_by_rule<D, T, Op>(a, b, site);
 }
 
 // Holds every double and every 64-bit integer exactly, on the platforms that we support.

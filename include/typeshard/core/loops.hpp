@@ -143,7 +143,12 @@ inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, 
 [[gnu::noinline]] inline void copy_on_host(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
   if (is_one_run(copy)) {
     const Index bytes = copy.dims == 0 ? size : copy.count[0] * size;
-    if (bytes > 0) std::memcpy(to + copy.offset[1] * size, from + copy.offset[0] * size, to_size(bytes));
+    // Between the sizes of the caches, memcpy is faster in pieces than with the method that it would choose.
+    const Index most = bytes < Index{8} << 20 ? Index{256} << 10 : bytes;
+    for (Index at = 0; at < bytes; at += most) {
+      std::memcpy(to + copy.offset[1] * size + at, from + copy.offset[0] * size + at,
+                  to_size(lesser(most, bytes - at)));
+    }
     return;
   }
   const Index total = copy.size();
@@ -154,35 +159,6 @@ inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, 
   for_each_run(copy, 0, total, [=](Index source, Index target, Index count) {
     std::memcpy(to + target * size, from + source * size, to_size(count * size));
   });
-}
-
-// For results too large for the cache: whole lines go straight to memory, which saves reading them first.
-[[gnu::noinline]] inline void copy_past_cache(const std::byte* from, std::byte* to, Index bytes) {
-  Index done = 0;
-#ifdef __x86_64__
-  using Quarter = long long __attribute__((vector_size(16)));
-  done = lesser(static_cast<Index>(-reinterpret_cast<std::uintptr_t>(to) % 64), bytes);
-  std::memcpy(to, from, to_size(done));
-  for (; done + 64 <= bytes; done += 64) {
-    // The processor's own prefetcher stops at each page.
-    asm("prefetcht1 {4096(%0)|[%0 + 4096]}" : : "r"(from + done));
-    Quarter line[4];
-    std::memcpy(line, from + done, 64);
-    auto* out = reinterpret_cast<Quarter*>(to + done);
-    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(out[0]) : "x"(line[0]));
-    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(out[1]) : "x"(line[1]));
-    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(out[2]) : "x"(line[2]));
-    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(out[3]) : "x"(line[3]));
-  }
-#endif
-  std::memcpy(to + done, from + done, to_size(bytes - done));
-}
-
-// Other threads see those copies only after this.
-inline void finish_copies_past_cache() {
-#ifdef __x86_64__
-  asm volatile("sfence" ::: "memory");
-#endif
 }
 
 }  // namespace typeshard::detail

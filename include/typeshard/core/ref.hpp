@@ -56,7 +56,7 @@ class Ref {
  private:
   // The only holder cannot race with anyone, which saves the atomic write.
   [[gnu::noinline]] static void drop(T* object) {
-    if (object->is_shared() && object->references_.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
+    if (object->Counted::is_shared() && object->references_.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
     if constexpr (requires { T::dispose(object); }) {
       T::dispose(object);
     } else {

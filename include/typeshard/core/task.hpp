@@ -44,6 +44,15 @@ inline void relax_processor() {
 #endif
 }
 
+inline void prefetch_for_writing(const void* line) {
+#ifdef __x86_64__
+  // The builtin asks only to read, unless the whole program is compiled for a newer processor.
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(line)));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 // A waiting thread spins for some 0.1 ms, then yields for as long, and then sleeps.
 inline constexpr int spins_before_yielding = 4000;
 inline constexpr int yields_before_sleeping = 200;

@@ -19,7 +19,12 @@ struct CombineTerms {
     constexpr int w = width<Bytes, T>;
     const T* a = reinterpret_cast<const T*>(terms[0]) + first;
     const T* b = reinterpret_cast<const T*>(terms[1]) + first;
-    for (Index i = 0; i < count; i += w) {
+    Index i = 0;
+    // The usual case, without a branch.
+    for (const Index end = parts == 2 ? count - w : -1; i <= end; i += w) {
+      store<w>(result + i, fold<Op>(load<w>(a + i), load<w>(b + i)));
+    }
+    for (; i < count; i += w) {
       auto total = fold<Op>(load_next<w>(a + i, count - i), load_next<w>(b + i, count - i));
       for (int part = 2; part < parts; ++part) {
         total = fold<Op>(total, load_next<w>(reinterpret_cast<const T*>(terms[part]) + first + i, count - i));

@@ -1,9 +1,12 @@
-// Copies of host memory, shared out among a rank's threads where they are large enough.
+// Large copies of host memory: shared out among a rank's threads, or written past the cache.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <cstring>
 
 #include "typeshard/core/loops.hpp"
+#include "typeshard/cpu/simd_isa.hpp"
 #include "typeshard/cpu/team.hpp"
 
 namespace typeshard::detail::cpu {
@@ -37,7 +40,55 @@ inline void copy_on_team(const Copy& copy, Index size, const std::byte* from, st
 
 inline void copy_on_team(const std::byte* from, std::byte* to, Index bytes) {
   in_parallel(bytes, least_share_bytes,
-              [=](Index begin, Index end) { __builtin_memcpy(to + begin, from + begin, to_size(end - begin)); });
+              [=](Index begin, Index end) { std::memcpy(to + begin, from + begin, to_size(end - begin)); });
+}
+
+// The processor's own prefetcher stops at the end of each page.
+inline void prefetch_next_page([[maybe_unused]] const std::byte* from, [[maybe_unused]] Index bytes) {
+#ifdef __x86_64__
+  for (Index at = 0; at < bytes; at += 64) asm("prefetcht1 {4096(%0)|[%0 + 4096]}" : : "r"(from + at));
+#endif
+}
+
+#ifdef __x86_64__
+// One store for a line lets four times as many lines be under way.
+TYPESHARD_AVX512 inline void stream_lines(const std::byte* from, std::byte* to, Index bytes) {
+  using Line = long long __attribute__((vector_size(64)));
+  for (Index at = 0; at < bytes; at += 64) {
+    Line line;
+    std::memcpy(&line, from + at, sizeof line);
+    asm volatile("vmovntdq {%1, %0|%0, %1}" : "=m"(*reinterpret_cast<Line*>(to + at)) : "v"(line));
+  }
+}
+
+inline void stream_quarters(const std::byte* from, std::byte* to, Index bytes) {
+  using Quarter = long long __attribute__((vector_size(16)));
+  for (Index at = 0; at < bytes; at += 16) {
+    Quarter quarter;
+    std::memcpy(&quarter, from + at, sizeof quarter);
+    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(*reinterpret_cast<Quarter*>(to + at)) : "x"(quarter));
+  }
+}
+#endif
+
+// For results too large for the cache: whole lines go straight to memory, which saves reading them first.
+[[gnu::noinline]] inline void copy_past_cache(const std::byte* from, std::byte* to, Index bytes) {
+  Index done = 0;
+#ifdef __x86_64__
+  const Index head = lesser(static_cast<Index>(-reinterpret_cast<std::uintptr_t>(to) % 64), bytes);
+  const Index body = (bytes - head) / 64 * 64;
+  if (head > 0) std::memcpy(to, from, to_size(head));
+  (best_isa() == Isa::avx512 ? stream_lines : stream_quarters)(from + head, to + head, body);
+  done = head + body;
+#endif
+  if (done < bytes) std::memcpy(to + done, from + done, to_size(bytes - done));
+}
+
+// Other threads see those copies only after this.
+inline void finish_copies_past_cache() {
+#ifdef __x86_64__
+  asm volatile("sfence" ::: "memory");
+#endif
 }
 
 }  // namespace typeshard::detail::cpu

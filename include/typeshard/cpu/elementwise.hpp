@@ -142,6 +142,12 @@ struct ElementwiseKernels {
     map_dense<UnaryFunction<Op>>(count, out, x);
   }
 
+  // Optional for a device: the same as `binary` for dense operands, without the cost of setting up loops.
+  template <Binary Op, Floating T>
+  static void binary_dense(Index count, T* out, const T* a, const T* b) {
+    map_dense<BinaryFunction<Op>>(count, out, a, b);
+  }
+
   template <Binary Op, Element Out, Element T>
   static void binary(Queue& /*queue*/, const Loops<2>& loops, Out* out, Input<T> a, Input<T> b,
                      [[maybe_unused]] const Guard& guard) {

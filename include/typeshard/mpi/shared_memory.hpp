@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "typeshard/core/task.hpp"
+#include "typeshard/cpu/copy.hpp"
 #include "typeshard/mpi/crews.hpp"
 #include "typeshard/mpi/segment.hpp"
 #include "typeshard/mpi/stream.hpp"
@@ -203,14 +205,7 @@ class SharedMemory {
   // The peers have finished with it. Taking it out of their caches now saves the next small round a hop.
   void claim_next_buffer() const {
     const std::byte* next = buffer(rank_, current_ ^ 1U);
-    for (Index at = 0; at < posted_bytes_; at += 64) {
-#ifdef __x86_64__
-      // The builtin asks only to read, unless the whole program is compiled for a newer processor.
-      asm volatile("prefetchw %0" : : "m"(next[at]));
-#else
-      __builtin_prefetch(next + at, 1);
-#endif
-    }
+    for (Index at = 0; at < posted_bytes_; at += 64) prefetch_for_writing(next + at);
   }
 
   void release(const Party& party) {

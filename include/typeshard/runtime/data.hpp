@@ -154,7 +154,7 @@ inline Layout replicated_over(const Layout& x, const Arrangement& mesh) {
   const Layout to = with_placements(target != nullptr ? replicated_over(x->layout, mesh) : x->layout, placements);
   // Copies of a smaller mesh that join into a larger one claim to hold the same tensor.
   if (mesh.rank().checks() && mesh.size() > source.size()) verify_sizes(mesh, to, site);
-  Flight flight(*x, {mesh, to, combine}, nullptr, overlap, site);
+  Flight flight(*x, {mesh, to, combine, 0, true}, nullptr, overlap, site);
   if (Tape* tape = recorder(mesh)) tape->record(flight.result(), {{&x}}, Derivative{Derivative::Of::move}, site);
   return flight;
 }

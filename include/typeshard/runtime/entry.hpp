@@ -79,4 +79,11 @@ inline Digest argument_bits(Index value) { return static_cast<Digest>(value); }
   return mesh;
 }
 
+// The same, with the usual case in line.
+inline const Arrangement& enter(const Array& a, const Array& b, const Site& site) {
+  const bool is_usual = a && b && &a->mesh == &b->mesh && a->shard == nullptr && b->shard == nullptr &&
+                        a->rank().is_current() && !a->rank().checks();
+  return is_usual ? a->mesh : enter({&a, &b}, site);
+}
+
 }  // namespace typeshard::detail

@@ -78,6 +78,8 @@ class Memory;
 struct Storage : Counted {
   inline Storage(Memory& owner, const Block& memory, Access kind);
   static inline void dispose(Storage* storage) noexcept;
+  // Whoever would write in place asks this first, so it also waits for the peers to which the block is lent.
+  inline bool is_shared() const;
 
   Access access;
   Memory& home;
@@ -99,6 +101,9 @@ class Memory : public Erased {
   }
 
   bool is_kept_here() const { return keeper_.load(std::memory_order_relaxed) == this_thread_mark(); }
+
+  // Peers may read it until `end_loan`, or until the next collective has finished.
+  void note_loan(const Storage& storage) { lent_ = &storage; }
 
   // Taken from on the rank's own thread, and given to only where is_kept_here(), so that a launch holds it.
   Spares& spare_nodes() { return spare_nodes_; }
@@ -122,6 +127,8 @@ class Memory : public Erased {
 
  protected:
   explicit Memory(std::unique_ptr<Queue> queue) : queue_(std::move(queue)), pool_(*queue_, queue_->is_host()) {}
+
+  virtual void await_borrowers() noexcept = 0;
 
   // Null data means that there is no room.
   Block try_to_allocate(Index bytes) {
@@ -181,7 +188,14 @@ class Memory : public Erased {
     }
   }
 
+  void end_loan(const Storage* storage) noexcept {
+    if (storage != lent_) return;
+    lent_ = nullptr;
+    await_borrowers();
+  }
+
   [[gnu::noinline]] void retire(Storage* storage) noexcept {
+    end_loan(storage);
     free(storage->block);
     --stored_;
     if (is_kept()) {
@@ -220,6 +234,7 @@ class Memory : public Erased {
   // Written under the lock.
   std::atomic<Storage*> returned_{nullptr};
   Index stored_ = 0;
+  const Storage* lent_ = nullptr;
   Spares spare_storage_;
   Spares spare_nodes_;
   MemoryUse use_;
@@ -234,6 +249,11 @@ Storage::Storage(Memory& owner, const Block& memory, Access kind) : access(kind)
   } else {
     home.enrol_under_lock();
   }
+}
+
+bool Storage::is_shared() const {
+  home.end_loan(this);
+  return Counted::is_shared();
 }
 
 void Storage::dispose(Storage* storage) noexcept {

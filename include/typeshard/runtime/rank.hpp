@@ -148,6 +148,11 @@ class Rank final : public Memory {
   }
 
  private:
+  // A transport that has gone has waited for them.
+  void await_borrowers() noexcept override {
+    if (transport_) transport_->settle();
+  }
+
   // Behind a base, so that only a program that sets an allocator compiles std::shared_ptr.
   struct KeptAllocator : Erased {
     KeptAllocator(std::shared_ptr<Allocator> own, Ref<Erased> before)

@@ -16,6 +16,8 @@ struct Request {
   Combine combine = nullptr;
   // Tells apart transfers of equal layouts that mean different things.
   Digest purpose = 0;
+  // The source is a user's tensor, which nothing writes without asking whether its storage is shared.
+  bool may_lend = false;
 };
 
 // A started redistribution. It keeps its buffers, and waits rather than let go of them early.
@@ -61,7 +63,11 @@ class Flight {
       if (!source_) source_ = x.storage;
       schedule_ = Ref<Schedule>::share(schedule);
     }
-    start(schedule, data, request, overlap, site);
+    const bool lends = request.may_lend && overlap == Overlap::none && schedule.count() == 1 &&
+                       schedule.stage(0).transfer.members.size() > 1 && x.storage->access == Access::ours &&
+                       x.shard == nullptr && rank.is_kept_here() && rank.queue().is_host();
+    start(schedule, data, request, overlap, lends, site);
+    if (lends) rank.note_loan(*x.storage);
     if (source_) source_->reader = ticket_ != 0 ? ticket_ : source_->reader;
   }
 
@@ -83,7 +89,7 @@ class Flight {
     return first < second + to_size(b.bytes()) && second < first + to_size(a.bytes());
   }
 
-  void start(const Schedule& schedule, const std::byte* data, const Request& request, Overlap overlap,
+  void start(const Schedule& schedule, const std::byte* data, const Request& request, Overlap overlap, bool lends,
              const Site& site) {
     Rank& rank = result_->rank();
     std::byte* scratch = rank.queue().is_host() ? nullptr : make_scratch(rank, schedule, site);
@@ -96,7 +102,7 @@ class Flight {
         rank.queue().copy(stage.transfer.own().incoming, target.element_size(), data, target.data);
       } else {
         const Digest signature = stage.transfer.signature + request.purpose;
-        const Call call{&stage.transfer, data, target.data, request.combine, signature, site, nullptr, scratch};
+        const Call call{&stage.transfer, data, target.data, request.combine, signature, site, nullptr, scratch, lends};
         ticket_ = rank.transport().start(call, overlap);
       }
       rank.traffic().collectives += is_local ? 0 : 1;

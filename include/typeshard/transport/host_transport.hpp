@@ -62,6 +62,8 @@ class HostTransport : public Transport {
   }
 
   TYPESHARD_COLD Ticket hand_over(const Call& call) {
+    // The worker lends nothing, and must find nothing lent.
+    settle();
     if (!worker_.joinable())
       worker_ = std::thread(Task{[](void* self, int) { static_cast<HostTransport*>(self)->work(); }, this, 0});
     {

@@ -36,20 +36,32 @@ class ThreadWorld {
     const std::atomic<Digest>* word = nullptr;
     Digest value = 0;
     int peer = -1;
+    // Null if it has been left already.
     const Call* call = nullptr;
+    // A second place where the value may appear.
+    const std::atomic<Digest>* or_word = word;
 
-    bool is_met() const { return word->load() == value; }
+    bool is_met() const { return word->load() == value || or_word->load() == value; }
   };
 
-  // A rank is in one collective at a time, so one slot serves all its groups. Processors fetch cache lines in pairs.
-  struct Slot {
-    // Names the round that the next three fields belong to. They stay until every peer has released them.
-    alignas(128) std::atomic<Digest> stamp{0};
+  struct Post {
+    // Names the round that the other fields belong to. They stay until every peer has released them.
+    std::atomic<Digest> stamp{0};
     Digest signature = 0;
     const std::byte* data = nullptr;
+    // Lasts that long too, unless the round succeeds and the source is lent.
     const Call* call = nullptr;
-    alignas(128) std::atomic<Digest> releases{0};
-    // Set while this rank reads its peers' memory.
+  };
+
+  // A rank is in one collective at a time, so one slot serves all its groups. It uses the two posts in turn, since
+  // peers may still be reading the last. Processors fetch cache lines in pairs.
+  struct Slot {
+    std::size_t turn_of(Digest stamp) const { return posts[1].stamp.load() == stamp ? 1 : 0; }
+    const Post& post_of(Digest stamp) const { return posts[turn_of(stamp)]; }
+
+    alignas(128) Post posts[2];
+    alignas(128) std::atomic<Digest> releases[2] = {};
+    // Set while this rank reads or writes its peers' memory.
     alignas(128) std::atomic<bool> reading{false};
 
     // Guarded by the mutex.
@@ -68,7 +80,7 @@ class ThreadWorld {
 
   void await(int rank, const Condition& condition) {
     if (condition.is_met()) return;
-    const Traced traced = peer_wait_span(*condition.call, condition.peer);
+    const Traced traced = condition.call != nullptr ? peer_wait_span(*condition.call, condition.peer) : Traced(false);
     for (int i = 0; i < spins_; ++i) {
       if (condition.is_met()) return;
       relax_processor();
@@ -113,7 +125,7 @@ class ThreadWorld {
     while (returned_ < slots_.size() && !failure_) settled_.wait(lock);
     const auto deadline = std::chrono::steady_clock::now() + grace;
     while (returned_ < slots_.size()) {
-      if (settled_.wait_until(lock, deadline) == std::cv_status::no_timeout) continue;
+      if (settled_.wait_until(lock, deadline) == std::cv_status::no_timeout || returned_ == slots_.size()) continue;
       std::fprintf(stderr, "%s\ntypeshard: launch is waiting for %zu of its ranks to return\n", message_.c_str(),
                    slots_.size() - returned_);
       return;
@@ -164,6 +176,9 @@ class ThreadWorld {
   TYPESHARD_COLD void give_up(int rank, const char* reason) {
     if (failure_) return;
     const Condition& own = slot(rank).asleep_until;
+    // From here on no member leaves the round, unless the one that we gave up on has just come.
+    failed_.store(true);
+    const bool may_have_left = own.is_met();
     std::vector<std::string> doing(slots_.size());
     for (std::size_t r = 0; r < slots_.size(); ++r) {
       const Slot& other = slots_[r];
@@ -171,9 +186,10 @@ class ThreadWorld {
       if (other.returned) doing[r] = "returned without making the call";
     }
     for (const Member& member : own.call->transfer->members) {
-      const Slot& other = slot(member.rank);
+      const Post& post = slot(member.rank).post_of(own.value);
       std::string& text = doing[to_size(member.rank)];
-      if (text.empty()) text = other.stamp.load() == own.value ? describe(*other.call) : "has not arrived";
+      if (!text.empty() || may_have_left) continue;
+      text = post.stamp.load() == own.value ? describe(*post.call) : "has not arrived";
     }
     const std::string message = reason + list_ranks(std::move(doing));
     fail_locked(std::make_exception_ptr(Error(message)), message);

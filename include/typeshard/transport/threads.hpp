@@ -1,6 +1,8 @@
 // Collectives between threads: each rank copies or reduces straight from its peers' buffers into its own result.
+// Where all need the same result and no cache holds it, each instead writes its share into everybody's.
 #pragma once
 
+#include <cstdint>
 #include <exception>
 #include <string>
 #include <vector>
@@ -17,18 +19,33 @@ class ThreadTransport final : public HostTransport {
   ThreadTransport(ThreadWorld& world, int rank) : world_(world), rank_(rank) {}
   ThreadTransport(const ThreadTransport&) = delete;
   ThreadTransport& operator=(const ThreadTransport&) = delete;
-  ~ThreadTransport() override { stop(); }
+  ~ThreadTransport() override {
+    stop();
+    settle();
+  }
 
   void poll() override { world_.throw_if_failed(); }
 
   void finish() override {
     stop();
+    settle();
     world_.mark_returned(rank_);
+  }
+
+  [[gnu::noinline]] void settle() noexcept override {
+    if (!is_lending_) return;
+    try {
+      end_loan(turn_);
+    } catch (...) {
+      // The next collective throws it again.
+      world_.await_readers();
+    }
   }
 
  private:
   static constexpr Index beyond_cache_bytes = Index{16} << 20;
-  static constexpr Index turn_bytes = Index{256} << 10;
+  // Short enough that the fetches for the next ones are under way while this one is written.
+  static constexpr Index stretch_bytes = 512;
 
   struct Group {
     Digest id;
@@ -40,12 +57,16 @@ class ThreadTransport final : public HostTransport {
       world_.throw_if_failed();
       const Transfer& transfer = *call.transfer;
       post(call, call.source);
-      if (reduces(transfer.kind)) {
+      const bool is_large = transfer.own().needed.count * transfer.element_size >= beyond_cache_bytes;
+      if (is_large) {
+        stream(call);
+      } else if (reduces(transfer.kind)) {
         reduce(call);
       } else {
         gather(call);
       }
-      release(call);
+      // Peers may be writing a large result, and reading the result of an all-reduce in shares.
+      release(call, call.lends_source && !is_large && !is_reduced_in_shares(transfer));
     } catch (...) {
       abandon();
       throw;
@@ -54,11 +75,6 @@ class ThreadTransport final : public HostTransport {
 
   void gather(const Call& call) {
     const Transfer& transfer = *call.transfer;
-    if (transfer.own().needed.count * transfer.element_size >= beyond_cache_bytes) {
-      meet(call);
-      gather_large(call);
-      return;
-    }
     // Our own part needs nobody, so it fills the wait for the others.
     cpu::copy_on_team(transfer.own().incoming, transfer.element_size, call.source, call.result);
     meet(call);
@@ -70,23 +86,56 @@ class ThreadTransport final : public HostTransport {
     }
   }
 
-  // All ranks go through all sources at the same pace, so that one fetch from memory serves them all.
-  TYPESHARD_COLD void gather_large(const Call& call) const {
+  // Reads every byte from memory once, and writes past the cache. All members of an all-gather or an all-reduce need
+  // the same, so they all come here or none does.
+  TYPESHARD_COLD void stream(const Call& call) {
+    const Transfer& transfer = *call.transfer;
+    const int members = static_cast<int>(transfer.members.size());
+    const bool is_for_all = transfer.kind == Collective::all_gather || transfer.kind == Collective::all_reduce;
+    meet(call);
+    for (int i = 0; i < members; ++i) {
+      if (i != transfer.self && (is_for_all || reduces(transfer.kind))) continue;
+      const Copy& loops = transfer.members[to_size(i)].incoming;
+      const Range all{0, loops.size()};
+      const Range share = transfer.kind == Collective::all_reduce ? piece_of(all, members, i) : all;
+      cpu::in_parallel(share.extent, cpu::least_share_of(transfer.element_size), [&](Index begin, Index end) {
+        for_each_run(loops, share.offset + begin, share.offset + end,
+                     [&](Index from, Index to, Index count) { stream_run(call, i, is_for_all, from, to, count); });
+        cpu::finish_copies_past_cache();
+      });
+    }
+  }
+
+  [[gnu::noinline]] void stream_run(const Call& call, int source, bool is_for_all, Index from, Index to,
+                                    Index count) const {
     const std::vector<Member>& members = call.transfer->members;
     const Index size = call.transfer->element_size;
-    const Index turns = call.transfer->own().needed.count * size / turn_bytes;
-    cpu::in_parallel(turns, 1, [&](Index first, Index end) {
-      for (Index turn = first; turn < end; ++turn) {
-        for (std::size_t i = 0; i < members.size(); ++i) {
-          const Range part = piece_of({0, members[i].incoming.size()}, turns, turn);
-          for_each_run(members[i].incoming, part.offset, part.offset + part.extent,
-                       [&](Index from, Index to, Index count) {
-                         copy_past_cache(posted_[i] + from * size, call.result + to * size, count * size);
-                       });
-        }
+    alignas(64) std::byte sums[stretch_bytes];
+    const Index most = stretch_bytes / size;
+    // Stretches end where cache lines do.
+    auto skew = static_cast<Index>(reinterpret_cast<std::uintptr_t>(call.result + to * size) % 64);
+    for (Index n = 0; count > 0; from += n, to += n, count -= n, skew = 0) {
+      n = lesser(skew == 0 ? most : (stretch_bytes - skew) / size, count);
+      const std::byte* values = posted_[to_size(source)] + from * size;
+      const bool is_sum = reduces(call.transfer->kind);
+      for (std::size_t i = 0; i < members.size(); ++i) {
+        if (is_sum || i == to_size(source)) cpu::prefetch_next_page(posted_[i] + from * size, n * size);
       }
-      finish_copies_past_cache();
-    });
+      if (is_sum) {
+        call.combine(sums, posted_.begin(), static_cast<int>(members.size()), from, n);
+        values = sums;
+      }
+      cpu::copy_past_cache(values, call.result + to * size, n * size);
+      for (std::size_t i = 0; is_for_all && i < members.size(); ++i) {
+        if (members[i].rank == rank_) continue;
+        cpu::copy_past_cache(values, world_.slot(members[i].rank).post_of(stamp_).call->result + to * size, n * size);
+      }
+    }
+  }
+
+  // Two members read no more by each reducing everything, which saves a round.
+  static bool is_reduced_in_shares(const Transfer& transfer) {
+    return transfer.kind == Collective::all_reduce && transfer.members.size() > 2;
   }
 
   void reduce(const Call& call) {
@@ -94,8 +143,7 @@ class ThreadTransport final : public HostTransport {
     const Index size = transfer.element_size;
     const int members = static_cast<int>(transfer.members.size());
     const Range all{0, transfer.own().needed.count};
-    // Two members read no more by each reducing everything, which saves a round.
-    const bool in_shares = transfer.kind == Collective::all_reduce && members > 2;
+    const bool in_shares = is_reduced_in_shares(transfer);
     const Range share = in_shares ? piece_of(all, members, transfer.self) : all;
     meet(call);
     cpu::in_parallel(share.extent, cpu::least_share_of(size), [&](Index begin, Index end) {
@@ -105,7 +153,7 @@ class ThreadTransport final : public HostTransport {
                    });
     });
     if (!in_shares) return;
-    release(call);
+    release(call, false);
     post(call, call.result);
     meet(call);
     for (int i = 0; i < members; ++i) {
@@ -126,7 +174,8 @@ class ThreadTransport final : public HostTransport {
     stamp_ = mix(id, ++groups_[g].rounds);
     data_ = data;
 
-    ThreadWorld::Slot& own = world_.slot(rank_);
+    turn_ ^= 1U;
+    ThreadWorld::Post& own = world_.slot(rank_).posts[turn_];
     own.signature = call.signature;
     own.data = data;
     own.call = &call;
@@ -134,19 +183,24 @@ class ThreadTransport final : public HostTransport {
     world_.notify();
   }
 
-  // Waits for every member's post, and leaves us free to read what they posted.
+  // Waits for every member's post, and leaves us free to use what they posted.
   void meet(const Call& call) {
     const std::vector<Member>& members = call.transfer->members;
-    if (posted_.size() < members.size()) posted_.grow_to(members.size());
+    if (posted_.size() < members.size()) {
+      posted_.grow_to(members.size());
+      peer_turns_.grow_to(members.size());
+    }
     bool agreed = true;
     for (std::size_t i = 0; i < members.size(); ++i) {
       const int peer = members[i].rank;
       posted_[i] = data_;
       if (peer == rank_) continue;
       const ThreadWorld::Slot& slot = world_.slot(peer);
-      world_.await(rank_, {&slot.stamp, stamp_, peer, &call});
-      agreed = agreed && slot.signature == call.signature;
-      posted_[i] = slot.data;
+      world_.await(rank_, {&slot.posts[0].stamp, stamp_, peer, &call, &slot.posts[1].stamp});
+      const std::size_t turn = slot.turn_of(stamp_);
+      agreed = agreed && slot.posts[turn].signature == call.signature;
+      posted_[i] = slot.posts[turn].data;
+      peer_turns_[i] = static_cast<std::byte>(turn);
     }
     // Either a failing peer sees this flag and waits for us, or we see its failure.
     world_.slot(rank_).reading.store(true);
@@ -154,23 +208,42 @@ class ThreadTransport final : public HostTransport {
     if (!agreed) report_disagreement(members);
   }
 
-  void release(const Call& call) {
+  // A rank that lends its source does not wait to be released, which makes its collective a single hop.
+  void release(const Call& call, bool lends) {
+    const Transfer& transfer = *call.transfer;
     ThreadWorld::Slot& own = world_.slot(rank_);
     own.reading.store(false, std::memory_order_release);
-    for (const Member& member : call.transfer->members) {
-      if (member.rank == rank_) continue;
-      world_.slot(member.rank).releases.fetch_add(1);
-      ++releases_;
+    for (std::size_t i = 0; i < transfer.members.size(); ++i) {
+      const int peer = transfer.members[i].rank;
+      if (peer == rank_) continue;
+      world_.slot(peer).releases[static_cast<std::size_t>(peer_turns_[i])].fetch_add(1);
+      ++releases_[turn_];
     }
     world_.notify();
-    world_.await(rank_, {&own.releases, releases_, -1, &call});
+    // Peers that have come to this round have finished with the last.
+    if (!lends || lent_to_ != transfer.group) end_loan(turn_ ^ 1U);
+    if (lends) {
+      lent_to_ = transfer.group;
+      is_lending_ = true;
+      return;
+    }
+    world_.await(rank_, {&own.releases[turn_], releases_[turn_], -1, &call});
+    // The peers have finished with our posts. Taking them out of their caches now lets the next one out sooner.
+    prefetch_for_writing(own.posts);
+  }
+
+  [[gnu::noinline]] void end_loan(std::size_t turn) {
+    if (!is_lending_) return;
+    is_lending_ = false;
+    world_.await(rank_, {&world_.slot(rank_).releases[turn], releases_[turn]});
   }
 
   [[noreturn]] TYPESHARD_COLD void report_disagreement(const std::vector<Member>& members) {
     Index ranks = 0;
     for (const Member& member : members) ranks = greater(ranks, member.rank + 1);
     std::vector<std::string> doing(to_size(ranks));
-    for (const Member& member : members) doing[to_size(member.rank)] = describe(*world_.slot(member.rank).call);
+    for (const Member& member : members)
+      doing[to_size(member.rank)] = describe(*world_.slot(member.rank).post_of(stamp_).call);
     throw Error(disagreement_text + list_ranks(std::move(doing)));
   }
 
@@ -185,8 +258,14 @@ class ThreadTransport final : public HostTransport {
   FixedArray<Group> groups_;
   Digest stamp_ = 0;
   const std::byte* data_ = nullptr;
-  Digest releases_ = 0;
+  // Which of our posts is the latest, and how often each must have been released.
+  std::size_t turn_ = 0;
+  Digest releases_[2] = {};
+  // Whether peers may still be reading the source of the last finished round, and their group.
+  bool is_lending_ = false;
+  Digest lent_to_ = 0;
   FixedArray<const std::byte*> posted_;
+  FixedArray<std::byte> peer_turns_;
 };
 
 }  // namespace typeshard::detail

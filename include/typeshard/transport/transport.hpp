@@ -85,6 +85,8 @@ struct Call {
   const Call* serves = nullptr;
   // Holds `Transport::scratch_bytes`, and lives as long as the other buffers.
   std::byte* scratch = nullptr;
+  // The source stays as it is until `Transport::settle` or the next collective returns, so peers may go on reading it.
+  bool lends_source = false;
 };
 
 TYPESHARD_COLD inline std::string describe(const Call& call) {
@@ -132,8 +134,10 @@ class Transport {
 
   // The transfer and both buffers stay alive until the ticket has been waited for.
   virtual Ticket start(const Call& call, Overlap overlap) = 0;
-  // Work queued after this sees the result, and may reuse the source: no peer reads it any more.
+  // Work queued after this sees the result, and may reuse the source: no peer reads it any more, unless it was lent.
   virtual void wait(Ticket ticket) = 0;
+  // Returns once no peer reads a source that was lent. They are sure to finish, or to fail.
+  virtual void settle() noexcept {}
 
   // Device memory in which to pack what a transfer sends and receives.
   virtual Index scratch_bytes(const Transfer& /*transfer*/) { return 0; }
