@@ -133,6 +133,8 @@ class DotProduct {
   static constexpr Index most_depth = 4096 / bytes_of<T>;
   // The least distance, in bytes, at which a prefetch hides the wait for memory.
   static constexpr Index lead = 4096;
+  // One row takes B faster than several do.
+  static constexpr Index single_row_lead = 8192;
 
  public:
   static constexpr Sharing sharing{most_rows, dot_columns, 1};
@@ -170,7 +172,8 @@ class DotProduct {
  private:
   void add_whole_vectors(Isa isa, Index rows, Index j, Index columns, const T* a, T* sums) const {
     const Index whole = g_.k & -(vector_bytes(isa) / bytes_of<T>);
-    const Index ahead = round_up(ceil_div(lead, g_.k * bytes_of<W>), dot_columns) * g_.ldb;
+    const Index ahead =
+        round_up(ceil_div(rows == 1 ? single_row_lead : lead, g_.k * bytes_of<W>), dot_columns) * g_.ldb;
     const Index depth = rows > dot_rows(vector_bytes(isa)) ? most_depth : whole;
     for (Index p = 0; p < whole; p += depth) {
       multiply(isa, rows, a + p, sums, {columns, lesser(depth, whole - p), lda_, g_.b + j * g_.ldb + p, g_.ldb, ahead});
