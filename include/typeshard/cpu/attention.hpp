@@ -7,6 +7,7 @@
 #include "typeshard/cpu/attention_blocked.hpp"
 #include "typeshard/cpu/attention_rows.hpp"
 #include "typeshard/cpu/fold.hpp"
+#include "typeshard/cpu/shares.hpp"
 
 namespace typeshard::detail::cpu::attention {
 
@@ -30,6 +31,23 @@ struct AddTerm {
       store_next<w>(sum + i, count - i, load_next<w>(sum + i, count - i) + load_next<w>(term + i, count - i));
     }
   }
+};
+
+// How a rank's threads share attention. Each takes a run of turns, in scratch memory of its own. A turn is one of the
+// `parts` equal parts of a head, so that threads have as much to do even if they do not divide the heads.
+struct Turns {
+  Turns(const AttentionSizes& a, Index most_parts) {
+    // Waking a thread costs about as much as this many scores.
+    constexpr Index least_scores = 256;
+    const Index heads = a.batch * a.heads;
+    threads =
+        lesser(team_size(), greater(1, lesser(a.keys, 1 << 20) * lesser(heads * a.rows(), 1 << 20) / least_scores));
+    while (heads * parts % threads != 0 && parts < most_parts) ++parts;
+    count = heads * parts;
+    threads = greater(1, lesser(threads, count));
+  }
+
+  Index threads = 1, parts = 1, count = 0;
 };
 
 // `attend` and `differentiate` are given at least one query, and values of at least one element.
@@ -63,26 +81,34 @@ struct AttentionKernels {
 
   template <Floating T>
   static void dot_rows(Queue& /*queue*/, Index rows, Index length, Wide<T>* out, const T* a, const T* b) {
-    dispatch<DotRows>(rows, length, out, a, b);
+    in_parallel(rows, ceil_div(least_share, greater(length, 1)), [=](Index begin, Index end) {
+      dispatch<DotRows>(end - begin, length, out + begin, a + begin * length, b + begin * length);
+    });
   }
 
   template <Floating V>
   static void add(Queue& /*queue*/, Index count, V* sum, const V* term) {
-    dispatch<AddTerm>(count, sum, term);
+    in_parallel(count, least_share,
+                [=](Index begin, Index end) { dispatch<AddTerm>(end - begin, sum + begin, term + begin); });
   }
 
   // No count is 0.
   template <Floating To, Floating From>
   static void copy_heads(Queue& /*queue*/, const HeadCounts& n, const Heads<To>& to, const Heads<const From>& from) {
-    for (Index i = 0; i < n.batch * n.heads; ++i) {
+    share_rows(n.batch * n.heads, n.tokens * n.length, [&](Index i) {
       copy_block(best_isa(), n.tokens, n.length, from.at(i / n.heads, 0, i % n.heads), from.token_step,
                  to.at(i / n.heads, 0, i % n.heads), to.token_step);
-    }
+    });
   }
 
  private:
   template <class Method, Floating T, Floating K>
   static Index bytes_for(const Attention<T, K>& a) {
+    return Turns(a, Method::most_parts(a)).threads * bytes_of_one<Method>(a);
+  }
+
+  template <class Method, Floating T, Floating K>
+  [[gnu::noinline]] static Index bytes_of_one(const Attention<T, K>& a) {
     Carver<Wide<T>> counter(nullptr);
     const Method method(a, counter, Isa::baseline);
     return counter.bytes();
@@ -90,9 +116,16 @@ struct AttentionKernels {
 
   template <class Method, Floating T, Floating K, class Result>
   static void each_head(const Attention<T, K>& a, const Result& result, std::byte* scratch) {
-    Carver<Wide<T>> carver(scratch);
-    Method method(a, carver, best_isa());
-    for (Index i = 0; i < a.batch * a.heads; ++i) method.run(i / a.heads, i % a.heads, result);
+    const Turns turns(a, Method::most_parts(a));
+    const Index bytes = turns.threads > 1 ? bytes_of_one<Method>(a) : 0;
+    in_parallel(turns.threads, 1, [&](Index begin, Index end) {
+      Carver<Wide<T>> carver(scratch + begin * bytes);
+      Method method(a, carver, best_isa());
+      for (Index turn = turns.count * begin / turns.threads; turn < turns.count * end / turns.threads; ++turn) {
+        const Index head = turn / turns.parts;
+        method.run({head / a.heads, head % a.heads, turn % turns.parts, turns.parts}, result);
+      }
+    });
   }
 };
 

@@ -32,6 +32,7 @@ class AttentionBlocks {
 
   // In place, the tokens of one head would be a power of two apart, and fight for a few sets of the cache.
   void open_head(Index sequence, Index head) {
+    if (sequence == sequence_ && head == head_) return;
     sequence_ = sequence;
     head_ = head;
     if (a_.keys == 0) return;
@@ -107,7 +108,7 @@ class AttentionBlocks {
   Isa isa_;
   Index key_ld_, value_ld_, row_ld_;
   V *keys_, *values_, *query_rows_, *queries_, *scores_;
-  Index sequence_ = 0, head_ = 0;
+  Index sequence_ = -1, head_ = -1;
   Index rows_ = 0, columns_ = 0;
   Index earliest_ = 0, latest_ = 0;
   Index place_[block_rows] = {};
@@ -124,9 +125,12 @@ class BlockedAttention : AttentionBlocks<T, K> {
   BlockedAttention(const Attention<T, K>& a, Carver<V>& scratch, Isa isa)
       : Base(a, scratch, isa), results_(scratch.take(a.value_dim * ld)) {}
 
-  void run(Index sequence, Index head, const Attended<T>& result) {
-    this->open_head(sequence, head);
-    for (Index row = 0; row < a_.rows(); row += block_rows) {
+  static Index most_parts(const AttentionSizes& a) { return ceil_div(a.rows(), block_rows); }
+
+  // The parts take the blocks in turn, since later queries see more keys.
+  void run(const HeadPart& at, const Attended<T>& result) {
+    this->open_head(at.sequence, at.head);
+    for (Index row = at.part * block_rows; row < a_.rows(); row += at.parts * block_rows) {
       this->open_block(row);
       start(result);
       for (Index key = 0; key < a_.keys; key += Base::tile_keys) {
@@ -189,8 +193,11 @@ class BlockedAttentionGradient : AttentionBlocks<T, T> {
         d_queries_(scratch.take(a.head_dim * ld)),
         d_scores_(scratch.take(Base::tile_keys * ld)) {}
 
-  void run(Index sequence, Index head, const AttentionGradients<T>& g) {
-    this->open_head(sequence, head);
+  // All of a head's queries add to the same gradients, in an order that may not depend on the threads.
+  static Index most_parts(const AttentionSizes& /*a*/) { return 1; }
+
+  void run(const HeadPart& at, const AttentionGradients<T>& g) {
+    this->open_head(at.sequence, at.head);
     fill_zero(d_keys_, a_.keys * row_ld_);
     fill_zero(d_values_, a_.keys * row_ld_);
     // Whole strips of these are read, past the vectors' ends.
@@ -202,7 +209,7 @@ class BlockedAttentionGradient : AttentionBlocks<T, T> {
       for (Index key = 0; key < a_.keys; key += Base::tile_keys) differentiate_tile(key);
       this->write_columns(d_queries_, a_.head_dim, g.dq);
     }
-    const Index first = sequence * a_.keys * a_.heads + head;
+    const Index first = at.sequence * a_.keys * a_.heads + at.head;
     write_rows(d_keys_, a_.head_dim, g.dk + first * a_.head_dim);
     write_rows(d_values_, a_.value_dim, g.dv + first * a_.value_dim);
   }

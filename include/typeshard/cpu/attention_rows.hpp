@@ -163,6 +163,8 @@ class FewRowsAttention {
     return a.rows() <= most_rows && a.key_at.listed == nullptr && a.keys > 0 && a.head_dim > 0 && !resumes;
   }
 
+  static Index most_parts(const AttentionSizes& /*a*/) { return 1; }
+
   FewRowsAttention(const Attention<T, K>& a, Carver<V>& scratch, Isa isa)
       : a_(a),
         isa_(isa),
@@ -173,7 +175,9 @@ class FewRowsAttention {
         chunk_(reinterpret_cast<K*>(scratch.take(chunk_keys * row_ld_))),
         scores_(scratch.take(height_ * score_ld_)) {}
 
-  void run(Index sequence, Index head, const Attended<T>& result) {
+  void run(const HeadPart& at, const Attended<T>& result) {
+    const Index sequence = at.sequence;
+    const Index head = at.head;
     prefetch(a_.k.at(sequence, 0, head), 0, lesser(bytes_ahead, a_.keys * a_.head_dim * bytes_of<K>));
     fill_zero(rows_, height_ * row_ld_);
     for (Index r = 0; r < a_.rows(); ++r) {

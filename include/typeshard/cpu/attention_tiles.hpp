@@ -41,6 +41,12 @@ class Carver {
   Index used_ = 0;
 };
 
+// Part `part` of `parts` of one KV head's queries.
+struct HeadPart {
+  Index sequence, head;
+  Index part, parts;
+};
+
 // c [rows, columns] = a [rows, depth] times b [depth, columns], or c += that. Columns are rounded up to whole strips.
 // `a` is read an element at a time, so it may lie either way round, and keys and values are never transposed.
 template <Floating T>

@@ -9,6 +9,7 @@
 #include "typeshard/core/fixed_array.hpp"
 #include "typeshard/cpu/fold.hpp"
 #include "typeshard/cpu/gemm_pack.hpp"
+#include "typeshard/cpu/shares.hpp"
 
 namespace typeshard::detail::cpu {
 
@@ -49,29 +50,33 @@ struct RopeKernels {
   template <Integer Id>
   static void tabulate(Queue& /*queue*/, Index tokens, Index head_dim, RopePairs pairs, const float* frequencies,
                        float amplitude, float* table, const Id* positions) {
-    for (Index token = 0; token < tokens; ++token) {
+    // A sine and a cosine take as long as some tens of elements of any other kernel.
+    share_rows(tokens, 32 * head_dim, [=](Index token) {
       for (Index pair = 0; pair < head_dim / 2; ++pair) {
         const float angle = static_cast<float>(positions[token]) * frequencies[pair];
         set_rotation(table + token * 2 * head_dim, head_dim, rope_pair(pairs, pair, head_dim),
                      __builtin_cosf(angle) * amplitude, __builtin_sinf(angle) * amplitude);
       }
-    }
+    });
   }
 
   // x is [batch, tokens, heads, length], and not empty.
   template <Floating T>
   static void rotate(Queue& /*queue*/, const Turn& turn, T* out, const T* x) {
     const HeadCounts& n = turn.counts;
-    const FixedArray<double> widened(std::same_as<T, double> ? to_size(2 * n.length) : 0);
-    for (Index i = 0; i < n.batch * n.tokens; ++i, out += n.heads * n.length, x += n.heads * n.length) {
-      const float* row = turn.table + i % n.tokens * 2 * n.length;
-      if constexpr (std::same_as<T, double>) {
-        for (double& entry : widened) entry = *row++;
-        dispatch<TurnHeads>(&turn, widened.begin(), out, x);
-      } else {
-        dispatch<TurnHeads>(&turn, row, out, x);
+    const Index each = n.heads * n.length;
+    in_parallel(n.batch * n.tokens, ceil_div(least_share, each), [&](Index begin, Index end) {
+      const FixedArray<double> widened(std::same_as<T, double> ? to_size(2 * n.length) : 0);
+      for (Index i = begin; i < end; ++i) {
+        const float* row = turn.table + i % n.tokens * 2 * n.length;
+        if constexpr (std::same_as<T, double>) {
+          for (double& entry : widened) entry = *row++;
+          dispatch<TurnHeads>(&turn, widened.begin(), out + i * each, x + i * each);
+        } else {
+          dispatch<TurnHeads>(&turn, row, out + i * each, x + i * each);
+        }
       }
-    }
+    });
   }
 };
 
