@@ -90,6 +90,17 @@ TEST_CASE("collectives of many rounds are right however the ranks lie on hosts")
   }
 }
 
+TEST_CASE("collectives are right when the threads of a process share them out") {
+  for (const char* hosts : {"aa", "aab"}) {
+    const OnCluster cluster({hosts});
+    support::on_mesh<Line>({static_cast<Index>(std::string(hosts).size())}, [](const Line& mesh) {
+      const detail::cpu::Team team(3, false);
+      check_every_collective(mesh, Matrix{1031, 523});
+      check_every_collective(mesh, Matrix{3, 200003});
+    });
+  }
+}
+
 TEST_CASE("a transfer beyond the size of a message goes in several, none of them beyond it") {
   for (const char* hosts : {"aaabbb", "abbbbb", "abcdef"}) {
     const OnCluster cluster({hosts, true});

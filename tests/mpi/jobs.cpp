@@ -62,6 +62,21 @@ void interrupt(void (*action)()) {
   });
 }
 
+void use_threads() {
+  using detail::cpu::team_size;
+  const auto body = [](const Three& mesh) {
+    require(team_size() == 2, "a launch has its threads");
+    gather(mesh, 300001);
+  };
+  require_error("threads is from 1 to 1024", [&] { mpi::launch<Three>(body, {.threads = 0}); });
+  mpi::launch<Three>(body, {.threads = 2});
+  require(team_size() == 1, "they end with it");
+  for (const int threads : {3, 1, 2}) {
+    gather(mpi::adopt<Line>(MPI_COMM_WORLD, {3}, {.threads = threads}), 300001);
+    require(team_size() == threads, "the latest adopted mesh has its threads");
+  }
+}
+
 void launch_often(int ranks) {
   for (int i = 0; i < 20; ++i) {
     std::optional<Line> kept;
@@ -215,6 +230,7 @@ void run(const std::string& job) {
   if (job == "kill") return interrupt([] { std::raise(SIGKILL); });
   if (job == "alone") return launch_often(1);
   if (job == "often") return launch_often(3);
+  if (job == "threads") return use_threads();
   if (job == "two-hosts") return two_hosts();
   if (job == "disagree") return mpi::launch<Three>([](const Three& mesh) { gather(mesh, mesh.rank() == 2 ? 4 : 8); });
   if (job == "fail-between") {

@@ -111,6 +111,7 @@ def jobs():
     segments = set(Path("/dev/shm").glob("typeshard-*"))
     finishes("one rank without mpirun", [JOBS, "alone"], 1)
     finishes("several launches", on(3, JOBS, "often"), 3)
+    finishes("several threads in a process", on(3, JOBS, "threads"), 3)
     finishes("launches in a program that initialised MPI", on(3, JOBS, "initialised"), 3)
     for level in ("single", "funneled", "multiple"):
         finishes(f"adopt at thread level {level}", on(3, JOBS, level), 3)
