@@ -19,7 +19,9 @@ template <Device D, Element T, Unary Op>
 [[gnu::noinline]] Array unary(const Array& x, const Site& site) {
   const Arrangement& mesh = enter({&x}, site);
   // The rule keeps the layout of a floating array that is not Partial.
-  if (!Floating<T> || partial_axes(x->layout) != 0) require(rules::unary(Op, x->layout).verdict, mesh, site);
+  if (!is_floating(x->layout.dtype) || partial_axes(x->layout) != 0) {
+    require(rules::unary(Op, x->layout).verdict, mesh, site);
+  }
   Array y = allocate(mesh, x->layout, x->box, site);
   Kernels<D>::template unary<Op>(mesh.rank().queue(), x->box.count, y->as<T>(), x->as<const T>());
   if (Tape* tape = recorder(mesh)) {
