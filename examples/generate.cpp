@@ -43,7 +43,7 @@ struct Arguments {
 
 // Everything that can be read and checked before any rank starts.
 struct Job {
-  explicit Job(const Arguments& given)
+  TYPESHARD_COLD explicit Job(const Arguments& given)
       : arguments(given),
         folder(find_model(given.model, {.tokenizer = given.prompt.has_value()})),
         settings(using_experts(read_settings(folder), {.ranks = given.ep}, given.ranks)),
@@ -143,7 +143,7 @@ auto start(const M& mesh, Decoder<M>& decoder, const Job& job) {
     const std::vector<float> part = to_vector(logits);
     if (mesh.rank() == 0) all.insert(all.end(), part.begin(), part.end());
   });
-  if (!all.empty()) save(file, {{"logits", View{all.data(), Matrix{length, job.settings.vocabulary}}}});
+  if (!all.empty()) save_logits(file, all, job.settings);
   return slice<1>(last, last.template extent<1>() - 1, 1);
 }
 

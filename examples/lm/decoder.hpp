@@ -33,7 +33,8 @@ class DecoderOf final : public Decoder<M> {
   using typename Decoder<M>::Logits;
   using typename Decoder<M>::Wanted;
 
-  DecoderOf(const M& mesh, const Settings& settings, const Weights& weights, Index capacity, const Progress& progress)
+  TYPESHARD_COLD DecoderOf(const M& mesh, const Settings& settings, const Weights& weights, Index capacity,
+                           const Progress& progress)
       : mesh_(mesh), model_(mesh, settings) {
     model_.load(weights, progress);
     for (const auto& block : model_.blocks) caches_.push_back(block->make_cache(1, capacity));

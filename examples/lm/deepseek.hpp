@@ -3,6 +3,7 @@
 
 #include <numeric>
 #include <string>
+#include <string_view>
 #include <type_traits>
 #include <typeshard/experts.hpp>
 
@@ -104,9 +105,9 @@ struct DeepSeek : Llama<T, A, M> {
       file.tensor("post_attention_layernorm.weight", mlp_norm.weight);
       file.tensor("mlp.gate.weight", mlp.router.weight);
       file.tensor("mlp.gate.e_score_correction_bias", mlp.router.bias);
-      if (mlp.shared.down.has_value()) stored_mlp(file, is_routed() ? "mlp.shared_experts." : "mlp.", mlp.shared, {});
+      if (mlp.shared.down.has_value()) stored_mlp(file, is_routed() ? "mlp.shared_experts." : "mlp.", mlp.shared, -1);
       for (Index e = 0; is_routed() && e < mlp.experts.down.template extent<0>(); ++e) {
-        stored_mlp(file, "mlp.experts." + std::to_string(e) + ".", mlp.experts, {{0, e}});
+        stored_mlp(file, "mlp.experts." + std::to_string(e) + ".", mlp.experts, e);
       }
     }
 
@@ -120,18 +121,11 @@ struct DeepSeek : Llama<T, A, M> {
 
     bool is_routed() const { return mlp.router.weight.has_value(); }
 
-    // The files have three matrices for each expert. `which` picks one of several.
-    static void stored_mlp(auto& file, const std::string& name, const auto& layer,
-                           const std::vector<StoredAs::Part>& which) {
-      const auto shape = layer.down.shape().to_array();
-      const Index hidden = shape[which.size()];
-      const Index ffn = shape.back();
-      for (const Index half : {0, 1}) {
-        StoredAs form{.parts = which, .shape = {ffn, hidden}};
-        form.parts.push_back({static_cast<int>(which.size()), half});
-        file.tensor(name + (half == 0 ? "gate_proj.weight" : "up_proj.weight"), layer.gate_up, {form});
-      }
-      file.tensor(name + "down_proj.weight", layer.down, {{.parts = which, .shape = {hidden, ffn}}});
+    // The files have three matrices for each expert. `expert` picks one of several, unless it is -1.
+    static void stored_mlp(auto& file, std::string_view name, const auto& layer, Index expert) {
+      file.entry({name, "gate_proj.weight", 2, {.index = 0, .expert = expert}}, layer.gate_up);
+      file.entry({name, "up_proj.weight", 2, {.index = 1, .expert = expert}}, layer.gate_up);
+      file.entry({name, "down_proj.weight", 1, {.expert = expert}}, layer.down);
     }
 
     ExpertUse use_;

@@ -30,7 +30,7 @@ struct Model {
 
   // The weights are zeros until `load`, so this needs only config.json. `on_part` sees each part as soon as it is
   // built: FSDP splits it then, and no rank ever holds them all whole.
-  Model(const auto& mesh, const Settings& model, const Held& held, auto&& on_part)
+  TYPESHARD_COLD Model(const auto& mesh, const Settings& model, const Held& held, auto&& on_part)
       : settings(model), blocks(static_cast<std::size_t>(model.layers)) {
     if (held.input) on_part(embed.emplace(mesh, model));
     for (std::size_t i = 0; i < blocks.size(); ++i) {
@@ -55,13 +55,13 @@ struct Model {
     Reader reader(weights, progress);
     stored(reader, weights.names);
     for (Index layer = 0; const auto& block : blocks) {
-      if (block) weights.require_all_read(layer, reader.names_read());
+      if (block) reader.require_all_read(layer);
       ++layer;
     }
   }
 
   // Calls `transfer(name, tensor, form)` for every tensor of a checkpoint that this rank has a piece of.
-  void stored(auto& transfer, const Names& names) const {
+  TYPESHARD_COLD void stored(auto& transfer, const Names& names) const {
     File outer(transfer, names, names.body, !shares_table());
     if (embed) embed->stored(outer);
     for (Index layer = 0; const auto& block : blocks) {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "typeshard/core/error.hpp"
+#include "typeshard/safetensors.hpp"
 
 namespace lm {
 
@@ -44,6 +45,12 @@ void require_prompt(const std::vector<Index>& ids, const Settings& model) {
                 " tokens, and the model's context holds " + std::to_string(model.max_positions) + " positions");
   }
   require_in_vocabulary(ids, model, "the prompt");
+}
+
+void save_logits(const std::filesystem::path& file, const std::vector<float>& logits, const Settings& model) {
+  using typeshard::dyn;
+  const typeshard::Shape<dyn, dyn> shape{std::ssize(logits) / model.vocabulary, model.vocabulary};
+  typeshard::save(file, {{"logits", typeshard::View{logits.data(), shape}}});
 }
 
 }  // namespace lm

@@ -1,6 +1,7 @@
-// The tokens that `generate` starts from.
+// The tokens that `generate` starts from, and the file for their logits.
 #pragma once
 
+#include <filesystem>
 #include <string_view>
 #include <vector>
 
@@ -16,5 +17,8 @@ void require_in_vocabulary(const std::vector<Index>& ids, const Settings& model,
 
 /// Also refuses a prompt that is empty, or longer than the model's context.
 void require_prompt(const std::vector<Index>& ids, const Settings& model);
+
+/// As safetensors, with `logits` [tokens, vocabulary].
+void save_logits(const std::filesystem::path& file, const std::vector<float>& logits, const Settings& model);
 
 }  // namespace lm

@@ -97,6 +97,8 @@ Names::Names(const Settings& model)
       embedding(body + (model.family == Family::gpt2 ? "wte.weight" : "embed_tokens.weight")),
       head(model.tied ? embedding : "lm_head.weight") {}
 
+std::string Names::layer(Index number) const { return body + layers + std::to_string(number) + "."; }
+
 Weights::Weights(const std::filesystem::path& folder, const Settings& model) : files(folder), names(model) {
   // A model that was saved without its head has one level fewer in its names.
   if (const std::string bare = names.embedding.substr(names.body.size()); files.contains(bare)) {
@@ -124,21 +126,19 @@ Weights::Weights(const std::filesystem::path& folder, const Settings& model) : f
   bytes *= stored == Stored::f32 ? 4 : 2;
 }
 
-void Weights::require_all_read(Index layer, const std::set<std::string>& read) const {
-  const std::string prefix = names.layer(layer);
-  for (const std::string& name : files.names()) {
-    if (!name.starts_with(prefix) || read.contains(name) || is_derived(name)) continue;
-    contradiction("nothing of '" + name + "'", "they have it");
-  }
-}
+std::string Entry::full_name(std::string_view prefix) const { return std::string(prefix).append(name).append(suffix); }
 
-Form stored_form(std::span<const Index> shape, int outputs, const LinearForm& form, Share share) {
+Form Entry::form(std::span<const Index> shape) const {
+  if (outputs == 0) return {};
+  const int first = linear.expert < 0 ? 0 : 1;
+  shape = shape.subspan(static_cast<std::size_t>(first));
   const auto split = static_cast<std::size_t>(outputs);
-  const Index out = product(shape.first(split)) / (form.index < 0 ? 1 : shape[0]);
+  const Index out = product(shape.first(split)) / (linear.index < 0 ? 1 : shape[0]);
   const bool is_matrix = shape.size() > split;
-  const bool transposes = is_matrix && form.transposed;
+  const bool transposes = is_matrix && linear.transposed;
   typeshard::StoredAs stored{.shape = {out}};
-  if (form.index >= 0) stored.parts.push_back({0, form.index});
+  if (linear.expert >= 0) stored.parts.push_back({0, linear.expert});
+  if (linear.index >= 0) stored.parts.push_back({first, linear.index});
   if (is_matrix) stored.shape.insert(stored.shape.begin() + (transposes ? 0 : 1), product(shape.subspan(split)));
   for (std::size_t d = 0; transposes && d < shape.size(); ++d) {
     stored.order.push_back(static_cast<int>((d + split) % shape.size()));
@@ -149,6 +149,16 @@ Form stored_form(std::span<const Index> shape, int outputs, const LinearForm& fo
 
 Reader::Reader(const Weights& weights, Progress progress)
     : weights_(weights), progress_(std::move(progress)), tensors_(std::ssize(weights.files.names())) {}
+
+Reader::~Reader() = default;
+
+void Reader::require_all_read(Index layer) const {
+  const std::string prefix = weights_.names.layer(layer);
+  for (const std::string& name : weights_.files.names()) {
+    if (!name.starts_with(prefix) || read_.contains(name) || is_derived(name)) continue;
+    contradiction("nothing of '" + name + "'", "they have it");
+  }
+}
 
 void Reader::note(const std::string& name) {
   read_.insert(name);

@@ -6,6 +6,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <typeshard/safetensors.hpp>
 
 #include "settings.hpp"
@@ -19,7 +20,7 @@ struct Names {
   /// As transformers writes a model that has a head.
   explicit Names(const Settings& model);
 
-  std::string layer(Index number) const { return body + layers + std::to_string(number) + "."; }
+  std::string layer(Index number) const;
 
   std::string body;
   std::string layers;
@@ -31,9 +32,6 @@ struct Names {
 /// Opening them refuses a config that they contradict, before any memory is set aside for it. Ranks may share one.
 struct Weights {
   Weights(const std::filesystem::path& folder, const Settings& model);
-
-  /// Refuses a tensor of this layer that is not in `read`, since leaving it out would change the result.
-  void require_all_read(Index layer, const std::set<std::string>& read) const;
 
   typeshard::Safetensors files;
   Names names;
@@ -49,6 +47,8 @@ struct LinearForm {
   Index index = -1;
   /// The matrix is [in, out].
   bool transposed = false;
+  /// If not -1, one more dimension comes before all those, and only this index of it is meant. Not with `transposed`.
+  Index expert = -1;
 };
 
 /// Which of the layers that are stored as one.
@@ -62,8 +62,18 @@ struct Form {
   typeshard::StoredWithin within{};
 };
 
-/// `shape` has `outputs` dimensions of outputs; a bias has no others.
-Form stored_form(std::span<const Index> shape, int outputs, const LinearForm& form, Share share);
+/// Where a checkpoint has one tensor. It is a plain value, so that a model's list of them compiles to next to nothing.
+struct Entry {
+  std::string_view name;
+  std::string_view suffix{};
+  /// How many of a linear layer's dimensions are outputs; a bias has no others. 0 for a tensor that is stored as it is.
+  int outputs = 0;
+  LinearForm linear{};
+  Share share{};
+
+  std::string full_name(std::string_view prefix) const;
+  Form form(std::span<const Index> shape) const;
+};
 
 /// What a part's `stored` member talks to. It calls `transfer(name, tensor, form)` for each tensor that has a value.
 template <class Transfer>
@@ -74,36 +84,36 @@ class File {
   File(Transfer& transfer, const Names& names, std::string prefix, bool with_head = true)
       : transfer_(transfer), names_(names), prefix_(std::move(prefix)), with_head_(with_head) {}
 
-  void tensor(const std::string& name, const auto& x, const Form& form = {}) {
-    if (x.has_value()) transfer_(prefix_ + name, x, form);
-  }
+  void tensor(std::string_view name, const auto& x) { pass(prefix_, {name}, x); }
+  void entry(const Entry& where, const auto& x) { pass(prefix_, where, x); }
 
-  template <class Weight, class Bias>
-  void linear(const std::string& name, const Weight& weight, const Bias& bias, const LinearForm& form = {}) {
-    of_layer<Bias>(name + ".weight", weight, form);
-    of_layer<Bias>(name + ".bias", bias, form);
+  /// A bias's type tells how many of the dimensions are outputs.
+  template <class Bias>
+  void linear(std::string_view name, const auto& weight, const Bias& bias, const LinearForm& form = {}) {
+    entry({name, ".weight", Bias::shape_type::dims, form}, weight);
+    entry({name, ".bias", Bias::shape_type::dims, form}, bias);
   }
 
   /// Linear layers of one size that are stored as one, with their outputs side by side.
   template <class... Layers>
-  void fused(const std::string& name, const LinearForm& form, const Layers&... layers) {
+  void fused(std::string_view name, const LinearForm& form, const Layers&... layers) {
+    constexpr Index count = sizeof...(Layers);
     Index share = 0;
-    (of_layer<decltype(Layers::bias)>(name + ".weight", layers.weight, form, {share++, sizeof...(Layers)}), ...);
+    (entry({name, ".weight", decltype(Layers::bias)::shape_type::dims, form, {share++, count}}, layers.weight), ...);
     share = 0;
-    (of_layer<decltype(Layers::bias)>(name + ".bias", layers.bias, form, {share++, sizeof...(Layers)}), ...);
+    (entry({name, ".bias", decltype(Layers::bias)::shape_type::dims, form, {share++, count}}, layers.bias), ...);
   }
 
-  void embedding(const auto& table) { transfer_(names_.embedding, table, Form{}); }
+  void embedding(const auto& table) { pass("", {names_.embedding}, table); }
 
   void head(const auto& table) {
-    if (with_head_) transfer_(names_.head, table, Form{});
+    if (with_head_) pass("", {names_.head}, table);
   }
 
  private:
-  // A bias's type tells how many of the dimensions are outputs.
-  template <class Bias>
-  void of_layer(const std::string& name, const auto& x, const LinearForm& form, Share share = {}) {
-    if (x.has_value()) tensor(name, x, stored_form(x.shape().to_array(), Bias::shape_type::dims, form, share));
+  template <class X>
+  TYPESHARD_COLD void pass(std::string_view prefix, const Entry& where, const X& x) {
+    if (x.has_value()) transfer_(where.full_name(prefix), x, where.form(x.shape().to_array()));
   }
 
   Transfer& transfer_;
@@ -119,13 +129,17 @@ using Progress = std::function<void(Index done, Index total)>;
 class Reader {
  public:
   explicit Reader(const Weights& weights, Progress progress = {});
+  Reader(const Reader&) = delete;
+  Reader& operator=(const Reader&) = delete;
+  ~Reader();
 
   void operator()(const std::string& name, const auto& x, const Form& form) {
     load_into(x, weights_.files, name, form.stored_as, form.within);
     note(name);
   }
 
-  const std::set<std::string>& names_read() const { return read_; }
+  /// Refuses a tensor of this layer that has not been read, since leaving it out would change the result.
+  void require_all_read(Index layer) const;
 
  private:
   void note(const std::string& name);
