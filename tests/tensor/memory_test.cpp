@@ -94,6 +94,7 @@ TEST_CASE("tensors may die on another thread, during their launch or after it") 
   launch<HostLine>({1}, [&](const HostLine& mesh) {
     const auto batch = [&] {
       std::vector<Row> rows;
+      rows.reserve(200);
       for (Index n = 0; n < 200; ++n) rows.push_back(zeros<float, Replicate>(mesh, Shape<dyn>{n * n}));
       return rows;
     };

@@ -107,6 +107,7 @@ void for_each_row(const Loops<N>& loops, std::index_sequence<K...> /*operands*/,
 
 template <class Function, Element Out, Element... In>
 void map_dense(Index count, Out* out, const In*... in) {
+  if (count <= least_share) return dispatch<Map<Function>>(count, out, Input<In>{in}...);
   in_parallel(count, least_share, [=](Index begin, Index end) {
     dispatch<Map<Function>>(end - begin, out + begin, Input<In>{in + begin}...);
   });

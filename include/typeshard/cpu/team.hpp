@@ -207,6 +207,15 @@ class Team {
 // How many threads `in_parallel` would use here: the rank's, or 1 inside a shared loop.
 inline int team_size() { return current_team != nullptr ? current_team->size() : 1; }
 
+// Out of line, so that each body is compiled once.
+[[gnu::noinline]] inline void run_parts(Index count, Index grain, Team::Part part, const void* body) {
+  if (count > grain && current_team != nullptr) {
+    current_team->run(count, greater(grain, 1), part, body);
+  } else if (count > 0) {
+    part(body, 0, count);
+  }
+}
+
 // Calls body(begin, end) on at most team_size() ranges, none empty, that cover [0, count), and returns when all are
 // done. They are as equal as multiples of `grain` can be. Range i goes to thread i unless that is late, so bodies may
 // not wait for each other. With a count of team_size() and a grain of 1, `begin` can index scratch memory.
@@ -215,11 +224,7 @@ void in_parallel(Index count, Index grain, const Body& body) {
   const Team::Part part = [](const void* erased, Index begin, Index end) {
     (*static_cast<const Body*>(erased))(begin, end);
   };
-  if (count > grain && current_team != nullptr) {
-    current_team->run(count, greater(grain, 1), part, &body);
-  } else if (count > 0) {
-    part(&body, 0, count);
-  }
+  run_parts(count, grain, part, &body);
 }
 
 }  // namespace typeshard::detail::cpu

@@ -120,9 +120,11 @@ class Memory : public Erased {
 
   // On the rank's own thread.
   [[gnu::noinline]] void deallocate(const Block& block) noexcept {
-    if (is_kept()) return free(block);
-    const std::lock_guard lock(mutex_);
+    if (block.source == nullptr) return;
+    const bool locks = !is_kept();
+    if (locks) mutex_.lock();
     free(block);
+    if (locks) mutex_.unlock();
   }
 
  protected:

@@ -57,7 +57,7 @@ class ThreadTransport final : public HostTransport {
       world_.throw_if_failed();
       const Transfer& transfer = *call.transfer;
       post(call, call.source);
-      const bool is_large = transfer.own().needed.count * transfer.element_size >= beyond_cache_bytes;
+      const bool is_large = is_streamed(transfer);
       if (is_large) {
         stream(call);
       } else if (reduces(transfer.kind)) {
@@ -86,28 +86,45 @@ class ThreadTransport final : public HostTransport {
     }
   }
 
-  // Reads every byte from memory once, and writes past the cache. All members of an all-gather or an all-reduce need
-  // the same, so they all come here or none does.
+  // Short runs would leave several ranks writing to one cache line. The members of an all-gather or an all-reduce need
+  // the same, so they all answer alike.
+  static bool is_streamed(const Transfer& transfer) {
+    const Copy& first = transfer.members[0].incoming;
+    return transfer.own().needed.count * transfer.element_size >= beyond_cache_bytes && has_dense_rows(first) &&
+           first.count[first.dims - 1] * transfer.element_size >= stretch_bytes;
+  }
+
+  static bool is_for_all(const Transfer& transfer) {
+    return transfer.kind == Collective::all_gather || transfer.kind == Collective::all_reduce;
+  }
+
+  // Reads every byte from memory once, and writes past the cache.
   TYPESHARD_COLD void stream(const Call& call) {
     const Transfer& transfer = *call.transfer;
     const int members = static_cast<int>(transfer.members.size());
-    const bool is_for_all = transfer.kind == Collective::all_gather || transfer.kind == Collective::all_reduce;
     meet(call);
     for (int i = 0; i < members; ++i) {
-      if (i != transfer.self && (is_for_all || reduces(transfer.kind))) continue;
-      const Copy& loops = transfer.members[to_size(i)].incoming;
-      const Range all{0, loops.size()};
-      const Range share = transfer.kind == Collective::all_reduce ? piece_of(all, members, i) : all;
-      cpu::in_parallel(share.extent, cpu::least_share_of(transfer.element_size), [&](Index begin, Index end) {
-        for_each_run(loops, share.offset + begin, share.offset + end,
-                     [&](Index from, Index to, Index count) { stream_run(call, i, is_for_all, from, to, count); });
-        cpu::finish_copies_past_cache();
-      });
+      if (i != transfer.self && (is_for_all(transfer) || reduces(transfer.kind))) continue;
+      const Range all{0, transfer.members[to_size(i)].incoming.size()};
+      deliver(call, i, transfer.kind == Collective::all_reduce ? piece_of(all, members, i) : all, true);
     }
   }
 
-  [[gnu::noinline]] void stream_run(const Call& call, int source, bool is_for_all, Index from, Index to,
-                                    Index count) const {
+  // Streams, or else reduces into our result, a share of what comes from one member.
+  [[gnu::noinline]] void deliver(const Call& call, int source, Range share, bool streams) const {
+    const Transfer& transfer = *call.transfer;
+    cpu::in_parallel(share.extent, cpu::least_share_of(transfer.element_size), [&](Index begin, Index end) {
+      const auto visit = [&](Index from, Index to, Index count) {
+        if (streams) return stream_run(call, source, from, to, count);
+        call.combine(call.result + to * transfer.element_size, posted_.begin(),
+                     static_cast<int>(transfer.members.size()), from, count);
+      };
+      for_each_run(transfer.members[to_size(source)].incoming, share.offset + begin, share.offset + end, visit);
+      if (streams) cpu::finish_copies_past_cache();
+    });
+  }
+
+  [[gnu::noinline]] void stream_run(const Call& call, int source, Index from, Index to, Index count) const {
     const std::vector<Member>& members = call.transfer->members;
     const Index size = call.transfer->element_size;
     alignas(64) std::byte sums[stretch_bytes];
@@ -126,7 +143,7 @@ class ThreadTransport final : public HostTransport {
         values = sums;
       }
       cpu::copy_past_cache(values, call.result + to * size, n * size);
-      for (std::size_t i = 0; is_for_all && i < members.size(); ++i) {
+      for (std::size_t i = 0; is_for_all(*call.transfer) && i < members.size(); ++i) {
         if (members[i].rank == rank_) continue;
         cpu::copy_past_cache(values, world_.slot(members[i].rank).post_of(stamp_).call->result + to * size, n * size);
       }
@@ -146,12 +163,7 @@ class ThreadTransport final : public HostTransport {
     const bool in_shares = is_reduced_in_shares(transfer);
     const Range share = in_shares ? piece_of(all, members, transfer.self) : all;
     meet(call);
-    cpu::in_parallel(share.extent, cpu::least_share_of(size), [&](Index begin, Index end) {
-      for_each_run(transfer.own().incoming, share.offset + begin, share.offset + end,
-                   [&](Index from, Index to, Index count) {
-                     call.combine(call.result + to * size, posted_.begin(), members, from, count);
-                   });
-    });
+    deliver(call, transfer.self, share, false);
     if (!in_shares) return;
     release(call, false);
     post(call, call.result);
