@@ -54,8 +54,8 @@ class Answers : public Erased {
   }
 
  private:
-  [[gnu::noinline]] static void ask(Ref<Answer>& slot, Judge judge, Index argument, const Given& operands, int count,
-                                    const Arrangement& mesh, const Site& site) {
+  TYPESHARD_LEAN static void ask(Ref<Answer>& slot, Judge judge, Index argument, const Given& operands, int count,
+                                 const Arrangement& mesh, const Site& site) {
     const Aligned aligned = judge(operands, argument);
     const Accepted accepted(aligned, mesh, site);
     if (!slot) slot = Ref<Answer>(new Answer);

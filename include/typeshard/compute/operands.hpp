@@ -16,7 +16,7 @@ struct Argument {
 };
 
 // x in a layout that needs nothing from other ranks. It may share x's memory, so it must not become a result.
-[[gnu::noinline]] inline Array fit(const Array& x, const Layout& layout, const Site& site) {
+TYPESHARD_LEAN inline Array fit(const Array& x, const Layout& layout, const Site& site) {
   if (layout == x->layout) return x;
   const Box box = own_box(x->mesh, layout);
   const bool is_counted = contributes(x->layout, layout, x->mesh.coordinate());
@@ -46,7 +46,7 @@ class Accepted {
   const Layout& layout() const { return aligned_.outcome.layout; }
 
  private:
-  [[noreturn]] TYPESHARD_COLD void refuse_operands() const {
+  [[noreturn]] TYPESHARD_LEAN_COLD void refuse_operands() const {
     std::string facts = describe_facts(aligned_.outcome.verdict, mesh_.names());
     for (int k = 0; k < aligned_.pattern.count; ++k) {
       append(facts, {k == 0 ? "\n  of " : " and ", describe(*aligned_.pattern.operand[k].layout, mesh_.names())});
@@ -83,7 +83,7 @@ Loops<N> broadcast_loops(const Box& result, int dims, const Box* const (&operand
   return loops;
 }
 
-[[noreturn]] TYPESHARD_COLD inline void raise_bad_id(const Guard& guard, Index id) {
+[[noreturn]] TYPESHARD_LEAN_COLD inline void raise_bad_id(const Guard& guard, Index id) {
   refuse(guard.rank, guard.site, {rule::id_outside, {{Label::given, id}, {Label::global, guard.limit}}}, {});
 }
 

@@ -1,6 +1,7 @@
 // The exception type, and the caller's location that its messages cite.
 #pragma once
 
+#include <cstdio>
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
@@ -9,6 +10,21 @@
 
 // Keeps code that runs once, or only on failure, small and out of line, which is most of our build time.
 #define TYPESHARD_COLD [[gnu::cold, gnu::noinline]]
+
+// For what nearly every program compiles, and whose own speed hardly matters: g++ skips the passes that take it
+// longest. It also inlines every callee that it may, or each would be compiled apart with all the passes. So this is
+// only for functions with few and small callees: none that uses std::map, JSON or a string's operator+.
+#if defined(__OPTIMIZE__) && __GNUC__ >= 12 && !defined(__clang__) && !defined(__CUDACC__)
+#define TYPESHARD_LEAN                                                                                         \
+  [[gnu::noinline, gnu::flatten,                                                                               \
+    gnu::optimize("O1,no-tree-loop-optimize,no-tree-dominator-opts,no-thread-jumps,no-tree-pta,no-tree-fre,"   \
+                  "no-tree-sink,no-tree-reassoc,no-tree-slsr,no-tree-bit-ccp,no-dse,no-tree-dse,no-tree-ch,"   \
+                  "no-cprop-registers,no-forward-propagate,no-if-conversion,no-if-conversion2,no-shrink-wrap," \
+                  "no-move-loop-invariants,no-tree-copy-prop,no-ipa-modref")]]
+#else
+#define TYPESHARD_LEAN [[gnu::noinline]]
+#endif
+#define TYPESHARD_LEAN_COLD [[gnu::cold]] TYPESHARD_LEAN
 
 namespace typeshard {
 
@@ -42,28 +58,32 @@ class Word {
   Word(Index number) : number_(number) {}
   Word(int number) : number_(number) {}
 
-  void append_to(std::string& out) const { out += text_ != nullptr ? text_ : std::to_string(number_); }
+  void append_to(std::string& out) const {
+    char digits[24];
+    if (text_ == nullptr) std::snprintf(digits, sizeof digits, "%lld", static_cast<long long>(number_));
+    out += text_ != nullptr ? text_ : digits;
+  }
 
  private:
   const char* text_ = nullptr;
   Index number_ = 0;
 };
 
-TYPESHARD_COLD inline void append(std::string& out, std::initializer_list<Word> words) {
+TYPESHARD_LEAN_COLD inline void append(std::string& out, std::initializer_list<Word> words) {
   for (const Word& word : words) word.append_to(out);
 }
 
-TYPESHARD_COLD inline std::string join(std::initializer_list<Word> words) {
+TYPESHARD_LEAN_COLD inline std::string join(std::initializer_list<Word> words) {
   std::string out;
   append(out, words);
   return out;
 }
 
-[[noreturn]] TYPESHARD_COLD inline void fail(std::initializer_list<Word> words) {
-  throw Error("typeshard: " + join(words));
+[[noreturn]] TYPESHARD_LEAN_COLD inline void fail(std::initializer_list<Word> words) {
+  throw Error(join({"typeshard: ", join(words)}));
 }
 
-[[noreturn]] TYPESHARD_COLD inline void fail(const Site& site, std::initializer_list<Word> words) {
+[[noreturn]] TYPESHARD_LEAN_COLD inline void fail(const Site& site, std::initializer_list<Word> words) {
   fail({join(words), "\n  in ", site.operation, ", at ", site.where.file, ":", site.where.line});
 }
 

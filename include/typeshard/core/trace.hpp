@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdio>
+#include <cstring>
 #include <string>
 
 #include "typeshard/core/error.hpp"
@@ -21,42 +22,42 @@ struct Track {
 inline thread_local Track current_track;
 
 // `,"key":"text"`. A byte that is no part of a character stands for the character of that number.
-TYPESHARD_COLD inline std::string json_member(const char* key, std::initializer_list<Word> words) {
+TYPESHARD_LEAN_COLD inline std::string json_member(const char* key, std::initializer_list<Word> words) {
   const std::string text = join(words);
   std::string out = join({",\"", key, "\":\""});
   for (const char* at = text.c_str(); *at != '\0';) {
+    char character[8] = {};
     if (const int length = *at == '"' || *at == '\\' ? 0 : printable_length(at); length > 0) {
-      out.append(at, to_size(length));
+      std::memcpy(character, at, to_size(length));
       at += length;
     } else {
-      char escape[8];
-      std::snprintf(escape, sizeof escape, "\\u%04x", static_cast<unsigned>(static_cast<unsigned char>(*at++)));
-      out += escape;
+      std::snprintf(character, sizeof character, "\\u%04x", static_cast<unsigned>(static_cast<unsigned char>(*at++)));
     }
+    append(out, {character});
   }
-  out += "\"";
+  append(out, {"\""});
   return out;
 }
 
 // `arguments` are members, each after a comma. Returns whether this thread is traced.
-TYPESHARD_COLD inline bool trace_event(char phase, const char* category, const char* name, const char* arguments) {
+TYPESHARD_LEAN_COLD inline bool trace_event(char phase, const char* category, const char* name, const char* arguments) {
   const Track& track = current_track;
   if (track.launch == 0) return false;
   std::string fields;
-  if (name != nullptr) append(fields, {",\"cat\":\"", category, "\"", json_member("name", {name})});
+  if (name != nullptr) append(fields, {R"(,"cat":")", category, "\"", json_member("name", {name})});
   if (*arguments != '\0') append(fields, {",\"args\":{", arguments + 1, "}"});
   TraceFile::add(phase, track.launch, 2 * Index{track.rank} + (track.is_beside ? 2 : 1), fields);
   return true;
 }
 
-TYPESHARD_COLD inline bool begin_span(const char* category, const char* name, const Where& where,
-                                      const char* arguments = "") {
+TYPESHARD_LEAN_COLD inline bool begin_span(const char* category, const char* name, const Where& where,
+                                           const char* arguments = "") {
   if (current_track.launch == 0) return false;
   return trace_event('B', category, name,
                      join({json_member("source", {where.file, ":", where.line}), arguments}).c_str());
 }
 
-TYPESHARD_COLD inline void end_span() { trace_event('E', nullptr, nullptr, ""); }
+TYPESHARD_LEAN_COLD inline void end_span() { trace_event('E', nullptr, nullptr, ""); }
 
 // Ends a span. That is an event apart from its beginning, so the trace of a killed run shows where each rank was.
 class Traced {
@@ -83,7 +84,7 @@ inline Traced operation_span(const Site& site) {
   return Traced(is_tracing() && begin_span("operation", site.operation, site.where));
 }
 
-TYPESHARD_COLD inline bool begin_gradient(const Site& forward) {
+TYPESHARD_LEAN_COLD inline bool begin_gradient(const Site& forward) {
   return begin_span("backward", join({"gradient of ", forward.operation}).c_str(), forward.where);
 }
 
@@ -95,7 +96,7 @@ inline void flush_trace() {
 }
 
 // Puts this thread on a track, and names that.
-TYPESHARD_COLD inline void enter_track(const Track& track, const char* detail) {
+TYPESHARD_LEAN_COLD inline void enter_track(const Track& track, const char* detail) {
   current_track = track;
   trace_event('M', "__metadata", "thread_name", json_member("name", {"rank ", track.rank, detail}).c_str());
 }

@@ -37,14 +37,14 @@ class TraceFile {
   static constexpr const char* opening = R"([{"ph":"M","pid":1,"name":"clock","args":{"origin":)";
 
   // Never destroyed, since a rank may still run while the program exits.
-  static TraceFile& instance() {
+  TYPESHARD_LEAN_COLD static TraceFile& instance() {
     static auto* const file = new TraceFile;
     return *file;
   }
 
   // Opens the file, unless it is the one that the last traced launch had. Returns a number that no other launch in it
   // has, or 0 if no trace is asked for.
-  TYPESHARD_COLD static Index admit_launch() {
+  TYPESHARD_LEAN_COLD static Index admit_launch() {
     const char* path = std::getenv("TYPESHARD_TRACE");
     if (path == nullptr || *path == '\0') return 0;
     TraceFile& self = instance();
@@ -55,7 +55,7 @@ class TraceFile {
   }
 
   // `fields` are the event's other members, each after a comma.
-  TYPESHARD_COLD static void add(char phase, Index process, Index thread, const std::string& fields) {
+  TYPESHARD_LEAN_COLD static void add(char phase, Index process, Index thread, const std::string& fields) {
     TraceFile& self = instance();
     const Index now = nanoseconds<std::chrono::steady_clock>();
     const long long time = greater(now + self.shift_.load(), 0);
@@ -67,7 +67,7 @@ class TraceFile {
     if (self.pending_.size() >= block_bytes || now - self.written_at_ >= nanoseconds_between_writes) self.write();
   }
 
-  TYPESHARD_COLD static void flush() {
+  TYPESHARD_LEAN_COLD static void flush() {
     TraceFile& self = instance();
     const std::lock_guard lock(self.mutex_);
     self.write();
@@ -83,7 +83,7 @@ class TraceFile {
     return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
   }
 
-  TYPESHARD_COLD void open(const char* path) {
+  TYPESHARD_LEAN_COLD void open(const char* path) {
     write();
     close();
     path_.clear();
@@ -98,15 +98,15 @@ class TraceFile {
       close();
       fail({"TYPESHARD_TRACE names \"", path, "\", which cannot be written: ", cause});
     }
-    path_ = path;
+    append(path_, {path});
     shift_ = lead - origin;
     launches_ = 1 + seat * launches_per_seat;
   }
 
   // A trace that cannot go on is no reason to end the run.
-  TYPESHARD_COLD void write() {
+  TYPESHARD_LEAN_COLD void write() {
     if (file_ != nullptr && !pending_.empty()) {
-      pending_ += "\n]";
+      append(pending_, {"\n]"});
       errno = EFBIG;
       if (!lock_file(true) || std::fseek(file_, -2, SEEK_END) != 0 || std::ftell(file_) >= max_bytes ||
           !finish(pending_.c_str())) {

@@ -19,7 +19,7 @@ constexpr Index least_share_of(Index size) { return least_share_bytes >> (size /
 
 // Cuts the longest loop. Threads get 16 of its steps at a time if it has that many for each, so that a transposition
 // keeps its tiles.
-TYPESHARD_COLD inline void share_copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
+TYPESHARD_LEAN_COLD inline void share_copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
   int cut = 0;
   for (int d = 1; d < copy.dims && copy.count[cut] < 16 * Index{team_size()}; ++d) {
     if (copy.count[d] > copy.count[cut]) cut = d;

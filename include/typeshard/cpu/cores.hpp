@@ -19,7 +19,7 @@ namespace typeshard::detail::cpu {
 
 // A small file of the kernel's. One that cannot be read is empty.
 struct SystemFile {
-  TYPESHARD_COLD explicit SystemFile(std::initializer_list<Word> path) {
+  TYPESHARD_LEAN_COLD explicit SystemFile(std::initializer_list<Word> path) {
     if (std::FILE* file = std::fopen(join(path).c_str(), "re")) {
       text[std::fread(text, 1, sizeof text - 1, file)] = '\0';
       std::fclose(file);
@@ -29,7 +29,7 @@ struct SystemFile {
   Index number() const { return std::strtol(text, nullptr, 10); }
 
   // From the form "0-7,16-23".
-  TYPESHARD_COLD cpu_set_t list() {
+  TYPESHARD_LEAN_COLD cpu_set_t list() {
     cpu_set_t set{};
     for (char* at = text; *at >= '0' && *at <= '9'; at += *at == ',' ? 1 : 0) {
       const std::size_t first = std::strtoul(at, &at, 10);
@@ -49,7 +49,7 @@ class Cores {
   Cores(Index ranks, Index threads) : Cores(ranks, threads, allowed(), "") {}
 
   // /sys and /proc lie under `root`.
-  TYPESHARD_COLD Cores(Index ranks, Index threads, const cpu_set_t& mask, const char* root) : ranks_(ranks) {
+  TYPESHARD_LEAN_COLD Cores(Index ranks, Index threads, const cpu_set_t& mask, const char* root) : ranks_(ranks) {
     const Index count = CPU_COUNT(&mask);
     suffice_ = ranks * threads <= lesser(count > 0 ? count : Index{std::thread::hardware_concurrency()}, quota(root));
     if (!suffice_ || ranks == 1) return;
@@ -77,7 +77,7 @@ class Cores {
   cpu_set_t home_of(Index rank) const { return homes_ > 0 ? cores_of(rank * homes_ / ranks_, homes_) : cpu_set_t{}; }
 
   // Threads that the caller starts later inherit its home, and the memory that they touch first lies there.
-  TYPESHARD_COLD void move_to_home(Index rank) const {
+  TYPESHARD_LEAN_COLD void move_to_home(Index rank) const {
     const cpu_set_t home = home_of(rank);
     if (homes_ > 0) sched_setaffinity(0, sizeof home, &home);
   }
@@ -96,7 +96,7 @@ class Cores {
   }
 
   // How many cores' time the process's cgroups grant, in either version of them.
-  TYPESHARD_COLD static Index quota(const char* root) {
+  TYPESHARD_LEAN_COLD static Index quota(const char* root) {
     Index cores = max_ranks;
     const auto limit = [&](Index time, Index period) {
       if (time > 0 && period > 0) cores = lesser(cores, ceil_div(time, period));
@@ -116,7 +116,7 @@ class Cores {
   }
 
   // Those with an allowed core, socket by socket.
-  TYPESHARD_COLD void find_nodes(const cpu_set_t& mask, const char* root) {
+  TYPESHARD_LEAN_COLD void find_nodes(const cpu_set_t& mask, const char* root) {
     const cpu_set_t online = SystemFile({root, "/sys/devices/system/node/online"}).list();
     for (int n = 0; n < CPU_SETSIZE; ++n) {
       if (!CPU_ISSET(to_size(n), &online)) continue;
@@ -133,7 +133,7 @@ class Cores {
     }
   }
 
-  TYPESHARD_COLD cpu_set_t cores_of(Index home, Index homes) const {
+  TYPESHARD_LEAN_COLD cpu_set_t cores_of(Index home, Index homes) const {
     const Index each = static_cast<Index>(nodes_.size()) / homes;
     cpu_set_t cores{};
     for (Index n = home * each; n < (home + 1) * each; ++n) CPU_OR(&cores, &cores, &nodes_[to_size(n)].cores);

@@ -16,9 +16,10 @@
 
 namespace typeshard::detail::cpu {
 
+// In a program with no other device, g++ would otherwise guess these at every virtual call, and inline them there.
 class HostQueue final : public Queue {
  public:
-  void* allocate(std::size_t bytes) override {
+  [[gnu::noinline]] void* allocate(std::size_t bytes) override {
     void* data = ::operator new(bytes, alignment(bytes), std::nothrow);
 #ifdef MADV_HUGEPAGE
     if (data != nullptr && bytes >= huge_page) madvise(data, bytes, MADV_HUGEPAGE);
@@ -26,22 +27,26 @@ class HostQueue final : public Queue {
     return data;
   }
 
-  void deallocate(void* data, std::size_t bytes) noexcept override { ::operator delete(data, alignment(bytes)); }
+  [[gnu::noinline]] void deallocate(void* data, std::size_t bytes) noexcept override {
+    ::operator delete(data, alignment(bytes));
+  }
 
   bool is_host() const override { return true; }
 
-  void copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) override {
+  [[gnu::noinline]] void copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) override {
     copy_on_team(copy, size, from, to);
   }
 
-  void upload(const Copy& copy, Index size, const std::byte* host, std::byte* to) override {
+  [[gnu::noinline]] void upload(const Copy& copy, Index size, const std::byte* host, std::byte* to) override {
     copy_on_team(copy, size, host, to);
   }
 
-  void download(const std::byte* from, std::byte* host, Index bytes) override { copy_on_team(from, host, bytes); }
+  [[gnu::noinline]] void download(const std::byte* from, std::byte* host, Index bytes) override {
+    copy_on_team(from, host, bytes);
+  }
 
   // Doubles what is filled, up to a block that stays in the cache.
-  void fill(std::byte* to, Index count, Index size, std::uint64_t pattern) override {
+  [[gnu::noinline]] void fill(std::byte* to, Index count, Index size, std::uint64_t pattern) override {
     in_parallel(count * size, least_share_bytes, [=](Index begin, Index end) {
       std::memcpy(to + begin, &pattern, to_size(size));
       for (Index filled = size, step = 0; begin + filled < end; filled += step) {

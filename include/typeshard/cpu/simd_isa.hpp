@@ -34,7 +34,7 @@ constexpr const char* isa_name(Isa isa) {
 constexpr int vector_bytes(Isa isa) { return 16 << static_cast<int>(isa); }
 
 // The widest that this processor and its operating system support.
-TYPESHARD_COLD inline Isa machine_isa() {
+TYPESHARD_LEAN_COLD inline Isa machine_isa() {
 #ifdef __x86_64__
   __builtin_cpu_init();
   // Every processor with these two has F16C, which clang 14 cannot ask about.
@@ -48,7 +48,7 @@ TYPESHARD_COLD inline Isa machine_isa() {
 }
 
 // `available`, lowered to `cap`, which is a value of TYPESHARD_ISA. Null or empty means no cap.
-TYPESHARD_COLD inline Isa capped_isa(Isa available, const char* cap) {
+TYPESHARD_LEAN_COLD inline Isa capped_isa(Isa available, const char* cap) {
   if (cap == nullptr || *cap == '\0') return available;
   for (int level = 0; level <= static_cast<int>(Isa::avx512); ++level) {
     const auto isa = static_cast<Isa>(level);

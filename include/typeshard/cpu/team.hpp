@@ -51,7 +51,7 @@ class Team {
   using Part = void (*)(const void* body, Index begin, Index end);
 
   // Where threads outnumber the cores, spinning only delays the one that is being waited for.
-  TYPESHARD_COLD explicit Team(int threads, bool has_cores = true)
+  TYPESHARD_LEAN_COLD explicit Team(int threads, bool has_cores = true)
       : workers_(to_size(threads - 1)), spins_(has_cores ? spins_before_yielding : 0), outer_(current_team) {
     for (int i = 0; i + 1 < threads; ++i) {
       try {
@@ -65,7 +65,7 @@ class Team {
   }
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
-  TYPESHARD_COLD ~Team() {
+  TYPESHARD_LEAN_COLD ~Team() {
     current_team = outer_;
     dismiss();
   }
@@ -156,7 +156,7 @@ class Team {
     }
   }
 
-  [[noreturn]] TYPESHARD_COLD void rethrow() { std::rethrow_exception(std::exchange(failure_, nullptr)); }
+  [[noreturn]] TYPESHARD_LEAN_COLD void rethrow() { std::rethrow_exception(std::exchange(failure_, nullptr)); }
 
   [[gnu::noinline]] void await(const Worker& worker, State state, Sleepers& sleepers) {
     const int spins = spins_;
@@ -178,12 +178,12 @@ class Team {
     --sleepers.count;
   }
 
-  TYPESHARD_COLD void wake(Sleepers& sleepers) {
+  TYPESHARD_LEAN_COLD void wake(Sleepers& sleepers) {
     const std::lock_guard lock(mutex_);
     sleepers.signal.notify_all();
   }
 
-  TYPESHARD_COLD void dismiss() {
+  TYPESHARD_LEAN_COLD void dismiss() {
     for (Worker& other : workers_) {
       other.job.part = nullptr;
       other.state.store(posted);

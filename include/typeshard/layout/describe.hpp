@@ -13,59 +13,60 @@ struct AxisNames {
   const char* at[max_axes] = {};
 };
 
-TYPESHARD_COLD inline std::string describe_extents(const Index* extents, int dims) {
-  std::string out = "[";
+TYPESHARD_LEAN_COLD inline std::string describe_extents(const Index* extents, int dims) {
+  std::string out = join({"["});
   for (int d = 0; d < dims; ++d) append(out, {d > 0 ? ", " : "", extents[d] == dyn ? Word("dyn") : Word(extents[d])});
-  out += "]";
+  append(out, {"]"});
   return out;
 }
 
-TYPESHARD_COLD inline std::string describe_placement(Index code) {
+TYPESHARD_LEAN_COLD inline std::string describe_placement(Index code) {
   const Placement p = decode_placement(code);
   if (p.is_shard()) return p.order == 0 ? join({"Shard<", p.dim, ">"}) : join({"Shard<", p.dim, ", ", p.order, ">"});
   constexpr const char* partials[] = {"Partial<Sum>", "Partial<Max>", "Partial<Min>"};
-  return p.is_partial() ? partials[static_cast<int>(p.reduction)] : "Replicate";
+  return join({p.is_partial() ? partials[static_cast<int>(p.reduction)] : "Replicate"});
 }
 
 // (dp: Shard<0>, tp: Replicate)
-TYPESHARD_COLD inline std::string describe_placements(const Layout& layout, const AxisNames& names) {
-  std::string out = "(";
+TYPESHARD_LEAN_COLD inline std::string describe_placements(const Layout& layout, const AxisNames& names) {
+  std::string out = join({"("});
   for (int a = 0; a < layout.axes; ++a) {
     append(out, {a > 0 ? ", " : "", names.at[a], ": ", describe_placement(encode_placement(layout, a))});
   }
-  out += ")";
+  append(out, {")"});
   return out;
 }
 
 // float[7, 8] (dp: Shard<0>, tp: Replicate)
-TYPESHARD_COLD inline std::string describe(const Layout& layout, const AxisNames& names) {
-  return join({name_of(layout.dtype), describe_extents(layout.extent, layout.dims), layout.axes > 0 ? " " : "",
-               layout.axes > 0 ? describe_placements(layout, names) : std::string()});
+TYPESHARD_LEAN_COLD inline std::string describe(const Layout& layout, const AxisNames& names) {
+  std::string out = join({name_of(layout.dtype), describe_extents(layout.extent, layout.dims)});
+  if (layout.axes > 0) append(out, {" ", describe_placements(layout, names)});
+  return out;
 }
 
 // (dp: 2, tp: 3)
-TYPESHARD_COLD inline std::string describe_sizes(const Layout& layout, const AxisNames& names) {
-  std::string out = "(";
+TYPESHARD_LEAN_COLD inline std::string describe_sizes(const Layout& layout, const AxisNames& names) {
+  std::string out = join({"("});
   for (int a = 0; a < layout.axes; ++a) {
     append(out, {a > 0 ? ", " : "", names.at[a], ": ", layout.size[a] == dyn ? Word("dyn") : Word(layout.size[a])});
   }
-  out += ")";
+  append(out, {")"});
   return out;
 }
 
 // [3:6, :]
-TYPESHARD_COLD inline std::string describe_box(const Box& box, const Layout& whole) {
-  std::string out = "[";
+TYPESHARD_LEAN_COLD inline std::string describe_box(const Box& box, const Layout& whole) {
+  std::string out = join({"["});
   for (int d = 0; d < box.dims; ++d) {
     const bool is_all = box.extent[d] == whole.extent[d];
     append(out, {d > 0 ? ", " : "", is_all ? ":" : join({box.offset[d], ":", box.offset[d] + box.extent[d]})});
   }
-  out += "]";
+  append(out, {"]"});
   return out;
 }
 
 // dp x tp
-TYPESHARD_COLD inline std::string describe_axes(Mask axes, const AxisNames& names) {
+TYPESHARD_LEAN_COLD inline std::string describe_axes(Mask axes, const AxisNames& names) {
   std::string out;
   for (int a = 0; a < max_axes; ++a) {
     if (has(axes, a)) append(out, {out.empty() ? "" : " x ", names.at[a]});

@@ -16,7 +16,7 @@ namespace typeshard {
 namespace detail {
 
 // Fills in `declared` from either its dynamic extents or all of them.
-[[gnu::noinline]] constexpr Extents checked_extents(Extents declared, const Index* given, int count, const Site& site) {
+TYPESHARD_LEAN constexpr Extents checked_extents(Extents declared, const Index* given, int count, const Site& site) {
   for (int d = 0, next = 0; d < declared.dims; ++d) {
     if (count == declared.dims || declared.at[d] == dyn) {
       declared.at[d] = checked_extent(declared.at[d], given[next++], site);

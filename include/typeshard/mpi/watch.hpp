@@ -217,7 +217,8 @@ class Watch {
     for (std::size_t r = 0; r < sent_.size(); ++r) {
       if (is_member[r] && wait.doing[r].empty()) wait.doing[r] = members_only ? "does not answer" : "has not arrived";
     }
-    fail_locked(wait.reason + list_ranks(wait.doing));
+    std::vector<std::string> doing = wait.doing;
+    fail_locked(list_ranks(wait.reason, doing.data(), doing.size()));
   }
 
   void fail_locked(const std::string& message) {

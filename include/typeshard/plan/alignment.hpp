@@ -64,7 +64,7 @@ struct Alignment {
   Reduction reduction = Reduction::sum;
 };
 
-constexpr bool stretches(const Operand& operand, int dim) {
+TYPESHARD_LEAN constexpr bool stretches(const Operand& operand, int dim) {
   return has(operand.broadcasts, dim) && axes_splitting(*operand.layout, bit(dim)) == 0;
 }
 
@@ -88,7 +88,7 @@ constexpr Verdict align_extents(const Pattern& pattern, Alignment& agreed) {
 
 // Each axis splits one label at one place in its chain, and each place has one axis. An operand's chains are then
 // prefixes of the agreed ones, so that it holds at least what it needs.
-constexpr Verdict align_splits(const Pattern& pattern, Alignment& agreed) {
+TYPESHARD_LEAN constexpr Verdict align_splits(const Pattern& pattern, Alignment& agreed) {
   for (int k = 0; k < pattern.count; ++k) {
     const Layout& layout = *pattern.operand[k].layout;
     for (int a = 0; a < layout.axes; ++a) {
@@ -126,7 +126,7 @@ constexpr Verdict admit_partial(const Pattern& pattern, const Alignment& agreed,
 }
 
 // `agreed.partial` arrives with the axes that split a reduced label.
-constexpr Verdict align_partials(const Pattern& pattern, Alignment& agreed) {
+TYPESHARD_LEAN constexpr Verdict align_partials(const Pattern& pattern, Alignment& agreed) {
   const Layout* earlier = nullptr;
   bool after_factor = false;
   for (int k = 0; k < pattern.count; ++k) {
@@ -156,7 +156,7 @@ constexpr Verdict align_partials(const Pattern& pattern, Alignment& agreed) {
 }
 
 // Factors come before the addends that are added to their product.
-constexpr Outcome align(const Pattern& pattern, Alignment& agreed) {
+TYPESHARD_LEAN constexpr Outcome align(const Pattern& pattern, Alignment& agreed) {
   if (pattern.dims > max_dims) return Verdict{rule::too_large, {{Label::dimensions, pattern.dims}}};
   if (const Verdict verdict = align_extents(pattern, agreed); !verdict.ok()) return verdict;
   if (const Verdict verdict = align_splits(pattern, agreed); !verdict.ok()) return verdict;
@@ -189,7 +189,7 @@ constexpr Outcome align(const Pattern& pattern, Alignment& agreed) {
 
 // The layout in which the kernel needs operand k: sliced like the others, and, if it is added to a Partial value,
 // counted once. Getting there never takes communication.
-constexpr Layout fitted_layout(const Pattern& pattern, const Alignment& agreed, int k) {
+TYPESHARD_LEAN constexpr Layout fitted_layout(const Pattern& pattern, const Alignment& agreed, int k) {
   const Operand& operand = pattern.operand[k];
   Layout layout = *operand.layout;
   for (int a = 0; a < layout.axes; ++a) {
@@ -209,9 +209,7 @@ struct Aligned {
   Alignment agreed;
   Outcome outcome{Layout{}};
 
-  [[gnu::noinline]] constexpr Aligned(const Pattern& operation) : pattern(operation) {
-    outcome = align(pattern, agreed);
-  }
+  TYPESHARD_LEAN constexpr Aligned(const Pattern& operation) : pattern(operation) { outcome = align(pattern, agreed); }
   TYPESHARD_COLD constexpr Aligned(const Verdict& refusal) : outcome(refusal) {}
 };
 

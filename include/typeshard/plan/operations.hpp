@@ -114,7 +114,7 @@ constexpr Outcome cast(const Layout& x, DType to) {
 }
 
 // x [batch..., in...], w [out..., in...] and bias [out...] give [batch..., out...].
-constexpr Aligned linear(const Layout& x, const Layout& w, const Layout* bias, int in) {
+TYPESHARD_LEAN constexpr Aligned linear(const Layout& x, const Layout& w, const Layout* bias, int in) {
   if (in < 1 || in > x.dims) return refuse_dims(x, in);
   if (in > w.dims) return refuse_dims(w, in);
   if (!mixes(x.dtype, w.dtype)) return refuse_elements(x.dtype, w.dtype);

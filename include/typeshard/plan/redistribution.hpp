@@ -43,14 +43,14 @@ constexpr bool contributes(const Layout& from, const Layout& to, const Coordinat
   return index_in_group(to, padded_axes(from, to) & ~shard_axes(from), at) == 0;
 }
 
-TYPESHARD_COLD constexpr Box needed_box(const Step& step, const Coordinate& at) {
+TYPESHARD_LEAN_COLD constexpr Box needed_box(const Step& step, const Coordinate& at) {
   Box box = box_of(step.to, at);
   if (!contributes(step.from, step.to, at)) box.count = 0;
   return box;
 }
 
 // A step that reduces nothing.
-TYPESHARD_COLD constexpr Step move_step(const Layout& from, const Layout& to) {
+TYPESHARD_LEAN_COLD constexpr Step move_step(const Layout& from, const Layout& to) {
   Mask moving = 0;
   bool resplits = false;
   for (int d = 0; d < from.dims; ++d) {
@@ -71,7 +71,7 @@ TYPESHARD_COLD constexpr Step move_step(const Layout& from, const Layout& to) {
 }
 
 // Reduces `axes` into `sliced`, where those that split nothing yet take the longest side of the piece.
-TYPESHARD_COLD constexpr Step scatter_step(const Layout& from, Layout sliced, Mask axes) {
+TYPESHARD_LEAN_COLD constexpr Step scatter_step(const Layout& from, Layout sliced, Mask axes) {
   if (from.dims == 0) return {Collective::all_reduce, axes, from, replicated_on(from, axes)};
   for (int a = 0; a < from.axes; ++a) {
     if (!has(axes, a) || sliced.placement[a].is_shard()) continue;
@@ -84,7 +84,7 @@ TYPESHARD_COLD constexpr Step scatter_step(const Layout& from, Layout sliced, Ma
 }
 
 // Slices first, as far as `to` does, so that only what is kept gets summed.
-TYPESHARD_COLD constexpr Step reduce_step(const Layout& from, const Layout& to, Mask axes) {
+TYPESHARD_LEAN_COLD constexpr Step reduce_step(const Layout& from, const Layout& to, Mask axes) {
   Layout sliced = replicated_on(from, axes);
   for (int d = 0; d < to.dims; ++d) {
     const Chain chain = chain_of(to, d);
@@ -97,14 +97,14 @@ TYPESHARD_COLD constexpr Step reduce_step(const Layout& from, const Layout& to, 
 }
 
 // Along an axis of one rank, every placement is the same.
-TYPESHARD_COLD constexpr Layout without_trivial_axes(const Layout& layout) {
+TYPESHARD_LEAN_COLD constexpr Layout without_trivial_axes(const Layout& layout) {
   Mask trivial = 0;
   for (int a = 0; a < layout.axes; ++a) trivial |= layout.size[a] == 1 ? bit(a) : 0;
   return replicated_on(layout, trivial);
 }
 
 // Every size must be known.
-TYPESHARD_COLD constexpr Route route_between(const Layout& source, const Layout& target) {
+TYPESHARD_LEAN_COLD constexpr Route route_between(const Layout& source, const Layout& target) {
   Layout from = without_trivial_axes(source);
   const Layout to = without_trivial_axes(target);
   const Mask reduced = partial_axes(from) & (reduction_of(from) == reduction_of(to) ? ~partial_axes(to) : ~Mask{0});
@@ -124,7 +124,7 @@ constexpr Index elements_reduced(Collective kind, Index count, Index members, In
   return (members - 2) * piece_of({0, count}, members, self).extent + count;
 }
 
-TYPESHARD_COLD constexpr Index elements_received(const Step& step, const Coordinate& at) {
+TYPESHARD_LEAN_COLD constexpr Index elements_received(const Step& step, const Coordinate& at) {
   const Box needed = needed_box(step, at);
   const Index members = group_size(step.from, step.axes);
   const Index self = index_in_group(step.from, step.axes, at);
@@ -140,7 +140,7 @@ TYPESHARD_COLD constexpr Index elements_received(const Step& step, const Coordin
 }
 
 // Whether a rank's piece comes through a step untouched, so that the result can share its memory.
-TYPESHARD_COLD constexpr bool keeps_piece(const Step& step, const Coordinate& at) {
+TYPESHARD_LEAN_COLD constexpr bool keeps_piece(const Step& step, const Coordinate& at) {
   return step.kind == Collective::none && contributes(step.from, step.to, at) &&
          coincide(box_of(step.from, at), box_of(step.to, at));
 }

@@ -48,7 +48,7 @@ struct Verdict {
   Fact facts[max_facts];
 
   constexpr Verdict() = default;
-  TYPESHARD_COLD constexpr Verdict(const Rule& broken, std::initializer_list<Fact> evidence = {}) : rule(broken) {
+  TYPESHARD_LEAN_COLD constexpr Verdict(const Rule& broken, std::initializer_list<Fact> evidence = {}) : rule(broken) {
     int i = 0;
     for (const Fact& fact : evidence) facts[i++] = fact;
   }
@@ -61,25 +61,25 @@ struct Outcome {
   Layout layout;
 
   constexpr Outcome(const Layout& result) : layout(result) {}
-  TYPESHARD_COLD constexpr Outcome(const Verdict& refusal) : verdict(refusal) {}
+  TYPESHARD_LEAN_COLD constexpr Outcome(const Verdict& refusal) : verdict(refusal) {}
   constexpr bool ok() const { return verdict.rule.id == 0; }
 };
 
 constexpr Fact element_fact(DType type, Label label = Label::element) { return {label, static_cast<Index>(type)}; }
 
-TYPESHARD_COLD constexpr Verdict refuse_placement(const Rule& rule, const Layout& layout, int axis) {
+TYPESHARD_LEAN_COLD constexpr Verdict refuse_placement(const Rule& rule, const Layout& layout, int axis) {
   return {rule, {{Label::axis, axis}, {Label::placement, encode_placement(layout, axis)}}};
 }
 
-TYPESHARD_COLD constexpr Verdict refuse_placements(const Rule& rule, const Layout& a, const Layout& b, int axis) {
+TYPESHARD_LEAN_COLD constexpr Verdict refuse_placements(const Rule& rule, const Layout& a, const Layout& b, int axis) {
   return {rule,
           {{Label::axis, axis},
            {Label::placement, encode_placement(a, axis)},
            {Label::other_placement, encode_placement(b, axis)}}};
 }
 
-TYPESHARD_COLD constexpr Verdict refuse_two_axes(const Rule& rule, const Layout& a, int axis, const Layout& b,
-                                                 int other) {
+TYPESHARD_LEAN_COLD constexpr Verdict refuse_two_axes(const Rule& rule, const Layout& a, int axis, const Layout& b,
+                                                      int other) {
   return {rule,
           {{Label::axis, axis},
            {Label::placement, encode_placement(a, axis)},
@@ -88,7 +88,7 @@ TYPESHARD_COLD constexpr Verdict refuse_two_axes(const Rule& rule, const Layout&
 }
 
 // axis tp, dimension 1, global 8, local 4, given 8
-TYPESHARD_COLD inline std::string describe_facts(const Verdict& verdict, const AxisNames& names) {
+TYPESHARD_LEAN_COLD inline std::string describe_facts(const Verdict& verdict, const AxisNames& names) {
   constexpr const char* labels[] = {
       "",           "axis",   "other axis",   "placement", "other placement", "element", "other element", "dimension",
       "dimensions", "extent", "other extent", "global",    "local",           "given",   "expected",      "start"};
@@ -97,11 +97,11 @@ TYPESHARD_COLD inline std::string describe_facts(const Verdict& verdict, const A
     if (label == Label::none) break;
     append(out, {out.empty() ? "" : ", ", labels[static_cast<int>(label)], " "});
     if (label <= Label::other_axis) {
-      out += names.at[value];
+      append(out, {names.at[value]});
     } else if (label <= Label::other_placement) {
-      out += describe_placement(value);
+      append(out, {describe_placement(value)});
     } else if (label <= Label::other_element) {
-      out += name_of(static_cast<DType>(value));
+      append(out, {name_of(static_cast<DType>(value))});
     } else {
       append(out, {value});
     }

@@ -25,7 +25,7 @@ struct Grid {
 class Arrangement {
  public:
   // `order` lists the launch's ranks, one copy of the mesh after another, each row-major.
-  TYPESHARD_COLD Arrangement(Rank& rank, int self, const Grid& grid, const std::vector<int>& order)
+  TYPESHARD_LEAN_COLD Arrangement(Rank& rank, int self, const Grid& grid, const std::vector<int>& order)
       : rank_(rank), grid_(grid), size_(group_size(grid.layout, ~Mask{0})), order_(order), position_(order) {
     // Copies go by their first rank, so that two ways to reach one view give one arrangement.
     invert();
@@ -74,7 +74,7 @@ class Arrangement {
   }
 
   // The order of the view whose axes are these of ours.
-  TYPESHARD_COLD std::vector<int> order_along(const int* axes, int count) const {
+  TYPESHARD_LEAN_COLD std::vector<int> order_along(const int* axes, int count) const {
     Mask dropped = ~Mask{0};
     Index kept_size = 1;
     for (int i = 0; i < count; ++i) {
@@ -92,12 +92,12 @@ class Arrangement {
   }
 
   // (dp: 2, tp: 3) of ranks 0, 1, 2, 3, 4, 5
-  TYPESHARD_COLD std::string describe() const {
+  TYPESHARD_LEAN_COLD std::string describe() const {
     constexpr Index shown = 16;
     std::string out = describe_sizes(grid_.layout, names());
     for (Index i = 0; i < lesser(size_, shown); ++i)
       append(out, {i > 0 ? ", " : " of ranks ", order_[to_size(first_ + i)]});
-    if (size_ > shown) out += ", ...";
+    if (size_ > shown) append(out, {", ..."});
     return out;
   }
 

@@ -60,11 +60,11 @@ struct Node : Counted {
 
 using Array = Ref<Node>;
 
-[[noreturn]] TYPESHARD_COLD inline void fail_as_empty(const Site& site) {
+[[noreturn]] TYPESHARD_LEAN_COLD inline void fail_as_empty(const Site& site) {
   fail(site, {"an empty tensor handle was used: it was never assigned, or has been moved from"});
 }
 
-[[noreturn]] TYPESHARD_COLD inline void fail_as_away(const Node& x, const Site& site) {
+[[noreturn]] TYPESHARD_LEAN_COLD inline void fail_as_away(const Node& x, const Site& site) {
   fail_on(x.rank().index(), site,
           "typeshard: fully_shard has split this parameter; use it while a Gathered of its layer is in scope, one that "
           "began after the last optimizer step or load, and inside any function given to recompute",
@@ -83,7 +83,8 @@ inline Node& usable(const Array& array, const Site& site) {
   return *array;
 }
 
-[[noreturn]] TYPESHARD_COLD inline void refuse_meshes(const Arrangement& a, const Arrangement& b, const Site& site) {
+[[noreturn]] TYPESHARD_LEAN_COLD inline void refuse_meshes(const Arrangement& a, const Arrangement& b,
+                                                           const Site& site) {
   fail_on(a.rank().index(), site, rule::different_meshes.text,
           join({"mesh ", a.describe(), "; other mesh ", b.describe(),
                 &a.rank() == &b.rank() ? "" : ", of another launch"}));
@@ -123,8 +124,8 @@ inline void copy(const Node& from, const Node& to, const Copy& loops) {
   from.rank().queue().copy(loops, from.element_size(), from.data, to.data);
 }
 
-[[gnu::noinline]] inline Array duplicate(const Node& x, const Arrangement& mesh, const Layout& layout, const Box& box,
-                                         const Site& site) {
+TYPESHARD_LEAN inline Array duplicate(const Node& x, const Arrangement& mesh, const Layout& layout, const Box& box,
+                                      const Site& site) {
   Array result = allocate(mesh, layout, box, site);
   copy(x, *result, dense_copy(box.count));
   return result;

@@ -21,7 +21,7 @@ struct Blueprint {
   Packed placements;
 };
 
-[[gnu::noinline]] inline Layout checked_layout(const Blueprint& plan, const Site& site) {
+TYPESHARD_LEAN inline Layout checked_layout(const Blueprint& plan, const Site& site) {
   plan.mesh.rank().require_current(site);
   const Layout layout = with_placements(with_shape(plan.mesh.grid().layout, plan.dtype, plan.shape), plan.placements);
   if (plan.mesh.rank().checks()) verify_sizes(plan.mesh, layout, site);
@@ -46,7 +46,7 @@ struct Filler {
   const void* source;
 };
 
-[[gnu::noinline]] inline Array make_filled(const Blueprint& plan, Filler filler, const Site& site) {
+TYPESHARD_LEAN inline Array make_filled(const Blueprint& plan, Filler filler, const Site& site) {
   const Traced traced = operation_span(site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
   Queue& queue = plan.mesh.rank().queue();
@@ -180,7 +180,7 @@ inline Layout replicated_over(const Layout& x, const Arrangement& mesh) {
 }
 
 // `host` has room for the whole tensor.
-[[gnu::noinline]] inline void gather_whole(const Array& x, void* host, Combine combine, const Site& site) {
+TYPESHARD_LEAN inline void gather_whole(const Array& x, void* host, Combine combine, const Site& site) {
   const Traced traced = operation_span(site);
   const Arrangement& mesh = enter({&x}, site);
   const Layout whole = with_placements(x->layout, {});

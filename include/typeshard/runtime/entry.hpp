@@ -12,8 +12,8 @@
 namespace typeshard::detail {
 
 // Fails on every member of the group over `axes` unless all give the same digest. Not counted as traffic.
-TYPESHARD_COLD inline void verify_equal(const Arrangement& mesh, Mask axes, Digest digest, const char* what,
-                                        const std::string& subject, const Site& site) {
+TYPESHARD_LEAN_COLD inline void verify_equal(const Arrangement& mesh, Mask axes, Digest digest, const char* what,
+                                             const std::string& subject, const Site& site) {
   Rank& rank = mesh.rank();
   const Traffic traffic = rank.traffic();
   const Array own = allocate_bytes(mesh, sizeof digest, site);
@@ -30,12 +30,12 @@ TYPESHARD_COLD inline void verify_equal(const Arrangement& mesh, Mask axes, Dige
   }
 }
 
-TYPESHARD_COLD inline void verify_sizes(const Arrangement& mesh, const Layout& layout, const Site& site) {
+TYPESHARD_LEAN_COLD inline void verify_sizes(const Arrangement& mesh, const Layout& layout, const Site& site) {
   verify_equal(mesh, ~Mask{0}, mix_layout(0, layout), "sizes", describe(layout, mesh.names()), site);
 }
 
 // Of this rank's piece.
-TYPESHARD_COLD inline Digest digest_of(const Node& x) {
+TYPESHARD_LEAN_COLD inline Digest digest_of(const Node& x) {
   constexpr Index block = 4096;
   std::byte buffer[block];
   Digest digest = 0;
@@ -46,7 +46,7 @@ TYPESHARD_COLD inline Digest digest_of(const Node& x) {
   return digest;
 }
 
-TYPESHARD_COLD inline void verify_replicas(const Node& x, const Site& site) {
+TYPESHARD_LEAN_COLD inline void verify_replicas(const Node& x, const Site& site) {
   const Mask axes = axes_of(x.layout, Placement::Kind::replicate);
   if (group_size(x.layout, axes) == 1) return;
   verify_equal(x.mesh, axes, digest_of(x), "replicated data", describe(x.layout, x.mesh.names()), site);

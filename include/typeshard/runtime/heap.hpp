@@ -31,7 +31,7 @@ class Heap {
   ~Heap() { trim(); }
 
   // Null if the system has no room.
-  TYPESHARD_COLD void* allocate(std::size_t bytes) {
+  TYPESHARD_LEAN_COLD void* allocate(std::size_t bytes) {
     const std::size_t size = (bytes + sizeof(Span) + page - 1) / page * page;
     Span* span = best_fit(size);
     if (span == nullptr) span = add_region(size);
@@ -47,7 +47,7 @@ class Heap {
     return span + 1;
   }
 
-  TYPESHARD_COLD void deallocate(void* data) noexcept {
+  TYPESHARD_LEAN_COLD void deallocate(void* data) noexcept {
     Span* span = static_cast<Span*>(data) - 1;
     if (span->above != nullptr && span->above->is_free()) {
       unlist(*span->above);
@@ -62,7 +62,7 @@ class Heap {
   }
 
   // Gives the regions that hold no block back to the system.
-  TYPESHARD_COLD void trim() {
+  TYPESHARD_LEAN_COLD void trim() {
     for (Span* next : free_) {
       while (Span* span = next) {
         next = span->next;
@@ -126,7 +126,7 @@ class Heap {
     return span;
   }
 
-  TYPESHARD_COLD void list(Span& span) {
+  TYPESHARD_LEAN_COLD void list(Span& span) {
     span.link = &free_[size_class_of(span.size)];
     span.next = *span.link;
     if (span.next != nullptr) span.next->link = &span.next;

@@ -27,7 +27,7 @@ struct Body {
 };
 
 // `declared` with the sizes given at run time. `rank` is for the message.
-TYPESHARD_COLD inline Grid sized_grid(Grid declared, const Index* sizes, int count, int rank, const Site& site) {
+TYPESHARD_LEAN_COLD inline Grid sized_grid(Grid declared, const Index* sizes, int count, int rank, const Site& site) {
   const Verdict verdict = rules::mesh_sizes(declared.layout, sizes, count, true);
   if (!verdict.ok()) refuse(rank, site, verdict, declared.names);
   for (int a = 0; a < count; ++a) declared.layout.size[a] = sizes[a];
@@ -35,7 +35,7 @@ TYPESHARD_COLD inline Grid sized_grid(Grid declared, const Index* sizes, int cou
 }
 
 // The mesh of a whole launch.
-TYPESHARD_COLD inline const Arrangement& arrange_in_order(Rank& rank, const Grid& grid) {
+TYPESHARD_LEAN_COLD inline const Arrangement& arrange_in_order(Rank& rank, const Grid& grid) {
   std::vector<int> order(to_size(group_size(grid.layout, ~Mask{0})));
   for (std::size_t i = 0; i < order.size(); ++i) order[i] = static_cast<int>(i);
   return rank.first_mesh(grid, order);
@@ -56,14 +56,14 @@ using MakeRank = Ref<Rank> (*)(const Seat& seat, std::unique_ptr<Transport> host
 
 // A device whose memory that transport cannot carry specialises this.
 template <Device D>
-TYPESHARD_COLD Ref<Rank> make_rank(const Seat& seat, std::unique_ptr<Transport> host) {
+TYPESHARD_LEAN_COLD Ref<Rank> make_rank(const Seat& seat, std::unique_ptr<Transport> host) {
   return Ref<Rank>(new Rank(seat.index, seat.options.check, Backend<D>::make_queue(), std::move(host)));
 }
 
 class ThreadLaunch {
  public:
-  TYPESHARD_COLD static void run(const Grid& grid, const LaunchOptions& options, MakeRank make, bool computes_on_host,
-                                 Body body, const Site& site) {
+  TYPESHARD_LEAN_COLD static void run(const Grid& grid, const LaunchOptions& options, MakeRank make,
+                                      bool computes_on_host, Body body, const Site& site) {
     const Index ranks = group_size(grid.layout, ~Mask{0});
     if (ranks > max_threads)
       fail(site, {"launch starts at most ", max_threads, " threads: the mesh has ", ranks, " ranks"});
@@ -79,8 +79,7 @@ class ThreadLaunch {
       try {
         threads[to_size(index)] = std::thread(Task{run_task, &launch, index});
       } catch (const std::exception& error) {
-        launch.record(
-            std::make_exception_ptr(Error(join({"typeshard: cannot start rank ", index, ": ", error.what()}))), index);
+        launch.record(failure_of(join({"typeshard: cannot start rank ", index, ": ", error.what()})), index);
         break;
       }
     }
@@ -92,8 +91,8 @@ class ThreadLaunch {
   }
 
  private:
-  ThreadLaunch(const Grid& grid, const LaunchOptions& options, MakeRank make, bool computes_on_host, Body body,
-               const Site& site, int ranks)
+  TYPESHARD_LEAN_COLD ThreadLaunch(const Grid& grid, const LaunchOptions& options, MakeRank make, bool computes_on_host,
+                                   Body body, const Site& site, int ranks)
       : computes_on_host_(computes_on_host),
         team_size_(computes_on_host ? options.threads : 1),
         cores_(ranks, team_size_),
@@ -104,9 +103,11 @@ class ThreadLaunch {
         make_(make),
         body_(body) {}
 
+  TYPESHARD_LEAN_COLD ~ThreadLaunch() = default;
+
   static void run_task(void* launch, int index) { static_cast<ThreadLaunch*>(launch)->run_rank(index); }
 
-  TYPESHARD_COLD void run_rank(int index) {
+  TYPESHARD_LEAN_COLD void run_rank(int index) {
     const TracedRank traced(traced_as_, index, grid_, site_);
     Ref<Rank> rank;
     try {
@@ -124,7 +125,7 @@ class ThreadLaunch {
     world_.mark_returned(index);
   }
 
-  TYPESHARD_COLD void record(const std::exception_ptr& failure, int index) {
+  TYPESHARD_LEAN_COLD void record(const std::exception_ptr& failure, int index) {
     trace_failure(message_of(failure));
     world_.fail(failure, join({"typeshard: rank ", index, " failed: ", message_of(failure)}));
     escaped_ = true;

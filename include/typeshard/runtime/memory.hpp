@@ -33,7 +33,7 @@ class Spares {
   Spares() = default;
   Spares(const Spares&) = delete;
   Spares& operator=(const Spares&) = delete;
-  TYPESHARD_COLD ~Spares() {
+  TYPESHARD_LEAN_COLD ~Spares() {
     while (first_ != nullptr) ::operator delete(take(0));
   }
 
@@ -111,7 +111,7 @@ class Memory : public Erased {
   // For a while only, and without keeping it alive. Returns the one that it replaces.
   Allocator* exchange_allocator(Allocator* allocator) { return std::exchange(allocator_, allocator); }
 
-  TYPESHARD_COLD MemoryUse memory() {
+  TYPESHARD_LEAN_COLD MemoryUse memory() {
     const std::lock_guard lock(mutex_);
     if (is_kept_here()) free_returned();
     use_.system_allocations = pool_.system_allocations();
@@ -143,13 +143,13 @@ class Memory : public Erased {
   void* room_for_storage() { return spare_storage_.take(sizeof(Storage)); }
 
   // Null is the pool.
-  TYPESHARD_COLD void use_allocator(Allocator* allocator) {
+  TYPESHARD_LEAN_COLD void use_allocator(Allocator* allocator) {
     allocator_ = allocator != nullptr ? allocator : &pool_;
     const std::lock_guard lock(mutex_);
     pool_.trim();
   }
 
-  TYPESHARD_COLD void let_go() {
+  TYPESHARD_LEAN_COLD void let_go() {
     const std::lock_guard lock(mutex_);
     free_returned();
     for (Index i = 0; is_kept() && i < stored_; ++i) Ref<Erased>::share(*this).release();
@@ -207,7 +207,7 @@ class Memory : public Erased {
     }
   }
 
-  TYPESHARD_COLD void free_returned() {
+  TYPESHARD_LEAN_COLD void free_returned() {
     Storage* next = returned_.load(std::memory_order_relaxed);
     returned_.store(nullptr, std::memory_order_relaxed);
     while (next != nullptr) retire(std::exchange(next, next->next_returned));

@@ -60,7 +60,7 @@ class Pool final : public Allocator {
   }
 
   // Gives the free blocks back to the system.
-  TYPESHARD_COLD void trim() {
+  TYPESHARD_LEAN_COLD void trim() {
     heap_.trim();
     for (int index = 0; index < size_classes; ++index) {
       while (const Link* link = free_[index]) {
@@ -93,7 +93,7 @@ class Pool final : public Allocator {
 #endif
   }
 
-  TYPESHARD_COLD void* grow(int index, std::size_t bytes) {
+  TYPESHARD_LEAN_COLD void* grow(int index, std::size_t bytes) {
     auto* link = new Link{nullptr, spare_};
     void* data = system_.allocate(size_of_class(index));
     if (data == nullptr) {

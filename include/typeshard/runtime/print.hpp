@@ -123,7 +123,7 @@ TYPESHARD_COLD inline std::string describe_holding(const Node& x) {
 TYPESHARD_COLD inline std::string print(const Node& x) {
   const std::string layout = describe(x.layout, x.mesh.names());
   if (x.is_away()) return layout + ", split by fully_shard and not gathered";
-  const std::string heading = join({layout, ", ", describe_holding(x)});
+  std::string heading = join({layout, ", ", describe_holding(x)});
   if (x.box.count == 0) return heading;
   return heading + (x.rank().queue().holds_data() ? ":\n" + ValuePrinter::print(x) : ", with no data");
 }

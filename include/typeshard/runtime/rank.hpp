@@ -27,15 +27,15 @@ struct Traffic {
 namespace detail {
 
 // `rank` is -1 outside a launch.
-[[noreturn]] TYPESHARD_COLD inline void fail_on(int rank, const Site& site, const std::string& text,
-                                                const std::string& facts) {
+[[noreturn]] TYPESHARD_LEAN_COLD inline void fail_on(int rank, const Site& site, const std::string& text,
+                                                     const std::string& facts) {
   throw Error(
       join({text, "\n  in ", site.operation, facts.empty() ? "" : ": ", facts, "\n  ",
             rank < 0 ? std::string() : join({"on rank ", rank, ", "}), "at ", site.where.file, ":", site.where.line}));
 }
 
-[[noreturn]] TYPESHARD_COLD inline void refuse(int rank, const Site& site, const Verdict& verdict,
-                                               const AxisNames& names) {
+[[noreturn]] TYPESHARD_LEAN_COLD inline void refuse(int rank, const Site& site, const Verdict& verdict,
+                                                    const AxisNames& names) {
   fail_on(rank, site, verdict.rule.text, describe_facts(verdict, names));
 }
 
@@ -58,7 +58,7 @@ class Rank final : public Memory {
       : Memory(std::move(queue)), index_(index), checks_(checks), transport_(std::move(transport)) {}
   Rank(const Rank&) = delete;
   Rank& operator=(const Rank&) = delete;
-  TYPESHARD_COLD ~Rank() override = default;
+  TYPESHARD_LEAN_COLD ~Rank() override = default;
 
   int index() const { return index_; }
   bool checks() const { return checks_; }
@@ -79,7 +79,7 @@ class Rank final : public Memory {
   }
 
   // Ends the launch for this rank, once its started collectives have finished.
-  TYPESHARD_COLD void close() {
+  TYPESHARD_LEAN_COLD void close() {
     gradients_.tape = {};
     transport_.reset();
     owner_.store(no_thread);
@@ -94,7 +94,7 @@ class Rank final : public Memory {
 
   // The view of `mesh` whose axes are these of its own; with null, the same ranks in the same order. Only the first
   // call takes time in proportion to the launch.
-  TYPESHARD_COLD const Arrangement& derive(const Arrangement& mesh, const Grid& grid, const int* axes) {
+  TYPESHARD_LEAN_COLD const Arrangement& derive(const Arrangement& mesh, const Grid& grid, const int* axes) {
     Digest key = mix_index(mesh.digest(), grid.layout.axes);
     for (int a = 0; a < grid.layout.axes; ++a) {
       key = mix_text(mix_index(mix_index(key, axes != nullptr ? axes[a] : -1), grid.layout.size[a]), grid.names.at[a]);
@@ -111,7 +111,7 @@ class Rank final : public Memory {
 
   // Like `arrange`, for a mesh that tensors move to from no other. Equal ones are one object, and are compared by
   // address.
-  TYPESHARD_COLD const Arrangement& first_mesh(const Grid& grid, const std::vector<int>& order) {
+  TYPESHARD_LEAN_COLD const Arrangement& first_mesh(const Grid& grid, const std::vector<int>& order) {
     Ref<View> view(new View(*this, grid, order));
     for (const View* known = views_.get(); known != nullptr; known = known->next.get()) {
       if (known->arrangement.digest() == view->arrangement.digest()) return known->arrangement;
@@ -178,7 +178,7 @@ class Rank final : public Memory {
     Ref<View> next;
   };
 
-  [[noreturn]] TYPESHARD_COLD void fail_as_stranger(const Site& site) const {
+  [[noreturn]] TYPESHARD_LEAN_COLD void fail_as_stranger(const Site& site) const {
     if (owner_.load() == no_thread) {
       fail(site,
            {"a tensor or mesh of rank ", index_, " was used after its launch ended; take values out with to_vector"});
@@ -186,7 +186,7 @@ class Rank final : public Memory {
     fail(site, {"a tensor or mesh of rank ", index_, " was used on another rank or thread; each rank makes its own"});
   }
 
-  [[noreturn]] TYPESHARD_COLD void fail_to_allocate(Index bytes, const Site& site) {
+  [[noreturn]] TYPESHARD_LEAN_COLD void fail_to_allocate(Index bytes, const Site& site) {
     fail_on(index_, site, "typeshard: out of memory; split the tensor over more ranks, or free others first",
             join({"needed ", bytes, " bytes, with ", memory().bytes_in_use, " in use"}));
   }

@@ -112,7 +112,7 @@ class Flight {
   }
 
   // The stages run one after another, so they share it.
-  [[gnu::noinline]] std::byte* make_scratch(Rank& rank, const Schedule& schedule, const Site& site) {
+  TYPESHARD_LEAN std::byte* make_scratch(Rank& rank, const Schedule& schedule, const Site& site) {
     Index bytes = 0;
     for (int i = 0; i < schedule.count(); ++i) {
       bytes = greater(bytes, rank.transport().scratch_bytes(schedule.stage(i).transfer));
@@ -123,7 +123,7 @@ class Flight {
   }
 
   // A failure is not lost here: the transport throws it again at the next collective.
-  TYPESHARD_COLD void abandon() noexcept {
+  TYPESHARD_LEAN_COLD void abandon() noexcept {
     try {
       if (result_->rank().is_current()) result_->rank().transport().wait(ticket_);
     } catch (...) {  // NOLINT(bugprone-empty-catch)
@@ -145,7 +145,7 @@ class Flight {
 
 // Every member's `bytes` of x's memory, a multiple of 4, one after another in the order of the group over `axes`.
 // Members of one group give equally many.
-[[gnu::noinline]] inline Array gather_bytes(const Node& x, Mask axes, Digest purpose, const Site& site) {
+TYPESHARD_LEAN inline Array gather_bytes(const Node& x, Mask axes, Digest purpose, const Site& site) {
   const Layout& grid = x.mesh.grid().layout;
   const Layout whole = with_shape(grid, DType::i32, {2, {group_size(grid, axes), x.bytes() / 4}});
   Layout split = whole;

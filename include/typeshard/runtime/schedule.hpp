@@ -28,8 +28,8 @@ class Schedule : public Counted {
     decltype(&Circle::narrow) narrow;
   };
 
-  TYPESHARD_COLD Schedule(const Arrangement& source, const Layout& from, const Arrangement& target, const Layout& to,
-                          const Extras& extras = {})
+  TYPESHARD_LEAN_COLD Schedule(const Arrangement& source, const Layout& from, const Arrangement& target,
+                               const Layout& to, const Extras& extras = {})
       : source_(source), target_(target), from_(from), to_(to), box_(box_of(to, target.coordinate())) {
     if (&source != &target) {
       (this->*extras.cross_views)();
@@ -53,7 +53,7 @@ class Schedule : public Counted {
   friend class ScheduleCache;
 
   // A stage whose members know what they hold, and not yet what they need.
-  TYPESHARD_COLD Stage& open_stage(Collective kind, const Layout& held, Mask axes, const Circle& circle) {
+  TYPESHARD_LEAN_COLD Stage& open_stage(Collective kind, const Layout& held, Mask axes, const Circle& circle) {
     Stage& stage = stages_[count_++];
     Transfer& transfer = stage.transfer;
     transfer = {kind, size_of(held.dtype), std::vector<Member>(to_size(circle.size()))};
@@ -79,7 +79,7 @@ class Schedule : public Counted {
   }
 
   // Returns the number of elements that come from other members.
-  TYPESHARD_COLD static Index close_stage(Stage& stage, const Box& box) {
+  TYPESHARD_LEAN_COLD static Index close_stage(Stage& stage, const Box& box) {
     Transfer& transfer = stage.transfer;
     Index covered = 0;
     for (Member& member : transfer.members) {
@@ -91,7 +91,7 @@ class Schedule : public Counted {
     return covered - transfer.own().incoming.size();
   }
 
-  TYPESHARD_COLD void add(const Step& step, const Extras& extras) {
+  TYPESHARD_LEAN_COLD void add(const Step& step, const Extras& extras) {
     const Coordinate& self = source_.coordinate();
     Circle circle(group_size(step.from, step.axes));
     if (step.kind == Collective::exchange && extras.narrow != nullptr) {
@@ -108,7 +108,7 @@ class Schedule : public Counted {
   }
 
   // Terms that do not carry over as they are get reduced, and the first rank along a Partial axis takes the value.
-  TYPESHARD_COLD void cross_views() {
+  TYPESHARD_LEAN_COLD void cross_views() {
     Layout from = without_trivial_axes(from_);
     const Layout to = without_trivial_axes(to_);
     if (const Mask pending = partial_axes(from); pending != 0) {
@@ -133,7 +133,7 @@ class Schedule : public Counted {
   }
 
   // Returns whether any member needs what it does not hold.
-  TYPESHARD_COLD bool set_needs(Stage& stage, const Layout& to) const {
+  TYPESHARD_LEAN_COLD bool set_needs(Stage& stage, const Layout& to) const {
     bool lacking = false;
     for (Member& member : stage.transfer.members) {
       const Coordinate at = target_.coordinate_of_rank(member.rank);
@@ -145,7 +145,7 @@ class Schedule : public Counted {
   }
 
   // Whether every rank keeps its box, and shares it with the same ranks as before.
-  TYPESHARD_COLD bool terms_coincide(const Layout& from, const Layout& to) const {
+  TYPESHARD_LEAN_COLD bool terms_coincide(const Layout& from, const Layout& to) const {
     const Mask before = partial_axes(from);
     const Mask after = partial_axes(to);
     if (reduction_of(from) != reduction_of(to) || group_size(from, before) != group_size(to, after)) return false;

@@ -31,7 +31,7 @@ template <class X>
   requires detail::AnyTensor<std::remove_cvref_t<X>>
 constexpr TensorLayout layout_of() {
   // Completing the type is what reports a mistake in it.
-  static_assert(sizeof(X) > 0);
+  using Completed [[maybe_unused]] = char[sizeof(X)];
   using Declared = detail::Traits<std::remove_cvref_t<X>>;
   return TensorLayout({Declared::declared, detail::MeshTraits<typename Declared::mesh>::grid.names});
 }

@@ -63,7 +63,7 @@ constexpr Combine combine_for() {
 }
 
 template <Element T>
-[[gnu::noinline]] std::vector<T> whole_vector(const Array& x, Combine combine, const Site& site) {
+TYPESHARD_LEAN std::vector<T> whole_vector(const Array& x, Combine combine, const Site& site) {
   const Index count = whole_box(usable(x, site).layout).count;
   std::vector<T> values;
   try {

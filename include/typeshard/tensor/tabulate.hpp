@@ -23,7 +23,7 @@ struct Tabulation {
   const void* function;
   Index element_size;
 
-  static void fill(const void* source, const Box& box, std::byte* host) {
+  TYPESHARD_LEAN static void fill(const void* source, const Box& box, std::byte* host) {
     const Tabulation& self = *static_cast<const Tabulation*>(source);
     const Index length = box.dims > 0 ? box.extent[box.dims - 1] : 1;
     Box at = box;

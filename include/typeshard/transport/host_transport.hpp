@@ -1,7 +1,6 @@
 // Start and wait for transports of host memory, whose collectives block: overlapped ones run on a thread of their own.
 #pragma once
 
-#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -19,7 +18,7 @@ namespace typeshard::detail {
 // A derived class calls stop() before its members go.
 class HostTransport : public Transport {
  public:
-  Ticket start(const Call& call, Overlap overlap) final {
+  [[gnu::noinline]] Ticket start(const Call& call, Overlap overlap) final {
     if (overlap == Overlap::with_compute && may_use_thread()) return hand_over(call);
     wait(started_);
     perform(call);
@@ -31,7 +30,7 @@ class HostTransport : public Transport {
   }
 
   // Finishes what was started.
-  TYPESHARD_COLD void stop() {
+  TYPESHARD_LEAN_COLD void stop() {
     if (!worker_.joinable()) return;
     {
       std::unique_lock lock(mutex_);
@@ -61,7 +60,7 @@ class HostTransport : public Transport {
     }
   }
 
-  TYPESHARD_COLD Ticket hand_over(const Call& call) {
+  TYPESHARD_LEAN_COLD Ticket hand_over(const Call& call) {
     // The worker lends nothing, and must find nothing lent.
     settle();
     if (!worker_.joinable())
@@ -83,14 +82,14 @@ class HostTransport : public Transport {
     for (std::size_t i = 0; i < length; ++i) backlog_[length + i] = backlog_[i];
   }
 
-  TYPESHARD_COLD void await_worker(Ticket ticket) {
+  TYPESHARD_LEAN_COLD void await_worker(Ticket ticket) {
     std::unique_lock lock(mutex_);
     await_ticket(lock, ticket);
     if (finished_ < ticket) std::rethrow_exception(failure_);
     awaited_ = ticket;
   }
 
-  TYPESHARD_COLD void await_ticket(std::unique_lock<std::mutex>& lock, Ticket ticket) {
+  TYPESHARD_LEAN_COLD void await_ticket(std::unique_lock<std::mutex>& lock, Ticket ticket) {
     if (finished_ >= ticket) return;
     const Traced traced = started_wait_span(backlog_[(ticket - 1) % backlog_.size()]);
     flush_trace();
@@ -103,7 +102,7 @@ class HostTransport : public Transport {
     }
   }
 
-  TYPESHARD_COLD void work() {
+  TYPESHARD_LEAN_COLD void work() {
     std::unique_lock lock(mutex_);
     while (!failure_) {
       while (finished_ == started_ && !stopping_) changed_.wait(lock);

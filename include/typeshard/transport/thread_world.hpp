@@ -9,7 +9,6 @@
 #include <mutex>
 #include <string>
 #include <thread>
-#include <vector>
 
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/fixed_array.hpp"
@@ -19,7 +18,7 @@
 
 namespace typeshard::detail {
 
-TYPESHARD_COLD inline std::string message_of(const std::exception_ptr& failure) {
+TYPESHARD_LEAN_COLD inline std::string message_of(const std::exception_ptr& failure) {
   try {
     std::rethrow_exception(failure);
   } catch (const std::exception& error) {
@@ -27,6 +26,10 @@ TYPESHARD_COLD inline std::string message_of(const std::exception_ptr& failure) 
   } catch (...) {
     return "an exception that is no std::exception";
   }
+}
+
+TYPESHARD_LEAN_COLD inline std::exception_ptr failure_of(const std::string& message) {
+  return std::make_exception_ptr(Error(message));
 }
 
 class ThreadWorld {
@@ -78,7 +81,7 @@ class ThreadWorld {
 
   Slot& slot(int rank) { return slots_[to_size(rank)]; }
 
-  void await(int rank, const Condition& condition) {
+  [[gnu::noinline]] void await(int rank, const Condition& condition) {
     if (condition.is_met()) return;
     const Traced traced = condition.call != nullptr ? peer_wait_span(*condition.call, condition.peer) : Traced(false);
     for (int i = 0; i < spins_; ++i) {
@@ -98,19 +101,19 @@ class ThreadWorld {
   }
 
   // Keeps the first failure, and has every rank's collectives throw `message` from now on.
-  TYPESHARD_COLD void fail(const std::exception_ptr& failure, const std::string& message) {
+  TYPESHARD_LEAN_COLD void fail(const std::exception_ptr& failure, const std::string& message) {
     const std::lock_guard lock(mutex_);
     fail_locked(failure, message);
   }
 
   // After a failure, a rank may free what it has posted only once nobody is still reading.
-  TYPESHARD_COLD void await_readers() {
+  TYPESHARD_LEAN_COLD void await_readers() {
     for (const Slot& other : slots_) {
       while (other.reading.load()) std::this_thread::yield();
     }
   }
 
-  TYPESHARD_COLD void mark_returned(int rank) {
+  TYPESHARD_LEAN_COLD void mark_returned(int rank) {
     const std::lock_guard lock(mutex_);
     slot(rank).returned = true;
     if (++returned_ == slots_.size()) settled_.notify_one();
@@ -120,7 +123,7 @@ class ThreadWorld {
   }
 
   // A thread cannot be stopped from outside. If one keeps a failed launch from ending, at least say what failed.
-  TYPESHARD_COLD void report_if_held_up() {
+  TYPESHARD_LEAN_COLD void report_if_held_up() {
     std::unique_lock lock(mutex_);
     while (returned_ < slots_.size() && !failure_) settled_.wait(lock);
     const auto deadline = std::chrono::steady_clock::now() + grace;
@@ -136,7 +139,7 @@ class ThreadWorld {
   const std::exception_ptr& first_failure() const { return failure_; }
 
  private:
-  TYPESHARD_COLD void yield_then_sleep(int rank, const Condition& condition) {
+  TYPESHARD_LEAN_COLD void yield_then_sleep(int rank, const Condition& condition) {
     for (int i = 0; i < yields_before_sleeping; ++i) {
       if (condition.is_met()) return;
       std::this_thread::yield();
@@ -173,45 +176,48 @@ class ThreadWorld {
     return false;
   }
 
-  TYPESHARD_COLD void give_up(int rank, const char* reason) {
+  TYPESHARD_LEAN_COLD void give_up(int rank, const char* reason) {
     if (failure_) return;
     const Condition& own = slot(rank).asleep_until;
     // From here on no member leaves the round, unless the one that we gave up on has just come.
     failed_.store(true);
     const bool may_have_left = own.is_met();
-    std::vector<std::string> doing(slots_.size());
+    const FixedArray<std::string> doing(slots_.size());
     for (std::size_t r = 0; r < slots_.size(); ++r) {
       const Slot& other = slots_[r];
-      if (other.asleep_until.call != nullptr) doing[r] = describe(*other.asleep_until.call);
-      if (other.returned) doing[r] = "returned without making the call";
+      if (other.returned) {
+        append(doing[r], {"returned without making the call"});
+      } else if (other.asleep_until.call != nullptr) {
+        append(doing[r], {describe(*other.asleep_until.call)});
+      }
     }
     for (const Member& member : own.call->transfer->members) {
       const Post& post = slot(member.rank).post_of(own.value);
       std::string& text = doing[to_size(member.rank)];
       if (!text.empty() || may_have_left) continue;
-      text = post.stamp.load() == own.value ? describe(*post.call) : "has not arrived";
+      append(text, {post.stamp.load() == own.value ? Word(describe(*post.call)) : Word("has not arrived")});
     }
-    const std::string message = reason + list_ranks(std::move(doing));
-    fail_locked(std::make_exception_ptr(Error(message)), message);
+    const std::string message = list_ranks(reason, doing.begin(), doing.size());
+    fail_locked(failure_of(message), message);
   }
 
-  void fail_locked(const std::exception_ptr& failure, const std::string& message) {
+  TYPESHARD_LEAN_COLD void fail_locked(const std::exception_ptr& failure, const std::string& message) {
     if (failure_) return;
     failure_ = failure;
-    message_ = message;
+    append(message_, {message});
     failed_.store(true);
     settled_.notify_one();
     for (Slot& other : slots_) other.wake.notify_one();
   }
 
-  TYPESHARD_COLD void wake_sleepers() {
+  TYPESHARD_LEAN_COLD void wake_sleepers() {
     const std::lock_guard lock(mutex_);
     for (Slot& other : slots_) {
       if (other.asleep_until.word != nullptr && other.asleep_until.is_met()) other.wake.notify_one();
     }
   }
 
-  [[noreturn]] TYPESHARD_COLD void throw_failure() {
+  [[noreturn]] TYPESHARD_LEAN_COLD void throw_failure() {
     const std::lock_guard lock(mutex_);
     throw Error(message_);
   }

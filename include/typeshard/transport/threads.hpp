@@ -99,7 +99,7 @@ class ThreadTransport final : public HostTransport {
   }
 
   // Reads every byte from memory once, and writes past the cache.
-  TYPESHARD_COLD void stream(const Call& call) {
+  TYPESHARD_LEAN_COLD void stream(const Call& call) {
     const Transfer& transfer = *call.transfer;
     const int members = static_cast<int>(transfer.members.size());
     meet(call);
@@ -175,7 +175,7 @@ class ThreadTransport final : public HostTransport {
     }
   }
 
-  void post(const Call& call, const std::byte* data) {
+  [[gnu::noinline]] void post(const Call& call, const std::byte* data) {
     const Digest id = call.transfer->group;
     std::size_t g = 0;
     while (g < groups_.size() && groups_[g].id != id) ++g;
@@ -221,7 +221,7 @@ class ThreadTransport final : public HostTransport {
   }
 
   // A rank that lends its source does not wait to be released, which makes its collective a single hop.
-  void release(const Call& call, bool lends) {
+  [[gnu::noinline]] void release(const Call& call, bool lends) {
     const Transfer& transfer = *call.transfer;
     ThreadWorld::Slot& own = world_.slot(rank_);
     own.reading.store(false, std::memory_order_release);
@@ -250,16 +250,16 @@ class ThreadTransport final : public HostTransport {
     world_.await(rank_, {&world_.slot(rank_).releases[turn], releases_[turn]});
   }
 
-  [[noreturn]] TYPESHARD_COLD void report_disagreement(const std::vector<Member>& members) {
+  [[noreturn]] TYPESHARD_LEAN_COLD void report_disagreement(const std::vector<Member>& members) {
     Index ranks = 0;
     for (const Member& member : members) ranks = greater(ranks, member.rank + 1);
-    std::vector<std::string> doing(to_size(ranks));
+    const FixedArray<std::string> doing(to_size(ranks));
     for (const Member& member : members)
-      doing[to_size(member.rank)] = describe(*world_.slot(member.rank).post_of(stamp_).call);
-    throw Error(disagreement_text + list_ranks(std::move(doing)));
+      append(doing[to_size(member.rank)], {describe(*world_.slot(member.rank).post_of(stamp_).call)});
+    throw Error(list_ranks(disagreement_text, doing.begin(), doing.size()));
   }
 
-  TYPESHARD_COLD void abandon() {
+  TYPESHARD_LEAN_COLD void abandon() {
     world_.slot(rank_).reading.store(false);
     world_.fail(std::current_exception(), message_of(std::current_exception()));
     world_.await_readers();

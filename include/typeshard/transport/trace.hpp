@@ -19,7 +19,7 @@ inline Index bytes_received_by(const Transfer& transfer) {
   return elements * transfer.element_size;
 }
 
-TYPESHARD_COLD inline bool begin_collective(const Call& call) {
+TYPESHARD_LEAN_COLD inline bool begin_collective(const Call& call) {
   const Transfer& t = *call.transfer;
   if (current_track.launch == 0 || t.kind == Collective::none) return false;
   // The hosts of a device's ranks talk, and carry its data where nothing else can. Its own span has the bytes.
@@ -35,7 +35,7 @@ TYPESHARD_COLD inline bool begin_collective(const Call& call) {
 inline Traced collective_span(const Call& call) { return Traced(is_tracing() && begin_collective(call)); }
 
 // `peer` is -1 if it is no one rank.
-TYPESHARD_COLD inline bool begin_peer_wait(const Call& call, int peer) {
+TYPESHARD_LEAN_COLD inline bool begin_peer_wait(const Call& call, int peer) {
   return begin_span("wait", peer < 0 ? "wait for peers" : join({"wait for rank ", peer}).c_str(), call.site.where);
 }
 

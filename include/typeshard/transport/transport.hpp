@@ -89,7 +89,7 @@ struct Call {
   bool lends_source = false;
 };
 
-TYPESHARD_COLD inline std::string describe(const Call& call) {
+TYPESHARD_LEAN_COLD inline std::string describe(const Call& call) {
   if (call.serves != nullptr) return describe(*call.serves);
   const Transfer& t = *call.transfer;
   return join({"called ", call.site.operation, " at ", call.site.where.file, ":", call.site.where.line, ": ",
@@ -97,13 +97,13 @@ TYPESHARD_COLD inline std::string describe(const Call& call) {
                " to ", describe_placements(t.to, t.to_names)});
 }
 
-// What each rank is doing, by rank; an empty text leaves the rank out. Ranks that do the same share a line.
-TYPESHARD_COLD inline std::string list_ranks(std::vector<std::string> doing) {
-  std::string out;
-  for (std::size_t first = 0; first < doing.size(); ++first) {
+// What each rank is doing, which it uses up; an empty text leaves the rank out. Ranks that do the same share a line.
+TYPESHARD_LEAN_COLD inline std::string list_ranks(const char* heading, std::string* doing, std::size_t ranks) {
+  std::string out = join({heading});
+  for (std::size_t first = 0; first < ranks; ++first) {
     if (doing[first].empty()) continue;
     append(out, {"\n  rank ", static_cast<Index>(first)});
-    for (std::size_t other = first + 1; other < doing.size(); ++other) {
+    for (std::size_t other = first + 1; other < ranks; ++other) {
       if (doing[other] != doing[first]) continue;
       append(out, {", rank ", static_cast<Index>(other)});
       doing[other].clear();
