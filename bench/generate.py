@@ -96,8 +96,8 @@ def main() -> None:
     with ExitStack() as stack:
         ranks = Side(stack, "two ranks", given.ours, given.model, "2", "1")
         threads = Side(stack, "one rank of two threads", given.ours, given.model, "1", "2")
-        # This gives the peer's weights huge pages too.
-        tuning = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        # Huge pages for the peer too, and a core for each of its threads.
+        tuning = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "OMP_PROC_BIND": "true", "OMP_PLACES": "cores"}
         peers = [
             Side(stack, f"{element}{label}", given.peer, given.model / f"{element}.gguf", flash, **tuning)
             for element in ("f16", "bf16")
