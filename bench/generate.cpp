@@ -1,5 +1,5 @@
 // Our side of generate.py: the decoder of examples/generate.cpp, compiled only for a Llama in bf16.
-// Arguments: MODEL LOGITS_FILE RANKS THREADS. A turn with no prompt times the memory instead.
+// Arguments: MODEL LOGITS_FILE RANKS THREADS BF16_PRODUCTS(0|1). A turn with no prompt times the memory instead.
 #include <algorithm>
 #include <cstdio>
 #include <exception>
@@ -97,12 +97,13 @@ void serve(const Line& mesh, const Settings& settings, const Weights& weights, c
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 5) throw Error("usage: generate MODEL LOGITS_FILE RANKS THREADS; bench/run generate starts it");
+  if (argc != 6)
+    throw Error("usage: generate MODEL LOGITS_FILE RANKS THREADS BF16_PRODUCTS; bench/run generate starts it");
   const Settings settings = read_settings(argv[1]);
   const Weights weights(argv[1], settings);
   if (settings.family != Family::llama || weights.stored != Stored::bf16) throw Error("the model is no Llama in bf16");
   launch<Line>({std::stol(argv[3])}, [&](const Line& mesh) { serve(mesh, settings, weights, argv[2]); },
-               {.threads = std::stoi(argv[4])});
+               {.threads = std::stoi(argv[4]), .bf16_products = argv[5][0] == '1'});
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "generate: %s\n", error.what());

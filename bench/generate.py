@@ -94,8 +94,9 @@ def main() -> None:
     features = peer_features(given.peer)
 
     with ExitStack() as stack:
-        ranks = Side(stack, "two ranks", given.ours, given.model, "2", "1")
-        threads = Side(stack, "one rank of two threads", given.ours, given.model, "1", "2")
+        ranks = Side(stack, "two ranks", given.ours, given.model, "2", "1", "0")
+        threads = Side(stack, "one rank of two threads", given.ours, given.model, "1", "2", "0")
+        rounded = Side(stack, "two ranks, --bf16-products", given.ours, given.model, "2", "1", "1")
         # Huge pages for the peer too, and a core for each of its threads.
         tuning = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "OMP_PROC_BIND": "true", "OMP_PLACES": "cores"}
         peers = [
@@ -103,7 +104,7 @@ def main() -> None:
             for element in ("f16", "bf16")
             for flash, label in (("0", ""), ("1", ", flash attention"))
         ]
-        sides = [ranks, threads, *peers]
+        sides = [ranks, threads, rounded, *peers]
         check_logits(sides)
         limits = []
         for done in range(given.rounds):
@@ -130,6 +131,7 @@ def main() -> None:
     against_peers(f"decoding after {LONG} tokens", ranks, "late")
     against_peers("decoding, one rank of two threads", threads, "decoding")
     against_peers(f"{PROMPT}-token prompt", ranks, "prompt", "1.3")
+    against_peers(f"{PROMPT}-token prompt, `--bf16-products`", rounded, "prompt", "1.3")
     against_peers(f"{PROMPT}-token prompt, one rank of two threads", threads, "prompt")
 
 

@@ -233,6 +233,8 @@ TYPESHARD_COLD std::optional<Arguments> parse(int argc, char** argv) {
   flags.number("--threads", given.launch.threads, 1, 1024, "Of each rank on the CPU; TYPESHARD_THREADS, or 1");
   flags.number("--ep", given.ep, 1, 4096, "Into how many parts the ranks share out the experts; 1 by default");
   flags.text("--device", "cpu|cuda", given.device, "What the ranks compute on; cpu by default");
+  flags.toggle("--bf16-products", given.launch.bf16_products,
+               "Round the inputs of bf16 weights too, where that reads a prompt faster");
   flags.text("--logits", "FILE", given.logits, "A safetensors file that gets the prompt's logits [tokens, vocabulary]");
   flags.number("--temperature", temperature, 0, 1e6, "0, the default, is greedy; with --top-k or --top-p it is 1");
   flags.number("--top-k", given.sampling.top_k, 0, most, "Draw from only so many of the likeliest tokens");

@@ -227,6 +227,7 @@ def check_refusals():
         ("--ranks takes a whole number from 1 to 4096, not '2x'", "--token-ids", 1, "--ranks", "2x"),
         ("--seed takes a whole number", "--token-ids", 1, "--seed", -1),
         ("--top-p takes a number from 0 to 1, not 'nan'", "--token-ids", 1, "--top-p", "nan"),
+        ("--bf16-products takes no value", "--token-ids", 1, "--bf16-products=0"),
         ("--device is cpu or cuda", "--token-ids", 1, "--device", "tpu"),
         ("nowhere", "--token-ids", 1, "--logits", "nowhere/logits", "--ranks", 3),
     ):

@@ -46,6 +46,7 @@ template <Device D, Element X, Element W, Element B>
     f.bias = convert_piece<D, Wide<X>, B>(f.bias, site);
     problem.bias = f.bias->as<const Wide<X>>();
   }
+  problem.rounds_a = f.x->rank().may_round();
   multiply<D, RightOperand::weight>(f.x->rank(), problem, site);
 }
 

@@ -54,6 +54,8 @@ struct Product {
   const X* narrow_bias = nullptr;
   // Adds to c instead. Only without a bias, and where all three are float or all are double.
   bool accumulate = false;
+  // Allows a float a to be rounded to bf16, if b is bf16.
+  bool rounds_a = false;
 };
 
 // Whether b is stored [n, k], as weights are, or [k, n]. `outer` is the product that gives a weight's gradient: b is

@@ -47,7 +47,7 @@ struct ProductKernels {
   static Gemm<X, W> problem(const Product<X, W>& p) {
     const Index lda = left<B> == Order::k_last ? p.k : p.m;
     const Index ldb = right<B> == Order::k_last ? p.k : p.n;
-    return {p.m, p.n, p.k, p.a, lda, p.b, ldb, p.bias, p.c, p.n, p.accumulate};
+    return {p.m, p.n, p.k, p.a, lda, p.b, ldb, p.bias, p.c, p.n, p.accumulate, p.rounds_a};
   }
 };
 

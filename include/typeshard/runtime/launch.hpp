@@ -57,7 +57,9 @@ using MakeRank = Ref<Rank> (*)(const Seat& seat, std::unique_ptr<Transport> host
 // A device whose memory that transport cannot carry specialises this.
 template <Device D>
 TYPESHARD_LEAN_COLD Ref<Rank> make_rank(const Seat& seat, std::unique_ptr<Transport> host) {
-  return Ref<Rank>(new Rank(seat.index, seat.options.check, Backend<D>::make_queue(), std::move(host)));
+  auto* rank = new Rank(seat.index, seat.options.check, Backend<D>::make_queue(), std::move(host));
+  rank->allow_rounding(seat.options.bf16_products);
+  return Ref<Rank>(rank);
 }
 
 class ThreadLaunch {

@@ -53,6 +53,9 @@ struct LaunchOptions {
   /// The threads on which each rank of a `Cpu` mesh computes, from 1 to 1024. Results do not depend on it. Defaults to
   /// `TYPESHARD_THREADS`, or 1.
   int threads = detail::threads_from_environment();
+  /// Lets `linear` on a `Cpu` mesh round a float input to bf16, where the weight is bf16 and the processor gains by it.
+  /// Sums and results stay floats.
+  bool bf16_products = false;
 };
 
 namespace detail {

@@ -62,6 +62,9 @@ class Rank final : public Memory {
 
   int index() const { return index_; }
   bool checks() const { return checks_; }
+  // `LaunchOptions::bf16_products`.
+  bool may_round() const { return may_round_; }
+  void allow_rounding(bool is_allowed) { may_round_ = is_allowed; }
   Queue& queue() const { return *queue_; }
   Transport& transport() const { return *transport_; }
   Traffic& traffic() { return traffic_; }
@@ -193,6 +196,7 @@ class Rank final : public Memory {
 
   int index_;
   bool checks_;
+  bool may_round_ = false;
   std::atomic<ThreadMark> owner_{this_thread_mark()};
   std::unique_ptr<Transport> transport_;
   Traffic traffic_;
