@@ -26,6 +26,7 @@ struct Arguments {
   std::string model;
   TrainingOptions training;
   std::string device = "cpu";
+  LaunchOptions launch;
   std::optional<std::string> text;
   std::string batches;
   std::optional<Index> rows;
@@ -188,6 +189,8 @@ int main(int argc, char** argv) try {
   TrainingOptions& training = arguments.training;
   training.add_to(app, 4096);
   example::add_device_option(app, arguments.device);
+  app.add_option("--threads", arguments.launch.threads, "Of each rank on the CPU; TYPESHARD_THREADS, or 1")
+      ->check(CLI::Range(1, 1024));
   auto* data = app.add_option_group("Data")->require_option(1);
   auto* text = data->add_option_function<std::string>(
       "--text", [&](const std::string& file) { arguments.text = file; }, "A file of UTF-8");
@@ -220,14 +223,15 @@ int main(int argc, char** argv) try {
   if (arguments.prints_schedule && example::is_first_process()) std::fputs(to_string(schedule).c_str(), stderr);
   const Job job(arguments);
   example::on_device(arguments.device, [&]<class Device>(Device /*device*/) {
-    example::launch<World<Device>>(training.sizes(), [&](const World<Device>& world) {
+    const auto train = [&](const World<Device>& world) {
       with_trainer(world, job.settings, training, [&](auto& trainer) {
         finetune(world, job,
                  {trainer.model(), trainer.optimizer(), [&](const Weights& weights) { trainer.model().load(weights); },
                   [&](const Batch& batch) { return trainer.step(batch); },
                   [&](Writer& writer, const Names& names) { trainer.model().stored(writer, names); }});
       });
-    });
+    };
+    example::launch<World<Device>>(training.sizes(), train, arguments.launch);
   });
   return 0;
 } catch (const std::exception& error) {
