@@ -4,6 +4,8 @@
 #include <atomic>
 #include <utility>
 
+#include "typeshard/core/error.hpp"
+
 namespace typeshard::detail {
 
 // The base of what a Ref points to. A new object starts with the one reference that Ref's constructor takes over.
@@ -25,6 +27,9 @@ class Counted {
 // Lets a Ref own an object whose type, and whose code, only some programs need.
 struct Erased : Counted {
   virtual ~Erased() = default;
+
+  // With all its passes, g++ would compile every destructor that this might call.
+  TYPESHARD_LEAN static void dispose(Erased* object) { delete object; }
 };
 
 template <class T>

@@ -97,6 +97,7 @@ class Svg {
     Index margin = 0;
     for (const Heading& row : table.rows) margin = greater(margin, row.text.empty() ? 0 : width_of(row.text) + padding);
     std::vector<Index> widths;
+    widths.reserve(table.columns.size());
     for (const Heading& column : table.columns) widths.push_back(width_of(column.text) + padding);
     std::vector<Index> heights(table.rows.size(), line + 2);
     for (std::size_t r = 0; r < heights.size(); ++r) {

@@ -21,6 +21,7 @@ inline constexpr Index omitted = -1;
 // Which of `count` things to show: all, or the first ones, `omitted` and the last.
 inline std::vector<Index> selection(Index count, Index most) {
   std::vector<Index> chosen;
+  chosen.reserve(to_size(most));
   for (Index i = 0; i < (count <= most ? count : most - 2); ++i) chosen.push_back(i);
   if (count <= most) return chosen;
   chosen.push_back(omitted);
@@ -41,15 +42,15 @@ inline Index rank_at(const Layout& layout, const Coordinate& at) { return index_
 inline std::string terms_of(const Layout& layout, Mask axes, const Coordinate& at) {
   const Reduction reduction = reduction_of(layout);
   const Index count = group_size(layout, axes);
-  const std::string ranks = list(count, 4, reduction == Reduction::sum ? " + " : ", ", [&](Index i) {
-    return std::to_string(rank_at(layout, group_member(layout, axes, at, i)));
-  });
+  std::string ranks = list(count, 4, reduction == Reduction::sum ? " + " : ", ",
+                           [&](Index i) { return std::to_string(rank_at(layout, group_member(layout, axes, at, i))); });
   if (reduction == Reduction::sum || count == 1) return ranks;
   return join({reduction == Reduction::max ? "max(" : "min(", ranks, ")"});
 }
 
 inline std::vector<Index> first_members(const Layout& layout, Mask axes, const Coordinate& at) {
   std::vector<Index> ranks;
+  ranks.reserve(to_size(most_colours));
   for (Index i = 0; i < lesser(group_size(layout, axes), most_colours); ++i) {
     ranks.push_back(rank_at(layout, group_member(layout, axes, at, i)));
   }

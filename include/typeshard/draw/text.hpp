@@ -21,6 +21,7 @@ inline void add_grid(std::string& out, const Table& table) {
   std::size_t margin = 0;
   for (const Heading& row : table.rows) margin = std::max(margin, row.text.empty() ? 0 : row.text.size() + 1);
   std::vector<std::size_t> widths;
+  widths.reserve(table.columns.size());
   for (const Heading& column : table.columns) widths.push_back(column.text.size());
   for (const std::vector<Cell>& row : table.cells) {
     for (std::size_t c = 0; c < row.size(); ++c) widths[c] = std::max(widths[c], row[c].text.size());

@@ -114,7 +114,8 @@ struct Closure : Erased {
 class Tape : public Erased {
  public:
   // Makes `result`, which is new, depend on those of the uses that are tracked, if any is.
-  void record(const Array& result, std::initializer_list<Use> uses, const Derivative& derivative, const Site& site) {
+  TYPESHARD_LEAN void record(const Array& result, std::initializer_list<Use> uses, const Derivative& derivative,
+                             const Site& site) {
     add(*result, uses, derivative, nullptr, site);
   }
 
