@@ -128,7 +128,7 @@ TEST_CASE("a checkpoint that does not fit is refused on every rank, and changes 
     // A tied weight loads by any of its names.
     Parameters tied;
     tied.add("", small(mesh, DType::f32, {8, 4}, "head"));
-    tied.add("weight", Untyped<float>(Array(entries_of(tied)[0].handle)));
+    tied.add("weight", Untyped<float>(Array(entries_of(tied)[0].handle())));
     checkpoint.load(tied);
     CHECK(piece_of(entries_of(tied)[0].value()) == piece_of(run.model["weight"]));
   });

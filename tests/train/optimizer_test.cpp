@@ -225,6 +225,43 @@ TEST_CASE("groups have their own options, and a parameter without a gradient is 
   });
 }
 
+TEST_CASE("a step without a gradient on any rank is not applied, and one with a gradient on one stage is") {
+  on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
+    const Model model = assortment(mesh, DType::f32);
+    AdamW optimizer(mesh, model);
+    CHECK(!optimizer.step().applied);
+    CHECK(optimizer.steps() == 0);
+    if (mesh.coordinate(dp{}) == 0) model.set_gradient("first.stage", {{7}, Values(7, 0)});
+    CHECK(optimizer.step().applied);
+    CHECK(optimizer.steps() == 1);
+  });
+}
+
+TEST_CASE("a step refuses a parameter that was replaced, on every rank, unless it was frozen") {
+  on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
+    for (const std::string name : {"nested", "last.stage"}) {
+      Model model = assortment(mesh, DType::f32);
+      const Parameters all = model;
+      Sgd optimizer(mesh, all.filter([](const std::string& other) { return other != "void"; }), {.learning_rate = 1});
+      if (model.tensors().contains(name)) model.add(name, make_clone(model[name], here));
+      model.set_gradient("replica", pattern({37}, 1));
+      const auto before = model.pieces();
+      CHECK(mentions(error_of([&] { optimizer.step(); }), "'" + name + "' was assigned or destroyed after"));
+      CHECK(model.pieces() == before);
+      CHECK(optimizer.steps() == 0);
+      all.filter([&](const std::string& other) { return other == name; }).freeze();
+      CHECK(optimizer.step().applied);
+    }
+
+    auto w = zeros<float, Replicate, Replicate>(mesh, Shape<3>{});
+    fully_shard<dp>(w);
+    Sgd optimizer(mesh, std::vector{w});
+    CHECK(!optimizer.step().applied);
+    w = zeros<float, Replicate, Replicate>(mesh, Shape<3>{});
+    CHECK(mentions(error_of([&] { optimizer.step(); }), "'0' was assigned"));
+  });
+}
+
 TEST_CASE("mistakes with optimizers are named on every rank") {
   on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
     const auto refused = [&](const Model& model, const AdamWOptions& options, const char* words) {

@@ -25,10 +25,10 @@ inline Array allocate_count(const Arrangement& mesh, const Site& site) {
 // For each of an optimizer's parameters, its place in the model's list.
 TYPESHARD_COLD inline std::vector<std::size_t> places_in(const Parameters& model, const OptimizerState& optimizer) {
   std::map<const Node*, std::size_t> by_handle;
-  for (const Listed& listed : entries_of(model)) by_handle.emplace(listed.handle.get(), by_handle.size());
+  for (const Listed& listed : entries_of(model)) by_handle.emplace(listed.handle().get(), by_handle.size());
   std::vector<std::size_t> places;
   for (const Trained& parameter : optimizer.parameters) {
-    const auto found = by_handle.find(parameter.listed.handle.get());
+    const auto found = by_handle.find(parameter.listed.handle().get());
     if (found == by_handle.end()) fail({"the optimizer trains '", parameter.listed.name, "', which the model lacks"});
     places.push_back(found->second);
   }

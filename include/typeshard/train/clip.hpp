@@ -13,29 +13,52 @@ using AddSquares = void (*)(Queue& queue, const ByType<Elements>& pieces, double
 
 struct NormShare {
   double counted, others;
+  // The low bits are findings, which any rank may set.
   Digest balance;
+
+  static constexpr Digest any_gradient = 1;
+  static constexpr Digest any_lost = 2;
+  static constexpr Digest findings = any_gradient | any_lost;
 };
 
+// Of all ranks.
+struct GlobalNorm {
+  double value;
+  bool has_gradient;
+};
+
+// Collective.
+TYPESHARD_COLD inline void refuse_lost(const Arrangement& mesh, const Trained* lost, const Site& site) {
+  together(mesh, site, [&] {
+    if (lost == nullptr) return;
+    fail({"'", lost->listed.name,
+          "' was assigned or destroyed after the optimizer was made, so it would never be trained; write into it, as "
+          "in redistribute_into(w, value), or make the optimizer afterwards"});
+  });
+}
+
 // One all-gather of 24 bytes a rank, and one wait for the device. Replicas that do not count are read too, so that
-// a value that is not finite shows wherever it is.
-inline double global_norm(const Arrangement& mesh, const std::vector<Trained>& parameters, AddSquares add,
-                          const Site& site) {
+// a value that is not finite shows wherever it is. If any rank has a `lost` parameter, all throw.
+inline GlobalNorm global_norm(const Arrangement& mesh, const std::vector<Trained>& parameters, AddSquares add,
+                              const Site& site, const Trained* lost = nullptr) {
   ByType<Elements> counted;
   ByType<Elements> others;
   // Adds up to 0 over the mesh if each parameter has a gradient on all the ranks that hold it, or on none.
   Digest balance = 0;
+  Digest findings = lost != nullptr ? NormShare::any_lost : 0;
   for (const Trained& parameter : parameters) {
     const Array gradient = parameter.gradient(site);
     if (!gradient) continue;
     const Digest weight = gradient->mesh.index() == 0 ? 1 - static_cast<Digest>(gradient->mesh.size()) : 1;
-    balance += weight * mix_text(1, parameter.listed.name.c_str());
+    balance += weight * (mix_text(1, parameter.listed.name.c_str()) & ~NormShare::findings);
+    findings |= NormShare::any_gradient;
     const bool counts = parameter.is_owned && replica_of(*gradient).offset == 0;
     (counts ? counted : others).add(gradient->layout.dtype, {gradient->data, gradient->box.count});
   }
   Queue& queue = mesh.rank().queue();
   const Array own = allocate_bytes(mesh, sizeof(NormShare), site);
   queue.fill(own->data, 2, sizeof(double), 0);
-  queue.fill(own->data + offsetof(NormShare, balance), 1, sizeof balance, balance);
+  queue.fill(own->data + offsetof(NormShare, balance), 1, sizeof balance, balance | findings);
   add(queue, counted, own->as<double>());
   add(queue, others, own->as<double>() + 1);
 
@@ -46,15 +69,18 @@ inline double global_norm(const Arrangement& mesh, const std::vector<Trained>& p
   balance = 0;
   for (const NormShare& share : shares) {
     total += share.counted + (__builtin_isfinite(share.others) ? 0 : share.others);
-    balance += share.balance;
+    balance += share.balance & ~NormShare::findings;
+    // A dry run cannot hear from the other ranks.
+    findings |= queue.holds_data() ? share.balance & NormShare::findings : NormShare::any_gradient;
   }
+  if ((findings & NormShare::any_lost) != 0) refuse_lost(mesh, lost, site);
   if (balance != 0 && queue.holds_data()) {
     fail_on(mesh.rank().index(), site,
             "typeshard: a parameter has a gradient on only some of the ranks that hold it; every rank must use it, "
             "even on no rows",
             "");
   }
-  return __builtin_sqrt(total);
+  return {__builtin_sqrt(total), (findings & NormShare::any_gradient) != 0};
 }
 
 // As in PyTorch's clip_grad_norm_.
@@ -69,7 +95,7 @@ double clip(const Arrangement& mesh, const Parameters& list, double max_norm, co
   require_option(max_norm > 0, "max_norm", max_norm, "positive", site);
   const std::vector<Trained> parameters = trained_in(mesh, list, site);
   check_arguments(mesh, {argument_bits(max_norm)}, site);
-  const double norm = global_norm(mesh, parameters, add_squares<D>, site);
+  const double norm = global_norm(mesh, parameters, add_squares<D>, site).value;
   const ScaleRule rule{clipping_scale(norm, max_norm)};
   if (!__builtin_isfinite(norm) || rule.scale == 1) return norm;
   ByType<Update<ScaleRule>> pieces;
@@ -96,7 +122,8 @@ double grad_norm(const M& mesh, const Parameters& parameters, detail::Where wher
   const detail::Site site{"grad_norm", where};
   const detail::Traced traced = detail::operation_span(site);
   return detail::global_norm(arrangement_of(mesh), detail::trained_in(arrangement_of(mesh), parameters, site),
-                             detail::add_squares<typename M::device_type>, site);
+                             detail::add_squares<typename M::device_type>, site)
+      .value;
 }
 
 /// Scales the gradients so that their norm is at most `max_norm`, and returns the norm that they had. If that is not

@@ -21,7 +21,7 @@ struct StepOptions {
 struct StepReport {
   /// Of all the gradients as one vector, before clipping.
   double grad_norm = 0;
-  /// False if a gradient was not finite, in which case no weight and no state has changed.
+  /// False if a gradient was not finite, or no rank had one, in which case no weight and no state has changed.
   bool applied = false;
 };
 
@@ -56,7 +56,7 @@ class Optimizer {
   virtual ~Optimizer() = default;
 
   /// Updates the parameters that have a gradient. Collective over the mesh: one all-gather of 24 bytes a rank, for
-  /// which the host waits.
+  /// which the host waits. Throws if the model no longer holds one of the parameters.
   StepReport step(const StepOptions& options = {}, detail::Where where = detail::Where::here()) {
     const detail::Site site{"an optimizer's step", where};
     const detail::Traced traced = detail::operation_span(site);
@@ -69,8 +69,9 @@ class Optimizer {
         {checked_options(site), detail::argument_bits(options.max_norm), detail::argument_bits(options.loss_scale)},
         site);
 
-    const double norm = detail::global_norm(mesh(), parameters_, add_squares_, site) / options.loss_scale;
-    if (!__builtin_isfinite(norm)) return {norm, false};
+    const detail::GlobalNorm found = detail::global_norm(mesh(), parameters_, add_squares_, site, first_lost(site));
+    const double norm = found.value / options.loss_scale;
+    if (!found.has_gradient || !__builtin_isfinite(norm)) return {norm, false};
     // Whatever can fail comes before the first weight changes.
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
       if (!parameters_[i].gradient(site)) continue;
@@ -87,7 +88,7 @@ class Optimizer {
     const detail::Site site{"zero_grad", where};
     mesh().rank().require_current(site);
     for (const detail::Trained& parameter : parameters_)
-      detail::autograd::forget_gradient(parameter.listed.handle, site);
+      detail::autograd::forget_gradient(parameter.listed.handle(), site);
   }
 
   /// Of every group.
@@ -140,12 +141,19 @@ class Optimizer {
   virtual void update(double scale, const detail::Site& site) = 0;
   virtual detail::OptimizerState refreshed_state() = 0;
 
+  const detail::Trained* first_lost(const detail::Site& site) const {
+    for (const detail::Trained& parameter : parameters_) {
+      if (parameter.is_lost(site)) return &parameter;
+    }
+    return nullptr;
+  }
+
   void require_new(const detail::Listed& listed) const {
     if (listed.value()->storage->access == detail::Access::read_only) {
       detail::fail({"'", listed.name, "' borrows const memory, so it cannot be trained; clone it"});
     }
     for (const detail::Trained& known : parameters_) {
-      if (known.listed.handle.get() != listed.handle.get()) continue;
+      if (known.listed.handle().get() != listed.handle().get()) continue;
       detail::fail({"'", listed.name, "' is already in another group of this optimizer"});
     }
   }

@@ -15,18 +15,26 @@
 namespace typeshard {
 namespace detail {
 
+// One reference to a model's handle, for a list and all the lists and optimizers that are made from it.
+struct HeldHandle : Counted {
+  explicit HeldHandle(Array x) : handle(std::move(x)) {}
+
+  Array handle;
+};
+
 struct Listed {
   std::string name;
   // The other names of a tied weight.
   std::vector<std::string> aliases;
-  // The model's own handle.
-  Array handle;
+  Ref<HeldHandle> held;
   // Switches tracking on. Null for a buffer.
   void (*track)(const Array& x, const Site& site) = nullptr;
 
+  // The model's own.
+  const Array& handle() const { return held->handle; }
   bool is_trained() const { return track != nullptr; }
   // Write it only after `prepare_write`.
-  const Array& value() const { return autograd::stored(handle); }
+  const Array& value() const { return autograd::stored(handle()); }
   // In the layout of `value()`, or empty if none has arrived. Assigning an empty array forgets it.
   Array& gradient(const Site& site) const {
     autograd::Step& leaf = autograd::finished_leaf(*value(), site);
@@ -71,18 +79,19 @@ class Parameters : public detail::Listing<Parameters> {
   /// Switches tracking on for all but the buffers. An optimizer does this for its own.
   void requires_grad(detail::Where where = detail::Where::here()) const {
     for (const detail::Listed& entry : entries_) {
-      if (entry.is_trained()) entry.track(entry.handle, {"requires_grad", where});
+      if (entry.is_trained()) entry.track(entry.handle(), {"requires_grad", where});
     }
   }
 
   /// Switches tracking off, and frees the gradients.
   void freeze(detail::Where where = detail::Where::here()) const {
-    for (const detail::Listed& entry : entries_) detail::autograd::freeze(entry.handle, {"freeze", where});
+    for (const detail::Listed& entry : entries_) detail::autograd::freeze(entry.handle(), {"freeze", where});
   }
 
   /// Forgets every gradient, and frees its memory.
   void zero_grad(detail::Where where = detail::Where::here()) const {
-    for (const detail::Listed& entry : entries_) detail::autograd::forget_gradient(entry.handle, {"zero_grad", where});
+    for (const detail::Listed& entry : entries_)
+      detail::autograd::forget_gradient(entry.handle(), {"zero_grad", where});
   }
 
  private:
@@ -93,19 +102,19 @@ class Parameters : public detail::Listing<Parameters> {
 
   template <detail::Device D, Element T, bool IsTrained>
   void take(const std::string& name, const detail::Array& x, const detail::Site& site) {
-    detail::Listed entry{name, {}, x};
+    detail::Listed entry{name, {}, detail::Ref<detail::HeldHandle>(new detail::HeldHandle(x))};
     if constexpr (IsTrained && detail::Floating<T>) entry.track = detail::autograd::track<D, T>;
     insert(entry, site);
     label(*entry.value(), detail::Holding::parameters);
   }
 
   void insert(const detail::Listed& entry, const detail::Site& site) {
-    entry.handle->rank().require_current(site);
-    const auto [known, is_new] = by_handle_.try_emplace(entry.handle.get(), entries_.size());
+    entry.handle()->rank().require_current(site);
+    const auto [known, is_new] = by_handle_.try_emplace(entry.handle().get(), entries_.size());
     const auto [named, is_free] = by_name_.try_emplace(entry.name, known->second);
     if (named->second != known->second) {
       if (is_new) by_handle_.erase(known);
-      detail::fail_on(entry.handle->rank().index(), site, "typeshard: two tensors are listed under one name",
+      detail::fail_on(entry.handle()->rank().index(), site, "typeshard: two tensors are listed under one name",
                       detail::join({"'", entry.name, "'"}));
     }
     if (is_new) {

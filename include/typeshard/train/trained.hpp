@@ -50,6 +50,11 @@ struct Trained {
 
   // Empty if none has arrived.
   Array gradient(const Site& site) const { return listed.value()->origin ? listed.gradient(site) : Array(); }
+
+  // Whether it waits for a gradient that cannot come, since the model has let go of it.
+  bool is_lost(const Site& site) const {
+    return !listed.handle()->is_shared() && listed.value()->origin && !gradient(site);
+  }
 };
 
 // Collective. Returns how many parameters the whole mesh has.
