@@ -55,6 +55,8 @@ stage_newest_tests() {
   can_use_conda || return 0
   need newest_compilers
   use_all_headers
+  # For doctest, as above.
+  flags+=(-Wno-cpp)
   for compiler in "${newest[@]}"; do
     { bundles newest 4 'tests/*_test.cpp' ':!tests/cuda'; joined; model_files; } | check_each compile_as "$compiler" c++23
   done

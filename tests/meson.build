@@ -24,11 +24,13 @@ executable('encode', 'text/encode.cpp', dependencies: [typeshard_dep, with_model
 shared_module('torch_bridge', 'interop/torch_bridge.cpp', cpp_args: extra_headers, dependencies: typeshard_dep, build_by_default: false)
 
 # The examples that tests drive. examples/run's builds are more optimised, and take far longer.
+# -Og saves a quarter of -O1's time. The other tests keep -O1, since below it g++ does not fuse the kernels' products.
 foreach name : ['generate', 'finetune', 'dry_run']
   executable(
     name,
     '../examples' / name + '.cpp',
     dependencies: [typeshard_dep, with_models, with_mpi, third_party['CLI11'], third_party['nlohmann_json']],
+    override_options: get_option('optimization') == '1' ? ['optimization=g'] : [],
     build_by_default: false,
   )
 endforeach

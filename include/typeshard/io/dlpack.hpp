@@ -7,6 +7,7 @@
 #include <dlpack/dlpack.h>
 #else
 #error "typeshard: <typeshard/dlpack.hpp> needs <dlpack/dlpack.h>; install DLPack, or include a copy of it first"
+#include <DLPack>  // Unlike #error, a missing file stops the compiler.
 #endif
 #endif
 
