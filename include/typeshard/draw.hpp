@@ -18,12 +18,18 @@ struct Subject {
   Subject(const TensorLayout& layout) : from(value_of(layout).layout), names(value_of(layout).names) {}
   Subject(const Plan& plan) : from(source_of(plan)), to(target_of(plan)), names(names_of(plan)), is_plan(true) {}
   template <MeshTensor X>
-  Subject(const X& x, Where where = Where::here()) : Subject(layout_of(x, where)) {}
+  Subject(const X& x, Where where = Where::here()) : Subject(layout_of(x, where)) {
+    const Node* shard = array_of(x)->shard;
+    is_sharded = shard != nullptr;
+    if (is_sharded) from = shard->layout;
+  }
 
   Layout from;
   Layout to;
   AxisNames names;
   bool is_plan = false;
+  // By FSDP.
+  bool is_sharded = false;
 };
 
 struct Titled {
@@ -41,6 +47,7 @@ inline Picture picture_of(std::initializer_list<Titled> subjects, const Site& si
     } else {
       add_layout(picture, title, subject.from, subject.names);
       picture.tables.back().starts_line = follows_plan;
+      if (subject.is_sharded) picture.explain("A parameter under fully_shard is drawn as it lies between its uses.");
     }
     follows_plan = subject.is_plan;
   }

@@ -9,6 +9,7 @@
 #include "typeshard/cpu/kernels.hpp"
 #include "typeshard/nn/linear.hpp"
 #include "typeshard/nn/mlp.hpp"
+#include "typeshard/ops/constants.hpp"
 #include "typeshard/ops/custom.hpp"
 #include "typeshard/ops/elementwise.hpp"
 #include "typeshard/ops/gradients.hpp"

@@ -8,6 +8,7 @@ using Whole = Tensor<float, Shape<8, 8>, Line, Replicate>;
 
 void differentiate(const Rows& x, Whole w, const Tensor<Index, Shape<8>, Line, Shard<0>>& targets) {
   // snippet: w.requires_grad();
+  // snippet: redistribute_into(w,
 }
 
 // snippet: struct RowDot

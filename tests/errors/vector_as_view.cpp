@@ -6,6 +6,6 @@ void example(const Line& mesh, const std::vector<float>& data) {
 #ifdef MISTAKE
   distribute<Shard<0>>(mesh, data);
 #else
-  distribute<Shard<0>>(mesh, View{data.data(), Shape<dyn>{data.size()}});
+  distribute<Shard<0>>(mesh, Shape<dyn>{data.size()}, data);
 #endif
 }

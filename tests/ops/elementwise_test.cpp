@@ -59,7 +59,8 @@ TEST_CASE("a compound assignment gives its handle a new value of the same type")
     expect.refusal([&] { column += place<Whole>(mesh, b); }, {"extent 7, other extent 1", "elementwise_test.cpp"});
 
     auto w = before.requires_grad();
-    x = w;
+    expect.refusal([&] { w -= 0.5F * w.grad(); }, {"cannot update a parameter", "redistribute_into(w, w - step)"});
+    x = clone(w);
     x *= w;
     backward(sum(x));
     expect.exactly(w.grad(), a + a);

@@ -28,7 +28,7 @@ enum class Family : std::uint8_t {
 
 // The names in the table. Within a family, they are in the order of the library's enumeration.
 inline const std::pair<Family, Texts> families[] = {
-    {Family::unary, {"-x", "relu", "silu", "gelu", "gelu_tanh", "exp", "log", "sqrt", "tanh", "sigmoid"}},
+    {Family::unary, {"-x", "relu", "abs", "silu", "gelu", "gelu_tanh", "exp", "log", "sqrt", "tanh", "sigmoid"}},
     {Family::binary, {"a + b", "a - b", "a * b", "a / b", "a < b", "a <= b", "a > b", "a >= b", "equal", "not_equal"}},
     {Family::linear, {"linear<In>", "linear<In> with a bias"}},
     {Family::matmul, {"matmul", "matmul by a vector", "matmul of a vector"}},
@@ -83,6 +83,7 @@ inline Dense by_reference(const Step& step, const std::vector<Dense>& in) {
   const DType type = step.expected.layout.dtype;
   constexpr Dense (*unary[])(const Dense&) = {[](const Dense& a) { return a * ref::scalar(-1); },
                                               ref::relu,
+                                              ref::abs,
                                               ref::silu,
                                               ref::gelu,
                                               ref::gelu_tanh,
@@ -180,7 +181,7 @@ Array by_library_as(const Step& step, const Arrays& in) {
   // Half of the steps count their dimension from the last.
   const int dim = step.dim - (step.length % 2 == 1 ? x->layout.dims : 0);
   const auto unary = [&]<Unary Op>() {
-    return compute::unary<D, std::conditional_t<Op == Unary::negate || Op == Unary::relu, T, double>, Op>(x, site);
+    return compute::unary<D, std::conditional_t<(Op <= Unary::abs), T, double>, Op>(x, site);
   };
   const auto binary = [&]<Binary Op>() {
     if (step.scalar < 0) return compute::binary<D, T, Op>(operand(0), operand(1), site);
@@ -199,7 +200,7 @@ Array by_library_as(const Step& step, const Arrays& in) {
   };
   // clang-format off
   switch (step.family) {
-    case Family::unary: return with_constant<Unary, 10>(step.variant, unary);
+    case Family::unary: return with_constant<Unary, 11>(step.variant, unary);
     case Family::binary: return with_constant<Binary, 10>(step.variant, binary);
     case Family::where: return compute::where<D, Id, T>(operand(0), operand(1), operand(2), site);
     case Family::swiglu: return compute::swiglu<D, double>(x, site);

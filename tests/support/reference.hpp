@@ -142,6 +142,9 @@ inline Dense truncate(const Dense& x) {
 inline Dense relu(const Dense& x) {
   return map(x, [](double v) { return v < 0 ? 0 : v; });
 }
+inline Dense abs(const Dense& x) {
+  return map(x, [](double v) { return std::abs(v); });
+}
 inline Dense exp(const Dense& x) {
   return map(x, [](double v) { return std::exp(v); });
 }

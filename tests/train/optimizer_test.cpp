@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "train/stock.hpp"
+#include "typeshard/draw.hpp"
 
 namespace {
 
@@ -255,6 +256,7 @@ TEST_CASE("a step refuses a parameter that was replaced, on every rank, unless i
 
     auto w = zeros<float, Replicate, Replicate>(mesh, Shape<3>{});
     fully_shard<dp>(w);
+    CHECK(mentions(draw_text(w), "dp: Shard<0>"));
     Sgd optimizer(mesh, std::vector{w});
     CHECK(!optimizer.step().applied);
     w = zeros<float, Replicate, Replicate>(mesh, Shape<3>{});

@@ -142,7 +142,9 @@ inline Step& finished_leaf(const Node& x, const Site& site, bool is_read = true)
   Step* leaf = origin_of(x);
   const char* problem = nullptr;
   if (leaf == nullptr || !leaf->is_leaf()) {
-    problem = "typeshard: only a tensor on which requires_grad() was called keeps its gradient";
+    problem =
+        "typeshard: only a tensor on which requires_grad() was called keeps its gradient, and assigning to a handle "
+        "replaces its tensor; to update one, write into it, as in redistribute_into(w, w - step)";
   } else if (leaf->lender) {
     problem = "typeshard: no rank holds this gradient, since fully_shard has split it; use gather_grad(w)";
   } else if (x.rank().gradients().accumulating > 0) {

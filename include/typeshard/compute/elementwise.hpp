@@ -15,6 +15,21 @@ Array repeat_on_first(const Array (&uses)[3], const Derivative& /*about*/, const
   return Operation(uses[0], site);
 }
 
+template <Device D, Element To, Element From>
+Array convert_piece(const Array& x, const Site& site);
+
+// Apart from the core operations' rules, which every program that has gradients compiles.
+template <Device D, Floating T>
+void abs_gradient(Backward& pass) {
+  using W = Wide<T>;
+  const Array g = convert_piece<D, W, T>(pass.gradient(), pass.site());
+  const Array x = convert_piece<D, W, T>(pass.saved(0), pass.site());
+  const Array out = allocate(g->mesh, g->layout, g->box, pass.site());
+  Kernels<D>::template slope<Unary::abs>(g->rank().queue(), g->box.count, out->as<W>(), g->as<const W>(),
+                                         x->as<const W>());
+  pass.give_piece(0, out);
+}
+
 template <Device D, Element T, Unary Op>
 [[gnu::noinline]] Array unary(const Array& x, const Site& site) {
   const Arrangement& mesh = enter({&x}, site);
@@ -24,7 +39,11 @@ template <Device D, Element T, Unary Op>
   }
   Array y = allocate(mesh, x->layout, x->box, site);
   Kernels<D>::template unary<Op>(mesh.rank().queue(), x->box.count, y->as<T>(), x->as<const T>());
-  if (Tape* tape = recorder(mesh)) {
+  Tape* tape = recorder(mesh);
+  if (tape == nullptr) return y;
+  if constexpr (Op == Unary::abs && Floating<T>) {
+    tape->record(y, {{&x, always}}, abs_gradient<D, T>, site);
+  } else {
     constexpr Mask result = slope_uses_result(Op) ? always : 0;
     constexpr Mask argument = Op == Unary::negate ? 0 : ~result;
     Derivative derivative{Derivative::Of::unary, static_cast<Index>(Op)};
@@ -177,15 +196,20 @@ template <Device D, Integer C, Element T>
   return std::move(mapping.result);
 }
 
+template <Element T>
+void fill_with(const Node& x, Number value, const Site& site) {
+  const auto element = static_cast<T>(checked_scalar<T>(value, x.mesh, site));
+  std::uint64_t bits = 0;
+  __builtin_memcpy(&bits, &element, sizeof element);
+  x.rank().queue().fill(x.data, x.box.count, sizeof element, bits);
+}
+
 // A scalar as a replicated array of no dimensions, on the mesh of `like`.
 template <Element T>
 Array scalar_array(const Array& like, Number value, const Site& site) {
   const Arrangement& mesh = usable(like, site).mesh;
-  const auto element = static_cast<T>(checked_scalar<T>(value, mesh, site));
-  std::uint64_t bits = 0;
-  __builtin_memcpy(&bits, &element, sizeof element);
   Array scalar = allocate(mesh, rules::scalar_like(like->layout), site);
-  mesh.rank().queue().fill(scalar->data, 1, sizeof element, bits);
+  fill_with<T>(*scalar, value, site);
   return scalar;
 }
 

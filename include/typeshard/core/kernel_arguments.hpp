@@ -9,7 +9,7 @@
 
 namespace typeshard::detail {
 
-enum class Unary : std::uint8_t { negate, relu, silu, gelu, gelu_tanh, exp, log, sqrt, tanh, sigmoid };
+enum class Unary : std::uint8_t { negate, relu, abs, silu, gelu, gelu_tanh, exp, log, sqrt, tanh, sigmoid };
 
 enum class Binary : std::uint8_t {
   add,

@@ -19,6 +19,8 @@ struct UnaryFunction {
   TYPESHARD_INLINE static V apply(const V& x) {
     if constexpr (Op == Unary::negate) return same_bits<V>(-wrapping(x));
     if constexpr (Op == Unary::relu) return x < 0 ? V{} : x;
+    // Subtracting from 0 turns -0 into 0.
+    if constexpr (Op == Unary::abs) return x <= 0 ? same_bits<V>(0 - wrapping(x)) : x;
     if constexpr (Op == Unary::silu) return vsilu(x);
     if constexpr (Op == Unary::gelu) return vgelu(x);
     if constexpr (Op == Unary::gelu_tanh) return vgelu_tanh(x);

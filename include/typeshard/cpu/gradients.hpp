@@ -16,6 +16,7 @@ struct Slope {
   TYPESHARD_INLINE static V apply(const V& g, const V& at) {
     using T = Lane<V>;
     if constexpr (Op == Unary::relu) return at <= 0 ? V{} : g;
+    if constexpr (Op == Unary::abs) return (at > 0 ? g : V{}) - (at < 0 ? g : V{});
     if constexpr (Op == Unary::sqrt) return g / (at + at);
     if constexpr (Op == Unary::tanh) return g * (1 - at * at);
     if constexpr (Op == Unary::sigmoid) return g * (at * (1 - at));

@@ -41,6 +41,8 @@ struct UnaryFunction {
       return static_cast<V>(-wrapping(x));
     } else if constexpr (Op == Unary::relu) {
       return Fold<Reduction::max>{}(V{}, x);
+    } else if constexpr (Op == Unary::abs) {
+      return x > 0 ? x : static_cast<V>(0 - wrapping(x));
     } else if constexpr (Op == Unary::silu) {
       return times_gate(x, sigmoid_of(x));
     } else if constexpr (Op == Unary::gelu) {

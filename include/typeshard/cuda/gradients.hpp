@@ -19,6 +19,8 @@ struct Slope {
     [[maybe_unused]] const V x = at > 1000 ? 1000 : (at < -1000 ? -1000 : at);
     if constexpr (Op == Unary::relu) {
       return at <= 0 ? 0 : g;
+    } else if constexpr (Op == Unary::abs) {
+      return at > 0 ? g : (at < 0 ? -g : 0);
     } else if constexpr (Op == Unary::sqrt) {
       return g / (at + at);
     } else if constexpr (Op == Unary::tanh) {

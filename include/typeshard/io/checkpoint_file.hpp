@@ -60,7 +60,9 @@ class CheckpointFile {
     for (const auto& named : tensors_) {
       if (roster.entries().contains(named.first)) continue;
       if (optional_ending != nullptr && named.first.ends_with(optional_ending)) continue;
-      throw_tensor_error(file_.path(), named.first, "was saved, but no rank has a place for it");
+      throw_tensor_error(file_.path(), named.first,
+                         "was saved, but no rank has a place for it; to load only some tensors, call load_into for "
+                         "each, on Safetensors(checkpoint.model_file())");
     }
   }
 

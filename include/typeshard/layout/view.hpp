@@ -17,6 +17,14 @@ namespace detail {
         ", extent ", extent});
 }
 
+// Both a kernel's result and its operand lead here, and give one error.
+template <int Given, int Dimensions>
+auto refuse_indices() {
+  static_assert(
+      Given == Dimensions,
+      "typeshard: v(i, j, ...) takes one index for each dimension; write v[i] for the i-th element in memory");
+}
+
 }  // namespace detail
 
 /// `View{pointer, shape}`: a whole tensor if `S` is a `Shape`, one rank's piece if it is a `LocalShape`.
@@ -74,6 +82,13 @@ class View {
     [[maybe_unused]] const Index* extents = extents_of(shape_).at;
     ((position = position * extents[d] + checked(static_cast<Index>(indices), extents[d]), ++d), ...);
     return data_[position];
+  }
+  template <std::integral... Int>
+  auto& operator()(Int... /*indices*/) const
+    requires(on_host && sizeof...(Int) != S::dims)
+  {
+    detail::refuse_indices<sizeof...(Int), S::dims>();
+    return *data_;
   }
 
  private:

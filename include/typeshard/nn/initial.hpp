@@ -17,6 +17,10 @@ namespace detail {
 template <Element T, AnyShape S, AnyMesh M, AnyAxis A, BarePlacement P>
 using Parameter = std::conditional_t<allowed<op::axes<A>, M>, TensorOn<T, S, M, On<A, P>>, RefusedTensor<T, M>>;
 
+// A layer of such sizes can be built without being told them.
+template <class S>
+concept StaticShape = product(declared_extents<S>.at, 0, S::dims) != dyn;
+
 template <AnyTensor W>
 Blueprint blueprint(const MeshHandle& mesh, const Extents& shape) {
   return {arrangement_of(mesh), dtype_of<typename W::element_type>, shape, packed<Traits<W>>};

@@ -70,6 +70,11 @@ struct LinearParameters {
     }
   }
 
+  LinearParameters(const typename Weight::mesh_type& mesh, Key key, WithBias with_bias = WithBias::yes,
+                   Where where = Where::here())
+    requires StaticShape<typename Weight::shape_type>
+      : LinearParameters(mesh, typename Weight::shape_type{}, key, with_bias, where) {}
+
   void parameters(auto& list) const {
     list.add("weight", weight);
     list.add("bias", bias);

@@ -59,6 +59,10 @@ class GeluMlp {
         down(mesh, sizes, key.fold(1), WithBias::yes, where),
         form(activation) {}
 
+  GeluMlp(const M& mesh, Key key, GeluForm activation = GeluForm::erf, detail::Where where = detail::Where::here())
+    requires detail::StaticShape<Shape<Hidden, Ffn>>
+      : GeluMlp(mesh, Shape<Hidden, Ffn>{}, key, activation, where) {}
+
   void parameters(auto& list) const {
     list.add("up", up);
     list.add("down", down);
@@ -112,6 +116,10 @@ class SwiGluMlp {
             mesh, Shape<2, Ffn, Hidden>{2, sizes.template extent<1>(), sizes.template extent<0>()}, key.fold(0),
             where)),
         down(mesh, sizes, key.fold(1), WithBias::no, where) {}
+
+  SwiGluMlp(const M& mesh, Key key, detail::Where where = detail::Where::here())
+    requires detail::StaticShape<Shape<Hidden, Ffn>>
+      : SwiGluMlp(mesh, Shape<Hidden, Ffn>{}, key, where) {}
 
   void parameters(auto& list) const {
     list.add("gate_up.weight", gate_up);

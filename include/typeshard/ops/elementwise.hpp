@@ -76,6 +76,7 @@ struct BinaryOperation : Operation<Op> {
 // clang-format on
 TYPESHARD_DEFINE(negate, UnaryOperation, Unary)
 TYPESHARD_DEFINE(relu, UnaryOperation, Unary)
+TYPESHARD_DEFINE(abs, UnaryOperation, Unary)
 TYPESHARD_DEFINE(silu, UnaryOperation, Unary)
 TYPESHARD_DEFINE(gelu, UnaryOperation, Unary)
 TYPESHARD_DEFINE(gelu_tanh, UnaryOperation, Unary)
@@ -106,13 +107,16 @@ struct Definition<op::assign<Op>> {
 };
 
 // That is how PyTorch updates a parameter in place. Here the model's handle would keep its old value.
+// The input of a pipeline's stage is a leaf only because of where the model was cut.
 [[gnu::noinline]] inline void refuse_update(const Array& x, const Site& site) {
   const autograd::Step* leaf = autograd::origin_of(described(x, site));
-  if (leaf == nullptr || !leaf->is_leaf() || !leaf->collects() || recorder(x->mesh) != nullptr) return;
-  fail_on(x->rank().index(), site,
-          "typeshard: a compound assignment gives the handle a new tensor, so it cannot update a parameter; write into "
-          "it, as in redistribute_into(w, w - step), or use an optimizer",
-          "");
+  if (leaf == nullptr || !leaf->is_leaf() || !leaf->collects() || leaf->is_finished_at_once) return;
+  fail_on(
+      x->rank().index(), site,
+      "typeshard: a compound assignment gives the handle a new tensor, so it cannot update a parameter, or anything "
+      "else that requires a gradient; write into it, as in redistribute_into(w, w - step), use an optimizer, or "
+      "name the new tensor, as in auto z = x + y",
+      "");
 }
 
 template <class Op, class X, class B>
@@ -223,12 +227,18 @@ auto swiglu(const X& x, detail::Where where = detail::Where::here()) {
   return detail::perform<op::swiglu>(where, x);
 }
 
-// The rest keep x's type and refuse Partial. All but relu are for floating point.
+// The rest keep x's type and refuse Partial. All but relu and abs are for floating point.
 
 /// NaN stays NaN.
 template <detail::AnyTensor X>
 auto relu(const X& x, detail::Where where = detail::Where::here()) {
   return detail::perform<op::relu>(where, x);
+}
+
+/// The lowest signed integer wraps to itself.
+template <detail::AnyTensor X>
+auto abs(const X& x, detail::Where where = detail::Where::here()) {
+  return detail::perform<op::abs>(where, x);
 }
 
 /// `x * sigmoid(x)`

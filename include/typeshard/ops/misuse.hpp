@@ -33,6 +33,18 @@ auto normal(const M& /*mesh*/, const detail::AnyShape auto& /*shape*/, const Res
   return detail::misused<detail::rule::needs_key, M, Rest...>();
 }
 
+template <class T = void, class... P, detail::AnyMesh M>
+  requires(!Element<T>)
+auto full(const M& /*mesh*/, const detail::AnyShape auto& /*shape*/, const auto& /*value*/) {
+  return detail::misused<detail::rule::element_first, M, T>();
+}
+
+template <class T = void, class... P, detail::AnyMesh M>
+  requires(!Element<T>)
+auto ones(const M& /*mesh*/, const detail::AnyShape auto& /*shape*/) {
+  return detail::misused<detail::rule::element_first, M, T>();
+}
+
 template <class... Rest>
   requires detail::WithoutKey<Rest...>
 auto dropout(const detail::base::Handle& /*x*/, const Rest&... /*rest*/) {
@@ -65,6 +77,8 @@ TYPESHARD_MISUSE(softmax, dimension_argument, x)
 TYPESHARD_MISUSE(argmax, dimension_argument, x)
 TYPESHARD_MISUSE(top_k, dimension_argument, TopK<decltype(x), decltype(x)>())
 TYPESHARD_MISUSE(transpose, dimension_argument, x)
+TYPESHARD_MISUSE(unsqueeze, dimension_argument, x)
+TYPESHARD_MISUSE(squeeze, dimension_argument, x)
 TYPESHARD_MISUSE(slice, dimension_argument, x)
 TYPESHARD_MISUSE(split, dimension_argument, std::pair(x, x))
 TYPESHARD_MISUSE(concat, dimension_argument, x)

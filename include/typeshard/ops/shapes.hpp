@@ -45,6 +45,29 @@ struct Definition<op::reshape<P...>> {
   }
 };
 
+// A reshape to the layout that a rule gives.
+template <class Op>
+struct ImpliedReshape : Operation<Op> {
+  static Array run(const Invocation& call, const compute::Argument& x) {
+    const Node& node = usable(x.array, call);
+    const Outcome outcome = Definition<Op>::rule(node.layout);
+    require(outcome.verdict, node.mesh, call);
+    return compute::reshape(x.array, extents_of(outcome.layout), call.placements, call);
+  }
+};
+
+template <int Dim>
+struct Definition<op::unsqueeze<Dim>> : ImpliedReshape<op::unsqueeze<Dim>> {
+  static constexpr const char* name = "unsqueeze";
+  static constexpr Outcome rule(const Layout& x) { return rules::unsqueeze(x, Dim); }
+};
+
+template <int Dim>
+struct Definition<op::squeeze<Dim>> : ImpliedReshape<op::squeeze<Dim>> {
+  static constexpr const char* name = "squeeze";
+  static constexpr Outcome rule(const Layout& x) { return rules::squeeze(x, Dim); }
+};
+
 template <int Dim>
 struct Definition<op::slice<Dim>> : Operation<op::slice<Dim>> {
   static constexpr const char* name = "slice";
@@ -112,6 +135,19 @@ auto transpose(const X& x, detail::Where where = detail::Where::here()) {
 template <class... P, detail::AnyTensor X, detail::AnyShape S>
 auto reshape(const X& x, const S& shape, detail::Where where = detail::Where::here()) {
   return detail::perform<op::reshape<P...>>(where, x, shape);
+}
+
+/// With a static 1 as dimension `Dim` of the result, so that it broadcasts there. The other dimensions keep their
+/// splits.
+template <int Dim, detail::AnyTensor X>
+auto unsqueeze(const X& x, detail::Where where = detail::Where::here()) {
+  return detail::perform<op::unsqueeze<Dim>>(where, x);
+}
+
+/// Without dimension `Dim`, which is an unsplit 1.
+template <int Dim, detail::AnyTensor X>
+auto squeeze(const X& x, detail::Where where = detail::Where::here()) {
+  return detail::perform<op::squeeze<Dim>>(where, x);
 }
 
 /// Elements [start, start + length) of an unsplit dimension. The extent is static if `length` is a static `Global`.

@@ -55,6 +55,24 @@ constexpr Aligned elementwise(std::initializer_list<Broadcast> operands, DType r
   return pattern;
 }
 
+// Between operands that lack each other's dimensions, the likely mistake is in how they line up.
+constexpr Aligned broadcast(std::initializer_list<Broadcast> operands, DType result) {
+  Aligned aligned = elementwise(operands, result);
+  if (aligned.outcome.ok()) return aligned;
+  Verdict& verdict = aligned.outcome.verdict;
+  bool is_shifted = false;
+  bool has_terms = false;
+  for (const Broadcast& x : operands) {
+    is_shifted = is_shifted || (x.layout.dims > 0 && x.layout.dims < aligned.pattern.dims);
+    has_terms = has_terms || (verdict.rule.id == rule::placements_conflict.id &&
+                              x.layout.placement[verdict.facts[0].value].is_partial());
+  }
+  if (!is_shifted || has_terms) return aligned;
+  if (verdict.rule.id == rule::different_extents.id) verdict.rule = rule::broadcast_extents;
+  if (verdict.rule.id == rule::placements_conflict.id) verdict.rule = rule::broadcast_splits;
+  return aligned;
+}
+
 // A function of one element at a time, which keeps the layout.
 constexpr Outcome pointwise(const Layout& x, Role role, bool floating_only) {
   if (floating_only && !is_floating(x.dtype)) return refuse_integer(x.dtype);
@@ -62,7 +80,7 @@ constexpr Outcome pointwise(const Layout& x, Role role, bool floating_only) {
 }
 
 constexpr Outcome unary(Unary op, const Layout& x) {
-  return pointwise(x, op == Unary::negate ? Role::factor : Role::opaque, op > Unary::relu);
+  return pointwise(x, op == Unary::negate ? Role::factor : Role::opaque, op > Unary::abs);
 }
 
 // Linear, since every rank that holds an element drops it alike.
@@ -73,7 +91,7 @@ constexpr Aligned binary(Binary op, Broadcast a, Broadcast b) {
   if (op == Binary::add || op == Binary::subtract) a.role = b.role = Role::addend;
   if (op == Binary::multiply) a.role = b.role = Role::factor;
   if (op == Binary::divide && is_floating(a.layout.dtype)) a.role = Role::factor;
-  return elementwise({a, b}, compares(op) ? DType::i32 : a.layout.dtype);
+  return broadcast({a, b}, compares(op) ? DType::i32 : a.layout.dtype);
 }
 
 // A scalar is a replicated tensor of no dimensions.
@@ -92,7 +110,7 @@ constexpr Aligned where(Broadcast condition, Broadcast a, Broadcast b) {
   if (is_floating(condition.layout.dtype)) return refuse_floating(condition.layout.dtype);
   if (a.layout.dtype != b.layout.dtype) return refuse_elements(a.layout.dtype, b.layout.dtype);
   a.role = b.role = Role::addend;
-  return elementwise({condition, a, b}, a.layout.dtype);
+  return broadcast({condition, a, b}, a.layout.dtype);
 }
 
 // Whether converting terms converts their sum. Never so for integers, whose sum wraps in the narrower type only.

@@ -21,6 +21,39 @@ constexpr Outcome transpose(const Layout& x, int first, int second) {
   return result;
 }
 
+// `dim` is a dimension of the result.
+constexpr Outcome unsqueeze(const Layout& x, int dim) {
+  if (x.dims == max_dims) return Verdict{rule::too_large, {{Label::dimensions, x.dims + 1}}};
+  Layout result = x;
+  ++result.dims;
+  if (!has_dim(result, dim)) return refuse_dim(result, dim);
+  const int added = dim_in(result, dim);
+  for (int d = added; d < x.dims; ++d) result.extent[d + 1] = x.extent[d];
+  result.extent[added] = 1;
+  for (Placement& p : result.placement) {
+    if (p.is_shard() && p.dim >= added) ++p.dim;
+  }
+  return result;
+}
+
+constexpr Outcome squeeze(const Layout& x, int dim) {
+  if (!has_dim(x, dim)) return refuse_dim(x, dim);
+  const int dropped = dim_in(x, dim);
+  if (!may_equal(x.extent[dropped], 1)) {
+    return Verdict{rule::squeeze_extent, {{Label::dimension, dropped}, {Label::extent, x.extent[dropped]}}};
+  }
+  if (const Mask axes = axes_splitting(x, bit(dropped)); axes != 0) {
+    return refuse_placement(rule::needs_whole_dimension, x, first_of(axes));
+  }
+  Layout result = x;
+  for (int d = dropped + 1; d < x.dims; ++d) result.extent[d - 1] = x.extent[d];
+  result.extent[--result.dims] = 0;
+  for (Placement& p : result.placement) {
+    if (p.is_shard() && p.dim > dropped) --p.dim;
+  }
+  return result;
+}
+
 // At compile time, a start that is not known is passed as 0 and such a length as dyn.
 constexpr Outcome slice(const Layout& x, int dim, Index start, Index length, bool length_is_known) {
   if (!has_dim(x, dim)) return refuse_dim(x, dim);

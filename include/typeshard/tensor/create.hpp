@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <type_traits>
+#include <utility>
 
 #include "typeshard/tensor/local_tensor.hpp"
 
@@ -18,6 +19,23 @@ struct Definition<op::distribute<P...>> {
     return rules::whole_values(declare<M, P...>(dtype_of<typename V::value_type>, declared_extents<S>, S::is_local));
   }
 };
+
+template <class Data>
+using StoredElement = std::remove_cvref_t<decltype(*std::declval<const Data&>().data())>;
+
+// Contiguous elements in the host's memory.
+template <class Data>
+concept HostRange = !AnyView<Data> && requires(const Data& data) {
+  { data.data() } -> std::convertible_to<const StoredElement<Data>*>;
+  data.size();
+} && Element<StoredElement<Data>>;
+
+[[noreturn]] TYPESHARD_COLD inline void fail_as_other_size(const MeshHandle& mesh, Index given, Index expected,
+                                                           Where where) {
+  fail_on(arrangement_of(mesh).rank().index(), {"distribute", where},
+          "typeshard: the data has another number of elements than the shape; pass the whole tensor, row-major",
+          join({"given ", given, ", expected ", expected}));
+}
 
 template <class Piece>
 using PieceElement = std::remove_const_t<typename Piece::element_type>;
@@ -94,6 +112,21 @@ auto distribute(const M& mesh, const V& whole, detail::Where where = detail::Whe
   } else {
     detail::Reason<Judged>::raise();
     return detail::RefusedTensor<T, M>();
+  }
+}
+
+/// The same from a vector, array or span that has exactly the elements of `shape`, row-major.
+template <class... P, detail::AnyMesh M, detail::AnyShape S, detail::HostRange Data>
+auto distribute(const M& mesh, const S& shape, const Data& whole, detail::Where where = detail::Where::here()) {
+  using Whole = View<const detail::StoredElement<Data>, S>;
+  using Judged = detail::Judgement<op::distribute<P...>, M, Whole>;
+  if constexpr (Judged::ok) {
+    const auto size = static_cast<Index>(whole.size());
+    if (size != shape.size()) detail::fail_as_other_size(mesh, size, shape.size(), where);
+    return distribute<P...>(mesh, Whole(whole.data(), shape), where);
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<typename Whole::value_type, M>();
   }
 }
 

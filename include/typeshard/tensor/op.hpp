@@ -35,6 +35,12 @@ struct borrow {};
 /// Mesh, shape.
 template <class T, class... P>
 struct normal {};
+/// Mesh, shape, scalar.
+template <class T, class... P>
+struct full {};
+/// Mesh, shape.
+template <class T, class... P>
+struct ones {};
 /// Mesh, shape.
 template <class T, class... P>
 struct load {};
@@ -48,6 +54,7 @@ struct local_extent {};
 template <class... P>
 struct redistribute {};
 struct redistribute_into {};
+struct item {};
 /// Source, target. As a constant, or for run-time sizes.
 template <bool IsConstant = true>
 struct plan {};
@@ -72,6 +79,7 @@ struct assign {};
 
 struct negate {};
 struct relu {};
+struct abs {};
 struct silu {};
 struct gelu {};
 struct gelu_tanh {};
@@ -111,6 +119,10 @@ struct transpose {};
 /// Tensor, shape.
 template <class... P>
 struct reshape {};
+template <int Dim>
+struct unsqueeze {};
+template <int Dim>
+struct squeeze {};
 /// Tensor, start, length.
 template <int Dim>
 struct slice {};

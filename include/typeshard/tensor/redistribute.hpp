@@ -46,6 +46,18 @@ struct Definition<op::redistribute_into> {
   }
 };
 
+template <>
+struct Definition<op::item> {
+  static constexpr Verdict rule(const Layout& x) {
+    const Index count = product(x.extent, 0, x.dims);
+    return may_equal(count, 1) ? Verdict{} : Verdict{rule::not_one_element, {{Label::given, count}}};
+  }
+  template <AnyTensor X>
+  static constexpr Outcome judge() {
+    return Traits<X>::is_refused ? Verdict{already_refused} : rule(Traits<X>::declared);
+  }
+};
+
 // Only a program that has a Partial value of some type and kind compiles the kernel that reduces it.
 template <AnyTensor X>
 constexpr Combine combine_for() {
@@ -74,6 +86,15 @@ TYPESHARD_LEAN std::vector<T> whole_vector(const Array& x, Combine combine, cons
   }
   gather_whole(x, values.data(), combine, site);
   return values;
+}
+
+template <Element T>
+[[gnu::noinline]] T only_element(const Array& x, Combine combine, const Site& site) {
+  const Node& node = usable(x, site);
+  require(Definition<op::item>::rule(node.layout), node.mesh, site);
+  T value{};
+  gather_whole(x, &value, combine, site);
+  return value;
 }
 
 }  // namespace detail
@@ -157,6 +178,13 @@ template <detail::AnyTensor X>
 std::vector<typename X::element_type> to_vector(const X& x, detail::Where where = detail::Where::here()) {
   constexpr detail::Combine combine = detail::combine_for<X>();
   return detail::whole_vector<typename X::element_type>(array_of(x), combine, {"to_vector", where});
+}
+
+/// The value of a tensor of one element, in any placements, on every rank. Collective.
+template <detail::AnyTensor X>
+auto item(const X& x, detail::Where where = detail::Where::here()) {
+  detail::Reason<detail::Judgement<op::item, X>>::raise();
+  return detail::only_element<typename X::element_type>(array_of(x), detail::combine_for<X>(), {"item", where});
 }
 
 }  // namespace typeshard

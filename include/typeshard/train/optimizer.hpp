@@ -183,6 +183,15 @@ class Optimizer {
 
 namespace detail {
 
+// Refuses as it is passed, because g++ drops the user's line from an error in an inherited constructor.
+struct NotAMesh {
+  template <Listable Model>
+    requires(!AnyMesh<Model>)
+  NotAMesh(const Model& /*model*/) {
+    Refusal<rule::optimizer_mesh.id, Model>::raise();
+  }
+};
+
 // `Method` has a `name`, its `Options` and kernel `Rule`, its `moment_names`, and the functions `check(options, site)`,
 // `moments(options)` and `rule(options, step, scale)`.
 template <class Method>
@@ -197,6 +206,8 @@ class OptimizerBy : public Optimizer {
       : Optimizer(ranks, add_squares<typename M::device_type>), run_(run_updates<typename M::device_type, Rule>) {
     add_group(parameters, settings, where);
   }
+
+  explicit OptimizerBy(NotAMesh model, const Options& settings = {});
 
   /// More parameters, with options of their own; returns the group's number. Collective, even if a rank adds none.
   std::size_t add_group(const Parameters& parameters, const Options& settings, Where where = Where::here()) {

@@ -36,13 +36,14 @@ void keep_kernels() {
   keep_floating<float>();
   keep_floating<double>();
   keep_floating<bf16>();
-  keep_unary<Unary::negate, Unary::relu, Unary::gelu_tanh, Unary::exp, Unary::log, Unary::sqrt, Unary::tanh,
+  keep_unary<Unary::negate, Unary::relu, Unary::abs, Unary::gelu_tanh, Unary::exp, Unary::log, Unary::sqrt, Unary::tanh,
              Unary::sigmoid>();
   keep_comparisons<Binary::less, Binary::less_equal, Binary::greater, Binary::greater_equal, Binary::equal,
                    Binary::not_equal>();
   keep(&K::binary<Binary::add, f16, f16>, &K::binary<Binary::subtract, std::uint32_t, std::uint32_t>,
        &K::binary<Binary::multiply, bf16, bf16>, &K::binary<Binary::divide, Index, Index>,
-       &K::unary<Unary::relu, std::uint32_t>, &K::select<Index, bf16>);
+       &K::unary<Unary::relu, std::uint32_t>, &K::unary<Unary::abs, std::uint32_t>, &K::slope<Unary::abs, float>,
+       &K::select<Index, bf16>);
   keep(&K::cast<f16, double>, &K::cast<std::int32_t, f16>, &K::cast<bf16, Index>, &K::normalise<f16, float>);
   keep(&K::reduce<Reduction::max, f16>, &K::reduce<Reduction::min, Index>, &K::best_of_rows<std::int32_t>);
   keep(&K::embed<std::int32_t>, &K::product<RightOperand::matrix, Index, Index>,

@@ -1,0 +1,60 @@
+// Tensors whose elements are all one value.
+#pragma once
+
+#include <concepts>
+
+#include "typeshard/compute/elementwise.hpp"
+#include "typeshard/ops/perform.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <Element T, class... P>
+struct Definition<op::full<T, P...>> {
+  template <AnyMesh M, AnyShape S, Scalar Value = int>
+  static constexpr Outcome judge() {
+    if (!Floating<T> && !std::integral<Value>) return Verdict{rule::real_scalar, {element_fact(dtype_of<T>)}};
+    return rules::whole_values(declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
+  }
+};
+
+template <Element T, class... P>
+struct Definition<op::ones<T, P...>> : Definition<op::full<T, P...>> {};
+
+template <Element T>
+[[gnu::noinline]] Array make_full(const Blueprint& plan, compute::Number value, const Site& site) {
+  const Traced traced = operation_span(site);
+  Array array = allocate(plan.mesh, checked_layout(plan, site), site);
+  compute::fill_with<T>(*array, value, site);
+  return array;
+}
+
+}  // namespace detail
+
+/// Every element is `value`. `P...` is Shard or Replicate. No communication.
+template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S, detail::Scalar Value>
+auto full(const M& mesh, const S& shape, Value value, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::full<T, P...>, M, S, Value>;
+  if constexpr (Judged::ok) {
+    return typename detail::Build<T, M, Judged>::type(
+        detail::make_full<T>({arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>},
+                             static_cast<detail::compute::Number>(value), {"full", where}));
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<T, M>();
+  }
+}
+
+/// `full` with 1.
+template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S>
+auto ones(const M& mesh, const S& shape, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::ones<T, P...>, M, S>;
+  if constexpr (Judged::ok) {
+    return full<T, P...>(mesh, shape, 1, where);
+  } else {
+    detail::Reason<Judged>::raise();
+    return detail::RefusedTensor<T, M>();
+  }
+}
+
+}  // namespace typeshard
