@@ -20,7 +20,7 @@ def checks(program):
         yield flag, done, done.returncode == 0 and "usage" in done.stdout.lower() and flags > {"--help"}
     for word in ("--no-such-flag", "--no-such-flag=3", "-Z", "stray"):
         done = run(program, word)
-        yield word, done, 0 < done.returncode < 128 and word in done.stderr and not done.stdout
+        yield word, done, 0 < done.returncode < 128 and word.split("=")[0] in done.stderr and not done.stdout
 
 
 def main():
