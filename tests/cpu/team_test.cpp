@@ -148,7 +148,7 @@ TEST_CASE("copies that a team shares out give what one thread's do") {
           loops({{41, 1, 1763}, {43, 1681, 41}, {41, 41, 1}})}) {
       std::vector<std::byte> alone(from.size());
       std::vector<std::byte> shared(from.size());
-      detail::copy_on_host(copy, size, from.data(), alone.data());
+      detail::cpu::copy_on_host(copy, size, from.data(), alone.data());
       detail::cpu::copy_on_team(copy, size, from.data(), shared.data());
       CHECK((shared == alone));
     }

@@ -1,9 +1,5 @@
-// Nested strided loops over several buffers at once, and copies of host memory along them.
+// Nested strided loops over several buffers at once.
 #pragma once
-
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
 
 #include "typeshard/core/index.hpp"
 
@@ -106,59 +102,6 @@ void for_each_run(const Copy& copy, Index begin, Index end, Visit visit) {
     visit(at[0] + skip, at[1] + skip, count);
     begin += count;
   }
-}
-
-// Copies element by element, the two innermost loops in tiles, so that a transposition uses whole cache lines.
-inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
-  constexpr Index tile = 16;
-  const int inner = copy.dims - 1;
-  const int outer = inner > 0 ? inner - 1 : 0;
-  const Index rows = inner > 0 ? copy.count[outer] : 1;
-  Cursor<2> at(copy, outer);
-  do {
-    for (Index top = 0; top < rows; top += tile) {
-      for (Index left = 0; left < copy.count[inner]; left += tile) {
-        for (Index row = top; row < lesser(top + tile, rows); ++row) {
-          const std::byte* source = from + (at[0] + row * copy.stride[outer][0]) * size;
-          std::byte* target = to + (at[1] + row * copy.stride[outer][1]) * size;
-          for (Index i = left; i < lesser(left + tile, copy.count[inner]); ++i) {
-            const std::byte* element = source + i * copy.stride[inner][0] * size;
-            std::byte* slot = target + i * copy.stride[inner][1] * size;
-            // Constant sizes become single moves.
-            if (size == 4) {
-              std::memcpy(slot, element, 4);
-            } else if (size == 2) {
-              std::memcpy(slot, element, 2);
-            } else {
-              std::memcpy(slot, element, 8);
-            }
-          }
-        }
-      }
-    }
-  } while (at.next());
-}
-
-// Elements are 2, 4 or 8 bytes in `size`.
-[[gnu::noinline]] inline void copy_on_host(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
-  if (is_one_run(copy)) {
-    const Index bytes = copy.dims == 0 ? size : copy.count[0] * size;
-    // Between the sizes of the caches, memcpy is faster in pieces than with the method that it would choose.
-    const Index most = bytes < Index{8} << 20 ? Index{256} << 10 : bytes;
-    for (Index at = 0; at < bytes; at += most) {
-      std::memcpy(to + copy.offset[1] * size + at, from + copy.offset[0] * size + at,
-                  to_size(lesser(most, bytes - at)));
-    }
-    return;
-  }
-  const Index total = copy.size();
-  if (total > 1 && !has_dense_rows(copy)) {
-    copy_scattered(copy, size, from, to);
-    return;
-  }
-  for_each_run(copy, 0, total, [=](Index source, Index target, Index count) {
-    std::memcpy(to + target * size, from + source * size, to_size(count * size));
-  });
 }
 
 }  // namespace typeshard::detail
