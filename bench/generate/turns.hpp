@@ -25,6 +25,7 @@ struct Turn {
 template <class Id>
 std::vector<Id> script(std::int64_t vocabulary) {
   std::vector<Id> ids;
+  ids.reserve(context);
   for (std::int64_t i = 0; i < context; ++i) ids.push_back(static_cast<Id>((7 * i * i + 131 * i + 1) % vocabulary));
   return ids;
 }

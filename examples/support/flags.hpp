@@ -1,12 +1,14 @@
-// Reads `--name value` and `--name=value` from a command line, in a tenth of the time that CLI11 takes to compile.
+// Reads `--name value` and `--name=value` from a command line, for a program that cannot spare CLI11's build time.
 #pragma once
 
 #include <charconv>
 #include <concepts>
 #include <cstdio>
+#include <cstdlib>
 #include <functional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -25,13 +27,11 @@ class Flags {
   }
 
   template <class T>
-    requires std::integral<T> || std::floating_point<T>
+    requires std::integral<T> || std::same_as<T, double>
   void number(const char* name, T& value, std::type_identity_t<T> least, std::type_identity_t<T> most,
               const char* help) {
     add(name, std::integral<T> ? "N" : "X", help, [=, &value](std::string_view given) {
-      const char* end = given.data() + given.size();
-      const auto read = std::from_chars(given.data(), end, value);
-      if (read.ec == std::errc{} && read.ptr == end && value >= least && value <= most) return;
+      if (read_all(std::string(given), value) && value >= least && value <= most) return;
       refuse(name, std::string(std::integral<T> ? "takes a whole number from " : "takes a number from ") +
                        written(least) + " to " + written(most) + ", not '" + std::string(given) + "'");
     });
@@ -87,6 +87,18 @@ class Flags {
       if (flag.name == name) return flag;
     }
     refuse(name, "is not an option");
+  }
+
+  static bool read_all(const std::string& text, std::integral auto& value) {
+    const auto read = std::from_chars(text.data(), text.data() + text.size(), value);
+    return read.ec == std::errc{} && read.ptr == text.data() + text.size();
+  }
+
+  // Not every standard library has from_chars for doubles.
+  static bool read_all(const std::string& text, double& value) {
+    char* end = nullptr;
+    value = std::strtod(text.c_str(), &end);
+    return !text.empty() && *end == '\0';
   }
 
   static std::string written(auto number) {
