@@ -86,10 +86,12 @@ struct Model {
     return redistribute<tp, Replicate>(embedding(table, ids(batch, token)));
   }
 
-  Hidden layer(Index i, const Hidden& x, const MicroBatch& /*batch*/) const {
+  Hidden layer(Index i, Hidden x, const MicroBatch& /*batch*/) const {
     const Block& block = blocks[detail::to_size(i)].value();  // NOLINT(bugprone-unchecked-optional-access)
     const Gathered use(block);
-    return x + redistribute<tp, Replicate>(linear(tanh(linear(x, block.up)), block.down));
+    // The input of a later stage requires a gradient, and must still take this.
+    x += redistribute<tp, Replicate>(linear(tanh(linear(x, block.up)), block.down));
+    return x;
   }
 
   auto loss(const Hidden& x, const MicroBatch& batch) const {
