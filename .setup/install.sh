@@ -227,7 +227,8 @@ need_text_libraries() {
 # PyPI's Linux build of PyTorch brings gigabytes of CUDA libraries, so conda-forge's CPU build comes first.
 need_torch() {
   [[ -f $deps/torch/.installed || -f $deps/conda-torch/.installed ]] && return
-  if conda_install conda-torch pytorch-cpu transformers safetensors; then
+  # The benchmarks offer PyTorch this OpenBLAS in place of MKL.
+  if conda_install conda-torch pytorch-cpu transformers safetensors 'libopenblas=*=*openmp*'; then
     touch "$deps/conda-torch/.installed"
   else
     pip_install torch torch transformers safetensors

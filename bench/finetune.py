@@ -13,6 +13,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
+import torch_blas
 from random_llama import Job, Training, start_finetune
 from sides import print_table, say
 
@@ -64,8 +65,10 @@ def main() -> None:
         Job(layers=arguments.layers).write(folder, arguments.rounds + 3)
         contest = Contest(stack)
         script = [sys.executable, "-s", Path(__file__).with_name("torch_sides.py")]
+        blas = torch_blas.fastest()
         for name, (method, processes) in PEERS.items():
-            side = stack.enter_context(closing(Training(name, [*script, method, folder], processes, 2 // processes)))
+            side = Training(name, [*script, method, folder], processes, 2 // processes, torch_blas.choices()[blas])
+            stack.enter_context(closing(side))
             versions = side.answer()
             contest.enter(side, peers)
         for name, flags in LAYOUTS.items():
@@ -91,7 +94,7 @@ def main() -> None:
         rows.append(
             row(f"seconds of a single step: {name} against {trial.side.name}", ranks[0].seconds, trial.seconds, "")
         )
-    print_table(f"Peers: {versions}.", ["typeshard", "Other side"], rows)
+    print_table(f"Peers: {versions}, with {blas}.", ["typeshard", "Other side"], rows)
 
 
 if __name__ == "__main__":

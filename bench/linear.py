@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from sides import Side, print_table, say
+from torch_blas import openblas_core
 
 IN_FEATURES, OUT_FEATURES = 1024, 4096
 PRODUCTS = {"y": "forward", "dx": "input's gradient", "dw": "weight's gradient"}
@@ -92,10 +93,7 @@ def main() -> None:
         parser.error("rows must be from 1 to 65536, and rounds at least 1")
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
-    # OpenBLAS takes some processors with AVX-512 for older ones, and then runs at half its speed.
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
-    program = Side("typeshard", [arguments.program])
+    program = Side("typeshard", [arguments.program], environment=openblas_core())
     try:
         versions = f"{program.answer()}; PyTorch {torch.__version__} ({torch.backends.cpu.get_cpu_capability()})."
         table = []

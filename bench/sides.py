@@ -7,14 +7,21 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 
 class Side:
     """`processes` copies of a command, of `threads` threads each. The first one answers."""
 
-    def __init__(self, name: str, command: Sequence[object], processes: int = 1, threads: int = 1) -> None:
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[object],
+        processes: int = 1,
+        threads: int = 1,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         self.name = name
         self.folder = tempfile.TemporaryDirectory()
         settings = {
@@ -25,6 +32,7 @@ class Side:
             # Gives PyTorch's large tensors huge pages, as ours have.
             "THP_MEM_ALLOC_ENABLE": "1",
             **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TYPESHARD_THREADS"), str(threads)),
+            **(environment or {}),
         }
         self.log = (Path(self.folder.name) / "log").open("w+")
         self.processes = [

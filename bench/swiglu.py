@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import torch_blas
 from sides import Side, print_table, say
 
 # By tokens, hidden and FFN size.
@@ -30,7 +31,7 @@ def seconds_per_call(side: Side, calls: int) -> float:
 
 
 def milliseconds(sides: list[Side], sizes: tuple[int, ...], rounds: int) -> list[float]:
-    """The first side is the peer."""
+    """The first side's results are taken to be right."""
     for side in sides:
         side.tell(*sizes)
     results = [[float(word) for word in side.answer().split()] for side in sides]
@@ -49,23 +50,22 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=11, help="default: 11")
     parser.add_argument("--tokens", type=int, nargs="+", choices=[sizes[0] for sizes in TARGETS], help="default: all")
     arguments = parser.parse_args()
-    sides = [
-        Side("DTensor", [sys.executable, "-s", Path(__file__).with_name("torch_sides.py"), "swiglu"], processes=2),
-        Side("two ranks", [arguments.program, 2]),
-        Side("two threads", [arguments.program, 1], threads=2),
-    ]
+    script = [sys.executable, "-s", Path(__file__).with_name("torch_sides.py"), "swiglu"]
+    peers = [Side(f"DTensor with {name}", script, 2, 1, settings) for name, settings in torch_blas.choices().items()]
+    sides = [*peers, Side("two ranks", [arguments.program, 2]), Side("two threads", [arguments.program, 1], threads=2)]
     rows, thread_rows = [], []
     with ExitStack() as stack:
         for side in sides:
             stack.enter_context(closing(side))
-        versions = sides[0].answer()
+        versions, *_ = (side.answer() for side in peers)
         for sizes, target in TARGETS.items():
             if arguments.tokens and sizes[0] not in arguments.tokens:
                 continue
             case = " \N{MULTIPLICATION SIGN} ".join(map(str, sizes))
             say(f"swiglu: {case}")
-            peer, ranks, threads = milliseconds(sides, sizes, arguments.rounds)
-            rows.append([f"{case}, against DTensor", f"{ranks:.2f}", f"{peer:.2f}", f"{peer / ranks:.2f}", target])
+            *theirs, ranks, threads = milliseconds(sides, sizes, arguments.rounds)
+            peer, rival = min(zip(theirs, (side.name for side in peers)))
+            rows.append([f"{case}, against {rival}", f"{ranks:.2f}", f"{peer:.2f}", f"{peer / ranks:.2f}", target])
             name = f"{case}, one rank of two threads against two ranks"
             thread_rows.append([name, f"{threads:.2f}", f"{ranks:.2f}", f"{ranks / threads:.2f}", "0.91"])
     print_table(f"Peer: {versions}, on gloo.", ["typeshard, ms", "Other side, ms"], rows + thread_rows)
