@@ -9,6 +9,7 @@
 #include "typeshard/core/element.hpp"
 #include "typeshard/core/index.hpp"
 #include "typeshard/core/loops.hpp"
+#include "typeshard/cpu/copy.hpp"
 #include "typeshard/cpu/gemm_pack.hpp"
 #include "typeshard/cpu/gemm_problem.hpp"
 #include "typeshard/cpu/gemm_tile.hpp"
