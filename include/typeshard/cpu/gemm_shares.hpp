@@ -1,6 +1,7 @@
 // Shares a matrix product among a rank's threads, each of which computes a rectangle of C.
 #pragma once
 
+#include "typeshard/core/error.hpp"
 #include "typeshard/core/index.hpp"
 #include "typeshard/cpu/gemm_problem.hpp"
 #include "typeshard/cpu/team.hpp"
@@ -13,7 +14,7 @@ struct Shares {
 };
 
 // The cut into at most `threads` rectangles whose largest takes least time.
-[[gnu::noinline]] inline Shares share_out(Index m, Index n, Index k, const Sharing& sharing, Index threads) {
+TYPESHARD_LEAN inline Shares share_out(Index m, Index n, Index k, const Sharing& sharing, Index threads) {
   // Reading B costs as much as so many more rows would, and a thread is worth waking for so many multiplications.
   constexpr Index rows_for_b = 16;
   constexpr Index least_work = 1 << 18;

@@ -99,7 +99,7 @@ constexpr Layout local_layout(DType dtype, const Box& piece) {
   return box;
 }
 
-[[gnu::noinline]] constexpr Box intersect(const Box& a, const Box& b) {
+TYPESHARD_LEAN constexpr Box intersect(const Box& a, const Box& b) {
   Box box{a.dims, a.count > 0 && b.count > 0 ? 1 : 0};
   for (int d = 0; d < a.dims; ++d) {
     box.offset[d] = greater(a.offset[d], b.offset[d]);
@@ -127,7 +127,7 @@ constexpr Strides row_major_strides(const Box& box) {
 }
 
 // Copies what two boxes share, from a dense buffer that holds `from` into one that holds `to`.
-[[gnu::noinline]] constexpr Copy copy_between(const Box& from, const Box& to) {
+TYPESHARD_LEAN constexpr Copy copy_between(const Box& from, const Box& to) {
   const Box shared = intersect(from, to);
   if (shared.count == 0) return dense_copy(0);
   const Strides from_strides = row_major_strides(from);
