@@ -50,7 +50,8 @@ class TorchSide:
 def measure(program: Side, product: str, rows: int, rounds: int) -> dict[str, float]:
     """Each side's median milliseconds. Of a library's several routines, the fastest counts."""
     peer = TorchSide(product, rows)
-    calls = 1 if rows >= 256 else 3
+    # The last-level cache takes several passes to settle on a side's weight, so short calls get long turns.
+    calls = max(1, min(15, 240 // rows))
     turns = []
     for _ in range(rounds):
         program.tell(product, rows, calls)
