@@ -189,8 +189,7 @@ int main(int argc, char** argv) try {
   TrainingOptions& training = arguments.training;
   training.add_to(app, 4096);
   example::add_device_option(app, arguments.device);
-  app.add_option("--threads", arguments.launch.threads, "Of each rank on the CPU; TYPESHARD_THREADS, or 1")
-      ->check(CLI::Range(1, 1024));
+  example::add_threads_option(app, arguments.launch);
   auto* data = app.add_option_group("Data")->require_option(1);
   auto* text = data->add_option_function<std::string>(
       "--text", [&](const std::string& file) { arguments.text = file; }, "A file of UTF-8");

@@ -15,8 +15,8 @@
 #include "lm/decoder.hpp"
 #include "lm/folder.hpp"
 #include "lm/prompt.hpp"
-#include "support/flags.hpp"
-#include "support/launch.hpp"
+#include "support/command_line.hpp"
+#include "support/run.hpp"
 #include "support/status_line.hpp"
 #include "text/tokenizer.hpp"
 
@@ -214,53 +214,50 @@ void generate(const M& mesh, const Job& job) {
                double(job.weights.bytes) / 1e6, double(cache) / 1e6, tensors, resident);
 }
 
-// Empty if the help was asked for.
-TYPESHARD_COLD std::optional<Arguments> parse(int argc, char** argv) {
+TYPESHARD_COLD void describe(CLI::App& app, Arguments& arguments) {
   constexpr Index most = Index{1} << 31;
-  Arguments given;
-  std::string prompt;
-  double temperature = 0;
-  double penalty = 0;
-  example::Flags flags(
-      "Usage: generate --model MODEL (--prompt TEXT | --token-ids IDS) [OPTIONS]\n\n"
-      "Continues a prompt with a gpt2, llama, qwen2, qwen3 or deepseek_v3 model.\n"
-      "Progress, speed and memory go to standard error.");
-  flags.text("--model", "MODEL", given.model, "A Hugging Face folder, or a name in the Hugging Face cache");
-  flags.text("--prompt", "TEXT", prompt, "Text, whose continuation is printed");
-  flags.text("--token-ids", "IDS", given.token_ids, "Ids such as 1,2,3; the new ones are printed in that form");
-  flags.number("--max-tokens", given.max_tokens, 0, most, "The most tokens to add; 64 by default");
-  flags.number("--ranks", given.ranks, 1, 4096, "How many ranks share the model; 1, or as many as mpirun started");
-  flags.number("--threads", given.launch.threads, 1, 1024, "Of each rank on the CPU; TYPESHARD_THREADS, or 1");
-  flags.number("--ep", given.ep, 1, 4096, "Into how many parts the ranks share out the experts; 1 by default");
-  flags.text("--device", "cpu|cuda", given.device, "What the ranks compute on; cpu by default");
-  flags.toggle("--bf16-products", given.launch.bf16_products,
+  app.description(
+      "Continues a prompt with a gpt2, llama, qwen2, qwen3 or deepseek_v3 model. Progress, speed and memory go to "
+      "standard error.");
+  app.add_option("--model", arguments.model, "A Hugging Face folder, or a name in the Hugging Face cache")->required();
+  app.add_option("--ranks", arguments.ranks, "How many ranks share the model")
+      ->check(CLI::Range(1, 4096))
+      ->capture_default_str();
+  app.add_option("--ep", arguments.ep,
+                 "Into how many parts those share out the experts; each part's ranks split its features")
+      ->check(CLI::Range(1, 4096))
+      ->capture_default_str();
+  example::add_device_option(app, arguments.device);
+  example::add_threads_option(app, arguments.launch);
+  app.add_flag("--bf16-products", arguments.launch.bf16_products,
                "Round the inputs of bf16 weights too, where that reads a prompt faster");
-  flags.text("--logits", "FILE", given.logits, "A safetensors file that gets the prompt's logits [tokens, vocabulary]");
-  flags.number("--temperature", temperature, 0, 1e6, "0, the default, is greedy; with --top-k or --top-p it is 1");
-  flags.number("--top-k", given.sampling.top_k, 0, most, "Draw from only so many of the likeliest tokens");
-  flags.number("--top-p", given.sampling.top_p, 0, 1, "Draw from only the likeliest that add up to this probability");
-  flags.number("--repetition-penalty", penalty, 1e-6, 1e6, "1 for none; by default the model's own");
-  flags.number("--seed", given.seed, 0, UINT64_MAX, "Of the random draws; 0 by default");
-  if (!flags.parse(argc, argv)) return {};
-
-  using example::Flags;
-  if (!flags.has("--model")) Flags::refuse("--model", "is required");
-  if (flags.has("--prompt") == flags.has("--token-ids"))
-    Flags::refuse("one of --prompt and --token-ids", "is required, and only one");
-  if (given.device != "cpu" && given.device != "cuda")
-    Flags::refuse("--device", "is cpu or cuda, not '" + given.device + "'");
-  if (flags.has("--prompt")) given.prompt = prompt;
-  if (flags.has("--temperature")) given.temperature = temperature;
-  if (flags.has("--repetition-penalty")) given.repetition_penalty = penalty;
-  return given;
+  auto* input = app.add_option_group("Prompt")->require_option(1);
+  input->add_option_function<std::string>(
+      "--prompt", [&](const std::string& given) { arguments.prompt = given; }, "Text, whose continuation is printed");
+  input->add_option("--token-ids", arguments.token_ids, "Ids such as 1,2,3; the new ones are printed in that form");
+  app.add_option("--max-tokens", arguments.max_tokens, "The most tokens to add")
+      ->check(CLI::Range(Index{0}, most))
+      ->capture_default_str();
+  app.add_option("--logits", arguments.logits, "A safetensors file that gets the prompt's logits [tokens, vocabulary]");
+  app.add_option("--temperature", arguments.temperature,
+                 "0, the default, is greedy; with --top-k or --top-p the default is 1")
+      ->check(CLI::Range(0.0, 1e6));
+  app.add_option("--top-k", arguments.sampling.top_k, "Draw from only so many of the likeliest tokens")
+      ->check(CLI::Range(Index{0}, most));
+  app.add_option("--top-p", arguments.sampling.top_p, "Draw from only the likeliest that add up to this probability")
+      ->check(CLI::Range(0.0, 1.0));
+  app.add_option("--repetition-penalty", arguments.repetition_penalty, "1 for none; by default the model's own")
+      ->check(CLI::Range(1e-6, 1e6));
+  app.add_option("--seed", arguments.seed, "Of the random draws")->capture_default_str();
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const std::optional<Arguments> parsed = parse(argc, argv);
-  if (!parsed) return 0;
-  const Arguments& arguments = *parsed;
+  Arguments arguments;
+  CLI::App app;
+  describe(app, arguments);
+  if (const auto status = example::parse(app, argc, argv)) return *status;
   const Job job(arguments);
 #ifdef __GLIBC__
   // Parsing tokenizer.json has left tens of megabytes free, in a heap that the ranks' threads do not use.

@@ -86,8 +86,7 @@ class ScaledRowsProduct {
   // The sums are kept within the first-level cache.
   explicit ScaledRowsProduct(const Gemm<X, W>& g)
       : g_(g),
-        block_columns_(even_block(g.n, greater(512, lesser(8192, (g.m > 8 ? 32768 : 16384) / g.m)) / bytes_of<T>,
-                                  widest_panel<T>)),
+        block_columns_(even_block(g.n, (g.m <= 2 ? 8192 : lesser(2048, 32768 / g.m)) / bytes_of<T>, widest_panel<T>)),
         lda_(padded_stride<T>(g.k + tile_rows)),
         sums_ld_(padded_stride<T>(block_columns_)) {}
 
