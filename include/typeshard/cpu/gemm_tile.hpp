@@ -71,13 +71,13 @@ struct MultiplyTile {
       TYPESHARD_UNROLL
       for (int v = 0; v < vectors; ++v) sums[r][v] = Vec<T, width>{};
     }
-    // The results' lines, and the start of the next rows of A, arrive while this tile is multiplied.
+    // The results' lines arrive while this tile is multiplied.
     for (Index r = 0; r < tile_rows && !t.streams; ++r) {
       TYPESHARD_UNROLL
       for (int at = 0; at < vectors * Bytes; at += cache_line) prefetch(t.out + r * t.out_ld, at);
-      prefetch(a[r], tile_rows * bytes_of<T> * t.lda);
     }
     const T* panel = t.panel;
+    const Index row_bytes = t.lda * bytes_of<T>;
     Index p = 0;
     do {
       lookahead->step();
@@ -87,6 +87,8 @@ struct MultiplyTile {
         TYPESHARD_UNROLL
         for (int v = 0; v < vectors; ++v) b[v] = load<width>(panel + v * width);
         panel += vectors * width;
+        // The next rows of A, each in turn.
+        prefetch<2>(a[0] + p, (tile_rows + (p & 7)) * row_bytes);
         TYPESHARD_UNROLL
         for (int r = 0; r < tile_rows; ++r) {
           if constexpr (Paired) {
