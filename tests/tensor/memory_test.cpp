@@ -4,6 +4,7 @@
 #include <iterator>
 #include <map>
 #include <random>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -107,6 +108,19 @@ TEST_CASE("tensors may die on another thread, during their launch or after it") 
   });
   outliving.clear();
   late.join();
+}
+
+TEST_CASE("a loop of borrowed tensors reuses their bookkeeping, instead of piling it up" *
+          doctest::skip(detail::guards_blocks)) {
+  launch<HostLine>({1}, [](const HostLine& mesh) {
+    float values[4] = {};
+    std::set<const void*> places;
+    for (int i = 0; i < 100; ++i) {
+      const auto x = borrow<Replicate>(mesh, Shape<4>{}, View{values, LocalShape<4>{}});
+      places.insert({array_of(x).get(), array_of(x)->storage.get()});
+    }
+    CHECK(places.size() == 2);
+  });
 }
 
 }  // namespace

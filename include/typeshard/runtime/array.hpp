@@ -118,6 +118,12 @@ inline Array allocate(const Arrangement& mesh, const Layout& layout, const Site&
   return Array(new (room) Node(mesh, layout, box, x.storage, x.data + first * x.element_size()));
 }
 
+// Over memory that somebody else owns.
+inline Array borrowed(const Arrangement& mesh, const Layout& layout, const Box& box, std::byte* data, Access access) {
+  Ref<Storage> storage = mesh.rank().empty_storage(access);
+  return Array(new (mesh.rank().spare_nodes().take(sizeof(Node))) Node(mesh, layout, box, std::move(storage), data));
+}
+
 inline void label(const Node& x, Holding kind) { x.rank().queue().label(x.data, kind); }
 
 inline void copy(const Node& from, const Node& to, const Copy& loops) {

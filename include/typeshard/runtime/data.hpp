@@ -118,7 +118,7 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
   const Box box = checked_piece(plan.mesh, layout, piece.shape.at, site);
   auto* data = const_cast<std::byte*>(piece.bytes(plan.mesh, site));  // `access` guards it
   // Replicas are compared when they are used, since this may be a buffer for a result.
-  return Array(new Node(plan.mesh, layout, box, Ref<Storage>(new Storage(plan.mesh.rank(), {}, access)), data));
+  return borrowed(plan.mesh, layout, box, data, access);
 }
 
 [[gnu::noinline]] inline Array piece_as_local(const Array& x, const Site& site) {

@@ -27,7 +27,8 @@ struct MemoryUse {
 
 namespace detail {
 
-// The memory of dead objects of one type, for the next ones. Any of it can also come from `new`, or go to `delete`.
+// The memory of dead objects of one type, for the next ones. Any of it can go to `delete`, but whatever is given must
+// have been taken, or the list would grow without bound.
 class Spares {
  public:
   Spares() = default;

@@ -143,9 +143,14 @@ class Rank final : public Memory {
     return block;
   }
 
+  // With no block.
+  Ref<Storage> empty_storage(Access access) {
+    return Ref<Storage>(new (room_for_storage()) Storage(*this, {}, access));
+  }
+
   // Uninitialised.
   Ref<Storage> make_storage(Index bytes, const Site& site) {
-    Ref<Storage> storage(new (room_for_storage()) Storage(*this, {}, Access::ours));
+    Ref<Storage> storage = empty_storage(Access::ours);
     storage->block = allocate(bytes, site);
     return storage;
   }
