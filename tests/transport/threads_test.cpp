@@ -248,6 +248,22 @@ TEST_CASE("a rank that does not arrive in time is named") {
   CHECK(errors[1] == errors[0]);
 }
 
+TEST_CASE("a rank that returns counts once, so the launch goes on watching the others") {
+  detail::ThreadWorld world(2, 60, false);
+  // As in a launch: by its transport, and when its thread ends.
+  world.mark_returned(0);
+  world.mark_returned(0);
+  std::atomic<bool> is_watching{true};
+  std::thread watcher([&] {
+    world.report_if_held_up();
+    is_watching = false;
+  });
+  std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  CHECK(is_watching.load());
+  world.mark_returned(1);
+  watcher.join();
+}
+
 TEST_CASE("checking mode finds scalars, keys, sizes and replicated data that differ between ranks") {
   const auto found = [](auto body, const char* what) {
     CHECK(errors_of({2}, body, {.check = false})[0] == "(no error)");

@@ -115,6 +115,7 @@ class ThreadWorld {
 
   TYPESHARD_LEAN_COLD void mark_returned(int rank) {
     const std::lock_guard lock(mutex_);
+    if (slot(rank).returned) return;
     slot(rank).returned = true;
     if (++returned_ == slots_.size()) settled_.notify_one();
     for (Slot& other : slots_) {
