@@ -321,6 +321,13 @@ TEST_CASE("a graph may be deeper than the stack") {
       if (is_used) backward(y);
     }
     CHECK(piece(x.grad()) == std::vector<float>{1});
+
+    // Each of these could be made again from the one before.
+    x.zero_grad();
+    auto y = silu(x);
+    for (int i = 0; i < 60'000; ++i) y = redistribute<R, R>(y);
+    backward(y * (y + 1));
+    CHECK(piece(x.grad()) == std::vector<float>{0.5});
   });
 }
 

@@ -7,6 +7,14 @@ namespace typeshard::detail::autograd {
 
 inline bool is_restorable(const Step* step) { return step != nullptr && (step->lender || step->is_repeatable); }
 
+// The steps of a chain are repeated by recursion, and their results are all alive at once.
+inline bool ends_long_chain(const Step* step) {
+  constexpr int longest = 16;
+  int length = 0;
+  for (; step != nullptr && step->is_repeatable && length < longest; step = step->edges[0].source.get()) ++length;
+  return length == longest;
+}
+
 // Equal for two views of one order of ranks if they cut a tensor alike, whatever they call their axes.
 inline Digest cuts_of(const Layout& layout) {
   Digest cuts = 0;
@@ -37,7 +45,7 @@ inline bool is_worth_repeating(const Derivative& about, const Node& x, const Nod
       group_size(x.layout, shard_axes(x.layout) & ~shard_axes(result.layout)) > 1) {
     return true;
   }
-  if (!is_restorable(source)) return false;
+  if (!is_restorable(source) || ends_long_chain(source)) return false;
   if (about.operation == Of::move) return stays_in_place(x, result);
   return about.operation == Of::cast || about.operation == Of::reshape || about.operation == Of::transpose;
 }
