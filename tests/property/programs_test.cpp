@@ -68,8 +68,14 @@ TEST_CASE("the gradients of a random program equal differences of the reference"
 #endif
 }
 
-// The same bytes under another label: how a wrong rule would see them.
-Array relabelled(const Array& x, const Layout& layout) { return alias(*x, x->mesh, layout, x->box); }
+// The same bytes under another label: how a wrong rule would see them. They are cut or padded to that label's piece, so
+// that later steps stay within bounds.
+Array relabelled(const Array& x, const Layout& layout) {
+  Array y = allocate(x->mesh, layout, own_box(x->mesh, layout), site);
+  fill_identity(*y, detail::Reduction::sum);
+  x->rank().queue().download(x->data, y->data, std::min(x->bytes(), y->bytes()));
+  return y;
+}
 
 Array relu_of_terms(const Step& step, const Arrays& in) {
   if (step.name != "relu") return by_library(step, in);
