@@ -38,6 +38,7 @@ stage_docs() {
   check "the interface's checker" python3 tests/tools/interface_test.py
   check "docs/layout.svg is what build/layout_picture writes" picture_is_current
   check "the manual's checker" python3 tests/tools/docs_test.py
+  check "the benchmarks' report" python3 tests/tools/report_test.py
   CXX=$gcc record_output docs python3 tests/tools/docs.py
 }
 
