@@ -63,13 +63,14 @@ TEST_CASE("a shared loop covers its range once, in whole grains") {
 }
 
 TEST_CASE("a team's threads wake from sleep, and a loop inside a loop stays on its thread") {
-  const Team team(3, false);
-  for (int round = 0; round < 3; ++round) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  const std::chrono::microseconds asleep(2 * detail::microseconds_awake);
+  for (const bool has_cores : {false, true}) {
+    const Team team(3, has_cores);
+    std::this_thread::sleep_for(asleep);
     std::vector<Index> inner(3);
     on_every_thread([&](Index i) {
       // The leader falls asleep too.
-      if (i == 2) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      if (i == 2) std::this_thread::sleep_for(asleep);
       in_parallel(50, 1, [&](Index begin, Index end) { inner[to_size(i)] = (end - begin) * team_size(); });
     });
     CHECK(inner == std::vector<Index>(3, 50));

@@ -1,6 +1,8 @@
-// What all of the library's threads have in common: how they start, how they are told apart, and how they spin.
+// What all of the library's threads have in common: how they start, how they are told apart, and how they wait.
 #pragma once
 
+// The clocks come with <condition_variable>. All of <chrono> would add a twentieth to a small program's build time.
+#include <condition_variable>
 #include <cstdint>
 #include <thread>
 
@@ -53,8 +55,29 @@ inline void prefetch_for_writing(const void* line) {
 #endif
 }
 
-// A waiting thread spins for some 0.1 ms, then yields for as long, and then sleeps.
+// A waiting thread spins for some 0.1 ms, then yields, and then sleeps.
 inline constexpr int spins_before_yielding = 4000;
-inline constexpr int yields_before_sleeping = 200;
+
+// A virtual machine can take milliseconds to wake a core, and meanwhile the waker falls asleep in its turn. So a thread
+// whose core no other needs keeps it for longer than that.
+inline constexpr int microseconds_awake = 20000;
+inline thread_local bool has_own_core = false;
+
+// The yielding part of a wait.
+class Vigil {
+ public:
+  // Returns false once it is time to sleep.
+  [[gnu::noinline]] bool yield() {
+    std::this_thread::yield();
+    if (!has_own_core) return ++yields_ < 200;
+    const auto now = std::chrono::steady_clock::now();
+    if (yields_++ == 0) end_ = now + std::chrono::microseconds(microseconds_awake);
+    return now < end_;
+  }
+
+ private:
+  int yields_ = 0;
+  std::chrono::steady_clock::time_point end_;
+};
 
 }  // namespace typeshard::detail

@@ -52,7 +52,8 @@ class Team {
 
   // Where threads outnumber the cores, spinning only delays the one that is being waited for.
   TYPESHARD_LEAN_COLD explicit Team(int threads, bool has_cores = true)
-      : workers_(to_size(threads - 1)), spins_(has_cores ? spins_before_yielding : 0), outer_(current_team) {
+      : workers_(to_size(threads - 1)), has_cores_(has_cores), outer_(current_team) {
+    has_own_core = has_cores;
     for (int i = 0; i + 1 < threads; ++i) {
       try {
         worker(i).thread = std::thread(Task{work, this, i});
@@ -133,6 +134,7 @@ class Team {
   static void work(void* owner, int index) {
     Team& team = *static_cast<Team*>(owner);
     Worker& own = team.worker(index);
+    has_own_core = team.has_cores_;
     for (;;) {
       team.await(own, posted, team.workers_asleep_);
       if (!claim(own, taken)) continue;
@@ -159,15 +161,16 @@ class Team {
   [[noreturn]] TYPESHARD_LEAN_COLD void rethrow() { std::rethrow_exception(std::exchange(failure_, nullptr)); }
 
   [[gnu::noinline]] void await(const Worker& worker, State state, Sleepers& sleepers) {
-    const int spins = spins_;
-    for (int i = 0; i < spins + yields_before_sleeping; ++i) {
+    for (int spins = has_own_core ? spins_before_yielding : 0; spins > 0; --spins) {
       if (worker.state.load(std::memory_order_acquire) == state) return;
-      if (i < spins) {
-        relax_processor();
-      } else {
-        std::this_thread::yield();
-      }
+      relax_processor();
     }
+    for (Vigil vigil; worker.state.load(std::memory_order_acquire) != state;) {
+      if (!vigil.yield()) return sleep(worker, state, sleepers);
+    }
+  }
+
+  TYPESHARD_LEAN_COLD void sleep(const Worker& worker, State state, Sleepers& sleepers) {
     // One sleep only: a worker whose job the leader has taken back must spin again, or it would miss every short one.
     std::unique_lock lock(mutex_);
     ++sleepers.count;
@@ -197,7 +200,7 @@ class Team {
   Sleepers workers_asleep_;
   Sleepers leader_asleep_;
   FixedArray<Worker> workers_;
-  int spins_;
+  bool has_cores_;
   Team* outer_;
   std::mutex mutex_;
   std::exception_ptr failure_;

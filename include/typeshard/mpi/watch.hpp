@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "typeshard/core/task.hpp"
 #include "typeshard/mpi/mailbox.hpp"
 #include "typeshard/transport/thread_world.hpp"
 #include "typeshard/transport/trace.hpp"
@@ -39,7 +40,7 @@ class Watch {
   bool may_call_mpi() const { return any_thread_ || std::this_thread::get_id() == owner_; }
 
   // With more ranks than cores, spinning only delays the rank that is being waited for.
-  void share_host_with(int ranks) { spins_ = to_size(ranks) <= std::thread::hardware_concurrency() ? 4000 : 0; }
+  void share_host_with(int ranks) { spins_ = to_size(ranks) <= std::thread::hardware_concurrency() ? spins_before_yielding : 0; }
 
   // Kept up to date by whoever sends a signal.
   Signals& sent_to(int peer) { return sent_[to_size(peer)]; }
@@ -136,7 +137,8 @@ class Watch {
     set_wait(Wait{&call, awaited, ++waits_, reason});
     try {
       // Messages move only while MPI is called, so a wait for data stays awake longer.
-      for (const Patience patience(awaited.peer < 0 ? 0.1 : 2e-3); !ready(test); patience.pause()) {
+      const double awake = spins_ > 0 && has_own_core ? microseconds_awake * 1e-6 : 2e-3;
+      for (const Patience patience(awaited.peer < 0 ? 0.1 : awake); !ready(test); patience.pause()) {
         if (may_call_mpi()) poll();
         throw_if_failed();
       }

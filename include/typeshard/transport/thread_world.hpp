@@ -1,7 +1,6 @@
 // What the threads of one launch share: how they wait for each other, and how one's failure releases the rest.
 #pragma once
 
-// The clocks come with <condition_variable>. All of <chrono> would add a twentieth to a small program's build time.
 #include <atomic>
 #include <condition_variable>
 #include <cstdio>
@@ -141,9 +140,8 @@ class ThreadWorld {
 
  private:
   TYPESHARD_LEAN_COLD void yield_then_sleep(int rank, const Condition& condition) {
-    for (int i = 0; i < yields_before_sleeping; ++i) {
+    for (Vigil vigil; vigil.yield();) {
       if (condition.is_met()) return;
-      std::this_thread::yield();
     }
     flush_trace();
     const auto deadline = std::chrono::steady_clock::now() + timeout_;
