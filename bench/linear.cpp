@@ -133,6 +133,8 @@ class Contest {
   // Prints the last row of our result, in part, and each side's name and seconds for one call.
   void take_turns(int calls) {
     for (std::size_t i = ours_.size() - 4; i < ours_.size(); ++i) std::printf("%g ", static_cast<double>(ours_[i]));
+    // PyTorch's weight has displaced this one, and the side that goes first must not pay for that alone.
+    for (int call = 1; call < calls; ++call) time(sides_.back().second);
     for (const auto& side : sides_) {
       std::vector<double> seconds;
       // The first call takes the caches back from the side before.

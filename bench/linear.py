@@ -42,7 +42,7 @@ class TorchSide:
         return time.perf_counter() - start
 
     def turn(self, calls: int) -> float:
-        if calls > 1:
+        for _ in range(calls if calls > 1 else 0):
             self.call()
         return statistics.median(self.call() for _ in range(calls))
 
@@ -50,7 +50,8 @@ class TorchSide:
 def measure(program: Side, product: str, rows: int, rounds: int) -> dict[str, float]:
     """Each side's median milliseconds. Of a library's several routines, the fastest counts."""
     peer = TorchSide(product, rows)
-    # The last-level cache takes several passes to settle on a side's weight, so short calls get long turns.
+    # The last-level cache takes several passes to settle on a side's weight, so short calls get long turns,
+    # and as many calls before them that are not timed.
     calls = max(1, min(15, 240 // rows))
     turns = []
     for _ in range(rounds):
