@@ -87,8 +87,9 @@ struct MultiplyTile {
         TYPESHARD_UNROLL
         for (int v = 0; v < vectors; ++v) b[v] = load<width>(panel + v * width);
         panel += vectors * width;
-        // The next rows of A, each in turn.
-        prefetch<2>(a[0] + p, (tile_rows + (p & 7)) * row_bytes);
+        // The next rows of A, each in turn. Rows a multiple of 4 KiB apart share a cache set, from which this would
+        // evict the present ones; on narrower vectors that halves the speed.
+        if constexpr (Bytes == 64) prefetch<2>(a[0] + p, (tile_rows + (p & 7)) * row_bytes);
         TYPESHARD_UNROLL
         for (int r = 0; r < tile_rows; ++r) {
           if constexpr (Paired) {
