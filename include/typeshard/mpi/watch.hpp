@@ -40,7 +40,9 @@ class Watch {
   bool may_call_mpi() const { return any_thread_ || std::this_thread::get_id() == owner_; }
 
   // With more ranks than cores, spinning only delays the rank that is being waited for.
-  void share_host_with(int ranks) { spins_ = to_size(ranks) <= std::thread::hardware_concurrency() ? spins_before_yielding : 0; }
+  void share_host_with(int ranks) {
+    spins_ = to_size(ranks) <= std::thread::hardware_concurrency() ? spins_before_yielding : 0;
+  }
 
   // Kept up to date by whoever sends a signal.
   Signals& sent_to(int peer) { return sent_[to_size(peer)]; }
