@@ -48,7 +48,8 @@ double seconds_to_read(const Line& mesh, const auto& memory) {
   const auto piece = memory.local();
   double least = 1e9;
   for (const auto read : {cpu::dispatch<ReadMemory<1>, const float*, Index, Index>,
-                          cpu::dispatch<ReadMemory<4>, const float*, Index, Index>}) {
+                          cpu::dispatch<ReadMemory<4>, const float*, Index, Index>,
+                          cpu::dispatch<ReadMemory<8>, const float*, Index, Index>}) {
     for (const Index ahead : {0, 256, 1024}) {
       from_first_rank(mesh, 0);
       turns::Stopwatch watch;

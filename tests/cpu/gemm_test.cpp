@@ -161,11 +161,12 @@ template <class X, class W>
 }
 
 // Each is just past a boundary of some path: a vector, a tile, a block of columns, of depth or of rows.
-constexpr Size sizes[] = {{0, 5, 5},     {5, 0, 5},      {0, 0, 0},      {3, 70, 0},     {1, 1, 1},     {8, 8, 8},
-                          {1, 67, 64},   {2, 130, 79},   {3, 5, 129},    {4, 64, 65},    {5, 81, 100},  {7, 66, 1031},
-                          {8, 1031, 9},  {9, 21, 150},   {16, 13, 257},  {6, 64, 16},    {13, 131, 17}, {35, 3, 577},
-                          {50, 1, 33},   {49, 66, 1025}, {19, 17, 2100}, {2051, 3, 2},   {2, 128, 20},  {101, 7, 70},
-                          {13, 70, 300}, {48, 200, 13},  {20, 1100, 12}, {67, 1030, 10}, {17, 65, 2050}};
+constexpr Size sizes[] = {{0, 5, 5},     {5, 0, 5},      {0, 0, 0},      {3, 70, 0},     {1, 1, 1},      {8, 8, 8},
+                          {1, 67, 64},   {2, 130, 79},   {3, 5, 129},    {4, 64, 65},    {5, 81, 100},   {7, 66, 1031},
+                          {8, 1031, 9},  {9, 21, 150},   {16, 13, 257},  {6, 64, 16},    {13, 131, 17},  {35, 3, 577},
+                          {50, 1, 33},   {49, 66, 1025}, {19, 17, 2100}, {2051, 3, 2},   {2, 128, 20},   {101, 7, 70},
+                          {13, 70, 300}, {48, 200, 13},  {20, 1100, 12}, {67, 1030, 10}, {17, 65, 2050}, {2, 2061, 69},
+                          {4, 1181, 67}};
 
 template <class X, class W>
 [[gnu::noinline]] void check_sizes(const Product<X, W>& tested) {
@@ -209,8 +210,8 @@ TEST_CASE("gemm over several blocks of both rows and depth") {
 }
 
 TEST_CASE("gemm gives the same bits on any number of threads") {
-  constexpr Size large[] = {{1, 1500, 300}, {7, 333, 1100}, {40, 200, 150},
-                            {100, 5, 3000}, {131, 129, 70}, {700, 9, 90}};
+  constexpr Size large[] = {{1, 1500, 300}, {7, 333, 1100}, {40, 200, 150}, {100, 5, 3000},
+                            {131, 129, 70}, {700, 9, 90},   {7, 64, 3000}};
   for (const auto& tested : {product<k_last, k_last, float, float>, product<k_last, k_first, float, float>,
                              product<k_first, k_first, float, float>}) {
     for (const Size size : large) {

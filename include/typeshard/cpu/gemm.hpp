@@ -56,8 +56,8 @@ Index gemm_scratch_bytes(const Gemm<X, W>& g, [[maybe_unused]] Isa isa = best_is
   }
 }
 
-// Sums in Wide<X> and rounds to X once. The order of the sum depends on the sizes and on `isa`, never on addresses
-// or on the number of threads.
+// Sums in Wide<X> and rounds to X once. The order of the sum depends on the sizes, the strides and `isa`, never on
+// addresses or on the number of threads.
 // `scratch` is aligned to 64 bytes, holds gemm_scratch_bytes(g, isa), and need not be initialised.
 template <Order A, Order B, class X, class W>
 void gemm(const Gemm<X, W>& g, [[maybe_unused]] void* scratch, [[maybe_unused]] Isa isa = best_isa()) {

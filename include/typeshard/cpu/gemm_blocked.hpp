@@ -102,7 +102,9 @@ class BlockedProduct {
     const Index width = panel_width<T>(isa);
     const Index columns = lesser(block_columns_, g_.n - j);
     const Index depth = lesser(block_depth_, k_ - p);
-    for (Index c = 0; c < columns; c += width) {
+    const Index dealt = B == Order::k_first ? columns & -width : 0;
+    if constexpr (B == Order::k_first) dispatch_on<SplitRows>(isa, depth, dealt, b_at(j, p), g_.ldb, scratch);
+    for (Index c = dealt; c < columns; c += width) {
       const Index count = lesser(width, columns - c);
       if (count < width) fill_zero(scratch + c * depth, width * depth);
       pack<B, Order::k_first>(isa, count, depth, b_at(j + c, p), g_.ldb / per_unit, scratch + c * depth, width);

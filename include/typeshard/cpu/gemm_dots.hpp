@@ -13,7 +13,6 @@
 namespace typeshard::detail::cpu {
 
 inline constexpr int dot_columns = 4;
-inline constexpr Index dot_sums_ld = 64;
 inline constexpr Index spare_rows = 3;
 constexpr int dot_rows(int bytes) { return vector_registers(bytes) == 32 ? 4 : 3; }
 
@@ -25,8 +24,12 @@ struct Dots {
   Index lda;
   const W* b;
   Index ldb;
-  // How many elements further on lie the rows that are multiplied next, which are prefetched.
+  // Whether the four come one from each quarter, or are neighbours. A core reads four long runs of memory faster than
+  // one.
+  bool is_spread;
+  // How many elements further on B is prefetched.
   Index ahead;
+  Index sums_ld;
 };
 
 // Neighbouring runs of `a` added up in the even runs of the result, and those of `b` in the odd.
@@ -39,36 +42,40 @@ TYPESHARD_INLINE V fold_runs(const V& a, const V& b) {
 }
 
 template <Vector V>
-TYPESHARD_INLINE void add_quarters(Lane<V>* to, const V& v) {
+TYPESHARD_INLINE void add_quarters(Lane<V>* to, Index stride, const V& v) {
   if constexpr (lanes<V> == 4) {
-    store<4>(to, load<4>(to) + v);
+    if (stride == 1) return store<4>(to, load<4>(to) + v);
+    TYPESHARD_UNROLL
+    for (int c = 0; c < dot_columns; ++c) to[c * stride] += v[c];
   } else {
-    add_quarters(to, half_of<0>(v) + half_of<1>(v));
+    add_quarters(to, stride, half_of<0>(v) + half_of<1>(v));
   }
 }
 
-// to[c] += the sum of the lanes of v[c]. Four at once take a third of the instructions.
+// to[c * stride] += the sum of the lanes of v[c]. Four at once take a third of the instructions.
 template <Vector V>
-TYPESHARD_INLINE void add_lane_sums(Lane<V>* to, const V (&v)[dot_columns]) {
+TYPESHARD_INLINE void add_lane_sums(Lane<V>* to, Index stride, const V (&v)[dot_columns]) {
   if constexpr (lanes<V> < 4) {
-    for (int c = 0; c < dot_columns; ++c) to[c] += horizontal_sum(v[c]);
+    for (int c = 0; c < dot_columns; ++c) to[c * stride] += horizontal_sum(v[c]);
   } else {
-    add_quarters(to, fold_runs<2>(fold_runs<1>(v[0], v[1]), fold_runs<1>(v[2], v[3])));
+    add_quarters(to, stride, fold_runs<2>(fold_runs<1>(v[0], v[1]), fold_runs<1>(v[2], v[3])));
   }
 }
 
 template <int Bytes, int Rows, Floating W>
 TYPESHARD_INLINE void multiply_dots(const Dots<W>& dots, Index rows, const Wide<W>* a, Wide<W>* out) {
   constexpr int width = Bytes / bytes_of<Wide<W>>;
-  constexpr int lines = ceil_div(bytes_of<W> * width * dot_columns, cache_line);
   using V = Vec<Wide<W>, width>;
   // The passes over four rows of B share the prefetching of the next four.
-  const Index step = bytes_of<W> * width * (Rows == 1 ? dot_columns : 1) / ceil_div(rows, Rows);
+  const Index step = bytes_of<W> * width / ceil_div(rows, Rows);
+  const Index apart = dots.is_spread ? ceil_div(dots.columns, dot_columns) : 1;
+  const Index pitch = dots.is_spread ? 1 : dot_columns;
+  const Index end = dots.is_spread ? apart : dots.columns;
   Index j = 0;
   do {
     const W* b[dot_columns];
     TYPESHARD_UNROLL
-    for (int c = 0; c < dot_columns; ++c) b[c] = dots.b + lesser(j + c, dots.columns - 1) * dots.ldb;
+    for (int c = 0; c < dot_columns; ++c) b[c] = dots.b + lesser(j + c * apart, dots.columns - 1) * dots.ldb;
     Index ahead = dots.ahead * bytes_of<W>;
     Index i = 0;
     do {
@@ -80,19 +87,13 @@ TYPESHARD_INLINE void multiply_dots(const Dots<W>& dots, Index rows, const Wide<
       }
       Index p = 0;
       do {
-        if constexpr (Rows == 1) {
-          // Memory is quickest when it is asked for in order, which this is where the rows of B are adjacent.
-          TYPESHARD_UNROLL
-          for (int line = 0; line < lines; ++line) {
-            prefetch(b[0], ahead + line * cache_line);
-          }
-        }
         V x[Rows];
         TYPESHARD_UNROLL
         for (int r = 0; r < Rows; ++r) x[r] = load<width>(a + (i + r) * dots.lda + p);
         TYPESHARD_UNROLL
         for (int c = 0; c < dot_columns; ++c) {
-          if constexpr (Rows > 1) prefetch(b[c], ahead);
+          // With one row and narrow vectors, these instructions would cost more than they hide.
+          if constexpr (Rows > 1 || Bytes == 64) prefetch(b[c], ahead);
           const V weights = load<width>(b[c] + p);
           TYPESHARD_UNROLL
           for (int r = 0; r < Rows; ++r) sums[r][c] += x[r] * weights;
@@ -101,11 +102,11 @@ TYPESHARD_INLINE void multiply_dots(const Dots<W>& dots, Index rows, const Wide<
         p += width;
       } while (p < dots.depth);
       TYPESHARD_UNROLL
-      for (int r = 0; r < Rows; ++r) add_lane_sums(out + (i + r) * dot_sums_ld + j, sums[r]);
+      for (int r = 0; r < Rows; ++r) add_lane_sums(out + (i + r) * dots.sums_ld + j, apart, sums[r]);
       i += Rows;
     } while (i < rows);
-    j += dot_columns;
-  } while (j < dots.columns);
+    j += pitch;
+  } while (j < end);
 }
 
 // Only the numbers of rows that repay their build time have a kernel of their own; the others compute up to
@@ -115,9 +116,7 @@ struct MultiplyDots {
   TYPESHARD_INLINE static void run(const Dots<W>* dots, Index rows, const Wide<W>* a, Wide<W>* sums) {
     if constexpr (Bytes > 16 || vector_registers(Bytes) == 32) {
       if (rows == 1) return multiply_dots<Bytes, 1>(*dots, 1, a, sums);
-    }
-    if constexpr (vector_registers(Bytes) == 32) {
-      if (rows == 2) return multiply_dots<Bytes, 2>(*dots, 2, a, sums);
+      if (rows == 2 || (rows == 4 && dot_rows(Bytes) == 3)) return multiply_dots<Bytes, 2>(*dots, rows, a, sums);
     }
     multiply_dots<Bytes, dot_rows(Bytes)>(*dots, rows, a, sums);
   }
@@ -128,13 +127,13 @@ template <Order A, Floating X, Floating W>
 class DotProduct {
   using T = Wide<X>;
   static constexpr Index most_rows = 48;
-  static constexpr Index most_columns = dot_sums_ld;
+  static constexpr Index most_sums = 8192;
   // Four rows each of A and B of this length stay in the first-level cache, for a B that is passed over again.
   static constexpr Index most_depth = 4096 / bytes_of<T>;
   // The least distance, in bytes, at which a prefetch hides the wait for memory.
-  static constexpr Index lead = 4096;
-  // One row takes B faster than several do.
-  static constexpr Index single_row_lead = 8192;
+  static constexpr Index lead = 1024;
+  // Up to so many rows, memory sets the pace.
+  static constexpr Index most_spread_rows = 4;
 
  public:
   static constexpr Sharing sharing{most_rows, dot_columns, 1};
@@ -146,12 +145,15 @@ class DotProduct {
     return g.m <= 8 || few_rows || 2 * g.n <= vector_bytes(isa);
   }
 
-  explicit DotProduct(const Gemm<X, W>& g) : g_(g), lda_(padded_stride<T>(g.k)) {}
+  explicit DotProduct(const Gemm<X, W>& g)
+      : g_(g),
+        held_rows_(lesser(g.m, most_rows) + spare_rows),
+        block_columns_(even_block(g.n, most_sums / held_rows_, dot_columns)),
+        lda_(padded_stride<T>(g.k)),
+        sums_ld_(padded_stride<T>(block_columns_)) {}
 
   // A block of A, and its sums.
-  [[nodiscard]] Index scratch_elements() const {
-    return (lesser(g_.m, most_rows) + spare_rows) * (lda_ + most_columns);
-  }
+  [[nodiscard]] Index scratch_elements() const { return held_rows_ * (lda_ + sums_ld_); }
 
   void run(Isa isa, T* scratch) const {
     for (Index i = 0; i < g_.m; i += most_rows) {
@@ -159,12 +161,12 @@ class DotProduct {
       T* sums = scratch + (rows + spare_rows) * lda_;
       fill_zero(scratch, (rows + spare_rows) * lda_);
       pack<A, Order::k_last>(isa, rows, g_.k, element_at<A>(g_.a, g_.lda, i, 0), g_.lda, scratch, lda_);
-      for (Index j = 0; j < g_.n; j += most_columns) {
-        const Index columns = lesser(most_columns, g_.n - j);
-        start_sums(isa, g_, i, j, rows, columns, sums, rows + spare_rows, most_columns);
+      for (Index j = 0; j < g_.n; j += block_columns_) {
+        const Index columns = lesser(block_columns_, g_.n - j);
+        start_sums(isa, g_, i, j, rows, columns, sums, rows + spare_rows, sums_ld_);
         add_whole_vectors(isa, rows, j, columns, scratch, sums);
         add_tails(isa, rows, j, columns, scratch, sums);
-        copy_block(isa, rows, columns, sums, most_columns, g_.c + i * g_.ldc + j, g_.ldc);
+        copy_block(isa, rows, columns, sums, sums_ld_, g_.c + i * g_.ldc + j, g_.ldc);
       }
     }
   }
@@ -172,11 +174,15 @@ class DotProduct {
  private:
   void add_whole_vectors(Isa isa, Index rows, Index j, Index columns, const T* a, T* sums) const {
     const Index whole = g_.k & -(vector_bytes(isa) / bytes_of<T>);
-    const Index ahead =
-        round_up(ceil_div(rows == 1 ? single_row_lead : lead, g_.k * bytes_of<W>), dot_columns) * g_.ldb;
-    const Index depth = rows > dot_rows(vector_bytes(isa)) ? most_depth : whole;
+    const bool is_one_pass = rows <= dot_rows(vector_bytes(isa));
+    const bool is_spread = rows <= most_spread_rows;
+    const Index rows_ahead = ceil_div(lead, g_.k * bytes_of<W>) * (is_spread ? 1 : dot_columns);
+    const Index ahead = is_one_pass && g_.ldb == g_.k ? lead / bytes_of<W> : rows_ahead * g_.ldb;
+    const Index depth = is_one_pass ? whole : most_depth;
     for (Index p = 0; p < whole; p += depth) {
-      multiply(isa, rows, a + p, sums, {columns, lesser(depth, whole - p), lda_, g_.b + j * g_.ldb + p, g_.ldb, ahead});
+      const W* b = g_.b + j * g_.ldb + p;
+      multiply(isa, rows, a + p, sums,
+               {columns, lesser(depth, whole - p), lda_, b, g_.ldb, is_spread, ahead, sums_ld_});
     }
   }
 
@@ -184,11 +190,14 @@ class DotProduct {
   void add_tails(Isa isa, Index rows, Index j, Index columns, const T* a, T* sums) const {
     const Index width = vector_bytes(isa) / bytes_of<T>;
     const Index whole = g_.k & -width;
-    if (whole == g_.k) return;
-    alignas(cache_line) W tails[most_columns * line_of<T>];
-    fill_zero(tails, columns * width);
-    copy_block(isa, columns, g_.k - whole, g_.b + j * g_.ldb + whole, g_.ldb, tails, width);
-    multiply(isa, rows, a + whole, sums, {columns, width, lda_, tails, width, 0});
+    constexpr Index most = 64;
+    alignas(cache_line) W tails[most * line_of<T>];
+    for (Index c = 0; c < columns && whole < g_.k; c += most) {
+      const Index count = lesser(most, columns - c);
+      fill_zero(tails, count * width);
+      copy_block(isa, count, g_.k - whole, g_.b + (j + c) * g_.ldb + whole, g_.ldb, tails, width);
+      multiply(isa, rows, a + whole, sums + c, {count, width, lda_, tails, width, false, 0, sums_ld_});
+    }
   }
 
   [[gnu::noinline]] static void multiply(Isa isa, Index rows, const T* a, T* sums, const Dots<W>& dots) {
@@ -196,7 +205,10 @@ class DotProduct {
   }
 
   const Gemm<X, W>& g_;
+  Index held_rows_;
+  Index block_columns_;
   Index lda_;
+  Index sums_ld_;
 };
 
 }  // namespace typeshard::detail::cpu

@@ -98,6 +98,27 @@ template <Element From, Element To>
   }
 }
 
+// Deals rows out to panels of `rows` x the panel width, of which `columns` is a multiple. A few rows at a time keep
+// both the reads and the writes in runs.
+struct SplitRows {
+  template <int Bytes, Element T>
+  TYPESHARD_INLINE static void run(Index rows, Index columns, const T* from, Index from_ld, Wide<T>* to) {
+    constexpr int width = Bytes / bytes_of<Wide<T>>;
+    constexpr int panel = tile_vectors(Bytes) * width;
+    constexpr Index together = 4;
+    for (Index top = 0; top < rows; top += together) {
+      for (Index j = 0; j < columns; j += panel) {
+        for (Index i = top; i < lesser(top + together, rows); ++i) {
+          TYPESHARD_UNROLL
+          for (int v = 0; v < panel; v += width) {
+            store<width>(to + j * rows + i * panel + v, load<width>(from + i * from_ld + j + v));
+          }
+        }
+      }
+    }
+  }
+};
+
 // Lays out `count` x `depth` elements of an operand, stored in order `From`, in order `To`.
 template <Order From, Order To, Element T>
 void pack(Isa isa, Index count, Index depth, const T* from, Index from_ld, Wide<T>* to, Index to_ld) {

@@ -18,8 +18,8 @@ struct ScaledRows {
   const Wide<W>* a;
   Index lda;
   const W* b[tile_rows];
-  // At column j, the kernel prefetches a panel's width from b[0] + ahead + r * ahead_ld + j * pace, for each r.
-  Index ahead, ahead_ld, pace;
+  // How many elements further on each row of B is prefetched.
+  Index ahead;
   Wide<W>* sums;
   Index sums_ld;
 };
@@ -35,8 +35,7 @@ struct AddScaledRows {
     const Index rows = s.rows;
     const Index lda = s.lda;
     const Index sums_ld = s.sums_ld;
-    const W* first = s.b[0];
-    const Index ahead_ld = s.ahead_ld * bytes_of<W>;
+    const Index ahead = s.ahead * bytes_of<W>;
     Index j = 0;
     do {
       V weights[tile_rows][vectors];
@@ -44,17 +43,12 @@ struct AddScaledRows {
       for (int p = 0; p < tile_rows; ++p) {
         TYPESHARD_UNROLL
         for (int v = 0; v < vectors; ++v) weights[p][v] = load<width>(s.b[p] + j + v * width);
+        TYPESHARD_UNROLL
+        for (int line = 0; line < lines; ++line) prefetch(s.b[p] + j, ahead + line * cache_line);
       }
       const Wide<W>* a = s.a;
       Wide<W>* out = s.sums + j;
-      Index ahead = (s.ahead + j * s.pace) * bytes_of<W>;
-      for (Index r = 0; r < greater(rows, tile_rows); ++r) {
-        if (r < tile_rows) {
-          TYPESHARD_UNROLL
-          for (int line = 0; line < lines; ++line) prefetch(first, ahead + line * cache_line);
-          ahead += ahead_ld;
-          if (r >= rows) continue;
-        }
+      for (Index r = 0; r < rows; ++r) {
         V sums[vectors];
         TYPESHARD_UNROLL
         for (int v = 0; v < vectors; ++v) sums[v] = load<width>(out + v * width);
@@ -77,17 +71,25 @@ struct AddScaledRows {
 template <Order A, Floating X, Floating W>
 class ScaledRowsProduct {
   using T = Wide<X>;
+  static constexpr Index most_rows = 64;
+  // In bytes: the longest row of sums, and how far ahead a run of B is prefetched.
+  static constexpr Index longest_row = 8192;
+  static constexpr Index lead = 256;
 
  public:
-  static constexpr Sharing sharing{tile_rows, widest_panel<T>, 1};
+  // The order of a sum depends on the number of rows, so threads do not cut them.
+  static constexpr Sharing sharing{most_rows, widest_panel<T>, 1};
 
-  static bool suits(const Gemm<X, W>& g, Isa /*isa*/) { return g.m <= 64 && g.n >= 64; }
+  static bool suits(const Gemm<X, W>& g, Isa isa) { return g.m <= (isa == Isa::avx512 ? most_rows : 24) && g.n >= 64; }
 
   // The sums are kept within the first-level cache.
   explicit ScaledRowsProduct(const Gemm<X, W>& g)
       : g_(g),
-        block_columns_(even_block(g.n, (g.m <= 2 ? 8192 : lesser(2048, 32768 / g.m)) / bytes_of<T>, widest_panel<T>)),
-        lda_(padded_stride<T>(g.k + tile_rows)),
+        block_columns_(
+            even_block(g.n, (g.m <= 2 ? longest_row : lesser(2048, 32768 / g.m)) / bytes_of<T>, widest_panel<T>)),
+        steps_(ceil_div(g.k, tile_rows)),
+        is_spread_(g.m <= 2 && g.ldb * bytes_of<T> <= longest_row),
+        lda_(padded_stride<T>(steps_ * tile_rows)),
         sums_ld_(padded_stride<T>(block_columns_)) {}
 
   // A, the sums, and a row of zeros.
@@ -95,41 +97,54 @@ class ScaledRowsProduct {
 
   void run(Isa isa, T* scratch) const {
     T* sums = scratch + g_.m * lda_;
-    for (Index r = 0; r < g_.m; ++r) fill_zero(scratch + r * lda_ + g_.k, tile_rows);
-    pack<A, Order::k_last>(isa, g_.m, g_.k, g_.a, g_.lda, scratch, lda_);
+    for (Index i = 0; i < g_.m; ++i) {
+      T* a = scratch + i * lda_;
+      for (Index step = 0; step < steps_; ++step) {
+        for (Index r = 0; r < tile_rows; ++r) {
+          const Index p = row_of(step, r);
+          *a++ = p < g_.k ? convert<T>(*element_at<A>(g_.a, g_.lda, i, p)) : T{};
+        }
+      }
+    }
     for (Index j = 0; j < g_.n; j += block_columns_) {
       const Index columns = lesser(block_columns_, g_.n - j);
       start_sums(isa, g_, 0, j, g_.m, columns, sums, g_.m + 1, sums_ld_);
-      for (Index p = 0; p < g_.k; p += tile_rows) add_rows(isa, j, columns, p, scratch, sums);
+      for (Index step = 0; step < steps_; ++step) add_rows(isa, j, columns, step, scratch + step * tile_rows, sums);
       copy_block(isa, g_.m, columns, sums, sums_ld_, g_.c + j, g_.ldc);
     }
   }
 
  private:
+  // The rows of B that are taken together are neighbours, or else far apart: where memory sets the pace, a core reads
+  // several long runs of it faster than one.
+  [[nodiscard]] Index row_of(Index step, Index r) const {
+    return is_spread_ ? r * steps_ + step : step * tile_rows + r;
+  }
+
   // Zeros stand in for the rows past B's last, and pad what is left of each row to one more panel.
-  void add_rows(Isa isa, Index j, Index columns, Index p, const T* a, T* sums) const {
-    const Index depth = lesser(tile_rows, g_.k - p);
+  void add_rows(Isa isa, Index j, Index columns, Index step, const T* a, T* sums) const {
     const Index whole = columns & -panel_width<T>(isa);
-    const W* b = g_.b + p * g_.ldb + j;
     const auto* zeros = reinterpret_cast<const W*>(sums + g_.m * sums_ld_);
-    ScaledRows<W> s{g_.m, whole, a + p, lda_, {}, tile_rows * g_.ldb, g_.ldb, 1, sums, sums_ld_};
-    // With so little arithmetic memory sets the pace, and it is quickest when it is asked for in order.
-    if (g_.m <= 2 && columns == g_.ldb) {
-      s.ahead_ld = panel_width<T>(isa);
-      s.pace = tile_rows;
-    }
-    for (Index r = 0; r < tile_rows; ++r) s.b[r] = r < depth ? b + r * g_.ldb : zeros;
+    const Index ahead = is_spread_ ? lead / bytes_of<W> : tile_rows * g_.ldb;
+    ScaledRows<W> s{g_.m, whole, a, lda_, {}, ahead, sums, sums_ld_};
+    for (Index r = 0; r < tile_rows; ++r) s.b[r] = row_of(step, r) < g_.k ? g_.b + row_of(step, r) * g_.ldb + j : zeros;
     if (whole > 0) dispatch_on<AddScaledRows>(isa, &std::as_const(s));
     if (whole == columns) return;
     alignas(cache_line) W tails[tile_rows][widest_panel<T>] = {};
-    copy_block(isa, depth, columns - whole, b + whole, g_.ldb, &tails[0][0], widest_panel<T>);
-    s = {g_.m, panel_width<T>(isa), a + p, lda_, {}, 0, 0, 0, sums + whole, sums_ld_};
-    for (Index r = 0; r < tile_rows; ++r) s.b[r] = tails[r];
+    for (Index r = 0; r < tile_rows; ++r) {
+      copy_block(isa, 1, columns - whole, s.b[r] + whole, 0, tails[r], 0);
+      s.b[r] = tails[r];
+    }
+    s.columns = panel_width<T>(isa);
+    s.ahead = 0;
+    s.sums += whole;
     dispatch_on<AddScaledRows>(isa, &std::as_const(s));
   }
 
   const Gemm<X, W>& g_;
   Index block_columns_;
+  Index steps_;
+  bool is_spread_;
   Index lda_;
   Index sums_ld_;
 };

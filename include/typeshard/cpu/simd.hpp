@@ -69,6 +69,13 @@ TYPESHARD_AVX2 inline void zero_extend(const Vec<std::uint16_t, 8>& from, Vec<st
 TYPESHARD_AVX512 inline void zero_extend(const Vec<std::uint16_t, 16>& from, Vec<std::uint32_t, 16>& to) {
   asm("vpmovzxwd {%1, %0|%0, %1}" : "=v"(to) : "v"(from));
 }
+// One shuffle within the halves of a vector, where extending and shifting would take two steps and cross them.
+TYPESHARD_AVX2 inline void load_bf16(const bf16* from, Vec<float, 8>& to) {
+  constexpr Vec<std::uint32_t, 8> picks{0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                        0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+  asm("vbroadcasti128 {%1, %0|%0, %1}" : "=x"(to) : "m"(*reinterpret_cast<const bf16(*)[8]>(from)));
+  asm("vpshufb {%1, %0, %0|%0, %0, %1}" : "+x"(to) : "xm"(picks));
+}
 TYPESHARD_AVX2 inline void encode_f16(const Vec<float, 8>& from, Vec<std::uint16_t, 8>& to) {
   asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=x"(to) : "x"(from));
 }
@@ -143,6 +150,13 @@ TYPESHARD_INLINE Vec<std::uint16_t, W> encode(const Vec<float, W>& v) {
 // Loads and stores need no alignment. They convert as the scalar types do, apart from the payload of a NaN.
 template <int W, Element T>
 TYPESHARD_INLINE Vec<Wide<T>, W> load(const T* from) {
+#ifdef __x86_64__
+  if constexpr (std::same_as<T, bf16> && W == 8) {
+    Vec<float, W> values;
+    load_bf16(from, values);
+    return values;
+  }
+#endif
   Vec<std::conditional_t<Half<T>, std::uint16_t, T>, W> stored;
   __builtin_memcpy(&stored, from, sizeof stored);
   if constexpr (Half<T>) {
