@@ -166,7 +166,7 @@ constexpr Size sizes[] = {{0, 5, 5},     {5, 0, 5},      {0, 0, 0},      {3, 70,
                           {8, 1031, 9},  {9, 21, 150},   {16, 13, 257},  {6, 64, 16},    {13, 131, 17},  {35, 3, 577},
                           {50, 1, 33},   {49, 66, 1025}, {19, 17, 2100}, {2051, 3, 2},   {2, 128, 20},   {101, 7, 70},
                           {13, 70, 300}, {48, 200, 13},  {20, 1100, 12}, {67, 1030, 10}, {17, 65, 2050}, {2, 2061, 69},
-                          {4, 1181, 67}};
+                          {4, 1181, 67}, {65, 64, 1},    {66, 1216, 8}};
 
 template <class X, class W>
 [[gnu::noinline]] void check_sizes(const Product<X, W>& tested) {
@@ -238,7 +238,7 @@ TEST_CASE("threads share a large product evenly, and leave a small one alone") {
 }
 
 TEST_CASE("a shallow gemm writes a large aligned result, which bypasses the cache") {
-  const Case test({1027, 1040, 2}, k_first, k_first, 0, Start::zero);
+  const Case test({1027, 1088, 9}, k_first, k_first, 0, Start::zero);
   const auto a = stored_as<float>(test.a.values);
   const auto b = stored_as<float>(test.b.values);
   const auto [m, n, k] = test.size;
@@ -250,6 +250,14 @@ TEST_CASE("a shallow gemm writes a large aligned result, which bypasses the cach
     gemm<k_first, k_first>(g, scratch.data(), static_cast<Isa>(level));
     CHECK(std::equal(c, c + m * n, test.c.values.begin() + 1));
     CHECK_FALSE(result.overran());
+  }
+}
+
+TEST_CASE("a shallow gemm writes a large result that is not aligned, on one thread and on three") {
+  const Case test({1027, 1088, 9}, k_first, k_first, 3, Start::zero);
+  for (const int threads : {1, 3}) {
+    const Team team(threads, false);
+    check(product<k_first, k_first, float, float>, test);
   }
 }
 

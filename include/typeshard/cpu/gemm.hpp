@@ -8,6 +8,7 @@
 #include "typeshard/core/index.hpp"
 #include "typeshard/cpu/gemm_blocked.hpp"
 #include "typeshard/cpu/gemm_dots.hpp"
+#include "typeshard/cpu/gemm_outer.hpp"
 #include "typeshard/cpu/gemm_pack.hpp"
 #include "typeshard/cpu/gemm_problem.hpp"
 #include "typeshard/cpu/gemm_rows.hpp"
@@ -21,6 +22,9 @@ template <Order A, Order B, Floating X, Floating W, class Use>
 auto with_kernel(const Gemm<X, W>& g, Isa isa, const Use& use) {
   using FewRows = std::conditional_t<B == Order::k_last, DotProduct<A, X, W>, ScaledRowsProduct<A, X, W>>;
   if (FewRows::suits(g, isa)) return use(SharedProduct<FewRows, A, B, X, W>(g));
+  if constexpr (A == Order::k_first && B == Order::k_first && std::same_as<Gemm<X, W>, Gemm<float, float>>) {
+    if (OuterProducts::suits(g, isa)) return use(SharedProduct<OuterProducts, A, B, X, W>(g));
+  }
   if constexpr (A == Order::k_last && B == Order::k_last && std::same_as<W, bf16> && !std::same_as<X, f16>) {
     if ((Half<X> || g.rounds_a) && g.k % 2 == 0 && g.ldb % 2 == 0 && multiplies_pairs(isa)) {
       return use(SharedProduct<BlockedProduct<A, B, X, W, true>, A, B, X, W>(g));

@@ -2,14 +2,12 @@
 #pragma once
 
 #include <concepts>
-#include <cstdint>
 #include <type_traits>
 #include <utility>
 
 #include "typeshard/core/element.hpp"
 #include "typeshard/core/index.hpp"
 #include "typeshard/core/loops.hpp"
-#include "typeshard/cpu/copy.hpp"
 #include "typeshard/cpu/gemm_pack.hpp"
 #include "typeshard/cpu/gemm_problem.hpp"
 #include "typeshard/cpu/gemm_tile.hpp"
@@ -61,16 +59,9 @@ class BlockedProduct {
         for (Index p = 0; p < k_; p += block_depth_) multiply_block(isa, scratch, a, i, rows, j, p);
       }
     }
-    if (streams_) finish_copies_past_cache();
   }
 
  private:
-  // A shallow product's time goes on writing C. Where that is too large for the cache, it saves reading it first.
-  [[nodiscard]] bool only_writes() const {
-    const auto alignment = reinterpret_cast<std::uintptr_t>(g_.c) | to_size(g_.ldc * bytes_of<X>);
-    return k_ <= 16 && !g_.accumulate && g_.m * g_.n * bytes_of<X> >= 4 << 20 && alignment % cache_line == 0;
-  }
-
   // Scratch holds a block of B, its bias, the sums that cannot go straight to C, and perhaps a block of A.
   [[nodiscard]] Index bias_offset() const { return block_depth_ * block_columns_; }
   [[nodiscard]] Index sums_offset() const { return bias_offset() + block_columns_; }
@@ -146,7 +137,6 @@ class BlockedProduct {
         if (std::exchange(copies_out, false)) {
           tile.out = result;
           tile.out_ld = g_.ldc;
-          tile.streams = streams_;
         }
       }
     }
@@ -171,7 +161,6 @@ class BlockedProduct {
   Index block_depth_;
   Index block_columns_;
   Index block_rows_;
-  bool streams_ = only_writes();
 };
 
 }  // namespace typeshard::detail::cpu

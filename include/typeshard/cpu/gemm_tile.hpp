@@ -40,8 +40,6 @@ struct Tile {
   Index addend_ld;
   T* out;
   Index out_ld;
-  // Whether `out`, whose rows are then aligned to lines, may be written past the cache.
-  bool streams = false;
 };
 
 #ifdef __x86_64__
@@ -72,7 +70,7 @@ struct MultiplyTile {
       for (int v = 0; v < vectors; ++v) sums[r][v] = Vec<T, width>{};
     }
     // The results' lines arrive while this tile is multiplied.
-    for (Index r = 0; r < tile_rows && !t.streams; ++r) {
+    for (Index r = 0; r < tile_rows; ++r) {
       TYPESHARD_UNROLL
       for (int at = 0; at < vectors * Bytes; at += cache_line) prefetch(t.out + r * t.out_ld, at);
     }
@@ -111,25 +109,10 @@ struct MultiplyTile {
         sums[r][v] += load<width>(t.addend + r * t.addend_ld + v * width);
       }
     }
-    if constexpr (implies_avx2<Bytes / 4>) {
-      if (t.streams) return store_tile<true>(t, sums);
-    }
-    store_tile<false>(t, sums);
-  }
-
-  template <bool Streams, Floating T, Vector V, int Vectors>
-  TYPESHARD_INLINE static void store_tile(const Tile<T>& t, const V (&sums)[tile_rows][Vectors]) {
     TYPESHARD_UNROLL
     for (int r = 0; r < tile_rows; ++r) {
       TYPESHARD_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        T* to = t.out + r * t.out_ld + v * lanes<V>;
-        if constexpr (Streams) {
-          store_past_cache(to, same_bits<Vec<float, sizeof(V) / 4>>(sums[r][v]));
-        } else {
-          store<lanes<V>>(to, sums[r][v]);
-        }
-      }
+      for (int v = 0; v < vectors; ++v) store<width>(t.out + r * t.out_ld + v * width, sums[r][v]);
     }
   }
 };
