@@ -58,7 +58,8 @@ class OuterProducts {
   static constexpr Index block_elements = 8192;
 
  public:
-  static constexpr Sharing sharing{line_of<float>, panel, 1};
+  // Threads write whole rows faster than parts of each, so a cut between columns is priced high.
+  static constexpr Sharing sharing{line_of<float>, panel, 256};
 
   // Each multiplication needs a load, so past 8 of them the general kernel is faster, unless it waits for memory.
   static bool suits(const Gemm<float, float>& g, Isa isa) {
