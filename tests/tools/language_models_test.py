@@ -88,8 +88,9 @@ def check_output(folder, scratch):
         reference["learning_rate"].item(),
     ]
     run(FINETUNE, *given, "--dp", 2, "--tp", 2, "--fsdp", "--steps", 5, "--output", scratch / folder.name)
+    # The default implementation of experts refuses rows that are not a multiple of 16 bytes.
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        scratch / folder.name, dtype="auto", output_loading_info=True
+        scratch / folder.name, dtype="auto", output_loading_info=True, experts_implementation="eager"
     )
     batch = reference["input_ids"][5]
     error = (model.eval()(batch, labels=batch).loss - reference["losses"][5]).abs()
