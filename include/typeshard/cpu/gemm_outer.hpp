@@ -34,18 +34,18 @@ struct WriteOuterProducts {
     for (Index j = 0; j < g.n; j += widest_panel<float>) {
       Vec<float, Width> sums[vectors];
       TYPESHARD_UNROLL
-      for (int v = 0; v < vectors; ++v) sums[v] = Vec<float, Width>{};
+      for (Index v = 0; v < vectors; ++v) sums[v] = Vec<float, Width>{};
       for (Index p = 0; p < g.k; ++p, b += widest_panel<float>) {
         TYPESHARD_UNROLL
-        for (int v = 0; v < vectors; ++v) sums[v] += load<Width>(b + v * Width) * a[p];
+        for (Index v = 0; v < vectors; ++v) sums[v] += load<Width>(b + v * Width) * a[p];
       }
       float* out = g.c + i * g.ldc + j;
       if (streams) {
         TYPESHARD_UNROLL
-        for (int v = 0; v < vectors; ++v) store_past_cache(out + v * Width, sums[v]);
+        for (Index v = 0; v < vectors; ++v) store_past_cache(out + v * Width, sums[v]);
       } else {
         TYPESHARD_UNROLL
-        for (int v = 0; v < vectors; ++v) store<Width>(out + v * Width, sums[v]);
+        for (Index v = 0; v < vectors; ++v) store<Width>(out + v * Width, sums[v]);
       }
     }
   }
