@@ -51,6 +51,10 @@ class Engine final : public Tape {
     pass.prepare(*root);
     const Assigned<bool> running(is_in_pass_, true);
     const Unrecorded unrecorded(rank);
+    if (rank.op_scope() != nullptr && result.layout.axes > 0) {
+      rank.log().merge(root->gradient_lineage, rank.op_scope()->lineage());
+    }
+    const OpScope scope(rank, Lineage{});
     try {
       pass.run(*root, std::move(seed));
       reducer_.finish(false);
@@ -93,6 +97,7 @@ class Engine final : public Tape {
     const Assigned<Region*> inside(region_, &region);
     const Assigned<bool> recording(rank.gradients().is_on, true);
     const Assigned<bool> saving(rank.gradients().saves_pieces, false);
+    const Assigned<bool> hashing(rank.gradients().is_recomputed, true);
     struct Run {
       Region& region;
       Rank& rank;
@@ -114,7 +119,8 @@ class Engine final : public Tape {
 
   void add(Node& result, std::initializer_list<Use> uses, const Derivative& derivative, Closure* closure,
            const Site& site) override {
-    if (region_ != nullptr) region_->note(result, uses, derivative);
+    const OpScope* scope = result.rank().op_scope();
+    if (region_ != nullptr) region_->note(result, uses, scope != nullptr ? scope->lineage().local : 0);
     if (!is_floating(result.layout.dtype)) return;
     Mask wanted = 0;
     int k = 0;
@@ -131,6 +137,7 @@ class Engine final : public Tape {
     Ref<Step> step(new Step(result, uses.size(), site));
     step->sequence = ++steps_;
     step->derivative = derivative;
+    if (scope != nullptr && result.layout.axes > 0) step->lineage = scope->lineage();
     step->has_gradient = wanted != 0;
     step->is_repeatable = repeats;
     if (closure != nullptr) step->closure = Ref<Closure>::share(*closure);
@@ -143,7 +150,7 @@ class Engine final : public Tape {
       // The source of a repeatable step is saved now, unless it can be had later.
       const bool is_repeated = repeats && (computes ? use.needed_by != 0 : !is_restorable(edge.source.get()));
       const bool is_needed = (use.needed_by & wanted) != 0 || is_repeated;
-      if (is_needed) keep(edge, **use.given);
+      if (is_needed) keep(edge, **use.given, site);
     }
     if (region_ != nullptr) region_->add(step);
     result.origin = Ref<Erased>(step.release());
@@ -165,7 +172,7 @@ class Engine final : public Tape {
     step.has_written_operand = step.has_written_operand || (!source->is_leaf() && source->version != x.version);
   }
 
-  void keep(Edge& edge, Node& x) const {
+  void keep(Edge& edge, Node& x, const Site& site) const {
     edge.is_needed = true;
     Step* source = edge.source.get();
     if (source != nullptr && source->lender) return;
@@ -178,7 +185,7 @@ class Engine final : public Tape {
     }
     if (!x.watch) x.watch = Ref<Watch>(new Watch);
     edge.watch = x.watch;
-    edge.saved = alias(x, x.mesh, x.layout, x.box);
+    edge.saved = snapshot(x, site);
   }
 
   Sums sums_;

@@ -138,6 +138,16 @@ class Pass {
   void take_turn(Step& step) {
     const Traced traced = gradient_span(step.site);
     const Ref<Step> twin = step.region ? static_cast<Region&>(*step.region).take_twin(step) : Ref<Step>();
+    Rank& rank = step.mesh.rank();
+    Lineage lineage = std::exchange(step.gradient_lineage, {});
+    rank.log().merge(lineage, step.lineage);
+    for (const Edge& edge : step.edges) {
+      if (!edge.is_wanted || edge.source->layout.axes == 0 || !rank.queue().holds_data()) continue;
+      // Copies of a smaller mesh may have done different work.
+      const bool is_common = edge.source->mesh.lies_within(step.mesh);
+      rank.log().merge(edge.source->gradient_lineage, is_common ? lineage : within_copies(lineage, step.mesh));
+    }
+    const OpScope scope(rank, std::move(lineage));
     while (step.terms) Turn(sums_, echoes_, step, twin ? *twin : step).run();
   }
 
@@ -160,6 +170,9 @@ class Pass {
     if (!leaf.lender) return reducer_.settle(leaf);
     // It may have been frozen since the forward pass.
     if (!leaf.collects()) leaf.terms = {};
+    const OpScope scope(leaf.mesh.rank(), std::exchange(leaf.gradient_lineage, {}));
+    if (leaf.terms)
+      leaf.mesh.rank().log().merge(origin_of(*leaf.lender->shard(leaf.slot))->gradient_lineage, scope.lineage());
     leaf.lender->arrive(leaf.slot, leaf.terms ? sums_.take(leaf, nullptr, always) : Array(), reducer_);
   }
 

@@ -35,6 +35,7 @@ class Reducer {
   // Nothing more will be added to the leaf's terms in this pass.
   void settle(Step& leaf) {
     if (!leaf.terms) return;
+    const OpScope scope(leaf.mesh.rank(), leaf.gradient_lineage);
     if (leaf.mesh.rank().gradients().accumulating > 0 && !leaf.is_finished_at_once &&
         (size_of(leaf.layout.dtype) == 2 || needs_others(leaf))) {
       if (!std::exchange(leaf.is_waiting, true)) waiting_ = Ref<Portion>(new Portion(leaf, {}, std::move(waiting_)));
@@ -88,8 +89,12 @@ class Reducer {
     label(*message, Holding::gradients);
     make_room();
     Digest purpose = 0;
-    for (const Portion* p = portions.get(); p != nullptr; p = p->next.get())
+    Lineage lineage;
+    for (const Portion* p = portions.get(); p != nullptr; p = p->next.get()) {
       purpose = mix(purpose, purpose_of(*p->leaf));
+      message->rank().log().merge(lineage, p->leaf->gradient_lineage);
+    }
+    const OpScope scope(message->rank(), std::move(lineage));
     const Overlap overlap = most_bytes >= overlap_bytes && !is_finishing_ ? Overlap::with_compute : Overlap::none;
     flight_ = Flight(*message, sums_.request(message->mesh, layout, purpose), nullptr, overlap, site);
     arriving_ = std::move(portions);

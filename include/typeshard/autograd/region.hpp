@@ -25,11 +25,11 @@ class Region : public Erased {
   bool is_again() const { return is_again_; }
 
   // Sees every operation, tracked or not. What the function did not make itself is known by its serial number.
-  void note(const Node& result, std::initializer_list<Use> uses, const Derivative& about) {
+  // `inputs` stands for its arguments and for all that went into its operands.
+  void note(const Node& result, std::initializer_list<Use> uses, Digest inputs) {
     Run& run = runs_[is_again_ ? 1 : 0];
-    run.calls = mix_layout(mix(run.calls, static_cast<Digest>(about.operation)), result.layout);
-    run.calls = mix_index(mix_index(run.calls, about.first), about.second);
-    run.calls = mix(run.calls, __builtin_bit_cast(Digest, about.number));
+    run.calls = mix_layout(run.calls, result.layout);
+    run.inputs = mix(run.inputs, inputs);
     for (const Use& use : uses) {
       if (use.given == nullptr || !*use.given) continue;
       const Node& x = **use.given;
@@ -55,20 +55,21 @@ class Region : public Erased {
       again_.grow_to(to_size(runs_[0].steps));
       run_again();
     }
-    if (runs_[0].calls != runs_[1].calls || runs_[0].steps != runs_[1].steps) {
+    const bool has_same_calls = runs_[0].calls == runs_[1].calls && runs_[0].steps == runs_[1].steps;
+    if (has_same_calls && runs_[0].versions != runs_[1].versions) fail_as_written(step);
+    if (!has_same_calls || runs_[0].inputs != runs_[1].inputs) {
       fail_on(step.mesh.rank().index(), step.site,
-              "typeshard: the function given to recompute did something else the second time; pass what changes, such "
-              "as a loop's index or a key, as an argument",
+              "typeshard: the function given to recompute did something else the second time, or read other data; pass "
+              "what changes, such as a loop's index or a key, as an argument",
               "");
     }
-    if (runs_[0].versions != runs_[1].versions) fail_as_written(step);
     return std::move(again_[to_size(step.place_in_region)]);
   }
 
  private:
   struct Run {
     Index start = 0, end = 0, steps = 0;
-    Digest calls = 0, versions = 0;
+    Digest calls = 0, versions = 0, inputs = 0;
   };
 
   virtual void run_again() = 0;

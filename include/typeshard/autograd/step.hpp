@@ -97,6 +97,10 @@ struct Step : Erased {
   // Passed through; or a leaf whose tensor FSDP has taken over since.
   bool is_spent = false;
 
+  // How its result was made, and the gradient that has come for it so far; in a leaf, since zero_grad.
+  Lineage lineage;
+  Lineage gradient_lineage;
+
   // Leaves only.
   Array gradient;
   // The gradient is zeros that were made to be read. Unless they are written, an optimizer still skips the leaf.
@@ -156,6 +160,11 @@ inline Step& finished_leaf(const Node& x, const Site& site, bool is_read = true)
   return *leaf;
 }
 
+// Once its user has overwritten a leaf's gradient, it is a tensor like any other.
+inline void label_gradient(const Step& leaf) {
+  if (!leaf.gradient->is_overwritten) leaf.gradient->lineage = leaf.gradient_lineage;
+}
+
 [[gnu::noinline]] inline Array gradient_of(const Array& x, const Site& site) {
   const Node& value = described(x, site);
   Step& leaf = finished_leaf(value, site);
@@ -165,7 +174,11 @@ inline Step& finished_leaf(const Node& x, const Site& site, bool is_read = true)
     fill_identity(*leaf.gradient, Reduction::sum);
   }
   leaf.gradient->is_gradient = true;
-  return leaf.layout == value.layout ? leaf.gradient : move_to(*leaf.gradient, {value.mesh, value.layout}, site);
+  label_gradient(leaf);
+  if (leaf.layout == value.layout) return leaf.gradient;
+  Array terms = move_to(*leaf.gradient, {value.mesh, value.layout}, site);
+  terms->lineage = leaf.gradient->lineage;
+  return terms;
 }
 
 [[gnu::noinline]] inline void forget_gradient(const Array& x, const Site& site) {
@@ -173,6 +186,7 @@ inline Step& finished_leaf(const Node& x, const Site& site, bool is_read = true)
   if (!stored(x)->origin) return;
   Step& leaf = finished_leaf(*stored(x), site, false);
   leaf.gradient = {};
+  leaf.gradient_lineage = {};
   leaf.is_spoiled = false;
 }
 

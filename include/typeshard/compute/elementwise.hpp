@@ -164,6 +164,7 @@ template <Device D, Element T, Binary Op>
                 ? allocate(mesh, x->layout, x->box, site)
                 : allocate_result(rules::with_scalar(Op, x->layout, side), mesh, site);
   const bool is_left = side == Side::left;
+  if (is_left && Op != Binary::add && Op != Binary::multiply) check_arguments(mesh, {static_cast<Digest>(side)}, site);
   Loops<2> loops;
   loops.nest(x->box.count, {is_left ? 0 : 1, is_left ? 1 : 0});
   const Wide<T> scalar = checked_scalar<T>(value, mesh, site);
@@ -231,6 +232,7 @@ template <Device D, Element To, Element From>
 [[gnu::noinline]] Array cast(const Array& x, const Site& site) {
   const Arrangement& mesh = enter({&x}, site);
   require(rules::cast(x->layout, dtype_of<To>).verdict, mesh, site);
+  check_arguments(mesh, {static_cast<Digest>(dtype_of<To>)}, site);
   if (dtype_of<To> != dtype_of<From>)
     return recorded(convert_piece<D, To, From>(x, site), x, {Derivative::Of::cast}, site);
   return recorded(reinterpret(*x, mesh, x->layout, x->box, site), x, {Derivative::Of::move}, site);

@@ -15,6 +15,7 @@ inline GroupWeights group_weights(const Node& w) { return {w, w.layout.extent[1]
 
 inline void require_counts(Counts counts, const Node& x, const Node& w, const Site& site) {
   require(rules::group_counts(counts.data(), std::ssize(counts), w.layout.extent[0], x.layout.extent[0]), x.mesh, site);
+  check_arguments(x.mesh, {hash_bytes(counts.data(), static_cast<Index>(counts.size_bytes()))}, site);
 }
 
 // Rank-local. x [rows, in] holds `counts[g]` rows for each group g of w [groups, out, in], one group after another.

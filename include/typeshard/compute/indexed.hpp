@@ -32,15 +32,12 @@ inline Copy global_positions(const Node& x) { return copy_between(whole_box(x.la
 template <Device D, Floating T>
 [[gnu::noinline]] Array normal(const Blueprint& plan, Key key, double stddev, const Site& site) {
   const Traced traced = operation_span(site);
+  OpScope scope = scope_of(plan, site);
   Array y = allocate(plan.mesh, checked_layout(plan, site), site);
   require_scale(stddev, "a standard deviation", plan.mesh, site);
   check_arguments(plan.mesh, {key.seed(), argument_bits(stddev)}, site);
   Kernels<D>::normal(plan.mesh.rank().queue(), global_positions(*y), key.seed(), stddev, y->as<T>());
-  // It has no gradient, but a recomputation must use the same key.
-  if (Tape* tape = recorder(plan.mesh)) {
-    tape->record(y, {}, Derivative{Derivative::Of::dropout, static_cast<Index>(key.seed()), 0, stddev}, site);
-  }
-  return y;
+  return created(scope, std::move(y), site);
 }
 
 template <Device D, Floating T>

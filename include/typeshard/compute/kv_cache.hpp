@@ -1,6 +1,8 @@
 // The keys and values of earlier tokens, and attention that adds to them.
 #pragma once
 
+#include <vector>
+
 #include "typeshard/compute/attention.hpp"
 #include "typeshard/runtime/data.hpp"
 
@@ -11,6 +13,13 @@ namespace typeshard::detail::compute {
 struct Cached {
   Array values;
   Index length = 0;
+
+  // How the tokens from `first` on, and all before them, were made.
+  struct Appended {
+    Index first;
+    Lineage lineage;
+  };
+  std::vector<Appended> appended{};
 };
 
 template <class K>
@@ -63,6 +72,10 @@ template <Device D, Floating T, Floating K>
     fail_on(mesh.rank().index(), site,
             "typeshard: gradients do not flow through a KV cache; decode under NoGrad, or train without the cache", "");
   }
+  OpScope& scope = *mesh.rank().op_scope();
+  while (!cache.appended.empty() && cache.appended.back().first >= cache.length) cache.appended.pop_back();
+  if (!cache.appended.empty()) scope.add_lineage(cache.appended.back().lineage);
+  cache.appended.push_back({cache.length, scope.lineage()});
   const Array q = accepted.operand(0, x.q);
   append_tokens<D, K, T>(*accepted.operand(1, x.k), *keys, cache.length);
   append_tokens<D, K, T>(*accepted.operand(2, x.v), *cache.values, cache.length);

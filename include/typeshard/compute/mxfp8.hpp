@@ -31,20 +31,23 @@ inline void require_untracked(const Array& x, const Site& site) {
 template <Device D, Quantizable T>
 [[gnu::noinline]] Array quantize(const Array& x, BlockScaling rule, const Site& site) {
   const Traced traced = operation_span(site);
+  const OpScope scope = scope_of(x, site);
   const Arrangement& mesh = enter({&x}, site);
+  check_arguments(mesh, {static_cast<Digest>(rule)}, site);
   const Outcome outcome = rules::quantize(x->layout);
   require(outcome.verdict, mesh, site);
   require_untracked(x, site);
-  return quantize_piece<D, T>(*x, outcome.layout, rule, site);
+  return finished(scope, quantize_piece<D, T>(*x, outcome.layout, rule, site), site);
 }
 
 template <Device D, Quantizable T>
 [[gnu::noinline]] Array dequantize(const Array& x, const Site& site) {
   const Traced traced = operation_span(site);
-  Array y = compute::allocate_result(rules::dequantize(usable(x, site).layout, dtype_of<T>), enter({&x}, site), site);
+  const OpScope scope = scope_of(x, site);
+  Array y = compute::allocate_result(rules::dequantize(x->layout, dtype_of<T>), enter({&x}, site), site);
   BlockKernels<D>::dequantize(x->rank().queue(),
                               Dequantization<T>{1, blocks_in(x->box), x->as<Block>(), 0, y->as<T>()});
-  return y;
+  return finished(scope, std::move(y), site);
 }
 
 // A quantised copy of a matrix, for the length of one product.
@@ -176,6 +179,7 @@ template <Device D, Stored X, Stored W>
   constexpr bool is_stored = std::same_as<W, Block>;
   using Y = std::conditional_t<std::same_as<X, Block>, float, X>;
   const Arrangement& mesh = enter({&x, &w}, site);
+  check_arguments(mesh, {argument_bits(in), static_cast<Digest>(rule)}, site);
   Outcome outcome = rules::block_linear(x->layout, w->layout, in, is_stored);
   outcome.layout.dtype = dtype_of<Y>;
   Array y = compute::allocate_result(outcome, mesh, site);
@@ -201,8 +205,9 @@ template <Device D, Stored X, Stored W>
 [[gnu::noinline]] inline Array in_blocks(const Array& x, const Site& site) {
   const Outcome outcome = rules::in_blocks(usable(x, site).layout);
   require(outcome.verdict, x->mesh, site);
-  return recorded(alias(*x, x->mesh, outcome.layout, own_box(x->mesh, outcome.layout)), x, {Derivative::Of::reshape},
-                  site);
+  const Derivative gradient{Derivative::Of::reshape};
+  return with_value_of(reinterpret(*x, x->mesh, outcome.layout, own_box(x->mesh, outcome.layout), site), x, &gradient,
+                       site);
 }
 
 }  // namespace typeshard::detail::mx

@@ -20,6 +20,7 @@ struct LinearOperands {
 [[gnu::noinline]] inline LinearOperands fit_linear(const Array& x, const Array& w, const Array* bias, int in,
                                                    const Site& site) {
   const Arrangement& mesh = enter({&x, &w, bias}, site);
+  if (in != 1) check_arguments(mesh, {argument_bits(in)}, site);
   const Judge judge = [](const Given& given, Index contracted) {
     return rules::linear(given[0], given[1], given.optional(2), static_cast<int>(contracted));
   };

@@ -68,6 +68,7 @@ template <Device D, Floating X, Floating W>
 [[gnu::noinline]] Three project(const Array& x, const Array* const (&weights)[3], const Array* const (&biases)[3],
                                 const Site& site) {
   const Traced traced = operation_span(site);
+  OpScope scope = scope_of(x, site);
   const auto fitted = [&](int i) { return fit_linear(x, *weights[i], *biases[i] ? biases[i] : nullptr, 1, site); };
   LinearOperands f[] = {fitted(0), fitted(1), fitted(2)};
   LinearOperands all{f[0].x,
@@ -85,7 +86,12 @@ template <Device D, Floating X, Floating W>
   } else {
     for (LinearOperands& layer : f) run_linear<D, X, W, W>(layer, site);
   }
-  return {{std::move(f[0].y), std::move(f[1].y), std::move(f[2].y)}};
+  Three results;
+  for (int i = 0; i < 3; ++i) {
+    scope.add_argument(argument_bits(i));
+    results.at[i] = finished(scope, std::move(f[i].y), site);
+  }
+  return results;
 }
 
 }  // namespace typeshard::detail::compute

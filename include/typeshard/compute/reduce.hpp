@@ -11,6 +11,7 @@ template <Device D, Element T, rules::Reduce Op>
   Array y = allocate_result(rules::reduce(Op, x->layout, dim), mesh, site);
   const int begin = dim == all_dims ? 0 : rules::dim_in(x->layout, dim);
   const int end = dim == all_dims ? x->layout.dims : begin + 1;
+  check_arguments(mesh, {argument_bits(begin), argument_bits(end)}, site);
   const Index* extents = x->box.extent;
   const Index divisor = Op == rules::Reduce::mean ? product(x->layout.extent, begin, end) : 1;
   Kernels<D>::template reduce<rules::reduction_for(Op)>(

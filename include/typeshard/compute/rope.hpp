@@ -48,6 +48,7 @@ Array turned(const Node& x, const Node& table, RopePairs pairs, float direction,
 template <Device D, Floating T>
 [[gnu::noinline]] Array rope(const Array& input, const Array& rotation, RopePairs pairs, const Site& site) {
   const Arrangement& mesh = enter({&input, &rotation}, site);
+  check_arguments(mesh, {static_cast<Digest>(pairs)}, site);
   const Aligned aligned = rules::rope(input->layout, rotation->layout);
   const Accepted accepted(aligned, mesh, site);
   const Array x = accepted.operand(0, input);

@@ -139,6 +139,7 @@ template <Floating T>
 template <Device D, std::floating_point T>
 [[gnu::noinline]] void nudge_bias(const Array& bias, const Array& load, double rate, const Site& site) {
   const Traced traced = operation_span(site);
+  const OpScope scope = scope_of(bias, site);
   const Arrangement& mesh = enter({&bias, &load}, site);
   require(rules::same_extent(load->layout, 0, bias->layout, 0), mesh, site);
   require_scale(rate, "the rate", mesh, site);
@@ -147,6 +148,8 @@ template <Device D, std::floating_point T>
   const Index experts = bias->box.count;
   each<D>(mesh.rank(), experts,
           steps::NudgeBias<T>{load->as<const Index>(), experts, static_cast<T>(rate), bias->as<T>()});
+  finished(scope, bias, site);
+  note_written(*bias);
 }
 
 }  // namespace typeshard::detail::compute

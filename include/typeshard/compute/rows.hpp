@@ -100,6 +100,7 @@ template <Device D, Floating T>
   const Arrangement& mesh = enter({&input}, site);
   require(rules::softmax(input->layout, dim).verdict, mesh, site);
   const int d = rules::dim_in(input->layout, dim);
+  check_arguments(mesh, {argument_bits(d)}, site);
   const Array x = swap_with_last(input, d, site);
   const Array y = allocate(mesh, x->layout, x->box, site);
 
@@ -127,8 +128,9 @@ struct Winners {
 template <Device D, Element T>
 [[gnu::noinline]] Winners top_k(const Array& input, int dim, Index k, const Site& site) {
   const Traced traced = operation_span(site);
+  OpScope scope = scope_of(input, site);
   const Arrangement& mesh = enter({&input}, site);
-  check_arguments(mesh, {argument_bits(k)}, site);
+  check_arguments(mesh, {argument_bits(rules::dim_in(input->layout, dim)), argument_bits(k)}, site);
   require(rules::top_k(input->layout, dim, k, true).verdict, mesh, site);
   const int d = rules::dim_in(input->layout, dim);
   const Array x = swap_with_last(input, d, site);
@@ -148,6 +150,9 @@ template <Device D, Element T>
   if (Tape* tape = recorder(mesh)) {
     tape->record(winners.values, {{&input}, {&winners.indices, always}}, Derivative{Derivative::Of::top_k, d}, site);
   }
+  scope.finish(*winners.values);
+  scope.add_argument(1);
+  winners.indices = finished(scope, std::move(winners.indices), site);
   return winners;
 }
 
@@ -156,8 +161,8 @@ template <Device D, Element T>
   const Node& node = usable(x, site);
   const Outcome outcome = rules::argmax(node.layout, dim);
   require(outcome.verdict, node.mesh, site);
-  return reinterpret(*top_k<D, T>(x, dim, 1, site).indices, node.mesh, outcome.layout,
-                     own_box(node.mesh, outcome.layout), site);
+  const Array indices = top_k<D, T>(x, dim, 1, site).indices;
+  return reinterpret(*indices, enter({&indices}, site), outcome.layout, own_box(node.mesh, outcome.layout), site);
 }
 
 template <Device D, Floating T, Integer Id>

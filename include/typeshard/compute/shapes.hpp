@@ -36,12 +36,14 @@ namespace typeshard::detail::compute {
   require(rules::transpose(x->layout, i, j).verdict, mesh, site);
   i = rules::dim_in(x->layout, i);
   j = rules::dim_in(x->layout, j);
+  check_arguments(mesh, {bit(i) | bit(j)}, site);
   return recorded(swap_dims(x, i, j, site), x, {Derivative::Of::transpose, i, j}, site);
 }
 
 [[gnu::noinline]] inline Array slice(const Array& x, int dim, Index start, Index length, const Site& site) {
   const Arrangement& mesh = enter({&x}, site);
-  check_arguments(mesh, {argument_bits(start), argument_bits(length)}, site);
+  check_arguments(mesh, {argument_bits(rules::dim_in(x->layout, dim)), argument_bits(start), argument_bits(length)},
+                  site);
   Array y = allocate_result(rules::slice(x->layout, dim, start, length, true), mesh, site);
   Box window = y->box;
   window.offset[rules::dim_in(x->layout, dim)] = start;
@@ -58,6 +60,7 @@ namespace typeshard::detail::compute {
   const Accepted accepted(aligned, mesh, site);
   Array y = accepted.result();
   const int d = rules::dim_in(y->layout, dim);
+  check_arguments(mesh, {argument_bits(d)}, site);
   Index start = 0;
   Array fitted[max_operands];
   for (int k = 0; k < aligned.pattern.count; ++k) {
@@ -82,7 +85,6 @@ struct PartList {
 
 // A rule and a step of the tape take few operands, so longer lists are joined as a tree.
 [[gnu::noinline]] inline Array concat_all(PartList parts, int dim, const Site& site) {
-  if (parts.count == 0) fail(site, {"concat needs at least one tensor, to know the other extents"});
   const Array* branches[max_operands] = {};
   Array joined[max_operands];
   for (int k = 0; k < max_operands; ++k) {

@@ -54,6 +54,8 @@ class Queue : public Allocator {
 
   // If not, `download` gives zeros, and the rank has no peers that could answer it.
   virtual bool holds_data() const { return true; }
+  // False while work is only recorded, as into a graph.
+  virtual bool can_download() const { return holds_data(); }
   // Says what the block around `data` is for, unless that has been said before.
   virtual void label(const void* /*data*/, Holding /*kind*/) {}
   // Enclose the work of one pass of a pipeline.

@@ -28,6 +28,23 @@ inline Digest mix_bytes(Digest digest, const void* data, Index bytes) {
   return digest;
 }
 
+// For tensors' data. Independent chains keep the multiplier busy, so that it runs at the speed of memory.
+[[gnu::noinline]] inline Digest hash_bytes(const void* data, Index bytes) {
+  constexpr Index lanes = 8;
+  const auto* first = static_cast<const char*>(data);
+  Digest chains[lanes] = {};
+  Index at = 0;
+  for (; at + 8 * lanes <= bytes; at += 8 * lanes) {
+    TYPESHARD_UNROLL
+    for (Index lane = 0; lane < lanes; ++lane) {
+      Digest word = 0;
+      std::memcpy(&word, first + at + 8 * lane, sizeof word);
+      chains[lane] = mix(chains[lane], word);
+    }
+  }
+  return mix_bytes(mix_bytes(0, chains, sizeof chains), first + at, bytes - at);
+}
+
 constexpr Digest mix_text(Digest digest, const char* text) {
   for (; *text != '\0'; ++text) digest = mix_index(digest, *text);
   return digest;

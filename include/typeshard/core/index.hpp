@@ -13,6 +13,13 @@
 #define TYPESHARD_HOST_DEVICE
 #endif
 
+// Accumulators stay in registers only if the loops over them are unrolled, which -O2 does not do unasked.
+#ifdef __CUDACC__
+#define TYPESHARD_UNROLL _Pragma("nv_diag_suppress 1675") _Pragma("GCC unroll 16")
+#else
+#define TYPESHARD_UNROLL _Pragma("GCC unroll 16")
+#endif
+
 namespace typeshard {
 
 /// A size, an offset or a position.

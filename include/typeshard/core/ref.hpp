@@ -16,7 +16,8 @@ class Counted {
   Counted& operator=(const Counted&) = delete;
   ~Counted() = default;
 
-  bool is_shared() const { return references_.load(std::memory_order_acquire) > 1; }
+  // Whether it has more than so many holders.
+  bool is_shared(int known = 1) const { return references_.load(std::memory_order_acquire) > known; }
 
  private:
   template <class T>
@@ -37,13 +38,13 @@ class Ref {
  public:
   Ref() = default;
   explicit Ref(T* created) : object_(created) {}
-  Ref(const Ref& other) noexcept : object_(retained(other.object_)) {}
-  Ref(Ref&& other) noexcept : object_(other.object_) { other.object_ = nullptr; }
-  Ref& operator=(Ref other) noexcept {
+  constexpr Ref(const Ref& other) noexcept : object_(retained(other.object_)) {}
+  constexpr Ref(Ref&& other) noexcept : object_(other.object_) { other.object_ = nullptr; }
+  constexpr Ref& operator=(Ref other) noexcept {
     swap(other);
     return *this;
   }
-  ~Ref() {
+  constexpr ~Ref() {
     if (object_ != nullptr) drop(object_);
   }
 
@@ -52,11 +53,11 @@ class Ref {
   // Gives up the reference, for the constructor to take over again.
   T* release() { return std::exchange(object_, nullptr); }
 
-  void swap(Ref& other) noexcept { std::swap(object_, other.object_); }
+  constexpr void swap(Ref& other) noexcept { std::swap(object_, other.object_); }
   T* get() const { return object_; }
-  T* operator->() const { return object_; }
+  constexpr T* operator->() const { return object_; }
   T& operator*() const { return *object_; }
-  explicit operator bool() const { return object_ != nullptr; }
+  constexpr explicit operator bool() const { return object_ != nullptr; }
 
  private:
   // The only holder cannot race with anyone, which saves the atomic write.
@@ -69,7 +70,7 @@ class Ref {
     }
   }
 
-  static T* retained(T* object) {
+  static constexpr T* retained(T* object) {
     if (object != nullptr) object->references_.fetch_add(1, std::memory_order_relaxed);
     return object;
   }

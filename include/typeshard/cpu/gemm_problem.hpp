@@ -9,13 +9,6 @@
 #include "typeshard/cpu/simd_isa.hpp"
 #include "typeshard/cpu/team.hpp"
 
-// Accumulators stay in registers only if the loops over them are unrolled, which -O2 does not do unasked.
-#ifdef __CUDACC__
-#define TYPESHARD_UNROLL _Pragma("nv_diag_suppress 1675") _Pragma("GCC unroll 16")
-#else
-#define TYPESHARD_UNROLL _Pragma("GCC unroll 16")
-#endif
-
 namespace typeshard::detail::cpu {
 
 // Which dimension of a row-major operand is the contracted one: [m or n, k], or [k, m or n].

@@ -153,7 +153,7 @@ Ref<Erased> start_loan([[maybe_unused]] Rank& rank, [[maybe_unused]] void* strea
     refuse("the DLPack tensor's address is not a multiple of its element's size; copy it first",
            join({"remainder ", static_cast<Index>(excess), ", element size ", size_of(layout.dtype)}));
   }
-  return borrowed(mesh, layout, box, data, access);
+  return borrowed(mesh, layout, box, data, access, site);
 }
 
 // The loan ends before the producer hears of it.

@@ -55,7 +55,18 @@ class PieceLoad {
     // A rank with an empty piece must refuse a wrong element type like the others.
     read_(files_, name_, StridedRuns(dense_copy(0)), nullptr);
     prepare_write(x_, site_);
+    OpScope scope(x_.rank(), site_);
+    // Ranks that hold none of a part need not load it.
+    if (window.count == whole_box(x_.layout).count) {
+      scope.add_argument(mix_text(mix_index(0, within.first), name_.c_str()));
+    } else {
+      scope.add_operand(x_);
+    }
     if (loops.size() > 0) transfer(loops);
+    if (loops.size() > 0 && scope.wants_data(x_.layout))
+      scope.add_data({&x_.mesh, replica_axes(x_.layout)}, digest_, site_);
+    scope.finish(x_);
+    note_written(x_);
   }
 
  private:
@@ -128,16 +139,21 @@ class PieceLoad {
     Queue& queue = x_.rank().queue();
     const Index size = x_.element_size();
     if (queue.is_host() && is_one_run(scatter)) {
-      read_(files_, name_, StridedRuns(gather), x_.data + loops.offset[1] * size);
+      read(gather, x_.data + loops.offset[1] * size);
     } else if (loops.size() > staged_elements) {
       transfer_halves(loops);
     } else {
       staging_.resize(to_size(loops.size() * size));
-      read_(files_, name_, StridedRuns(gather), staging_.data());
+      read(gather, staging_.data());
       const Scratch on_device(x_.rank(), queue.is_host() ? 0 : loops.size() * size, site_);
       if (!queue.is_host()) queue.upload(dense_copy(loops.size()), size, staging_.data(), on_device.data());
       queue.copy(scatter, size, queue.is_host() ? staging_.data() : on_device.data(), x_.data);
     }
+  }
+
+  void read(const Copy& runs, std::byte* host) {
+    read_(files_, name_, StridedRuns(runs), host);
+    if (has_replicas(x_.layout)) digest_ = mix(digest_, hash_bytes(host, runs.size() * x_.element_size()));
   }
 
   void transfer_halves(Copy loops) {
@@ -157,6 +173,8 @@ class PieceLoad {
   Read read_;
   Site site_;
   std::vector<std::byte> staging_;
+  // Of what has been read.
+  Digest digest_ = 0;
 };
 
 }  // namespace detail

@@ -39,6 +39,8 @@ inline StoredRuns block_runs(const StoredTensor& scales, const Layout& layout, c
 
 TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::string& name, const Blueprint& plan,
                                         const Site& site) {
+  OpScope scope = scope_of(plan, site);
+  scope.add_argument(mix_text(0, name.c_str()));
   const Layout layout = checked_layout(plan, site);
   require(rules::quantize(layout).verdict, plan.mesh, site);
   const StoredTensor& values = files.entry(name);
@@ -71,6 +73,8 @@ TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::str
   std::byte* out = result->data;
   const auto flush = [&] {
     const Index size = std::ssize(blocks) * block_bytes;
+    if (scope.wants_data(layout))
+      scope.add_data({&plan.mesh, replica_axes(layout)}, hash_bytes(blocks.data(), size), site);
     if (size > 0)
       plan.mesh.rank().queue().upload(dense_copy(size), 1, reinterpret_cast<std::byte*>(blocks.data()), out);
     out += size;
@@ -91,7 +95,7 @@ TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::str
     }
   }
   flush();
-  return finished(std::move(result), site);
+  return created(scope, std::move(result), site);
 }
 
 struct NamedBlocks {

@@ -38,7 +38,8 @@ template <Element T>
   if (!shape.empty()) read(Box{plan.shape.dims}, nullptr);
   return make_filled(
       plan,
-      {[](const void* call, const Box& box, std::byte* host) { (*static_cast<const Read*>(call))(box, host); }, &read},
+      {[](const void* call, const Box& box, std::byte* host) { (*static_cast<const Read*>(call))(box, host); }, &read,
+       name.c_str()},
       {"load", where});
 }
 

@@ -1,6 +1,7 @@
 // What goes through MPI: the check that ranks on different hosts agree, and their data, in messages of bounded size.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <map>
 #include <vector>
@@ -59,7 +60,7 @@ class Network {
   // overrun a buffer if it had not, and could not say who is missing.
   void agree(const Call& call, const Party& party) {
     const std::size_t size = party.size();
-    vote_ = {call.transfer->group, call.signature, 1};
+    vote_ = {call.transfer->group, call.signature, 1, call.lineage, {}};
     for (std::size_t step = 1; step < size; step *= 2) {
       const int to = party.ranks[(party.self + step) % size];
       const int from = party.ranks[(party.self + size - step) % size];
@@ -70,8 +71,11 @@ class Network {
       complete(call, {from, {0, ++received_[to_size(from)]}});
       if (other_vote_.group != vote_.group) watch_.give_up(call, absence_text);
       if (other_vote_.signature != vote_.signature || other_vote_.agreed == 0) vote_.agreed = 0;
+      if ((size & step) != 0) (vote_.rest = vote_.window) += other_vote_.rest;
+      vote_.window += other_vote_.window;
     }
-    if (vote_.agreed == 0) watch_.give_up(call, disagreement_text);
+    const LineageSum& all = std::has_single_bit(size) ? vote_.window : vote_.rest;
+    if (vote_.agreed == 0 || !all.agrees()) watch_.give_up(call, disagreement_text);
   }
 
   // Sends `out()` and receives `in()`, by one collective.
@@ -119,6 +123,9 @@ class Network {
     Digest signature;
     // Whether everyone that the sender has heard of has its signature.
     Digest agreed;
+    // Over the last `step` ranks up to the sender, and over the last `size % step`: steps overlap, and sums must not.
+    LineageSum window;
+    LineageSum rest;
   };
 
   void all_gather(const Call& call, const Party& party) {

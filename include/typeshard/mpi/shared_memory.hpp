@@ -29,9 +29,11 @@ class SharedMemory {
   struct Line {
     struct Signal {
       std::atomic<Digest> round;
-      Digest group;
       Digest signature;
-      std::uint32_t buffer;
+      LineageSum lineage;
+      // Half of its digest, so that both signals share a cache line.
+      std::uint32_t group;
+      std::uint8_t buffer;
       bool more;
     };
     // Processors fetch cache lines in pairs.
@@ -162,9 +164,10 @@ class SharedMemory {
       if (peer == rank_) continue;
       const Digest round = ++watch_.sent_to(peer).shared;
       Line::Signal& signal = line(rank_, peer).signals[round % 2];
-      signal.group = call.transfer->group;
+      signal.group = static_cast<std::uint32_t>(call.transfer->group);
+      signal.lineage = call.lineage;
       signal.signature = call.signature;
-      signal.buffer = current_;
+      signal.buffer = static_cast<std::uint8_t>(current_);
       signal.more = more;
       signal.round.store(round, std::memory_order_release);
       readers_[current_].push_back({peer, round});
@@ -186,17 +189,21 @@ class SharedMemory {
   bool meet(const Call& call, const Party& party, const Routes& routes, Index lane) {
     bool more = false;
     bool agreed = true;
+    LineageSum lineage = call.lineage;
     for (std::size_t i = 0; i < party.size(); ++i) {
       if (i == party.self) continue;
       const int peer = party.ranks[i];
       const Digest round = watch_.sent_to(peer).shared;
       const Line::Signal& signal = line(peer, rank_).signals[round % 2];
       watch_.await(call, {peer, {round, 0}}, [&] { return signal.round.load(std::memory_order_acquire) == round; });
-      if (signal.group != call.transfer->group) watch_.give_up(call, absence_text);
+      if (signal.group != static_cast<std::uint32_t>(call.transfer->group)) watch_.give_up(call, absence_text);
       agreed = agreed && signal.signature == call.signature;
+      lineage += signal.lineage;
       more = more || signal.more;
       inbox_[i] = buffer(peer, signal.buffer) + lane_offset(routes, lane, i, party.self);
     }
+    // Members on several hosts have added theirs up already.
+    agreed = agreed && (lineage.agrees() || party.size() < call.transfer->members.size());
     if (!agreed) watch_.give_up(call, disagreement_text);
     if (posted_bytes_ <= small_round_bytes) claim_next_buffer();
     return more;

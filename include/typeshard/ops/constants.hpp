@@ -24,9 +24,10 @@ struct Definition<op::ones<T, P...>> : Definition<op::full<T, P...>> {};
 template <Element T>
 [[gnu::noinline]] Array make_full(const Blueprint& plan, compute::Number value, const Site& site) {
   const Traced traced = operation_span(site);
+  OpScope scope = scope_of(plan, site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
   compute::fill_with<T>(*array, value, site);
-  return array;
+  return created(scope, std::move(array), site);
 }
 
 }  // namespace detail

@@ -6,13 +6,21 @@
 
 #include "typeshard/autograd/engine.hpp"
 #include "typeshard/ops/custom_rule.hpp"
+#include "typeshard/ops/member_digest.hpp"
+#include "typeshard/ops/signature_check.hpp"
 
 namespace typeshard {
 namespace detail {
 
+// The signature's labels for each operand's dimensions, and last the result's.
+struct Labels {
+  int of[max_operands + 1][max_dims] = {};
+};
+
 struct CustomCall {
   Array operand[max_operands];
   Array result;
+  Labels labels;
 };
 
 [[gnu::noinline]] inline CustomCall fit_custom(const Signature& signature, const Array* const (&operands)[max_operands],
@@ -23,31 +31,109 @@ struct CustomCall {
   const Aligned aligned = rules::custom(signature, layouts, result);
   const compute::Accepted accepted(aligned, mesh, site);
   CustomCall call;
-  for (int k = 0; k < aligned.pattern.count; ++k) call.operand[k] = accepted.operand(k, *operands[k]);
+  for (int k = 0; k < aligned.pattern.count; ++k) {
+    call.operand[k] = accepted.operand(k, *operands[k]);
+    __builtin_memcpy(call.labels.of[k], aligned.pattern.operand[k].label, sizeof call.labels.of[k]);
+  }
+  __builtin_memcpy(call.labels.of[the_result], aligned.pattern.label, sizeof call.labels.of[the_result]);
   call.result = accepted.result();
   fill_identity(*call.result, Reduction::sum);
   return call;
 }
 
+// Calls a user's members on arrays, which are listed in the order of their parameters.
+template <class Op, class Positions, class Result, class... Operands>
+struct CustomKernels;
+
+template <class Op, std::size_t... K, class Result, class... Operands>
+struct CustomKernels<Op, std::index_sequence<K...>, Result, Operands...> {
+  static constexpr std::size_t count = sizeof...(K);
+  using Resized = CustomKernels<Op, std::index_sequence<K...>, typename Result::resized, typename Operands::resized...>;
+
+  static void forward(const void* operation, const Array* x) {
+    static_cast<const Op*>(operation)->kernel(typename Result::writable(*x[0]),
+                                              typename Operands::readable(*x[1 + K])...);
+  }
+
+  static void backward(const void* operation, const Array* x) {
+    static_cast<const Op*>(operation)->backward(typename Operands::writable(*x[K])...,
+                                                typename Result::readable(*x[count]),
+                                                typename Operands::readable(*x[count + 1 + K])...);
+  }
+
+  static void run_forward(const Op& operation, const CustomCall& call, const Site& site) {
+    const Array x[] = {call.result, call.operand[K]...};
+    if constexpr (runs_check<Op> && !(Operands::is_whole && ...)) {
+      KernelCall test{forward,
+                      &operation,
+                      false,
+                      false,
+                      1,
+                      1 + count,
+                      {{x[0].get(), call.labels.of[the_result]}, {x[1 + K].get(), call.labels.of[K]}...}};
+      if constexpr (TakesKernel<Op, typename Result::resized, typename Operands::resized...>) {
+        test.run = Resized::forward;
+        test.takes_any_extent = true;
+      }
+      SignatureCheck::once(test, Op::signature, site);
+    }
+    forward(&operation, x);
+  }
+
+  static void run_backward(const Op& operation, const Array* x, const Labels& labels, const Site& site) {
+    if constexpr (runs_check<Op> && !(Operands::is_whole && ...)) {
+      KernelCall test{backward,
+                      &operation,
+                      false,
+                      true,
+                      count,
+                      2 * count + 1,
+                      {{x[K].get(), labels.of[K]}...,
+                       {x[count].get(), labels.of[the_result]},
+                       {x[count + 1 + K].get(), labels.of[K]}...}};
+      if constexpr (TakesBackward<Op, typename Result::resized, typename Operands::resized...>) {
+        test.run = Resized::backward;
+        test.takes_any_extent = true;
+      }
+      SignatureCheck::once(test, Op::signature, site);
+    }
+    backward(&operation, x);
+  }
+};
+
 template <class Op, class Result, class... Operands>
 struct CustomGradient {
   Op operation;
+  Labels labels;
 
   template <std::size_t... K>
   void run(Backward& pass, std::index_sequence<K...> /*positions*/) const {
     const Array g = pass.whole_gradient();
-    const Array saved[] = {pass.saved(K)...};
-    const Array out[] = {pass.blank(K)...};
-    for (const Array& gradient : out) fill_identity(*gradient, Reduction::sum);
+    const Array x[] = {pass.blank(K)..., g, pass.saved(K)...};
+    (fill_identity(*x[K], Reduction::sum), ...);
     if constexpr (holds_data<typename Result::device>) {
-      operation.backward(typename Operands::writable(*out[K])..., typename Result::readable(*g),
-                         typename Operands::readable(*saved[K])...);
+      CustomKernels<Op, std::index_sequence<K...>, Result, Operands...>::run_backward(operation, x, labels,
+                                                                                      pass.site());
     }
-    (pass.give(K, out[K]), ...);
+    (pass.give(K, x[K]), ...);
   }
 
   void operator()(Backward& pass) const { run(pass, std::index_sequence_for<Operands...>{}); }
 };
+
+// Without its scopes and template arguments, which compilers spell differently.
+template <class Op>
+constexpr Digest hash_name() {
+  const char* text = __PRETTY_FUNCTION__;
+  while (*text != '=') ++text;
+  Digest digest = 0;
+  for (; *text != '<' && *text != ';' && *text != ']'; ++text) {
+    digest = *text == ':' || *text == ' ' ? 0 : mix_index(digest, *text);
+  }
+  return digest;
+}
+template <class Op>
+inline constexpr Digest digest_of_name = hash_name<Op>();
 
 [[noreturn]] TYPESHARD_COLD inline void lack_gradient(Backward& pass) {
   fail_on(pass.whole_gradient()->rank().index(), pass.site(),
@@ -63,25 +149,32 @@ auto perform_custom(const Op& operation, Where where, std::index_sequence<K...> 
   using M = typename Traits<Anchor<X...>>::mesh;
   using D = typename M::device_type;
   if constexpr (Judged::outcome.ok()) {
-    const Traced traced = operation_span({"apply_op", where});
-    CustomCall call = fit_custom(Op::signature, {&array_of(operands)...}, dtype_of<T>, {"apply_op", where});
+    const Site site{"apply_op", where};
+    const Traced traced = operation_span(site);
+    OpScope scope = scope_of(first_array(operands...), site);
+    scope.add_argument(digest_of_name<Op>);
+    CustomCall call = fit_custom(Op::signature, {&array_of(operands)...}, dtype_of<T>, site);
+    if constexpr (runs_check<Op>) check_arguments(call.result->mesh, {digest_of_members(operation)}, site);
     if constexpr (holds_data<D>) {
-      operation.kernel(typename Pieces<Op, the_result, X...>::writable(*call.result),
-                       typename Pieces<Op, K, X...>::readable(*call.operand[K])...);
+      CustomKernels<Op, std::index_sequence<K...>, Pieces<Op, the_result, X...>, Pieces<Op, K, X...>...>::run_forward(
+          operation, call, site);
     }
-    if (call.result->rank().checks()) verify_replicas(*call.result, {"apply_op", where});
+    if (call.result->rank().checks()) verify_replicas(*call.result, site);
+    // The kernel may have read anything else, through a pointer for instance.
+    if (runs_check<Op> && call.result->rank().queue().is_host() && scope.wants_data(call.result->layout))
+      scope.add_data(*call.result);
     if ((is_tracked(array_of(operands)) || ...)) {
       using Gradient = CustomGradient<Op, Pieces<Op, the_result, X...>, Pieces<Op, K, X...>...>;
       Tape& tape = *recorder(call.result->mesh);
       if constexpr (has_backward<Op, Pieces<Op, the_result, X...>, Pieces<Op, K, X...>...>()) {
         (autograd::bridge<D, typename X::element_type, T>(array_of(operands)), ...);
-        tape.record(call.result, {Use{&array_of(operands), always, call.operand[K].get()}...}, Gradient{operation},
-                    {"apply_op", where});
+        tape.record(call.result, {Use{&array_of(operands), always, call.operand[K].get()}...},
+                    Gradient{operation, call.labels}, site);
       } else {
-        tape.record(call.result, {Use{&array_of(operands)}...}, &lack_gradient, {"apply_op", where});
+        tape.record(call.result, {Use{&array_of(operands)}...}, &lack_gradient, site);
       }
     }
-    return typename Build<T, M, Judged>::type(std::move(call.result));
+    return typename Build<T, M, Judged>::type(finished(scope, std::move(call.result), site));
   } else {
     Explain<op::custom<Op>, M, Judged>::type::raise();
     return RefusedTensor<T, M>();
@@ -91,10 +184,12 @@ auto perform_custom(const Op& operation, Where where, std::index_sequence<K...> 
 }  // namespace detail
 
 /// Runs a user's operation on one to four tensors. `Op` has a `static constexpr Signature signature`, and a
-/// `kernel(result, operands...)` over `Piece`s, which every rank calls once, even with empty ones. The result starts
+/// `kernel(result, operands...)` over `Piece`s, which every rank calls, even with empty ones. The result starts
 /// as zeros, of `Op::result_type` if there is one and else of the first operand's element type. No communication.
 /// For gradients it has `backward(gradients..., result_gradient, operands...)`, which writes one piece for each
 /// operand, starting from zeros, as if the pieces were whole tensors. A copy of `operation` is kept until then.
+/// The first time that either meets a split or a Partial, it is also run on a few elements to test the signature; and
+/// ranks compare the members that are numbers. `static constexpr bool run_check = false` in `Op` turns both off.
 template <class Op, detail::AnyTensor A>
 auto apply_op(const Op& operation, const A& a, detail::Where where = detail::Where::here()) {
   return detail::perform_custom(operation, where, std::make_index_sequence<1>{}, a);

@@ -46,6 +46,26 @@ struct Fitted {
   static constexpr Outcome outcome = fit();
 };
 
+// The same, with no static extent along what is split.
+template <class Source>
+struct Resized {
+  static constexpr Outcome resize() {
+    Layout layout = Source::outcome.layout;
+    for (int a = 0; a < layout.axes; ++a) {
+      if (layout.placement[a].is_shard()) layout.extent[layout.placement[a].dim] = dyn;
+    }
+    return layout;
+  }
+  static constexpr Outcome outcome = resize();
+};
+
+template <class T, AnyShape S, Device D>
+struct PiecesOf {
+  using resized = PiecesOf;
+  using writable = Piece<T, S, D>;
+  using readable = Piece<const T, S, D>;
+};
+
 template <HasSignature Op, std::size_t K, AnyTensor... X>
 struct Pieces {
   using device = typename Anchor<X...>::device_type;
@@ -54,7 +74,16 @@ struct Pieces {
   using shape = typename BuildLocalShape<Fitted<Op, K, X...>>::type;
   using writable = Piece<element, shape, device>;
   using readable = Piece<const element, shape, device>;
+  using resized = PiecesOf<element, typename BuildLocalShape<Resized<Fitted<Op, K, X...>>>::type, device>;
+  static constexpr bool is_whole =
+      shard_axes(Fitted<Op, K, X...>::outcome.layout) == 0 && partial_axes(Fitted<Op, K, X...>::outcome.layout) == 0;
 };
+
+template <class Op>
+inline constexpr bool runs_check = true;
+template <class Op>
+  requires requires { bool{Op::run_check}; }
+inline constexpr bool runs_check<Op> = Op::run_check;
 
 template <class Op, class Result, class... Operands>
 concept TakesKernel = requires(const Op& operation) {

@@ -44,7 +44,8 @@ struct BinaryOperation : Operation<Op> {
   }
   template <class S>
   static constexpr Outcome rule(const Layout& x, std::type_identity<S> /*scalar*/, Side side = Side::right) {
-    if (!is_floating(x.dtype) && !std::integral<S> && !std::same_as<S, WholeNumber>) {
+    if (LocalExtent<S> && x.axes > 0) return Verdict{rule::local_scalar};
+    if (!is_floating(x.dtype) && !AnySize<S> && !std::same_as<S, WholeNumber>) {
       return Verdict{rule::real_scalar, {element_fact(x.dtype)}};
     }
     return rules::with_scalar(Kind, x, side);
@@ -99,7 +100,7 @@ TYPESHARD_DEFINE(not_equal, BinaryOperation, Binary)
 
 template <class Op>
 struct Definition<op::assign<Op>> {
-  template <AnyTensor X, TensorOrScalar B>
+  template <AnyTensor X, class B>
   static constexpr Outcome judge() {
     const Outcome result = Judgement<Op, X, B>::outcome;
     return result.ok() ? rules::assignable(Traits<X>::declared, result.layout) : result;

@@ -41,6 +41,7 @@ auto start_tracking(const Array& x, Where where) {
 // Without a `given` gradient, the result's is 1.
 template <Device D, Floating T>
 [[gnu::noinline]] void run_backward(const Array& result, const Array* given, const Site& site) {
+  const OpScope scope = scope_of(result, site);
   const Arrangement& mesh = enter({&result, given}, site);
   const autograd::Step* root = autograd::origin_of(*result);
   if (root == nullptr || !root->collects()) {
@@ -129,7 +130,8 @@ template <detail::AnyTensor X>
 X detach(const X& x, detail::Where where = detail::Where::here()) {
   const detail::Site site{"detach", where};
   const detail::Node& node = usable(array_of(x), site);
-  return X(detail::reinterpret(node, node.mesh, node.layout, node.box, site));
+  return X(
+      detail::with_value_of(reinterpret(node, node.mesh, node.layout, node.box, site), array_of(x), nullptr, site));
 }
 
 /// While `const NoGrad scope(mesh);` lives, this rank records nothing.

@@ -125,8 +125,13 @@ auto linear(const X& x, const W& w, detail::Where where = detail::Where::here())
   using M = typename X::mesh_type;
   if constexpr (Judged::ok) {
     using detail::mx::Block;
-    return typename detail::Build<float, M, Judged>::type(detail::mx::linear<typename X::device_type, Block, Block>(
-        array_of(x), array_of(w), In == 1 ? 2 : In, BlockScaling{}, {"linear", where}));
+    const detail::Site site{"linear", where};
+    const detail::OpScope scope = scope_of(array_of(x), site);
+    return typename detail::Build<float, M, Judged>::type(
+        finished(scope,
+                 detail::mx::linear<typename X::device_type, Block, Block>(array_of(x), array_of(w), In == 1 ? 2 : In,
+                                                                           BlockScaling{}, site),
+                 site));
   } else {
     detail::Reason<Judged>::raise();
     return detail::RefusedTensor<float, M>();

@@ -1,6 +1,7 @@
 // The one path of every typed operation: judge the types, run on the untyped arrays, and give the result its type.
 #pragma once
 
+#include <concepts>
 #include <type_traits>
 
 #include "typeshard/compute/operands.hpp"
@@ -64,11 +65,21 @@ constexpr Verdict check_scope(const Layout& x) {
   return (GlobalExtent<Sizes> || ...) ? Verdict{rule::global_for_local} : Verdict{};
 }
 
+// An operand of the call, which leads to its rank.
+inline const Array& first_array(const base::Handle& x, const auto&... /*rest*/) { return array_of(x); }
+template <class First>
+  requires(!std::derived_from<First, base::Handle>)
+const Array& first_array(const First& /*scalar*/, const auto&... rest) {
+  return first_array(rest...);
+}
+
 template <class Op, class... Kinds>
 [[gnu::noinline]] Released invoke(Where where, Packed placements, const typename Kinds::parameter&... arguments) {
   const Invocation call{{Definition<Op>::name, where}, placements};
   Traced traced = operation_span(call);
-  Node* result = Definition<Op>::run(call, Kinds::as_argument(arguments)...).release();
+  constexpr Digest name = mix_text(0, Definition<Op>::name);
+  const OpScope scope(described(first_array(arguments...), call).rank(), call, name);
+  Node* result = finished(scope, Definition<Op>::run(call, Kinds::as_argument(arguments)...), call).release();
   trace_result(traced, result);
   return Released{result};
 }

@@ -199,10 +199,12 @@ auto concat(const X&... parts) {
 template <int Dim, class Parts>
   requires detail::AnyTensor<typename Parts::value_type>
 auto concat(const Parts& parts, detail::Where where = detail::Where::here()) {
+  if (parts.size() == 0)
+    detail::fail({"concat", where}, {"concat needs at least one tensor, to know the other extents"});
   const detail::FixedArray<const detail::Array*> listed(parts.size());
   const detail::Array** next = listed.begin();
   for (const auto& part : parts) *next++ = &array_of(part);
-  return detail::perform<op::concat<Dim>>(where, typename Parts::value_type(),
+  return detail::perform<op::concat<Dim>>(where, *parts.begin(),
                                           detail::compute::PartList{listed.begin(), static_cast<Index>(listed.size())});
 }
 

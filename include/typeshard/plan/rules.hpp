@@ -133,6 +133,9 @@ TYPESHARD_RULE(stage_mesh, "typeshard: a stage's tensors lie on a submesh of the
 TYPESHARD_RULE(empty_reduction, "typeshard: a dimension of no elements has no largest or smallest one; check the extent first")
 TYPESHARD_RULE(range_outside, "typeshard: the range does not lie within the dimension; correct its start or length")
 TYPESHARD_RULE(id_outside, "typeshard: an id is out of range; ids run from 0 to one less than the global extent that they index")
+TYPESHARD_RULE(tensor_as_number, "typeshard: a tensor is not a number or a truth value; read its one element with item(x), as in if (item(x) > 0)")
+TYPESHARD_RULE(local_scalar, "typeshard: a Local extent differs between ranks, so it cannot be a scalar of the whole tensor; use x.extent<Dim>(), or mean")
+TYPESHARD_RULE(data_element, "typeshard: a tensor's elements are float, double, bf16, f16 or 32- or 64-bit integers; convert the data to one of them first")
 TYPESHARD_RULE(real_scalar, "typeshard: a floating-point scalar would be truncated by a tensor of integers; cast<float> the tensor, or pass an integer")
 TYPESHARD_RULE(bad_signature, "typeshard: the operation's signature is malformed; write one group of letters for each operand, as in \"...k,nk->...n\", with each result letter taken from an operand")
 

@@ -52,6 +52,9 @@ class Arrangement {
   // The same on every rank.
   Digest digest() const { return digest_; }
 
+  // Numbers the tensors that were made on it from each rank's own piece.
+  Index count_source_of_pieces() const { return sources_of_pieces_++; }
+
   // The launch's number for a member of our copy.
   int rank_at(const Coordinate& at) const {
     return order_[to_size(first_ + index_in_group(grid_.layout, ~Mask{0}, at))];
@@ -66,6 +69,7 @@ class Arrangement {
 
   // Whether each copy lies within one of `outer`. Every backward pass asks again, so a yes is remembered.
   bool lies_within(const Arrangement& outer) const {
+    if (this == &outer || size_ > outer.size_) return this == &outer;
     for (std::size_t i = 0; i < order_.size() && outer_ != &outer; ++i) {
       if (outer.copy_of_rank(order_[i]) != outer.copy_of_rank(order_[i - i % to_size(size_)])) return false;
     }
@@ -116,6 +120,7 @@ class Arrangement {
   Coordinate coordinate_;
   Digest digest_ = 0;
   mutable const Arrangement* outer_ = nullptr;
+  mutable Index sources_of_pieces_ = 0;
 };
 
 }  // namespace typeshard::detail

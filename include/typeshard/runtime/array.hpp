@@ -8,6 +8,7 @@
 #include "typeshard/core/element.hpp"
 #include "typeshard/core/ref.hpp"
 #include "typeshard/layout/box.hpp"
+#include "typeshard/layout/view.hpp"
 #include "typeshard/plan/rules.hpp"
 #include "typeshard/runtime/rank.hpp"
 
@@ -52,6 +53,18 @@ struct Node : Counted {
   // The step of the tape that receives its gradient, if it is tracked.
   Ref<Erased> origin;
   bool is_gradient = false;
+  // By redistribute_into.
+  bool is_overwritten = false;
+
+  Lineage lineage;
+  // The call that gave its user a pointer to write through at any time, if one has.
+  Site exposed_by{};
+  // Of the replicated data that `lineage` stands for; 0 for borrowed memory, which has only its contents to go by.
+  Digest digest_when_exposed = 0;
+  bool runs_check = true;
+  // Once a view has been asked for. It is one of the holders of `storage`.
+  Ref<ViewedMemory> views;
+  bool is_watched() const { return exposed_by.operation != nullptr && runs_check; }
 
   // A parameter under FSDP has no memory between its uses. For each, it is lent the value of one version of its shard.
   const Node* shard = nullptr;
@@ -115,13 +128,9 @@ inline Array allocate(const Arrangement& mesh, const Layout& layout, const Site&
 [[gnu::noinline]] inline Array alias(const Node& x, const Arrangement& mesh, const Layout& layout, const Box& box,
                                      Index first = 0) {
   void* room = mesh.rank().spare_nodes().take(sizeof(Node));
-  return Array(new (room) Node(mesh, layout, box, x.storage, x.data + first * x.element_size()));
-}
-
-// Over memory that somebody else owns.
-inline Array borrowed(const Arrangement& mesh, const Layout& layout, const Box& box, std::byte* data, Access access) {
-  Ref<Storage> storage = mesh.rank().empty_storage(access);
-  return Array(new (mesh.rank().spare_nodes().take(sizeof(Node))) Node(mesh, layout, box, std::move(storage), data));
+  Array part(new (room) Node(mesh, layout, box, x.storage, x.data + first * x.element_size()));
+  if (x.is_watched()) part->exposed_by = x.exposed_by;
+  return part;
 }
 
 inline void label(const Node& x, Holding kind) { x.rank().queue().label(x.data, kind); }
@@ -143,6 +152,11 @@ inline Array reinterpret(const Node& x, const Arrangement& mesh, const Layout& l
   return x.storage->access == Access::ours ? alias(x, mesh, layout, box) : duplicate(x, mesh, layout, box, site);
 }
 
+// x's piece for later, safe from writes through a pointer that its user holds.
+inline Array snapshot(const Node& x, const Site& site) {
+  return x.is_watched() ? duplicate(x, x.mesh, x.layout, x.box, site) : alias(x, x.mesh, x.layout, x.box);
+}
+
 // Makes x the only tensor that a write to its memory changes.
 [[gnu::noinline]] inline void prepare_write(Node& x, const Site& site) {
   if (x.shard != nullptr) {
@@ -157,10 +171,20 @@ inline Array reinterpret(const Node& x, const Arrangement& mesh, const Layout& l
   x.rank().transport().wait(x.storage->reader);
   ++x.version;
   if (x.watch) std::exchange(x.watch, {})->has_fired = true;
-  if (x.storage->access != Access::ours || !x.storage->is_shared()) return;
+  if (x.storage->access != Access::ours || !x.storage->is_shared(x.views ? 2 : 1)) return;
   const Array own = duplicate(x, x.mesh, x.layout, x.box, site);
+  if (x.views) std::exchange(x.views, {})->is_stale = true;
   x.storage = own->storage;
   x.data = own->data;
+}
+
+[[gnu::noinline]] inline Ref<ViewedMemory> viewed_memory(Node& x) {
+  struct Held final : ViewedMemory {
+    explicit Held(Ref<Storage> memory) : storage(std::move(memory)) {}
+    Ref<Storage> storage;
+  };
+  if (!x.views) x.views = Ref<ViewedMemory>(new Held(x.storage));
+  return x.views;
 }
 
 // The encoding of the value that a reduction ignores.

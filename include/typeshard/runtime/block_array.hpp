@@ -54,7 +54,8 @@ constexpr Layout as_bytes(Layout layout) {
   transfer.element_size = 1;
   transfer.signature = mix_text(transfer.signature, "mxfp8");
   const Scratch scratch(rank, rank.queue().is_host() ? 0 : rank.transport().scratch_bytes(transfer), site);
-  const Call call{&transfer, x.data, result->data, nullptr, transfer.signature, site, nullptr, scratch.data()};
+  Call call{&transfer, x.data, result->data, nullptr, transfer.signature, site, nullptr, scratch.data()};
+  OpScope::sign(call, rank);
   rank.transport().wait(rank.transport().start(call, Overlap::none));
   return result;
 }
@@ -63,19 +64,22 @@ constexpr Layout as_bytes(Layout layout) {
 [[gnu::noinline]] inline Array redistribute_blocks(const Array& x, const Arrangement* target, Packed placements,
                                                    const Site& site) {
   const Traced traced = operation_span(site);
+  const OpScope scope(described(x, site).rank(), site);
   const Arrangement& source = enter({&x}, site);
   const Arrangement& mesh = target != nullptr ? *target : source;
   if (&mesh.rank() != &source.rank()) refuse_meshes(source, mesh, site);
   const Layout to = with_placements(replicated_over(x->layout, mesh), placements);
   if (mesh.rank().checks() && mesh.size() > source.size()) verify_sizes(mesh, to, site);
-  return move_blocks(*x, mesh, to, site);
+  Array y = move_blocks(*x, mesh, to, site);
+  scope.finish(*y);
+  return y;
 }
 
 // x [..., blocks, 32] as [..., blocks * 32], which must be split at the same values.
 [[gnu::noinline]] inline Array unblocked(const Array& x, const Site& site) {
   const Layout layout = rules::unblocked(usable(x, site).layout);
   require(rules::block_inputs(layout, layout.dims - 1), x->mesh, site);
-  return view_blocks(*x, x->mesh, layout, own_box(x->mesh, layout));
+  return with_value_of(view_blocks(*x, x->mesh, layout, own_box(x->mesh, layout)), x, nullptr, site);
 }
 
 // x in a layout that needs nothing from other ranks, and without a copy where its blocks lie in one run.

@@ -28,35 +28,61 @@ TYPESHARD_LEAN inline Layout checked_layout(const Blueprint& plan, const Site& s
   return layout;
 }
 
-inline Array finished(Array array, const Site& site) {
-  if (array->rank().checks()) verify_replicas(*array, site);
-  return array;
+// An operation that makes a tensor from no other.
+[[gnu::noinline]] inline OpScope scope_of(const Blueprint& plan, const Site& site) {
+  plan.mesh.rank().require_current(site);
+  return {plan.mesh.rank(), site};
 }
+
+// Ends it. Not even its name counts, since ranks may come by the same tensor in different ways.
+TYPESHARD_LEAN inline Array created(OpScope& scope, Array array, const Site& site) {
+  if (array->rank().checks() && array->exposed_by.operation == nullptr) verify_replicas(*array, site);
+  scope.add_argument(mix_layout(0, array->layout));
+  // A recomputed function must capture the same tensors, and make the same ones again.
+  if (!array->rank().gradients().is_recomputed) scope.add_lineage({.local = mix_index(0, array->serial)});
+  return finished(scope, std::move(array), site);
+}
+
+// The same for a tensor of which this rank has given its own piece. `on_host` is a copy of that, if one is at hand.
+TYPESHARD_LEAN inline Array created_from_piece(OpScope& scope, Array array, const void* on_host, const Site& site) {
+  const Node& x = *array;
+  scope.add_source_of_pieces(x.mesh, x.layout);
+  if (on_host != nullptr && x.box.count > 0 && scope.wants_data(x.layout)) {
+    scope.add_data({&x.mesh, replica_axes(x.layout)}, hash_bytes(on_host, x.bytes()), site);
+  }
+  return created(scope, std::move(array), site);
+}
+
+inline const void* if_on_host(const Node& x) { return x.rank().queue().is_host() ? x.data : nullptr; }
 
 [[gnu::noinline]] inline Array make_zeros(const Blueprint& plan, const Site& site) {
   const Traced traced = operation_span(site);
+  OpScope scope = scope_of(plan, site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
   fill_identity(*array, Reduction::sum);
-  return array;
+  return created_from_piece(scope, std::move(array), nullptr, site);
 }
 
 // Writes the elements of a box, which is not empty, to dense host memory.
 struct Filler {
   void (*fill)(const void* source, const Box& box, std::byte* host);
   const void* source;
+  // Of the stored tensor, if it reads one.
+  const char* name = nullptr;
 };
 
 TYPESHARD_LEAN inline Array make_filled(const Blueprint& plan, Filler filler, const Site& site) {
   const Traced traced = operation_span(site);
+  OpScope scope = scope_of(plan, site);
+  if (filler.name != nullptr) scope.add_argument(mix_text(0, filler.name));
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
   Queue& queue = plan.mesh.rank().queue();
-  if (array->box.count > 0 && queue.holds_data()) {
-    const FixedArray<std::byte> staging(queue.is_host() ? 0 : to_size(array->bytes()));
-    filler.fill(filler.source, array->box, queue.is_host() ? array->data : staging.begin());
-    if (!queue.is_host())
-      queue.upload(dense_copy(array->box.count), array->element_size(), staging.begin(), array->data);
-  }
-  return finished(std::move(array), site);
+  if (array->box.count == 0 || !queue.holds_data()) return created_from_piece(scope, std::move(array), nullptr, site);
+  const FixedArray<std::byte> staging(queue.is_host() ? 0 : to_size(array->bytes()));
+  std::byte* host = queue.is_host() ? array->data : staging.begin();
+  filler.fill(filler.source, array->box, host);
+  if (!queue.is_host()) queue.upload(dense_copy(array->box.count), array->element_size(), host, array->data);
+  return created_from_piece(scope, std::move(array), host, site);
 }
 
 // A view, without its type.
@@ -73,18 +99,21 @@ struct Foreign {
   }
 };
 
-inline Array copy_in(Array array, const Foreign& view, const Copy& loops, const Site& site) {
-  Queue& queue = array->rank().queue();
-  (queue.*(view.on_host ? &Queue::upload : &Queue::copy))(loops, array->element_size(), view.bytes(array->mesh, site),
-                                                          array->data);
-  return finished(std::move(array), site);
+inline void copy_in(const Node& x, const Foreign& view, const Copy& loops, const Site& site) {
+  Queue& queue = x.rank().queue();
+  (queue.*(view.on_host ? &Queue::upload : &Queue::copy))(loops, x.element_size(), view.bytes(x.mesh, site), x.data);
 }
 
 [[gnu::noinline]] inline Array make_from_whole(const Blueprint& plan, const Foreign& whole, const Site& site) {
   const Traced traced = operation_span(site);
+  OpScope scope = scope_of(plan, site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
-  const Copy loops = copy_between(whole_box(array->layout), array->box);
-  return copy_in(std::move(array), whole, loops, site);
+  const Box all = whole_box(array->layout);
+  copy_in(*array, whole, copy_between(all, array->box), site);
+  if (whole.on_host && scope.wants_data(with_placements(array->layout, {}))) {
+    scope.add_data({&plan.mesh, ~Mask{0}}, hash_bytes(whole.data, all.count * array->element_size()), site);
+  }
+  return created(scope, std::move(array), site);
 }
 
 inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const Index* given, const Site& site) {
@@ -95,21 +124,36 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
 
 [[gnu::noinline]] inline Array make_from_piece(const Blueprint& plan, const Foreign& piece, const Site& site) {
   const Traced traced = operation_span(site);
+  OpScope scope = scope_of(plan, site);
   const Layout layout = checked_layout(plan, site);
-  const Box box = checked_piece(plan.mesh, layout, piece.shape.at, site);
-  return copy_in(allocate(plan.mesh, layout, box, site), piece, dense_copy(box.count), site);
+  Array array = allocate(plan.mesh, layout, checked_piece(plan.mesh, layout, piece.shape.at, site), site);
+  copy_in(*array, piece, dense_copy(array->box.count), site);
+  return created_from_piece(scope, std::move(array), piece.on_host ? piece.data : nullptr, site);
 }
 
 [[gnu::noinline]] inline Array make_from_local(const Blueprint& plan, const Array& local, const Site& site) {
+  OpScope scope = scope_of(plan, site);
   const Layout layout = checked_layout(plan, site);
   const Node& piece = usable(local, site);
+  scope.add_operand(piece);
   if (&piece.rank() != &plan.mesh.rank()) refuse_meshes(plan.mesh, piece.mesh, site);
   Array x = reinterpret(piece, plan.mesh, layout, checked_piece(plan.mesh, layout, piece.layout.extent, site), site);
   if (Tape* tape = recorder(plan.mesh)) {
     const Use use{&local, reduction_of(layout) == Reduction::sum ? 0 : always};
     tape->record(x, {use}, Derivative{Derivative::Of::from_local}, site);
   }
-  return finished(std::move(x), site);
+  const void* on_host = if_on_host(*x);
+  return created_from_piece(scope, std::move(x), on_host, site);
+}
+
+// Over memory that somebody else owns. Replicas are compared when they are used, since it may be a buffer for a result.
+TYPESHARD_LEAN inline Array borrowed(const Arrangement& mesh, const Layout& layout, const Box& box, std::byte* data,
+                                     Access access, const Site& site) {
+  Rank& rank = mesh.rank();
+  OpScope scope(rank, site);
+  Array x(new (rank.spare_nodes().take(sizeof(Node))) Node(mesh, layout, box, rank.empty_storage(access), data));
+  x->exposed_by = site;
+  return created_from_piece(scope, std::move(x), nullptr, site);
 }
 
 [[gnu::noinline]] inline Array make_borrowed(const Blueprint& plan, const Foreign& piece, Access access,
@@ -117,27 +161,40 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
   const Layout layout = checked_layout(plan, site);
   const Box box = checked_piece(plan.mesh, layout, piece.shape.at, site);
   auto* data = const_cast<std::byte*>(piece.bytes(plan.mesh, site));  // `access` guards it
-  // Replicas are compared when they are used, since this may be a buffer for a result.
-  return borrowed(plan.mesh, layout, box, data, access);
+  return borrowed(plan.mesh, layout, box, data, access, site);
+}
+
+// `y` has x's value, or this rank's piece of it. Without `gradient`, none flows back.
+[[gnu::noinline]] inline Array with_value_of(Array y, const Array& x, const Derivative* gradient, const Site& site) {
+  OpScope scope(y->rank(), site);
+  scope.add_operand(*x);
+  scope.finish(*y);
+  return gradient != nullptr ? recorded(std::move(y), x, *gradient, site) : std::move(y);
 }
 
 [[gnu::noinline]] inline Array piece_as_local(const Array& x, const Site& site) {
   const Node& node = usable(x, site);
   const Layout layout = local_layout(node.layout.dtype, node.box);
-  return recorded(reinterpret(node, node.rank().alone(), layout, whole_box(layout), site), x,
-                  {Derivative::Of::to_local}, site);
+  const Derivative gradient{Derivative::Of::to_local};
+  return with_value_of(reinterpret(node, node.rank().alone(), layout, whole_box(layout), site), x, &gradient, site);
 }
 
 [[gnu::noinline]] inline Array make_clone(const Array& x, const Site& site) {
   const Traced traced = operation_span(site);
   const Node& node = usable(x, site);
-  return recorded(duplicate(node, node.mesh, node.layout, node.box, site), x, {Derivative::Of::move}, site);
+  const Derivative gradient{Derivative::Of::move};
+  return with_value_of(duplicate(node, node.mesh, node.layout, node.box, site), x, &gradient, site);
 }
 
 [[gnu::noinline]] inline Node& exposed(const Array& x, const Site& site) {
   Node& node = usable(x, site);
   prepare_write(node, site);
   node.storage->access = Access::exposed;
+  // So that a rank which changes nothing still agrees with those that have not called.
+  if (node.exposed_by.operation == nullptr && has_replicas(node.layout) && node.rank().queue().is_host()) {
+    node.digest_when_exposed = digest_of(node);
+  }
+  node.exposed_by = site;
   return node;
 }
 
@@ -145,9 +202,16 @@ inline Layout replicated_over(const Layout& x, const Arrangement& mesh) {
   return with_shape(mesh.grid().layout, x.dtype, extents_of(x));
 }
 
+// Copies of x's mesh have joined into y's, and may have been given different pieces. They are compared where y has
+// replicas; if it has none, each copy gives only its own part.
+TYPESHARD_LEAN_COLD inline void add_data_of_copies(OpScope& scope, const Node& y) {
+  if (y.rank().queue().is_host() && scope.wants_data(y.layout)) scope.add_data(y);
+}
+
 // Onto `target`, or x's own mesh if that is null.
 [[gnu::noinline]] inline Flight start_move(const Array& x, const Arrangement* target, Packed placements,
                                            Combine combine, Overlap overlap, const Site& site) {
+  OpScope scope(described(x, site).rank(), site);
   const Arrangement& source = enter({&x}, site);
   const Arrangement& mesh = target != nullptr ? *target : source;
   if (&mesh.rank() != &source.rank()) refuse_meshes(source, mesh, site);
@@ -155,6 +219,8 @@ inline Layout replicated_over(const Layout& x, const Arrangement& mesh) {
   // Copies of a smaller mesh that join into a larger one claim to hold the same tensor.
   if (mesh.rank().checks() && mesh.size() > source.size()) verify_sizes(mesh, to, site);
   Flight flight(*x, {mesh, to, combine, 0, true}, nullptr, overlap, site);
+  if (mesh.size() > source.size()) add_data_of_copies(scope, *flight.result());
+  scope.finish(*flight.result());
   if (Tape* tape = recorder(mesh)) tape->record(flight.result(), {{&x}}, Derivative{Derivative::Of::move}, site);
   return flight;
 }
@@ -169,6 +235,7 @@ inline Layout replicated_over(const Layout& x, const Arrangement& mesh) {
 
 [[gnu::noinline]] inline void move_into(const Array& out, const Array& x, Combine combine, const Site& site) {
   const Traced traced = operation_span(site);
+  const OpScope scope(described(x, site).rank(), site);
   const Arrangement& mesh = enter({&x}, site);
   Node& target = usable(out, site);
   if (&target.mesh != &mesh) refuse_meshes(target.mesh, mesh, site);
@@ -176,12 +243,19 @@ inline Layout replicated_over(const Layout& x, const Arrangement& mesh) {
   if (&target == x.get()) return;
   prepare_write(target, site);
   move_to(*x, {mesh, target.layout, combine}, site, &out);
+  scope.finish(target);
+  target.is_overwritten = true;
+  note_written(target);
   if (Tape* tape = recorder(mesh)) tape->overwritten(target, x, site);
 }
 
 // `host` has room for the whole tensor.
 TYPESHARD_LEAN inline void gather_whole(const Array& x, void* host, Combine combine, const Site& site) {
   const Traced traced = operation_span(site);
+  const OpScope* outer = described(x, site).rank().op_scope();
+  OpScope scope(x->rank(), site);
+  // As part of another operation, such as `sample`, it compares that one's arguments too.
+  if (outer != nullptr) scope.add_lineage(outer->lineage());
   const Arrangement& mesh = enter({&x}, site);
   const Layout whole = with_placements(x->layout, {});
   Queue& queue = mesh.rank().queue();

@@ -1,4 +1,5 @@
-// What every operation does first: validate its handles and, in checking mode, compare its arguments across ranks.
+// What every operation does first and last: validate its handles, and keep the lineage by which ranks are compared.
+// In checking mode, it compares them at once.
 #pragma once
 
 #include <initializer_list>
@@ -15,6 +16,7 @@ namespace typeshard::detail {
 TYPESHARD_LEAN_COLD inline void verify_equal(const Arrangement& mesh, Mask axes, Digest digest, const char* what,
                                              const std::string& subject, const Site& site) {
   Rank& rank = mesh.rank();
+  const OpScope apart(rank, Lineage{});
   const Traffic traffic = rank.traffic();
   const Array own = allocate_bytes(mesh, sizeof digest, site);
   rank.queue().upload(dense_copy(1), sizeof digest, reinterpret_cast<const std::byte*>(&digest), own->data);
@@ -30,38 +32,37 @@ TYPESHARD_LEAN_COLD inline void verify_equal(const Arrangement& mesh, Mask axes,
   }
 }
 
+// A collective of the mesh that only compares the lineage of the operation in progress. Not counted as traffic.
+TYPESHARD_LEAN_COLD inline void verify_lineage(const Arrangement& mesh, const Site& site) {
+  const Traffic traffic = mesh.rank().traffic();
+  const Array nothing = allocate_bytes(mesh, 4, site);
+  fill_identity(*nothing, Reduction::sum);
+  gather_bytes(*nothing, ~Mask{0}, mix_text(0, site.operation), site);
+  mesh.rank().traffic() = traffic;
+}
+
 TYPESHARD_LEAN_COLD inline void verify_sizes(const Arrangement& mesh, const Layout& layout, const Site& site) {
   verify_equal(mesh, ~Mask{0}, mix_layout(0, layout), "sizes", describe(layout, mesh.names()), site);
 }
 
-// Of this rank's piece.
-TYPESHARD_LEAN_COLD inline Digest digest_of(const Node& x) {
-  constexpr Index block = 4096;
-  std::byte buffer[block];
-  Digest digest = 0;
-  for (Index at = 0; at < x.bytes(); at += block) {
-    x.rank().queue().download(x.data + at, buffer, lesser(block, x.bytes() - at));
-    digest = mix_bytes(digest, buffer, lesser(block, x.bytes() - at));
-  }
-  return digest;
-}
-
 TYPESHARD_LEAN_COLD inline void verify_replicas(const Node& x, const Site& site) {
-  const Mask axes = axes_of(x.layout, Placement::Kind::replicate);
-  if (group_size(x.layout, axes) == 1) return;
-  verify_equal(x.mesh, axes, digest_of(x), "replicated data", describe(x.layout, x.mesh.names()), site);
+  if (!has_replicas(x.layout)) return;
+  verify_equal(x.mesh, replica_axes(x.layout), digest_of(x), "replicated data", describe(x.layout, x.mesh.names()),
+               site);
 }
 
 // Scalars, keys and sizes that are arguments of an operation, as their bits.
-inline void check_arguments(const Arrangement& mesh, std::initializer_list<Digest> arguments, const Site& site) {
-  if (!mesh.rank().checks()) return;
+[[gnu::noinline]] inline void check_arguments(const Arrangement& mesh, std::initializer_list<Digest> arguments,
+                                              const Site& site) {
   Digest digest = 0;
   for (const Digest argument : arguments) digest = mix(digest, argument);
-  verify_equal(mesh, ~Mask{0}, digest, "scalars, keys or sizes", "an argument", site);
+  if (OpScope* scope = OpScope::of_user(mesh.rank())) scope->add_argument(digest);
+  if (mesh.rank().checks()) verify_equal(mesh, ~Mask{0}, digest, "scalars, keys or sizes", "an argument", site);
 }
 
 inline Digest argument_bits(double value) { return __builtin_bit_cast(Digest, value); }
 inline Digest argument_bits(Index value) { return static_cast<Digest>(value); }
+inline Digest argument_bits(int value) { return static_cast<Digest>(value); }
 
 // Returns the operands' common mesh. Null operands are optional ones that were left out.
 [[gnu::noinline]] inline const Arrangement& enter(std::initializer_list<const Array*> operands, const Site& site) {
@@ -69,6 +70,11 @@ inline Digest argument_bits(Index value) { return static_cast<Digest>(value); }
   for (const Array* operand : operands) {
     if (operand == nullptr || (*operand && &(*operand)->mesh == &mesh && !(*operand)->is_away())) continue;
     refuse_meshes(mesh, usable(*operand, site).mesh, site);
+  }
+  if (OpScope* scope = OpScope::of_user(mesh.rank())) {
+    for (const Array* operand : operands) {
+      if (operand != nullptr) scope->add_operand(**operand);
+    }
   }
   if (!mesh.rank().checks()) return mesh;
   for (const Array* operand : operands) {
@@ -83,7 +89,26 @@ inline Digest argument_bits(Index value) { return static_cast<Digest>(value); }
 inline const Arrangement& enter(const Array& a, const Array& b, const Site& site) {
   const bool is_usual = a && b && &a->mesh == &b->mesh && a->shard == nullptr && b->shard == nullptr &&
                         a->rank().is_current() && !a->rank().checks();
-  return is_usual ? a->mesh : enter({&a, &b}, site);
+  if (!is_usual) return enter({&a, &b}, site);
+  if (OpScope* scope = OpScope::of_user(a->rank())) {
+    scope->add_operand(*a);
+    scope->add_operand(*b);
+  }
+  return a->mesh;
+}
+
+// An operation on x, by its name.
+[[gnu::noinline]] inline OpScope scope_of(const Array& x, const Site& site) {
+  return {described(x, site).rank(), site, mix_text(0, site.operation)};
+}
+
+// Ends the operation of `scope`, for each of its results.
+[[gnu::noinline]] inline Array finished(const OpScope& scope, Array result, const Site& site) {
+  scope.finish(*result);
+  if (!result->rank().checks()) return result;
+  const OpScope whole(result->rank(), result->lineage);
+  verify_lineage(result->mesh, site);
+  return result;
 }
 
 }  // namespace typeshard::detail

@@ -80,7 +80,7 @@ struct Storage : Counted {
   inline Storage(Memory& owner, const Block& memory, Access kind);
   static inline void dispose(Storage* storage) noexcept;
   // Whoever would write in place asks this first, so it also waits for the peers to which the block is lent.
-  inline bool is_shared() const;
+  inline bool is_shared(int known = 1) const;
 
   Access access;
   Memory& home;
@@ -254,9 +254,9 @@ Storage::Storage(Memory& owner, const Block& memory, Access kind) : access(kind)
   }
 }
 
-bool Storage::is_shared() const {
+bool Storage::is_shared(int known) const {
   home.end_loan(this);
-  return Counted::is_shared();
+  return Counted::is_shared(known);
 }
 
 void Storage::dispose(Storage* storage) noexcept {

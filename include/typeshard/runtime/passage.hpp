@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "typeshard/core/fixed_array.hpp"
-#include "typeshard/runtime/array.hpp"
+#include "typeshard/runtime/op_scope.hpp"
 
 namespace typeshard::detail {
 
@@ -48,6 +48,7 @@ class Passage {
     call.signature = state.transfer.signature + cargo.purpose;
     call.site = site;
     if (state.scratch) call.scratch = state.scratch->block.data;
+    OpScope::sign(call, rank);
     state.ticket = rank.transport().start(call, Overlap::with_compute);
     if (sent && state.ticket != 0) state.source->reader = state.ticket;
     rank.traffic().collectives += 1;

@@ -11,6 +11,7 @@
 #include "typeshard/core/ref.hpp"
 #include "typeshard/plan/verdict.hpp"
 #include "typeshard/runtime/arrangement.hpp"
+#include "typeshard/runtime/lineage.hpp"
 #include "typeshard/runtime/memory.hpp"
 #include "typeshard/runtime/schedule.hpp"
 #include "typeshard/transport/transport.hpp"
@@ -39,11 +40,15 @@ namespace detail {
   fail_on(rank, site, verdict.rule.text, describe_facts(verdict, names));
 }
 
+class OpScope;
+
 struct Gradients {
   // A Tape, once a tensor has required a gradient.
   Ref<Erased> tape;
   bool is_on = true;
   bool saves_pieces = false;
+  // Inside either run of a function that was given to recompute.
+  bool is_recomputed = false;
   // The depth of accumulate_grad.
   int accumulating = 0;
   // From these, FSDP learns the order of its units.
@@ -71,7 +76,13 @@ class Rank final : public Memory {
   ScheduleCache& schedules() { return schedules_; }
   // What placement rules have answered, once one has been asked.
   Ref<Erased>& answers() { return answers_; }
+  // The kernels of users' operations that have passed the test of their signature.
+  Ref<Erased>& checked_kernels() { return checked_kernels_; }
   Gradients& gradients() { return gradients_; }
+  OpScope*& op_scope() { return op_scope_; }
+  LineageLog& log() const { return *log_; }
+  // For another device of the same rank, so that tensors keep their lineage between the two.
+  void share_log_of(const Rank& rank) { log_ = rank.log_; }
   Index arrays_made() const { return arrays_made_; }
   Index count_array() { return arrays_made_++; }
 
@@ -115,6 +126,7 @@ class Rank final : public Memory {
   // Like `arrange`, for a mesh that tensors move to from no other. Equal ones are one object, and are compared by
   // address.
   TYPESHARD_LEAN_COLD const Arrangement& first_mesh(const Grid& grid, const std::vector<int>& order) {
+    if (!log_) log_ = Ref<LineageLog>(new LineageLog(order.size() > 1 && queue_->holds_data()));
     Ref<View> view(new View(*this, grid, order));
     for (const View* known = views_.get(); known != nullptr; known = known->next.get()) {
       if (known->arrangement.digest() == view->arrangement.digest()) return known->arrangement;
@@ -203,6 +215,9 @@ class Rank final : public Memory {
   bool checks_;
   bool may_round_ = false;
   std::atomic<ThreadMark> owner_{this_thread_mark()};
+  // Before the transport, whose calls point to it.
+  Ref<LineageLog> log_;
+  OpScope* op_scope_ = nullptr;
   std::unique_ptr<Transport> transport_;
   Traffic traffic_;
   Ref<View> views_;
@@ -212,6 +227,7 @@ class Rank final : public Memory {
   Gradients gradients_;
   Index arrays_made_ = 0;
   Ref<Erased> answers_;
+  Ref<Erased> checked_kernels_;
   Ref<Erased> adopted_;
 };
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "typeshard/runtime/array.hpp"
+#include "typeshard/runtime/op_scope.hpp"
 #include "typeshard/runtime/schedule.hpp"
 
 namespace typeshard::detail {
@@ -58,6 +58,11 @@ class Flight {
     } else {
       result_ = allocate(request.mesh, request.layout, schedule.box(), site);
     }
+    // Its user could write it while the transfer goes on.
+    if (overlap == Overlap::with_compute && x.is_watched() && schedule.count() > 0 && !source_) {
+      source_ = snapshot(x, site)->storage;
+      data = source_->block.data;
+    }
     if (schedule.count() == 2) middle_ = allocate(x.mesh, x.layout, schedule.stage(0).box, site);
     if (overlap == Overlap::with_compute) {
       if (!source_) source_ = x.storage;
@@ -102,7 +107,8 @@ class Flight {
         rank.queue().copy(stage.transfer.own().incoming, target.element_size(), data, target.data);
       } else {
         const Digest signature = stage.transfer.signature + request.purpose;
-        const Call call{&stage.transfer, data, target.data, request.combine, signature, site, nullptr, scratch, lends};
+        Call call{&stage.transfer, data, target.data, request.combine, signature, site, nullptr, scratch, lends};
+        OpScope::sign(call, rank);
         ticket_ = rank.transport().start(call, overlap);
       }
       rank.traffic().collectives += is_local ? 0 : 1;

@@ -40,6 +40,13 @@ struct Released {
   Node* node;
 };
 
+// Other compilers than g++ would find the built-in operators through an implicit conversion, and `x + 1` ambiguous.
+#if defined(__clang__) || defined(__CUDACC__)
+inline constexpr bool converts_to_refuse = false;
+#else
+inline constexpr bool converts_to_refuse = true;
+#endif
+
 // In a namespace of its own, so that argument-dependent lookup finds nothing else of ours.
 namespace base {
 
@@ -71,10 +78,12 @@ class Handle {
 
 // clang-format off
 #define TYPESHARD_OPERATOR(symbol, tag) \
-  template <TensorOrScalar B> \
-  friend auto operator symbol(Located<const Self> a, const B& b) { return perform<op::tag>(a.where, a.tensor, b); }
+  template <class B> requires(TensorOrScalar<B> || AnyExtent<B>) \
+  friend auto operator symbol(Located<const Self> a, const B& b) { return perform<op::tag>(a.where, a.tensor, b); } \
+  template <AnyExtent A> \
+  friend auto operator symbol(const A& a, Located<const Self> b) { return perform<op::tag>(b.where, a, b.tensor); }
 #define TYPESHARD_ASSIGNMENT(symbol, tag) \
-  template <TensorOrScalar B> \
+  template <class B> requires(TensorOrScalar<B> || AnyExtent<B>) \
   friend auto& operator symbol(Located<Self> a, const B& b) { assign<op::tag>(a.where, a.tensor, b); return a.tensor; }
 // clang-format on
 
@@ -97,6 +106,15 @@ struct Operators {
   friend auto operator-(Located<const Self> x) {
     return perform<Op>(x.where, x.tensor);
   }
+
+  // Only to refuse. Where it is explicit, clang quotes this line at `float f = x`.
+  // clang-format off
+  template <class T> requires std::is_arithmetic_v<T>
+  explicit(!converts_to_refuse) operator T() const {  // typeshard: a tensor is not a number; read it with item(x)
+    Refusal<Traits<Self>::is_refused ? already_refused.id : rule::tensor_as_number.id, op::item, T>::raise();
+    return {};
+  }
+  // clang-format on
 };
 
 #undef TYPESHARD_OPERATOR
@@ -119,6 +137,13 @@ class Differentiable : public Operators<Self> {
 
   /// Switches tracking off again, for every copy of this handle, and frees the gradient. Optimizers then skip it.
   void freeze(Where where = Where::here()) const { autograd::freeze(array_of(self()), {"freeze", where}); }
+
+  /// With `false`, on every rank, the library trusts memory that is borrowed or that `mutable_local()` has exposed: it
+  /// does not hash replicas at each use, nor copy the memory for `backward` or a started transfer. Returns the handle.
+  Self run_check(bool is_on, Where where = Where::here()) const {
+    described(array_of(self()), {"run_check", where}).runs_check = is_on;
+    return self();
+  }
 
   /// The sum of the gradients since `zero_grad()`, or zeros. No communication.
   Self grad(Where where = Where::here()) const {

@@ -96,10 +96,12 @@ class LocalTensor : public detail::base::Handle, public detail::base::Differenti
 
   /// As for `Tensor`.
   View<const T, S, D> local(detail::Where where = detail::Where::here()) const {
-    return {usable(array_of(*this), {"local()", where}).template as<const T>(), shape(where)};
+    detail::Node& node = usable(array_of(*this), {"local()", where});
+    return {node.as<const T>(), shape(where), viewed_memory(node)};
   }
   View<T, S, D> mutable_local(detail::Where where = detail::Where::here()) const {
-    return {exposed(array_of(*this), {"mutable_local()", where}).template as<T>(), shape(where)};
+    detail::Node& node = exposed(array_of(*this), {"mutable_local()", where});
+    return {node.as<T>(), shape(where), viewed_memory(node)};
   }
 };
 

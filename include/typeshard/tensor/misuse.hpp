@@ -37,6 +37,10 @@ auto misused() {
 template <class F, class M>
 concept TakesNoMesh = (std::is_function_v<F> || requires { &F::operator(); }) && !std::invocable<F&, M&>;
 
+// A view or a container of a type that no tensor has.
+template <class Data>
+concept OtherElements = requires(const Data& data) { data.data(); } && !Element<typename Data::value_type>;
+
 template <class M, class F>
 concept CannotLaunch = !MeshTraits<M>::verdict.ok() || TakesNoMesh<std::remove_reference_t<F>, M>;
 
@@ -76,6 +80,11 @@ auto distribute(const M& /*mesh*/, detail::Anything /*whole*/) {
   return detail::misused<detail::rule::needs_view, M>();
 }
 
+template <class... P, detail::AnyMesh M, detail::OtherElements Data>
+auto distribute(const M& /*mesh*/, const Data& /*whole*/) {
+  return detail::misused<detail::rule::data_element, M, Data>();
+}
+
 template <class... P>
 auto redistribute(const detail::base::Handle& /*x*/, detail::AnyPlacement auto /*first*/, const P&... /*others*/) {
   return detail::misused<detail::rule::placement_argument, detail::AnyRank, P...>();
@@ -98,7 +107,13 @@ auto redistribute(const detail::base::Handle& /*x*/) {
 #define TYPESHARD_NEEDS_VIEW(name) \
   template <class... P, detail::AnyMesh M, detail::AnyShape S> \
   auto name(const M&, const S&, detail::Anything) { return detail::misused<detail::rule::needs_view, M>(); }
+#define TYPESHARD_NEEDS_ELEMENT(name) \
+  template <class... P, detail::AnyMesh M, detail::AnyShape S, detail::OtherElements Data> \
+  auto name(const M&, const S&, const Data&) { return detail::misused<detail::rule::data_element, M, Data>(); }
 // clang-format on
+TYPESHARD_NEEDS_ELEMENT(distribute)
+TYPESHARD_NEEDS_ELEMENT(from_local)
+TYPESHARD_NEEDS_ELEMENT(borrow)
 TYPESHARD_NEEDS_SHAPE(zeros)
 TYPESHARD_NEEDS_SHAPE(tabulate)
 TYPESHARD_NEEDS_SHAPE(from_local)
@@ -107,5 +122,6 @@ TYPESHARD_NEEDS_VIEW(from_local)
 TYPESHARD_NEEDS_VIEW(borrow)
 #undef TYPESHARD_NEEDS_SHAPE
 #undef TYPESHARD_NEEDS_VIEW
+#undef TYPESHARD_NEEDS_ELEMENT
 
 }  // namespace typeshard

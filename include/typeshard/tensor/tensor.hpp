@@ -83,18 +83,18 @@ class Tensor : public detail::base::Handle, public detail::base::Differentiable<
     return Index{described(array_of(*this), {"offset()", where}).box.offset[Judged::ok ? Dim : 0]};
   }
 
-  /// This rank's piece, or its term of a Partial value. The view lasts until the last handle goes, or until the
-  /// tensor is first written, which may move it.
+  /// This rank's piece, or its term of a Partial value. The view keeps the memory alive. If a write to the tensor
+  /// moves it, because a result shares the memory, using the view throws.
   View<const T, local_shape_type, device_type> local(detail::Where where = detail::Where::here()) const {
-    const detail::Node& node = usable(array_of(*this), {"local()", where});
-    return {node.as<const T>(), local_shape_type(node.box.extent, detail::Unchecked{})};
+    detail::Node& node = usable(array_of(*this), {"local()", where});
+    return {node.as<const T>(), local_shape_type(node.box.extent, detail::Unchecked{}), viewed_memory(node)};
   }
 
   /// The piece, for writing, once no started transfer reads it. Copies of the handle see the change; results of
-  /// operations do not. Replicas must be kept equal.
+  /// operations do not. Replicas are compared from then on, each time that the tensor is used.
   View<T, local_shape_type, device_type> mutable_local(detail::Where where = detail::Where::here()) const {
-    const detail::Node& node = exposed(array_of(*this), {"mutable_local()", where});
-    return {node.as<T>(), local_shape_type(node.box.extent, detail::Unchecked{})};
+    detail::Node& node = exposed(array_of(*this), {"mutable_local()", where});
+    return {node.as<T>(), local_shape_type(node.box.extent, detail::Unchecked{}), viewed_memory(node)};
   }
 };
 

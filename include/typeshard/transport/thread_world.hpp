@@ -51,8 +51,7 @@ class ThreadWorld {
     std::atomic<Digest> stamp{0};
     Digest signature = 0;
     const std::byte* data = nullptr;
-    // Lasts that long too, unless the round succeeds and the source is lent.
-    const Call* call = nullptr;
+    LineageSum lineage;
   };
 
   // A rank is in one collective at a time, so one slot serves all its groups. It uses the two posts in turn, since
@@ -60,11 +59,14 @@ class ThreadWorld {
   struct Slot {
     std::size_t turn_of(Digest stamp) const { return posts[1].stamp.load() == stamp ? 1 : 0; }
     const Post& post_of(Digest stamp) const { return posts[turn_of(stamp)]; }
+    const Call& call_of(Digest stamp) const { return *calls[turn_of(stamp)]; }
 
     alignas(128) Post posts[2];
     alignas(128) std::atomic<Digest> releases[2] = {};
     // Set while this rank reads or writes its peers' memory.
     alignas(128) std::atomic<bool> reading{false};
+    // Of the posts, which fill their cache line. Each lasts as long, unless the round succeeds and the source is lent.
+    const Call* calls[2] = {};
 
     // Guarded by the mutex.
     Condition asleep_until;
@@ -194,7 +196,8 @@ class ThreadWorld {
       const Post& post = slot(member.rank).post_of(own.value);
       std::string& text = doing[to_size(member.rank)];
       if (!text.empty() || may_have_left) continue;
-      append(text, {post.stamp.load() == own.value ? Word(describe(*post.call)) : Word("has not arrived")});
+      append(text, {post.stamp.load() == own.value ? Word(describe(slot(member.rank).call_of(own.value)))
+                                                   : Word("has not arrived")});
     }
     const std::string message = list_ranks(reason, doing.begin(), doing.size());
     fail_locked(failure_of(message), message);

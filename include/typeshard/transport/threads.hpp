@@ -145,7 +145,7 @@ class ThreadTransport final : public HostTransport {
       cpu::copy_past_cache(values, call.result + to * size, n * size);
       for (std::size_t i = 0; is_for_all(*call.transfer) && i < members.size(); ++i) {
         if (members[i].rank == rank_) continue;
-        cpu::copy_past_cache(values, world_.slot(members[i].rank).post_of(stamp_).call->result + to * size, n * size);
+        cpu::copy_past_cache(values, world_.slot(members[i].rank).call_of(stamp_).result + to * size, n * size);
       }
     }
   }
@@ -190,7 +190,8 @@ class ThreadTransport final : public HostTransport {
     ThreadWorld::Post& own = world_.slot(rank_).posts[turn_];
     own.signature = call.signature;
     own.data = data;
-    own.call = &call;
+    own.lineage = call.lineage;
+    world_.slot(rank_).calls[turn_] = &call;
     own.stamp.store(stamp_);
     world_.notify();
   }
@@ -203,6 +204,7 @@ class ThreadTransport final : public HostTransport {
       peer_turns_.grow_to(members.size());
     }
     bool agreed = true;
+    LineageSum lineage = call.lineage;
     for (std::size_t i = 0; i < members.size(); ++i) {
       const int peer = members[i].rank;
       posted_[i] = data_;
@@ -211,13 +213,14 @@ class ThreadTransport final : public HostTransport {
       world_.await(rank_, {&slot.posts[0].stamp, stamp_, peer, &call, &slot.posts[1].stamp});
       const std::size_t turn = slot.turn_of(stamp_);
       agreed = agreed && slot.posts[turn].signature == call.signature;
+      lineage += slot.posts[turn].lineage;
       posted_[i] = slot.posts[turn].data;
       peer_turns_[i] = static_cast<std::byte>(turn);
     }
     // Either a failing peer sees this flag and waits for us, or we see its failure.
     world_.slot(rank_).reading.store(true);
     world_.throw_if_failed();
-    if (!agreed) report_disagreement(members);
+    if (!agreed || !lineage.agrees()) report_disagreement(members);
   }
 
   // A rank that lends its source does not wait to be released, which makes its collective a single hop.
@@ -255,7 +258,7 @@ class ThreadTransport final : public HostTransport {
     for (const Member& member : members) ranks = greater(ranks, member.rank + 1);
     const FixedArray<std::string> doing(to_size(ranks));
     for (const Member& member : members)
-      append(doing[to_size(member.rank)], {describe(*world_.slot(member.rank).post_of(stamp_).call)});
+      append(doing[to_size(member.rank)], {describe(world_.slot(member.rank).call_of(stamp_))});
     throw Error(list_ranks(disagreement_text, doing.begin(), doing.size()));
   }
 

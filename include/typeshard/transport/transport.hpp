@@ -8,9 +8,29 @@
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/hash.hpp"
+#include "typeshard/core/ref.hpp"
+#include "typeshard/transport/divergence.hpp"
 #include "typeshard/transport/transfer.hpp"
 
 namespace typeshard::detail {
+
+// Each member of a collective gives a term, made from how its tensor was computed. They agree if either sum is 0.
+// Comparing for equality would not do, since some data is common to only part of the members.
+struct LineageSum {
+  std::uint32_t by_line = 0;
+  std::uint32_t by_order = 0;
+
+  void operator+=(const LineageSum& term) {
+    by_line += term.by_line;
+    by_order += term.by_order;
+  }
+  bool agrees() const { return by_line == 0 || by_order == 0; }
+};
+
+// The operations that led to a rank's tensors. Any thread may ask.
+struct AncestorList : Erased {
+  virtual void append_to(std::string& list, Index last, const Transfer& transfer) const = 0;
+};
 
 // Source and result are dense, hold `own().held` and `own().needed`, and do not overlap.
 struct Call {
@@ -27,30 +47,21 @@ struct Call {
   std::byte* scratch = nullptr;
   // The source stays as it is until `Transport::settle` or the next collective returns, so peers may go on reading it.
   bool lends_source = false;
+  LineageSum lineage{};
+  // Null if the call is about no tensor of a user's.
+  const AncestorList* ancestors = nullptr;
+  Index last_ancestor = 0;
 };
 
+// For `list_ranks`, which reads the ancestors at its end.
 TYPESHARD_LEAN_COLD inline std::string describe(const Call& call) {
   if (call.serves != nullptr) return describe(*call.serves);
   const Transfer& t = *call.transfer;
-  return join({"called ", call.site.operation, " at ", call.site.where.file, ":", call.site.where.line, ": ",
-               name_of(t.kind), " over ", describe_axes(t.axes, t.from_names), " of ", describe(t.from, t.from_names),
-               " to ", describe_placements(t.to, t.to_names)});
-}
-
-// What each rank is doing, which it uses up; an empty text leaves the rank out. Ranks that do the same share a line.
-TYPESHARD_LEAN_COLD inline std::string list_ranks(const char* heading, std::string* doing, std::size_t ranks) {
-  std::string out = join({heading});
-  for (std::size_t first = 0; first < ranks; ++first) {
-    if (doing[first].empty()) continue;
-    append(out, {"\n  rank ", static_cast<Index>(first)});
-    for (std::size_t other = first + 1; other < ranks; ++other) {
-      if (doing[other] != doing[first]) continue;
-      append(out, {", rank ", static_cast<Index>(other)});
-      doing[other].clear();
-    }
-    append(out, {" ", doing[first]});
-  }
-  return out;
+  std::string text = join({"called ", call.site.operation, " at ", call.site.where.file, ":", call.site.where.line,
+                           ": ", name_of(t.kind), " over ", describe_axes(t.axes, t.from_names), " of ",
+                           describe(t.from, t.from_names), " to ", describe_placements(t.to, t.to_names)});
+  if (call.ancestors != nullptr) call.ancestors->append_to(text += ancestors_mark, call.last_ancestor, t);
+  return text;
 }
 
 // The words of the failures that every transport reports.
@@ -61,6 +72,42 @@ inline constexpr const char* absence_text =
     "same calls, in the same order";
 inline constexpr const char* timeout_text =
     "typeshard: a collective timed out; if the wait was legitimate, raise LaunchOptions::timeout or TYPESHARD_TIMEOUT";
+
+// Uses up the texts; an empty one leaves its rank out. Ranks that have the same share a line. Returns how many differ.
+TYPESHARD_LEAN_COLD inline int append_ranks(std::string& out, std::string* texts, std::size_t ranks) {
+  int lines = 0;
+  for (std::size_t first = 0; first < ranks; ++first) {
+    if (texts[first].empty()) continue;
+    append(out, {"\n  rank ", static_cast<Index>(first)});
+    for (std::size_t other = first + 1; other < ranks; ++other) {
+      if (texts[other] != texts[first]) continue;
+      append(out, {", rank ", static_cast<Index>(other)});
+      texts[other].clear();
+    }
+    append(out, {" ", texts[first]});
+    ++lines;
+  }
+  return lines;
+}
+
+// The message of a failure, from what each rank is doing, which it uses up.
+TYPESHARD_LEAN_COLD inline std::string list_ranks(const char* heading, std::string* doing, std::size_t ranks) {
+  Divergence divergence(doing, ranks);
+  std::string out = join({heading});
+  const int calls = append_ranks(out, doing, ranks);
+  if (heading != disagreement_text) return out;
+  std::string places;
+  for (std::size_t rank = 0; rank < ranks; ++rank) doing[rank] = divergence.first_of(rank);
+  append_ranks(places, doing, ranks);
+  if (calls > 1 && places.empty()) return out;
+  append(out, {"\n  ranks must also apply the same operations to the same tensors, with the same scalars, keys, sizes, "
+               "and replicated or distributed data",
+               places});
+  if (divergence.is_cut_short() || places.empty()) {
+    append(out, {"\n  TYPESHARD_CHECK=1 stops at the very line where they first differ"});
+  }
+  return out;
+}
 
 // Counts a rank's started collectives. 0 is one that needs no waiting for.
 using Ticket = std::uint64_t;

@@ -1,0 +1,345 @@
+// Tests a user's kernel against its signature, on a few of its elements: cut in two, and given sums of terms.
+#pragma once
+
+#include <cstddef>
+#include <exception>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "typeshard/plan/signature.hpp"
+#include "typeshard/runtime/array.hpp"
+
+namespace typeshard::detail {
+
+// An argument of the kernel as it was really called, with the signature's label of each dimension.
+struct LabelledPiece {
+  const Node* node = nullptr;
+  const int* label = nullptr;
+};
+
+// A forward or a backward kernel. `run` takes the outputs, then the inputs.
+struct KernelCall {
+  static constexpr std::size_t max_arguments = 2 * max_operands + 1;
+
+  void (*run)(const void* operation, const Array* arguments);
+  const void* operation;
+  // False if it takes only the static extents of the real pieces.
+  bool takes_any_extent;
+  bool is_backward;
+  std::size_t outputs = 0;
+  std::size_t count = 0;
+  LabelledPiece arguments[max_arguments] = {};
+};
+
+// A box of a tensor in host memory.
+class HostPiece {
+ public:
+  using Number = long double;
+
+  HostPiece(DType type, const Box& where) : box(where), type_(type), bytes_(to_size(where.count * size_of(type))) {}
+
+  Box box;
+
+  DType type() const { return type_; }
+  std::byte* data() { return bytes_.data(); }
+  const std::byte* data() const { return bytes_.data(); }
+
+  Number get(Index i) const {
+    Number value = 0;
+    visit([&]<class T>(T element) {
+      __builtin_memcpy(&element, data() + to_size(i) * sizeof element, sizeof element);
+      value = static_cast<Number>(static_cast<Wide<T>>(element));
+    });
+    return value;
+  }
+
+  void set(Index i, Number value) {
+    visit([&]<class T>(T element) {
+      element = static_cast<T>(value);
+      __builtin_memcpy(data() + to_size(i) * sizeof element, &element, sizeof element);
+    });
+  }
+
+ private:
+  template <class Visit>
+  void visit(Visit action) const {
+    switch (type_) {
+      case DType::f32:
+        return action(float{});
+      case DType::f64:
+        return action(double{});
+      case DType::bf16:
+        return action(bf16{});
+      case DType::f16:
+        return action(f16{});
+      case DType::i32:
+        return action(std::int32_t{});
+      case DType::i64:
+        return action(std::int64_t{});
+      case DType::u32:
+        return action(std::uint32_t{});
+      case DType::u64:
+        return action(std::uint64_t{});
+    }
+  }
+
+  DType type_;
+  std::vector<std::byte> bytes_;
+};
+
+class SignatureCheck {
+ public:
+  // Once for each kernel, and each way in which its arguments are split or Partial. Throws if it breaks the signature.
+  [[gnu::noinline]] static void once(const KernelCall& call, const Signature& signature, const Site& site) {
+    Mask split = 0;
+    Mask terms = 0;
+    for (std::size_t k = 0; k < call.count; ++k) {
+      const Layout& layout = call.arguments[k].node->layout;
+      for (int a = 0; a < layout.axes; ++a) {
+        const Placement& p = layout.placement[a];
+        if (layout.size[a] == 1) continue;
+        if (p.is_shard() && layout.extent[p.dim] > 1) split |= bit(call.arguments[k].label[p.dim]);
+        if (p.is_partial() && k >= call.outputs && !call.is_backward) terms |= bit(static_cast<int>(k));
+      }
+    }
+    Rank& rank = call.arguments[0].node->rank();
+    if ((split | terms) == 0 || !rank.queue().can_download()) return;
+    if (!rank.checked_kernels()) rank.checked_kernels() = Ref<Erased>(new Checked);
+    std::vector<Digest>& checked = static_cast<Checked&>(*rank.checked_kernels()).keys;
+    const Digest key = mix(mix(reinterpret_cast<std::uintptr_t>(call.run), split), terms);
+    for (const Digest known : checked) {
+      if (known == key) return;
+    }
+    if (SignatureCheck(call, signature, site, split).passes(terms)) checked.push_back(key);
+  }
+
+ private:
+  using Number = HostPiece::Number;
+  // The outputs, then the inputs.
+  using Pieces = std::vector<HostPiece>;
+
+  struct Checked : Erased {
+    std::vector<Digest> keys;
+  };
+
+  // What the kernel throws is about the made-up values, and says nothing of its signature.
+  struct Refused {};
+
+  static constexpr Index widest = 5;
+
+  SignatureCheck(const KernelCall& call, const Signature& signature, const Site& site, Mask split)
+      : call_(call), signature_(signature), site_(site), split_(split) {}
+
+  // False if this rank has no integers to give it: made-up ones might be no valid indices.
+  TYPESHARD_COLD bool passes(Mask terms) const {
+    for (std::size_t k = call_.outputs; k < call_.count; ++k) {
+      if (!is_floating(node(k).layout.dtype) && node(k).box.count == 0 && window(k).count > 0) return false;
+    }
+    try {
+      for (int label = 0; label < max_labels; ++label) {
+        if (has(split_, label)) call_.takes_any_extent ? check_halves(label) : check_exchange(label);
+      }
+      for (std::size_t k = call_.outputs; k < call_.count; ++k) {
+        if (!has(terms, static_cast<int>(k))) continue;
+        check_linear(signature_.linearity == Linearity::additive ? terms : bit(static_cast<int>(k)));
+      }
+    } catch (const Refused&) {  // NOLINT(bugprone-empty-catch)
+    }
+    return true;
+  }
+
+  const Node& node(std::size_t k) const { return *call_.arguments[k].node; }
+
+  // Along what is split, a few elements where this rank's piece starts: at least two, even if it has fewer.
+  Box window(std::size_t k) const {
+    Box box = node(k).box;
+    for (int d = 0; d < box.dims && call_.takes_any_extent; ++d) {
+      if (!has(split_, call_.arguments[k].label[d])) continue;
+      box.extent[d] = lesser(greater(box.extent[d], 2), widest);
+      box.offset[d] = lesser(box.offset[d], node(k).layout.extent[d] - box.extent[d]);
+    }
+    box.count = product(box.extent, 0, box.dims);
+    return box;
+  }
+
+  // All of the window, if argument k lacks the label.
+  Box half(std::size_t k, int label, int which) const {
+    Box box = window(k);
+    for (int d = 0; d < box.dims; ++d) {
+      if (call_.arguments[k].label[d] != label) continue;
+      const Index first = box.extent[d] / 2;
+      box.offset[d] += which * first;
+      box.extent[d] = which == 0 ? first : box.extent[d] - first;
+    }
+    box.count = product(box.extent, 0, box.dims);
+    return box;
+  }
+
+  static Index random(std::size_t k, Index i, int seed, Index limit) {
+    return static_cast<Index>(mix_index(mix_index(mix(0, k), i), seed) >> 33U) % limit;
+  }
+
+  // The real values, which are in the kernel's domain, each made a little smaller so that no two are likely to be
+  // equal. Zeros become small and positive. Integers stay as they are.
+  Pieces sample(int seed) const {
+    Pieces pieces;
+    for (std::size_t k = 0; k < call_.count; ++k) {
+      const Node& x = node(k);
+      HostPiece& piece = pieces.emplace_back(x.layout.dtype, window(k));
+      if (k < call_.outputs || piece.box.count == 0) continue;
+      if (x.box.count > 0) {
+        const Array dense = allocate(x.mesh, x.layout, piece.box, site_);
+        const Strides from = row_major_strides(x.box);
+        const Strides to = row_major_strides(piece.box);
+        Copy loops;
+        for (int d = 0; d < x.box.dims; ++d)
+          loops.nest(piece.box.extent[d], {x.box.extent[d] > 1 ? from.at[d] : 0, to.at[d]});
+        copy(x, *dense, loops);
+        x.rank().queue().download(dense->data, piece.data(), dense->bytes());
+      }
+      for (Index i = 0; i < piece.box.count && is_floating(piece.type()); ++i) {
+        const Number value = piece.get(i);
+        piece.set(i, (value != 0 ? value : 1) * static_cast<Number>(16 + random(k, i, seed, 16)) / 32);
+      }
+    }
+    return pieces;
+  }
+
+  // Runs the kernel on the inputs' windows, or on one half of them along `label`. Returns the outputs.
+  Pieces run(const Pieces& given, int label = -1, int which = 0) const {
+    Queue& queue = node(0).rank().queue();
+    Array arguments[KernelCall::max_arguments];
+    for (std::size_t k = 0; k < call_.count; ++k) {
+      const Node& x = *(arguments[k] = allocate(node(k).mesh, node(k).layout, half(k, label, which), site_));
+      if (k < call_.outputs) fill_identity(x, Reduction::sum);
+      if (k < call_.outputs || x.box.count == 0) continue;
+      queue.upload(copy_between(given[k].box, x.box), x.element_size(), given[k].data(), x.data);
+    }
+    try {
+      call_.run(call_.operation, arguments);
+    } catch (const std::exception&) {
+      throw Refused{};  // NOLINT(hicpp-exception-baseclass)
+    }
+    Pieces outputs;
+    for (std::size_t k = 0; k < call_.outputs; ++k) {
+      HostPiece& piece = outputs.emplace_back(arguments[k]->layout.dtype, arguments[k]->box);
+      if (piece.box.count > 0) queue.download(arguments[k]->data, piece.data(), arguments[k]->bytes());
+    }
+    return outputs;
+  }
+
+  void check_halves(int label) const {
+    const Pieces given = sample(0);
+    const Pieces whole = run(given);
+    const Pieces first = run(given, label, 0);
+    const Pieces second = run(given, label, 1);
+    for (std::size_t k = 0; k < call_.outputs; ++k) {
+      compare({{whole[k], whole[k].box, -1}, {first[k], first[k].box, 1}, {second[k], second[k].box, 1}}, false);
+    }
+  }
+
+  // With fixed extents: what one half adds to the result must not depend on the other.
+  void check_exchange(int label) const {
+    const Pieces a = sample(0);
+    Pieces ab = a;
+    Pieces ba = sample(1);
+    Pieces b = ba;
+    for (std::size_t k = call_.outputs; k < call_.count; ++k) {
+      const Box second = half(k, label, 1);
+      if (half(k, label, 0).count == 0) return;
+      if (second.count == a[k].box.count) b[k] = ba[k] = a[k];
+      for_each_in(second, a[k].box, [&](Index i) {
+        ab[k].set(i, b[k].get(i));
+        ba[k].set(i, a[k].get(i));
+      });
+    }
+    const Pieces y[] = {run(a), run(ab), run(ba), run(b)};
+    for (std::size_t k = 0; k < call_.outputs; ++k) {
+      const Box& all = y[0][k].box;
+      const Box first = half(k, label, 0);
+      const Box second = half(k, label, 1);
+      const Number is_summed = first.count == all.count ? 1 : 0;
+      compare({{y[0][k], all, -1}, {y[1][k], first, 1}, {y[2][k], second, 1}, {y[3][k], all, -is_summed}}, false);
+    }
+  }
+
+  // A linear kernel takes any values, so these have both signs.
+  void check_linear(Mask terms) const {
+    Pieces a = sample(0);
+    Pieces b = a;
+    Pieces sum = a;
+    for (std::size_t k = call_.outputs; k < call_.count; ++k) {
+      const Index least = a[k].type() >= DType::u32 ? 0 : -3;
+      const Number step = is_floating(a[k].type()) ? 0.5L : 1;
+      for (Index i = 0; has(terms, static_cast<int>(k)) && i < a[k].box.count; ++i) {
+        // The first are fixed, so that even one element changes sign.
+        a[k].set(i, step * static_cast<Number>(least + (i == 0 ? 6 : random(k, i, 1, 7))));
+        b[k].set(i, step * static_cast<Number>(least + (i == 0 ? 1 : random(k, i, 2, 7))));
+        sum[k].set(i, a[k].get(i) + b[k].get(i));
+      }
+    }
+    const Pieces y[] = {run(sum), run(a), run(b)};
+    const Box& all = y[0][0].box;
+    compare({{y[0][0], all, -1}, {y[1][0], all, 1}, {y[2][0], all, 1}}, true);
+  }
+
+  // Visits the position in `within` of each element of `box`.
+  template <std::invocable<Index> Visit>
+  static void for_each_in(const Box& box, const Box& within, Visit visit) {
+    for_each_run(copy_between(box, within), 0, box.count, [&](Index /*from*/, Index to, Index count) {
+      for (Index i = 0; i < count; ++i) visit(to + i);
+    });
+  }
+
+  struct Term {
+    const HostPiece& piece;
+    Box box;
+    Number factor;
+  };
+
+  // The terms must cancel, up to rounding. The first covers all the others.
+  void compare(std::initializer_list<Term> terms, bool tests_linearity) const {
+    const HostPiece& whole = terms.begin()->piece;
+    std::vector<Number> sums(to_size(whole.box.count));
+    Number largest = 0;
+    for (const Term& term : terms) {
+      std::vector<Number> values;
+      for_each_in(term.box, term.piece.box, [&](Index i) { values.push_back(term.piece.get(i)); });
+      const Number* value = values.data();
+      for_each_in(term.box, whole.box, [&](Index i) {
+        if (__builtin_isfinite(*value) && __builtin_fabsl(*value) > largest) largest = __builtin_fabsl(*value);
+        sums[to_size(i)] += term.factor * *value++;
+      });
+    }
+    bool is_narrow = false;
+    for (std::size_t k = 0; k < call_.count; ++k) is_narrow = is_narrow || node(k).element_size() == 2;
+    // Integers wrap. A kernel of floats may round as TF32 does.
+    const bool is_exact = !is_floating(whole.type());
+    const Number tolerance = is_exact ? 0 : largest * (is_narrow ? 0x1p-4L : 0x1p-8L);
+    const Number modulus = size_of(whole.type()) == 4 ? 0x1p32L : 0x1p64L;
+    for (const Number sum : sums) {
+      const Number error = __builtin_fabsl(is_exact ? __builtin_fmodl(sum, modulus) : sum);
+      if (__builtin_isfinite(error) && error > tolerance) refuse(tests_linearity);
+    }
+  }
+
+  [[noreturn]] void refuse(bool tests_linearity) const {
+    fail_on(node(0).rank().index(), site_,
+            join({"typeshard: the operation's ", call_.is_backward ? "backward" : "kernel",
+                  " does not keep to its signature \"", signature_.dims, "\": ",
+                  tests_linearity
+                      ? "it is not linear, so the terms of a Partial operand give another result; correct its Linearity"
+                      : "cut in two along a dimension that is split, it gives another result; write a dimension "
+                        "that it needs whole as a capital, and take positions and sizes from offset<I>() and "
+                        "global_extent<I>()"}),
+            "");
+  }
+
+  const KernelCall& call_;
+  const Signature& signature_;
+  const Site& site_;
+  Mask split_;
+};
+
+}  // namespace typeshard::detail
