@@ -339,13 +339,13 @@ TEST_CASE("a pipeline's mistakes are refused by name") {
 // These end their launch, and processes have only the one.
 TEST_CASE("ranks that disagree, or fail, leave nobody waiting") {
   if (run_on_processes != nullptr) return;
-  const auto failure = [](auto step, const LaunchOptions& options = {}) {
+  const auto failure = [](auto step) {
     const auto body = [&](World world) {
       Pipe pipeline(world, pp{}, {3, 2, 4});
       Model model(world, pipeline, 3);
       step(pipeline, model);
     };
-    return error_of([&] { launch<World>({3, 1, 1}, body, options); });
+    return error_of([&] { launch<World>({3, 1, 1}, body); });
   };
   using Step = void (*)(Pipe&, Model&);
   CHECK(mentions(failure(Step([](Pipe& p, Model& m) { p.train(8, Unweighted{m, 6}); })),
@@ -362,7 +362,7 @@ TEST_CASE("ranks that disagree, or fail, leave nobody waiting") {
     p.tie(m.table);
     p.train(8, m);
   };
-  CHECK(mentions(failure(unequal, {.check = true}), "copies of a tied parameter differ"));
+  CHECK(mentions(failure(unequal), "copies of a tied parameter differ"));
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include <initializer_list>
 #include <utility>
 
-#include "typeshard/autograd/pass.hpp"
+#include "typeshard/autograd/loss_weight.hpp"
 #include "typeshard/autograd/repeats.hpp"
 #include "typeshard/autograd/rules.hpp"
 
@@ -22,6 +22,7 @@ class Engine final : public Tape {
   Sums& sums() { return sums_; }
   Reducer& reducer() { return reducer_; }
   bool is_in_pass() const { return is_in_pass_; }
+  PipelineContext& pipeline() { return pipeline_; }
 
   // Whatever made x is forgotten.
   Step& make_leaf(Node& x, const Site& site) {
@@ -38,8 +39,9 @@ class Engine final : public Tape {
     return *leaf;
   }
 
-  // `seed` is the gradient of `result`, which is tracked, and belongs to nothing else.
-  void backward(const Node& result, Array seed, const Site& site) {
+  // `seed` is the gradient of `result`, which is tracked, and belongs to nothing else. It has been multiplied by
+  // `scale` and by the pipeline's weight.
+  void backward(const Node& result, Array seed, const Site& site, LossScale scale = {}) {
     const Traced traced = operation_span(site);
     Rank& rank = result.rank();
     if (is_in_pass_ || region_ != nullptr) {
@@ -51,11 +53,12 @@ class Engine final : public Tape {
     pass.prepare(*root);
     const Assigned<bool> running(is_in_pass_, true);
     const Unrecorded unrecorded(rank);
+    const Assigned<double> weighted(rank.gradients().loss_weight, weigh(pass, *root, *seed, scale, site));
     try {
       pass.run(*root, std::move(seed));
       reducer_.finish(false);
     } catch (...) {
-      pass.spoil_leaves();
+      pass.for_each_leaf(spoil);
       reducer_.abandon();
       throw;
     }
@@ -77,9 +80,10 @@ class Engine final : public Tape {
     }
   }
 
-  // A leaf, or its gradient, takes the value alone.
+  // A parameter, frozen or not, or its gradient, takes the value alone.
   void overwritten(Node& target, const Array& x, const Site& site) override {
-    if (const Step* origin = origin_of(target); target.is_gradient || (origin != nullptr && origin->is_leaf())) return;
+    const Step* origin = origin_of(target);
+    if (target.is_gradient || target.is_frozen || (origin != nullptr && origin->is_leaf())) return;
     target.origin = {};
     add(target, {{&x}}, {Derivative::Of::move}, nullptr, site);
   }
@@ -111,6 +115,24 @@ class Engine final : public Tape {
     Index leaves = 0;
     Ref<Count> next;
   };
+
+  // Returns the factor for auxiliary losses, and leaves on the leaves what an optimizer checks about their gradients.
+  double weigh(const Pass& pass, const Step& root, const Node& seed, LossScale scale, const Site& site) const {
+    const bool is_in_pipeline = pipeline_.rank >= 0;
+    double weight = pipeline_.weight() * (scale.value != nullptr ? *scale.value : 1);
+    if (pass.has_auxiliary_loss() && scale.value == nullptr) {
+      if (scale.is_seed) weight = scalar_value(sums_, seed, root);
+      if (!scale.is_seed && !is_in_pipeline) require_stated_weight(pass, root, site);
+    }
+    const bool is_scaled = scale.value != nullptr || scale.is_seed || pipeline_.loss_scale != 1;
+    pass.for_each_leaf([&](Step& leaf) {
+      if (pass.has_auxiliary_loss() && !is_scaled) leaf.has_unscaled_loss = true;
+      if (!is_in_pipeline) return;
+      leaf.pipeline_rank = pipeline_.rank;
+      leaf.tie = 0;
+    });
+    return weight;
+  }
 
   void add(Node& result, std::initializer_list<Use> uses, const Derivative& derivative, Closure* closure,
            const Site& site) override {
@@ -185,6 +207,7 @@ class Engine final : public Tape {
   Echoes echoes_;
   Reducer reducer_{sums_};
   Ref<Count> leaves_;
+  PipelineContext pipeline_;
   Region* region_ = nullptr;
   Index steps_ = 0;
   Index passes_ = 0;
@@ -213,6 +236,7 @@ void bridge([[maybe_unused]] const Array& x) {
 template <Device D, Floating T>
 void track(const Array& x, const Site& site) {
   Engine& engine = engine_for<D, T>(described(x, site).rank());
+  x->is_frozen = false;
   Node& value = *stored(x);
   const Step* origin = origin_of(value);
   if (origin != nullptr && origin->is_leaf()) return;

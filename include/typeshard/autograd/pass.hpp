@@ -2,6 +2,7 @@
 // same on every rank, so their collectives match.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <utility>
 
@@ -101,10 +102,14 @@ class Pass {
     }
   }
 
-  // After a failure in `run`.
-  void spoil_leaves() noexcept {
+  // Whether it goes through a `with_loss`.
+  bool has_auxiliary_loss() const { return has_auxiliary_loss_; }
+
+  // Those that keep the gradients: under FSDP, the shards'.
+  template <std::invocable<Step&> Visit>
+  void for_each_leaf(Visit visit) const {
     for (Step* leaf = leaves_.first(); leaf != nullptr; leaf = leaf->next.get()) {
-      if (Step* own = leaf->lender ? origin_of(*leaf->lender->shard(leaf->slot)) : leaf) spoil(*own);
+      if (Step* own = leaf->lender ? origin_of(*leaf->lender->shard(leaf->slot)) : leaf) visit(*own);
     }
   }
 
@@ -127,6 +132,9 @@ class Pass {
               "");
     }
     if (step.has_written_operand) fail_as_written(step);
+    if (step.closure && __builtin_strcmp(step.site.operation, "with_loss") == 0) {
+      has_auxiliary_loss_ = has_auxiliary_loss_ || step.edges[1].is_wanted;
+    }
     for (const Edge& edge : step.edges) {
       if (is_stale(edge)) fail_as_written(step);
       if (!edge.source) continue;
@@ -170,6 +178,7 @@ class Pass {
   Steps found_;
   Steps steps_;
   Steps leaves_;
+  bool has_auxiliary_loss_ = false;
 };
 
 }  // namespace typeshard::detail::autograd

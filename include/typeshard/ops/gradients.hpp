@@ -38,9 +38,10 @@ auto start_tracking(const Array& x, Where where) {
   autograd::track<D, T>(x, {"requires_grad", where});
 }
 
-// Without a `given` gradient, the result's is 1.
+// Without a `given` gradient, the result's is the `scale`, or 1.
 template <Device D, Floating T>
-[[gnu::noinline]] void run_backward(const Array& result, const Array* given, const Site& site) {
+[[gnu::noinline]] void run_backward(const Array& result, const Array* given, const Site& site,
+                                    const double* scale = nullptr) {
   const Arrangement& mesh = enter({&result, given}, site);
   const autograd::Step* root = autograd::origin_of(*result);
   if (root == nullptr || !root->collects()) {
@@ -55,14 +56,23 @@ template <Device D, Floating T>
             "Partial<> if the ranks' losses add up",
             "");
   }
+  if (scale != nullptr) {
+    if (!__builtin_isfinite(*scale)) fail_on(mesh.rank().index(), site, "typeshard: the scale must be finite", "");
+    check_arguments(mesh, {argument_bits(*scale)}, site);
+  }
+  autograd::Engine& engine = autograd::engine_for<D, T>(mesh.rank());
+  // A loss that a pipeline's stage differentiates by itself is also a term of the micro-batch's.
+  const double weight = engine.pipeline().weight();
+  const Unrecorded unrecorded(mesh.rank());
   Array seed;
   if (given != nullptr) {
     require(rules::same_tensor(result->layout, (*given)->layout), mesh, site);
     seed = reinterpret(**given, mesh, (*given)->layout, (*given)->box, site);
+    if (weight != 1) seed = engine.sums().calculus(seed->layout.dtype).scale(seed, weight, site);
   } else {
-    seed = compute::scalar_array<T>(result, 1, site);
+    seed = compute::scalar_array<T>(result, scale != nullptr ? weight * *scale : weight, site);
   }
-  autograd::engine_for<D, T>(mesh.rank()).backward(*result, std::move(seed), site);
+  engine.backward(*result, std::move(seed), site, {scale, given != nullptr && result->layout.dims == 0});
 }
 
 // Keeps a call for the backward pass. Each run is of a copy, so that the call's own state starts alike.
@@ -112,6 +122,19 @@ auto backward(const Loss& loss, detail::Where where = detail::Where::here()) {
   }
 }
 
+/// The same for `scale` times the loss and every `with_loss` on the way: a loss scale, a micro-batch's weight, or their
+/// product.
+template <detail::AnyTensor Loss>
+auto backward(const Loss& loss, double scale, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::backward, Loss>;
+  if constexpr (Judged::ok) {
+    detail::run_backward<typename Loss::device_type, typename Loss::element_type>(array_of(loss), nullptr,
+                                                                                  {"backward", where}, &scale);
+  } else {
+    detail::Reason<Judged>::raise();
+  }
+}
+
 /// The same for a loss whose gradient with respect to `x` is `gradient`, which has x's shape, in any placements.
 template <detail::AnyTensor X, detail::AnyTensor Gradient>
 auto backward(const X& x, const Gradient& gradient, detail::Where where = detail::Where::here()) {
@@ -119,6 +142,18 @@ auto backward(const X& x, const Gradient& gradient, detail::Where where = detail
   if constexpr (Judged::ok) {
     detail::run_backward<typename X::device_type, typename X::element_type>(array_of(x), &array_of(gradient),
                                                                             {"backward", where});
+  } else {
+    detail::Reason<Judged>::raise();
+  }
+}
+
+/// The same where `gradient` has been multiplied by `scale`, which every `with_loss` on the way then gets too.
+template <detail::AnyTensor X, detail::AnyTensor Gradient>
+auto backward(const X& x, const Gradient& gradient, double scale, detail::Where where = detail::Where::here()) {
+  using Judged = detail::Judgement<op::backward, X, Gradient>;
+  if constexpr (Judged::ok) {
+    detail::run_backward<typename X::device_type, typename X::element_type>(array_of(x), &array_of(gradient),
+                                                                            {"backward", where}, &scale);
   } else {
     detail::Reason<Judged>::raise();
   }

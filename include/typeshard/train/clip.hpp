@@ -1,15 +1,14 @@
 // The norm of all of a model's gradients together, and clipping by it.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "typeshard/tensor/mesh.hpp"
-#include "typeshard/train/trained.hpp"
+#include "typeshard/train/shared_names.hpp"
 
 namespace typeshard {
 namespace detail {
-
-using AddSquares = void (*)(Queue& queue, const ByType<Elements>& pieces, double* total);
 
 struct NormShare {
   double counted, others;
@@ -17,8 +16,9 @@ struct NormShare {
   Digest balance;
 
   static constexpr Digest any_gradient = 1;
-  static constexpr Digest any_lost = 2;
-  static constexpr Digest findings = any_gradient | any_lost;
+  static constexpr Digest any_problem = 2;
+  static constexpr Digest any_uncompared = 4;
+  static constexpr Digest findings = any_gradient | any_problem | any_uncompared;
 };
 
 // Of all ranks.
@@ -28,31 +28,37 @@ struct GlobalNorm {
 };
 
 // Collective.
-TYPESHARD_COLD inline void refuse_lost(const Arrangement& mesh, const Trained* lost, const Site& site) {
+TYPESHARD_COLD inline void refuse_together(const Arrangement& mesh, const std::string& problem, const Site& site) {
   together(mesh, site, [&] {
-    if (lost == nullptr) return;
-    fail({"'", lost->listed.name,
-          "' was assigned or destroyed after the optimizer was made, so it would never be trained; write into it, as "
-          "in redistribute_into(w, value), or make the optimizer afterwards"});
+    if (!problem.empty()) fail({problem});
   });
 }
 
+// A tied parameter counts on its first stage, even if the others list it under other names.
+inline bool counts_elsewhere(const Arrangement& mesh, const autograd::Step& leaf) {
+  const int self = mesh.rank().index();
+  return leaf.tie != 0 && leaf.first_tied_rank != self &&
+         mesh.copy_of_rank(leaf.first_tied_rank) == mesh.copy_of_rank(self);
+}
+
 // One all-gather of 24 bytes a rank, and one wait for the device. Replicas that do not count are read too, so that
-// a value that is not finite shows wherever it is. If any rank has a `lost` parameter, all throw.
-inline GlobalNorm global_norm(const Arrangement& mesh, const std::vector<Trained>& parameters, AddSquares add,
-                              const Site& site, const Trained* lost = nullptr) {
+// a value that is not finite shows wherever it is. If any rank has a `problem`, all throw.
+inline GlobalNorm global_norm(const Arrangement& mesh, std::vector<Trained>& parameters, AddSquares add,
+                              const Site& site, const std::string& problem = {}) {
   ByType<Elements> counted;
   ByType<Elements> others;
   // Adds up to 0 over the mesh if each parameter has a gradient on all the ranks that hold it, or on none.
   Digest balance = 0;
-  Digest findings = lost != nullptr ? NormShare::any_lost : 0;
+  Digest findings = problem.empty() ? 0 : NormShare::any_problem;
   for (const Trained& parameter : parameters) {
     const Array gradient = parameter.gradient(site);
     if (!gradient) continue;
     const Digest weight = gradient->mesh.index() == 0 ? 1 - static_cast<Digest>(gradient->mesh.size()) : 1;
     balance += weight * (mix_text(1, parameter.listed.name.c_str()) & ~NormShare::findings);
     findings |= NormShare::any_gradient;
-    const bool counts = parameter.is_owned && replica_of(*gradient).offset == 0;
+    if (parameter.has_copies && parameter.compared != parameter.source()) findings |= NormShare::any_uncompared;
+    const bool counts =
+        parameter.is_owned && replica_of(*gradient).offset == 0 && !counts_elsewhere(mesh, *parameter.leaf());
     (counts ? counted : others).add(gradient->layout.dtype, {gradient->data, gradient->box.count});
   }
   Queue& queue = mesh.rank().queue();
@@ -73,12 +79,15 @@ inline GlobalNorm global_norm(const Arrangement& mesh, const std::vector<Trained
     // A dry run cannot hear from the other ranks.
     findings |= queue.holds_data() ? share.balance & NormShare::findings : NormShare::any_gradient;
   }
-  if ((findings & NormShare::any_lost) != 0) refuse_lost(mesh, lost, site);
+  if ((findings & NormShare::any_problem) != 0) refuse_together(mesh, problem, site);
   if (balance != 0 && queue.holds_data()) {
     fail_on(mesh.rank().index(), site,
             "typeshard: a parameter has a gradient on only some of the ranks that hold it; every rank must use it, "
             "even on no rows",
             "");
+  }
+  if ((findings & NormShare::any_uncompared) != 0 && queue.holds_data() && __builtin_isfinite(total)) {
+    compare_shared_names(mesh, parameters, add, site);
   }
   return {__builtin_sqrt(total), (findings & NormShare::any_gradient) != 0};
 }
@@ -93,7 +102,7 @@ template <Device D>
 double clip(const Arrangement& mesh, const Parameters& list, double max_norm, const Site& site) {
   const Traced traced = operation_span(site);
   require_option(max_norm > 0, "max_norm", max_norm, "positive", site);
-  const std::vector<Trained> parameters = trained_in(mesh, list, site);
+  std::vector<Trained> parameters = trained_in(mesh, list, site);
   check_arguments(mesh, {argument_bits(max_norm)}, site);
   const double norm = global_norm(mesh, parameters, add_squares<D>, site).value;
   const ScaleRule rule{clipping_scale(norm, max_norm)};
@@ -115,15 +124,14 @@ double clip(const Arrangement& mesh, const Parameters& list, double max_norm, co
 }  // namespace detail
 
 /// The 2-norm of all the gradients as one vector, with the same bits on every rank. Each element counts once, whatever
-/// its placements and whichever view of `mesh` it lies on. Collective over `mesh`: three small all-gathers, and a
-/// fourth if ranks list different names. An optimizer's `step` takes only one.
+/// its placements and whichever view of `mesh` it lies on. Collective over `mesh`: three small all-gathers, and
+/// more if stages list different names, or share one. An optimizer's `step` takes only one.
 template <detail::AnyMesh M>
 double grad_norm(const M& mesh, const Parameters& parameters, detail::Where where = detail::Where::here()) {
   const detail::Site site{"grad_norm", where};
   const detail::Traced traced = detail::operation_span(site);
-  return detail::global_norm(arrangement_of(mesh), detail::trained_in(arrangement_of(mesh), parameters, site),
-                             detail::add_squares<typename M::device_type>, site)
-      .value;
+  std::vector<detail::Trained> trained = detail::trained_in(arrangement_of(mesh), parameters, site);
+  return detail::global_norm(arrangement_of(mesh), trained, detail::add_squares<typename M::device_type>, site).value;
 }
 
 /// Scales the gradients so that their norm is at most `max_norm`, and returns the norm that they had. If that is not

@@ -28,10 +28,10 @@ class Handles : public Listing<Handles> {
   static constexpr bool needs_names = false;
 
   template <Device D, Element T, bool IsTrained>
-  void take(const std::string& /*name*/, const Array& x, const Site& site) {
+  void take(const std::string& /*name*/, const base::Handle& x, const Site& site) {
     if (!IsTrained || !Floating<T>) return;
-    described(x, site);
-    arrays.push_back(x);
+    described(array_of(x), site);
+    arrays.push_back(array_of(x));
   }
 
   std::vector<Array> arrays;

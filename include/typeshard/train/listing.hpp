@@ -33,7 +33,7 @@ struct Definition<op::parameter> {
   }
 };
 
-// `Self` has `take<Device, Element, IsTrained>(name, array, site)`, and says whether it `needs_names`.
+// `Self` has `take<Device, Element, IsTrained>(name, handle, site)`, and says whether it `needs_names`.
 template <class Self>
 class Listing {
  public:
@@ -86,7 +86,7 @@ class Listing {
       if (!x.has_value()) return;
       const Scope scope(path_, name);
       static_cast<Self&>(*this).template take<typename X::device_type, typename X::element_type, IsTrained>(
-          path_, array_of(x), {"a list of parameters", where});
+          path_, x, {"a list of parameters", where});
     } else {
       Reason<Judged>::raise();
     }

@@ -25,6 +25,8 @@ struct StepReport {
   bool applied = false;
 };
 
+class Optimizer;
+
 namespace detail {
 
 // What an optimizer keeps for one parameter. The arrays have its layout, and are made when they are first needed.
@@ -34,10 +36,13 @@ struct ParameterState {
   Index steps = 0;
   Array master{};
   Array moments[2]{};
+
+  bool is_empty() const { return steps == 0 && !master && !moments[0]; }
 };
 
 // An optimizer as a checkpoint sees it.
 struct OptimizerState {
+  Optimizer& owner;
   const char* method;
   // PyTorch's.
   const char* const* moment_names;
@@ -69,7 +74,8 @@ class Optimizer {
         {checked_options(site), detail::argument_bits(options.max_norm), detail::argument_bits(options.loss_scale)},
         site);
 
-    const detail::GlobalNorm found = detail::global_norm(mesh(), parameters_, add_squares_, site, first_lost(site));
+    const detail::GlobalNorm found =
+        detail::global_norm(mesh(), parameters_, add_squares_, site, first_problem(options, site));
     const double norm = found.value / options.loss_scale;
     if (!found.has_gradient || !__builtin_isfinite(norm)) return {norm, false};
     // Whatever can fail comes before the first weight changes.
@@ -118,7 +124,9 @@ class Optimizer {
     if (detail::find_owners(mesh(), all, site) == 0) {
       detail::fail(site, {"there is nothing to train: no rank lists a floating-point parameter"});
     }
-    list.requires_grad(site.where);
+    for (const detail::Listed& listed : entries_of(list)) {
+      if (listed.is_trained() && !listed.is_frozen()) listed.track(listed.handle(), {"requires_grad", site.where});
+    }
     parameters_ = std::move(all);
     states_.resize(parameters_.size(), {group});
   }
@@ -128,11 +136,18 @@ class Optimizer {
   Index steps_ = 0;
 
  private:
-  // Makes all the state that a step would, with the masters up to date.
+  // Makes all the state that a step would, with the masters up to date. A frozen parameter gets no new state.
   friend detail::OptimizerState state_of(Optimizer& optimizer, const detail::Site& site) {
     optimizer.mesh().rank().require_current(site);
-    for (std::size_t i = 0; i < optimizer.parameters_.size(); ++i) optimizer.make_state(i, site);
+    for (std::size_t i = 0; i < optimizer.parameters_.size(); ++i) {
+      if (optimizer.parameters_[i].listed.is_frozen() && optimizer.states_[i].is_empty()) continue;
+      optimizer.make_state(i, site);
+    }
     return optimizer.refreshed_state();
+  }
+
+  friend void make_state_of(Optimizer& optimizer, std::size_t i, const detail::Site& site) {
+    optimizer.make_state(i, site);
   }
 
   // Refuses bad ones, and returns their digest.
@@ -141,15 +156,45 @@ class Optimizer {
   virtual void update(double scale, const detail::Site& site) = 0;
   virtual detail::OptimizerState refreshed_state() = 0;
 
-  const detail::Trained* first_lost(const detail::Site& site) const {
-    for (const detail::Trained& parameter : parameters_) {
-      if (parameter.is_lost(site)) return &parameter;
+  bool trains(const detail::Node* x) const {
+    bool found = false;
+    for (const detail::Trained& parameter : parameters_) found = found || parameter.listed.handle().get() == x;
+    return found;
+  }
+
+  // Whether the model has let go of the parameter, or holds a tensor in its place that nothing would train.
+  bool is_replaced(const detail::Trained& parameter, const detail::Site& site) const {
+    const detail::Listed& listed = parameter.listed;
+    const bool is_held = listed.handle()->is_shared();
+    const bool has_gradient = static_cast<bool>(parameter.gradient(site));
+    // A program may go on with its own copy of the one handle that it listed.
+    if (is_held && has_gradient && listed.members.size() == 1) return false;
+    for (const detail::Ref<detail::Binding>& member : listed.members) {
+      if (member->node != listed.handle().get() && !trains(member->node)) return true;
     }
-    return nullptr;
+    return !is_held && !has_gradient;
+  }
+
+  // Why this rank cannot step, or nothing.
+  std::string first_problem(const StepOptions& options, const detail::Site& site) const {
+    for (const detail::Trained& parameter : parameters_) {
+      if (parameter.leaf() == nullptr) continue;
+      if (is_replaced(parameter, site)) {
+        return detail::join({"'", parameter.listed.name,
+                             "' was assigned or destroyed after the optimizer was made, so it would never be trained; "
+                             "write into it, as in redistribute_into(w, value), or make the optimizer afterwards"});
+      }
+      if (options.loss_scale != 1 && parameter.leaf()->has_unscaled_loss) {
+        return detail::join({"the gradient of '", parameter.listed.name,
+                             "' includes a with_loss that did not get the loss_scale; instead of multiplying the loss, "
+                             "pass the scale to backward(loss, scale) or Pipeline::train"});
+      }
+    }
+    return {};
   }
 
   void require_new(const detail::Listed& listed) const {
-    if (listed.value()->storage->access == detail::Access::read_only) {
+    if (!listed.is_frozen() && listed.value()->storage->access == detail::Access::read_only) {
       detail::fail({"'", listed.name, "' borrows const memory, so it cannot be trained; clone it"});
     }
     for (const detail::Trained& known : parameters_) {
@@ -199,8 +244,8 @@ class OptimizerBy : public Optimizer {
  public:
   using Options = typename Method::Options;
 
-  /// Switches tracking on for the parameters, which become group 0. They may lie on any views of `ranks`; copies of a
-  /// view that list the same name hold replicas. Collective over `ranks`.
+  /// The parameters become group 0, and are tracked unless they are frozen. They may lie on any views of `ranks`;
+  /// copies of a view that list the same name hold replicas. Collective over `ranks`.
   template <AnyMesh M>
   OptimizerBy(const M& ranks, const Parameters& parameters, const Options& settings = {}, Where where = Where::here())
       : Optimizer(ranks, add_squares<typename M::device_type>), run_(run_updates<typename M::device_type, Rule>) {
@@ -269,7 +314,7 @@ class OptimizerBy : public Optimizer {
                  {value.box.count, value.data, nullptr, states_[i].master->data, nullptr, nullptr, Rule{}});
     }
     run_(mesh().rank().queue(), pieces);
-    return {Method::name, Method::moment_names, parameters_, states_, steps_};
+    return {*this, Method::name, Method::moment_names, parameters_, states_, steps_};
   }
 
   void (*run_)(Queue& queue, const ByType<Update<Rule>>& pieces);

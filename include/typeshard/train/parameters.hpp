@@ -15,11 +15,21 @@
 namespace typeshard {
 namespace detail {
 
-// One reference to a model's handle, for a list and all the lists and optimizers that are made from it.
-struct HeldHandle : Counted {
-  explicit HeldHandle(Array x) : handle(std::move(x)) {}
+// The one reference to a tensor that all lists, optimizers and ties share, so that any other is the program's.
+class HeldHandle : public Counted {
+ public:
+  static Ref<HeldHandle> of(const Array& x) {
+    return x->held != nullptr ? Ref<HeldHandle>::share(static_cast<HeldHandle&>(*x->held))
+                              : Ref<HeldHandle>(new HeldHandle(x));
+  }
+  HeldHandle(const HeldHandle&) = delete;
+  HeldHandle& operator=(const HeldHandle&) = delete;
+  ~HeldHandle() { handle->held = nullptr; }
 
-  Array handle;
+  const Array handle;
+
+ private:
+  explicit HeldHandle(Array x) : handle(std::move(x)) { handle->held = this; }
 };
 
 struct Listed {
@@ -27,12 +37,15 @@ struct Listed {
   // The other names of a tied weight.
   std::vector<std::string> aliases;
   Ref<HeldHandle> held;
+  // Of each member of the model that was listed with this tensor.
+  std::vector<Ref<Binding>> members;
   // Switches tracking on. Null for a buffer.
   void (*track)(const Array& x, const Site& site) = nullptr;
 
   // The model's own.
   const Array& handle() const { return held->handle; }
   bool is_trained() const { return track != nullptr; }
+  bool is_frozen() const { return handle()->is_frozen; }
   // Write it only after `prepare_write`.
   const Array& value() const { return autograd::stored(handle()); }
   // In the layout of `value()`, or empty if none has arrived. Assigning an empty array forgets it.
@@ -76,16 +89,18 @@ class Parameters : public detail::Listing<Parameters> {
     return kept;
   }
 
-  /// Switches tracking on for all but the buffers. An optimizer does this for its own.
+  /// Switches tracking on for all but the buffers, frozen or not.
   void requires_grad(detail::Where where = detail::Where::here()) const {
     for (const detail::Listed& entry : entries_) {
       if (entry.is_trained()) entry.track(entry.handle(), {"requires_grad", where});
     }
   }
 
-  /// Switches tracking off, and frees the gradients.
+  /// Switches tracking off, and frees the gradients. Optimizers leave them alone until `requires_grad()`.
   void freeze(detail::Where where = detail::Where::here()) const {
-    for (const detail::Listed& entry : entries_) detail::autograd::freeze(entry.handle(), {"freeze", where});
+    for (const detail::Listed& entry : entries_) {
+      if (entry.is_trained() || entry.value()->origin) detail::autograd::freeze(entry.handle(), {"freeze", where});
+    }
   }
 
   /// Forgets every gradient, and frees its memory.
@@ -101,8 +116,9 @@ class Parameters : public detail::Listing<Parameters> {
   static constexpr bool needs_names = true;
 
   template <detail::Device D, Element T, bool IsTrained>
-  void take(const std::string& name, const detail::Array& x, const detail::Site& site) {
-    detail::Listed entry{name, {}, detail::Ref<detail::HeldHandle>(new detail::HeldHandle(x))};
+  void take(const std::string& name, const detail::base::Handle& x, const detail::Site& site) {
+    described(array_of(x), site);
+    detail::Listed entry{name, {}, detail::HeldHandle::of(array_of(x)), {binding_of(x)}};
     if constexpr (IsTrained && detail::Floating<T>) entry.track = detail::autograd::track<D, T>;
     insert(entry, site);
     label(*entry.value(), detail::Holding::parameters);
@@ -120,7 +136,9 @@ class Parameters : public detail::Listing<Parameters> {
     if (is_new) {
       entries_.push_back(entry);
     } else if (is_free) {
-      entries_[known->second].aliases.push_back(entry.name);
+      detail::Listed& first = entries_[known->second];
+      first.aliases.push_back(entry.name);
+      first.members.insert(first.members.end(), entry.members.begin(), entry.members.end());
     }
   }
 

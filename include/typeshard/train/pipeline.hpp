@@ -130,7 +130,7 @@ class PipelineBase {
     if (!is_holder[to_size(line().index())]) return;
     const Arrangement& mesh = described(weight, site).mesh;
     if (&mesh.rank() != &line().rank()) refuse_meshes(mesh, line(), site);
-    pipeline::Tie tie{weight, {}};
+    pipeline::Tie tie{HeldHandle::of(weight), {}};
     for (Index rank = 0; rank < line().size(); ++rank) {
       if (!is_holder[to_size(rank)]) continue;
       tie.holders.push_back(rank);
@@ -140,7 +140,7 @@ class PipelineBase {
       }
     }
     for (const pipeline::Tie& earlier : ties_) {
-      if (earlier.handle.get() == weight.get())
+      if (earlier.handle().get() == weight.get())
         fail(site, {"this parameter is tied already; list all its stages once"});
     }
     if (tie.holders.size() > 1) ties_.push_back(std::move(tie));

@@ -8,6 +8,7 @@
 #include "typeshard/autograd/engine.hpp"
 #include "typeshard/runtime/data.hpp"
 #include "typeshard/runtime/passage.hpp"
+#include "typeshard/train/parameters.hpp"
 
 namespace typeshard::detail::pipeline {
 
@@ -36,16 +37,24 @@ struct Parcel {
 
 // A parameter of which several ranks along the line have a copy.
 struct Tie {
-  Array handle;
+  Ref<HeldHandle> held;
   // Ascending, and this rank among them.
   std::vector<Index> holders;
+  // Whether the copies have been found equal.
+  mutable bool is_verified = false;
+
+  const Array& handle() const { return held->handle; }
 };
 
 // Keeps earlier steps' gradients, which are sums already, out of this step's.
 class TiedGradients {
  public:
   TiedGradients(const Arrangement& line, const std::vector<Tie>& ties, const Site& site)
-      : line_(line), ties_(ties), site_(site), earlier_(ties.size()) {
+      : line_(line),
+        ties_(ties),
+        site_{"Pipeline::train, in which all stages that share a parameter must tie it, and freeze it alike,",
+              site.where},
+        earlier_(ties.size()) {
     for (std::size_t t = 0; t < ties_.size(); ++t) {
       if (autograd::Step* leaf = leaf_of(ties_[t])) earlier_[t] = std::move(leaf->gradient);
     }
@@ -65,23 +74,27 @@ class TiedGradients {
     const autograd::Sums& sums = autograd::Engine::of(line_.rank()).sums();
     for (std::size_t t = 0; t < ties_.size(); ++t) {
       autograd::Step* leaf = leaf_of(ties_[t]);
+      if (line_.rank().checks() || !ties_[t].is_verified) verify(ties_[t]);
       if (leaf == nullptr) continue;
-      if (line_.rank().checks()) verify(ties_[t]);
-      const Array own = autograd::gradient_of(autograd::stored(ties_[t].handle), site_);
+      const Array own = autograd::gradient_of(autograd::stored(ties_[t].handle()), site_);
       leaf->gradient = {};
       Array total = std::move(earlier_[t]);
+      Digest stages = 0;
       for (const Index holder : ties_[t].holders) {
+        stages = mix_index(stages, holder);
         total = sums.add(std::move(total), holder == line_.index() ? own : swapped(own, holder), site_);
       }
       leaf->gradient = std::move(total);
       leaf->is_blank = false;
+      leaf->tie = stages | 1U;
+      leaf->first_tied_rank = line_.rank_at({{ties_[t].holders[0]}});
     }
   }
 
  private:
   // Null if the parameter is frozen.
   static autograd::Step* leaf_of(const Tie& tie) {
-    autograd::Step* origin = autograd::origin_of(*autograd::stored(tie.handle));
+    autograd::Step* origin = autograd::origin_of(*autograd::stored(tie.handle()));
     return origin != nullptr && origin->is_leaf() ? origin : nullptr;
   }
 
@@ -89,17 +102,28 @@ class TiedGradients {
     return start_exchange(line_, peer, {own}, {allocate(own->mesh, own->layout, own->box, site_)}, site_).wait();
   }
 
-  // Not counted as traffic.
+  // Swaps digests of the pieces, which is not counted as traffic.
   TYPESHARD_COLD void verify(const Tie& tie) const {
     Rank& rank = line_.rank();
+    if (!rank.queue().holds_data()) return;
     const Traffic traffic = rank.traffic();
-    const Array& own = autograd::stored(tie.handle);
+    const Node& value = *autograd::stored(tie.handle());
+    const Digest own[] = {digest_of(value), leaf_of(tie) != nullptr ? 1U : 0U};
+    const Array message = allocate(value.mesh, with_shape(value.mesh.grid().layout, DType::i64, {1, {2}}), site_);
+    rank.queue().upload(dense_copy(2), sizeof(Digest), reinterpret_cast<const std::byte*>(own), message->data);
     for (const Index holder : tie.holders) {
-      if (holder == line_.index() || digest_of(*swapped(own, holder)) == digest_of(*own)) continue;
-      fail_on(rank.index(), site_, "typeshard: the copies of a tied parameter differ; give them the same values",
-              join({describe(own->layout, own->mesh.names()), " differs on rank ", line_.rank_at({{holder}})}));
+      if (holder == line_.index()) continue;
+      Digest other[2] = {};
+      rank.queue().download(swapped(message, holder)->data, reinterpret_cast<std::byte*>(other), sizeof other);
+      if (other[0] == own[0] && other[1] == own[1]) continue;
+      fail_on(rank.index(), site_,
+              other[0] != own[0]
+                  ? "typeshard: the copies of a tied parameter differ; give them the same values"
+                  : "typeshard: a tied parameter is frozen on only some of its stages; freeze all copies",
+              join({describe(value.layout, value.mesh.names()), " differs on rank ", line_.rank_at({{holder}})}));
     }
     rank.traffic() = traffic;
+    tie.is_verified = true;
   }
 
   const Arrangement& line_;

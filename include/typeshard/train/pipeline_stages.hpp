@@ -120,9 +120,8 @@ class TypedWork final : public Work {
 
   void track(const Array& x, const Site& site) override { autograd::track<D, typename X::element_type>(x, site); }
 
-  void backward(const Array& loss, double gradient, const Site& site) override {
-    const Array seed = compute::scalar_array<typename Loss::element_type>(loss, gradient, site);
-    run_backward<D, typename Loss::element_type>(loss, &seed, site);
+  void backward(const Array& loss, const Site& site) override {
+    run_backward<D, typename Loss::element_type>(loss, nullptr, site);
   }
 
  private:

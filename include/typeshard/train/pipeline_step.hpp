@@ -31,7 +31,7 @@ class Work {
 
   // These two are for the element types of the boundary and of the loss.
   virtual void track(const Array& x, const Site& site) = 0;
-  virtual void backward(const Array& loss, double gradient, const Site& site) = 0;
+  virtual void backward(const Array& loss, const Site& site) = 0;
 
  protected:
   ~Work() = default;
@@ -82,6 +82,8 @@ class StepRunner {
       if (!action.run) start(action);
       if (!counts(action.run)) continue;
       if (slot_of(action.run).input(action.run)) await(slot_of(action.run).arrives_with);
+      const Assigned<autograd::PipelineContext> weighted(
+          engine_.pipeline(), {share(action.run), plan_.loss_scale, static_cast<int>(plan_.line.index())});
       queue.begin_pass();
       if (action.run.is_backward) {
         backward(action.run);
@@ -235,7 +237,7 @@ class StepRunner {
   void backward(const PipelinePass& pass) {
     Slot slot = std::exchange(slot_of(pass), {});
     if (is_last(pass)) {
-      work_.backward(slot.root, share(pass) * plan_.loss_scale, site_);
+      work_.backward(slot.root, site_);
     } else if (const autograd::Step* root = autograd::origin_of(*slot.root); root != nullptr && root->collects()) {
       engine_.backward(*slot.root, std::move(slot.dy), site_);
     }

@@ -36,6 +36,8 @@ class Roster {
     Digest placement = 0;
     // In the launch.
     int first_rank = 0;
+    // How many list it.
+    Index ranks = 0;
   };
   using Entries = std::map<std::string, Entry>;
 
@@ -46,12 +48,17 @@ class Roster {
     const Texts texts = gather_texts(mesh, std::move(own), site);
     together(mesh, site, [&] {
       std::vector<Entries> lists;
+      std::vector<Index> listers(texts.distinct.size());
       std::vector<int> list_of_rank(mesh.order().size(), -1);
       for (Index member = 0; member < mesh.size(); ++member) {
         const std::size_t kind = texts.of_member[to_size(member)];
         const int rank = rank_of_member(mesh, member);
         list_of_rank[to_size(rank)] = static_cast<int>(kind);
         if (kind == lists.size()) merge(lists.emplace_back(read(texts.distinct[kind], rank)));
+        ++listers[kind];
+      }
+      for (std::size_t kind = 0; kind < lists.size(); ++kind) {
+        for (const auto& named : lists[kind]) entries_.at(named.first).ranks += listers[kind];
       }
       for (const Claim& claim : claims) {
         if (&claim.array->rank() != &mesh.rank()) refuse_meshes(mesh, claim.array->mesh, site);
@@ -69,6 +76,9 @@ class Roster {
     const Arrangement& view = claim.array->mesh;
     return view.copy_of_rank(entry.first_rank) == view.copy_of_rank(view.rank().index());
   }
+
+  // Whether ranks outside the tensor's own mesh list its name too.
+  bool has_copies(const Claim& claim) const { return entries_.at(claim.name).ranks > claim.array->mesh.size(); }
 
  private:
   static constexpr std::size_t words = 4 + max_dims;
@@ -105,7 +115,8 @@ class Roster {
       const Entry& first = entries_.emplace(name, entry).first->second;
       if (describe(first) == describe(entry)) continue;
       fail({"ranks list different tensors under one name: '", name, "' is ", describe(first), " on rank ",
-            first.first_rank, " and ", describe(entry), " on rank ", entry.first_rank});
+            first.first_rank, " and ", describe(entry), " on rank ", entry.first_rank,
+            "; stages list their layers under their names in the whole model, and share a name only to tie it"});
     }
   }
 

@@ -21,6 +21,8 @@ struct ByType {
   std::vector<Piece> of[floating_types];
 };
 
+using AddSquares = void (*)(Queue& queue, const ByType<Elements>& pieces, double* total);
+
 template <Device D>
 void add_squares(Queue& queue, const ByType<Elements>& pieces, double* total) {
   using K = OptimizerKernels<D>;
@@ -43,18 +45,23 @@ void run_updates(Queue& queue, const ByType<Update<Rule>>& pieces) {
   }
 }
 
-// A parameter that is trained, and whether this rank is in the copy of its mesh that answers for it.
+// A parameter that is not a buffer. It may be frozen.
 struct Trained {
   Listed listed;
+  // Whether this rank is in the copy of its mesh that answers for it, and whether other copies list its name.
   bool is_owned = false;
+  bool has_copies = false;
+  // `source()` as it was when the copies' gradients were last found equal.
+  Digest compared = 0;
+
+  // Null while it is frozen.
+  const autograd::Step* leaf() const { return autograd::origin_of(*listed.value()); }
 
   // Empty if none has arrived.
-  Array gradient(const Site& site) const { return listed.value()->origin ? listed.gradient(site) : Array(); }
+  Array gradient(const Site& site) const { return leaf() != nullptr ? listed.gradient(site) : Array(); }
 
-  // Whether it waits for a gradient that cannot come, since the model has let go of it.
-  bool is_lost(const Site& site) const {
-    return !listed.handle()->is_shared() && listed.value()->origin && !gradient(site);
-  }
+  // Changes when its gradient comes from another pipeline stage, or through another `tie`.
+  Digest source() const { return mix_index(leaf()->tie, leaf()->pipeline_rank) | 1U; }
 };
 
 // Collective. Returns how many parameters the whole mesh has.
@@ -66,7 +73,10 @@ TYPESHARD_COLD inline std::size_t find_owners(const Arrangement& mesh, std::vect
     claims.push_back({parameter.listed.name, &value, value.layout.dtype, extents_of(value.layout)});
   }
   const Roster roster(mesh, claims, site);
-  for (std::size_t i = 0; i < claims.size(); ++i) parameters[i].is_owned = roster.owns(claims[i]);
+  for (std::size_t i = 0; i < claims.size(); ++i) {
+    parameters[i].is_owned = roster.owns(claims[i]);
+    parameters[i].has_copies = roster.has_copies(claims[i]);
+  }
   return roster.entries().size();
 }
 

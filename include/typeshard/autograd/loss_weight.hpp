@@ -1,0 +1,67 @@
+// What a backward pass multiplies its auxiliary losses by, so that they keep their proportion to the main loss.
+#pragma once
+
+#include "typeshard/autograd/pass.hpp"
+
+namespace typeshard::detail::autograd {
+
+// What `Pipeline::train` sets for every backward pass of one micro-batch.
+struct PipelineContext {
+  double micro_batch_weight = 1;
+  double loss_scale = 1;
+  // Along the pipeline's axis; -1 outside `train`.
+  int rank = -1;
+
+  double weight() const { return micro_batch_weight * loss_scale; }
+};
+
+// What the caller of `backward` says that the main loss is multiplied by.
+struct LossScale {
+  // Null if it says nothing.
+  const double* value = nullptr;
+  // It gave the gradient of a scalar, which is such a factor.
+  bool is_seed = false;
+};
+
+// Waits for the device.
+TYPESHARD_COLD inline double scalar_value(const Sums& sums, const Node& x, const Step& step) {
+  const DType wide = x.layout.dtype == DType::f64 ? DType::f64 : DType::f32;
+  const Array whole = sums.moved(alias(x, x.mesh, x.layout, x.box), whole_layout(x.layout), step);
+  float as_float = 0;
+  double as_double = 0;
+  auto* target =
+      wide == DType::f64 ? reinterpret_cast<std::byte*>(&as_double) : reinterpret_cast<std::byte*>(&as_float);
+  x.rank().queue().download(sums.convert(whole, wide, step.site)->data, target, size_of(wide));
+  return as_double + static_cast<double>(as_float);
+}
+
+// Whether the loss ends by multiplying or dividing a scalar by a constant, as in `loss / 4`.
+inline bool ends_with_factor(const Step& loss) {
+  using Of = Derivative::Of;
+  const Step* step = &loss;
+  while (!step->is_leaf() && (step->derivative.operation == Of::move || step->derivative.operation == Of::cast)) {
+    if (step->closure || !step->edges[0].source) return false;
+    step = step->edges[0].source.get();
+  }
+  if (step->layout.dims != 0 || step->derivative.operation != Of::binary) return false;
+  const auto operation = static_cast<Binary>(step->derivative.first);
+  const bool is_by_one = step->derivative.second >= 0 && step->derivative.number == 1;
+  if (operation == Binary::divide) return !is_by_one && !step->edges[1].is_wanted;
+  return operation == Binary::multiply && !is_by_one && step->edges[0].is_wanted != step->edges[1].is_wanted;
+}
+
+// Where gradients accumulate, the 4 of `loss / 4` may be the number of micro-batches, which must divide auxiliary
+// losses too, or part of the main loss, which must not. Either guess would sometimes train the wrong objective.
+inline void require_stated_weight(const Pass& pass, const Step& loss, const Site& site) {
+  bool is_repeated = true;
+  pass.for_each_leaf([&](const Step& leaf) { is_repeated = is_repeated && leaf.has_unscaled_loss; });
+  Rank& rank = loss.mesh.rank();
+  if ((rank.gradients().accumulating == 0 && !is_repeated) || !ends_with_factor(loss)) return;
+  fail_on(rank.index(), site,
+          "typeshard: this micro-batch's loss was multiplied by a constant, which its with_loss terms would not get; "
+          "pass a weight or loss scale as in backward(loss, 0.25), or call backward(loss, 1) if the constant is for "
+          "the main loss alone",
+          "");
+}
+
+}  // namespace typeshard::detail::autograd
