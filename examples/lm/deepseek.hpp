@@ -72,8 +72,7 @@ struct DeepSeek : Llama<T, A, M> {
       auto routing = mlp.router(normed);
       if constexpr (IsTraining) {
         if (use_.balance_loss > 0) {
-          const double share = double(x.template extent<0>()) / double(step_rows_);
-          routing.weights = with_loss(routing.weights, balance_loss(routing), use_.balance_loss * share);
+          routing.weights = with_loss(routing.weights, balance_loss(routing), use_.balance_loss);
         }
         if (use_.bias_rate > 0) {
           // The count differs between the two runs of `recompute`, so it is kept out of what they compare.
@@ -88,9 +87,6 @@ struct DeepSeek : Llama<T, A, M> {
     X operator()(const X& x, const auto& rotation, const CausalMask& mask) const {
       return feed_forward<true>(this->attend(x, rotation, mask));
     }
-
-    // A micro-batch's balancing loss counts by its share of these rows.
-    void begin_step(Index rows) const { step_rows_ = rows; }
 
     // After the optimizer's step. Only the signs of differences count, so it does no harm that `recompute` counts
     // twice.
@@ -129,7 +125,6 @@ struct DeepSeek : Llama<T, A, M> {
     }
 
     ExpertUse use_;
-    mutable Index step_rows_ = 1;
     mutable Load load_;
   };
 };

@@ -35,7 +35,6 @@ class Trainer {
   AdamW& optimizer() { return optimizer_; }
 
   StepResult step(const Batch& batch) {
-    for_stateful_blocks([&](const auto& block) { block.begin_step(batch.rows); });
     const double loss = pipeline_.train(batch.rows, Stages<Parts, A, Device>(mesh_, model_, batch, options_.recompute));
     const bool applied = optimizer_.step({.max_norm = 1}).applied;
     optimizer_.zero_grad();
@@ -46,7 +45,7 @@ class Trainer {
  private:
   // Blocks that balance their experts do so over a whole step, of which they see one micro-batch at a time.
   void for_stateful_blocks([[maybe_unused]] const auto& visit) const {
-    if constexpr (requires { &Parts::Block::begin_step; }) {
+    if constexpr (requires { &Parts::Block::end_step; }) {
       for (const auto& block : model_.blocks) {
         if (block) visit(*block);
       }

@@ -146,6 +146,20 @@ TEST_CASE("copies of a smaller mesh count once if they repeat each other, and ad
   });
 }
 
+TEST_CASE("where each copy of a smaller mesh has its own loss, a tensor on the larger gets the gradients' mean") {
+  on_planes([](Plane mesh) {
+    const auto row = submesh<tp>(mesh);
+    const Index factor = mesh.coordinate(dp{}) + 1;
+    const Values mean(5, double(mesh.size(dp{}) + 1) / 2);
+    const auto x = place<V<R, S0>>(mesh, smooth({5}, 1)).requires_grad();
+    backward(sum(redistribute<S0>(x, row)) * factor);
+    CHECK(values_of(x.grad()) == mean);
+    x.zero_grad();
+    backward(sum(from_local<S0>(row, x.shape(), to_local(x))) * factor);
+    CHECK(values_of(x.grad()) == mean);
+  });
+}
+
 TEST_CASE("repeated work counts once whichever ranks repeat it") {
   on_planes([](Plane mesh) {
     const auto row = submesh<tp>(mesh);

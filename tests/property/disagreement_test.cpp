@@ -87,8 +87,7 @@ Run run(const Layout& grid, const Program& program, const Planted* planted, Inde
       value = take(departs ? planted->step : program[s], value, mesh);
     }
     // As an optimizer's step or a save does.
-    const detail::OpScope scope(mesh.rank(), value->lineage);
-    verify_lineage(mesh, site);
+    verify_lineage(mesh, value->lineage, site);
     item(seen.pieces, mesh.index()) = digest_of(*value);
   };
   seen.error = error_of([&] { on_grid(grid, body); });

@@ -24,7 +24,9 @@ inline Crossed back_to_view(const Sums& sums, Echoes& echoes, const Step& step, 
   const Arrangement& mesh = step.edges[0].source->mesh;
   const Layout whole = whole_layout(step.edges[0].layout);
   const auto [echo, within] = echoes.copies(given, mesh);
-  if (within < mesh.size()) {
+  // Counting once what may differ takes the mean.
+  if (within < mesh.size() ||
+      (echoes.spans_losses(mesh) && g->mesh.size() < mesh.size() && g->mesh.lies_within(mesh))) {
     if (!g->mesh.lies_within(mesh)) {
       fail_on(mesh.rank().index(), step.site,
               "typeshard: the copies of the target mesh did different work, and their gradients cannot meet on the "
@@ -57,8 +59,8 @@ inline Crossed back_to_tensor(const Sums& sums, Echoes& echoes, const Step& step
   const auto [echo, within] = echoes.copies(given, mesh);
   // Replicas that all did the same work each have the whole gradient already.
   const Mask replicas = axes_of(x, Placement::Kind::replicate);
-  const bool is_whole =
-      within == group_size(x, replicas) && echoes.alike(given, mesh, ~replicas & (bit(x.axes) - 1)) == given;
+  const bool is_whole = within == group_size(x, replicas) &&
+                        echoes.alike(given, mesh, ~replicas & (bit(x.axes) - 1)) == given && !echoes.spans_losses(mesh);
   const Array terms = alias(*g, mesh, is_whole ? whole_layout(x) : dual_of(x), own_box(mesh, x));
   // Terms of a sum have one gradient only if they went on linearly.
   if (mesh.rank().checks()) verify_replicas(*terms, step.site);

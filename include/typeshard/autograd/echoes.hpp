@@ -27,6 +27,10 @@ class Echoes {
     Index within;
   };
 
+  // Each copy of the loss's mesh has a loss of its own.
+  void start_from(const Arrangement& loss) { loss_ = &loss; }
+  bool spans_losses(const Arrangement& mesh) const { return !mesh.lies_within(*loss_); }
+
   // Those of `echo` that lie where we do along these axes of `mesh`.
   const Echo* alike(const Echo* echo, const Arrangement& mesh, Mask axes) { return ask(echo, mesh, axes).echo; }
 
@@ -88,6 +92,7 @@ class Echoes {
     return echoes_.get();
   }
 
+  const Arrangement* loss_ = nullptr;
   Ref<Echo> echoes_;
   Ref<Known> known_;
 };

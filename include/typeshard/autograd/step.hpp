@@ -109,6 +109,13 @@ struct Step : Erased {
   bool is_spoiled = false;
   // Even inside accumulate_grad: another stage of a pipeline is waiting for it.
   bool is_finished_at_once = false;
+  // The gradient includes that of a `with_loss` which got no loss scale.
+  bool has_unscaled_loss = false;
+  // The rank along a pipeline's axis whose `train` last added to the gradient. If that was summed with other stages'
+  // by `tie`: a digest of those stages, and the launch's number for our peer in the first of them.
+  int pipeline_rank = -1;
+  int first_tied_rank = -1;
+  Digest tie = 0;
   Ref<Lender> lender;
   int slot = 0;
 
@@ -187,11 +194,11 @@ inline void label_gradient(const Step& leaf) {
   Step& leaf = finished_leaf(*stored(x), site, false);
   leaf.gradient = {};
   leaf.gradient_lineage = {};
-  leaf.is_spoiled = false;
+  leaf.is_spoiled = leaf.has_unscaled_loss = false;
 }
 
 [[gnu::noinline]] inline void freeze(const Array& x, const Site& site) {
-  described(x, site);
+  described(x, site).is_frozen = true;
   stored(x)->origin = {};
 }
 

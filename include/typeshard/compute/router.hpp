@@ -118,7 +118,8 @@ class SideLoss {
     const Array g = pass.gradient();
     pass.give(0, g);
     // A step has a turn for each way in which its gradient came.
-    if (!std::exchange(is_given_, true)) pass.give(1, scalar_array<T>(g, weight_, pass.site()));
+    if (std::exchange(is_given_, true)) return;
+    pass.give(1, scalar_array<T>(g, weight_ * g->rank().gradients().loss_weight, pass.site()));
   }
 
  private:

@@ -21,7 +21,7 @@ TYPESHARD_COLD inline std::vector<Outgoing> tensors_of(const OptimizerState& opt
     const ParameterState& state = optimizer.states[i];
     const Array steps = allocate_count(listed.value()->mesh, site);
     steps->rank().queue().fill(steps->data, 1, sizeof state.steps, static_cast<std::uint64_t>(state.steps));
-    tensors.emplace_back(listed.name + steps_ending, steps);
+    tensors.emplace_back(listed.name + (listed.is_frozen() && state.is_empty() ? frozen_ending : steps_ending), steps);
     if (state.master) tensors.emplace_back(listed.name + master_ending, state.master);
     for (int k = 0; k < 2; ++k) {
       if (state.moments[k]) tensors.emplace_back(listed.name + '.' + optimizer.moment_names[k], state.moments[k]);

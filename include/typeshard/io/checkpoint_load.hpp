@@ -16,6 +16,8 @@ namespace typeshard::detail {
 // What the optimizer's file adds to a parameter's name, besides the names of the moments.
 inline constexpr const char* steps_ending = ".step";
 inline constexpr const char* master_ending = ".master";
+// In place of the steps, and also 0, for a frozen parameter that has no state.
+inline constexpr const char* frozen_ending = ".frozen";
 
 // A replicated 64-bit scalar.
 inline Array allocate_count(const Arrangement& mesh, const Site& site) {
@@ -94,6 +96,7 @@ class CheckpointLoad {
     for (std::size_t i = 0; i < counts_.size(); ++i) {
       mesh_.rank().queue().download(counts_[i]->data, reinterpret_cast<std::byte*>(&state->states[i].steps), 8);
     }
+    for (ParameterState* unused : stateless_) *unused = {unused->group};
     if (state) state->steps = manifest_.optimizer_steps;
     return manifest_.progress;
   }
@@ -130,9 +133,17 @@ class CheckpointLoad {
     const CheckpointFile& file = *optimizer_;
     for (std::size_t i = 0; i < places.size(); ++i) {
       const Listed& listed = optimizer.parameters[i].listed;
-      const ParameterState& state = optimizer.states[i];
-      plan(file, name_in(file, listed, steps_ending),
+      ParameterState& state = optimizer.states[i];
+      const std::string frozen = name_in(file, listed, frozen_ending);
+      const bool was_frozen = file.find(frozen) != nullptr;
+      plan(file, was_frozen ? frozen : name_in(file, listed, steps_ending),
            counts_.emplace_back(allocate_count(listed.value()->mesh, site_)));
+      if (was_frozen) {
+        stateless_.push_back(&state);
+        continue;
+      }
+      // A parameter that is frozen in this run keeps its saved state, for when it is trained again.
+      make_state_of(optimizer.owner, i, site_);
       for (int k = 0; k < 2; ++k) {
         if (state.moments[k])
           plan(file, name_in(file, listed, join({".", optimizer.moment_names[k]})), state.moments[k]);
@@ -164,6 +175,8 @@ class CheckpointLoad {
   std::vector<std::pair<const CheckpointFile*, Claim>> claims_;
   // Of each parameter's steps.
   std::vector<Array> counts_;
+  // Of the parameters that were saved without any.
+  std::vector<ParameterState*> stateless_;
 };
 
 }  // namespace typeshard::detail

@@ -182,7 +182,8 @@ auto balance_loss(const Routing<Ids, Weights, All>& routing, detail::Where where
 }
 
 /// `x` itself; but a backward pass that goes through the result also adds `weight` times the gradient of the scalar
-/// `loss`. So a block can have a balancing loss without returning it, in a pipeline or `recompute` too.
+/// `loss`. So a block can have a balancing loss without returning it, in a pipeline or `recompute` too. Like the main
+/// loss, it gets the loss scale and micro-batch weight of `Pipeline::train`, and the `scale` of `backward`.
 template <detail::AnyTensor X, detail::AnyTensor Loss>
 auto with_loss(const X& x, const Loss& loss, double weight, detail::Where where = detail::Where::here()) {
   return detail::perform<op::with_loss>(where, x, loss, weight);

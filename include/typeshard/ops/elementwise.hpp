@@ -111,12 +111,13 @@ struct Definition<op::assign<Op>> {
 // The input of a pipeline's stage is a leaf only because of where the model was cut.
 [[gnu::noinline]] inline void refuse_update(const Array& x, const Site& site) {
   const autograd::Step* leaf = autograd::origin_of(described(x, site));
-  if (leaf == nullptr || !leaf->is_leaf() || !leaf->collects() || leaf->is_finished_at_once) return;
+  const bool is_trained = leaf != nullptr && leaf->is_leaf() && leaf->collects() && !leaf->is_finished_at_once;
+  if (!is_trained && !x->is_frozen) return;
   fail_on(
       x->rank().index(), site,
       "typeshard: a compound assignment gives the handle a new tensor, so it cannot update a parameter, or anything "
-      "else that requires a gradient; write into it, as in redistribute_into(w, w - step), use an optimizer, or "
-      "name the new tensor, as in auto z = x + y",
+      "else that requires a gradient or is frozen; write into it, as in redistribute_into(w, w - step), use an "
+      "optimizer, or name the new tensor, as in auto z = x + y",
       "");
 }
 

@@ -55,16 +55,22 @@ struct Node : Counted {
   bool is_gradient = false;
   // By redistribute_into.
   bool is_overwritten = false;
+  // From freeze() until requires_grad().
+  bool is_frozen = false;
+  bool runs_check = true;
+  // Since an optimizer last compared its replicas.
+  bool is_newly_exposed = false;
+  // The `HeldHandle` that lists of parameters share, while there is one.
+  Counted* held = nullptr;
 
   Lineage lineage;
   // The call that gave its user a pointer to write through at any time, if one has.
   Site exposed_by{};
   // Of the replicated data that `lineage` stands for; 0 for borrowed memory, which has only its contents to go by.
   Digest digest_when_exposed = 0;
-  bool runs_check = true;
+  bool is_watched() const { return exposed_by.operation != nullptr && runs_check; }
   // Once a view has been asked for. It is one of the holders of `storage`.
   Ref<ViewedMemory> views;
-  bool is_watched() const { return exposed_by.operation != nullptr && runs_check; }
 
   // A parameter under FSDP has no memory between its uses. For each, it is lent the value of one version of its shard.
   const Node* shard = nullptr;

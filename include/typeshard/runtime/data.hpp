@@ -153,6 +153,7 @@ TYPESHARD_LEAN inline Array borrowed(const Arrangement& mesh, const Layout& layo
   OpScope scope(rank, site);
   Array x(new (rank.spare_nodes().take(sizeof(Node))) Node(mesh, layout, box, rank.empty_storage(access), data));
   x->exposed_by = site;
+  x->is_newly_exposed = true;
   return created_from_piece(scope, std::move(x), nullptr, site);
 }
 
@@ -195,6 +196,7 @@ TYPESHARD_LEAN inline Array borrowed(const Arrangement& mesh, const Layout& layo
     node.digest_when_exposed = digest_of(node);
   }
   node.exposed_by = site;
+  node.is_newly_exposed = true;
   return node;
 }
 

@@ -32,8 +32,9 @@ TYPESHARD_LEAN_COLD inline void verify_equal(const Arrangement& mesh, Mask axes,
   }
 }
 
-// A collective of the mesh that only compares the lineage of the operation in progress. Not counted as traffic.
-TYPESHARD_LEAN_COLD inline void verify_lineage(const Arrangement& mesh, const Site& site) {
+// A collective of the mesh that only compares a lineage. Not counted as traffic.
+TYPESHARD_LEAN_COLD inline void verify_lineage(const Arrangement& mesh, const Lineage& lineage, const Site& site) {
+  const OpScope scope(mesh.rank(), lineage);
   const Traffic traffic = mesh.rank().traffic();
   const Array nothing = allocate_bytes(mesh, 4, site);
   fill_identity(*nothing, Reduction::sum);
@@ -105,9 +106,7 @@ inline const Arrangement& enter(const Array& a, const Array& b, const Site& site
 // Ends the operation of `scope`, for each of its results.
 [[gnu::noinline]] inline Array finished(const OpScope& scope, Array result, const Site& site) {
   scope.finish(*result);
-  if (!result->rank().checks()) return result;
-  const OpScope whole(result->rank(), result->lineage);
-  verify_lineage(result->mesh, site);
+  if (result->rank().checks()) verify_lineage(result->mesh, result->lineage, site);
   return result;
 }
 

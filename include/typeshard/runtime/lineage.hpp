@@ -40,6 +40,11 @@ struct ReplicaGroup {
     return mix_index(mix_index(mix(mesh->digest(), axes), mesh->copy_of_rank(rank)), place);
   }
 
+  // Our place in the group, and its size.
+  Range whole() const {
+    return {index_in_group(mesh->grid().layout, axes, mesh->coordinate()), group_size(mesh->grid().layout, axes)};
+  }
+
   // Our place among the members of a transfer that are in the group, and their number.
   TYPESHARD_LEAN Range within(const Transfer& transfer) const {
     const int self = transfer.own().rank;
@@ -98,17 +103,20 @@ struct Lineage {
     replicas = std::move(all);
   }
 
-  // This rank's term. The first of n ranks gives 1 - n times its digest, so that equal ones cancel.
-  TYPESHARD_LEAN LineageSum term_in(const Transfer& transfer) const {
+  // The term of rank `self`, which has this `place` among the members. Without a transfer to list those, they include
+  // all of its replicas. The first of n ranks gives 1 - n times its digest, so that equal ones cancel.
+  TYPESHARD_LEAN LineageSum term_among(int self, Range place, const Transfer* transfer) const {
     LineageSum sum;
-    const auto add = [&sum](const Digests& of, Digest id, Range place) {
-      const auto weight = static_cast<Digest>(place.offset == 0 ? 1 - place.extent : 1);
+    const auto add = [&sum](const Digests& of, Digest id, Range at) {
+      const auto weight = static_cast<Digest>(at.offset == 0 ? 1 - at.extent : 1);
       sum += {static_cast<std::uint32_t>(weight * (mix(id, of.by_line) >> 32U)),
               static_cast<std::uint32_t>(weight * (mix(id, of.by_order) >> 32U))};
     };
-    add(digests, 0, {transfer.self, static_cast<Index>(transfer.members.size())});
+    add(digests, 0, place);
     if (!replicas) return sum;
-    for (const auto& [group, own] : *replicas) add(own, group.id_of(transfer.own().rank), group.within(transfer));
+    for (const auto& [group, own] : *replicas) {
+      add(own, group.id_of(self), transfer != nullptr ? group.within(*transfer) : group.whole());
+    }
     return sum;
   }
 };

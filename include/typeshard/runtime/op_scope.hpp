@@ -59,8 +59,8 @@ class OpScope {
     if (change != 0) add_data({&x.mesh, replica_axes(x.layout)}, change, x.exposed_by);
   }
 
-  void add_lineage(const Lineage& lineage) {
-    rank_.log().merge(lineage_, lineage);
+  void add_lineage(const Lineage& lineage, Order order = Order::fixed) {
+    rank_.log().merge(lineage_, lineage, order);
     lineage_.local = mix(lineage_.local, lineage.local);
   }
 
@@ -101,22 +101,24 @@ class OpScope {
     return result;
   }
 
-  // Gives a result its lineage. An operation that keeps the value keeps the digests too.
-  [[gnu::noinline]] void finish(Node& result) const {
-    result.lineage = lineage();
-    if (result.layout.axes == 0) {
-      result.lineage = {.local = result.lineage.local};
-    } else if (arguments_ != 0) {
-      result.lineage.record =
-          rank_.log().add(lineage_.record, result.lineage.digests.by_line, {&result.mesh, ~Mask{0}}, *site_);
-    }
+  // The same for a result on `mesh`, with the operation in the log. One that keeps the value keeps the digests too.
+  [[gnu::noinline]] Lineage lineage_on(const Arrangement& mesh) const {
+    Lineage result = lineage();
+    if (mesh.grid().layout.axes == 0) return {.local = result.local};
+    if (arguments_ != 0)
+      result.record = rank_.log().add(result.record, result.digests.by_line, {&mesh, ~Mask{0}}, *site_);
+    return result;
   }
+
+  void finish(Node& result) const { result.lineage = lineage_on(result.mesh); }
 
   // Makes a collective compare the lineage of the operation that it is part of.
   [[gnu::noinline]] static void sign(Call& call, Rank& rank) {
     if (rank.op_scope() == nullptr || !rank.queue().holds_data()) return;
     const Lineage lineage = rank.op_scope()->lineage();
-    call.lineage = lineage.term_in(*call.transfer);
+    const Transfer& transfer = *call.transfer;
+    call.lineage = lineage.term_among(transfer.own().rank, {transfer.self, static_cast<Index>(transfer.members.size())},
+                                      &transfer);
     call.ancestors = &rank.log();
     call.last_ancestor = lineage.record;
   }
@@ -131,7 +133,7 @@ class OpScope {
 
 // The library has written x. What a user writes into memory that x exposes counts from here.
 inline void note_written(Node& x) {
-  if (x.digest_when_exposed != 0 && x.is_watched() && x.rank().queue().is_host()) x.digest_when_exposed = digest_of(x);
+  if (x.digest_when_exposed != 0 && x.is_watched()) x.digest_when_exposed = digest_of(x);
 }
 
 }  // namespace typeshard::detail

@@ -51,6 +51,8 @@ struct Gradients {
   bool is_recomputed = false;
   // The depth of accumulate_grad.
   int accumulating = 0;
+  // What the backward pass under way multiplies its loss by: the loss scale times the micro-batch's weight.
+  double loss_weight = 1;
   // From these, FSDP learns the order of its units.
   Erased* last_gathered = nullptr;
   Index units_gathered = 0;

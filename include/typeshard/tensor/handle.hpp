@@ -47,6 +47,14 @@ inline constexpr bool converts_to_refuse = false;
 inline constexpr bool converts_to_refuse = true;
 #endif
 
+// Shows an optimizer which tensor a model's member holds by now, even if the member has moved or gone. The pointer
+// is only compared.
+struct Binding : Counted {
+  explicit Binding(const Node* held) : node(held) {}
+
+  const Node* node;
+};
+
 // In a namespace of its own, so that argument-dependent lookup finds nothing else of ours.
 namespace base {
 
@@ -54,10 +62,18 @@ class Handle {
  public:
   Handle() = default;
   explicit Handle(Node* released) : array_(released) {}
-  Handle(const Handle&) = default;
-  Handle(Handle&&) = default;
-  Handle& operator=(const Handle&) = default;
-  Handle& operator=(Handle&&) = default;
+  Handle(const Handle& other) noexcept : array_(other.array_) {}
+  // The source stays bound too: a model's member may be moved out of the way before it is assigned.
+  Handle(Handle&& other) noexcept
+      : array_(std::move(other.array_)), binding_(other.binding_) {}  // NOLINT(performance-move-constructor-init)
+  Handle& operator=(const Handle& other) noexcept {
+    if (this != &other) rebind(Array(other.array_).release());
+    return *this;
+  }
+  Handle& operator=(Handle&& other) noexcept {
+    rebind(other.array_.release());
+    return *this;
+  }
   [[gnu::noinline]] ~Handle() = default;
 
   /// False if the handle was never assigned, or has been moved from.
@@ -72,8 +88,21 @@ class Handle {
 
  private:
   friend const Array& array_of(const Handle& handle) { return handle.array_; }
+  friend const Ref<Binding>& binding_of(const Handle& handle) {
+    if (!handle.binding_ || handle.binding_->node != handle.array_.get()) {
+      handle.binding_ = Ref<Binding>(new Binding(handle.array_.get()));
+    }
+    return handle.binding_;
+  }
+
+  [[gnu::noinline]] void rebind(Node* released) noexcept {
+    array_ = Array(released);
+    if (binding_) binding_->node = released;
+  }
 
   Array array_;
+  // Empty until the handle is listed as a parameter.
+  mutable Ref<Binding> binding_;
 };
 
 // clang-format off
@@ -135,7 +164,8 @@ class Differentiable : public Operators<Self> {
     return self();
   }
 
-  /// Switches tracking off again, for every copy of this handle, and frees the gradient. Optimizers then skip it.
+  /// Switches tracking off for every copy of this handle, and frees the gradient. Optimizers, even ones made later,
+  /// leave it alone until `requires_grad()`.
   void freeze(Where where = Where::here()) const { autograd::freeze(array_of(self()), {"freeze", where}); }
 
   /// With `false`, on every rank, the library trusts memory that is borrowed or that `mutable_local()` has exposed: it

@@ -28,10 +28,10 @@ class Handles : public Listing<Handles> {
   static constexpr bool needs_names = false;
 
   template <Device D, Element T, bool IsTrained>
-  void take(const std::string& /*name*/, const Array& x, const Site& site) {
+  void take(const std::string& /*name*/, const base::Handle& x, const Site& site) {
     if (!IsTrained || !Floating<T>) return;
-    described(x, site);
-    arrays.push_back(x);
+    described(array_of(x), site);
+    arrays.push_back(array_of(x));
   }
 
   std::vector<Array> arrays;
@@ -130,7 +130,9 @@ X gather_grad(const X& w, detail::Where where = detail::Where::here()) {
   const detail::Site site{"gather_grad", where};
   const detail::Node& whole = described(array_of(w), site);
   const detail::Array gradient = detail::autograd::gradient_of(detail::autograd::stored(array_of(w)), site);
-  return X(detail::move_to(*gradient, {whole.mesh, whole.layout}, site));
+  detail::OpScope scope(whole.rank(), site);
+  scope.add_operand(*gradient);
+  return X(finished(scope, detail::move_to(*gradient, {whole.mesh, whole.layout}, site), site));
 }
 
 }  // namespace typeshard

@@ -35,7 +35,10 @@ class Unit final : public autograd::Lender {
   // Takes over x, which is Replicate along `axis`, and leaves it without memory.
   void adopt(Node& x, int axis, const Site& site) {
     Member member{cut_along(x, axis)};
+    OpScope scope(*rank_, site);
+    scope.add_operand(x);
     member.shard = move_to(x, {x.mesh, member.cut.layout}, site);
+    scope.finish(*member.shard);
     label(*member.shard, Holding::parameters);
     autograd::Engine& engine = autograd::Engine::of(*rank_);
     const Ref<Erased> before = x.origin;
@@ -44,6 +47,7 @@ class Unit final : public autograd::Lender {
     if (tracked != nullptr && tracked->is_leaf()) {
       autograd::Step& own = engine.make_leaf(*member.shard, site);
       own.sequence = leaf.sequence;
+      own.gradient_lineage = tracked->gradient_lineage;
       tracked->is_spent = true;
       if (tracked->gradient) own.gradient = move_to(*tracked->gradient, {x.mesh, member.cut.layout}, site);
     }
@@ -57,8 +61,9 @@ class Unit final : public autograd::Lender {
     if (p == parts_.size()) parts_.emplace_back();
     parts_[p].slots.push_back(members_.size());
     x.shard = member.shard.get();
-    x.storage = {};
-    x.data = nullptr;
+    if (x.views) x.views->is_stale = true;
+    x.exposed_by = {};
+    drop_memory(x);
     members_.push_back(std::move(member));
   }
 
@@ -88,13 +93,13 @@ class Unit final : public autograd::Lender {
     x.storage = member.whole->storage;
     x.data = member.whole->data;
     x.version = member.version;
+    x.lineage = member.shard->lineage;
+    x.views = {};
     ++member.loans;
   }
 
   void take_back(Node& x, int slot) noexcept {
-    if (--members_[to_size(slot)].loans > 0) return;
-    x.storage = {};
-    x.data = nullptr;
+    if (--members_[to_size(slot)].loans == 0) drop_memory(x);
   }
 
   const Array& shard(int slot) const override { return members_[to_size(slot)].shard; }
@@ -158,6 +163,12 @@ class Unit final : public autograd::Lender {
     Flight flight;
   };
 
+  static void drop_memory(Node& x) noexcept {
+    x.storage = {};
+    x.data = nullptr;
+    x.views = {};
+  }
+
   bool is_fresh() const {
     bool fresh = true;
     for (const Member& member : members_) fresh = fresh && member.version == member.shard->version;
@@ -195,6 +206,7 @@ class Unit final : public autograd::Lender {
       const Cut& first = members_[part.slots[0]].cut;
       if (first.ranks == 1) continue;
       const Array own = allocate(*first.mesh, message_layout(first, width_of(part), detail::shard(0)), site);
+      OpScope scope(*rank_, Lineage{});
       Digest purpose = 0;
       Index offset = 0;
       for (const std::size_t slot : part.slots) {
@@ -203,6 +215,7 @@ class Unit final : public autograd::Lender {
         copy(shard, *alias(*own, shard.mesh, shard.layout, shard.box, offset), dense_copy(shard.box.count));
         offset += member.cut.width();
         purpose = mix_index(purpose, member.number);
+        scope.add_lineage(shard.lineage);
       }
       const Layout all = message_layout(first, offset, {});
       part.flight = Flight(*own, {*first.mesh, all, nullptr, purpose}, nullptr, overlap, site);
