@@ -139,19 +139,19 @@ class PieceLoad {
     Queue& queue = x_.rank().queue();
     const Index size = x_.element_size();
     if (queue.is_host() && is_one_run(scatter)) {
-      read(gather, x_.data + loops.offset[1] * size);
+      read_runs(gather, x_.data + loops.offset[1] * size);
     } else if (loops.size() > staged_elements) {
       transfer_halves(loops);
     } else {
       staging_.resize(to_size(loops.size() * size));
-      read(gather, staging_.data());
+      read_runs(gather, staging_.data());
       const Scratch on_device(x_.rank(), queue.is_host() ? 0 : loops.size() * size, site_);
       if (!queue.is_host()) queue.upload(dense_copy(loops.size()), size, staging_.data(), on_device.data());
       queue.copy(scatter, size, queue.is_host() ? staging_.data() : on_device.data(), x_.data);
     }
   }
 
-  void read(const Copy& runs, std::byte* host) {
+  void read_runs(const Copy& runs, std::byte* host) {
     read_(files_, name_, StridedRuns(runs), host);
     if (has_replicas(x_.layout)) digest_ = mix(digest_, hash_bytes(host, runs.size() * x_.element_size()));
   }

@@ -22,10 +22,11 @@ struct Digests {
 };
 
 // `any` is for lists that ranks may have in different orders.
-enum class Order : bool { fixed, any };
+enum class MergeOrder : bool { fixed, any };
 
-constexpr Digests merged(const Digests& a, const Digests& b, Order order = Order::fixed) {
-  if (order == Order::any || a == Digests{} || b == Digests{}) return {a.by_line + b.by_line, a.by_order + b.by_order};
+constexpr Digests merged(const Digests& a, const Digests& b, MergeOrder order = MergeOrder::fixed) {
+  if (order == MergeOrder::any || a == Digests{} || b == Digests{})
+    return {a.by_line + b.by_line, a.by_order + b.by_order};
   return {mix(mix(0, a.by_line), b.by_line), mix(mix(0, a.by_order), b.by_order)};
 }
 
@@ -71,11 +72,11 @@ struct ReplicaDigests : Counted {
   Entry* begin() const { return entries.begin(); }
   Entry* end() const { return entries.begin() + count; }
 
-  void add(const Entry& added, Order order) {
+  void add(const Entry& added, MergeOrder order) {
     for (Entry& entry : *this) {
       if (entry.group.axes != added.group.axes || entry.group.mesh->digest() != added.group.mesh->digest()) continue;
       // Adding what is there changes nothing, so that it is all the same whether two tensors share this object.
-      if (order == Order::any || entry.digests != added.digests)
+      if (order == MergeOrder::any || entry.digests != added.digests)
         entry.digests = merged(entry.digests, added.digests, order);
       return;
     }
@@ -95,7 +96,8 @@ struct Lineage {
   // The latest record of the rank's log that leads to it, or 0.
   Index record = 0;
 
-  TYPESHARD_LEAN void add_replicas(const ReplicaDigests::Entry* first, const ReplicaDigests::Entry* last, Order order) {
+  TYPESHARD_LEAN void add_replicas(const ReplicaDigests::Entry* first, const ReplicaDigests::Entry* last,
+                                   MergeOrder order) {
     const std::size_t own = replicas ? replicas->count : 0;
     Ref<ReplicaDigests> all(new ReplicaDigests(own + static_cast<std::size_t>(last - first)));
     for (std::size_t i = 0; i < own; ++i) all->entries[all->count++] = replicas->entries[i];
@@ -135,11 +137,11 @@ class LineageLog final : public AncestorList {
     return words_ == nullptr ? parent : write({digest, group, site, {parent, 0}});
   }
 
-  [[gnu::noinline]] void merge(Lineage& into, const Lineage& other, Order order = Order::fixed) {
+  [[gnu::noinline]] void merge(Lineage& into, const Lineage& other, MergeOrder order = MergeOrder::fixed) {
     into.digests = merged(into.digests, other.digests, order);
     if (!into.replicas) {
       into.replicas = other.replicas;
-    } else if (other.replicas && (other.replicas.get() != into.replicas.get() || order == Order::any)) {
+    } else if (other.replicas && (other.replicas.get() != into.replicas.get() || order == MergeOrder::any)) {
       into.add_replicas(other.replicas->begin(), other.replicas->end(), order);
     }
     if (other.record == 0 || other.record == into.record || words_ == nullptr) return;
@@ -213,10 +215,10 @@ TYPESHARD_LEAN inline Lineage within_copies(const Lineage& lineage, const Arrang
   Lineage result{.record = lineage.record};
   if (mesh.size() == 1) return result;
   result.replicas = Ref<ReplicaDigests>(new ReplicaDigests(1 + (lineage.replicas ? lineage.replicas->count : 0)));
-  result.replicas->add({{&mesh, ~Mask{0}}, lineage.digests}, Order::fixed);
+  result.replicas->add({{&mesh, ~Mask{0}}, lineage.digests}, MergeOrder::fixed);
   if (!lineage.replicas) return result;
   for (const ReplicaDigests::Entry& entry : *lineage.replicas) {
-    if (entry.group.mesh->lies_within(mesh)) result.replicas->add(entry, Order::fixed);
+    if (entry.group.mesh->lies_within(mesh)) result.replicas->add(entry, MergeOrder::fixed);
   }
   return result;
 }

@@ -59,7 +59,7 @@ class OpScope {
     if (change != 0) add_data({&x.mesh, replica_axes(x.layout)}, change, x.exposed_by);
   }
 
-  void add_lineage(const Lineage& lineage, Order order = Order::fixed) {
+  void add_lineage(const Lineage& lineage, MergeOrder order = MergeOrder::fixed) {
     rank_.log().merge(lineage_, lineage, order);
     lineage_.local = mix(lineage_.local, lineage.local);
   }
@@ -78,7 +78,7 @@ class OpScope {
     if (ranks == group.mesh->size()) {
       lineage_.digests = merged(lineage_.digests, entry.digests);
     } else {
-      lineage_.add_replicas(&entry, &entry + 1, Order::fixed);
+      lineage_.add_replicas(&entry, &entry + 1, MergeOrder::fixed);
     }
     lineage_.record = rank_.log().add(lineage_.record, hash, group, site);
   }

@@ -56,7 +56,7 @@ inline Lineage lineage_of(const Arrangement& mesh, const std::vector<Trained>& p
       label_gradient(*parameter.leaf());
       one.add_operand(*gradient);
     }
-    all.add_lineage(within_copies(one.lineage(), value.mesh), Order::any);
+    all.add_lineage(within_copies(one.lineage(), value.mesh), MergeOrder::any);
   }
   return all.lineage_on(mesh);
 }
