@@ -1,7 +1,11 @@
 // Whole programs on MPI, one for each argument, for what only the outside of a job can check.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <csignal>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <fstream>
 #include <map>
 #include <optional>
@@ -225,7 +229,54 @@ void beyond_int(int domain) {
   require(wrong == 0, "every element arrives");
 }
 
+// Rank 1 comes after the others have given up. All get the error, and can then try again.
+void adopt_late() {
+  int provided = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+  MPI_Barrier(MPI_COMM_WORLD);
+  if (process() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(1500));
+  require_error("timed out", [] { mpi::adopt<Line>(MPI_COMM_WORLD, {3}, {.timeout = 0.2}); });
+  gather(mpi::adopt<Line>(MPI_COMM_WORLD, {3}));
+  MPI_Finalize();
+}
+
+// The job must end although the program carries on, and exits with status 0.
+void launch_without_one() {
+  try {
+    mpi::launch<Three>([](const Three&) {}, {.timeout = 0.2});
+  } catch (const Error& error) {
+    std::fprintf(stderr, "caught: %s\n", error.what());
+  }
+}
+
+// Every process is stopped for longer than the timeout, while the others wait for rank 1.
+void suspend(const Three& mesh) {
+  gather(mesh);
+  const pid_t self = getpid();
+  const pid_t child = fork();
+  if (child == 0) {
+    usleep(100000);
+    kill(self, SIGSTOP);
+    usleep(2000000);
+    _exit(kill(self, SIGCONT));
+  }
+  if (mesh.rank() == 1) {
+    waitpid(child, nullptr, 0);
+    usleep(100000);
+  }
+  gather(mesh);
+}
+
 void run(const std::string& job) {
+  if (job == "late") return adopt_late();
+  if (job == "absent") return launch_without_one();
+  if (job == "absent-later") {
+    mpi::launch<Three>([](const Three&) {});
+    if (process() == 1) std::this_thread::sleep_for(std::chrono::minutes(10));
+    return launch_without_one();
+  }
+  if (job == "suspended") return mpi::launch<Three>(suspend, {.timeout = 1.5});
+  if (job == "from-thread") return std::thread(launch_often, 3).join();
   if (job == "throw") return interrupt([] { throw std::runtime_error("the disk is full"); });
   if (job == "kill") return interrupt([] { std::raise(SIGKILL); });
   if (job == "alone") return launch_often(1);
@@ -257,6 +308,12 @@ void run(const std::string& job) {
 int MPI_Iprobe(int rank, int tag, MPI_Comm comm, int* found, MPI_Status* status) {
   if (only_mpi_thread != std::thread::id{} && only_mpi_thread != std::this_thread::get_id()) std::abort();
   return PMPI_Iprobe(rank, tag, comm, found, status);
+}
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+int MPI_Finalize() {
+  if (!detail::mpi::holds(MPI_Is_thread_main)) std::abort();
+  return PMPI_Finalize();
 }
 
 int main(int argc, char** argv) {

@@ -115,6 +115,12 @@ def jobs():
     finishes("launches in a program that initialised MPI", on(3, JOBS, "initialised"), 3)
     for level in ("single", "funneled", "multiple"):
         finishes(f"adopt at thread level {level}", on(3, JOBS, level), 3)
+    finishes("launches from a thread that ends before the process", on(3, JOBS, "from-thread"), 3)
+    finishes("a rank comes to adopt after the timeout", on(3, JOBS, "late"), 3)
+    finishes("the job is suspended for longer than the timeout", on(3, JOBS, "suspended"), 3)
+    absent = [*on(2, JOBS, "absent"), ":", "-n", "1", "sleep", "600"]
+    fails("a process never reaches its first launch", absent, "caught: typeshard: a collective timed out")
+    fails("a process never reaches a later launch", on(3, JOBS, "absent-later"), "caught: typeshard: a collective timed")
     fails("a rank throws", on(3, JOBS, "throw"), "typeshard: rank 1 failed: the disk is full")
     fails("a rank is killed", on(3, JOBS, "kill"))
     fails("a process fails between launches", on(3, JOBS, "fail-between"), "the file is there")

@@ -21,6 +21,7 @@
 #include <thread>
 
 #include "typeshard/core/error.hpp"
+#include "typeshard/core/stopwatch.hpp"
 
 namespace typeshard::detail::mpi {
 
@@ -49,6 +50,13 @@ inline int count_ranks(MPI_Comm comm) {
   return size;
 }
 
+// For MPI_Initialized and its like.
+inline bool holds(int (*query)(int*)) {
+  int flag = 0;
+  query(&flag);
+  return flag != 0;
+}
+
 inline bool is_complete(MPI_Request* requests, int count = 1) {
   for (int i = 0; i < count; ++i) {
     int complete = 0;
@@ -63,9 +71,9 @@ class Patience {
  public:
   explicit Patience(double awake_seconds = 2e-3) : awake_seconds_(awake_seconds) {}
 
-  double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+  double seconds() { return stopwatch_.seconds(); }
 
-  void pause() const {
+  void pause() {
     const double waited = seconds();
     if (waited < awake_seconds_) {
       std::this_thread::yield();
@@ -75,7 +83,7 @@ class Patience {
   }
 
  private:
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  Stopwatch stopwatch_;
   double awake_seconds_;
 };
 

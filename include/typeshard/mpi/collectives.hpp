@@ -24,7 +24,7 @@ class Collectives {
       reduce(call, hosts);
     } else if (transfer.kind == Collective::all_gather) {
       portions_.clear();
-      for (const Member& member : transfer.members) portions_.push_back(all_of(member.incoming));
+      for (std::size_t m = 0; m < transfer.members.size(); ++m) portions_.push_back(incoming(transfer, m));
       gather(call, hosts, Side::source);
     } else {
       exchange(call, hosts);
@@ -40,6 +40,11 @@ class Collectives {
     Digest key = 0;
     std::vector<Portion> portions;
   };
+
+  static Portion incoming(const Transfer& transfer, std::size_t m) {
+    const Members& members = transfer.members;
+    return members.is_computed() ? all_of(members[m].incoming) : all_of(members.stored(m).incoming);
+  }
 
   // Gives every member all of `portions_`. Ours lies on `side`.
   void gather(const Call& call, const Crews& hosts, Side side) {
@@ -100,7 +105,7 @@ class Collectives {
     for (std::size_t i = 0; i < neighbours.size(); ++i) {
       if (i == hosts.local.self) continue;
       routes_.out[i].add(outgoing(transfer)[neighbours[i]], Side::source);
-      routes_.in[i].add(all_of(transfer.members[neighbours[i]].incoming), Side::result);
+      routes_.in[i].add(incoming(transfer, neighbours[i]), Side::result);
     }
     shared_.exchange(call, hosts.local, routes_, call.source, &transfer.own().incoming);
     if (hosts.count() > 1) exchange_across(call, hosts);
@@ -109,8 +114,9 @@ class Collectives {
   // The first member of its host that needs the same box, and receives it for all of those.
   static std::size_t receiver_for(const Transfer& transfer, const Crews& hosts, std::size_t member) {
     if (transfer.kind == Collective::all_to_all) return member;
+    const Box needed = transfer.members[member].needed;
     for (const std::size_t other : hosts.members[hosts.crew_of[member]]) {
-      if (coincide(transfer.members[other].needed, transfer.members[member].needed)) return other;
+      if (coincide(transfer.members[other].needed, needed)) return other;
     }
     return member;
   }
@@ -123,7 +129,7 @@ class Collectives {
       if (hosts.crew_of[m] == hosts.own) continue;
       const Portion& out = outgoing(transfer)[m];
       if (out.range.extent > 0 && receiver_for(transfer, hosts, m) == m) routes_.out[m].add(out, Side::source);
-      if (receiver == hosts.all.self) routes_.in[m].add(all_of(transfer.members[m].incoming), Side::result);
+      if (receiver == hosts.all.self) routes_.in[m].add(incoming(transfer, m), Side::result);
     }
     network_.exchange(call, hosts.all, routes_, call.source, largest_overlap(transfer));
     if (transfer.kind == Collective::all_to_all) return;
@@ -135,7 +141,7 @@ class Collectives {
     routes_.reset(hosts.local.size(), true);
     Stream& stream = receiver == hosts.all.self ? routes_.common : routes_.in[hosts.place_of[receiver]];
     for (std::size_t m = 0; m < hosts.all.size() && sharers > 1; ++m) {
-      if (hosts.crew_of[m] != hosts.own) stream.add(all_of(transfer.members[m].incoming), Side::result);
+      if (hosts.crew_of[m] != hosts.own) stream.add(incoming(transfer, m), Side::result);
     }
     shared_.exchange(call, hosts.local, routes_, call.result, nullptr);
   }

@@ -30,7 +30,7 @@ struct Crews {
       crew_of.push_back(crew);
       place_of.push_back(members[crew].size());
       members[crew].push_back(m);
-      all.ranks.push_back(transfer.members[m].rank);
+      all.ranks.push_back(transfer.members.rank(m));
     }
     all.self = to_size(transfer.self);
     own = crew_of[all.self];
@@ -94,7 +94,7 @@ class CrewCache {
 
   TYPESHARD_COLD std::vector<int> host_labels(const Transfer& transfer) const {
     std::vector<int> labels(transfer.members.size());
-    for (std::size_t m = 0; m < labels.size(); ++m) labels[m] = segment_.host_of(transfer.members[m].rank);
+    for (std::size_t m = 0; m < labels.size(); ++m) labels[m] = segment_.host_of(transfer.members.rank(m));
     return labels;
   }
 

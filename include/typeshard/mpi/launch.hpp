@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "typeshard/cpu/simd_isa.hpp"
+#include "typeshard/mpi/startup.hpp"
 #include "typeshard/mpi/trace.hpp"
 #include "typeshard/mpi/transport.hpp"
 #include "typeshard/runtime/launch.hpp"
@@ -25,16 +26,6 @@ struct Enlistment {
   Site site;
   Tuning tuning{};
 };
-
-// The calls that set a communicator up block, so they are made only once everyone has come.
-TYPESHARD_COLD inline void await_everyone(MPI_Comm comm, double timeout_seconds, const Site& site) {
-  MPI_Request request = MPI_REQUEST_NULL;
-  check(MPI_Ibarrier(comm, &request), "MPI_Ibarrier");
-  for (const Patience patience; !is_complete(&request); patience.pause()) {
-    if (patience.seconds() < timeout_seconds) continue;
-    fail_on(rank_in(comm), site, timeout_text, "not every process of the communicator has made the call");
-  }
-}
 
 // Vectors of different widths sum in different orders, so replicas would drift apart.
 TYPESHARD_COLD inline void require_one_instruction_set(MPI_Comm comm, const Site& site) {
@@ -65,7 +56,8 @@ TYPESHARD_COLD inline std::shared_ptr<World> open_world(MPI_Comm comm, const Enl
             join({"mesh of ", ranks, ranks == 1 ? " rank, " : " ranks, ", count_ranks(comm),
                   count_ranks(comm) == 1 ? " process" : " processes"}));
   }
-  await_everyone(comm, timeout, site);
+  // The calls that set a communicator up block, so they are made only once everyone has come.
+  Startup::instance().await_everyone(comm, timeout, site);
   if (mesh.computes_on_host) require_one_instruction_set(comm, site);
   // Unlike a duplicate, a split copies none of the program's attributes.
   MPI_Comm own = MPI_COMM_NULL;
@@ -75,7 +67,10 @@ TYPESHARD_COLD inline std::shared_ptr<World> open_world(MPI_Comm comm, const Enl
 }
 
 TYPESHARD_COLD inline Ref<Rank> seat_rank(const std::shared_ptr<World>& world, const Enlistment& mesh) {
-  return mesh.make({rank_in(world->comm), mesh.grid, mesh.options, mesh.site}, std::make_unique<MpiTransport>(world));
+  Ref<Rank> rank =
+      mesh.make({rank_in(world->comm), mesh.grid, mesh.options, mesh.site}, std::make_unique<MpiTransport>(world));
+  rank->schedules().store_all_members();
+  return rank;
 }
 
 inline int team_size_of(const Enlistment& mesh) { return mesh.computes_on_host ? checked_threads(mesh.options) : 1; }
@@ -108,7 +103,7 @@ TYPESHARD_COLD inline void keep_team(int threads) {
 
 TYPESHARD_COLD inline void run_job(const Enlistment& mesh, Body body) {
   const int threads = team_size_of(mesh);
-  Process::instance().initialise();
+  Startup::instance().initialise(checked_timeout(mesh.options), mesh.site);
   const std::shared_ptr<World> world = open_world(MPI_COMM_WORLD, mesh);
   const int index = rank_in(world->comm);
   // Outlives a failure, since its leaving would have the others report its absence instead of the cause.

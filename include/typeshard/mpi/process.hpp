@@ -1,7 +1,7 @@
-// The state that MPI makes global: its initialisation, and the communicators that must be wound up before its end.
+// The state that MPI makes global: its level of thread support, and the communicators that must be wound up before its
+// end.
 #pragma once
 
-#include <cstdlib>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -18,20 +18,6 @@ class Process {
     return *process;
   }
 
-  // MPI can be initialised only once, so it stays until the process exits.
-  TYPESHARD_COLD void initialise() {
-    const std::lock_guard lock(mutex_);
-    if (holds(MPI_Initialized)) return;
-    int provided = 0;
-    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
-#ifdef __GLIBC__
-    // Finalising waits for every process, and the others may be waiting for one that exits with an error.
-    on_exit([](int status, void*) { status == 0 ? finalise() : void(); }, nullptr);
-#else
-    std::atexit(finalise);
-#endif
-  }
-
   // The level of thread support, once it is known that this thread may call MPI.
   TYPESHARD_COLD static int thread_level(const Site& site) {
     if (holds(MPI_Finalized)) fail(site, {"MPI has been finalised, and cannot be used again in this process"});
@@ -39,8 +25,8 @@ class Process {
     int level = 0;
     check(MPI_Query_thread(&level), "MPI_Query_thread");
     if (level < MPI_THREAD_SERIALIZED && !holds(MPI_Is_thread_main)) {
-      fail(site, {"at this level of thread support, only the thread that initialised MPI may use it; ask "
-                  "MPI_Init_thread for MPI_THREAD_MULTIPLE"});
+      fail(site, {"at this level of thread support, only the thread that initialised MPI may use it; call "
+                  "MPI_Init_thread on this thread first, or ask it for MPI_THREAD_MULTIPLE"});
     }
     return level;
   }
@@ -69,7 +55,7 @@ class Process {
   }
 
   TYPESHARD_COLD void await_others(const World& world) {
-    for (const Patience patience;; patience.pause()) {
+    for (Patience patience;; patience.pause()) {
       const std::lock_guard lock(mutex_);
       collect();
       if (world.comm == MPI_COMM_NULL) return;
@@ -77,16 +63,6 @@ class Process {
   }
 
  private:
-  static bool holds(int (*query)(int*)) {
-    int flag = 0;
-    query(&flag);
-    return flag != 0;
-  }
-
-  static void finalise() {
-    if (!holds(MPI_Finalized)) MPI_Finalize();
-  }
-
   TYPESHARD_COLD static int wind_up(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) noexcept {
     Process& process = instance();
     const std::lock_guard lock(process.mutex_);
@@ -95,7 +71,7 @@ class Process {
       world->transport->stop();
       world->transport = nullptr;
     }
-    for (const Patience patience; !process.worlds_.empty(); patience.pause()) process.collect();
+    for (Patience patience; !process.worlds_.empty(); patience.pause()) process.collect();
     return MPI_SUCCESS;
   }
 

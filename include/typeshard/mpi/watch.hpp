@@ -140,7 +140,7 @@ class Watch {
     try {
       // Messages move only while MPI is called, so a wait for data stays awake longer.
       const double awake = spins_ > 0 && has_own_core ? microseconds_awake * 1e-6 : 2e-3;
-      for (const Patience patience(awaited.peer < 0 ? 0.1 : awake); !ready(test); patience.pause()) {
+      for (Patience patience(awaited.peer < 0 ? 0.1 : awake); !ready(test); patience.pause()) {
         if (may_call_mpi()) poll();
         throw_if_failed();
       }

@@ -1,6 +1,7 @@
 // All-to-alls in which each rank sends each other a number of rows that depends on data.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -72,11 +73,37 @@ class RaggedExchange {
   }
 
  private:
+  // What is exchanged with each member, in elements: a tenth of the size of a `Member`.
+  struct Runs final : MemberSource {
+    struct Run {
+      int rank;
+      Range sent;
+      Range received;
+      // Where what we receive starts in the member's source.
+      Index first;
+    };
+
+    Runs(std::size_t members, std::size_t own, const Box& source, const Box& result)
+        : runs(members), self(own), held(source), needed(result) {}
+
+    int rank(std::size_t i) const override { return runs[i].rank; }
+
+    Member member(std::size_t i) const override {
+      const Run& run = runs[i];
+      return {run.rank, i == self ? held : Box{}, i == self ? needed : Box{},
+              dense_copy(run.received.extent, run.first, run.received.offset), run.sent};
+    }
+
+    FixedArray<Run> runs;
+    std::size_t self;
+    Box held, needed;
+  };
+
   void plan(const RaggedRoutes& routes, RaggedRoutes::Way way) {
     const Index length = source_->layout.extent[1];
     Transfer& t = transfer_;
-    t = {Collective::all_to_all, source_->element_size(), std::vector<Member>(to_size(routes.members))};
-    t.self = static_cast<int>(routes.self);
+    t = {Collective::all_to_all, source_->element_size(), {}, static_cast<int>(routes.self)};
+    Ref<Runs> all(new Runs(to_size(routes.members), to_size(routes.self), source_->box, result_->box));
     t.axes = routes.axes;
     t.from = t.to = with_shape(routes.mesh->grid().layout, source_->layout.dtype, {2, {dyn, length}});
     t.from_names = t.to_names = routes.mesh->names();
@@ -86,20 +113,20 @@ class RaggedExchange {
     Index sent = 0;
     Index received = 0;
     for (Index m = 0; m < routes.members; ++m) {
-      Member& member = t.members[to_size(m)];
+      Runs::Run& member = all->runs[to_size(m)];
       member.rank = routes.mesh->rank_at(routes.member(m));
       t.group = mix_index(t.group, member.rank);
       const RaggedLane& lane = routes.lanes[to_size(m)];
       t.signature = mix(t.signature, lane.digest);
       t.longest_run = greater(t.longest_run, lane.longest * length);
       member.sent = {sent, (is_out ? lane.sent : lane.received) * length};
-      member.incoming = dense_copy((is_out ? lane.received : lane.sent) * length,
-                                   (is_out ? lane.first_out : lane.first_back) * length, received);
+      member.received = {received, (is_out ? lane.received : lane.sent) * length};
+      member.first = (is_out ? lane.first_out : lane.first_back) * length;
       sent += member.sent.extent;
-      received += member.incoming.size();
+      received += member.received.extent;
     }
-    t.members[to_size(routes.self)].held = source_->box;
-    t.members[to_size(routes.self)].needed = result_->box;
+    const bool stores = is_worth_storing(routes.members, static_cast<Index>(routes.mesh->order().size()));
+    t.members = Members(all.release(), to_size(routes.members), to_size(routes.self), stores);
   }
 
   Rank& rank_;

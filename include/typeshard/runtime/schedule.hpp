@@ -1,7 +1,8 @@
 // Turns a planned route into this rank's transfers, on one mesh or between two views of the same ranks.
 #pragma once
 
-#include <vector>
+#include <cstddef>
+#include <utility>
 
 #include "typeshard/core/ref.hpp"
 #include "typeshard/plan/redistribution.hpp"
@@ -19,6 +20,62 @@ struct Stage {
   Index bytes_received = 0;
 };
 
+// The members of one step. Across two views, `step.to` lies on `target`.
+class StepMembers final : public MemberSource {
+ public:
+  TYPESHARD_LEAN_COLD StepMembers(const Arrangement& source, const Step& step, const Arrangement* target,
+                                  const Circle& circle)
+      : source_(source),
+        target_(target),
+        step_(step),
+        chosen_(to_size(circle.size() < group_size(step.from, step.axes) ? circle.size() : 0)),
+        own_needed_(needed_at(source.coordinate())) {
+    Index next = 0;
+    for (int& index : chosen_) {
+      index = static_cast<int>(circle.next(next));
+      next = index + 1;
+    }
+  }
+
+  // Ours, among the members.
+  std::size_t self() const {
+    const Index own = index_in_group(step_.from, step_.axes, source_.coordinate());
+    std::size_t before = 0;
+    for (const int index : chosen_) before += index < own ? 1 : 0;
+    return chosen_.size() > 0 ? before : to_size(own);
+  }
+
+  TYPESHARD_LEAN int rank(std::size_t i) const override { return source_.rank_at(coordinate(i)); }
+
+  TYPESHARD_LEAN Member member(std::size_t i) const override {
+    const Coordinate at = coordinate(i);
+    const Box held = box_of(step_.from, at);
+    return {source_.rank_at(at), held, needed_at(at), copy_between(held, own_needed_)};
+  }
+
+ private:
+  Coordinate coordinate(std::size_t i) const {
+    return group_member(step_.from, step_.axes, source_.coordinate(),
+                        chosen_.size() > 0 ? chosen_[i] : static_cast<Index>(i));
+  }
+
+  // In another view, the first rank along a Partial axis takes the value.
+  TYPESHARD_LEAN Box needed_at(const Coordinate& at) const {
+    if (target_ == nullptr) return needed_box(step_, at);
+    const Coordinate there = target_->coordinate_of_rank(source_.rank_at(at));
+    Box box = box_of(step_.to, there);
+    if (index_in_group(step_.to, partial_axes(step_.to), there) != 0) box.count = 0;
+    return box;
+  }
+
+  const Arrangement& source_;
+  const Arrangement* target_;
+  Step step_;
+  // The indices in the group of those that take part; empty if all do.
+  FixedArray<int> chosen_;
+  Box own_needed_;
+};
+
 // No stages means that the result is the source.
 class Schedule : public Counted {
  public:
@@ -26,11 +83,17 @@ class Schedule : public Counted {
   struct Extras {
     void (Schedule::*cross_views)();
     decltype(&Circle::narrow) narrow;
+    bool stores_all_members;
   };
 
   TYPESHARD_LEAN_COLD Schedule(const Arrangement& source, const Layout& from, const Arrangement& target,
                                const Layout& to, const Extras& extras = {})
-      : source_(source), target_(target), from_(from), to_(to), box_(box_of(to, target.coordinate())) {
+      : source_(source),
+        target_(target),
+        from_(from),
+        to_(to),
+        box_(box_of(to, target.coordinate())),
+        stores_all_members_(extras.stores_all_members) {
     if (&source != &target) {
       (this->*extras.cross_views)();
       return;
@@ -52,62 +115,52 @@ class Schedule : public Counted {
  private:
   friend class ScheduleCache;
 
-  // A stage whose members know what they hold, and not yet what they need.
-  TYPESHARD_LEAN_COLD Stage& open_stage(Collective kind, const Layout& held, Mask axes, const Circle& circle) {
+  // `box` is what the result buffer holds. Returns whether any member needs what it does not hold.
+  TYPESHARD_LEAN_COLD bool add_stage(const Step& step, const Arrangement* other_view, const Circle& circle,
+                                     const Box& box) {
     Stage& stage = stages_[count_++];
     Transfer& transfer = stage.transfer;
-    transfer = {kind, size_of(held.dtype), std::vector<Member>(to_size(circle.size()))};
-    const Index self = index_in_group(held, axes, source_.coordinate());
-    Index i = -1;
-    for (Member& member : transfer.members) {
-      i = circle.next(i + 1);
-      transfer.self += i < self ? 1 : 0;
-      const Coordinate at = group_member(held, axes, source_.coordinate(), i);
-      member.rank = source_.rank_at(at);
-      member.held = box_of(held, at);
-      transfer.group = mix_index(transfer.group, member.rank);
-    }
+    auto* members = new StepMembers(source_, step, other_view, circle);
+    const std::size_t self = members->self();
+    const bool stores =
+        stores_all_members_ || is_worth_storing(circle.size(), static_cast<Index>(source_.order().size()));
+    transfer = {step.kind, size_of(step.from.dtype), Members(members, to_size(circle.size()), self, stores),
+                static_cast<int>(self)};
     transfer.signature = mix_layout(mix_layout(mix(mix(1, source_.digest()), target_.digest()), from_), to_);
-    transfer.axes = axes;
+    transfer.axes = step.axes;
     transfer.from = from_;
     transfer.to = to_;
     transfer.from_names = source_.names();
     transfer.to_names = target_.names();
     transfer.order = &source_.order();
     transfer.mesh = source_.digest();
-    return stage;
-  }
 
-  // Returns the number of elements that come from other members.
-  TYPESHARD_LEAN_COLD static Index close_stage(Stage& stage, const Box& box) {
-    Transfer& transfer = stage.transfer;
     Index covered = 0;
-    for (Member& member : transfer.members) {
-      member.incoming = copy_between(member.held, transfer.own().needed);
+    bool is_lacking = false;
+    for (const Member& member : std::as_const(transfer.members)) {
+      transfer.group = mix_index(transfer.group, member.rank);
       covered += member.incoming.size();
+      is_lacking = is_lacking || !contains(member.held, member.needed);
     }
+    const Member& own = transfer.own();
+    const Index received = reduces(step.kind)
+                               ? elements_reduced(step.kind, own.needed.count, circle.size(), transfer.self)
+                               : covered - own.incoming.size();
     stage.box = box;
     stage.pads = covered < box.count;
-    return covered - transfer.own().incoming.size();
+    stage.bytes_received = received * size_of(from_.dtype);
+    return is_lacking;
   }
 
   TYPESHARD_LEAN_COLD void add(const Step& step, const Extras& extras) {
-    const Coordinate& self = source_.coordinate();
     Circle circle(group_size(step.from, step.axes));
     if (step.kind == Collective::exchange && extras.narrow != nullptr) {
       (circle.*extras.narrow)(source_, step.from, step.axes, source_, step.to);
     }
-    Stage& stage = open_stage(step.kind, step.from, step.axes, circle);
-    const Transfer& transfer = stage.transfer;
-    for (Member& member : stage.transfer.members)
-      member.needed = needed_box(step, source_.coordinate_of_rank(member.rank));
-    Index received = close_stage(stage, box_of(step.to, self));
-    if (reduces(step.kind))
-      received = elements_reduced(step.kind, transfer.own().needed.count, circle.size(), transfer.self);
-    stage.bytes_received = received * size_of(from_.dtype);
+    add_stage(step, nullptr, circle, box_of(step.to, source_.coordinate()));
   }
 
-  // Terms that do not carry over as they are get reduced, and the first rank along a Partial axis takes the value.
+  // Terms that do not carry over as they are get reduced.
   TYPESHARD_LEAN_COLD void cross_views() {
     Layout from = without_trivial_axes(from_);
     const Layout to = without_trivial_axes(to_);
@@ -120,28 +173,10 @@ class Schedule : public Counted {
     const Mask axes = shard_axes(from);
     Circle circle(group_size(from, axes));
     circle.narrow(source_, from, axes, target_, to);
-    Stage* stage = &open_stage(Collective::exchange, from, axes, circle);
-    if (!set_needs(*stage, to)) {
-      --count_;
-      stage = &open_stage(Collective::none, from, 0, Circle(1));
-      set_needs(*stage, to);
-    }
-    stage->bytes_received = close_stage(*stage, box_) * size_of(from_.dtype);
-    if (stage->transfer.kind == Collective::none && !stage->pads && stage->transfer.own().held.count == box_.count) {
-      --count_;
-    }
-  }
-
-  // Returns whether any member needs what it does not hold.
-  TYPESHARD_LEAN_COLD bool set_needs(Stage& stage, const Layout& to) const {
-    bool lacking = false;
-    for (Member& member : stage.transfer.members) {
-      const Coordinate at = target_.coordinate_of_rank(member.rank);
-      member.needed = box_of(to, at);
-      if (index_in_group(to, partial_axes(to), at) != 0) member.needed.count = 0;
-      lacking = lacking || !contains(member.held, member.needed);
-    }
-    return lacking;
+    if (add_stage({Collective::exchange, axes, from, to}, &target_, circle, box_)) return;
+    const Stage& stage = stages_[--count_];
+    add_stage({Collective::none, 0, from, to}, &target_, Circle(1), box_);
+    if (!stage.pads && stage.transfer.own().held.count == box_.count) --count_;
   }
 
   // Whether every rank keeps its box, and shares it with the same ranks as before.
@@ -168,6 +203,7 @@ class Schedule : public Counted {
   Layout from_;
   Layout to_;
   Box box_;
+  bool stores_all_members_;
   int count_ = 0;
   Stage stages_[2];
 };
@@ -178,6 +214,8 @@ class ScheduleCache {
   void allow_views() { extras_.cross_views = &Schedule::cross_views; }
   // All ranks of a launch call this before their first transfer, or none does.
   void allow_circles() { extras_.narrow = &Circle::narrow; }
+  // For a rank that has its process to itself, where a list of all ranks takes little memory and saves time.
+  void store_all_members() { extras_.stores_all_members = true; }
 
   // The reference lasts until the next call.
   Schedule& find(const Arrangement& source, const Layout& from, const Arrangement& target, const Layout& to) {

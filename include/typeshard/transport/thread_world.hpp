@@ -11,6 +11,7 @@
 
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/fixed_array.hpp"
+#include "typeshard/core/stopwatch.hpp"
 #include "typeshard/core/task.hpp"
 #include "typeshard/transport/trace.hpp"
 #include "typeshard/transport/transport.hpp"
@@ -74,7 +75,7 @@ class ThreadWorld {
 
   ThreadWorld(int ranks, double timeout_seconds, bool has_cores)
       : slots_(to_size(ranks)),
-        timeout_(static_cast<Index>(timeout_seconds * 1e6)),
+        timeout_(timeout_seconds),
         // With more ranks than cores, spinning only delays the rank that is being waited for.
         spins_(has_cores ? spins_before_yielding : 0) {}
 
@@ -144,7 +145,10 @@ class ThreadWorld {
       if (condition.is_met()) return;
     }
     flush_trace();
-    const auto deadline = std::chrono::steady_clock::now() + timeout_;
+    // A suspension uses up one interval of the timeout.
+    const double interval = timeout_ < 32 ? timeout_ / 32 : 1;
+    const std::chrono::microseconds nap(static_cast<Index>(interval * 1e6));
+    Stopwatch waited(interval);
     std::unique_lock lock(mutex_);
     Slot& own = slot(rank);
     own.asleep_until = condition;
@@ -154,8 +158,10 @@ class ThreadWorld {
         own.wake.wait(lock);
       } else if (is_stuck(rank)) {
         give_up(rank, absence_text);
-      } else if (own.wake.wait_until(lock, deadline) == std::cv_status::timeout && !condition.is_met()) {
+      } else if (waited.seconds() > timeout_) {
         give_up(rank, timeout_text);
+      } else {
+        own.wake.wait_until(lock, std::chrono::steady_clock::now() + nap);
       }
     }
     --sleepers_;
@@ -190,9 +196,10 @@ class ThreadWorld {
         append(doing[r], {describe(*other.asleep_until.call)});
       }
     }
-    for (const Member& member : own.call->transfer->members) {
-      const Post& post = slot(member.rank).post_of(own.value);
-      std::string& text = doing[to_size(member.rank)];
+    const Members& members = own.call->transfer->members;
+    for (std::size_t i = 0; i < members.size(); ++i) {
+      const Post& post = slot(members.rank(i)).post_of(own.value);
+      std::string& text = doing[to_size(members.rank(i))];
       if (!text.empty() || may_have_left) continue;
       append(text, {post.stamp.load() == own.value ? Word(describe(*post.call)) : Word("has not arrived")});
     }
@@ -224,7 +231,7 @@ class ThreadWorld {
   static constexpr std::chrono::microseconds grace{5000000};
 
   FixedArray<Slot> slots_;
-  std::chrono::microseconds timeout_;
+  double timeout_;
   int spins_;
   // Every collective reads these two, and only sleeping or failing writes them.
   std::atomic<int> sleepers_{0};

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <exception>
 #include <string>
-#include <vector>
 
 #include "typeshard/core/fixed_array.hpp"
 #include "typeshard/cpu/copy.hpp"
@@ -52,6 +51,14 @@ class ThreadTransport final : public HostTransport {
     Digest rounds;
   };
 
+  // What each member has posted for this round, and in which of its two posts.
+  struct Posted : Counted {
+    explicit Posted(std::size_t members) : data(members), turns(members) {}
+
+    FixedArray<const std::byte*> data;
+    FixedArray<std::byte> turns;
+  };
+
   void run(const Call& call) override {
     try {
       world_.throw_if_failed();
@@ -82,16 +89,18 @@ class ThreadTransport final : public HostTransport {
     const std::size_t count = transfer.members.size();
     for (std::size_t step = 1, i = to_size(transfer.self); step < count; ++step) {
       i = i + 1 == count ? 0 : i + 1;
-      cpu::copy_on_team(transfer.members[i].incoming, transfer.element_size, posted_[i], call.result);
+      transfer.members.visit(i, [&](const Member& member) {
+        cpu::copy_on_team(member.incoming, transfer.element_size, posted_->data[i], call.result);
+      });
     }
   }
 
   // Short runs would leave several ranks writing to one cache line. The members of an all-gather or an all-reduce need
   // the same, so they all answer alike.
   static bool is_streamed(const Transfer& transfer) {
-    const Copy& first = transfer.members[0].incoming;
-    return transfer.own().needed.count * transfer.element_size >= beyond_cache_bytes && has_dense_rows(first) &&
-           first.count[first.dims - 1] * transfer.element_size >= stretch_bytes;
+    if (transfer.own().needed.count * transfer.element_size < beyond_cache_bytes) return false;
+    const Copy first = transfer.members[0].incoming;
+    return has_dense_rows(first) && first.count[first.dims - 1] * transfer.element_size >= stretch_bytes;
   }
 
   static bool is_for_all(const Transfer& transfer) {
@@ -105,27 +114,29 @@ class ThreadTransport final : public HostTransport {
     meet(call);
     for (int i = 0; i < members; ++i) {
       if (i != transfer.self && (is_for_all(transfer) || reduces(transfer.kind))) continue;
-      const Range all{0, transfer.members[to_size(i)].incoming.size()};
-      deliver(call, i, transfer.kind == Collective::all_reduce ? piece_of(all, members, i) : all, true);
+      const Copy incoming = transfer.members[to_size(i)].incoming;
+      const Range all{0, incoming.size()};
+      deliver(call, i, incoming, transfer.kind == Collective::all_reduce ? piece_of(all, members, i) : all, true);
     }
   }
 
   // Streams, or else reduces into our result, a share of what comes from one member.
-  [[gnu::noinline]] void deliver(const Call& call, int source, Range share, bool streams) const {
+  [[gnu::noinline]] void deliver(const Call& call, int source, const Copy& incoming, Range share, bool streams) const {
     const Transfer& transfer = *call.transfer;
     cpu::in_parallel(share.extent, cpu::least_share_of(transfer.element_size), [&](Index begin, Index end) {
       const auto visit = [&](Index from, Index to, Index count) {
         if (streams) return stream_run(call, source, from, to, count);
-        call.combine(call.result + to * transfer.element_size, posted_.begin(),
+        call.combine(call.result + to * transfer.element_size, posted_->data.begin(),
                      static_cast<int>(transfer.members.size()), from, count);
       };
-      for_each_run(transfer.members[to_size(source)].incoming, share.offset + begin, share.offset + end, visit);
+      for_each_run(incoming, share.offset + begin, share.offset + end, visit);
       if (streams) cpu::finish_copies_past_cache();
     });
   }
 
   [[gnu::noinline]] void stream_run(const Call& call, int source, Index from, Index to, Index count) const {
-    const std::vector<Member>& members = call.transfer->members;
+    const Members& members = call.transfer->members;
+    const std::byte* const* posted = posted_->data.begin();
     const Index size = call.transfer->element_size;
     alignas(64) std::byte sums[stretch_bytes];
     const Index most = stretch_bytes / size;
@@ -133,19 +144,20 @@ class ThreadTransport final : public HostTransport {
     auto skew = static_cast<Index>(reinterpret_cast<std::uintptr_t>(call.result + to * size) % 64);
     for (Index n = 0; count > 0; from += n, to += n, count -= n, skew = 0) {
       n = lesser(skew == 0 ? most : (stretch_bytes - skew) / size, count);
-      const std::byte* values = posted_[to_size(source)] + from * size;
+      const std::byte* values = posted[source] + from * size;
       const bool is_sum = reduces(call.transfer->kind);
       for (std::size_t i = 0; i < members.size(); ++i) {
-        if (is_sum || i == to_size(source)) cpu::prefetch_next_page(posted_[i] + from * size, n * size);
+        if (is_sum || i == to_size(source)) cpu::prefetch_next_page(posted[i] + from * size, n * size);
       }
       if (is_sum) {
-        call.combine(sums, posted_.begin(), static_cast<int>(members.size()), from, n);
+        call.combine(sums, posted, static_cast<int>(members.size()), from, n);
         values = sums;
       }
       cpu::copy_past_cache(values, call.result + to * size, n * size);
       for (std::size_t i = 0; is_for_all(*call.transfer) && i < members.size(); ++i) {
-        if (members[i].rank == rank_) continue;
-        cpu::copy_past_cache(values, world_.slot(members[i].rank).post_of(stamp_).call->result + to * size, n * size);
+        const int peer = members.rank(i);
+        if (peer == rank_) continue;
+        cpu::copy_past_cache(values, world_.slot(peer).post_of(stamp_).call->result + to * size, n * size);
       }
     }
   }
@@ -163,7 +175,7 @@ class ThreadTransport final : public HostTransport {
     const bool in_shares = is_reduced_in_shares(transfer);
     const Range share = in_shares ? piece_of(all, members, transfer.self) : all;
     meet(call);
-    deliver(call, transfer.self, share, false);
+    deliver(call, transfer.self, transfer.own().incoming, share, false);
     if (!in_shares) return;
     release(call, false);
     post(call, call.result);
@@ -171,7 +183,8 @@ class ThreadTransport final : public HostTransport {
     for (int i = 0; i < members; ++i) {
       const Range other = piece_of(all, members, i);
       if (i == transfer.self) continue;
-      cpu::copy_on_team(dense_copy(other.extent, other.offset, other.offset), size, posted_[to_size(i)], call.result);
+      cpu::copy_on_team(dense_copy(other.extent, other.offset, other.offset), size, posted_->data[to_size(i)],
+                        call.result);
     }
   }
 
@@ -195,24 +208,34 @@ class ThreadTransport final : public HostTransport {
     world_.notify();
   }
 
+  const ThreadWorld::Slot& await_post(const Call& call, int peer) {
+    const ThreadWorld::Slot& slot = world_.slot(peer);
+    world_.await(rank_, {&slot.posts[0].stamp, stamp_, peer, &call, &slot.posts[1].stamp});
+    return slot;
+  }
+
+  // In a large group a rank has the room only while it copies, so that thousands that wait do not all hold it.
+  TYPESHARD_LEAN_COLD void make_room(const Call& call) {
+    const Members& members = call.transfer->members;
+    for (std::size_t i = 0; i < members.size() && members.is_computed(); ++i) await_post(call, members.rank(i));
+    posted_ = Ref<Posted>(new Posted(members.size()));
+  }
+
   // Waits for every member's post, and leaves us free to use what they posted.
   void meet(const Call& call) {
-    const std::vector<Member>& members = call.transfer->members;
-    if (posted_.size() < members.size()) {
-      posted_.grow_to(members.size());
-      peer_turns_.grow_to(members.size());
-    }
+    const Members& members = call.transfer->members;
+    if (members.is_computed() || !posted_ || posted_->data.size() < members.size()) make_room(call);
+    const Posted& posted = *posted_;
     bool agreed = true;
     for (std::size_t i = 0; i < members.size(); ++i) {
-      const int peer = members[i].rank;
-      posted_[i] = data_;
+      const int peer = members.rank(i);
+      posted.data[i] = data_;
       if (peer == rank_) continue;
-      const ThreadWorld::Slot& slot = world_.slot(peer);
-      world_.await(rank_, {&slot.posts[0].stamp, stamp_, peer, &call, &slot.posts[1].stamp});
+      const ThreadWorld::Slot& slot = await_post(call, peer);
       const std::size_t turn = slot.turn_of(stamp_);
       agreed = agreed && slot.posts[turn].signature == call.signature;
-      posted_[i] = slot.posts[turn].data;
-      peer_turns_[i] = static_cast<std::byte>(turn);
+      posted.data[i] = slot.posts[turn].data;
+      posted.turns[i] = static_cast<std::byte>(turn);
     }
     // Either a failing peer sees this flag and waits for us, or we see its failure.
     world_.slot(rank_).reading.store(true);
@@ -226,11 +249,12 @@ class ThreadTransport final : public HostTransport {
     ThreadWorld::Slot& own = world_.slot(rank_);
     own.reading.store(false, std::memory_order_release);
     for (std::size_t i = 0; i < transfer.members.size(); ++i) {
-      const int peer = transfer.members[i].rank;
+      const int peer = transfer.members.rank(i);
       if (peer == rank_) continue;
-      world_.slot(peer).releases[static_cast<std::size_t>(peer_turns_[i])].fetch_add(1);
+      world_.slot(peer).releases[static_cast<std::size_t>(posted_->turns[i])].fetch_add(1);
       ++releases_[turn_];
     }
+    if (transfer.members.is_computed()) posted_ = {};
     world_.notify();
     // Peers that have come to this round have finished with the last.
     if (!lends || lent_to_ != transfer.group) end_loan(turn_ ^ 1U);
@@ -250,7 +274,7 @@ class ThreadTransport final : public HostTransport {
     world_.await(rank_, {&world_.slot(rank_).releases[turn], releases_[turn]});
   }
 
-  [[noreturn]] TYPESHARD_LEAN_COLD void report_disagreement(const std::vector<Member>& members) {
+  [[noreturn]] TYPESHARD_LEAN_COLD void report_disagreement(const Members& members) {
     Index ranks = 0;
     for (const Member& member : members) ranks = greater(ranks, member.rank + 1);
     const FixedArray<std::string> doing(to_size(ranks));
@@ -276,8 +300,7 @@ class ThreadTransport final : public HostTransport {
   // Whether peers may still be reading the source of the last finished round, and their group.
   bool is_lending_ = false;
   Digest lent_to_ = 0;
-  FixedArray<const std::byte*> posted_;
-  FixedArray<std::byte> peer_turns_;
+  Ref<Posted> posted_;
 };
 
 }  // namespace typeshard::detail

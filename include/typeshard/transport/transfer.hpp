@@ -7,25 +7,16 @@
 #include "typeshard/layout/box.hpp"
 #include "typeshard/layout/describe.hpp"
 #include "typeshard/plan/redistribution.hpp"
+#include "typeshard/transport/members.hpp"
 
 namespace typeshard::detail {
-
-struct Member {
-  int rank = 0;  // in the launch
-  Box held;
-  Box needed;
-  // From this member's source into our result.
-  Copy incoming;
-  // In a ragged transfer: the part of our source that this member gets.
-  Range sent{};
-};
 
 // One step of a plan, as one rank sees it. Every member gets what it needs of what each member holds: copied, or
 // combined in member order if the kind reduces.
 struct Transfer {
   Collective kind = Collective::none;
   Index element_size = 0;
-  std::vector<Member> members;
+  Members members;
   int self = 0;
   // Equal on ranks that mean the same members, in the same order.
   Digest group = 0;
@@ -48,22 +39,22 @@ struct Transfer {
   Index longest_run = dyn;
 
   bool is_ragged() const { return longest_run != dyn; }
-  const Member& own() const { return members[to_size(self)]; }
+  const Member& own() const { return members.stored(to_size(self)); }
 };
 
 // No member needs more than this from any other.
 inline Index largest_overlap(const Transfer& transfer) {
   if (transfer.is_ragged()) return transfer.longest_run;
-  Index count = 1;
-  for (int d = 0; d < transfer.own().held.dims; ++d) {
-    Index held = 0;
-    Index needed = 0;
-    for (const Member& member : transfer.members) {
-      held = greater(held, member.held.extent[d]);
-      needed = greater(needed, member.needed.extent[d]);
+  Box held;
+  Box needed;
+  for (const Member& member : transfer.members) {
+    for (int d = 0; d < max_dims; ++d) {
+      held.extent[d] = greater(held.extent[d], member.held.extent[d]);
+      needed.extent[d] = greater(needed.extent[d], member.needed.extent[d]);
     }
-    count *= lesser(held, needed);
   }
+  Index count = 1;
+  for (int d = 0; d < transfer.own().held.dims; ++d) count *= lesser(held.extent[d], needed.extent[d]);
   return count;
 }
 
