@@ -52,7 +52,7 @@ struct ReplicaGroup {
     const Digest own = id_of(self);
     Range found;
     for (std::size_t i = 0; i < transfer.members.size(); ++i) {
-      const int rank = transfer.members[i].rank;
+      const int rank = transfer.members.rank(i);
       if (rank == self) found.offset = found.extent;
       found.extent += id_of(rank) == own ? 1 : 0;
     }
