@@ -281,4 +281,54 @@ TEST_CASE("SafetensorsWriter stores parts, other orders, merged shapes and other
   });
 }
 
+TEST_CASE("SafetensorsWriter copies stored tensors of any type, and replaces a link rather than its target") {
+  in_folder({2, 2}, [](const Plane& mesh, const fs::path& folder) {
+    const std::string base =
+        io_fixtures::safetensors_bytes(R"({"mask":{"dtype":"BOOL","shape":[3],"data_offsets":[0,3]},)"
+                                       R"("count":{"dtype":"I64","shape":[],"data_offsets":[3,11]}})",
+                                       "abc12345678");
+    on_first(mesh, [&] {
+      overwrite(folder / "base", base);
+      fs::create_symlink("base", folder / "link");
+    });
+    const Safetensors files(folder / "link");
+    SafetensorsWriter writer(mesh);
+    writer.copy("new.mask", files, "mask");
+    writer.copy("count", files, "count");
+    writer.add("w", place<Matrix<S0, R>>(mesh, pattern({3, 1}, 0)));
+    // The second time, the name of the source leads to the first result.
+    for (int round = 0; round < 2; ++round) writer.write(folder / "link");
+
+    CHECK(bytes_in(folder / "base") == base);
+    const detail::TensorFiles written(folder / "link");
+    const auto copied = [&](const char* name) {
+      const detail::StoredTensor& tensor = written.entry(name);
+      return std::string(tensor.dtype.name) + detail::list_text(tensor.shape) +
+             detail::InputFile(tensor.file).read_text(tensor.position, tensor.bytes);
+    };
+    CHECK(copied("new.mask") == "BOOL[3]abc");
+    CHECK(copied("count") == "I64[]12345678");
+    CHECK(stored(folder / "link", "w", {3, 1}) == pattern({3, 1}, 0).values);
+
+    if (mesh.rank() == 1) writer.copy("more", files, "mask");
+    expect_error([&] { writer.write(folder / "link"); }, {"the same copied tensors"});
+  });
+}
+
+TEST_CASE("writing a file removes what a killed write of it left, and leaves a write that is under way alone") {
+  const io_fixtures::ScratchFolder folder;
+  const float value = 1;
+  const auto write = [&] { save(folder / "out", {{"x", View{&value, Shape<1>{}}}}); };
+  std::string temporary;
+  {
+    const detail::ReplacementFile rival(folder / "out");
+    temporary = rival.temporary_path();
+    write();
+    CHECK(fs::exists(temporary));
+  }
+  for (const char* ending : {"", ".lock"}) overwrite(temporary + ending, "left by a kill");
+  write();
+  CHECK(names_in(folder.path()) == std::set<std::string>{"out"});
+}
+
 }  // namespace

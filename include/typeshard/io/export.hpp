@@ -2,6 +2,8 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <type_traits>
@@ -9,6 +11,7 @@
 #include <vector>
 
 #include "typeshard/autograd/step.hpp"
+#include "typeshard/io/safetensors.hpp"
 #include "typeshard/io/sharded_file.hpp"
 #include "typeshard/io/stored_as.hpp"
 #include "typeshard/tensor/tensor.hpp"
@@ -63,6 +66,18 @@ class SafetensorsWriter {
     join(dimension, array_of(x), form, {"append", where});
   }
 
+  /// Adds the tensor `stored_name` of `files` byte for byte, whatever its type. Every rank makes the same calls. Its
+  /// file stays open, and so may be replaced or removed before `write`. No communication.
+  TYPESHARD_COLD void copy(const std::string& name, const Safetensors& files, const std::string& stored_name) {
+    const detail::StoredTensor& source = files_of(files).entry(stored_name);
+    std::shared_ptr<const detail::InputFile>& file = open_files_[source.file];
+    if (arrangement_of(mesh_).index() == 0) {
+      if (!file || file->version() != source.version) file = std::make_shared<detail::InputFile>(source.file);
+      require_unchanged(*file, source);
+    }
+    copies_.push_back({name, source, file});
+  }
+
   /// Collective over the mesh, whose ranks must share a file system. The file appears complete or not at all, and a
   /// failure is thrown on every rank. Tensors that are split into short rows take an all-to-all for each 2 MiB.
   void write(const std::filesystem::path& path, detail::Where where = detail::Where::here()) const {
@@ -71,7 +86,13 @@ class SafetensorsWriter {
     const detail::Arrangement& mesh = arrangement_of(mesh_);
     mesh.rank().require_current(site);
     require_same(mesh, path.string(), "path", site);
-    const detail::ShardedFile file(mesh, tensors_, path.string(), site);
+    std::string copied;
+    for (const detail::CopiedTensor& tensor : copies_) {
+      copied.append(tensor.name).append(" ").append(tensor.source.dtype.name);
+      copied.append(detail::list_text(tensor.source.shape)).append(" ");
+    }
+    require_same(mesh, copied, "copied tensors", site);
+    const detail::ShardedFile file(mesh, tensors_, path.string(), site, copies_);
     std::optional<detail::ReplacementFile> target;
     together(mesh, site, [&] {
       if (mesh.index() != 0) return;
@@ -105,6 +126,8 @@ class SafetensorsWriter {
 
   detail::MeshHandle mesh_;
   std::vector<detail::Outgoing> tensors_;
+  std::vector<detail::CopiedTensor> copies_;
+  std::map<std::string, std::shared_ptr<const detail::InputFile>> open_files_;
 };
 
 }  // namespace typeshard

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -15,6 +16,7 @@
 
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/index.hpp"
+#include "typeshard/io/checksum.hpp"
 
 namespace typeshard::detail {
 
@@ -150,22 +152,71 @@ class OutputFile {
   FileDescriptor descriptor_;
 };
 
-// Until commit() succeeds, the path keeps its old contents. The new ones go in through an OutputFile.
+// An exclusive lock, which ends with its process. Its file exists while it is held, and after the holder was killed.
+// NFS can lock only a file that is open for writing, and under SMB a lock on the data would keep the other ranks out.
+class LockFile {
+ public:
+  LockFile() = default;
+  LockFile(const LockFile&) = delete;
+  LockFile& operator=(const LockFile&) = delete;
+  ~LockFile() { unlock(); }
+
+  // False if another holds it. `known_as` names what it guards, in errors.
+  bool try_lock(const std::string& path, const std::string& known_as) {
+    for (struct stat named{}, opened{};;) {
+      const bool is_new = descriptor_.open(path, O_WRONLY | O_CREAT | O_EXCL);
+      if (!is_new && errno != EEXIST) throw_errno(known_as, "cannot be created");
+      if (!is_new && !descriptor_.open(path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK)) {
+        // A link is what `cp -rs` makes of another folder's lock.
+        if (errno == ENOENT || (errno == ELOOP && ::unlink(path.c_str()) == 0)) continue;
+        return false;
+      }
+      // On a file system without locks, the file's existence is the lock.
+      if (::flock(descriptor_.number(), LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || !is_new)) return false;
+      if (::fstat(descriptor_.number(), &opened) != 0) throw_errno(known_as, "cannot be created");
+      // The last holder may have removed the file since it was opened.
+      if (::lstat(path.c_str(), &named) != 0 || named.st_ino != opened.st_ino) continue;
+      path_ = path;
+      return true;
+    }
+  }
+
+  void unlock() {
+    if (!path_.empty()) ::unlink(path_.c_str());
+    path_.clear();
+    descriptor_.close();
+  }
+
+ private:
+  std::string path_;
+  FileDescriptor descriptor_;
+};
+
+// Until commit() succeeds, the path keeps its old contents. The new ones go in through an OutputFile. A symbolic link
+// is replaced too: what it points to may be a base model, or a blob of the Hugging Face cache.
 class ReplacementFile {
  public:
   explicit ReplacementFile(std::string path) : path_(std::move(path)) {
     namespace fs = std::filesystem;
     std::error_code ignored;
-    // A rename would put a plain file in place of a device or a link, instead of writing to it.
+    // A rename would put a plain file in place of a device, instead of writing to it.
     const bool exists = fs::exists(path_, ignored);
     if (exists && !fs::is_regular_file(path_, ignored)) throw_file_error(path_, "exists and is not a regular file");
-    target_ = exists ? fs::canonical(path_, ignored).string() : path_;
-    const std::string stem = (fs::path(target_).parent_path() / ".typeshard-").string() + std::to_string(::getpid());
-    for (int attempt = 0;; ++attempt) {
-      temporary_ = stem + '-' + std::to_string(attempt);
-      if (descriptor_.open(temporary_, O_WRONLY | O_CREAT | O_EXCL)) break;
-      if (errno != EEXIST) throw_errno(path_, "cannot be created");
+    // Links such as /dev/stdout are the system's names for a file that the user has opened.
+    const std::string folder = fs::canonical(fs::absolute(path_, ignored).parent_path(), ignored).string();
+    const fs::path target = folder == "/dev" || folder.starts_with("/proc/") ? fs::canonical(path_, ignored) : "";
+    target_ = target.empty() ? path_ : target.string();
+
+    // The name follows from the target's, so that the next write of that file removes what a killed one left.
+    fs::path stem = target_;
+    stem.replace_filename(".typeshard-" + hexadecimal(checksum_of(stem.filename().string())));
+    std::string name;
+    for (int writer = 0; name.empty() || !lock_.try_lock(name + ".lock", path_); ++writer) {
+      name = stem.string() + '-' + std::to_string(writer);
     }
+    ::unlink(name.c_str());
+    if (!descriptor_.open(name, O_WRONLY | O_CREAT | O_EXCL)) throw_errno(path_, "cannot be created");
+    temporary_ = name;
   }
   ReplacementFile(const ReplacementFile&) = delete;
   ReplacementFile& operator=(const ReplacementFile&) = delete;
@@ -182,12 +233,14 @@ class ReplacementFile {
       throw_errno(path_, "cannot be written");
     }
     temporary_.clear();
+    lock_.unlock();
   }
 
  private:
   std::string path_;
   std::string target_;
   std::string temporary_;
+  LockFile lock_;
   FileDescriptor descriptor_;
 };
 

@@ -21,6 +21,10 @@ struct TensorToWrite {
   DType dtype = DType::f32;
   std::vector<Index> shape;
   const void* data = nullptr;  // dense and row-major
+  // In place of `dtype`, for a tensor that is copied from a file and may have any type of the format.
+  StoredType copied_type{};
+
+  StoredType type() const { return copied_type.bits > 0 ? copied_type : stored_type_of(dtype); }
 };
 
 // Returns the tensor's size in bytes.
@@ -37,9 +41,9 @@ inline Index add_header_entry(Json& header, const TensorToWrite& tensor, Index p
     refuse("cannot be written with the shape " + list_text(tensor.shape));
   }
 
-  const Index bytes = count * size_of(tensor.dtype);
+  const Index bytes = count / 8 * tensor.type().bits + count % 8 * tensor.type().bits / 8;
   Json& entry = header[tensor.name];
-  entry["dtype"] = std::string(stored_type_of(tensor.dtype).name);
+  entry["dtype"] = std::string(tensor.type().name);
   entry["shape"] = tensor.shape;
   entry["data_offsets"] = std::vector{position, position + bytes};
   return bytes;
@@ -76,9 +80,9 @@ inline FileLayout lay_out_file(std::span<const TensorToWrite> tensors, const std
   Json header = new_header();
   FileLayout layout{{}, std::vector<Index>(tensors.size())};
   // Wide types first, after a header padded to 8 bytes, leave every tensor aligned for readers that map the file.
-  for (const Index width : {8, 4, 2}) {
+  for (const Index width : {8, 4, 2, 1}) {
     for (std::size_t i = 0; i < tensors.size(); ++i) {
-      if (size_of(tensors[i].dtype) != width) continue;
+      if (ceil_div(tensors[i].type().bits, 8) != width) continue;
       layout.positions[i] = layout.data_bytes;
       layout.data_bytes += add_header_entry(header, tensors[i], layout.data_bytes, file);
     }

@@ -3,6 +3,7 @@
 
 #include <iterator>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -42,19 +43,32 @@ inline Extents stored_shape(const Outgoing& tensor) {
   return shape;
 }
 
+// A tensor that goes from another file into this one, byte for byte. Only the mesh's first member has that file open.
+struct CopiedTensor {
+  std::string name;
+  StoredTensor source;
+  std::shared_ptr<const InputFile> file;
+};
+
 // The first member calls `create`, and once all know that it has, all call `write`.
 class ShardedFile {
  public:
-  // Collective. `known_as` names the file in messages.
+  // Collective. `known_as` names the file in messages. Every member gives the same `copies`.
   TYPESHARD_COLD ShardedFile(const Arrangement& mesh, std::vector<Outgoing> tensors, const std::string& known_as,
-                             const Site& site)
-      : mesh_(mesh), site_(site), own_(std::move(tensors)), roster_(mesh, claims_of(own_), site) {
+                             const Site& site, std::vector<CopiedTensor> copies = {})
+      : mesh_(mesh),
+        site_(site),
+        own_(std::move(tensors)),
+        copies_(std::move(copies)),
+        roster_(mesh, claims_of(own_), site) {
     if (!mesh.rank().queue().holds_data()) fail(site, {"a dry run holds no data, so it has nothing to save"});
     std::vector<TensorToWrite> all;
     for (const auto& [name, entry] : roster_.entries()) {
       numbers_[name] = all.size();
       all.push_back({name, entry.dtype, {entry.shape.at, entry.shape.at + entry.shape.dims}});
     }
+    for (const CopiedTensor& copy : copies_)
+      all.push_back({copy.name, {}, copy.source.shape, nullptr, copy.source.dtype});
     // Every rank has the same list, and so the same error.
     layout_ = lay_out_file(all, known_as);
   }
@@ -93,6 +107,7 @@ class ShardedFile {
         sum += write_part(next, rows, out, attempt);
       }
     }
+    if (mesh_.index() == 0) attempt.run([&] { write_copies(*file); });
     attempt.run([&] { file->finish(); });
     attempt.settle();
     return checked_totals(sums);
@@ -136,6 +151,17 @@ class ShardedFile {
     return sum;
   }
 
+  void write_copies(const OutputFile& file) const {
+    for (std::size_t number = numbers_.size(); const CopiedTensor& copy : copies_) {
+      const Index position = std::ssize(header()) + layout_.positions[number++];
+      for (Index at = 0; at < copy.source.bytes; at += staging_bytes) {
+        const std::string bytes =
+            copy.file->read_text(copy.source.position + at, lesser(staging_bytes, copy.source.bytes - at));
+        file.write(position + at, bytes.data(), std::ssize(bytes));
+      }
+    }
+  }
+
   // Only one copy of a tensor is stored, so copies that differ would be lost.
   std::map<std::string, Checksum> checked_totals(const std::vector<Checksum>& sums) const {
     std::vector<Checksum> all(sums.size() * to_size(mesh_.size()));
@@ -166,6 +192,7 @@ class ShardedFile {
   const Arrangement& mesh_;
   Site site_;
   std::vector<Outgoing> own_;
+  std::vector<CopiedTensor> copies_;
   Roster roster_;
   std::map<std::string, std::size_t> numbers_;
   FileLayout layout_;
