@@ -1,10 +1,12 @@
 // Trains a small MLP with data, tensor and sequence parallelism, with or without FSDP, and resumes it on any mesh.
 #include <CLI/CLI.hpp>
 #include <exception>
+#include <filesystem>
 #include <iostream>
 #include <string>
 
 #include "support/command_line.hpp"
+#include "support/interrupts.hpp"
 #include "support/progress.hpp"
 #include "support/run.hpp"
 #include "train_mlp/trainer.hpp"
@@ -23,6 +25,13 @@ struct Arguments {
   std::string checkpoint;
   Index save_every = 0;
 };
+
+// Two jobs would each replace the other's checkpoint.
+void claim_folder(const std::filesystem::path& folder, typeshard::detail::LockFile& lock) {
+  std::filesystem::create_directories(folder);
+  const std::string file = (folder / ".train_mlp.lock").string();
+  if (!lock.try_lock(file, file)) throw Error("typeshard: '" + folder.string() + "' is in use by another job");
+}
 
 template <class M>
 void train(const M& mesh, const Arguments& arguments) {
@@ -71,13 +80,17 @@ int main(int argc, char** argv) try {
       ->check(CLI::Range(Index{0}, Index{1'000'000'000}))
       ->capture_default_str();
   auto* folder = app.add_option("--checkpoint", arguments.checkpoint,
-                                "A folder to resume from, and to save into at the end or on Ctrl-C");
+                                "A folder to resume from, and to save into at the end or when stopped");
   app.add_option("--save-every", arguments.save_every, "Also save after every so many steps")
       ->check(CLI::Range(Index{1}, Index{1'000'000'000}))
       ->needs(folder);
   if (const auto status = example::parse(app, argc, argv)) return *status;
   if (replicas->count() == 0 && example::processes() > arguments.tp) arguments.dp = example::processes() / arguments.tp;
-  if (!arguments.checkpoint.empty()) example::catch_interrupts();
+  typeshard::detail::LockFile lock;
+  if (!arguments.checkpoint.empty()) {
+    example::catch_interrupts();
+    if (example::is_first_process()) claim_folder(arguments.checkpoint, lock);
+  }
 
   example::on_device(arguments.device, [&](auto device) {
     using Grid = Mesh<decltype(device), dp, tp>;

@@ -1,11 +1,15 @@
 // The tokens that `finetune` learns from, as one global batch for each step.
 #pragma once
 
+#include <cstdint>
+#include <deque>
 #include <filesystem>
 #include <optional>
+#include <string>
 #include <typeshard/safetensors.hpp>
 #include <vector>
 
+#include "group.hpp"
 #include "settings.hpp"
 
 namespace lm {
@@ -15,31 +19,55 @@ struct BatchShape {
   Index length = 0;
 };
 
+/// Both are [rows, length]. Without `labels`, the targets are the ids.
+struct Tokens {
+  BatchShape shape;
+  std::vector<Index> ids{};
+  std::vector<Index> labels{};
+};
+
 /// Making one checks all of its ids. Ranks may share it.
+///
+/// A position in a text counts the tokens that have been targets, over all passes, and so keeps its meaning when the
+/// shape changes. A position in a file of batches counts steps.
 class Corpus {
  public:
   /// UTF-8, tokenized as one text with the tokenizer in `model_folder`.
   static Corpus of_text(const std::filesystem::path& file, const std::filesystem::path& model_folder,
                         const Settings& model);
 
-  /// safetensors with `input_ids` [steps, batch, sequence].
+  /// safetensors with `input_ids` [steps, batch, sequence], perhaps `labels` of that shape, and nothing else.
   static Corpus of_batches(const std::filesystem::path& file, const Settings& model);
 
   /// A file of batches has its own shape. A text has the one wanted, unless it is shorter than that.
   BatchShape shape(BatchShape wanted) const;
 
-  /// Those of one pass. A text starts again after them.
-  Index steps(BatchShape shape) const;
+  /// Until the first pass ends. A text starts again after that.
+  Index steps_left(Index position, BatchShape shape) const;
   bool repeats() const { return !batches_; }
 
-  /// [rows, length], of the step that follows `done` others.
-  std::vector<Index> batch(Index done, BatchShape shape) const;
+  /// Of a run that has had this shape from its start.
+  Index position_after(Index steps, BatchShape shape) const;
+
+  /// The batch at `position`, which moves on. Rows in which every label is ignored are left out, so there may be none.
+  Tokens next(Index& position, BatchShape shape) const;
+
+  /// The size and a checksum of the tokens, as words. Checkpoints store it, so its form must not change.
+  const std::string& fingerprint() const { return fingerprint_; }
 
  private:
-  Index windows(BatchShape shape) const;
+  Index tokens() const { return std::ssize(text_) / (is_wide_ ? 2 : 1); }
+  Index token(Index index) const;
+  Index windows_from(Index offset, BatchShape shape) const;
 
-  std::vector<Index> text_;
+  // 16 bits for each token, or 32 if the vocabulary needs them. A deque grows without holding two copies.
+  std::deque<std::uint16_t> text_;
+  bool is_wide_ = false;
   std::optional<typeshard::Safetensors> batches_;
+  std::string fingerprint_;
 };
+
+/// Processes that read one pipe would each get a part of it, or wait for ever for a writer that has left. Collective.
+void require_unshared(const std::filesystem::path& file, const Group& processes);
 
 }  // namespace lm

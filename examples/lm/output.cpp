@@ -1,20 +1,28 @@
-// Writes the files of a fine-tuned model other than its weights.
+// Guards an output folder, and replaces its model and its checkpoint together.
 #include "output.hpp"
 
-#include <unistd.h>
-
+#include <algorithm>
 #include <cerrno>
-#include <fstream>
-#include <sstream>
+#include <exception>
+#include <string_view>
 #include <system_error>
+#include <utility>
+#include <vector>
 
-#include "typeshard/io/json.hpp"
+#include "typeshard/io/checkpoint_folder.hpp"
 
 namespace lm {
 namespace {
 
 namespace fs = std::filesystem;
 using typeshard::Error;
+using typeshard::detail::is_present;
+
+constexpr const char* staging_name = ".finetune-saving";
+// In the staging folder. The first is written once the model is whole, and holds the manifest from before the save.
+// The second says that the files of another model are still to be removed.
+constexpr const char* old_manifest_name = ".old-manifest";
+constexpr const char* overwrite_mark_name = ".overwrite";
 
 void replace_file(const fs::path& path, const std::string& bytes) {
   typeshard::detail::ReplacementFile file(path.string());
@@ -22,53 +30,150 @@ void replace_file(const fs::path& path, const std::string& bytes) {
   file.commit();
 }
 
+std::vector<std::string> names_in_folder(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename().string());
+  std::ranges::sort(names);
+  return names;
+}
+
+// Empty if there is none.
+std::string manifest_in(const fs::path& output) {
+  const fs::path file = checkpoint_in(output) / typeshard::detail::manifest_name;
+  return fs::is_regular_file(file) ? read_whole_file(file) : "";
+}
+
+// The weights in any of transformers' forms, or a file that describes them.
+bool is_model_file(const std::string& name) {
+  const auto is_weights = [&](const std::string& stem, const std::string& ending) {
+    return name == stem + ending || name == stem + ending + ".index.json" ||
+           (name.starts_with(stem + "-0") && name.ends_with(ending));
+  };
+  return is_weights("model", ".safetensors") || is_weights("pytorch_model", ".bin") || name == "config.json" ||
+         std::ranges::count(companion_files, name) > 0;
+}
+
+// `.typeshard-PID-N`, which killed saves of the first release have left in output folders.
+bool is_old_temporary(std::string_view name) {
+  constexpr std::string_view start = ".typeshard-";
+  return name.starts_with(start) && name.size() < start.size() + 16 &&
+         name.find_first_not_of("0123456789-", start.size()) == std::string_view::npos;
+}
+
+bool is_real_folder(const fs::path& path) { return fs::is_directory(fs::symlink_status(path)); }
+
 }  // namespace
+
+fs::path staged_weights(const fs::path& output) { return output / staging_name / "model.safetensors"; }
 
 fs::path find_checkpoint(const fs::path& folder) {
   std::error_code ignored;
   return fs::is_directory(checkpoint_in(folder), ignored) ? checkpoint_in(folder) : folder;
 }
 
-void prepare_output(const fs::path& output, const fs::path& model, bool is_resumed_from) {
-  std::error_code problem;
-  if (!is_resumed_from && fs::equivalent(output, model, problem)) {
-    throw Error("typeshard: --output is the folder of --model, whose weights would be lost; name another");
-  }
-  fs::create_directories(output, problem);
-  if (!problem && ::access(output.c_str(), W_OK | X_OK) != 0) problem.assign(errno, std::generic_category());
-  if (problem)
-    throw Error("typeshard: the output folder '" + output.string() + "' cannot be written: " + problem.message());
-}
-
-fs::path unused_output() {
+bool is_resumed_in_place(const fs::path& output, const fs::path& resume) {
   std::error_code ignored;
-  fs::path name = "finetuned";
-  for (int n = 2; fs::exists(fs::symlink_status(name, ignored)); ++n) name = "finetuned-" + std::to_string(n);
-  return name;
+  if (find_checkpoint(resume) != resume) return fs::equivalent(output, resume, ignored);
+  return fs::equivalent(checkpoint_in(output), resume, ignored) && fs::equivalent(output, resume / "..", ignored);
 }
 
-void write_settings(const fs::path& output, const fs::path& model, const std::string& dtype) {
-  // transformers 4 and 5 have different keys for it.
-  typeshard::detail::Json config = typeshard::detail::read_json(model / "config.json");
-  if (config.contains("dtype")) config["dtype"] = dtype;
-  if (config.contains("torch_dtype") || !config.contains("dtype")) config["torch_dtype"] = dtype;
-  replace_file(output / "config.json", config.dump(2) + '\n');
-
-  for (const char* name :
-       {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-        "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja"}) {
-    std::error_code problem;
-    if (!fs::exists(model / name, problem)) {
-      // One that an earlier run left would describe another model.
-      fs::remove(output / name, problem);
-      continue;
-    }
-    const std::ifstream source(model / name, std::ios::binary);
-    if (!source) throw Error("typeshard: " + (model / name).string() + ": cannot be read");
-    std::ostringstream bytes;
-    bytes << source.rdbuf();
-    replace_file(output / name, bytes.str());
+fs::path make_unused_output() {
+  for (int n = 1;; ++n) {
+    fs::path name = n == 1 ? "finetuned" : "finetuned-" + std::to_string(n);
+    if (::mkdir(name.c_str(), 0777) == 0) return name;
+    if (errno != EEXIST) typeshard::detail::throw_errno(name.string(), "cannot be made");
   }
+}
+
+OutputFolder::OutputFolder(fs::path folder, Existing existing)
+    : folder_(std::move(folder)), overwrites_(existing == Existing::overwrite) {
+  const std::string shown = "typeshard: the output folder '" + folder_.string() + "' ";
+  std::error_code problem;
+  is_new_ = fs::create_directories(folder_, problem);
+  if (!problem && ::access(folder_.c_str(), R_OK | W_OK | X_OK) != 0) problem.assign(errno, std::generic_category());
+  if (problem) throw Error(shown + "cannot be written: " + problem.message());
+  if (const std::string lock = (folder_ / ".finetune.lock").string(); !lock_.try_lock(lock, lock)) {
+    throw Error(shown + "is in use by another job, which holds " + lock + "; wait for it, or give another --output");
+  }
+  recover();
+
+  const fs::path checkpoint = checkpoint_in(folder_);
+  const bool has_checkpoint = typeshard::detail::holds_checkpoint(checkpoint);
+  std::string found;
+  for (const std::string& name : names_in_folder(folder_)) {
+    if (is_model_file(name) && is_real_folder(folder_ / name)) {
+      typeshard::detail::throw_file_error((folder_ / name).string(), "is a folder, so no model can be saved beside it");
+    }
+    if (is_model_file(name) || (name == "checkpoint" && (has_checkpoint || !is_real_folder(checkpoint)))) {
+      found.append(found.empty() ? "" : ", ").append(name);
+    }
+  }
+  if (found.empty() || existing != Existing::refuse) return;
+  throw Error(shown + "already holds " + typeshard::detail::printable(found) + "; " +
+              (has_checkpoint ? "give it as --resume to go on with that run, " : "") +
+              "name another --output, or add --overwrite to replace them");
+}
+
+OutputFolder::~OutputFolder() {
+  try {
+    recover();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next job tries again
+  }
+  lock_.unlock();
+  // Only if it is still empty.
+  if (is_new_) ::rmdir(folder_.c_str());
+}
+
+void OutputFolder::recover() {
+  const fs::path staging = folder_ / staging_name;
+  if (is_real_folder(staging) && fs::exists(staging / old_manifest_name) &&
+      read_whole_file(staging / old_manifest_name) != manifest_in(folder_)) {
+    publish();
+  }
+  fs::remove_all(staging);
+  for (const std::string& name : names_in_folder(folder_)) {
+    if (is_old_temporary(name)) fs::remove(folder_ / name);
+  }
+  const fs::path checkpoint = checkpoint_in(folder_);
+  if (is_real_folder(checkpoint) && is_present(checkpoint / typeshard::detail::journal_name)) {
+    // Opening one removes what the journal lists and the manifest does not.
+    const typeshard::detail::FolderTransaction tidying(checkpoint);
+  }
+}
+
+void OutputFolder::stage(const ModelExport& model) {
+  const fs::path staging = folder_ / staging_name;
+  fs::create_directory(staging);
+  // The user may have edited these since an earlier save of this run.
+  const auto is_kept = [&](const std::string& name) { return !overwrites_ && fs::is_regular_file(folder_ / name); };
+  replace_file(staging / "config.json", model.config(is_kept("config.json") ? folder_ / "config.json" : ""));
+  for (const auto& [name, bytes] : model.companions()) {
+    if (!is_kept(name)) replace_file(staging / name, bytes);
+  }
+  if (overwrites_) replace_file(staging / overwrite_mark_name, "");
+}
+
+void OutputFolder::prepare_checkpoint() const {
+  if (!is_real_folder(checkpoint_in(folder_))) fs::remove(checkpoint_in(folder_));
+  replace_file(folder_ / staging_name / old_manifest_name, manifest_in(folder_));
+}
+
+void OutputFolder::publish() {
+  const fs::path staging = folder_ / staging_name;
+  if (fs::exists(staging / overwrite_mark_name)) {
+    for (const std::string& name : names_in_folder(folder_)) {
+      if (is_model_file(name) && !is_present(staging / name)) fs::remove(folder_ / name);
+    }
+    fs::remove(staging / overwrite_mark_name);
+  }
+  for (const std::string& name : names_in_folder(staging)) {
+    if (is_model_file(name)) fs::rename(staging / name, folder_ / name);
+  }
+  // The renames must reach the disk before the record of them leaves it. Some file systems cannot sync a folder.
+  typeshard::detail::FileDescriptor folder;
+  if (folder.open(folder_.string(), O_RDONLY | O_DIRECTORY)) ::fsync(folder.number());
+  fs::remove_all(staging);
+  overwrites_ = false;
 }
 
 }  // namespace lm

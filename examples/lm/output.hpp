@@ -4,20 +4,56 @@
 #include <filesystem>
 #include <string>
 
+#include "export.hpp"
+#include "typeshard/io/file.hpp"
+
 namespace lm {
 
 inline std::filesystem::path checkpoint_in(const std::filesystem::path& output) { return output / "checkpoint"; }
 
+/// Where a save puts the weights, until its checkpoint is safe too.
+std::filesystem::path staged_weights(const std::filesystem::path& output);
+
 /// The checkpoint of `folder`, which is an output folder or that checkpoint itself.
 std::filesystem::path find_checkpoint(const std::filesystem::path& folder);
 
-/// Makes the folder, and refuses one that cannot be written, or that holds the model that training starts from.
-void prepare_output(const std::filesystem::path& output, const std::filesystem::path& model, bool is_resumed_from);
+/// Whether `resume` is the folder `output`, or the checkpoint in it.
+bool is_resumed_in_place(const std::filesystem::path& output, const std::filesystem::path& resume);
 
-/// A name in the working folder that nothing has yet.
-std::filesystem::path unused_output();
+/// Makes a folder in the working folder, under a name that nothing had.
+std::filesystem::path make_unused_output();
 
-/// Gives `output` the model's config, with the weights' new `dtype`, and its decoding and tokenizer files.
-void write_settings(const std::filesystem::path& output, const std::filesystem::path& model, const std::string& dtype);
+/// One job's hold on its output folder. Only rank 0 has one.
+///
+/// A save writes the model into a hidden folder, then replaces the checkpoint, and then moves the model's files into
+/// place. If it is killed, the next job undoes it or completes it, by whether the checkpoint was replaced.
+class OutputFolder {
+ public:
+  /// What to do about a model or a checkpoint that is there already.
+  enum class Existing { refuse, resume, overwrite };
+
+  /// Makes the folder, locks it, and clears up after a killed save.
+  OutputFolder(std::filesystem::path folder, Existing existing);
+  OutputFolder(const OutputFolder&) = delete;
+  OutputFolder& operator=(const OutputFolder&) = delete;
+  ~OutputFolder();
+
+  const std::filesystem::path& path() const { return folder_; }
+
+  /// Before the ranks write `staged_weights`.
+  void stage(const ModelExport& model);
+  /// After that, and before they save the checkpoint.
+  void prepare_checkpoint() const;
+  /// Last. It replaces links, and never writes through one.
+  void publish();
+
+ private:
+  void recover();
+
+  std::filesystem::path folder_;
+  bool overwrites_;
+  bool is_new_ = false;
+  typeshard::detail::LockFile lock_;
+};
 
 }  // namespace lm

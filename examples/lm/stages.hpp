@@ -22,6 +22,8 @@ struct Batch {
   Index rows = 0;
   Index length = 0;
   std::function<Index(Index row, Index position)> id;
+  // As in transformers: the target in place of that id, or -100 for none. Empty if the ids are the targets.
+  std::function<Index(Index row, Index position)> label{};
 };
 
 template <class M>
@@ -58,10 +60,21 @@ class Stages {
     return Shape<dyn, dyn, dyn>{part.rows, batch_.length - 1, model_.settings.hidden};
   }
 
+  // The loss is a mean over the targets of the whole batch, so a micro-batch counts by how many of them it has.
+  double weight(const MicroBatch& part) const {
+    if (!batch_.label) return static_cast<double>(part.rows);
+    double targets = 0;
+    for (Index row = part.offset; row < part.offset + part.rows; ++row) {
+      for (Index i = 1; i < batch_.length; ++i)
+        targets += batch_.label(row, i) != CrossEntropyOptions{}.ignore_index ? 1 : 0;
+    }
+    return targets;
+  }
+
   // Under FSDP a part has its weights while it is `Gathered`. Without it, that does nothing.
   Hidden input(const MicroBatch& part) const {
     const Gathered use(*model_.embed);
-    return redistribute<tp, Shard<1>>((*model_.embed)(ids(part, 0), positions_));
+    return redistribute<tp, Shard<1>>((*model_.embed)(ids(batch_.id, part, 0), positions_));
   }
 
   Hidden layer(Index i, const Hidden& x, const MicroBatch& /*part*/) const {
@@ -76,15 +89,15 @@ class Stages {
     const Gathered use(*model_.head);
     // A tied table is in the embedding's unit, on a rank that has both.
     const Gathered table(model_.head->scores);
-    return cross_entropy((*model_.head)(x), ids(part, 1));
+    return cross_entropy((*model_.head)(x), ids(batch_.label ? batch_.label : batch_.id, part, 1));
   }
 
  private:
   // The ids `ahead` of each position.
-  Ids ids(const MicroBatch& part, Index ahead) const {
+  Ids ids(const std::function<Index(Index, Index)>& id, const MicroBatch& part, Index ahead) const {
     return tabulate<On<dp, Shard<0>>, On<cp, Shard<1>>>(
         mesh_, Matrix{part.rows, batch_.length - 1},
-        [&](Index row, Index i) { return batch_.id(part.offset + row, order_[static_cast<std::size_t>(i)] + ahead); });
+        [&](Index row, Index i) { return id(part.offset + row, order_[static_cast<std::size_t>(i)] + ahead); });
   }
 
   M mesh_;

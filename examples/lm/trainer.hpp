@@ -10,7 +10,7 @@ namespace lm {
 
 struct StepResult {
   double loss = 0;
-  // False if a gradient was not finite.
+  // False if a gradient was not finite, or the batch was empty.
   bool applied = false;
 };
 
@@ -41,6 +41,13 @@ class Trainer {
     optimizer_.zero_grad();
     for_stateful_blocks([&](const auto& block) { block.end_step(applied); });
     return {loss, applied};
+  }
+
+  // The loss alone, by a forward pass that changes nothing.
+  double evaluate(const Batch& batch) {
+    const double loss = pipeline_.evaluate(batch.rows, Stages<Parts, A, Device>(mesh_, model_, batch, false));
+    for_stateful_blocks([&](const auto& block) { block.end_step(false); });
+    return loss;
   }
 
  private:

@@ -48,7 +48,7 @@ struct TrainingOptions {
         ->check(counts);
     app.add_flag("--fsdp", fsdp, "Split weights, gradients and optimizer state along dp too");
     app.add_flag("--recompute", recompute, "Keep only each block's input, and run it again for the backward pass");
-    app.add_flag("--bf16", bf16, "Compute in bf16, over fp32 master weights");
+    app.add_flag("--bf16,!--no-bf16", bf16, "Compute in bf16, over fp32 master weights");
   }
 
   // Of the axes of a `World`.

@@ -1,4 +1,4 @@
-// Gives the examples their device, and their ranks: processes when `mpirun` started the program, and else threads.
+// Gives the examples their device, and their ranks: processes under `mpirun` or `srun`, and else threads.
 #pragma once
 
 #include <cstdlib>
@@ -20,19 +20,54 @@ namespace example {
 
 using typeshard::Index;
 
-// The value of the first of these variables that is set, or 0.
+// The value of the first of these variables that is set, or -1.
 inline Index from_environment(std::initializer_list<const char*> names) {
   for (const char* name : names) {
     if (const char* text = std::getenv(name)) return std::strtoll(text, nullptr, 10);
   }
-  return 0;
+  return -1;
 }
 
-// How many processes the launcher of Open MPI or of MPICH started; 0 if neither did.
-inline Index processes() { return from_environment({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}); }
+// By the launchers of Open MPI, MPICH, Intel MPI and MVAPICH, any that speaks PMIx, Cray's, and Slurm's `srun`; -1 if
+// none started this process. Slurm sets SLURM_PROCID in a batch script too, but the step's size only under `srun`.
+inline Index launcher_rank() {
+  const Index rank = from_environment(
+      {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID", "ALPS_APP_PE"});
+  return rank < 0 && from_environment({"SLURM_STEP_NUM_TASKS"}) > 0 ? from_environment({"SLURM_PROCID"}) : rank;
+}
+
+[[noreturn]] inline void refuse_launcher() {
+  throw typeshard::Error(
+      "typeshard: mpirun or another launcher started this example, but it was built without MPI; install MPI (Debian: "
+      "libopenmpi-dev) and build it again, or start it directly to use threads");
+}
+
+// How many processes the launcher started; 0 if the ranks are threads, as they are in a Slurm step of one task.
+inline Index processes() {
+  static const Index count = []() -> Index {
+    if (const Index size = from_environment({"OMPI_COMM_WORLD_SIZE"}); size > 0) return size;
+    const Index size = from_environment({"PMI_SIZE", "MV2_COMM_WORLD_SIZE"});
+    const Index tasks = from_environment({"SLURM_STEP_NUM_TASKS"});
+    if (size > 1 || (size == 1 && tasks < 0)) return size;
+    if (tasks > 0) return tasks > 1 ? tasks : 0;
+    if (launcher_rank() < 0) return 0;
+#ifdef TYPESHARD_WITH_MPI
+    // PMIx tells the size only to MPI.
+    typeshard::detail::mpi::Process::instance().initialise();
+    int world = 0;
+    MPI_Comm_size(MPI_COMM_WORLD, &world);
+    if (launcher_rank() < world) return world > 1 ? world : 0;
+    throw typeshard::Error("typeshard: a launcher started this process as rank " + std::to_string(launcher_rank()) +
+                           ", but this MPI library cannot join the others; use its own mpirun");
+#else
+    refuse_launcher();
+#endif
+  }();
+  return count;
+}
 
 // Whether this process is the one that prints, outside a launch.
-inline bool is_first_process() { return from_environment({"OMPI_COMM_WORLD_RANK", "PMI_RANK"}) == 0; }
+inline bool is_first_process() { return launcher_rank() <= 0; }
 
 inline Index default_ranks(Index on_threads) { return processes() > 0 ? processes() : on_threads; }
 
@@ -59,9 +94,7 @@ void launch(const std::vector<Index>& sizes, F&& body, const typeshard::LaunchOp
 #ifdef TYPESHARD_WITH_MPI
   typeshard::mpi::launch<M>(sizes, std::forward<F>(body), options);
 #else
-  throw typeshard::Error(
-      "typeshard: mpirun started this example, but it was built without MPI; install MPI (Debian: libopenmpi-dev) "
-      "and build it again, or start it directly to use threads");
+  refuse_launcher();
 #endif
 }
 

@@ -1,13 +1,10 @@
-// How far a training run has got, and a way to stop it cleanly with Ctrl-C.
+// How far a training run has got.
 #pragma once
 
-#include <atomic>
-#include <csignal>
 #include <cstdio>
-#include <vector>
 
 #include "status_line.hpp"
-#include "typeshard/typeshard.hpp"
+#include "typeshard/core/index.hpp"
 
 namespace example {
 
@@ -42,27 +39,5 @@ class ProgressLine {
   Index tokens_ = 0;
   StatusLine status_;
 };
-
-inline std::atomic<bool> interrupted{false};
-
-// From now on SIGINT, SIGTERM and SIGUSR1 (which mpirun forwards) only ask to stop. The same signal again is fatal.
-inline void catch_interrupts() {
-  struct sigaction action{};
-  action.sa_handler = [](int /*signal*/) { interrupted = true; };
-  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
-  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) sigaction(signal, &action, nullptr);
-}
-
-struct everyone : typeshard::Axis<"everyone"> {};
-
-// Whether any rank has been asked to stop. One small all-gather, so that all stop after the same step.
-template <class M>
-bool should_stop(const M& mesh) {
-  using namespace typeshard;
-
-  const auto asked = tabulate<Shard<0>>(refactor<everyone>(mesh, {mesh.size()}), Shape<dyn>{mesh.size()},
-                                        [](Index /*rank*/) { return interrupted ? 1.0F : 0.0F; });
-  return to_vector(asked) != std::vector<float>(static_cast<std::size_t>(mesh.size()));
-}
 
 }  // namespace example

@@ -11,6 +11,7 @@ from programs_test import (
     FIXTURES,
     GENERATE,
     MPIRUN,
+    batches_of,
     changed,
     check,
     check_generation,
@@ -60,9 +61,21 @@ def check_balancing():
     check("a balancing loss with empty micro-batches", expected and gap(losses_in(padded.stdout), expected) <= 1e-5)
 
 
+def check_resumed_balancing():
+    """The balancing loss is that of each micro-batch, so their number is one of the run's settings."""
+    flags = ["--bf16", "--balance-loss", 0.5, "--bias-rate", 0.02, "--micro-batches", 2]
+    straight = training(GROUPED, *flags, "--output", "straight")
+    training(GROUPED, *flags, "--steps", 2, "--output", "halted")
+    resumed = training(GROUPED, "--resume", "halted", "--output", "halted")
+    expected = losses_in(straight.stdout)[2:]
+    check("the settings of a resumed run", expected and losses_in(resumed.stdout) == expected, resumed)
+    files = [Path(name, "model.safetensors").read_bytes() for name in ("straight", "halted")]
+    check("the model of a resumed run", files[0] == files[1])
+
+
 def check_refusals():
     deepseek, llama = (["--model", FIXTURES / model] for model in (GROUPED, "llama-bf16"))
-    batches = ["--batches", FIXTURES / GROUPED / "reference.safetensors"]
+    batches = ["--batches", batches_of(GROUPED)]
     refused("does not divide the 4 ranks", GENERATE, *deepseek, "--token-ids", 1, "--ranks", 4, "--ep", 3)
     refused("does not divide the 2 ranks", FINETUNE, *deepseek, *batches, "--dp", 2, "--ep", 4)
     refused("has none", GENERATE, *llama, "--token-ids", 1, "--ranks", 2, "--ep", 2)
@@ -79,6 +92,7 @@ def check_on_cpu():
     # bf16 run of this model ends 0.32 from its fp32 one.
     check_training(GROUPED, "--dp 2 --tp 2 --ep 2 --fsdp --bf16", tolerance=0.3)
     check_balancing()
+    check_resumed_balancing()
     check_refusals()
     if MPIRUN:
         check_sizes(GROUPED, range(1, 7), on_mpi=True)

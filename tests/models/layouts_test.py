@@ -11,6 +11,7 @@ from programs_test import (
     FINETUNE,
     FIXTURES,
     MPIRUN,
+    batches_of,
     changed,
     check,
     check_training,
@@ -75,7 +76,7 @@ def check_export(model):
 
 
 def check_flags():
-    given = ["--model", FIXTURES / LLAMA, "--batches", FIXTURES / LLAMA / "reference.safetensors"]
+    given = ["--model", FIXTURES / LLAMA, "--batches", batches_of(LLAMA)]
     for flag in ("--pp", "--cp", "--virtual-stages", "--micro-batches"):
         refused(flag, FINETUNE, *given, flag, 0)
     refused(

@@ -23,7 +23,7 @@ GENERATE, FINETUNE = (str(Path(program).resolve()) for program in sys.argv[1:3])
 DEVICE = sys.argv[3:]
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
 MODELS = ("gpt2-f32", "gpt2-f16-v4", "llama-bf16", "llama-f32-v4", "qwen2-f16", "qwen3-bf16")
-CODES = {"F32": "f", "F64": "d", "F16": "e", "BF16": "H", "I64": "q"}
+CODES = {"F32": "f", "F64": "d", "F16": "e", "BF16": "H", "I64": "q", "BOOL": "?"}
 tally = Counter()
 
 
@@ -117,8 +117,16 @@ def losses_in(output):
     return [float(line[2]) for line in lines]
 
 
+def batches_of(model):
+    """A file for --batches, which takes none of the reference's other tensors."""
+    file = Path(f"{model}.batches")
+    if not file.exists():
+        write_tensors(file, {"input_ids": read_tensors(FIXTURES / model / "reference.safetensors")["input_ids"]})
+    return file
+
+
 def training(model, *arguments, folder=None, processes=0):
-    data = ["--batches", FIXTURES / model / "reference.safetensors"]
+    data = ["--batches", batches_of(model)]
     rate = [] if "--resume" in arguments else ["--lr", reference(model, "learning_rate")[0]]
     return run(FINETUNE, "--model", folder or FIXTURES / model, *data, *rate, *arguments, processes=processes)
 
@@ -151,6 +159,7 @@ def check_text():
         printed = subprocess.run(words, capture_output=True, timeout=200, check=False).stdout
         check(f"the text of {model}", printed == (texts["continuation"] + "\n").encode())
     given = ["--model", FIXTURES / "llama-bf16", "--text", "story.txt", "--batch", 3, "--sequence", 20, "--steps", 8]
+    given += ["--lr", 1e-3]
     alone, split = (losses_in(run(FINETUNE, *given, *layout).stdout) for layout in ([], ["--dp", 2, "--tp", 2]))
     check("learning a text", len(alone) == 8 and alone[-1] < alone[0] - 1 and gap(split, alone) <= 1e-3)
 
@@ -255,7 +264,7 @@ def check_refusals():
         ("empty", "--batches", "blank"),
         ("UTF-8", "--text", "latin"),
         ("too long", "--text", "story.txt", "--sequence", 68),
-        ("only 6 steps", "--batches", FIXTURES / "gpt2-f32/reference.safetensors", "--steps", 7),
+        ("only 6 steps", "--batches", batches_of("gpt2-f32"), "--steps", 7),
         ("cannot be written", "--text", "story.txt", "--output", "blank/model"),
         ("checkpoint", "--text", "story.txt", "--resume", "."),
     ):

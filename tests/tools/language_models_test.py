@@ -79,14 +79,8 @@ def check_training(name, model, tokenizer, scratch):
 
 def check_output(folder, scratch):
     reference = load_file(folder / "reference.safetensors")
-    given = [
-        "--model",
-        folder,
-        "--batches",
-        folder / "reference.safetensors",
-        "--lr",
-        reference["learning_rate"].item(),
-    ]
+    save_file({"input_ids": reference["input_ids"]}, scratch / "batches.safetensors")
+    given = ["--model", folder, "--batches", scratch / "batches.safetensors", "--lr", reference["learning_rate"].item()]
     run(FINETUNE, *given, "--dp", 2, "--tp", 2, "--fsdp", "--steps", 5, "--output", scratch / folder.name)
     # The default implementation of experts refuses rows that are not a multiple of 16 bytes.
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
@@ -98,6 +92,15 @@ def check_output(folder, scratch):
     check(is_whole and error <= 1e-3, f"{folder.name}: transformers loads the output, whose loss is within {error:.1e}")
 
 
+def check_large_text(scratch):
+    """The unoptimised programs of the other suites would take minutes."""
+    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    (scratch / "large.txt").write_text(text * (100_000_000 // len(text)))
+    limited = ["sh", "-c", 'ulimit -v 500000 && exec "$@"', "sh", FINETUNE, "--model", FIXTURES / "gpt2-f32"]
+    printed = run(*limited, "--text", scratch / "large.txt", "--steps", 1).stdout
+    check(printed.startswith("step 1 "), "a text of 100 MB trains in 500 MB of address space")
+
+
 def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -107,6 +110,7 @@ def main():
         scratch = Path(temporary)
         for reference in sorted(FIXTURES.glob("*/reference.safetensors")):
             check_output(reference.parent, scratch)
+        check_large_text(scratch)
         for name in PRETRAINED:
             try:
                 folder = Path(

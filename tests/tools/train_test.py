@@ -89,14 +89,15 @@ def tensor_gap(found, expected):
     return max((found[name] - x).abs().max().item() for name, x in expected.items())
 
 
-def interrupted_run(program, folder):
-    """The last step that was printed, and the one that was saved."""
+def interrupted_run(program, folder, stop):
+    """The last step that was printed, the one that was saved, and whether a second job was refused meanwhile."""
     command = [program, "--dp", "2", "--steps", "1000000", "--checkpoint", folder]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as run:
         first = run.stdout.readline()
-        run.send_signal(signal.SIGINT)
+        second = subprocess.run([program, "--checkpoint", folder], capture_output=True, text=True, check=False)
+        run.send_signal(stop)
         lines = [first, *run.stdout]
-    return len(lines), open_checkpoint(folder)[0]["progress"]["step"]
+    return len(lines), open_checkpoint(folder)[0]["progress"]["step"], "in use by another job" in second.stderr
 
 
 def comparisons(program, scratch):
@@ -126,8 +127,10 @@ def comparisons(program, scratch):
     yield "the saved weights", tensor_gap(saved_weights, weights), TOLERANCE
     yield "the saved state", tensor_gap(saved_state, state), TOLERANCE / 100
 
-    printed, saved = interrupted_run(program, scratch / "stopped")
-    yield "Ctrl-C saves the last step", abs(printed - saved), 0
+    for stop in (signal.SIGINT, signal.SIGHUP):
+        printed, saved, was_refused = interrupted_run(program, scratch / stop.name, stop)
+        yield f"{stop.name} saves the last step", abs(printed - saved), 0
+    yield "a second job in the folder is refused", 0 if was_refused else 1, 0
 
 
 def main():

@@ -1,0 +1,19 @@
+// Tells one model from another of the same shapes. Checkpoints store both results, so their forms must not change.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <typeshard/safetensors.hpp>
+
+#include "group.hpp"
+
+namespace lm {
+
+/// A checksum of every tensor's name, type, shape and bytes, however they are shared out among files. Collective: ranks
+/// that see the same files each read a part.
+std::string weights_fingerprint(const typeshard::Safetensors& files, const Group& ranks);
+
+/// The keys of config.json that can change what training computes, as a JSON object.
+std::string config_fingerprint(const std::filesystem::path& folder);
+
+}  // namespace lm
