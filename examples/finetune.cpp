@@ -1,6 +1,6 @@
 // Fine-tunes a Hugging Face model with pipeline, data, context, tensor and sequence parallelism, and FSDP.
 #include <CLI/CLI.hpp>
-#include <cstddef>
+#include <cstdint>
 #include <cstdio>
 #include <exception>
 #include <functional>
@@ -79,6 +79,7 @@ class TrainingLoop {
     save();
     say("saved step " + std::to_string(step()) + " in " + saver_.folder().string() +
         "; give that as --resume to go on");
+    if (!data_error_.empty()) throw Error(data_error_);
   }
 
  private:
@@ -117,8 +118,9 @@ class TrainingLoop {
   // Returns whether it was interrupted.
   bool take_steps() {
     example::ProgressLine line(step(), run_.last_step, mesh_.rank() == 0);
+    Tokens tokens = step() < run_.last_step ? run_.next_batch(*job_.corpus) : Tokens{};
     while (step() < run_.last_step) {
-      Tokens tokens = run_.advance(*job_.corpus);
+      run_.advance(tokens);
       const Traffic before = mesh_.traffic();
       const StepResult result = learner_.step(batch_of(tokens));
       line.report(step(), result.loss, std::ssize(tokens.ids));
@@ -129,12 +131,24 @@ class TrainingLoop {
         if (!result.applied) say("the gradients are not finite, so this step left the weights as they were");
         divergence_.after_step(step(), std::move(tokens), result.loss, result.applied, !saver_.folder().empty());
       }
+      tokens = read_ahead();
       // A signal may reach only some of the processes, so they agree on it.
       if (example::should_stop(mesh_)) return true;
       const bool is_due = has_output() && run_.save_every > 0 && step() % run_.save_every == 0;
       if (is_due && step() < run_.last_step) save();
     }
     return false;
+  }
+
+  // A file of batches that has been replaced or removed ends the run as a signal does, so that its work is saved.
+  Tokens read_ahead() {
+    try {
+      if (step() < run_.last_step) return run_.next_batch(*job_.corpus);
+    } catch (const Error& error) {
+      data_error_ = error.what();
+      example::interrupted = true;
+    }
+    return {};
   }
 
   void save() {
@@ -148,6 +162,7 @@ class TrainingLoop {
   const Learner& learner_;
   Saver<M> saver_;
   DivergenceCheck divergence_;
+  std::string data_error_;
 };
 
 template <class Device>

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <functional>
 #include <new>
-#include <span>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -200,7 +200,7 @@ Index Corpus::position_after(Index steps, BatchShape shape) const {
   return done / pass * (tokens() - 1) + done % pass * (shape.length - 1);
 }
 
-Tokens Corpus::next(Index& position, BatchShape shape) const {
+Tokens Corpus::batch_at(Index position, BatchShape shape) const {
   Tokens batch{shape};
   if (!batches_) {
     for (Index row = 0; row < shape.rows; ++row) {
@@ -209,13 +209,14 @@ Tokens Corpus::next(Index& position, BatchShape shape) const {
       for (Index i = 0; i < shape.length; ++i) batch.ids.push_back(token(first + i));
       position += std::min(shape.length - 1, tokens() - 1 - offset);
     }
+    batch.next = position;
     return batch;
   }
-  const Index step = position++;
-  const std::vector<Index> ids = batches_->rows<Index>(input_ids, step, 1);
-  if (!batches_->contains(labels_name)) return {shape, ids};
+  batch.next = position + 1;
+  const std::vector<Index> ids = batches_->rows<Index>(input_ids, position, 1);
+  if (!batches_->contains(labels_name)) return {shape, ids, {}, batch.next};
   // A pipeline skips a micro-batch that has no target. Without such rows, the experts' loads do not depend on that.
-  const std::vector<Index> labels = batches_->rows<Index>(labels_name, step, 1);
+  const std::vector<Index> labels = batches_->rows<Index>(labels_name, position, 1);
   for (Index first = 0; first < std::ssize(ids); first += shape.length) {
     const auto row = labels.begin() + first;
     if (std::count(row + 1, row + shape.length, ignored_label) == shape.length - 1) continue;

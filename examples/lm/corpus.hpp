@@ -24,6 +24,8 @@ struct Tokens {
   BatchShape shape;
   std::vector<Index> ids{};
   std::vector<Index> labels{};
+  /// The position of the batch that follows.
+  Index next = 0;
 };
 
 /// Making one checks all of its ids. Ranks may share it.
@@ -49,8 +51,8 @@ class Corpus {
   /// Of a run that has had this shape from its start.
   Index position_after(Index steps, BatchShape shape) const;
 
-  /// The batch at `position`, which moves on. Rows in which every label is ignored are left out, so there may be none.
-  Tokens next(Index& position, BatchShape shape) const;
+  /// Rows in which every label is ignored are left out, so there may be none.
+  Tokens batch_at(Index position, BatchShape shape) const;
 
   /// The size and a checksum of the tokens, as words. Checkpoints store it, so its form must not change.
   const std::string& fingerprint() const { return fingerprint_; }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <system_error>
+#include <vector>
 
 #include "typeshard/io/json.hpp"
 
@@ -35,10 +36,12 @@ ModelExport::ModelExport(const std::filesystem::path& source, const Settings& mo
   if (config.contains("torch_dtype") || !config.contains("dtype")) changes["torch_dtype"] = torch_name->second;
   if (!model.tied || config.contains("tie_word_embeddings")) changes["tie_word_embeddings"] = model.tied;
   if (model.family == Family::deepseek_v3) {
-    // The module that predicts a second token is stored as one more layer, which many copies of the model lack.
-    const std::string extra = weights.names.layer(model.layers);
-    const auto is_extra = [&](const std::string& name) { return name.starts_with(extra); };
-    changes["num_nextn_predict_layers"] = std::ranges::any_of(weights.files.names(), is_extra) ? 1 : 0;
+    // The modules that predict further tokens are stored as more layers, which many copies of the model lack.
+    const std::vector<std::string> names = weights.files.names();
+    Index end = model.layers;
+    const auto is_in_next = [&](const std::string& name) { return name.starts_with(weights.names.layer(end)); };
+    while (std::ranges::any_of(names, is_in_next)) ++end;
+    changes["num_nextn_predict_layers"] = end - model.layers;
   }
   changes_ = changes.dump();
 
@@ -57,6 +60,8 @@ std::string ModelExport::config(const std::filesystem::path& earlier) const {
   }
   if (!config.is_object()) config = Json::parse(source_config_);
   config.update(Json::parse(changes_));
+  // It would send readers to a file of another name.
+  config.erase("transformers_weights");
   return config.dump(2) + '\n';
 }
 

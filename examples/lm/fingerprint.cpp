@@ -58,9 +58,10 @@ std::string weights_fingerprint(const typeshard::Safetensors& files, const Group
 
 std::string config_fingerprint(const std::filesystem::path& folder) {
   typeshard::detail::Json config = typeshard::detail::read_json(folder / "config.json");
-  // An output folder gets its own values for the first four. A tie shows in the checkpoint's tensors.
-  for (const char* key : {"dtype", "torch_dtype", "tie_word_embeddings", "num_nextn_predict_layers", "_name_or_path",
-                          "transformers_version", "use_cache", "bos_token_id", "eos_token_id"}) {
+  // An output folder gets its own values for the first five. A tie shows in the checkpoint's tensors.
+  for (const char* key :
+       {"dtype", "torch_dtype", "tie_word_embeddings", "num_nextn_predict_layers", "transformers_weights",
+        "_name_or_path", "transformers_version", "use_cache", "bos_token_id", "eos_token_id"}) {
     config.erase(key);
   }
   return config.dump();

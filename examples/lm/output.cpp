@@ -43,14 +43,15 @@ std::string manifest_in(const fs::path& output) {
   return fs::is_regular_file(file) ? read_whole_file(file) : "";
 }
 
-// The weights in any of transformers' forms, or a file that describes them.
+// The weights in any of transformers' forms, an adapter that it would apply to them, or a file that describes them.
 bool is_model_file(const std::string& name) {
   const auto is_weights = [&](const std::string& stem, const std::string& ending) {
     return name == stem + ending || name == stem + ending + ".index.json" ||
            (name.starts_with(stem + "-0") && name.ends_with(ending));
   };
-  return is_weights("model", ".safetensors") || is_weights("pytorch_model", ".bin") || name == "config.json" ||
-         std::ranges::count(companion_files, name) > 0;
+  return is_weights("model", ".safetensors") || is_weights("pytorch_model", ".bin") ||
+         is_weights("adapter_model", ".safetensors") || is_weights("adapter_model", ".bin") || name == "config.json" ||
+         name == "adapter_config.json" || std::ranges::count(companion_files, name) > 0;
 }
 
 // `.typeshard-PID-N`, which killed saves of the first release have left in output folders.
@@ -135,7 +136,7 @@ void OutputFolder::recover() {
     if (is_old_temporary(name)) fs::remove(folder_ / name);
   }
   const fs::path checkpoint = checkpoint_in(folder_);
-  if (is_real_folder(checkpoint) && is_present(checkpoint / typeshard::detail::journal_name)) {
+  if (is_real_folder(checkpoint)) {
     // Opening one removes what the journal lists and the manifest does not.
     const typeshard::detail::FolderTransaction tidying(checkpoint);
   }

@@ -184,9 +184,13 @@ void RunState::start(const Corpus& corpus, const RunInputs& inputs, const Group&
   }
 }
 
-Tokens RunState::advance(const Corpus& corpus) {
+Tokens RunState::next_batch(const Corpus& corpus) const {
+  return corpus.batch_at(progress_.counters.at(position_key), shape);
+}
+
+void RunState::advance(const Tokens& batch) {
   ++progress_.step;
-  return corpus.next(progress_.counters[position_key], shape);
+  progress_.counters[position_key] = batch.next;
 }
 
 }  // namespace lm

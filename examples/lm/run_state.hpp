@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "corpus.hpp"
@@ -45,8 +46,9 @@ class RunState {
   /// Collective.
   void start(const Corpus& corpus, const RunInputs& inputs, const Group& ranks);
 
-  /// The next step's batch.
-  Tokens advance(const Corpus& corpus);
+  /// That of the next step, which `advance` then counts as taken.
+  Tokens next_batch(const Corpus& corpus) const;
+  void advance(const Tokens& batch);
 
   /// As the checkpoint had it; and as it is to be saved.
   const typeshard::TrainingProgress& resumed() const { return resumed_; }

@@ -57,16 +57,17 @@ def is_whole(folder):
 
 
 @contextmanager
-def started(*flags, steps=("--steps", 10**9), launcher=(), environment=None):
+def started(*flags, given=(*JOB, "--steps", 10**9), launcher=(), environment=None):
     """A job without an end, once it has taken a step."""
-    words = [*launcher, *command(FINETUNE, *JOB, *steps, *flags)]
+    words = [*launcher, *command(FINETUNE, *given, *flags)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "bufsize": 0}
     with subprocess.Popen(words, env=ENVIRONMENT | (environment or {}), **pipes) as job:
         try:
             next((line for line in job.stdout if line.startswith(b"step ")), None)
             yield job
         finally:
-            job.kill()
+            # mpirun's ranks would outlive a SIGKILL.
+            job.send_signal(signal.SIGTERM if MPIRUN in launcher else signal.SIGKILL)
 
 
 def check_existing():
@@ -74,7 +75,8 @@ def check_existing():
     before = contents("run")
     refused("--resume to go on", FINETUNE, *JOB, "--steps", 1, "--output", "run")
     other = changed("llama-bf16")
-    (other / "vocab.json").write_text("{}")
+    for name in ("vocab.json", "adapter_config.json"):
+        (other / name).write_text("{}")
     theirs = contents(other)
     refused("--overwrite", FINETUNE, *JOB, "--output", other)
     refused("--overwrite", FINETUNE, *JOB, "--resume", "run", "--output", other)
@@ -125,6 +127,15 @@ def check_stopping():
         check("nohup's job goes on", job.poll() is None and saved_step("nohup") is None)
     result = run(FINETUNE, *JOB, "--steps", 1, "--output", "nohup")
     check("a killed job leaves no lock", is_whole("nohup"), result)
+
+
+def check_lost_batches():
+    steps = 20_000
+    file = write_tensors(Path("endless"), {"input_ids": ("I64", [steps, 1, 2], [1, 2] * steps)})
+    with started("--output", "lost", given=["--model", GPT2, "--batches", file]) as job:
+        file.unlink()
+        printed = job.communicate(timeout=100)[0].decode()
+    check("a run whose batches go is saved", job.returncode == 1 and "endless" in printed and is_whole("lost"))
 
 
 def check_stopping_mpirun():
@@ -181,7 +192,7 @@ def check_carried_tensors():
     config = json.loads(Path("plain/config.json").read_text())
     check("the config of what was written", (config["num_nextn_predict_layers"], config["dtype"]) == (0, "float32"))
 
-    extra = {"model.layers.5.enorm.weight": ("F16", [3], [1, 2, 3]), "model.layers.5.seen": ("BOOL", [1], [True])}
+    extra = {"model.layers.5.eh_proj.weight": ("F16", [3], [1, 2, 3]), "model.layers.5.seen": ("BOOL", [1], [True])}
     write_tensors(folder / "model.safetensors", stored | extra)
     for name, flags in (("wide", "--pp 2 --tp 2"), ("narrow", "--bf16 --dp 2 --fsdp"), ("kept", "--keep-dtypes")):
         result = training(model, *flags.split(), "--steps", 2, "--save-every", 1, "--output", name, folder=folder)
@@ -209,7 +220,7 @@ def check_carried_tensors():
 
 
 def check_on_cpu():
-    for each in (check_existing, check_stopping, check_kills, check_carried_tensors):
+    for each in (check_existing, check_stopping, check_lost_batches, check_kills, check_carried_tensors):
         each()
     if MPIRUN:
         check_stopping_mpirun()

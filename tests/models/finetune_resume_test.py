@@ -85,7 +85,7 @@ def check_schedule():
         job.communicate(timeout=100)
     stopped = saved_step("long")
     target = (stopped // 50 + 1) * 50
-    with started("--output", "long", "--resume", "long", steps=[]) as job:
+    with started("--output", "long", "--resume", "long", given=JOB) as job:
         next((line for line in job.stdout if line.startswith(b"step %d " % (target + 1))), None)
     check("--steps and --save-every are restored", saved_step("long") >= target)
 

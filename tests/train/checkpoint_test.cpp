@@ -154,6 +154,7 @@ TEST_CASE("a save that would lose something is refused, and leaves the folder as
     std::optional<detail::FolderTransaction> rival;
     on_first(mesh, [&] { rival.emplace(folder); });
     expect_error([&] { checkpoint.save(small(mesh)); }, {"another save into this folder"});
+    on_first(mesh, [&] { rival.reset(); });
 
     CHECK(checkpoint.verify().step == 2);
     std::set<std::string> expected = theirs;

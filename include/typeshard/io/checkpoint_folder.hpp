@@ -1,8 +1,6 @@
 // Replaces the checkpoint in a folder in one step, and removes only what it has made itself.
 #pragma once
 
-#include <sys/file.h>
-
 #include <algorithm>
 #include <filesystem>
 #include <optional>
@@ -107,9 +105,8 @@ class FolderTransaction {
     const bool is_new = std::filesystem::create_directories(folder_, error);
     if (error) throw_file_error(folder_.string(), "cannot be made a folder: " + error.message());
     if (!descriptor_.open(folder_.string(), O_RDONLY | O_DIRECTORY)) throw_errno(folder_.string(), "cannot be opened");
-    // Some network file systems cannot lock a folder at all.
-    if (::flock(descriptor_.number(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-      throw_file_error(folder_.string(), "another save into this folder is under way");
+    if (const std::string lock = (folder_ / ".typeshard-saving.lock").string(); !lock_.try_lock(lock, lock)) {
+      throw_file_error(folder_.string(), "another save into this folder is under way, and holds " + lock);
     }
     FileDescriptor parent;
     if (is_new && parent.open((folder_ / "..").string(), O_RDONLY | O_DIRECTORY)) ::fsync(parent.number());
@@ -161,6 +158,7 @@ class FolderTransaction {
 
   std::filesystem::path folder_;
   FileDescriptor descriptor_;
+  LockFile lock_;
   // The manifest's generation, 0 if there is none, and unknown if it is damaged; and its files.
   std::optional<Index> current_;
   std::vector<std::string> kept_;
