@@ -1,4 +1,5 @@
 // The layers at a model's two ends, and the choice of tokens, with the vocabulary split.
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <limits>
@@ -103,8 +104,39 @@ TEST_CASE("greedy, temperature and top-k sampling exchange only their candidates
     expect.spent(support::gathered(4, 16));
     sample(logits, {.temperature = 1});
     expect.spent(support::gathered(4, 16));
-    CHECK(sample(logits, {.temperature = 1, .top_k = 5, .top_p = 0.9})[0] < 5);
+    // The last rank's own fifth and sixth tie, but far below the five that are kept.
+    std::vector<float> row(1001, 0.5F);
+    std::fill_n(row.begin(), 5, 2.0F);
+    CHECK(sample(rows_of(mesh, 1, row), {.temperature = 1, .top_k = 5, .top_p = 0.9})[0] < 5);
     expect.spent(support::gathered(4, Index{5} * 16));
+    // Masked tokens are no ties.
+    std::fill(row.begin() + 2, row.end(), -std::numeric_limits<float>::infinity());
+    CHECK(sample(rows_of(mesh, 1, row), {.temperature = 1, .top_k = 5})[0] < 2);
+    expect.spent(support::gathered(4, Index{5} * 16));
+  });
+}
+
+TEST_CASE("top-k keeps the tokens that tie with the k-th, wherever they lie") {
+  struct Case {
+    std::vector<float> row;
+    SamplingOptions options;
+    Tokens drawn;
+  };
+  support::on_planes([](const Plane& mesh) {
+    const Case cases[] = {{{1, 2, 2, 2, 3}, {.temperature = 1, .top_k = 2}, {1, 2, 3, 4}},
+                          {{2, 2, 2, 2, 0, 0, 0, 2}, {.temperature = 1, .top_k = 1}, {0, 1, 2, 3, 7}},
+                          // The ties count towards the total: without them, the last token alone would be 73%.
+                          {{1, 2, 2, 2, 3}, {.temperature = 1, .top_k = 2, .top_p = 0.7}, {1, 2, 4}}};
+    for (const Case& each : cases) {
+      const Logits logits = rows_of(mesh, 150, each.row);
+      const Tokens tokens = sample(logits, each.options, Key{3});
+      CHECK(tokens == sample(redistribute<R, R>(logits), each.options, Key{3}));
+      Tokens drawn;
+      for (Index token = 0; token < std::ssize(each.row); ++token) {
+        if (std::ranges::count(tokens, token) > 0) drawn.push_back(token);
+      }
+      CHECK(drawn == each.drawn);
+    }
   });
 }
 

@@ -22,7 +22,7 @@ struct SamplingOptions {
   double repetition_penalty = 1;
   /// 0 takes the likeliest token.
   double temperature = 0;
-  /// Keeps only so many of the likeliest; 0 keeps all.
+  /// Keeps only so many of the likeliest, and those that tie with the last of them; 0 keeps all.
   Index top_k = 0;
   /// Keeps only the likeliest whose probabilities first add up to this.
   double top_p = 1;
@@ -46,24 +46,37 @@ inline void require_options(const SamplingOptions& o, const Arrangement& mesh, c
 // One row's draw.
 class Draw {
  public:
-  Draw(const SamplingOptions& options, Key key) : options_(options), key_(key) {}
+  Draw(const SamplingOptions& options, Key key, Index vocabulary)
+      : options_(options), key_(key), vocabulary_(vocabulary) {}
 
-  // How many of a piece's tokens could still be chosen, once it has been looked at alone.
+  // How many of a piece's tokens could still be chosen, once it has been looked at alone, unless some tie.
   static Index candidates(const SamplingOptions& o, Index piece) {
     if (o.temperature > 0 && o.top_k > 0) return lesser(o.top_k, piece);
     return o.temperature > 0 && o.top_p < 1 ? piece : 1;
   }
 
-  // Leaves those, and fills up with tokens of index -1, which lose to all others.
+  // Leaves `count`, and fills up with tokens of index -1, which lose to all others. If tokens that tie with the last
+  // are left out, their number times the vocabulary's size is added to its index, so that the message is no longer.
   void shortlist(std::vector<Token>& tokens, Index count) const {
-    if (!limits() && !tokens.empty()) tokens[0] = winner(tokens);
-    keep_best(tokens, limits() ? count : 1, limits());
+    if (!limits() && !tokens.empty()) {
+      tokens = {winner(tokens)};
+    } else if (count < std::ssize(tokens)) {
+      keep_best(tokens, count);
+      tokens[to_size(count - 1)].index += (std::ssize(tokens) - count) * vocabulary_;
+    }
     tokens.resize(to_size(count), Token{0, -1});
   }
 
-  Index choose(std::vector<Token>& tokens) const {
+  // Applies top_k to all pieces' shortlists. Returns by how many those are too short to hold every tie that it keeps.
+  Index merge(std::vector<Token>& tokens) const {
     std::erase_if(tokens, [](const Token& token) { return token.index < 0; });
-    if (limits() && options_.top_k > 0) keep_best(tokens, options_.top_k, true);
+    if (limits() && options_.top_k > 0) keep_best(tokens, options_.top_k);
+    Index missing = 0;
+    for (const Token& token : tokens) missing = greater(missing, token.index / vocabulary_);
+    return missing;
+  }
+
+  Index choose(std::vector<Token>& tokens) const {
     if (limits() && options_.top_p < 1) keep_nucleus(tokens);
     return winner(tokens).index;
   }
@@ -71,10 +84,14 @@ class Draw {
  private:
   static bool beats(const Token& a, const Token& b) { return a.beats(b); }
 
-  static void keep_best(std::vector<Token>& tokens, Index count, bool is_unordered) {
+  // Ties with the last stay, unless they are masked with -infinity, and so cannot be drawn.
+  static void keep_best(std::vector<Token>& tokens, Index count) {
     if (count >= std::ssize(tokens)) return;
-    if (is_unordered) std::partial_sort(tokens.begin(), tokens.begin() + count, tokens.end(), beats);
-    tokens.resize(to_size(count));
+    const auto rest = tokens.begin() + count;
+    std::partial_sort(tokens.begin(), rest, tokens.end(), beats);
+    const double least = rest[-1].value;
+    const auto loses = [&](const Token& token) { return token.value != least || !__builtin_isfinite(least); };
+    tokens.erase(std::remove_if(rest, tokens.end(), loses), tokens.end());
   }
 
   static Token best_of(const std::vector<Token>& tokens) {
@@ -131,6 +148,7 @@ class Draw {
 
   SamplingOptions options_;
   Key key_;
+  Index vocabulary_;
 };
 
 // The global number of a piece's row.
@@ -144,13 +162,15 @@ inline Index global_row(const Node& x, Index row) {
   return global;
 }
 
-// `piece` has x's elements, in host memory.
+// `piece` has x's elements, in host memory. Each rank sends `ties` more candidates than the options ask for.
 inline std::vector<Index> sample_on_host(const Node& x, const std::vector<double>& piece,
-                                         const SamplingOptions& options, Key key, Histories earlier, const Site& site) {
+                                         const SamplingOptions& options, Key key, Histories earlier, const Site& site,
+                                         Index ties = 0) {
   const int last = x.layout.dims - 1;
   const Index length = x.box.extent[last];
   const Index first = x.box.offset[last];
-  const Index count = Draw::candidates(options, box_of(x.layout, {}).extent[last]);
+  const Index vocabulary = x.layout.extent[last];
+  const Index count = Draw::candidates(options, box_of(x.layout, {}).extent[last]) + ties;
   std::vector<Token> own;
   std::vector<Token> tokens;
   for (Index row = 0; row < product(x.box.extent, 0, last); ++row) {
@@ -164,7 +184,7 @@ inline std::vector<Index> sample_on_host(const Node& x, const std::vector<double
       tokens[to_size(id - first)].value =
           logit < 0 ? logit * options.repetition_penalty : logit / options.repetition_penalty;
     }
-    Draw(options, key.fold(global)).shortlist(tokens, count);
+    Draw(options, key.fold(global), vocabulary).shortlist(tokens, count);
     own.insert(own.end(), tokens.begin(), tokens.end());
   }
 
@@ -178,11 +198,15 @@ inline std::vector<Index> sample_on_host(const Node& x, const std::vector<double
   std::vector<Index> chosen(to_size(product(layout.extent, 0, last)));
   std::vector<Token> all(chosen.size() * to_size(each_row));
   gather_whole(sent, all.data(), nullptr, site);
+  Index missing = 0;
   for (Index row = 0; row < std::ssize(chosen); ++row) {
     tokens.assign(all.begin() + row * each_row, all.begin() + (row + 1) * each_row);
-    chosen[to_size(row)] = Draw(options, key.fold(row)).choose(tokens);
+    const Draw draw(options, key.fold(row), vocabulary);
+    missing = greater(missing, draw.merge(tokens));
+    if (missing == 0) chosen[to_size(row)] = draw.choose(tokens);
   }
-  return chosen;
+  // Every rank has all the shortlists, so all agree on a second round, which is the last.
+  return missing == 0 ? chosen : sample_on_host(x, piece, options, key, earlier, site, ties + missing);
 }
 
 template <Device D, Floating T>

@@ -22,7 +22,7 @@ struct Definition<op::sample> : Operation<op::sample> {
 /// One token for each row of logits [rows..., vocabulary], on the host of every rank; the likeliest by default. Equal
 /// logits and keys give equal tokens on any mesh, so fold the key for each step. `earlier` has each row's tokens so
 /// far, for a repetition penalty. Refuses Partial. Along a split vocabulary, one collective of one candidate a row, or
-/// of `top_k`; only `top_p` without `top_k` gathers the logits.
+/// of `top_k`, and a second if a piece has more ties with the k-th; only `top_p` without `top_k` gathers the logits.
 template <detail::AnyTensor Logits>
 auto sample(const Logits& logits, const SamplingOptions& options = {}, Key key = Key{0},
             std::span<const std::vector<Index>> earlier = {}, detail::Where where = detail::Where::here()) {
