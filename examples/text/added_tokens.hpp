@@ -18,6 +18,8 @@ struct AddedToken {
   bool single_word = false;
   bool strips_left = false;
   bool strips_right = false;
+  // It is found, so that no shorter token is, but is left in the text.
+  bool is_split = false;
 };
 
 // A tree of the tokens' bytes.
@@ -40,7 +42,7 @@ class AddedTokens {
     for (std::size_t at = 0; at < utf8.size();) {
       std::size_t begin = at;
       const AddedToken* token = longest(utf8, at);
-      if (token == nullptr) continue;
+      if (token == nullptr || token->is_split) continue;
       if (token->single_word &&
           (is_word(last_character(utf8.substr(0, begin)).code) || is_word(first_character(utf8.substr(at)).code))) {
         continue;

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
-#include <limits>
+#include <map>
 #include <optional>
 #include <system_error>
 #include <unordered_map>
@@ -12,6 +12,7 @@
 #include "../support/choice.hpp"
 #include "added_tokens.hpp"
 #include "bpe.hpp"
+#include "tokenizer_config.hpp"
 #include "unicode.hpp"
 #include "words.hpp"
 
@@ -35,11 +36,6 @@ void read_normalizer(const JsonConfig& step, std::optional<NormalForm>& form) {
   } else {
     form = NormalForm{type.ends_with('C'), type.starts_with("NFK") || (form && form->compatible)};
   }
-}
-
-std::filesystem::path locate(const std::filesystem::path& path) {
-  std::error_code ignored;
-  return std::filesystem::is_directory(path, ignored) ? path / "tokenizer.json" : path;
 }
 
 }  // namespace
@@ -71,48 +67,30 @@ struct Template {
   }
 };
 
-// Training scripts leave these two settings in the file. We neither cut nor pad, so a text that they would change is
-// refused.
-struct LengthLimits {
-  Index most;
-  Index least = 0;
-  Index multiple;
-
-  explicit LengthLimits(const JsonConfig& file)
-      : most(file["truncation"].get("max_length", std::numeric_limits<Index>::max())),
-        multiple(std::max<Index>(file["padding"].get<Index>("pad_to_multiple_of", 1), 1)) {
-    const JsonConfig strategy = file["padding"]["strategy"];
-    if (strategy.is_object()) least = strategy.get<Index>("Fixed");
-  }
-
-  void check(Index tokens, const std::string& path) const {
-    if (tokens <= most && tokens >= least && tokens % multiple == 0) return;
-    throw Error("typeshard: " + path + ": '" + (tokens > most ? "truncation" : "padding") + "' would change these " +
-                std::to_string(tokens) + " tokens, which is not supported; set it to null");
-  }
-};
-
 }  // namespace detail
 
+// `truncation` and `padding`, which training scripts leave in the file, are not read: AutoTokenizer turns both off
+// unless a call asks for them.
 struct Tokenizer::Tables {
-  std::string path;
   Bpe bpe;
   WordCutter cutter;
-  LengthLimits limits;
   std::optional<NormalForm> form;
   // Found before and after normalising.
   AddedTokens raw_tokens;
   AddedTokens normal_tokens;
   Template frame;
   std::vector<std::string> bytes;
+  std::string note;
 
-  Tables(const JsonConfig& file, std::string name)
-      : path(std::move(name)), bpe(file["model"]), cutter(file["pre_tokenizer"]), limits(file) {
+  Tables(const JsonConfig& file, const TokenizerConfig& config)
+      : bpe(file["model"]), cutter(file["pre_tokenizer"], config.add_prefix_space) {
     if (file["normalizer"].is_set()) read_normalizer(file["normalizer"], form);
     if (file["post_processor"].is_set()) frame.read(file["post_processor"]);
     if (file["decoder"].is_set()) choice(file["decoder"]["type"], {"ByteLevel"});
     bpe.for_each_token([&](Id id, std::string token) { bytes_at(id) = std::move(token); });
-    if (file["added_tokens"].is_set()) read_added_tokens(file["added_tokens"]);
+    read_added_tokens(file["added_tokens"], config);
+    compare_with_template("add_eos_token", config.add_eos_token, !frame.after.empty());
+    compare_with_template("add_bos_token", config.add_bos_token, !frame.before.empty());
   }
 
   std::string& bytes_at(Id id) {
@@ -120,33 +98,62 @@ struct Tokenizer::Tables {
     return bytes[to_size(id)];
   }
 
-  // The `tokenizers` package numbers these itself, whatever ids the file gives them.
-  void read_added_tokens(const JsonConfig& list) {
-    std::unordered_map<std::string, Id> known;
+  void compare_with_template(const std::string& key, std::optional<bool> asked, bool adds) {
+    if (asked.value_or(adds) == adds) return;
+    note = "tokenizer_config.json has " + key + (adds ? " false" : " true") + ", but tokenizer.json adds " +
+           (adds ? "that token" : "no such token") + "; as in transformers 5, tokenizer.json decides";
+  }
+
+  // The `tokenizers` package numbers these itself, whatever ids the files give them.
+  void read_added_tokens(const JsonConfig& list, const TokenizerConfig& config) {
+    std::map<std::string, std::pair<Id, TokenEntry>> known;
     auto next = static_cast<Id>(bpe.size());
-    list.for_each_item([&](const JsonConfig& entry) {
-      const auto content = entry.get<std::string>("content");
-      if (content.empty()) return;
-      if (content.size() > max_added_token_bytes) {
-        entry["content"].refuse("the limit is " + std::to_string(max_added_token_bytes) + " bytes");
+    // Returns whether it took a new id.
+    const auto add = [&](const TokenEntry& token, bool overrides) {
+      if (token.content.empty()) return false;
+      if (token.content.size() > max_added_token_bytes) {
+        token.source.refuse("the limit is " + std::to_string(max_added_token_bytes) + " bytes");
       }
-      Id& id = known.try_emplace(content, bpe.find(content)).first->second;
-      if (id == no_id) id = next;
+      auto& [id, entry] = known.try_emplace(token.content, bpe.find(token.content), token).first->second;
+      if (overrides) entry = token;
+      const bool is_new = id == no_id;
+      if (is_new) id = next;
       next = std::max(next, id + 1);
-      const AddedToken token{id, entry.get("single_word", false), entry.get("lstrip", false),
-                             entry.get("rstrip", false)};
-      if (entry.get("normalized", !entry.get("special", false))) {
+      bytes_at(id) = token.content;
+      return is_new;
+    };
+    if (list.is_set()) list.for_each_item([&](const JsonConfig& entry) { add(TokenEntry::read(entry, false), true); });
+    for (const auto& [stated, token] : config.added) {
+      const bool is_taken = stated < next;
+      if (add(token, config.overrides) && is_taken)
+        token.source.refuse("tokenizer.json gives this id to another token");
+    }
+    for (const TokenEntry& token : config.named) add(token, false);
+    // Their ids would follow the order of the keys in the file, which JsonConfig does not keep.
+    for (int added = 0; const TokenEntry& token : config.model_specific) {
+      if (add(token, false) && ++added > 1) token.source.refuse("add it to the added_tokens of tokenizer.json");
+    }
+    for (const TokenEntry& token : config.extra) add(token, false);
+
+    for (const auto& [content, numbered] : known) {
+      const auto& [id, entry] = numbered;
+      const AddedToken token{id, entry.single_word, entry.lstrip, entry.rstrip,
+                             entry.special && config.split_special_tokens};
+      if (entry.normalized) {
         normal_tokens.add(form ? normalize(content, *form) : content, token);
       } else {
         raw_tokens.add(content, token);
       }
-      bytes_at(id) = content;
-    });
+    }
   }
 };
 
-Tokenizer::Tokenizer(const std::filesystem::path& path)
-    : tables_(std::make_shared<const Tables>(JsonConfig(locate(path)), locate(path).string())) {}
+Tokenizer::Tokenizer(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const bool is_folder = std::filesystem::is_directory(path, ignored);
+  const JsonConfig file(is_folder ? path / "tokenizer.json" : path);
+  tables_ = std::make_shared<const Tables>(file, is_folder ? TokenizerConfig(path, file) : TokenizerConfig());
+}
 
 std::vector<Index> Tokenizer::encode(std::string_view utf8, bool add_special) const {
   require_utf8(utf8, "the text");
@@ -174,7 +181,6 @@ std::vector<Index> Tokenizer::encode(std::string_view utf8, bool add_special) co
   });
 
   if (add_special) ids.insert(ids.end(), tables.frame.after.begin(), tables.frame.after.end());
-  tables.limits.check(std::ssize(ids), tables.path);
   return ids;
 }
 
@@ -183,6 +189,8 @@ std::string_view Tokenizer::bytes_of(Index id) const {
 }
 
 Index Tokenizer::size() const { return std::ssize(tables_->bytes); }
+
+const std::string& Tokenizer::note() const { return tables_->note; }
 
 std::string Decoder::push(Index id) {
   pending_ += tokenizer_.bytes_of(id);

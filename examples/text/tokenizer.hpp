@@ -14,10 +14,12 @@ namespace text {
 
 using typeshard::Index;
 
-/// Gives the ids that the `tokenizers` package does. Copies share their tables, and any number of threads may use one.
+/// Gives the ids that transformers' `AutoTokenizer` does. Copies share their tables, and any number of threads may use
+/// one.
 class Tokenizer {
  public:
-  /// `path` is a tokenizer.json or the folder that holds it. A setting that is not supported is refused by name.
+  /// `path` is a tokenizer.json, or the folder that holds it, whose other tokenizer files then apply too. A setting
+  /// that is not supported is refused by name.
   explicit Tokenizer(const std::filesystem::path& path);
 
   /// With `add_special`, inside the file's template, such as Llama's opening token. `utf8` must be UTF-8.
@@ -29,6 +31,9 @@ class Tokenizer {
 
   /// The largest id, plus one.
   Index size() const;
+
+  /// Names a setting that transformers 4 obeyed and 5 does not, if it would change the ids; else empty.
+  const std::string& note() const;
 
  private:
   struct Tables;

@@ -52,9 +52,10 @@ struct Split {
 
 class WordCutter {
  public:
-  explicit WordCutter(const JsonConfig& config) {
+  WordCutter(const JsonConfig& config, std::optional<bool> add_prefix_space) {
     if (config.is_set()) read(config);
     if (!is_complete_) config.refuse("only byte-level BPE is supported, whose last pre-tokenizer is ByteLevel");
+    add_prefix_space_ = add_prefix_space.value_or(add_prefix_space_);
   }
 
   // Calls `visit(word)` in order.

@@ -67,6 +67,39 @@ TEST_CASE("each pipeline gives the ids of the tokenizers package") {
   }
 }
 
+TEST_CASE("the other files of a folder give the ids of AutoTokenizer") {
+  const json expected = fixture("folders.json");
+  REQUIRE(expected["cases"].size() >= 13);
+  for (const json& one : expected["cases"]) {
+    const ScratchFolder folder;
+    json document = fixture("tokenizer.json");
+    document.merge_patch(one["files"]["tokenizer.json"]);
+    for (const auto& file : one["files"].items()) {
+      folder.write(file.key(), (file.key() == "tokenizer.json" ? document : file.value()).dump());
+    }
+    INFO(one["name"].dump());
+    const Tokenizer tokenizer(folder.path());
+    CHECK(json(tokenizer.encode(expected["text"].get<std::string>())).dump() == one["ids"].dump());
+    CHECK(tokenizer.note().empty() == (one["name"] != "add_bos_token"));
+  }
+}
+
+TEST_CASE("what tokenizer_config.json asks for and we cannot do is refused by name") {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"auto_map": {"AutoTokenizer": ["own.Tokenizer", null]}})", "'auto_map.AutoTokenizer'"},
+      {R"({"fast_tokenizer_files": ["tokenizer.4.0.json"]})", "'fast_tokenizer_files'"},
+      {R"({"added_tokens_decoder": {"0": {"content": "<renamed>"}}})", "gives this id to another token"},
+      {R"({"added_tokens_decoder": {"x": {"content": "<a>"}}})", "must be a token id"},
+      {R"({"image_token": "<a>", "audio_token": "<b>"})", "'image_token'"},
+      {R"({"split_special_tokens": "yes"})", "'split_special_tokens'"}};
+  const ScratchFolder folder;
+  folder.write("tokenizer.json", fixture("tokenizer.json").dump());
+  for (const auto& one : cases) {
+    folder.write("tokenizer_config.json", one.first);
+    check_error([&] { Tokenizer{folder.path()}; }, {"tokenizer_config.json", one.second});
+  }
+}
+
 TEST_CASE("a template can be left out") {
   const Tokenizer llama(text_fixtures::folder() / "llama-bf16");
   std::vector<Index> ids = llama.encode("ranks", false);
@@ -123,13 +156,8 @@ TEST_CASE("what would change the ids is refused by name") {
            {"type": "Digits"}]}})",
        "after ByteLevel"},
       {R"({"post_processor": {"type": "RobertaProcessing"}})", "RobertaProcessing"},
-      {R"({"decoder": {"type": "WordPiece"}})", "'decoder.type'"},
-      {R"({"truncation": {"max_length": 2}})", "'truncation' would change these 3 tokens"},
-      {R"({"padding": {"strategy": {"Fixed": 4}}})", "'padding' would change"},
-      {R"({"padding": {"strategy": "BatchLongest", "pad_to_multiple_of": 2}})", "'padding' would change"}};
+      {R"({"decoder": {"type": "WordPiece"}})", "'decoder.type'"}};
   for (const auto& one : cases) check_error([&] { patched(one.first).encode("QZQ"); }, {"tokenizer.json", one.second});
-  CHECK(patched(R"({"truncation": {"max_length": 3}, "padding": {"strategy": "BatchLongest"}})").encode("QZQ").size() ==
-        3);
 
   for (const char* pattern : {R"(\w+)", R"(\p{Han})", "[a[b]]", "[a&&b]", "a{1,2}+", "a{,2}", "(?m).", "(*ANY)a"}) {
     check_error([&] { splitting_on(pattern); }, {"pattern.Regex", "is not supported"});

@@ -216,6 +216,7 @@ def main() -> None:
     torch.set_num_threads(1)
     shutil.rmtree(FIXTURES, ignore_errors=True)
     tiny_tokenizers.write_cases(FIXTURES / "tokenizers")
+    tiny_tokenizers.write_folder_cases(FIXTURES / "tokenizers")
     for recipe in recipes():
         for seed in range(200):
             torch.manual_seed(seed)

@@ -5,10 +5,12 @@ from __future__ import annotations
 
 import json
 import random
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer
 
 Json = dict[str, Any]
 
@@ -149,3 +151,53 @@ def write_cases(folder: Path) -> None:
     folder.mkdir(parents=True)
     write_json(folder / "tokenizer.json", base)
     write_json(folder / "cases.json", {"texts": TEXTS, "cases": cases, "decoded": decoded})
+
+
+def folders() -> dict[str, Json]:
+    """The files of each folder. Its tokenizer.json is a patch to GPT-2's pipeline."""
+
+    def config(name: str = "PreTrainedTokenizerFast", **settings: Any) -> Json:
+        return {"tokenizer_config.json": {"tokenizer_class": name, **settings}}
+
+    def token(content: str, *flags: str) -> Json:
+        return {key: value for key, value in added(content, *flags).items() if key != "id"}
+
+    truncation = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    padding = {"strategy": {"Fixed": 99}, "direction": "Left", "pad_to_multiple_of": 8, "pad_id": 0, "pad_type_id": 0}
+    left_over = {"truncation": truncation, "padding": {**padding, "pad_token": "<pad>"}}
+    decoder = {"1000": token("<b>", "rstrip"), "641": token("<a>", "special"), "0": token("<|end|>", "lstrip")}
+    roles = {"pad_token": "<pad>", "eos_token": "<a>", "bos_token": {"__type": "AddedToken", **token("<b>", "lstrip")}}
+    listed = {"additional_special_tokens": ["<c>", "word"]}
+    legacy = {"special_tokens_map.json": {"eos_token": token("<pad>", "rstrip"), **listed}}
+    legacy_ids = {"added_tokens.json": {"<a>": 642, "<b>": 641}}
+    qwen2 = {"config.json": {"model_type": "qwen2"}, "tokenizer.json": families()["qwen2"]}
+    return {
+        "left-over truncation and padding": {"tokenizer.json": left_over, **config()},
+        "added_tokens_decoder": config(added_tokens_decoder=decoder),
+        "special tokens that tokenizer.json lacks": config(**roles, **listed, image_token="<d>"),
+        "extra_special_tokens as a list": config(extra_special_tokens=["<d>", "<a>"], **listed),
+        "extra_special_tokens by name": config(extra_special_tokens={"tool_token": "<c>"}, eos_token="<d>"),
+        "the older files": {**config(eos_token="<d>"), **legacy, **legacy_ids},
+        "the older files under added_tokens_decoder": {**config(added_tokens_decoder={}), **legacy, **legacy_ids},
+        "split_special_tokens": {**config(split_special_tokens=True, eos_token="<a>"), **legacy_ids},
+        "GPT-2's class": config("GPT2Tokenizer", add_prefix_space=True),
+        "GPT-2's class by model_type": {"config.json": {"model_type": "gpt2"}, "tokenizer_config.json": {}},
+        "Qwen2's class": {**qwen2, **config("Qwen2Tokenizer", add_prefix_space=True, unk_token=None, eos_token="<a>")},
+        "add_prefix_space in another class": config(add_prefix_space=True),
+        "add_bos_token": config(add_bos_token=True, add_eos_token=True, bos_token="<|end|>", eos_token="<|end|>"),
+    }
+
+
+def write_folder_cases(folder: Path) -> None:
+    """Writes folders.json, with the ids that AutoTokenizer gives in each of those folders."""
+    base = patched(json.loads((folder / "tokenizer.json").read_text(encoding="utf-8")), families()["gpt2"])
+    text = "words <|end|> a <a> b <b> c<c><d> <pad> sword<|endoftext|>"
+    cases = []
+    for name, given in folders().items():
+        files = {"config.json": {"model_type": "llama"}, "tokenizer.json": {}, **given}
+        files["tokenizer.json"] = patched(families()["gpt2"], files["tokenizer.json"])
+        with tempfile.TemporaryDirectory() as scratch:
+            for file, content in files.items():
+                write_json(Path(scratch, file), patched(base, content) if file == "tokenizer.json" else content)
+            cases.append({"name": name, "files": files, "ids": AutoTokenizer.from_pretrained(scratch)(text).input_ids})
+    write_json(folder / "folders.json", {"text": text, "cases": cases})

@@ -29,6 +29,7 @@ class JsonConfig {
   bool is_absent() const { return value_ == nullptr; }
   /// Neither absent nor null.
   bool is_set() const { return value_ != nullptr && !value_->is_null(); }
+  bool is_string() const { return value_ != nullptr && value_->is_string(); }
   bool is_list() const { return value_ != nullptr && value_->is_array(); }
   bool is_object() const { return value_ != nullptr && value_->is_object(); }
   /// Absent, null, or a list or an object with nothing in it.
