@@ -124,6 +124,14 @@ Settings llama_3_70b() {
   return model;
 }
 
+// Without the weights, a config that says that they are quantised still gives the model's shape.
+Settings shape_of(const std::string& name) {
+  constexpr Needs only_config{.weights = false};
+  Settings model = read_settings(find_model(name, only_config), only_config);
+  if (model.quantized) std::puts("The checkpoint is quantised; these figures are for its weights once dequantised.");
+  return model;
+}
+
 // --ranks fills in dp.
 TrainingOptions whole_layout(const Arguments& given, bool has_dp) {
   TrainingOptions layout = given.layout;
@@ -162,7 +170,7 @@ int main(int argc, char** argv) try {
   if (argc == 1) app.parse("--pp 4 --dp 32 --tp 8 --micro-batches 16 --fsdp --bf16 --sequence 8192 --memory 80GiB");
 
   const Index memory = app.count("--memory") > 0 ? bytes_in(given.memory) : 0;
-  Job job{app.count("--model") > 0 ? read_settings(find_model(given.model, {.weights = false})) : llama_3_70b()};
+  Job job{app.count("--model") > 0 ? shape_of(given.model) : llama_3_70b()};
   job.length = given.length.value_or(std::clamp<Index>(job.settings.max_positions, 2, 4096));
   job.hardware = given.hardware();
   if (given.searches) {

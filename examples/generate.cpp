@@ -33,13 +33,34 @@ struct Arguments {
   std::string device = "cpu";
   std::optional<std::string> prompt;
   std::string token_ids;
-  Index max_tokens = 64;
+  std::optional<Index> max_tokens;
+  std::string dtype = "auto";
+  bool warms_up = false;
   std::string logits;
+  bool do_sample = false;
   std::optional<double> temperature;
+  std::optional<Index> top_k;
+  std::optional<double> top_p;
   std::optional<double> repetition_penalty;
-  SamplingOptions sampling;
   std::uint64_t seed = 0;
 };
+
+// The command line decides whether to sample, and the model's files give the settings that it leaves out.
+SamplingOptions sampling_of(const Arguments& given, const DecodingSettings& model) {
+  if (!model.refusal.empty()) throw Error(model.refusal);
+  const double penalty = given.repetition_penalty.value_or(model.repetition_penalty);
+  const bool is_implied = given.do_sample || given.top_k.value_or(0) > 0 || given.top_p.value_or(1) < 1;
+  if (given.temperature ? *given.temperature == 0 : !is_implied) return {.repetition_penalty = penalty};
+  if (!model.sampling_refusal.empty()) throw Error(model.sampling_refusal);
+  return {penalty, given.temperature.value_or(model.temperature), given.top_k.value_or(model.top_k),
+          given.top_p.value_or(model.top_p)};
+}
+
+Index default_max_tokens(const DecodingSettings& model, Index prompt) {
+  constexpr Index usual = 64;
+  if (model.max_new_tokens > 0) return std::min(usual, model.max_new_tokens);
+  return model.max_length > prompt ? std::min(usual, model.max_length - prompt) : usual;
+}
 
 // Everything that can be read and checked before any rank starts.
 struct Job {
@@ -48,15 +69,16 @@ struct Job {
         folder(find_model(given.model, {.tokenizer = given.prompt.has_value()})),
         settings(using_experts(read_settings(folder), {.ranks = given.ep}, given.ranks)),
         weights(folder, settings),
-        sampling(given.sampling) {
-    if (!settings.decoding.refusal.empty()) throw Error(settings.decoding.refusal);
+        sampling(sampling_of(given, settings.decoding)) {
+    if (given.dtype == "float32") weights.convert_to(Stored::f32);
+    if (given.dtype == "bfloat16") weights.convert_to(Stored::bf16);
+    if (given.dtype == "float16") weights.convert_to(Stored::f16);
     if (given.prompt) tokenizer.emplace(folder);
     prompt = given.prompt ? tokenizer->encode(*given.prompt) : parse_ids(given.token_ids);
     require_prompt(prompt, settings);
+    max_tokens = given.max_tokens.value_or(default_max_tokens(settings.decoding, std::ssize(prompt)));
     // The last token is never fed back, so it needs no position.
-    new_tokens = std::min(given.max_tokens, settings.max_positions - std::ssize(prompt) + 1);
-    sampling.temperature = given.temperature.value_or(sampling.top_k > 0 || sampling.top_p < 1 ? 1 : 0);
-    sampling.repetition_penalty = given.repetition_penalty.value_or(settings.decoding.repetition_penalty);
+    new_tokens = std::min(max_tokens, settings.max_positions - std::ssize(prompt) + 1);
   }
 
   Index capacity() const { return std::ssize(prompt) + std::max<Index>(new_tokens - 1, 0); }
@@ -69,8 +91,21 @@ struct Job {
   SamplingOptions sampling;
   std::optional<text::Tokenizer> tokenizer;
   std::vector<Index> prompt;
+  Index max_tokens = 0;
   Index new_tokens = 0;
 };
+
+// What the folder has that this run leaves aside.
+TYPESHARD_COLD void print_notes(const Job& job) {
+  const auto note = [](const std::string& text) { std::fprintf(stderr, "note: %s\n", text.c_str()); };
+  if (job.settings.decoding.sample && job.sampling.temperature == 0 && !job.arguments.temperature) {
+    note("decoding is greedy; the model's files have do_sample, which --do-sample follows");
+  }
+  if (job.tokenizer && !job.tokenizer->note().empty()) note(job.tokenizer->note());
+  for (const std::string& name : job.weights.other_heads) {
+    note(typeshard::detail::in_quotes(name) + " is not used: it belongs to a head that gives no logits");
+  }
+}
 
 // Shows each token as it comes: as text, or as its id if the prompt was given so.
 class Printer {
@@ -167,8 +202,13 @@ double megabytes_over_ranks(const M& mesh, Index own_bytes) {
 
 template <class M>
 void generate(const M& mesh, const Job& job) {
+  if (mesh.rank() == 0) print_notes(job);
   Clock::time_point clock = Clock::now();
   const auto decoder = load(mesh, job);
+  if (job.arguments.warms_up) {
+    sample(start(mesh, *decoder, job));
+    decoder->restart();
+  }
   const double loading = lap(clock);
   auto logits = start(mesh, *decoder, job);
 
@@ -199,8 +239,14 @@ void generate(const M& mesh, const Job& job) {
   // Every rank has the latents, which are both its keys and its values.
   const Index cached = model.latent.kv_rank > 0 ? mesh.size() * (2 * model.latent.kv_rank + model.rope.dims)
                                                 : model.kv_heads * (model.head_dim + model.value_dim);
-  const Index cache = model.layers * job.capacity() * cached * 4;
-  if (job.new_tokens < job.arguments.max_tokens && !job.is_end(tokens.back())) {
+  const Index cache = job.capacity() * cached * decoder->cache_bytes();
+  if (tokens.size() == job.prompt.size() + 1 && job.is_end(tokens.back())) {
+    std::fputs(
+        "stopped: the model ended its text at once; an instruction-tuned model expects its chat format, and no chat "
+        "template is applied, so write the prompt in that format\n",
+        stderr);
+  }
+  if (job.new_tokens < job.max_tokens && !job.is_end(tokens.back())) {
     std::fprintf(stderr, "stopped: the model's context of %.0f positions is full\n", double(model.max_positions));
   }
   std::fprintf(stderr, "loaded in %.2f s; prompt: %zu tokens, %.1f tokens/s\n", loading, job.prompt.size(),
@@ -211,7 +257,7 @@ void generate(const M& mesh, const Job& job) {
   }
   std::fprintf(stderr,
                "memory: weights %.1f MB, cache %.1f MB; peak over all ranks: tensors %.1f MB, resident %.1f MB\n",
-               double(job.weights.bytes) / 1e6, double(cache) / 1e6, tensors, resident);
+               double(decoder->weights().bytes) / 1e6, double(cache) / 1e6, tensors, resident);
 }
 
 TYPESHARD_COLD void describe(CLI::App& app, Arguments& arguments) {
@@ -229,25 +275,30 @@ TYPESHARD_COLD void describe(CLI::App& app, Arguments& arguments) {
       ->capture_default_str();
   example::add_device_option(app, arguments.device);
   example::add_threads_option(app, arguments.launch);
+  app.add_option("--dtype", arguments.dtype,
+                 "Of the weights, and on a GPU of the activations; auto keeps the stored types")
+      ->check(CLI::IsMember({"auto", "float32", "bfloat16", "float16"}))
+      ->capture_default_str();
   app.add_flag("--bf16-products", arguments.launch.bf16_products,
-               "Round the inputs of bf16 weights too, where that reads a prompt faster");
+               "On the CPU, round the inputs of bf16 weights too, where that reads a prompt faster");
   auto* input = app.add_option_group("Prompt")->require_option(1);
   input->add_option_function<std::string>(
       "--prompt", [&](const std::string& given) { arguments.prompt = given; }, "Text, whose continuation is printed");
   input->add_option("--token-ids", arguments.token_ids, "Ids such as 1,2,3; the new ones are printed in that form");
-  app.add_option("--max-tokens", arguments.max_tokens, "The most tokens to add")
-      ->check(CLI::Range(Index{0}, most))
-      ->capture_default_str();
-  app.add_option("--logits", arguments.logits, "A safetensors file that gets the prompt's logits [tokens, vocabulary]");
-  app.add_option("--temperature", arguments.temperature,
-                 "0, the default, is greedy; with --top-k or --top-p the default is 1")
-      ->check(CLI::Range(0.0, 1e6));
-  app.add_option("--top-k", arguments.sampling.top_k, "Draw from only so many of the likeliest tokens")
+  app.add_option("--max-tokens", arguments.max_tokens,
+                 "The most tokens to add; 64, or the model's own limit if that is less")
       ->check(CLI::Range(Index{0}, most));
-  app.add_option("--top-p", arguments.sampling.top_p, "Draw from only the likeliest that add up to this probability")
+  app.add_option("--logits", arguments.logits, "A safetensors file that gets the prompt's logits [tokens, vocabulary]");
+  app.add_flag("--do-sample", arguments.do_sample,
+               "Draw tokens, with the model's own settings unless others are given; the next three imply it");
+  app.add_option("--temperature", arguments.temperature, "0 is greedy")->check(CLI::Range(0.0, 1e6));
+  app.add_option("--top-k", arguments.top_k, "Draw from only so many of the likeliest tokens")
+      ->check(CLI::Range(Index{0}, most));
+  app.add_option("--top-p", arguments.top_p, "Draw from only the likeliest that add up to this probability")
       ->check(CLI::Range(0.0, 1.0));
   app.add_option("--repetition-penalty", arguments.repetition_penalty, "1 for none; by default the model's own")
       ->check(CLI::Range(1e-6, 1e6));
+  app.add_flag("--warmup", arguments.warms_up, "Read the prompt once beforehand, so that speeds leave out first use");
   app.add_option("--seed", arguments.seed, "Of the random draws")->capture_default_str();
 }
 

@@ -2,8 +2,16 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
+#include <concepts>
+#include <cstdio>
 #include <memory>
+#include <optional>
 #include <span>
+#include <tuple>
+#include <type_traits>
+#include <typeshard/cuda/workspace.hpp>
+#include <utility>
 #include <vector>
 
 #include "model.hpp"
@@ -25,73 +33,23 @@ class Decoder {
 
   // Starts a new sequence.
   virtual void restart() = 0;
+
+  // With the types in which it holds them.
+  virtual const Weights& weights() const = 0;
+
+  // Of one cached value in each layer, together.
+  virtual Index cache_bytes() const = 0;
 };
-
-template <class Parts, class M>
-class DecoderOf final : public Decoder<M> {
- public:
-  using typename Decoder<M>::Logits;
-  using typename Decoder<M>::Wanted;
-
-  TYPESHARD_COLD DecoderOf(const M& mesh, const Settings& settings, const Weights& weights, Index capacity,
-                           const Progress& progress)
-      : mesh_(mesh), model_(mesh, settings) {
-    model_.load(weights, progress);
-    for (const auto& block : model_.blocks) caches_.push_back(block->make_cache(1, capacity));
-  }
-
-  Logits extend(std::span<const Index> tokens, Wanted wanted) override {
-    const Index count = std::ssize(tokens);
-    const auto ids = distribute<On<tp, Replicate>>(mesh_, View{tokens.data(), Matrix{1, count}});
-    const auto positions = tabulate<On<tp, Replicate>>(mesh_, Vector{count}, [&](Index i) { return length_ + i; });
-    const auto rotation = Parts::rotation(model_.settings, positions);
-    auto x = redistribute<tp, Replicate>((*model_.embed)(ids, positions));
-    length_ += count;
-    for (std::size_t i = 0; i < caches_.size(); ++i) {
-      x = model_.blocks[i]->attend(x, rotation, caches_[i]);
-      // Later tokens need nothing that follows the last block's attention.
-      if (i + 1 == caches_.size() && wanted == Wanted::none) return {};
-      if (i + 1 == caches_.size() && wanted == Wanted::last && count > 1) x = slice<1>(x, count - 1, 1);
-      x = model_.blocks[i]->feed_forward(x);
-    }
-    return (*model_.head)(x);
-  }
-
-  void restart() override {
-    for (auto& cache : caches_) cache.truncate(0);
-    length_ = 0;
-  }
-
- private:
-  M mesh_;
-  Model<Parts> model_;
-  std::vector<decltype(model_.blocks[0]->make_cache(1, 1))> caches_;
-  Index length_ = 0;
-};
-
-// For up to `capacity` tokens. The weights keep their stored type, and the arithmetic is fp32.
-template <class M>
-std::unique_ptr<Decoder<M>> load_decoder(const M& mesh, const Settings& settings, const Weights& weights,
-                                         Index capacity, const Progress& progress = {}) {
-  std::unique_ptr<Decoder<M>> decoder;
-  const auto load = [&]<class Parts>(std::type_identity<Parts> /*parts*/) {
-    decoder = std::make_unique<DecoderOf<Parts, M>>(mesh, settings, weights, capacity, progress);
-  };
-  if (weights.stored == Stored::f32) with_family<float, float, M>(settings.family, load);
-  if (weights.stored == Stored::bf16) with_family<bf16, float, M>(settings.family, load);
-  if (weights.stored == Stored::f16) with_family<f16, float, M>(settings.family, load);
-  return decoder;
-}
 
 // A long prompt goes through in parts, so that the activations of all ranks stay small beside the weights. Each part
-// reads every weight, so they are not made smaller than they need be.
+// reads every weight, so they are not made smaller than they need be; tensor cores want more rows than a CPU does.
 //
 // Returns the logits of the last part. `on_part(end, logits)` sees each part's, which `each` must then ask for.
 template <class M>
 auto read_prompt(const M& mesh, Decoder<M>& decoder, std::span<const Index> prompt, bool each, auto&& on_part) {
   using Wanted = typename Decoder<M>::Wanted;
   const Index length = std::ssize(prompt);
-  const Index part = std::max<Index>(128, 512 / mesh.size());
+  const Index part = is_on_gpu<M> && !each ? 2048 : std::max<Index>(128, 512 / mesh.size());
   typename Decoder<M>::Logits logits;
   for (Index begin = 0; begin < length; begin += part) {
     const Index end = std::min(begin + part, length);
@@ -100,6 +58,189 @@ auto read_prompt(const M& mesh, Decoder<M>& decoder, std::span<const Index> prom
     on_part(end, logits);
   }
   return logits;
+}
+
+// The parts of a model whose weights have the type of `Parts`, and their caches.
+template <class Parts, class M>
+struct TypedLayers {
+  using A = typename Parts::activation_type;
+  // [batch, tokens, hidden]. The residual stream is fp32 whatever the layers' activations are.
+  using Hidden = TensorOn<float, Shape<dyn, dyn, dyn>, M>;
+
+  Model<Parts> model;
+  std::vector<decltype(model.blocks[0]->make_cache(1, 1))> caches;
+
+  TYPESHARD_COLD TypedLayers(const M& mesh, const Settings& settings, const Held& held, Index capacity)
+      : model(mesh, settings, held, [](const auto& /*part*/) {}), caches(model.blocks.size()) {
+    for (std::size_t i = 0; i < caches.size(); ++i) {
+      if (model.blocks[i]) caches[i] = model.blocks[i]->make_cache(1, capacity);
+    }
+  }
+
+  // The logits are fp32, since in 16 bits the likeliest tokens often tie. A GPU multiplies only a few fp32 rows at a
+  // time by a 16-bit weight without widening that.
+  auto logits(const Hidden& x) const {
+    if constexpr (std::same_as<A, float>) {
+      return (*model.head)(x);
+    } else {
+      constexpr Index most = typeshard::detail::gpu::few_rows;
+      const Index rows = x.shape().to_array()[1];
+      const auto from = [&](Index row) { return (*model.head)(slice<1>(x, row, std::min(most, rows - row))); };
+      auto all = from(0);
+      for (Index row = most; row < rows; row += most) all = concat<1>(all, from(row));
+      return all;
+    }
+  }
+};
+
+// `Parts` and `Others` are one family's parts for different types of weights. The embedding, each block and the head
+// take the type that `Weights` gives them, or that of `Parts` if there are no others.
+template <class Parts, class M, class... Others>
+class DecoderOf final : public Decoder<M> {
+ public:
+  using typename Decoder<M>::Logits;
+  using typename Decoder<M>::Wanted;
+
+  TYPESHARD_COLD DecoderOf(const M& mesh, const Settings& settings, const Weights& weights, Index capacity,
+                           const Progress& progress)
+      : mesh_(mesh), settings_(settings), weights_(weights), capacity_(capacity) {
+    load(progress);
+  }
+
+  Logits extend(std::span<const Index> tokens, Wanted wanted) override {
+    const Hidden x = run_blocks(tokens, wanted);
+    if (wanted == Wanted::none) return {};
+    if (has_overflowed(x)) return extend_in_fp32(tokens, wanted);
+    Logits logits;
+    for_each_type([&](const auto& layers) {
+      if (layers.model.head) logits = layers.logits(x);
+    });
+    return logits;
+  }
+
+  void restart() override {
+    for_each_type([](auto& layers) {
+      for (auto& cache : layers.caches) cache.truncate(0);
+    });
+    tokens_.clear();
+  }
+
+  const Weights& weights() const override { return weights_; }
+  Index cache_bytes() const override { return cache_bytes_; }
+
+ private:
+  using Hidden = typename TypedLayers<Parts, M>::Hidden;
+
+  template <class P>
+  std::optional<TypedLayers<P, M>>& layers_of() {
+    return std::get<std::optional<TypedLayers<P, M>>>(layers_);
+  }
+
+  void for_each_type(const auto& visit) {
+    if (layers_of<Parts>()) visit(*layers_of<Parts>());
+    ((layers_of<Others>() ? visit(*layers_of<Others>()) : void()), ...);
+  }
+
+  TYPESHARD_COLD void load(const Progress& progress) {
+    // The old weights make room first.
+    layers_of<Parts>().reset();
+    (layers_of<Others>().reset(), ...);
+    cache_bytes_ = 0;
+    computes_in_f16_ = false;
+    Reader reader(weights_, progress);
+    load_type<Parts>(reader);
+    (load_type<Others>(reader), ...);
+  }
+
+  template <class P>
+  TYPESHARD_COLD void load_type(Reader& reader) {
+    using A = typename P::activation_type;
+    const auto fits = [](Stored type) { return sizeof...(Others) == 0 || type == stored_as<typename P::weight_type>; };
+    Held held{fits(weights_.types.embedding), fits(weights_.types.head)};
+    for (const Stored type : weights_.types.layers) held.layers.push_back(fits(type));
+    const Index blocks = std::count(held.layers.begin(), held.layers.end(), true);
+    if (blocks == 0 && !held.input && !held.output) return;
+    cache_bytes_ += blocks * Index{sizeof(A)};
+    computes_in_f16_ = computes_in_f16_ || std::same_as<A, f16>;
+    layers_of<P>().emplace(mesh_, settings_, held, capacity_).model.load(reader, weights_.names);
+  }
+
+  Hidden run_blocks(std::span<const Index> tokens, Wanted wanted) {
+    const Index count = std::ssize(tokens);
+    const Index length = std::ssize(tokens_);
+    const auto ids = distribute<On<tp, Replicate>>(mesh_, View{tokens.data(), Matrix{1, count}});
+    const auto positions = tabulate<On<tp, Replicate>>(mesh_, Vector{count}, [&](Index i) { return length + i; });
+    const auto rotation = Parts::rotation(settings_, positions);
+    Hidden x;
+    for_each_type([&](const auto& layers) {
+      if (layers.model.embed) x = converted<float>(redistribute<tp, Replicate>((*layers.model.embed)(ids, positions)));
+    });
+    tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+    for (std::size_t i = 0; std::cmp_less(i, settings_.layers); ++i) {
+      const bool is_last = std::cmp_equal(i + 1, settings_.layers);
+      for_each_type([&](auto& layers) {
+        const auto& block = layers.model.blocks[i];
+        if (!block) return;
+        x = block->attend(x, rotation, layers.caches[i]);
+        // Later tokens need nothing that follows the last block's attention.
+        if (is_last && wanted == Wanted::none) return;
+        if (is_last && wanted == Wanted::last && count > 1) x = slice<1>(x, count - 1, 1);
+        x = block->feed_forward(x);
+      });
+    }
+    return x;
+  }
+
+  // f16 ends at 65504. An infinity stays in the residual stream, and reaches later tokens through the cache. x is
+  // replicated, so all ranks agree without a collective.
+  bool has_overflowed(const Hidden& x) const {
+    return computes_in_f16_ && !std::ranges::all_of(to_vector(x), [](float value) { return std::isfinite(value); });
+  }
+
+  // `tokens` are the last of `tokens_`.
+  TYPESHARD_COLD Logits extend_in_fp32(std::span<const Index> tokens, Wanted wanted) {
+    if constexpr (sizeof...(Others) == 0) {
+      throw Error("typeshard: the model's activations overflow float16");
+    } else {
+      if (mesh_.rank() == 0) {
+        std::fputs(
+            "note: the activations overflow float16, so the model is loaded again in float32; --dtype bfloat16 "
+            "needs half as much memory\n",
+            stderr);
+      }
+      weights_.convert_to(Stored::f32);
+      load({});
+      std::vector<Index> earlier = std::exchange(tokens_, {});
+      earlier.resize(earlier.size() - tokens.size());
+      read_prompt(mesh_, *this, earlier, false, [](Index /*end*/, const Logits& /*logits*/) {});
+      return extend(tokens, wanted);
+    }
+  }
+
+  M mesh_;
+  Settings settings_;
+  Weights weights_;
+  Index capacity_;
+  std::tuple<std::optional<TypedLayers<Parts, M>>, std::optional<TypedLayers<Others, M>>...> layers_;
+  Index cache_bytes_ = 0;
+  bool computes_in_f16_ = false;
+  std::vector<Index> tokens_;
+};
+
+// Attention, the MLPs and the cache have the weights' type on a GPU, and are fp32 on the CPU.
+template <class F, class T, class M>
+using DecoderParts = typename F::template parts<T, std::conditional_t<is_on_gpu<M>, T, float>, M, float>;
+
+// For up to `capacity` tokens.
+template <class M>
+std::unique_ptr<Decoder<M>> load_decoder(const M& mesh, const Settings& settings, const Weights& weights,
+                                         Index capacity, const Progress& progress = {}) {
+  std::unique_ptr<Decoder<M>> decoder;
+  visit_family(settings.family, [&]<class F>(F /*family*/) {
+    using Any = DecoderOf<DecoderParts<F, float, M>, M, DecoderParts<F, bf16, M>, DecoderParts<F, f16, M>>;
+    decoder = std::make_unique<Any>(mesh, settings, weights, capacity, progress);
+  });
+  return decoder;
 }
 
 }  // namespace lm

@@ -28,15 +28,15 @@ auto expert_mesh(const M& mesh, Index ranks) {
   }
 }
 
-template <class T, class A, class M>
-struct DeepSeek : Llama<T, A, M> {
-  using Norm = RmsNorm<T, dyn, M>;
-  using Chooser = TopKRouter<T, dyn, dyn, M>;
+template <class T, class A, class M, class N = T>
+struct DeepSeek : Llama<T, A, M, N> {
+  using Norm = RmsNorm<N, dyn, M>;
+  using Chooser = TopKRouter<N, dyn, dyn, M>;
   using Routed = RoutedExperts<T, dyn, dyn, dyn, decltype(expert_mesh(std::declval<M>(), 1)), ep, etp>;
   using Shared = SharedExpert<T, dyn, dyn, M, tp>;
 
   // The first layers have no router, and their whole MLP is a shared expert.
-  using Layers = ResidualBlock<A, Norm, LatentAttention<T, A, M>, MixtureOfExperts<Chooser, Routed, Shared>>;
+  using Layers = ResidualBlock<A, Norm, LatentAttention<T, A, M, N>, MixtureOfExperts<Chooser, Routed, Shared>>;
 
   struct Block : Layers {
     using Layers::attention_norm, Layers::attention, Layers::mlp_norm, Layers::mlp;
@@ -52,7 +52,7 @@ struct DeepSeek : Llama<T, A, M> {
       if (const Index ffn = is_dense ? model.ffn : experts.shared_ffn; ffn > 0)
         mlp.shared = {mesh, Matrix{model.hidden, ffn}};
       if (is_dense) return;
-      mlp.router.weight = zeros<T, On<tp, Replicate>>(mesh, Matrix{experts.routed, model.hidden});
+      mlp.router.weight = zeros<N, On<tp, Replicate>>(mesh, Matrix{experts.routed, model.hidden});
       mlp.router.bias = zeros<float, On<tp, Replicate>>(mesh, Vector{experts.routed});
       mlp.router.options = RouterOptions{.top_k = experts.per_token,
                                          .scores = RouterScores::sigmoid,
@@ -67,8 +67,9 @@ struct DeepSeek : Llama<T, A, M> {
     // they are, and the routed experts' terms share the shared expert's all-reduce.
     template <bool IsTraining = false, class X>
     X feed_forward(const X& x) const {
+      using Sum = typename X::element_type;
       const X normed = mlp_norm(x);
-      if (!is_routed()) return x + mlp.shared(normed);
+      if (!is_routed()) return x + converted<Sum>(mlp.shared(converted<A>(normed)));
       auto routing = mlp.router(normed);
       if constexpr (IsTraining) {
         if (use_.balance_loss > 0) {
@@ -81,7 +82,7 @@ struct DeepSeek : Llama<T, A, M> {
           load_ = load_.has_value() ? Load(load_ + expert_load(routing)) : expert_load(routing);
         }
       }
-      return x + mlp(normed, routing);
+      return x + converted<Sum>(mlp(converted<A>(normed), routing));
     }
 
     template <class X>

@@ -6,13 +6,13 @@
 #include <typeshard/experts.hpp>
 #include <vector>
 
-#include "layout.hpp"
+#include "parts.hpp"
 #include "weights.hpp"
 
 namespace lm {
 
 // tp splits the heads, however many there are. The projections into the latents are small, and every rank has them.
-template <class T, class A, class M>
+template <class T, class A, class M, class N>
 class LatentAttention {
   template <Index... E>
   using Whole = TensorOn<T, Shape<E...>, M>;
@@ -122,11 +122,22 @@ class LatentAttention {
         concat<3>(absorbed, q_rope), Shape<dyn, dyn, 1, dyn, dyn>{batch, tokens, heads, sizes_.kv_rank + rope_dims_});
     const auto y = attention(q, concat<3>(latent, k_rope), latent, cache, options_);
     const auto mixed = reshape<On<tp, Shard<2>>>(y, Shape<dyn, dyn, dyn, dyn>{batch, tokens, heads, sizes_.kv_rank});
-    return slice<3>(by_head(mixed), plain, value_dims_);
+    if constexpr (is_on_gpu<M>) {
+      return slice<3>(batched_by_head(mixed), plain, value_dims_);
+    } else {
+      return slice<3>(grouped_by_head(mixed), plain, value_dims_);
+    }
   }
 
-  // x [batch, tokens, heads, kv_rank] through each head's own matrix, which is one group of a grouped product.
-  auto by_head(const auto& x) const {
+  // x [batch, tokens, heads, kv_rank] through each head's own matrix, in one call. The weight is the left operand, so
+  // that it is x that is transposed.
+  auto batched_by_head(const auto& x) const {
+    const auto y = matmul(latent_up_, transpose<2, 3>(transpose<1, 2>(x)));
+    return transpose<1, 2>(transpose<2, 3>(y));
+  }
+
+  // The same with each head as one group of a grouped product, which takes 16-bit weights under fp32 activations.
+  auto grouped_by_head(const auto& x) const {
     const auto [batch, tokens, heads, rank] = x.shape().to_array();
     const auto own = to_local(transpose<0, 2>(x));
     const Index held = own.shape().to_array()[0];
@@ -146,13 +157,13 @@ class LatentAttention {
 
   Whole<dyn, dyn> query_down_;
   Whole<dyn> query_bias_;
-  RmsNorm<T, dyn, M> query_norm_;
+  RmsNorm<N, dyn, M> query_norm_;
   // [heads, plain + rope, query_rank or hidden]
   ByHead<0, dyn, dyn, dyn> query_up_;
   // [1, kv_rank + rope, hidden]
   Whole<1, dyn, dyn> latent_down_;
   Whole<1, dyn> latent_bias_;
-  RmsNorm<T, dyn, M> latent_norm_;
+  RmsNorm<N, dyn, M> latent_norm_;
   // [heads, plain + value, kv_rank]
   ByHead<0, dyn, dyn, dyn> latent_up_;
   // [hidden, heads, value]

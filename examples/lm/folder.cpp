@@ -10,7 +10,7 @@
 #include <system_error>
 #include <utility>
 
-#include "typeshard/io/file.hpp"
+#include "typeshard/io/config.hpp"
 
 namespace lm {
 namespace {
@@ -47,16 +47,40 @@ bool is_hub_name(std::string_view name) {
   return is_name_part(name.substr(0, slash)) && is_name_part(name.substr(slash + 1));
 }
 
-// The first needed file that the folder lacks, or nothing.
+// The first needed file that the folder lacks, or nothing. transformers would apply an adapter, so one is refused.
 std::string lacking(const fs::path& folder, Needs needs) {
   std::error_code ignored;
   const auto has = [&](const char* name) { return fs::exists(folder / name, ignored); };
+  if (needs.weights && has("adapter_config.json")) {
+    throw Error(
+        "typeshard: " + (folder / "adapter_config.json").string() +
+        ": PEFT adapters are not supported; merge it into its model with merge_and_unload(), or remove this file "
+        "if that has been done");
+  }
   if (!has("config.json")) return "config.json";
-  if (needs.weights && !has("model.safetensors") && !has("model.safetensors.index.json")) return "model.safetensors";
+  if (needs.weights) {
+    const fs::path weights = weights_file(folder);
+    if (!fs::exists(weights, ignored)) return weights.lexically_relative(folder).string();
+  }
   return needs.tokenizer && !has("tokenizer.json") ? "tokenizer.json" : "";
 }
 
 }  // namespace
+
+fs::path weights_file(const fs::path& folder) {
+  const typeshard::JsonConfig given = typeshard::JsonConfig(folder / "config.json")["transformers_weights"];
+  if (given.is_set()) {
+    const auto name = given.as<std::string>();
+    const fs::path relative = fs::path(name).lexically_normal();
+    const bool is_safetensors = name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
+    if (is_safetensors && relative.is_relative() && *relative.begin() != "..") return folder / relative;
+    given.refuse("expected a .safetensors file or a .safetensors.index.json in the model's folder");
+  }
+  std::error_code ignored;
+  const fs::path single = folder / "model.safetensors";
+  const fs::path index = folder / "model.safetensors.index.json";
+  return !fs::exists(single, ignored) && fs::exists(index, ignored) ? index : single;
+}
 
 fs::path find_model(const std::string& model, Needs needs) {
   const std::string shown = "typeshard: the model " + typeshard::detail::in_quotes(model);

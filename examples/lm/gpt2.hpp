@@ -5,9 +5,11 @@
 
 namespace lm {
 
-template <class T, class A, class M>
+template <class T, class A, class M, class N = T>
 struct Gpt2 {
-  using Norm = LayerNorm<T, dyn, M>;
+  using weight_type = T;
+  using activation_type = A;
+  using Norm = LayerNorm<N, dyn, M>;
 
   static NoRotation rotation(const Settings& /*model*/, const auto& /*positions*/) { return {}; }
 
@@ -35,7 +37,7 @@ struct Gpt2 {
     }
   };
 
-  using Layers = ResidualBlock<A, Norm, SelfAttention<T, dyn, M, tp>, GeluMlp<T, dyn, dyn, M, tp>>;
+  using Layers = ResidualBlock<A, Norm, SelfAttention<T, dyn, M, tp, N>, GeluMlp<T, dyn, dyn, M, tp>>;
 
   struct Block : Layers {
     using Layers::attention_norm, Layers::attention, Layers::mlp_norm, Layers::mlp;

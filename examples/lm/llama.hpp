@@ -1,16 +1,19 @@
 // Llama, Qwen2 and Qwen3, which differ only in their settings.
 //
-// T is the weights' type and A the activations'. The parts are built as zeros; `stored` then says under which names,
-// and in which form, a Hugging Face checkpoint has their tensors, for loading and for saving alike.
+// T is the weights' type, A the activations', and N that of the norms' and routers' weights. The parts are built as
+// zeros; `stored` then says under which names, and in which form, a Hugging Face checkpoint has their tensors, for
+// loading and for saving alike.
 #pragma once
 
 #include "parts.hpp"
 
 namespace lm {
 
-template <class T, class A, class M>
+template <class T, class A, class M, class N = T>
 struct Llama {
-  using Norm = RmsNorm<T, dyn, M>;
+  using weight_type = T;
+  using activation_type = A;
+  using Norm = RmsNorm<N, dyn, M>;
 
   // What every block needs to know of the tokens' positions in the whole sequence. It is worked out once a pass.
   static auto rotation(const Settings& model, const auto& positions) {
@@ -33,7 +36,7 @@ struct Llama {
   };
 
   // The attention splits whole heads, whatever their number and that of the ranks.
-  using Layers = ResidualBlock<A, Norm, SelfAttention<T, dyn, M, tp>, SwiGluMlp<T, dyn, dyn, M, tp>>;
+  using Layers = ResidualBlock<A, Norm, SelfAttention<T, dyn, M, tp, N>, SwiGluMlp<T, dyn, dyn, M, tp>>;
 
   struct Block : Layers {
     using Layers::attention_norm, Layers::attention, Layers::mlp_norm, Layers::mlp;

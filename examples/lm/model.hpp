@@ -53,7 +53,11 @@ struct Model {
 
   void load(const Weights& weights, const Progress& progress = {}) const {
     Reader reader(weights, progress);
-    stored(reader, weights.names);
+    load(reader, weights.names);
+  }
+
+  void load(Reader& reader, const Names& names) const {
+    stored(reader, names);
     for (Index layer = 0; const auto& block : blocks) {
       if (block) reader.require_all_read(layer);
       ++layer;
@@ -72,19 +76,32 @@ struct Model {
   }
 };
 
-// Calls `body(std::type_identity<Parts>{})` with the family's parts for weights T and activations A on mesh M.
-template <class T, class A, class M>
-void with_family(Family family, auto&& body) {
+// A family's parts, for any types.
+template <template <class, class, class, class> class Parts>
+struct FamilyOf {
+  template <class T, class A, class M, class N>
+  using parts = Parts<T, A, M, N>;
+};
+
+// Calls `body(FamilyOf<...>{})`.
+void visit_family(Family family, auto&& body) {
   switch (family) {
     case Family::gpt2:
-      return body(std::type_identity<Gpt2<T, A, M>>{});
+      return body(FamilyOf<Gpt2>{});
     case Family::llama:
     case Family::qwen2:
     case Family::qwen3:
-      return body(std::type_identity<Llama<T, A, M>>{});
+      return body(FamilyOf<Llama>{});
     case Family::deepseek_v3:
-      return body(std::type_identity<DeepSeek<T, A, M>>{});
+      return body(FamilyOf<DeepSeek>{});
   }
+}
+
+// Calls `body(std::type_identity<Parts>{})` with the family's parts for weights T and activations A on mesh M.
+template <class T, class A, class M>
+void with_family(Family family, auto&& body) {
+  visit_family(family,
+               [&]<class F>(F /*family*/) { body(std::type_identity<typename F::template parts<T, A, M, T>>{}); });
 }
 
 }  // namespace lm

@@ -1,11 +1,29 @@
 // The block and the head that all families share, each with layers of its own.
 #pragma once
 
+#include <concepts>
+
 #include "layout.hpp"
 
 namespace lm {
 
-// Attention and then an MLP, each after a norm, and each added to its input. A is the activations' type.
+// A GPU multiplies on tensor cores only if both operands have one 16-bit type, and in batches only if they have one
+// type.
+template <class M>
+inline constexpr bool is_on_gpu = !std::same_as<typename M::device_type, Cpu>;
+
+// `cast`, without a step on the tape where there is nothing to convert.
+template <class To, class X>
+auto converted(X x) {
+  if constexpr (std::same_as<To, typename X::element_type>) {
+    return x;
+  } else {
+    return cast<To>(x);
+  }
+}
+
+// Attention and then an MLP, each after a norm, and each added to its input. A is the type of those two layers'
+// activations. x may be wider, and the norms and the sums are then too, as under torch.autocast.
 //
 // The result has x's type, and that type decides the communication. If x is Replicate on tp, as for decoding, each of
 // the two layers ends in an all-reduce. If tp splits its tokens, as for training, the norms and sums are split too, and
@@ -20,13 +38,13 @@ struct ResidualBlock {
   // `earlier` is a KV cache, or the CausalMask of whole sequences.
   template <class X>
   X attend(const X& x, const auto& rotation, auto& earlier) const {
-    return x + attention(attention_norm(x), rotation, earlier);
+    return x + converted<typename X::element_type>(attention(converted<A>(attention_norm(x)), rotation, earlier));
   }
 
   // The second half takes each token by itself.
   template <class X>
   X feed_forward(const X& x) const {
-    return x + mlp(mlp_norm(x));
+    return x + converted<typename X::element_type>(mlp(converted<A>(mlp_norm(x))));
   }
 
   template <class X>

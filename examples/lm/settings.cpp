@@ -7,50 +7,20 @@
 #include <utility>
 
 #include "../support/choice.hpp"
+#include "config_values.hpp"
+#include "decoding.hpp"
+#include "weights.hpp"
 
 namespace lm {
 namespace {
 
+using namespace config_values;
 using example::choice;
 using example::choice_index;
 using typeshard::JsonConfig;
 using typeshard::RopeScaling;
 
-// Small enough that no product of three sizes overflows.
-constexpr Index max_size = Index{1} << 20;
-constexpr Index max_count = Index{1} << 31;
 constexpr Index max_layers = 4096;
-
-Index size(const JsonConfig& value, Index fallback, Index least = 1, Index most = max_size) {
-  const auto number = value.as<Index>(fallback);
-  if (number >= least && number <= most) return number;
-  value.refuse("expected " + std::to_string(least) + " to " + std::to_string(most) +
-               (value.is_set() ? "" : ", which the default of " + std::to_string(fallback) + " is not"));
-}
-
-double positive(const JsonConfig& value) {
-  const auto number = value.as<double>();
-  if (!std::isfinite(number) || number <= 0) value.refuse("expected a finite number above 0");
-  return number;
-}
-
-double positive(const JsonConfig& value, double fallback) { return value.is_set() ? positive(value) : fallback; }
-
-// Some settings take 0 to mean their default.
-double positive_unless_zero(const JsonConfig& value, double fallback) {
-  return value.as(0.0) == 0 ? fallback : positive(value);
-}
-
-double fraction(const JsonConfig& value, double fallback) {
-  const auto number = value.as(fallback);
-  if (std::isnan(number) || number < 0 || number > 1) value.refuse("expected 0 to 1");
-  return number;
-}
-
-// For a setting that is on by default, and that null turns off.
-bool on_if_absent(const JsonConfig& value) { return value.as(value.is_absent()); }
-
-JsonConfig either(const JsonConfig& first, const JsonConfig& second) { return first.is_set() ? first : second; }
 
 void require_multiple(Index whole, const std::string& name, Index part, const JsonConfig& origin) {
   if (whole % part == 0) return;
@@ -58,11 +28,11 @@ void require_multiple(Index whole, const std::string& name, Index part, const Js
 }
 
 void refuse_unsupported(const JsonConfig& config) {
-  const std::pair<const char*, const char*> features[] = {{"quantization_config", "quantised weights are"},
-                                                          {"compression_config", "compressed weights are"},
-                                                          {"pruned_heads", "pruned heads are"},
-                                                          {"per_layer_config", "settings for single layers are"},
-                                                          {"attention_chunk_size", "chunked attention is"}};
+  const std::pair<const char*, const char*> features[] = {
+      {"configuration_files", "configs for single versions of transformers are"},
+      {"pruned_heads", "pruned heads are"},
+      {"per_layer_config", "settings for single layers are"},
+      {"attention_chunk_size", "chunked attention is"}};
   for (const auto& [key, what] : features) {
     if (!config[key].is_empty()) config[key].refuse(std::string(what) + " not supported");
   }
@@ -70,6 +40,26 @@ void refuse_unsupported(const JsonConfig& config) {
     if (config.get(key, false)) config[key].refuse("cross-attention is not supported");
   }
   if (!config.get("is_causal", true)) config["is_causal"].refuse("only causal attention is supported");
+}
+
+// transformers builds its own class for a model_type, and runs a folder's code only if it is told to trust that. A
+// folder that names another kind of class was not made for what we compute.
+void refuse_other_classes(const JsonConfig& config, Family family) {
+  const char* const stems[] = {"GPT2", "Llama", "Qwen2", "Qwen3", "DeepseekV3"};
+  const std::string stem = stems[static_cast<int>(family)];
+  const std::string own = stem + (family == Family::gpt2 ? "LMHeadModel" : "ForCausalLM");
+  const JsonConfig code = config["auto_map"]["AutoModelForCausalLM"];
+  if (code.is_set() && !code.as<std::string>().ends_with("." + own)) {
+    code.refuse("a model's own code is not supported; remove the setting to run it as " + own);
+  }
+  if (config["architectures"].is_empty()) return;
+  config["architectures"].for_each_item([&](const JsonConfig& item) {
+    const auto name = item.as<std::string>();
+    for (const char* end : {"ForCausalLM", "LMHeadModel", "WithValueHead", "DoubleHeadsModel"}) {
+      if (name.ends_with(end)) return;
+    }
+    if (name != stem + "Model") item.refuse("only causal language models are supported, such as " + own);
+  });
 }
 
 void refuse_sliding_windows(const JsonConfig& config, const Settings& model) {
@@ -249,71 +239,30 @@ void read_llama(const JsonConfig& config, Settings& model) {
   read_rope(config, model);
 }
 
-// An id beyond the vocabulary is kept: it never comes up, and small test models often inherit one.
-std::vector<Index> read_end_tokens(const JsonConfig& value) {
-  std::vector<Index> tokens;
-  const auto add = [&](const JsonConfig& token) { tokens.push_back(token.as<Index>()); };
-  if (value.is_list()) {
-    value.for_each_item(add);
-  } else if (value.is_set()) {
-    add(value);
-  }
-  return tokens;
-}
-
-void read_decoding(const JsonConfig& given, DecodingSettings& decoding) try {
-  decoding.sample = given.get("do_sample", false);
-  decoding.temperature = positive_unless_zero(given["temperature"], given["temperature"].is_set() ? 0 : 1);
-  decoding.top_k = size(given["top_k"], 0, 0, max_count);
-  decoding.top_p = fraction(given["top_p"], 1);
-  decoding.repetition_penalty = positive(given["repetition_penalty"], 1);
-  const std::string reason = "this way of decoding is not supported; remove the setting";
-  const std::pair<const char*, double> neutral[] = {{"num_beams", 1},
-                                                    {"no_repeat_ngram_size", 0},
-                                                    {"min_length", 0},
-                                                    {"min_new_tokens", 0},
-                                                    {"penalty_alpha", 0},
-                                                    {"guidance_scale", 1},
-                                                    {"encoder_repetition_penalty", 1},
-                                                    {"encoder_no_repeat_ngram_size", 0}};
-  for (const auto& [key, value] : neutral) {
-    if (given.get(key, value) != value) given[key].refuse(reason);
-  }
-  for (const char* key : {"bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens",
-                          "sequence_bias", "forced_bos_token_id", "forced_eos_token_id",
-                          "exponential_decay_length_penalty", "stop_strings", "watermarking_config", "dola_layers"}) {
-    if (!given[key].is_empty()) given[key].refuse(reason);
-  }
-} catch (const typeshard::Error& error) {
-  decoding.refusal = error.what();
-}
-
 }  // namespace
 
-Settings read_settings(const std::filesystem::path& folder) {
+Settings read_settings(const std::filesystem::path& folder, Needs needs) {
   const JsonConfig config(folder / "config.json");
   Settings model;
   model.family =
       static_cast<Family>(choice_index(config["model_type"], {"gpt2", "llama", "qwen2", "qwen3", "deepseek_v3"}));
   refuse_unsupported(config);
+  refuse_other_classes(config, model.family);
   if (model.family == Family::gpt2) {
     read_gpt2(config, model);
   } else {
     read_llama(config, model);
   }
   refuse_sliding_windows(config, model);
+  model.decoding = read_decoding(folder, config, model.family);
 
-  // Older models have their decoding settings in config.json.
-  std::error_code ignored;
-  const std::filesystem::path generation = folder / "generation_config.json";
-  const JsonConfig decoding = std::filesystem::exists(generation, ignored) ? JsonConfig(generation) : config;
-  read_decoding(decoding, model.decoding);
-  const JsonConfig end = either(decoding["eos_token_id"], config["eos_token_id"]);
-  model.decoding.end_tokens = read_end_tokens(end);
-  if (end.is_absent()) {
-    if (model.family == Family::gpt2) model.decoding.end_tokens.push_back(50256);
-    if (model.family == Family::llama) model.decoding.end_tokens.push_back(2);
-    if (model.family == Family::deepseek_v3) model.decoding.end_tokens.push_back(1);
+  for (const char* key : {"quantization_config", "compression_config"}) {
+    if (config[key].is_empty()) continue;
+    if (needs.weights) config[key].refuse("quantised weights are not supported");
+    model.quantized = true;
+  }
+  if (std::error_code ignored; needs.weights && model.tied && std::filesystem::exists(weights_file(folder), ignored)) {
+    model.tied = !has_own_head(typeshard::Safetensors(weights_file(folder)), model);
   }
   return model;
 }

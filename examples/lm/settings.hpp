@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "folder.hpp"
 #include "typeshard/core/index.hpp"
 #include "typeshard/core/rope_frequencies.hpp"
 
@@ -64,8 +65,12 @@ struct DecodingSettings {
   Index top_k = 0;  ///< 0 for no limit
   double top_p = 1;
   double repetition_penalty = 1;
+  Index max_new_tokens = 0;  ///< 0 for no limit
+  Index max_length = 0;      ///< with the prompt; 0 for no limit
   /// If not empty, the message with which a program that decodes must refuse the model, as for beam search.
   std::string refusal;
+  /// The same for a setting that applies only to sampling, such as `min_p`.
+  std::string sampling_refusal;
 };
 
 struct Settings {
@@ -85,6 +90,7 @@ struct Settings {
   bool mlp_bias = false;
   bool head_norms = false;  ///< an RMS norm on each query and key head, before RoPE
   bool tied = false;        ///< the head is the embedding
+  bool quantized = false;   ///< only ever true if the weights are not needed
   double norm_eps = 0;
   Activation activation = Activation::silu;
   double attention_scale = 1;           ///< multiplies the scores
@@ -99,8 +105,9 @@ struct Settings {
   DecodingSettings decoding;
 };
 
-/// Reads no weights. A setting that would change the result and is not supported is refused by name.
-Settings read_settings(const std::filesystem::path& folder);
+/// A setting that would change the result and is not supported is refused by name. If the weights are needed, and hold
+/// a head that differs from the embedding, the model is not tied, whatever its config says, as in transformers 5.
+Settings read_settings(const std::filesystem::path& folder, Needs needs = {});
 
 /// The model with that use of its experts, on `ranks` ranks that share each layer. Refuses a use that does not fit.
 Settings using_experts(Settings model, const ExpertUse& use, Index ranks);

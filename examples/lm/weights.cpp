@@ -2,15 +2,20 @@
 #include "weights.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <cstddef>
 #include <functional>
 #include <numeric>
 #include <vector>
 
+#include "folder.hpp"
+
 namespace lm {
 namespace {
 
 using typeshard::Error;
+
+constexpr const char* head_weight = "lm_head.weight";
 
 Index product(std::span<const Index> extents) {
   return std::accumulate(extents.begin(), extents.end(), Index{1}, std::multiplies<>());
@@ -20,9 +25,46 @@ Index product(std::span<const Index> extents) {
   throw Error("typeshard: config.json contradicts the weights: it says " + claim + ", but " + fact);
 }
 
-// Older files store what is computed from the config: causal masks, and RoPE's frequencies.
+// Older files store what is computed from the config: causal masks, positions, and RoPE's frequencies.
 bool is_derived(const std::string& name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq");
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq") ||
+         name.ends_with("position_ids");
+}
+
+// TRL's value head, and that of GPT2DoubleHeadsModel.
+bool is_other_head(const std::string& name) {
+  return name.starts_with("v_head.") || name.starts_with("multiple_choice_head.");
+}
+
+bool is_norm_or_router(const std::string& name) {
+  const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
+  return name.ends_with("norm.weight") || has("ln_1.") || has("ln_2.") || has("ln_f.") || has(".mlp.gate.");
+}
+
+// -1 for a tensor outside the layers.
+Index layer_of(const std::string& name, const Names& names) {
+  const std::string prefix = names.body + names.layers;
+  Index layer = -1;
+  if (name.starts_with(prefix)) std::from_chars(name.data() + prefix.size(), name.data() + name.size(), layer);
+  return layer >= 0 && name.starts_with(names.layer(layer)) ? layer : -1;
+}
+
+// DeepSeek stores the modules that predict further tokens as more layers. Only speculative decoding uses them.
+bool predicts_further(const Weights& weights, Index layer) {
+  const auto has = [&](const char* name) { return weights.files.contains(weights.names.layer(layer) + name); };
+  return has("enorm.weight") || has("eh_proj.weight");
+}
+
+// A model that was saved without its head has one level fewer in its names.
+Names names_in(const typeshard::Safetensors& files, const Settings& model) {
+  Names names(model);
+  if (const std::string bare = names.embedding.substr(names.body.size()); files.contains(bare)) {
+    names.body.clear();
+    names.embedding = bare;
+  }
+  if (model.tied && files.contains(head_weight) && !files.contains(names.embedding)) names.embedding = head_weight;
+  names.head = model.tied ? names.embedding : head_weight;
+  return names;
 }
 
 // One size of the config, and a stored tensor whose dimension must have it, `times` over.
@@ -70,23 +112,64 @@ void require_layers(const Weights& weights, const Settings& model) {
     return found != names.end() && found->starts_with(prefix);
   };
   Index count = 0;
-  while (has_layer(count)) ++count;
-  // DeepSeek stores a module that predicts a second token as one more layer.
-  if (count == model.layers || (model.family == Family::deepseek_v3 && count == model.layers + 1)) return;
+  while (has_layer(count) && !predicts_further(weights, count)) ++count;
+  if (count == model.layers) return;
   contradiction((model.family == Family::gpt2 ? "n_layer is " : "num_hidden_layers is ") + std::to_string(model.layers),
                 "they have " + std::to_string(count) + " layers");
 }
 
-// Some files store a tied table twice. A head that was trained apart differs in every row, so a sample of them tells.
-void require_tied(const typeshard::Safetensors& files, const std::string& embedding, const std::string& head) {
-  constexpr Index samples = 64;
-  const std::vector<Index> shape = files.shape(embedding);
-  bool same = shape == files.shape(head);
-  for (Index i = 0; same && i < samples; ++i) {
-    const Index row = i * (shape[0] - 1) / (samples - 1);
-    same = files.rows<float>(embedding, row, 1) == files.rows<float>(head, row, 1);
+// `Reader` sees to the tensors inside the layers.
+void require_all_known(const Weights& weights, const Settings& model) {
+  const Names& names = weights.names;
+  std::vector<std::string> known{names.embedding, head_weight, names.body + "norm.weight"};
+  if (model.family == Family::gpt2) {
+    known = {names.embedding, head_weight, names.body + "wpe.weight", names.body + "ln_f.weight",
+             names.body + "ln_f.bias"};
   }
-  if (!same) contradiction("tie_word_embeddings is true", "'" + head + "' differs from '" + embedding + "'");
+  for (const std::string& name : weights.files.names()) {
+    const Index layer = layer_of(name, names);
+    if (layer >= 0 && (layer < model.layers || predicts_further(weights, layer))) continue;
+    if (is_derived(name) || is_other_head(name) || std::ranges::count(known, name) > 0) continue;
+    throw Error(
+        "typeshard: the weights have " + typeshard::detail::in_quotes(name) +
+        ", which is no part of the language model that config.json describes; remove it to run the model without it");
+  }
+}
+
+// Calls `visit(name, type of its part)` for each tensor that a model loads.
+void for_each_weight(Weights& weights, const auto& visit) {
+  PartTypes& types = weights.types;
+  for (const std::string& name : weights.files.names()) {
+    const Index layer = layer_of(name, weights.names);
+    if (is_derived(name) || is_other_head(name) || layer >= std::ssize(types.layers)) continue;
+    if (layer >= 0) {
+      visit(name, types.layers[static_cast<std::size_t>(layer)]);
+    } else if (name != head_weight || name == weights.names.embedding) {
+      visit(name, types.embedding);
+    } else if (name == weights.names.head) {
+      visit(name, types.head);
+    }
+  }
+}
+
+void choose_types(Weights& weights) {
+  std::set<const Stored*> seen;
+  for_each_weight(weights, [&](const std::string& name, Stored& part) {
+    if (is_norm_or_router(name)) return;
+    const std::string element = weights.files.element(name);
+    const Stored own = element == "BF16" ? Stored::bf16 : (element == "F16" ? Stored::f16 : Stored::f32);
+    part = seen.insert(&part).second || part == own ? own : Stored::f32;
+  });
+  if (weights.names.head == weights.names.embedding) weights.types.head = weights.types.embedding;
+}
+
+void sum_up_types(Weights& weights) {
+  weights.stored = weights.types.embedding;
+  weights.bytes = 0;
+  for_each_weight(weights, [&](const std::string& name, Stored part) {
+    if (part != weights.stored) weights.stored = Stored::f32;
+    weights.bytes += product(weights.files.shape(name)) * (part == Stored::f32 || is_norm_or_router(name) ? 4 : 2);
+  });
 }
 
 }  // namespace
@@ -99,31 +182,39 @@ Names::Names(const Settings& model)
 
 std::string Names::layer(Index number) const { return body + layers + std::to_string(number) + "."; }
 
-Weights::Weights(const std::filesystem::path& folder, const Settings& model) : files(folder), names(model) {
-  // A model that was saved without its head has one level fewer in its names.
-  if (const std::string bare = names.embedding.substr(names.body.size()); files.contains(bare)) {
-    names.body.clear();
-    names.embedding = bare;
+Weights::Weights(const std::filesystem::path& folder, const Settings& model)
+    : files(weights_file(folder)), names(names_in(files, model)) {
+  if (!model.tied && !files.contains(head_weight)) {
+    contradiction("tie_word_embeddings is false", "they have no '" + names.head + "'");
   }
-  const std::string head = "lm_head.weight";
-  if (model.tied && files.contains(head) && !files.contains(names.embedding)) names.embedding = head;
-  names.head = model.tied ? names.embedding : head;
-  if (!model.tied && !files.contains(head))
-    contradiction("tie_word_embeddings is false", "they have no '" + head + "'");
   require_layers(*this, model);
   require_sizes(*this, model);
-  if (names.head != head && files.contains(head)) require_tied(files, names.embedding, head);
-
-  const std::string type = files.element(names.embedding);
-  bool is_uniform = true;
+  require_all_known(*this, model);
   for (const std::string& name : files.names()) {
-    // DeepSeek's selection bias is fp32 among 16-bit weights, and stays so.
-    if (is_derived(name) || name.ends_with("e_score_correction_bias") || (name == head && names.head != head)) continue;
-    is_uniform = is_uniform && files.element(name) == type;
-    bytes += product(files.shape(name));
+    if (is_other_head(name)) other_heads.push_back(name);
   }
-  if (is_uniform && (type == "BF16" || type == "F16")) stored = type == "BF16" ? Stored::bf16 : Stored::f16;
-  bytes *= stored == Stored::f32 ? 4 : 2;
+  types.layers.resize(static_cast<std::size_t>(model.layers));
+  choose_types(*this);
+  sum_up_types(*this);
+}
+
+void Weights::convert_to(Stored type) {
+  types = {type, std::vector<Stored>(types.layers.size(), type), type};
+  sum_up_types(*this);
+}
+
+bool has_own_head(const typeshard::Safetensors& files, const Settings& model) {
+  const std::string embedding = names_in(files, model).embedding;
+  if (embedding == head_weight || !files.contains(embedding) || !files.contains(head_weight)) return false;
+  const std::vector<Index> shape = files.shape(embedding);
+  if (shape.size() != 2 || shape != files.shape(head_weight)) return true;
+  // Training a few added tokens changes only their rows, so no sample of the rows would do.
+  const Index step = 1 + (Index{1} << 18) / (shape[1] + 1);
+  for (Index row = 0; row < shape[0]; row += step) {
+    const Index count = std::min(step, shape[0] - row);
+    if (files.rows<float>(embedding, row, count) != files.rows<float>(head_weight, row, count)) return true;
+  }
+  return false;
 }
 
 std::string Entry::full_name(std::string_view prefix) const { return std::string(prefix).append(name).append(suffix); }

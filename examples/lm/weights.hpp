@@ -1,6 +1,7 @@
 // A Hugging Face checkpoint's files, and the names that they give to a model's tensors.
 #pragma once
 
+#include <concepts>
 #include <filesystem>
 #include <functional>
 #include <set>
@@ -8,12 +9,25 @@
 #include <string>
 #include <string_view>
 #include <typeshard/safetensors.hpp>
+#include <vector>
 
 #include "settings.hpp"
 
 namespace lm {
 
 enum class Stored { f32, bf16, f16 };
+
+template <class T>
+inline constexpr Stored stored_as =
+    std::same_as<T, typeshard::bf16> ? Stored::bf16 : (std::same_as<T, typeshard::f16> ? Stored::f16 : Stored::f32);
+
+/// For each part of a model, the narrowest type that holds its weights exactly. Norms and routers are left out: they
+/// are small, checkpoints often keep them in fp32 among 16-bit weights, and a decoder always does.
+struct PartTypes {
+  Stored embedding = Stored::f32;
+  std::vector<Stored> layers;
+  Stored head = Stored::f32;
+};
 
 /// What the names of a model's tensors start with.
 struct Names {
@@ -33,13 +47,22 @@ struct Names {
 struct Weights {
   Weights(const std::filesystem::path& folder, const Settings& model);
 
+  /// Gives every part that type, whatever the files have.
+  void convert_to(Stored type);
+
   typeshard::Safetensors files;
   Names names;
-  /// The type that holds every weight exactly.
+  PartTypes types;
+  /// The type of all the parts, or f32 if they differ.
   Stored stored = Stored::f32;
-  /// Of the weights, in that type.
+  /// Of the weights, as a decoder holds them.
   Index bytes = 0;
+  /// The tensors of heads for other tasks, such as a value head, on which the logits do not depend.
+  std::vector<std::string> other_heads;
 };
+
+/// Whether the files hold a head as well as an embedding, and the two differ. Reads both if they do not.
+bool has_own_head(const typeshard::Safetensors& files, const Settings& model);
 
 /// How a linear layer's weight [out..., in...] and bias [out...] become a matrix and a vector.
 struct LinearForm {

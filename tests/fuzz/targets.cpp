@@ -65,11 +65,11 @@ void safetensors(std::string_view input) {
   }
 }
 
-// tokenizer.json, and a text.
+// tokenizer.json, and a text, which is also tried as its tokenizer_config.json.
 void tokenizer(std::string_view input) {
   const Parts parts(input);
   write("tokenizer.json", parts.first);
-  const text::Tokenizer tokenizer(".");
+  const text::Tokenizer tokenizer("tokenizer.json");
   text::Decoder decoder(tokenizer);
   for (const Index id : tokenizer.encode(parts.second)) {
     require(id >= 0);
@@ -81,6 +81,9 @@ void tokenizer(std::string_view input) {
   }
   write("text", parts.second);
   require(!text::read_text("text").empty());
+  write("config.json", "{}");
+  write("tokenizer_config.json", parts.second);
+  text::Tokenizer(".").encode(parts.second);
 }
 
 // config.json, and generation_config.json.
@@ -89,6 +92,7 @@ void settings(std::string_view input) {
   write("config.json", parts.first);
   write("generation_config.json", parts.second);
   if (parts.second.empty()) std::filesystem::remove("generation_config.json");
+  std::filesystem::remove("model.safetensors");
   const lm::Settings model = lm::read_settings(".");
   require(model.hidden > 0 && model.heads * model.head_dim * model.hidden > 0 && model.heads % model.kv_heads == 0);
   require(model.rope.dims % 2 == 0 && model.padding_token < model.vocabulary && model.max_positions > 0);

@@ -127,6 +127,24 @@ TEST_CASE("decoding settings are passed on, and do not stand in the way of train
   CHECK((decoding.repetition_penalty == 1.1 && decoding.refusal.empty() && decoding.end_tokens == Sizes{4}));
   CHECK(read("llama", "", R"({"num_beams": 4})").decoding.refusal.find("'num_beams' is 4") != std::string::npos);
   CHECK(read("llama", R"("suppress_tokens": [1])").decoding.refusal.find("suppress_tokens") != std::string::npos);
+  for (const std::string setting : {R"("num_return_sequences": 2)", R"("max_time": 9)", R"("token_healing": true)",
+                                    R"("cache_implementation": "quantized")"}) {
+    CHECK(read("llama", setting).decoding.refusal.find(setting.substr(1, 8)) != std::string::npos);
+  }
+  for (const std::string setting :
+       {R"("min_p": 0.1)", R"("typical_p": 0.9)", R"("top_h": 0.4)", R"("eta_cutoff": 0.1)"}) {
+    const auto sampled = read("llama", setting).decoding;
+    CHECK((sampled.refusal.empty() && sampled.sampling_refusal.find(setting.substr(1, 5)) != std::string::npos));
+  }
+  CHECK(read("llama", "", R"({"do_sample": true})").decoding.top_k == 50);
+  CHECK(read("gpt2", R"("max_length": 20)").decoding.max_length == 0);
+}
+
+TEST_CASE("DeepSeek-V3's published config gives its shape, though its weights are quantised") {
+  const std::filesystem::path folder = text_fixtures::folder() / "../../../examples/dry_run/deepseek-v3";
+  const Settings model = lm::read_settings(folder, {.weights = false});
+  CHECK((model.quantized && model.layers == 61 && model.experts.routed == 256));
+  check_error([&] { lm::read_settings(folder); }, {"quantization_config"});
 }
 
 TEST_CASE("what would change the result, or makes no sense, is refused by name") {
@@ -139,6 +157,9 @@ TEST_CASE("what would change the result, or makes no sense, is refused by name")
       {"gpt2", R"("n_embd": 76.5)", "an integer for 'n_embd'"},
       {"gpt2", R"("attn_pdrop": 2)", "attn_pdrop"},
       {"llama", R"("quantization_config": {"quant_method": "fp8"})", "quantization_config"},
+      {"llama", R"("configuration_files": ["config.4.0.json"])", "configuration_files"},
+      {"llama", R"("architectures": ["LlamaForSequenceClassification"])", "architectures[0]"},
+      {"llama", R"("auto_map": {"AutoModelForCausalLM": "own.BitLlamaForCausalLM"})", "auto_map.AutoModelForCausalLM"},
       {"llama", R"("hidden_act": "gelu")", "hidden_act"},
       {"llama", R"("is_causal": false)", "is_causal"},
       {"llama", R"("sliding_window": 16)", "sliding_window"},
@@ -165,6 +186,8 @@ TEST_CASE("what would change the result, or makes no sense, is refused by name")
       {"deepseek_v3", R"("num_experts_per_tok": 129)", "expected 1 to 128"},
       {"deepseek_v3", R"("num_attention_heads": 16)", "'num_key_value_heads' is missing"}};
   for (const auto& one : cases) check_error([&] { read(one[0], one[1]); }, {"config.json", one[2]});
+  CHECK_NOTHROW(
+      read("llama", R"("architectures": ["LLaMAForCausalLM", "LlamaModel"], "auto_map": {"AutoConfig": "a.B"})"));
   // These windows never apply.
   CHECK_NOTHROW(read("qwen2", R"("sliding_window": 16)"));
   CHECK_NOTHROW(read("qwen2", R"("use_sliding_window": true, "max_window_layers": 32)"));

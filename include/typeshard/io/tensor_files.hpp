@@ -129,6 +129,14 @@ class TensorFiles {
       if (tensor.empty()) throw_tensor_error(path_, name, "is mapped to " + file + ", which does not hold it");
       entries_.insert(std::move(tensor));
     }
+    // transformers loads all that the listed files hold, in the order of their names, whatever the index says.
+    for (auto& [file, unlisted] : files) {
+      for (auto& [name, tensor] : unlisted) {
+        const auto [known, is_new] = entries_.try_emplace(name, std::move(tensor));
+        if (is_new || known->second.file > file) continue;
+        throw_tensor_error(path_, name, "is in both " + known->second.file + " and " + file + "; remove one of them");
+      }
+    }
   }
 
   std::string path_;

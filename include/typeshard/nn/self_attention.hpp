@@ -86,8 +86,8 @@ struct InOrder {};
 /// x [batch, tokens, Hidden] attends to itself, with the heads split along axis `A`. The output has the input's
 /// placements: Replicate on `A` costs one all-reduce, and split along the batch or the tokens one all-gather and one
 /// reduce-scatter. The parameters lie on a view of the mesh that has `kv_axis` and `group_axis` in place of `A`, sized
-/// to balance the heads; their shapes are the same on any mesh.
-template <detail::Floating T, Index Hidden, detail::AnyMesh M, detail::AnyAxis A>
+/// to balance the heads; their shapes are the same on any mesh. `N` is the type of the head norms' weights.
+template <detail::Floating T, Index Hidden, detail::AnyMesh M, detail::AnyAxis A, detail::Floating N = T>
 class SelfAttention {
   using Checked = decltype(detail::Reason<detail::Judgement<op::axes<A>, M>>::raise());
   using Heads =
@@ -118,7 +118,7 @@ class SelfAttention {
   /// [Hidden, kv_heads, group, head_dim]
   output_type output;
   /// Hold empty handles without `head_norms`.
-  RmsNorm<T, dyn, view_type> query_norm, key_norm;
+  RmsNorm<N, dyn, view_type> query_norm, key_norm;
 
   /// Weights of zeros, to be loaded. No communication.
   SelfAttention(const M& mesh, const SelfAttentionOptions& options, detail::Where where = detail::Where::here())
