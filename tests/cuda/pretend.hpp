@@ -1,6 +1,7 @@
 // For tests that set up the pretend machine or look into it, and so do not run on real GPUs.
 #pragma once
 
+#include <latch>
 #include <map>
 #include <string>
 
@@ -27,6 +28,29 @@ class Machine {
   doubles::Settings before_ = doubles::settings();
   int objects_ = doubles::live_objects();
 };
+
+// A program's own allocator, which gives exactly what is asked for.
+class StreamAllocator : public typeshard::Allocator {
+ public:
+  explicit StreamAllocator(cudaStream_t stream) : stream_(stream) {}
+
+  void* allocate(std::size_t bytes) override {
+    void* data = nullptr;
+    cudaMallocAsync(&data, bytes, stream_);
+    return data;
+  }
+  void deallocate(void* data, std::size_t /*bytes*/) noexcept override { cudaFreeAsync(data, stream_); }
+
+ private:
+  cudaStream_t stream_;
+};
+
+// Waits, but not for ever. Returns whether it was released.
+inline bool is_released(const std::latch& latch) {
+  bool is_open = false;
+  typeshard::detail::gpu::poll_until([&](double waited) { return (is_open = latch.try_wait()) || waited > 20; });
+  return is_open;
+}
 
 using Calls = std::map<std::string, int>;
 

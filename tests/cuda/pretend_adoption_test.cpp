@@ -54,21 +54,6 @@ class Engine {
   CudaResources ranks[4];
 };
 
-class StreamAllocator final : public Allocator {
- public:
-  explicit StreamAllocator(cudaStream_t stream) : stream_(stream) {}
-
-  void* allocate(std::size_t bytes) override {
-    void* data = nullptr;
-    cudaMallocAsync(&data, bytes, stream_);
-    return data;
-  }
-  void deallocate(void* data, std::size_t /*bytes*/) noexcept override { cudaFreeAsync(data, stream_); }
-
- private:
-  cudaStream_t stream_;
-};
-
 TEST_CASE("a program's stream, allocator and communicators are used, and left as they were") {
   const Machine machine(4);
   const Engine engine;
@@ -101,6 +86,18 @@ TEST_CASE("a failed collective of an adopted communicator is reported, and neith
                [&] { CHECK(mentions(error_of([&] { engine.run(false, body); }), "NCCL failed on rank 0")); });
 }
 
+TEST_CASE("ranks that disagree leave nothing on an adopted communicator, which could not be aborted") {
+  const Machine machine(4);
+  const Engine engine;
+  const auto body = [](Plane mesh) {
+    const auto x = counting<R, S0>(mesh, 4, 4);
+    for (int step = 0; step < 2 + mesh.rank() % 2; ++step) redistribute<R, R>(x);
+    if (mesh.rank() % 2 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  };
+  CHECK(mentions(error_of([&] { engine.run(false, body); }), "returned without making the call"));
+  for (const CudaResources& own : engine.ranks) CHECK(cudaStreamQuery(own.stream) == cudaSuccess);
+}
+
 TEST_CASE("what a program lends must fit the mesh") {
   const Machine machine(4);
   const Engine engine;
@@ -114,6 +111,7 @@ TEST_CASE("what a program lends must fit the mesh") {
   };
   CHECK(mentions(failure([](CudaResources& lent, int) { std::swap(lent.axes[0], lent.axes[1]); }), "does not fit"));
   CHECK(mentions(failure([](CudaResources& lent, int) { lent.axes.pop_back(); }), "the mesh has 2, given 1"));
+  CHECK(mentions(failure([](CudaResources& lent, int) { lent.stream = cudaStreamPerThread; }), "cannot be lent"));
   CHECK(mentions(failure([](CudaResources& lent, int) { lent.device = 4; }), "there is no GPU 4"));
   CHECK(mentions(failure([](CudaResources& lent, int rank) { lent.device = rank; }), "the stream lent to rank"));
   CHECK(mentions(failure([](CudaResources& lent, int rank) { lent.world = rank == 2 ? nullptr : lent.world; }),

@@ -1,7 +1,9 @@
 // What the back end asks of CUDA, cuBLASLt and NCCL, and what it does when they fail.
+#include <algorithm>
 #include <barrier>
 #include <cmath>
 #include <optional>
+#include <thread>
 
 #include "cuda/pretend.hpp"
 
@@ -88,8 +90,28 @@ TEST_CASE("with more ranks than GPUs, ranks share them and copy") {
   CHECK(doubles::calls("cudaMemcpyPeerAsync") > peer_copies);
 }
 
+TEST_CASE("data between GPUs goes through host memory only if that is asked for") {
+  const Machine machine(2);
+  doubles::settings().peer_group = 1;
+  const auto body = [](Line mesh) { CHECK(to_vector(counting<S0>(mesh, 3, 2)) == counted(6)); };
+  const std::string refusal = error_of([&] { launch<Line>({3}, body); });
+  for (const char* part : {"no peer access to GPU 1", "rank 0 and rank 2 share a GPU", "CudaOptions::host_staging"}) {
+    CHECK_MESSAGE(mentions(refusal, part), refusal);
+  }
+  const CudaOptions settings{.host_staging = true};
+  launch<Line>({3}, body, {.cuda = &settings});
+
+  // Processes, of a build without NCCL.
+  using detail::gpu::Link;
+  const detail::gpu::Topology two_gpus{{{1, 1, 0}, {2, 2, 1}}};
+  CHECK(mentions(error_of([&] { two_gpus.choose_link(false, {}); }), "on 2 GPUs, and this build has no NCCL"));
+  CHECK(two_gpus.choose_link(true, {}) == Link::host_memory);
+  CHECK(detail::gpu::Topology{{{1, 1, 0}, {1, 1, 0}}}.choose_link(false, {}) == Link::host_memory);
+}
+
 TEST_CASE("a rank's pool is opened to the GPUs that can reach it") {
   const Machine machine(3);
+  doubles::settings().peer_group = 2;
   expect_calls({{"cudaMemPoolSetAccess", 2}}, [] { launch<Line>({3}, [](Line) {}); });
 }
 
@@ -108,6 +130,39 @@ TEST_CASE("16-bit sums are rounded once unless NCCL's rounding is asked for, and
   }
 }
 
+TEST_CASE("NCCL sums 16-bit terms as floats, in pieces of any size, and they are rounded once") {
+  const Machine machine(3);
+  const auto on_three = [](auto body) { return [=] { launch<Line>({3}, body); }; };
+  const auto check_sums = [](const auto& x) {
+    const auto piece = to_cpu(x);
+    CHECK(std::all_of(piece.local().data(), piece.local().data() + piece.local().size(),
+                      [](bf16 value) { return static_cast<float>(value) == 258; }));
+  };
+  const auto ones = [](Line mesh, Index count) { return terms(mesh, count, bf16(mesh.rank() == 1 ? 256 : 1)); };
+  expect_calls({{"ncclAllReduce", 3}, {"ncclReduceScatter", 6}, {"ncclAlltoAll", 0}, {"ncclSend", 0}},
+               on_three([&](Line mesh) {
+                 check_sums(redistribute<R>(ones(mesh, 7)));
+                 check_sums(redistribute<S0>(ones(mesh, 6)));
+                 check_sums(redistribute<S0>(ones(mesh, 7)));
+               }));
+  // A large all-reduce gathers its sums in 16 bits.
+  expect_calls({{"ncclAllReduce", 0}, {"ncclReduceScatter", 3}, {"ncclAllGather", 3}}, on_three([&](Line mesh) {
+                 const auto x =
+                     tabulate<S0>(mesh, Sides{3, 3 << 17}, [](Index i, Index j) { return bf16(i + j % 61); });
+                 const std::vector<bf16> sums = to_vector(redistribute<R>(sum<0>(x)));
+                 Index wrong = 0;
+                 for (Index j = 0; j < 3 << 17; ++j) wrong += sums[detail::to_size(j)] != bf16(3 + j % 61 * 3) ? 1 : 0;
+                 CHECK(wrong == 0);
+               }));
+}
+
+TEST_CASE("16-bit sums that another group repeats are added in rank order, so that replicas get the same bits") {
+  const Machine machine(4);
+  expect_calls({{"ncclAllReduce", 0}, {"ncclReduceScatter", 0}}, [] {
+    launch<Plane>({2, 2}, [](Plane mesh) { redistribute<R, R>(sum<0>(cast<bf16>(counting<S0, R>(mesh, 2, 4)))); });
+  });
+}
+
 TEST_CASE("TF32 is used only when asked for") {
   const Machine machine(1);
   for (const bool tf32 : {false, true}) {
@@ -121,8 +176,10 @@ TEST_CASE("TF32 is used only when asked for") {
 
 TEST_CASE("a bias goes into the product's epilogue, or into a kernel where there is none") {
   const Machine machine(1);
-  for (const bool has_epilogue : {true, false}) {
-    doubles::settings().has_bias_epilogue = has_epilogue;
+  for (const cublasStatus_t status :
+       {CUBLAS_STATUS_SUCCESS, CUBLAS_STATUS_NOT_SUPPORTED, CUBLAS_STATUS_INVALID_VALUE}) {
+    doubles::settings().bias_status = status;
+    const bool has_epilogue = status == CUBLAS_STATUS_SUCCESS;
     launch<Line>({1}, [&](Line mesh) {
       const auto x = cast<bf16>(counting<R>(mesh, 2, 2));
       const auto bias = tabulate<R>(mesh, Shape<dyn>{2}, [](Index i) { return bf16(10 * i); });
@@ -166,7 +223,7 @@ TEST_CASE("a replay is one launch, and a rank that does not replay is reported")
     graph.replay();
     if (mesh.rank() == 0) graph.replay();
   };
-  expect_calls({{"cudaGraphLaunch", 2}},
+  expect_calls({{"cudaGraphLaunch", 3}},
                [&] { CHECK(mentions(error_of([&] { launch<Line>({2}, body); }), "a rank will never join it")); });
 }
 
@@ -188,21 +245,32 @@ TEST_CASE("a graph keeps neither the end of a launch nor an abort waiting") {
   }
 }
 
-TEST_CASE("no thread goes on before its peers have launched their part of a collective") {
-  const Machine machine(3);
-  const int gathers = doubles::calls("ncclAllGather");
-  const int replays = doubles::calls("cudaGraphLaunch");
-  launch<Line>({3}, [&](Line mesh) {
-    const auto x = counting<S0>(mesh, 3, 4);
-    for (int step = 1; step <= 20; ++step) {
-      redistribute<R>(x);
-      CHECK(doubles::calls("ncclAllGather") >= gathers + 3 * step);
-    }
-    const CudaGraph graph(mesh, [&] { redistribute<R>(x); });
-    graph.replay();
-    CHECK(doubles::calls("cudaGraphLaunch") == replays + 3);
-    synchronize(mesh);
-  });
+TEST_CASE("a rank that ends, well or not, leaves another's capture on its GPU alone") {
+  for (const bool fails : {false, true}) {
+    const Machine machine(1);
+    std::latch capturing(1);
+    std::latch ending(1);
+    const auto body = [&](Line mesh) {
+      const auto x = counting<R>(mesh, 2, 2);
+      if (mesh.rank() == 1) {
+        is_released(capturing);
+        // Times out in the middle of a delivery, after which the whole device is waited for.
+        const std::string failure = fails ? error_of([&] { redistribute<R>(counting<S0>(mesh, 2, 2)); }) : "";
+        ending.count_down();
+        if (fails) throw Error(failure);
+        return;
+      }
+      // Also the rank's first product, which must find its cuBLASLt handle made.
+      CudaGraph(mesh, [&] {
+        linear(x, x);
+        capturing.count_down();
+        is_released(ending);
+        std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      });
+    };
+    const std::string message = error_of([&] { launch<Line>({2}, body, {.timeout = fails ? 0.5 : 60}); });
+    CHECK_MESSAGE(mentions(message, fails ? "timed out" : "(no error)"), message);
+  }
 }
 
 TEST_CASE("a tensor may outlive its launch") {

@@ -30,7 +30,7 @@ TYPESHARD_COLD inline const Arrangement& on_cpu(const Arrangement& mesh, const S
   Ref<Rank>& twin = transport_of(rank).cpu_rank();
   if (!twin) {
     twin = Ref<Rank>(new Rank(rank.index(), rank.checks(), std::make_unique<cpu::HostQueue>(),
-                              std::make_unique<SharedTransport>(transport_of(rank).channel().host())));
+                              std::make_unique<SharedTransport>(transport_of(rank).channel())));
   }
   return twin->arrange(mesh.grid(), mesh.order());
 }
@@ -58,15 +58,19 @@ inline Rank& current_rank(const MeshHandle& mesh, const Site& site) {
 
 }  // namespace detail::gpu
 
-/// This rank's compute stream. A kernel launched on it runs in order with the operations on the mesh.
+/// This rank's compute stream. A kernel launched on it runs in order with the operations on the mesh. Waits until the
+/// peers' hosts have started the collectives that this rank has, and throws if they disagree.
 template <detail::AnyAxis... Axes>
 cudaStream_t cuda_stream(const Mesh<Cuda, Axes...>& mesh, detail::Where where = detail::Where::here()) {
-  return detail::gpu::stream_of(detail::gpu::current_rank(mesh, {"cuda_stream", where}).queue());
+  const auto& queue = detail::gpu::device_of(detail::gpu::current_rank(mesh, {"cuda_stream", where}).queue());
+  queue.compare_collectives();
+  return queue.stream();
 }
 
-/// The same, inside the kernel of a user's operation.
+/// The same, inside the kernel of a user's operation. Waits only for peers that are threads of this process.
 template <class T, detail::AnyShape S>
 cudaStream_t cuda_stream(const Piece<T, S, Cuda>& piece) {
+  detail::gpu::await_peer_launches();
   return detail::gpu::stream_of(node_of(piece).rank().queue());
 }
 

@@ -13,9 +13,11 @@
 
 #include <chrono>
 #include <concepts>
+#include <functional>
 #include <memory>
 #include <thread>
 #include <type_traits>
+#include <unordered_set>
 
 #include "typeshard/core/error.hpp"
 
@@ -36,6 +38,25 @@ inline bool is_done(cudaError_t status) {
   if (status == cudaErrorNotReady) return false;
   check(status, "running earlier work");
   return true;
+}
+
+// Allocating, freeing and loading a kernel may wait for the device under a lock of the whole process. Where ranks are
+// threads, that would keep a peer from launching the collective that the device is waiting for. So such a rank sets
+// this to wait until its peers have launched all the collectives that it has.
+inline thread_local std::function<void()> peer_launch_barrier;
+
+// Before any such call.
+inline void await_peer_launches() {
+  if (peer_launch_barrier) peer_launch_barrier();
+}
+
+// CUDA loads a kernel at its first launch.
+inline void await_peer_launches_to_load(const void* kernel) {
+  if (!peer_launch_barrier) return;
+  thread_local std::unordered_set<const void*> loaded;
+  if (loaded.contains(kernel)) return;
+  peer_launch_barrier();
+  loaded.insert(kernel);
 }
 
 template <auto Destroy>
@@ -64,9 +85,16 @@ inline OwnedEvent make_event() {
 }
 
 inline Pinned pin(Index bytes) {
+  await_peer_launches();
   void* memory = nullptr;
   check(cudaHostAlloc(&memory, to_size(bytes), cudaHostAllocDefault), "pinning host memory");
   return Pinned(memory);
+}
+
+inline bool has_peer_access(int device, int peer) {
+  int can_access = 0;
+  check(cudaDeviceCanAccessPeer(&can_access, device, peer), "asking about peer access");
+  return can_access != 0;
 }
 
 inline void record(cudaEvent_t event, cudaStream_t stream) {

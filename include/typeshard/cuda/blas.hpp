@@ -40,11 +40,9 @@ struct Gemm {
 // cuBLASLt is column-major, so it is asked for the transpose of c: that of b, times that of a.
 class Blas {
  public:
-  static Blas& of(DeviceQueue& queue) {
-    if (!queue.blas()) queue.blas() = std::make_shared<Blas>(queue);
-    return *queue.blas();
-  }
+  static Blas& of(DeviceQueue& queue) { return *queue.blas(); }
 
+  // At the start of a launch, since making a handle may allocate, which a capture forbids.
   TYPESHARD_COLD explicit Blas(DeviceQueue& queue) : queue_(queue) {
     cublasLtHandle_t handle = nullptr;
     check(cublasLtCreate(&handle), "starting");
@@ -160,6 +158,8 @@ class Blas {
   }
 
   TYPESHARD_COLD Plan make_plan(const Problem& p) const {
+    // Its kernel may not be loaded yet.
+    await_peer_launches();
     const bool is_double = p.input == DType::f64;
     cublasComputeType_t compute = is_double ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
     if (p.input == DType::f32 && queue_.allows_tf32()) compute = CUBLAS_COMPUTE_32F_FAST_TF32;
@@ -199,7 +199,8 @@ class Blas {
     const cublasStatus_t status =
         cublasLtMatmulAlgoGetHeuristic(handle_.get(), plan.operation.get(), plan.b.get(), plan.a.get(), plan.c.get(),
                                        plan.c.get(), preference, 1, &best, &found);
-    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choosing an algorithm");
+    // A bias that it cannot take may also be answered with INVALID_VALUE. Any real fault shows again without the bias.
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED && p.bias == 0) check(status, "choosing an algorithm");
     plan.is_supported = status == CUBLAS_STATUS_SUCCESS && found > 0 && best.state == CUBLAS_STATUS_SUCCESS;
     plan.algorithm = best.algo;
     if (!plan.is_supported && p.bias == 0) {

@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <mutex>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -16,34 +18,45 @@ namespace typeshard::detail::gpu {
 
 // A delivery with its buffers. The call gives the element type, the reduction and the words of any failure.
 struct Shipment {
-  const Call& call;
-  const Group& group;
+  Call call;
+  // Also keeps the call's transfer and the delivery alive.
+  std::shared_ptr<const Group> group;
   const Delivery& delivery;
   const std::byte* from;
   std::byte* to;
   cudaStream_t stream;
 
-  Index size() const { return call.transfer->element_size; }
+  Comparison comparison() const { return {group, call, call.signature}; }
+  Index size() const { return delivery.is_widened ? Index{sizeof(float)} : call.transfer->element_size; }
   const std::byte* sent(std::size_t member) const { return from + delivery.sent[member].offset * size(); }
   std::byte* received(std::size_t member) const { return to + delivery.received[member].offset * size(); }
 };
 
 class Carrier {
  public:
+  explicit Carrier(Channel& channel) : channel_(channel) {}
   virtual ~Carrier() = default;
 
   // Work put on the stream afterwards sees what was received, and may overwrite what was sent.
   virtual void deliver(const Shipment& shipment) = 0;
-  // Whether it takes deliveries that reduce.
-  virtual bool reduces(DType /*type*/, Reduction /*reduction*/) const { return false; }
+  // For a collective in which nothing moves, as far as this rank knows: its peers must think so too.
+  virtual void compare(const Shipment& shipment) { channel_.meet(*shipment.group, occasion_of(shipment.call)); }
+
+  virtual void replay(const Recording& recording) {
+    for (const Comparison& step : recording.comparisons()) channel_.meet(*step.group, step.occasion());
+    recording.launch();
+  }
+
+  virtual Reducer reducer(const Transfer& /*transfer*/) const { return Reducer::kernel; }
   // Whether a graph can hold its deliveries.
   virtual bool is_capturable() const { return false; }
-  // Whether the hosts must meet once more when they have queued a delivery.
-  virtual bool meets_again() const { return false; }
   // Throws if a delivery has failed, or should have ended after so many seconds.
   virtual void watch(double /*waited*/) {}
   // After the last delivery has ended well. Without this, the destructor cancels what is under way.
   virtual void finish() {}
+
+ protected:
+  Channel& channel_;
 };
 
 // For ranks that are threads of one process: each copies from its peers' memory, ordered with them by events.
@@ -51,30 +64,32 @@ class CopyCarrier final : public Carrier {
  public:
   // `devices` lists every rank's.
   CopyCarrier(Channel& channel, std::mutex& neighbours, std::vector<int> devices, int rank)
-      : channel_(channel), neighbours_(neighbours), devices_(std::move(devices)), device_(devices_[to_size(rank)]) {}
+      : Carrier(channel), neighbours_(neighbours), devices_(std::move(devices)), device_(devices_[to_size(rank)]) {}
   CopyCarrier(const CopyCarrier&) = delete;
   CopyCarrier& operator=(const CopyCarrier&) = delete;
 
   // After a failure, peers may have queued copies from memory that we are about to free.
   ~CopyCarrier() override {
     if (!is_lending_) return;
-    const std::lock_guard lock(neighbours_);
-    for (const int device : devices_) {
-      cudaSetDevice(device);
-      cudaDeviceSynchronize();
+    for (const int device : std::set(devices_.begin(), devices_.end())) {
+      SharedGpu::of(device).between_captures([&] {
+        const std::lock_guard lock(neighbours_);
+        cudaSetDevice(device);
+        cudaDeviceSynchronize();
+      });
     }
     cudaSetDevice(device_);
   }
 
   void deliver(const Shipment& s) override {
     const Occasion occasion = occasion_of(s.call);
-    const std::size_t members = s.group.ranks.size();
-    const auto self = to_size(s.group.self);
+    const std::size_t members = s.group->ranks.size();
+    const auto self = to_size(s.group->self);
     record(ready_.get(), s.stream);
     std::vector<Channel::Word> own{word_of(ready_.get()), word_of(done_.get())};
     for (std::size_t i = 0; i < members; ++i) own.push_back(word_of(s.sent(i)));
     is_lending_ = true;
-    const std::vector<Channel::Word> all = channel_.all_gather(s.group, own, occasion);
+    const std::vector<Channel::Word> all = channel_.all_gather(*s.group, own, occasion);
 
     with_peers(members, [&](std::size_t i) {
       const Channel::Word* theirs = &all[i * own.size()];
@@ -82,7 +97,7 @@ class CopyCarrier final : public Carrier {
       const std::size_t bytes = to_size(s.delivery.received[i].extent * s.size());
       if (bytes == 0 || source == s.received(i)) return;
       if (i != self) follow(s.stream, pointer_of<cudaEvent_t>(theirs[0]));
-      const int device = devices_[to_size(s.group.ranks[i])];
+      const int device = devices_[to_size(s.group->ranks[i])];
       check(device == device_ ? cudaMemcpyAsync(s.received(i), source, bytes, cudaMemcpyDeviceToDevice, s.stream)
                               : cudaMemcpyPeerAsync(s.received(i), device_, source, device, bytes, s.stream),
             "copying from another rank");
@@ -90,11 +105,11 @@ class CopyCarrier final : public Carrier {
     record(done_.get(), s.stream);
     // A stream waits for what an event had recorded at the time of the call: so not before everyone has recorded it,
     // and nobody may record it again, or destroy it, before everyone has called.
-    channel_.meet(s.group, occasion);
+    channel_.meet(*s.group, occasion);
     with_peers(members, [&](std::size_t i) {
       if (i != self) follow(s.stream, pointer_of<cudaEvent_t>(all[i * own.size() + 1]));
     });
-    channel_.meet(s.group, occasion);
+    channel_.meet(*s.group, occasion);
     is_lending_ = false;
   }
 
@@ -110,11 +125,10 @@ class CopyCarrier final : public Carrier {
   template <std::invocable<std::size_t> Visit>
   void with_peers(std::size_t members, Visit visit) {
     const std::lock_guard lock(neighbours_);
-    channel_.host().poll();
+    channel_.poll();
     for (std::size_t i = 0; i < members; ++i) visit(i);
   }
 
-  Channel& channel_;
   std::mutex& neighbours_;
   std::vector<int> devices_;
   int device_;
@@ -123,21 +137,22 @@ class CopyCarrier final : public Carrier {
   bool is_lending_ = false;
 };
 
-// For processes that share a GPU, which NCCL refuses: through host memory, waiting for the device. Slow.
+// For processes that cannot use NCCL: through host memory, waiting for the device. Slow.
 class HostCarrier final : public Carrier {
  public:
-  HostCarrier(Channel& channel, DeviceQueue& queue) : channel_(channel), queue_(queue) {}
+  HostCarrier(Channel& channel, DeviceQueue& queue) : Carrier(channel), queue_(queue) {}
 
   void deliver(const Shipment& s) override {
-    const std::size_t members = s.group.ranks.size();
+    const std::size_t members = s.group->ranks.size();
     const std::size_t share = to_size(ceil_div(s.delivery.longest * s.size(), sizeof(Channel::Word)));
     std::vector<Channel::Word> words(members * share);
+    limit_cache();
     queue_.drain(s.stream);
     for (std::size_t i = 0; i < members; ++i) {
       copy(s, &words[i * share], s.sent(i), s.delivery.sent[i].extent, cudaMemcpyDeviceToHost);
     }
     queue_.drain(s.stream);
-    words = channel_.all_to_all(s.group, words, occasion_of(s.call));
+    words = channel_.all_to_all(*s.group, words, occasion_of(s.call));
     for (std::size_t i = 0; i < members; ++i) {
       copy(s, s.received(i), &words[i * share], s.delivery.received[i].extent, cudaMemcpyHostToDevice);
     }
@@ -145,11 +160,18 @@ class HostCarrier final : public Carrier {
   }
 
  private:
+  // Another process that runs out of memory on this GPU cannot ask for it.
+  void limit_cache() {
+    constexpr std::size_t most_idle_bytes = std::size_t{256} << 20;
+    std::size_t idle = 0;
+    SharedGpu::of(queue_.device()).for_each_pool([&](Pool& pool) { idle += pool.idle_bytes(); });
+    if (idle > most_idle_bytes) queue_.empty_caches();
+  }
+
   static void copy(const Shipment& s, void* to, const void* from, Index count, cudaMemcpyKind kind) {
     if (count > 0) check(cudaMemcpyAsync(to, from, to_size(count * s.size()), kind, s.stream), "copying via the host");
   }
 
-  Channel& channel_;
   DeviceQueue& queue_;
 };
 

@@ -1,8 +1,10 @@
 // How the hosts of a group talk before their devices do: through the launch's transport of host memory.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <span>
@@ -50,20 +52,70 @@ struct Occasion {
 
 inline Occasion occasion_of(const Call& call) { return {call.signature, call.site, &call}; }
 
+// A collective, or all those of a graph in one group, for the hosts to compare at any later time.
+struct Comparison {
+  // Also keeps the call's transfer alive.
+  std::shared_ptr<const Group> group;
+  Call call;
+  Digest signature;
+
+  Occasion occasion() const { return {signature, call.site, &call}; }
+};
+
 // Every exchange is a collective of the host's transport, which reports ranks that disagree, fail or never come.
 // It waits for other hosts, never for a device.
-class Channel {
+class Channel final : public Transport {
  public:
   using Word = std::uint64_t;
 
   explicit Channel(std::unique_ptr<Transport> host) : host_(std::move(host)) {}
 
+  Ticket start(const Call& call, Overlap overlap) override {
+    Ticket ticket = 0;
+    noting_failure([&] { ticket = host_->start(call, overlap); });
+    return ticket;
+  }
+
+  void wait(Ticket ticket) override {
+    noting_failure([&] { host_->wait(ticket); });
+  }
+
+  void poll() override {
+    noting_failure([&] { host_->poll(); });
+  }
+
+  void finish() override { host_->finish(); }
+
+  // Whether the rank has been told of a failure. One in the background may be known to nobody yet.
+  bool has_thrown() const { return has_thrown_; }
+
+  // For another thread, which may only poll it.
   Transport& host() const { return *host_; }
+
+  // Like `meet`, on the thread that the host's transport keeps for overlapped collectives. It does them in order, so
+  // a comparison that has ended vouches for all that any member started before it, in whatever group.
+  void start_comparison(Comparison comparison) {
+    if (started_.size() == max_started) {
+      wait(started_.front().ticket);
+      started_.pop_front();
+    }
+    Gathering& gathering = gathering_of(*comparison.group, 1);
+    Started& entry = started_.emplace_back(Started{std::move(comparison)});
+    const Call call = call_for(gathering.transfer, &nothing_, gathering.unread.data(), entry.comparison.occasion());
+    entry.ticket = start(call, Overlap::with_compute);
+    if (entry.ticket == 0) started_.clear();
+  }
+
+  void await_comparisons() {
+    if (started_.empty()) return;
+    wait(started_.back().ticket);
+    started_.clear();
+  }
 
   // Every member's words, in order.
   std::vector<Word> all_gather(const Group& group, std::span<const Word> own, const Occasion& occasion) {
     std::vector<Word> all(own.size() * group.ranks.size());
-    run(gathering(group, static_cast<Index>(own.size())), own.data(), all.data(), occasion);
+    run(gathering_of(group, static_cast<Index>(own.size())).transfer, own.data(), all.data(), occasion);
     return all;
   }
 
@@ -75,12 +127,33 @@ class Channel {
     return received;
   }
 
-  void meet(const Group& group, const Occasion& occasion) {
-    const Word nothing[1] = {};
-    all_gather(group, nothing, occasion);
-  }
+  void meet(const Group& group, const Occasion& occasion) { all_gather(group, {&nothing_, 1}, occasion); }
 
  private:
+  struct Gathering {
+    Transfer transfer;
+    // The result of every started comparison.
+    std::vector<Word> unread;
+  };
+
+  struct Started {
+    Comparison comparison;
+    Ticket ticket = 0;
+  };
+
+  // How far a rank may run ahead of its peers: about as far as CUDA's launch queue lets it.
+  static constexpr std::size_t max_started = 1024;
+
+  template <std::invocable Action>
+  void noting_failure(Action action) {
+    try {
+      action();
+    } catch (...) {
+      has_thrown_ = true;
+      throw;
+    }
+  }
+
   // Of a matrix in which each member holds one row.
   static Transfer make_transfer(const Group& group, Collective kind, Index words) {
     const auto members = static_cast<Index>(group.ranks.size());
@@ -96,21 +169,31 @@ class Channel {
     return transfer;
   }
 
-  const Transfer& gathering(const Group& group, Index words) {
-    Transfer& transfer = gatherings_[mix_index(group.digest, words)];
-    if (transfer.members.empty()) transfer = make_transfer(group, Collective::all_gather, words);
-    return transfer;
+  Gathering& gathering_of(const Group& group, Index words) {
+    Gathering& gathering = gatherings_[mix_index(group.digest, words)];
+    if (gathering.unread.empty()) {
+      gathering = {make_transfer(group, Collective::all_gather, words), std::vector<Word>(group.ranks.size())};
+    }
+    return gathering;
+  }
+
+  static Call call_for(const Transfer& transfer, const Word* source, Word* result, const Occasion& occasion) {
+    return {&transfer,    reinterpret_cast<const std::byte*>(source),  reinterpret_cast<std::byte*>(result),
+            nullptr,      mix(transfer.signature, occasion.signature), occasion.site,
+            occasion.call};
   }
 
   void run(const Transfer& transfer, const Word* source, Word* result, const Occasion& occasion) {
-    const Call call{&transfer,    reinterpret_cast<const std::byte*>(source),  reinterpret_cast<std::byte*>(result),
-                    nullptr,      mix(transfer.signature, occasion.signature), occasion.site,
-                    occasion.call};
-    host_->wait(host_->start(call, Overlap::none));
+    await_comparisons();
+    wait(start(call_for(transfer, source, result, occasion), Overlap::none));
   }
 
+  Word nothing_ = 0;
+  std::map<Digest, Gathering> gatherings_;
+  std::deque<Started> started_;
+  bool has_thrown_ = false;
+  // Last, so that its thread stops before what it reads goes.
   std::unique_ptr<Transport> host_;
-  std::map<Digest, Transfer> gatherings_;
 };
 
 }  // namespace typeshard::detail::gpu

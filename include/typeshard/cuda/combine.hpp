@@ -1,8 +1,9 @@
-// The reduction of the terms that members of a group have sent us.
+// The reduction of the terms that members of a group have sent us, and the casts around NCCL's sums in fp32.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "typeshard/cuda/fold.hpp"
 
@@ -41,6 +42,65 @@ inline void combine_terms(cudaStream_t stream, DType type, Reduction reduction, 
       combine_as<float>,        combine_as<double>,       combine_as<bf16>,          combine_as<f16>,
       combine_as<std::int32_t>, combine_as<std::int64_t>, combine_as<std::uint32_t>, combine_as<std::uint64_t>};
   by_type[static_cast<int>(type)](stream, reduction, parts, count, out, terms);
+}
+
+struct WidenedBox {
+  Copy loops;
+  Packs packs;
+};
+
+inline constexpr int widened_boxes = 8;
+
+template <Half T>
+__global__ void widen_kernel(const __grid_constant__ Pack<WidenedBox, widened_boxes> boxes, const T* from, float* to) {
+  constexpr int w = lanes_for<T>;
+  const WidenedBox& box = boxes.at[blockIdx.y];
+  for (Index pack = first_item(); pack < box.packs.count; pack += item_step()) {
+    const Index row = box.packs.row_of(pack);
+    const Index i = (pack - row * box.packs.per_row) * w;
+    const Offsets<2> offsets = locate(box.loops, box.packs.outer_dims, row);
+    store(to + offsets.at[1] + i, box.packs.length - i, load<w>(from + offsets.at[0] + i, box.packs.length - i));
+  }
+}
+
+template <Half T>
+void widen_as(cudaStream_t stream, std::span<const Copy> boxes, const std::byte* from, std::byte* to) {
+  while (!boxes.empty()) {
+    Pack<WidenedBox, widened_boxes> some{};
+    Index longest = 0;
+    unsigned count = 0;
+    for (; count < widened_boxes && count < boxes.size(); ++count) {
+      const Copy& box = boxes[count];
+      some.at[count] = {box, has_dense_rows(box) ? packs_of(box, lanes_for<T>) : Packs{box.dims, 1, 1, box.size()}};
+      longest = greater(longest, some.at[count].packs.count);
+    }
+    run_blocks(stream, widen_kernel<T>, dim3(grid_of(ceil_div(longest, block_threads)), count), threads_for(longest),
+               some, reinterpret_cast<const T*>(from), reinterpret_cast<float*>(to));
+    boxes = boxes.subspan(count);
+  }
+}
+
+// Copies boxes of bf16 or f16 to floats.
+inline void widen_terms(cudaStream_t stream, DType type, std::span<const Copy> boxes, const std::byte* from,
+                        std::byte* to) {
+  (type == DType::bf16 ? widen_as<bf16> : widen_as<f16>)(stream, boxes, from, to);
+}
+
+template <Half T>
+__global__ void narrow_kernel(Index count, T* out, const float* sums) {
+  constexpr int w = lanes_for<T>;
+  for (Index i = first_item() * w; i < count; i += item_step() * w)
+    store(out + i, count - i, load<w>(sums + i, count - i));
+}
+
+template <Half T>
+void narrow_as(cudaStream_t stream, Index count, std::byte* out, const std::byte* sums) {
+  run_items(stream, narrow_kernel<T>, ceil_div(count, lanes_for<T>), count, reinterpret_cast<T*>(out),
+            reinterpret_cast<const float*>(sums));
+}
+
+inline void narrow_sums(cudaStream_t stream, DType type, Index count, std::byte* out, const std::byte* sums) {
+  (type == DType::bf16 ? narrow_as<bf16> : narrow_as<f16>)(stream, count, out, sums);
 }
 
 }  // namespace typeshard::detail::gpu

@@ -4,6 +4,7 @@
 #include <nccl.h>
 
 #include <atomic>
+#include <concepts>
 #include <cstring>
 #include <deque>
 #include <string>
@@ -12,14 +13,15 @@
 #include "typeshard/cuda/channel.hpp"
 #include "typeshard/cuda/options.hpp"
 #include "typeshard/cuda/recording.hpp"
+#include "typeshard/cuda/watchdog.hpp"
 
 namespace typeshard::detail::gpu {
 
-// Ours do not block, since NCCL can be aborted safely only while no thread is inside it.
+// Ours block, since NCCL starts a thread for every collective of one that does not. The watchdog aborts them.
 class Communicators {
  public:
-  Communicators(Channel& channel, Recordings& recordings, int rank, double timeout)
-      : channel_(channel), recordings_(recordings), rank_(rank), timeout_(timeout) {}
+  Communicators(Channel& channel, Recordings& recordings, int rank, int device, double timeout)
+      : channel_(channel), recordings_(recordings), rank_(rank), watchdog_(channel.host(), rank, device, timeout) {}
   Communicators(const Communicators&) = delete;
   Communicators& operator=(const Communicators&) = delete;
   ~Communicators() { abort(); }
@@ -27,6 +29,7 @@ class Communicators {
   // Splitting takes every rank of the parent, and a collective takes only those of its group; so it is done now, for
   // every set of axes. A program that lends only its axes gets no communicator that it does not use.
   TYPESHARD_COLD void connect(const Layout& mesh, const CudaResources& lent, int device, const Site& site) {
+    require_version(site);
     Mask real = 0;
     for (int a = 0; a < mesh.axes; ++a) {
       if (mesh.size[a] > 1) real |= bit(a);
@@ -36,6 +39,8 @@ class Communicators {
     const bool lends_axes = !entries_.empty();
     adopt(lent.world, everyone, device, site);
     if (lends_axes && lent.world == nullptr) return;
+    // An adopted parent could not be aborted if a rank never came to split it.
+    channel_.meet(everyone, {0, site});
     ncclComm_t world = of(everyone, {0, site});
     for (Mask axes = 1; axes < real; ++axes) {
       if ((axes & ~real) != 0) continue;
@@ -50,34 +55,57 @@ class Communicators {
     return entry != nullptr ? entry->comm : create(group, occasion);
   }
 
-  // A call that answers ncclInProgress has not yet put its work on the stream.
+  bool is_adopted(const Group& group) const {
+    const Entry* entry = find(group);
+    return entry != nullptr && !entry->is_ours;
+  }
+
+  // Runs `enqueue`, which puts collectives on `stream`, under the watchdog's eye. The stream is null in a capture.
+  template <std::invocable Enqueue>
+  void launch(cudaStream_t stream, Enqueue enqueue) {
+    throw_if_failed();
+    const Watchdog::Inside inside(watchdog_);
+    enqueue();
+    if (stream != nullptr) watchdog_.record_end(stream);
+  }
+
+  // A communicator that does not block may still be at work, even after ncclSuccess: NCCL 2.23 answers so for named
+  // collectives, and every version for a split. An adopted one may be such, and NCCL_COMM_BLOCKING=0 makes ours so.
   void complete(ncclResult_t result, ncclComm_t comm, const char* doing) {
+    if (result == ncclSuccess && comm != nullptr) result = ncclInProgress;
     poll_until([&](double waited) {
-      if (result == ncclInProgress) result = state_of(comm);
+      if (result == ncclInProgress) result = watchdog_.state_of(comm);
       if (result == ncclInProgress) keep_waiting(waited);
       return result != ncclInProgress;
     });
-    if (result != ncclSuccess) give_up(result, comm, doing);
+    if (result != ncclSuccess) stop_with(watchdog_.error_message(result, comm, doing));
+  }
+
+  void throw_if_failed() {
+    if (watchdog_.has_failed()) throw_failure();
   }
 
   void watch(double waited) {
-    if (!failure_.empty()) throw Error(failure_);
+    throw_if_failed();
     for (const Entry& entry : entries_) {
-      const ncclResult_t state = state_of(entry.comm);
-      if (state != ncclSuccess && state != ncclInProgress) give_up(state, entry.comm, "running a collective");
+      const ncclResult_t state = watchdog_.state_of(entry.comm);
+      if (state == ncclSuccess || state == ncclInProgress) continue;
+      stop_with(watchdog_.error_message(state, entry.comm, "running a collective"));
     }
-    if (waited > timeout_) time_out();
+    if (waited == 0) watchdog_.check_end();
+    if (watchdog_.is_overdue(waited)) stop_with(watchdog_.timeout_message());
   }
 
-  // Children go before their parent.
+  // Children go before their parent. Peers may still be at work, for however long.
   TYPESHARD_COLD void finish() {
-    is_finishing_ = true;
+    watchdog_.disable_timeout();
     recordings_.release();
+    for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
+      if (entry->is_ours) launch(nullptr, [&] { complete(ncclCommFinalize(entry->comm), entry->comm, "finishing"); });
+    }
+    if (!watchdog_.release()) throw_failure();
     for (; !entries_.empty(); entries_.pop_back()) {
-      ncclComm_t comm = entries_.back().comm;
-      if (!entries_.back().is_ours) continue;
-      complete(ncclCommFinalize(comm), comm, "finishing");
-      ncclCommDestroy(comm);
+      if (entries_.back().is_ours) ncclCommDestroy(entries_.back().comm);
     }
   }
 
@@ -89,16 +117,20 @@ class Communicators {
     ncclComm_t comm = nullptr;
   };
 
-  static ncclConfig_t without_blocking() {
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    return config;
+  // Before that, an abort frees at once, even within a group.
+  static void require_version(const Site& site) {
+    int version = 0;
+    ncclGetVersion(&version);
+    if (version >= 22200) return;
+    fail(site,
+         {"NCCL 2.22 or later is needed, and this program has loaded ", version / 10000, ".", version / 100 % 100});
   }
 
-  static ncclResult_t state_of(ncclComm_t comm) {
-    ncclResult_t state = ncclSuccess;
-    const ncclResult_t asked = ncclCommGetAsyncError(comm, &state);
-    return asked != ncclSuccess ? asked : state;
+  // A split would otherwise inherit the setting of an adopted parent.
+  static ncclConfig_t blocking() {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 1;
+    return config;
   }
 
   const Entry* find(const Group& group) const {
@@ -131,70 +163,66 @@ class Communicators {
     std::memcpy(words, &id, sizeof id);
     std::memcpy(&id, channel_.all_gather(group, words, occasion).data(), sizeof id);
     Entry& entry = entries_.emplace_back(Entry{group.digest, true});
-    ncclConfig_t config = without_blocking();
-    const ncclResult_t result =
-        ncclCommInitRankConfig(&entry.comm, static_cast<int>(group.ranks.size()), id, group.self, &config);
-    complete(result == ncclSuccess ? ncclInProgress : result, entry.comm, "connecting");
+    ncclConfig_t config = blocking();
+    launch(nullptr, [&] {
+      // In a group, the handle comes at once and the wait for the peers at its end, where the watchdog can abort it.
+      ncclGroupStart();
+      const ncclResult_t result =
+          ncclCommInitRankConfig(&entry.comm, static_cast<int>(group.ranks.size()), id, group.self, &config);
+      watchdog_.add(entry.comm);
+      const ncclResult_t ended = ncclGroupEnd();
+      complete(result == ncclSuccess || result == ncclInProgress ? ended : result, entry.comm, "connecting");
+    });
     return entry.comm;
   }
 
+  // Aborting the parent also ends a split.
   TYPESHARD_COLD void split(ncclComm_t parent, const Group& group) {
     Entry& entry = entries_.emplace_back(Entry{group.digest, true});
-    ncclConfig_t config = without_blocking();
-    const ncclResult_t result = ncclCommSplit(parent, group.ranks[0], group.self, &entry.comm, &config);
-    // Even after ncclSuccess, the work may go on in the background.
-    complete(result == ncclSuccess ? ncclInProgress : result, parent, "splitting a communicator");
-    poll_until([&](double waited) {
-      keep_waiting(waited);
-      return std::atomic_ref(entry.comm).load() != nullptr;
+    ncclConfig_t config = blocking();
+    launch(nullptr, [&] {
+      const ncclResult_t result = ncclCommSplit(parent, group.ranks[0], group.self, &entry.comm, &config);
+      ncclComm_t child = std::atomic_ref(entry.comm).load();
+      watchdog_.add(child);
+      complete(result, parent, "splitting a communicator");
+      poll_until([&](double waited) {
+        keep_waiting(waited);
+        return std::atomic_ref(entry.comm).load() != nullptr;
+      });
+      if (child == nullptr) watchdog_.add(entry.comm);
+      complete(ncclInProgress, entry.comm, "splitting a communicator");
     });
-    complete(ncclInProgress, entry.comm, "splitting a communicator");
   }
 
-  // A rank that finishes may have to wait for peers that are still at work, for however long.
   void keep_waiting(double waited) {
-    channel_.host().poll();
-    if (waited > timeout_ && !is_finishing_) time_out();
-  }
-
-  [[noreturn]] TYPESHARD_COLD void time_out() {
-    stop_with(join({timeout_text, "\n  rank ", rank_, " was waiting for NCCL"}));
-  }
-
-  [[noreturn]] TYPESHARD_COLD void give_up(ncclResult_t result, ncclComm_t comm, const char* doing) {
-    const std::string detail = ncclGetLastError(comm);
-    stop_with(join({"typeshard: NCCL failed on rank ", rank_, " while ", doing, ": ", ncclGetErrorString(result),
-                    detail.empty() ? "" : "\n  ", detail}));
+    throw_if_failed();
+    channel_.poll();
+    if (watchdog_.is_overdue(waited)) stop_with(watchdog_.timeout_message());
   }
 
   // Every later collective and wait throws the same.
   [[noreturn]] TYPESHARD_COLD void stop_with(const std::string& message) {
-    failure_ = message;
-    abort();
-    throw Error(message);
+    watchdog_.fail(message);
+    throw_failure();
   }
 
-  // As one group, since aborting one communicator may wait for a kernel of another.
+  // What the hosts know comes first: an error of NCCL is often the result of a peer's abort.
+  [[noreturn]] TYPESHARD_COLD void throw_failure() {
+    abort();
+    channel_.poll();
+    throw Error(watchdog_.failure());
+  }
+
   TYPESHARD_COLD void abort() noexcept {
-    if (entries_.empty()) return;
     recordings_.release();
-    ncclGroupStart();
-    for (std::size_t left = entries_.size(); left > 0; --left) {
-      Entry& entry = entries_[left - 1];
-      ncclComm_t comm = std::atomic_ref(entry.comm).load();
-      if (entry.is_ours && comm != nullptr) ncclCommAbort(comm);
-    }
-    ncclGroupEnd();
-    entries_.clear();
+    watchdog_.abort();
   }
 
   Channel& channel_;
   Recordings& recordings_;
   int rank_;
-  double timeout_;
   std::deque<Entry> entries_;
-  std::string failure_;
-  bool is_finishing_ = false;
+  Watchdog watchdog_;
 };
 
 }  // namespace typeshard::detail::gpu

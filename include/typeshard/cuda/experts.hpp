@@ -190,6 +190,8 @@ struct ExpertKernels {
   static std::size_t radix_sort(const Sort& p, void* room, std::size_t bytes, unsigned* sorted, cudaStream_t stream) {
     int bits = 1;
     while (p.bins >> bits != 0) ++bits;
+    // CUB chooses among kernels, which may not be loaded yet.
+    await_peer_launches();
     check(cub::DeviceRadixSort::SortPairs(room, bytes, reinterpret_cast<const unsigned*>(p.keys), sorted,
                                           static_cast<const Slot*>(p.places), p.slots, static_cast<int>(p.count), 0,
                                           bits, stream),

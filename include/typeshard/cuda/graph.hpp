@@ -15,7 +15,14 @@ namespace detail::gpu {
 // A graph replays fixed addresses, so what its step allocated is never given to anyone else while it exists.
 class GraphMemory final : public Allocator {
  public:
-  explicit GraphMemory(Queue& queue) : pool_(queue) {}
+  explicit GraphMemory(Queue& queue) : pool_(queue) { pool_.pin(true); }
+
+  // The graph has gone, so nothing needs the blocks that are free, or will be.
+  void unpin() {
+    is_unpinned_ = true;
+    pool_.pin(false);
+    pool_.trim();
+  }
 
   void* allocate(std::size_t bytes) override {
     void* data = pool_.allocate(bytes);
@@ -26,6 +33,7 @@ class GraphMemory final : public Allocator {
   // The step's results may outlive the graph; the last of them all takes the memory with it.
   void deallocate(void* data, std::size_t bytes) noexcept override {
     pool_.deallocate(data, bytes);
+    if (is_unpinned_) pool_.trim();
     bytes_in_use_ -= static_cast<Index>(bytes);
     if (bytes_in_use_ == 0) delete this;
   }
@@ -35,6 +43,7 @@ class GraphMemory final : public Allocator {
  private:
   Pool pool_;
   Index bytes_in_use_ = 0;
+  bool is_unpinned_ = false;
 };
 
 class CapturedStep {
@@ -52,8 +61,8 @@ class CapturedStep {
     auto unanchored = std::make_unique<GraphMemory>(queue);
     const Capturing capturing(rank, *recording_, *unanchored);
     anchor_ = std::make_unique<Scratch>(rank, 1, site);
-    const GraphMemory* memory = unanchored.release();
-    const Index others_before = rank.memory().bytes_in_use - memory->bytes_in_use();
+    memory_.reset(unanchored.release());
+    const Index others_before = rank.memory().bytes_in_use - memory_->bytes_in_use();
     const Traffic before = rank.traffic();
     recording_->begin();
     step_();
@@ -62,7 +71,7 @@ class CapturedStep {
     // Nothing has moved yet.
     traffic_ = {rank.traffic().collectives - before.collectives, rank.traffic().bytes_received - before.bytes_received};
     rank.traffic() = before;
-    if (rank.memory().bytes_in_use - memory->bytes_in_use() < others_before) {
+    if (rank.memory().bytes_in_use - memory_->bytes_in_use() < others_before) {
       fail_on(rank.index(), site,
               "typeshard: the step let go of a tensor that was made before it, which a replay would still read; "
               "update it with redistribute_into instead of assigning to it",
@@ -100,11 +109,16 @@ class CapturedStep {
     Allocator* usual_;
   };
 
+  struct Unpin {
+    void operator()(GraphMemory* memory) const { memory->unpin(); }
+  };
+
   Ref<Rank> rank_;
   // Kept for the tensors that it holds.
   std::function<void()> step_;
   // The graph's own share in its memory.
   std::unique_ptr<Scratch> anchor_;
+  std::unique_ptr<GraphMemory, Unpin> memory_;
   std::shared_ptr<Recording> recording_;
   Traffic traffic_;
 };

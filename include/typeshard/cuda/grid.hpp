@@ -21,6 +21,7 @@ template <class... Parameters, class... Arguments>
 void run_blocks(cudaStream_t stream, void (*kernel)(Parameters...), dim3 grid, int threads,
                 const Arguments&... arguments) {
   if (grid.x == 0) return;
+  await_peer_launches_to_load(reinterpret_cast<const void*>(kernel));
   cudaLaunchConfig_t config{};
   config.gridDim = grid;
   config.blockDim = dim3(static_cast<unsigned>(threads));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #include "typeshard/cuda/workspace.hpp"
@@ -10,19 +11,39 @@
 
 namespace typeshard::detail::gpu {
 
-// NCCL rounds 16-bit sums at every step, and its floating-point maximum and minimum drop NaN.
-inline bool nccl_reduces(DType type, Reduction reduction, bool may_round) {
-  return !is_floating(type) || (reduction == Reduction::sum && (size_of(type) > 2 || may_round));
+// Who reduces: our own kernel, from terms that were sent to it; or NCCL, from the terms as they are or widened to fp32.
+enum class Reducer : std::uint8_t { kernel, nccl, nccl_in_fp32 };
+
+// Whether other groups compute the same sums, along an axis on which the result is replicated.
+inline bool is_repeated_by_other_groups(const Transfer& transfer) {
+  for (int a = 0; a < transfer.from.axes; ++a) {
+    const bool is_sliced = transfer.to.axes == transfer.from.axes && transfer.to.placement[a].is_shard();
+    if (transfer.from.size[a] > 1 && transfer.from.placement[a].is_replicate() && !is_sliced) return true;
+  }
+  return false;
+}
+
+// NCCL rounds 16-bit sums at every step, and its floating-point maximum and minimum drop NaN. Its order of summation
+// follows each communicator's topology, so two groups could round the same terms to different bits.
+inline Reducer reducer_with_nccl(const Transfer& transfer, bool may_round) {
+  const DType type = transfer.from.dtype;
+  if (!is_floating(type)) return Reducer::nccl;
+  if (reduction_of(transfer.from) != Reduction::sum) return Reducer::kernel;
+  if (size_of(type) > 2 || may_round) return Reducer::nccl;
+  return is_repeated_by_other_groups(transfer) ? Reducer::kernel : Reducer::nccl_in_fp32;
 }
 
 // One run of elements to each member, and one from each. All members have the same kind. Unless that is `exchange`,
 // runs are equally long and follow one another, or are all the same run where the collective has only one.
 struct Delivery {
   Collective kind = Collective::none;
-  std::vector<Range> sent;
-  std::vector<Range> received;
+  std::vector<Range> sent{};
+  std::vector<Range> received{};
   // Between any two members; for an exchange among many, an upper bound.
   Index longest = 0;
+  // Its elements are floats, though the tensor's have 16 bits.
+  bool is_widened = false;
+  bool is_second = false;
 };
 
 // The boxes of a buffer, as runs: where they lie already, or else in scratch memory.
@@ -53,8 +74,7 @@ inline Runs runs_of(const std::vector<Copy>& boxes, int buffer, bool must_adjoin
 }
 
 struct Itinerary {
-  // `carrier_reduces` says that the library's own reductions give the result that we promise.
-  TYPESHARD_COLD Itinerary(const Transfer& transfer, bool carrier_reduces) : size_(transfer.element_size) {
+  TYPESHARD_COLD Itinerary(const Transfer& transfer, Reducer reducer) : size_(transfer.element_size) {
     if (transfer.is_ragged()) {
       take_runs(transfer);
       return;
@@ -65,12 +85,16 @@ struct Itinerary {
     for (const Member& to : members) need_alike = need_alike && coincide(to.needed, own.needed);
     const bool is_even = measure(transfer, need_alike);
     if (first.longest == 0) return;
-    first.kind = kind_for(transfer.kind, is_even, need_alike, carrier_reduces);
+    first.kind = kind_for(transfer.kind, is_even, need_alike, reducer == Reducer::nccl);
 
     std::vector<Copy> boxes;
     boxes.reserve(members.size());
     for (std::size_t i = 0; i < (need_alike ? 1 : members.size()); ++i) {
       boxes.push_back(copy_between(own.held, intersect(own.held, members[i].needed)));
+    }
+    if (reducer == Reducer::nccl_in_fp32 && reduces(transfer.kind) && is_worth_padding(boxes)) {
+      plan_widening(transfer, boxes);
+      return;
     }
     outgoing = runs_of(boxes, 0, first.kind != Collective::exchange);
     first.sent = outgoing.ranges;
@@ -95,10 +119,10 @@ struct Itinerary {
   Runs outgoing;
   Delivery first;
   Runs incoming;
-  // The part of the result that we reduce ourselves, from the incoming runs.
+  // The part of the result that we reduce ourselves from the incoming runs, or round from NCCL's sums in fp32.
   Range combined;
   // Passes the reduced parts round, within the result.
-  Delivery second;
+  Delivery second{.is_second = true};
 
  private:
   // Sets `first.longest`, and returns whether all runs are equal. In a named collective a run's length is a factor of
@@ -137,6 +161,53 @@ struct Itinerary {
     }
   }
 
+  // NCCL reduces only equal runs. A few short ones among many empty ones are better sent as they are.
+  bool is_worth_padding(const std::vector<Copy>& boxes) const {
+    Index total = 0;
+    for (const Copy& box : boxes) total += box.size();
+    return static_cast<Index>(boxes.size()) * first.longest <= 2 * total;
+  }
+
+  // The boxes are widened into scratch memory, each with room for the longest, and NCCL reduces them in place. An
+  // all-reduce, which has one box, gathers its sums after rounding them if the bytes saved are worth a second launch.
+  void plan_widening(const Transfer& transfer, const std::vector<Copy>& boxes) {
+    constexpr Index least_split = Index{1} << 18;
+    const auto members = static_cast<Index>(transfer.members.size());
+    size_ = sizeof(float);
+    first.is_widened = true;
+    outgoing.staged = static_cast<Index>(boxes.size()) * first.longest;
+    for (std::size_t i = 0; i < boxes.size(); ++i) add_widened(boxes[i], static_cast<Index>(i) * first.longest);
+    combined = {0, transfer.own().needed.count};
+
+    const bool splits = boxes.size() == 1 && combined.extent >= least_split && combined.extent % members == 0;
+    if (splits) {
+      second.kind = Collective::all_gather;
+      first.longest = second.longest = combined.extent / members;
+      combined = {transfer.self * first.longest, first.longest};
+      second.sent.assign(to_size(members), combined);
+      for (Index i = 0; i < members; ++i) second.received.push_back({i * first.longest, first.longest});
+    }
+    const bool scatters = splits || boxes.size() > 1;
+    first.kind = scatters ? Collective::reduce_scatter : Collective::all_reduce;
+    for (Index i = 0; i < members; ++i) first.sent.push_back({scatters ? i * first.longest : 0, first.longest});
+    first.received.assign(to_size(members), first.sent[to_size(transfer.self)]);
+  }
+
+  // Runs that follow each other on both sides become one.
+  void add_widened(Copy box, Index offset) {
+    if (box.size() == 0) return;
+    box.offset[1] = offset;
+    if (!outgoing.boxes.empty()) {
+      Copy& last = outgoing.boxes.back();
+      if (is_one_run(last) && is_one_run(box) && last.offset[0] + last.size() == box.offset[0] &&
+          last.offset[1] + last.size() == offset) {
+        last = dense_copy(last.size() + box.size(), last.offset[0], last.offset[1]);
+        return;
+      }
+    }
+    outgoing.boxes.push_back(box);
+  }
+
   void plan_combining(const Transfer& transfer) {
     const auto members = static_cast<Index>(transfer.members.size());
     const Range all{0, transfer.own().needed.count};
@@ -160,6 +231,7 @@ struct Itinerary {
     incoming.staged = members * combined.extent;
   }
 
+  // Of an element in scratch memory.
   Index size_;
 };
 

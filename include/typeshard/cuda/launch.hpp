@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "typeshard/cuda/blas.hpp"
+#include "typeshard/cuda/topology.hpp"
 #include "typeshard/cuda/transport.hpp"
 #include "typeshard/runtime/launch.hpp"
 
@@ -37,15 +39,30 @@ class Setup {
       fail(seat_.site, {"CudaResources::axes has a communicator for each axis, or none: the mesh has ",
                         seat_.grid.layout.axes, ", given ", static_cast<Index>(lent_.axes.size())});
     }
+    if (lent_.stream == cudaStreamPerThread) {
+      fail(seat_.site, {"cudaStreamPerThread cannot be lent: it is another stream on each thread, and NCCL may launch, "
+                        "and tensors may be freed, on others; lend a stream from cudaStreamCreate"});
+    }
     const int device = choose_device(count);
     check(cudaSetDevice(device), "selecting a GPU");
     auto queue = std::make_unique<DeviceQueue>(device, lent_.stream, settings_.tf32);
-    auto transport = std::make_unique<DeviceTransport>(*queue, std::move(channel_));
+    queue->blas() = std::make_shared<Blas>(*queue);
+    auto transport = std::make_unique<DeviceTransport>(*queue, std::move(channel_), seat_.neighbours == nullptr);
     transport->set_carrier(choose_carrier(transport->channel(), *queue));
-    return Ref<Rank>(new Rank(seat_.index, seat_.options.check, std::move(queue), std::move(transport)));
+    Ref<Rank> rank(new Rank(seat_.index, seat_.options.check, std::move(queue), std::move(transport)));
+    auto* pool = static_cast<Pool*>(allocator_of(*rank));
+    SharedGpu::of(device).add(*pool);
+    transport_of(*rank).set_allocator_test([owner = rank.get(), pool] { return allocator_of(*owner) != pool; });
+    return rank;
   }
 
  private:
+  static Allocator* allocator_of(Rank& rank) {
+    Allocator* allocator = rank.exchange_allocator(nullptr);
+    rank.exchange_allocator(allocator);
+    return allocator;
+  }
+
   static Digest machine() {
     char name[256] = {};
     gethostname(name, sizeof name - 1);
@@ -68,9 +85,8 @@ class Setup {
       fail(seat_.site, {"there is no GPU ", lent_.device, " for rank ", seat_.index, ": the driver finds ", count});
     }
     int device = lent_.device >= 0 ? lent_.device : before % count;
-    // The default streams are those of whichever device is current.
-    if (lent_.stream == nullptr || lent_.stream == cudaStreamLegacy || lent_.stream == cudaStreamPerThread)
-      return device;
+    // The default stream is that of whichever device is current.
+    if (lent_.stream == nullptr || lent_.stream == cudaStreamLegacy) return device;
     check(cudaStreamGetDevice(lent_.stream, &device), "adopting a stream");
     if (lent_.device >= 0 && lent_.device != device) {
       fail(seat_.site, {"the stream lent to rank ", seat_.index, " is on GPU ", device, ", not on GPU ", lent_.device});
@@ -78,40 +94,49 @@ class Setup {
     return device;
   }
 
-  std::unique_ptr<Carrier> choose_carrier(Channel& channel, DeviceQueue& queue) {
-    // Processes may number the same GPU differently.
+  Topology gather_topology(Channel& channel, int device) const {
     char bus[32] = {};
-    check(cudaDeviceGetPCIBusId(bus, sizeof bus, queue.device()), "identifying a GPU");
-    // Processes with different values of this are on different hosts to NCCL, which then lets them share a GPU.
+    check(cudaDeviceGetPCIBusId(bus, sizeof bus, device), "identifying a GPU");
     const char* host = std::getenv("NCCL_HOSTID");  // NOLINT(concurrency-mt-unsafe)
-    const Channel::Word own[] = {
-        mix_text(mix_text(machine(), host != nullptr ? host : ""), bus), to_size(queue.device()),
-        lent_communicators() * 4 + (settings_.tf32 ? 2 : 0) + (settings_.nccl_rounding ? 1 : 0)};
-    const std::vector<Channel::Word> all = channel.all_gather(everyone_, own, {0, seat_.site});
-    std::set<Channel::Word> gpus;
-    std::vector<int> devices;
-    for (std::size_t i = 0; i < all.size(); i += 3) {
-      gpus.insert(all[i]);
-      devices.push_back(static_cast<int>(all[i + 1]));
-      if (all[i + 2] == own[2]) continue;
-      fail(seat_.site, {"ranks must have the same CudaOptions and lend the same kinds of communicator: rank ",
-                        seat_.index, " and rank ", static_cast<Index>(i / 3), " differ"});
+    const Digest identity = mix_text(machine(), bus);
+    Topology topology{{}, seat_.neighbours != nullptr, false, lent_communicators() != 0};
+#ifndef TYPESHARD_NO_NCCL
+    topology.has_nccl = true;
+#endif
+    Digest options = lent_communicators();
+    for (const bool flag : {settings_.tf32, settings_.nccl_rounding, settings_.host_staging, topology.has_nccl}) {
+      options = options * 2 + (flag ? 1 : 0);
     }
-    if (seat_.neighbours != nullptr) {
+    const Channel::Word own[] = {identity, mix_text(identity, host != nullptr ? host : ""), to_size(device), options};
+    const std::vector<Channel::Word> all = channel.all_gather(everyone_, own, {0, seat_.site});
+    for (std::size_t i = 0; i < all.size(); i += 4) {
+      topology.gpus.push_back({all[i], all[i + 1], static_cast<int>(all[i + 2])});
+      if (all[i + 3] == options) continue;
+      fail(seat_.site, {"ranks must have the same CudaOptions, lend the same kinds of communicator, and all be built "
+                        "with NCCL or all without: rank ",
+                        seat_.index, " and rank ", static_cast<Index>(i / 4), " differ"});
+    }
+    return topology;
+  }
+
+  std::unique_ptr<Carrier> choose_carrier(Channel& channel, DeviceQueue& queue) {
+    const Topology topology = gather_topology(channel, queue.device());
+    const Link link = topology.choose_link(settings_.host_staging, seat_.site);
+    std::vector<int> devices;
+    devices.reserve(topology.gpus.size());
+    for (const Topology::Gpu& gpu : topology.gpus) devices.push_back(gpu.device);
+    if (topology.is_one_process) {
       for (const int peer : std::set(devices.begin(), devices.end())) queue.open_to(peer);
     }
-#ifdef TYPESHARD_NO_NCCL
-    if (lent_communicators() != 0) fail(seat_.site, {"a communicator was lent, but this build has no NCCL"});
-#else
-    if (devices.size() > 1 && (gpus.size() == devices.size() || lent_communicators() != 0)) {
-      auto nccl =
-          std::make_unique<NcclCarrier>(channel, queue.recordings(), seat_.index, checked_timeout(seat_.options),
-                                        settings_.nccl_rounding, seat_.neighbours != nullptr);
+#ifndef TYPESHARD_NO_NCCL
+    if (link == Link::nccl) {
+      auto nccl = std::make_unique<NcclCarrier>(channel, queue, seat_.index, checked_timeout(seat_.options),
+                                                settings_.nccl_rounding, topology.is_one_process);
       nccl->communicators().connect(seat_.grid.layout, lent_, queue.device(), seat_.site);
       return nccl;
     }
 #endif
-    if (seat_.neighbours == nullptr) return std::make_unique<HostCarrier>(channel, queue);
+    if (link == Link::host_memory) return std::make_unique<HostCarrier>(channel, queue);
     return std::make_unique<CopyCarrier>(channel, *seat_.neighbours, std::move(devices), seat_.index);
   }
 

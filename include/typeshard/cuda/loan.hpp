@@ -7,7 +7,7 @@
 namespace typeshard::detail::gpu {
 
 // The borrower's stream follows the owner's when the loan starts, and the owner's follows the borrower's when it ends,
-// since the owner may then reuse the memory. The host waits for neither.
+// since the owner may then reuse the memory. The host waits for neither stream.
 class Loan final : public Erased {
  public:
   static int device(Rank& rank) { return device_of(rank.queue()).device(); }
@@ -20,6 +20,7 @@ class Loan final : public Erased {
                                                                   : static_cast<cudaStream_t>(stream)),
         is_ours_(is_ours) {
     queue_.refuse_if_recording("share memory with another library");
+    if (is_ours) queue_.compare_collectives();
     const Selected selected(queue_.device());
     event_ = make_event();
     record(event_.get(), is_ours ? queue_.stream() : other_);

@@ -36,6 +36,8 @@ struct CudaOptions {
   bool nccl_rounding = false;
   /// Called once on each rank's thread, before anything is made. All ranks must lend the same kinds of communicator.
   std::function<CudaResources(int rank)> adopt{};
+  /// Lets data between different GPUs go through host memory where NCCL cannot be used, instead of failing the launch.
+  bool host_staging = false;
 };
 
 }  // namespace typeshard

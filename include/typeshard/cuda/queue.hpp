@@ -7,12 +7,14 @@
 #include <memory>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/trace.hpp"
 #include "typeshard/cuda/copy.hpp"
 #include "typeshard/cuda/faults.hpp"
 #include "typeshard/cuda/recording.hpp"
+#include "typeshard/cuda/shared_gpu.hpp"
 #include "typeshard/cuda/staging.hpp"
 
 namespace typeshard::detail::gpu {
@@ -28,6 +30,7 @@ class DeviceQueue final : public Queue {
   // `device` is current. `adopted` may be null.
   TYPESHARD_COLD DeviceQueue(int device, cudaStream_t adopted, bool tf32)
       : device_(device),
+        shared_(SharedGpu::of(device)),
         tf32_(tf32),
         own_stream_(make_stream()),
         stream_(adopted != nullptr ? adopted : own_stream_.get()),
@@ -35,11 +38,13 @@ class DeviceQueue final : public Queue {
         host_fault_(pin(sizeof(Fault))),
         fault_(reinterpret_cast<Fault*>(allocate_for_good(sizeof(Fault)))) {
     clear_fault();
+    shared_.add(*this);
   }
   DeviceQueue(const DeviceQueue&) = delete;
   DeviceQueue& operator=(const DeviceQueue&) = delete;
 
   TYPESHARD_COLD ~DeviceQueue() override {
+    shared_.remove(*this);
     if (workspace_ != nullptr) cudaFreeAsync(workspace_, stream_);
     cudaFreeAsync(fault_, stream_);
   }
@@ -51,9 +56,7 @@ class DeviceQueue final : public Queue {
 
   // Within a process, NCCL may hand our pointers straight to a peer, and enabling peer access does not cover pools.
   TYPESHARD_COLD void open_to(int peer) {
-    int can_reach = 0;
-    if (peer != device_) check(cudaDeviceCanAccessPeer(&can_reach, peer, device_), "asking about peer access");
-    if (can_reach == 0) return;
+    if (peer == device_ || !has_peer_access(peer, device_)) return;
     cudaMemAccessDesc access{};
     access.location.type = cudaMemLocationTypeDevice;
     access.location.id = peer;
@@ -68,23 +71,32 @@ class DeviceQueue final : public Queue {
   }
 
   void* allocate(std::size_t bytes) override {
-    // Allocated on a capturing stream, memory would belong to the graph.
-    cudaStream_t stream = recording_ != nullptr ? aside_.get() : stream_;
-    void* data = nullptr;
-    const cudaError_t status = cudaMallocFromPoolAsync(&data, bytes, pool_.get(), stream);
-    if (status == cudaErrorMemoryAllocation) {
-      cudaGetLastError();
-      return nullptr;
+    await_peer_launches();
+    if (void* data = try_to_allocate(bytes)) return data;
+    empty_caches();
+    return try_to_allocate(bytes);
+  }
+
+  // Returns to the driver what any rank of this process keeps idle on this GPU. A freed block serves another CUDA pool
+  // only once its stream has been seen to pass the free.
+  TYPESHARD_COLD void empty_caches() {
+    shared_.for_each_pool([](Pool& pool) { pool.trim(); });
+    std::vector<OwnedEvent> freed;
+    shared_.for_each_queue([&](DeviceQueue& queue) {
+      const std::lock_guard lock(queue.freeing_);
+      record(freed.emplace_back(make_event()).get(), queue.allocation_stream());
+    });
+    for (const OwnedEvent& event : freed) {
+      await([&] { return cudaEventQuery(event.get()); });
+      check(cudaEventSynchronize(event.get()), "freeing device memory");
     }
-    check(status, "allocating device memory");
-    if (recording_ != nullptr) check(cudaStreamSynchronize(stream), "allocating device memory");
-    return data;
+    shared_.for_each_queue(
+        [](DeviceQueue& queue) { check(cudaMemPoolTrimTo(queue.pool_.get(), 0), "freeing device memory"); });
   }
 
   void deallocate(void* data, std::size_t /*bytes*/) noexcept override {
     const std::lock_guard lock(freeing_);
-    // The capture began with the device idle, so nothing can be using the memory.
-    cudaFreeAsync(data, recording_ != nullptr ? aside_.get() : stream_);
+    cudaFreeAsync(data, allocation_stream());
   }
 
   bool is_host() const override { return false; }
@@ -132,8 +144,16 @@ class DeviceQueue final : public Queue {
 
   Alarm arm(const Guard& guard) { return {fault_, guards_.number_of(guard), guard.limit}; }
 
-  // Every wait keeps calling `watch(seconds waited)`, which throws to give up.
-  void set_watch(std::function<void(double)> watch) { watch_ = std::move(watch); }
+  // Every wait first calls `compare()`, and then keeps calling `watch(seconds waited)`. Either throws to give up.
+  void set_watch(std::function<void()> compare, std::function<void(double)> watch) {
+    compare_ = std::move(compare);
+    watch_ = std::move(watch);
+  }
+
+  // Before anyone may see a result: throws unless the peers agree on every collective so far. Waits only for hosts.
+  void compare_collectives() const {
+    if (compare_) compare_();
+  }
 
   Recordings& recordings() { return recordings_; }
   // The one that is being made, or null.
@@ -141,6 +161,7 @@ class DeviceQueue final : public Queue {
 
   void set_recording(Recording* recording) {
     if (!aside_) aside_ = make_stream();
+    recording != nullptr ? shared_.begin_capture() : shared_.end_capture();
     const std::lock_guard lock(freeing_);
     recording_ = recording;
   }
@@ -158,16 +179,18 @@ class DeviceQueue final : public Queue {
 
   // Ends the launch. Tensors may outlive it, and with it an adopted stream, so they are freed on our own.
   TYPESHARD_COLD void retire() noexcept {
-    watch_ = nullptr;
+    set_watch(nullptr, nullptr);
     bool is_busy = true;
     poll_until([&](double waited) {
       is_busy = cudaStreamQuery(stream_) == cudaErrorNotReady;
       return !is_busy || waited > 5;
     });
     if (is_busy) abandon_to_stuck_stream();
-    blas_.reset();
-    staging_.clear();
-    host_fault_.reset();
+    shared_.between_captures([this] {
+      blas_.reset();
+      staging_.clear();
+      host_fault_.reset();
+    });
     const std::lock_guard lock(freeing_);
     stream_ = own_stream_.get();
   }
@@ -186,6 +209,22 @@ class DeviceQueue final : public Queue {
     return MemoryPool(pool);
   }
 
+  // On a capturing stream, memory would belong to the graph. The capture began with the device idle, so nothing can be
+  // using what is freed meanwhile.
+  cudaStream_t allocation_stream() const { return recording_ != nullptr ? aside_.get() : stream_; }
+
+  void* try_to_allocate(std::size_t bytes) {
+    void* data = nullptr;
+    const cudaError_t status = cudaMallocFromPoolAsync(&data, bytes, pool_.get(), allocation_stream());
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      return nullptr;
+    }
+    check(status, "allocating device memory");
+    if (recording_ != nullptr) check(cudaStreamSynchronize(aside_.get()), "allocating device memory");
+    return data;
+  }
+
   std::byte* allocate_for_good(Index bytes) {
     void* data = DeviceQueue::allocate(to_size(bytes));
     if (data == nullptr) fail({"out of memory on GPU ", device_, ": no room for a workspace of ", bytes, " bytes"});
@@ -198,6 +237,7 @@ class DeviceQueue final : public Queue {
   void await(Query query) {
     const Traced traced(is_tracing() && trace_event('B', "wait", "wait for the device", ""));
     flush_trace();
+    compare_collectives();
     poll_until([&](double waited) {
       const bool done = is_done(query());
       // Even then: a collective that has failed may end with anything in its result.
@@ -224,6 +264,7 @@ class DeviceQueue final : public Queue {
   }
 
   int device_;
+  SharedGpu& shared_;
   bool tf32_;
   OwnedStream own_stream_;
   cudaStream_t stream_;
@@ -233,13 +274,15 @@ class DeviceQueue final : public Queue {
   Recording* recording_ = nullptr;
   Recordings recordings_;
   MemoryPool pool_;
+  // Before `fault_`, whose allocation may wait.
+  std::function<void()> compare_;
+  std::function<void(double)> watch_;
   Pinned host_fault_;
   Fault* fault_;
   std::byte* workspace_ = nullptr;
   std::shared_ptr<Blas> blas_;
   Staging staging_;
   Guards guards_;
-  std::function<void(double)> watch_;
 };
 
 inline DeviceQueue& device_of(Queue& queue) { return static_cast<DeviceQueue&>(queue); }

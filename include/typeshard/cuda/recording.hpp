@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/core/hash.hpp"
 #include "typeshard/cuda/api.hpp"
+#include "typeshard/cuda/channel.hpp"
 
 namespace typeshard::detail::gpu {
 
@@ -17,7 +17,8 @@ class Recording {
  public:
   explicit Recording(cudaStream_t stream) : stream_(stream) {}
 
-  // The relaxed mode lets the step grow its pools, and leaves other ranks' threads alone.
+  // The relaxed mode lets the step grow its pools, and other threads allocate. It does not let them synchronise the
+  // device: see SharedGpu::between_captures.
   void begin() {
     check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed), "starting to capture a graph");
     is_open_ = true;
@@ -29,7 +30,9 @@ class Recording {
     check(cudaStreamEndCapture(stream_, &captured), "capturing a graph");
     const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
     cudaGraphExec_t executable = nullptr;
-    check(cudaGraphInstantiate(&executable, captured, 0), "instantiating a graph");
+    // Without the flag, overlapped collectives would lose the priority of their stream.
+    check(cudaGraphInstantiate(&executable, captured, cudaGraphInstantiateFlagUseNodePriority),
+          "instantiating a graph");
     parts_.push_back({Executable(executable), {}});
   }
 
@@ -54,22 +57,20 @@ class Recording {
     begin();
   }
 
-  // Every replay starts by calling `meet` with a digest of all the collectives that the step has in this group.
-  void note_collective(Digest group, Digest signature, std::function<void(Digest)> meet) {
-    const auto [entry, is_new] = groups_.try_emplace(group, meetings_.size());
-    if (is_new) meetings_.push_back({mix_text(0, "replay"), std::move(meet)});
-    meetings_[entry->second].signature = mix(meetings_[entry->second].signature, signature);
+  void note_collective(const Comparison& collective) {
+    const auto [entry, is_new] = groups_.try_emplace(collective.group->digest, comparisons_.size());
+    if (is_new) comparisons_.push_back({collective.group, collective.call, mix_text(0, "replay")});
+    comparisons_[entry->second].signature = mix(comparisons_[entry->second].signature, collective.signature);
   }
 
-  // `meets_again` is the carrier's.
-  void replay(bool meets_again) const {
-    for (const Meeting& meeting : meetings_) meeting.meet(meeting.signature);
+  // One for each group, of all the collectives that the step has in it.
+  const std::vector<Comparison>& comparisons() const { return comparisons_; }
+
+  void launch() const {
     for (const Part& part : parts_) {
       check(cudaGraphLaunch(part.graph.get(), stream_), "launching a graph");
       if (part.then) part.then();
     }
-    if (!meets_again) return;
-    for (const Meeting& meeting : meetings_) meeting.meet(meeting.signature);
   }
 
  private:
@@ -80,15 +81,10 @@ class Recording {
     std::function<void()> then;
   };
 
-  struct Meeting {
-    Digest signature;
-    std::function<void(Digest)> meet;
-  };
-
   cudaStream_t stream_;
   bool is_open_ = false;
   std::vector<Part> parts_;
-  std::vector<Meeting> meetings_;
+  std::vector<Comparison> comparisons_;
   std::map<Digest, std::size_t> groups_;
 };
 

@@ -1,8 +1,10 @@
 // Collectives of device memory: packs, delivers, and unpacks or combines, in order with the compute stream.
 #pragma once
 
+#include <cstdio>
 #include <deque>
 #include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <utility>
@@ -20,21 +22,17 @@ namespace typeshard::detail::gpu {
 // a rank has one launch order across all its communicators, which NCCL needs in order not to deadlock.
 class DeviceTransport final : public Transport {
  public:
-  DeviceTransport(DeviceQueue& queue, std::unique_ptr<Channel> channel)
-      : queue_(queue), channel_(std::move(channel)), stream_(make_stream(highest_priority())) {}
+  DeviceTransport(DeviceQueue& queue, std::unique_ptr<Channel> channel, bool is_process)
+      : queue_(queue),
+        channel_(std::move(channel)),
+        is_process_(is_process),
+        stream_(make_stream(highest_priority())) {}
   DeviceTransport(const DeviceTransport&) = delete;
   DeviceTransport& operator=(const DeviceTransport&) = delete;
 
   TYPESHARD_COLD ~DeviceTransport() override {
     if (cpu_rank_) cpu_rank_->close();
-    // A mesh that no launch owns ends here, and its peers still need the collectives that it has started.
-    if (carrier_ && std::uncaught_exceptions() == 0) {
-      try {
-        join();
-        queue_.drain(queue_.stream());
-      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-      }
-    }
+    if (carrier_) complete_quietly();
     carrier_.reset();
     if (!pending_.empty()) cudaStreamWaitEvent(queue_.stream(), pending_.back().get(), 0);
     queue_.retire();
@@ -44,13 +42,17 @@ class DeviceTransport final : public Transport {
 
   void set_carrier(std::unique_ptr<Carrier> carrier) {
     carrier_ = std::move(carrier);
-    queue_.set_watch([this](double waited) {
-      carrier_->watch(waited);
-      poll();
-    });
+    queue_.set_watch([this] { channel_->await_comparisons(); },
+                     [this](double waited) {
+                       carrier_->watch(waited);
+                       poll();
+                     });
   }
 
-  // The same rank as a CPU, whose collectives go through `channel().host()`. Empty until it is asked for.
+  // Asked after every collective: whether the program's own allocator is in use, which may call cudaFree at any time.
+  void set_allocator_test(std::function<bool()> is_adopted) { has_adopted_allocator_ = std::move(is_adopted); }
+
+  // The same rank as a CPU, whose collectives go through `channel()`. Empty until it is asked for.
   Ref<Rank>& cpu_rank() { return cpu_rank_; }
 
   Index scratch_bytes(const Transfer& transfer) override {
@@ -88,10 +90,9 @@ class DeviceTransport final : public Transport {
   void join() { wait(awaited_ + pending_.size()); }
 
   void replay(const Recording& recording) {
-    // A carrier that has failed has released the graphs.
-    carrier_->watch(0);
     join();
-    recording.replay(carrier_->meets_again());
+    carrier_->replay(recording);
+    if (has_adopted_allocator_()) await_peer_launches();
   }
 
   // The events of a capture that failed cannot be waited for.
@@ -100,9 +101,11 @@ class DeviceTransport final : public Transport {
     pending_.clear();
   }
 
-  void poll() override { channel_->host().poll(); }
+  void poll() override { channel_->poll(); }
 
   TYPESHARD_COLD void finish() override {
+    // A disagreement found in the background has been thrown by no rank yet.
+    if (!channel_->has_thrown()) channel_->await_comparisons();
     try {
       poll();
     } catch (const Error&) {
@@ -111,7 +114,7 @@ class DeviceTransport final : public Transport {
     }
     join();
     queue_.wait();
-    channel_->host().finish();
+    channel_->finish();
     carrier_->finish();
   }
 
@@ -132,15 +135,26 @@ class DeviceTransport final : public Transport {
     return greatest;
   }
 
-  // Shared, because a recording keeps those that it uses.
+  // A mesh that no launch owns ends without `finish`, and its peers still need the collectives that it has started.
+  TYPESHARD_COLD void complete_quietly() noexcept {
+    const bool is_unreported = is_process_ && !channel_->has_thrown() && std::uncaught_exceptions() == 0;
+    try {
+      join();
+      queue_.drain(queue_.stream());
+    } catch (const std::exception& error) {
+      if (is_unreported) std::fprintf(stderr, "%s\n", error.what());
+    }
+  }
+
+  // Shared, because a recording keeps those that it uses, as does a comparison that is under way.
   std::shared_ptr<const Route> route_of(const Transfer& transfer) {
     if (transfer.is_ragged()) {
-      return std::make_shared<const Route>(Route{transfer, group_of(transfer), Itinerary(transfer, false)});
+      return std::make_shared<const Route>(Route{transfer, group_of(transfer), Itinerary(transfer, Reducer::kernel)});
     }
     const Digest key = mix_index(mix(transfer.signature, transfer.group), static_cast<Index>(transfer.kind));
     if (const auto known = routes_.find(key); known != routes_.end()) return known->second;
     if (routes_.size() == max_routes) routes_.clear();
-    const Itinerary itinerary(transfer, carrier_->reduces(transfer.from.dtype, reduction_of(transfer.from)));
+    const Itinerary itinerary(transfer, carrier_->reducer(transfer));
     return routes_[key] = std::make_shared<const Route>(Route{transfer, group_of(transfer), itinerary});
   }
 
@@ -154,41 +168,45 @@ class DeviceTransport final : public Transport {
     const std::shared_ptr<const Route> route = route_of(*call.transfer);
     call.transfer = &route->transfer;
     const Itinerary& plan = route->itinerary;
-    if (Recording* recording = queue_.recording()) {
-      recording->note_collective(route->group.digest, call.signature, [this, route, call](Digest signature) {
-        channel_->meet(route->group, {signature, call.site, &call});
-      });
-    }
+    const std::shared_ptr<const Group> group(route, &route->group);
+    if (Recording* recording = queue_.recording()) recording->note_collective({group, call, call.signature});
     if (plan.first.kind == Collective::none) {
-      // Nothing moves, as far as this rank knows: its peers must think so too.
-      channel_->meet(route->group, occasion_of(call));
+      carrier_->compare({call, group, plan.first, nullptr, nullptr, stream});
       return;
     }
 
-    const std::byte* from = plan.outgoing.staged > 0 ? call.scratch : call.source;
-    std::byte* to = plan.incoming.staged > 0 ? call.scratch + plan.incoming_offset() : call.result;
-    copy_boxes(stream, plan.outgoing.boxes, size, call.source, call.scratch);
-    deliver(route, plan.first, call, from, to, stream);
-    copy_boxes(stream, plan.incoming.boxes, size, to, call.result);
     const Layout& layout = route->transfer.from;
-    combine_terms(stream, layout.dtype, reduction_of(layout), static_cast<Index>(route->group.ranks.size()),
-                  plan.combined.extent, call.result + plan.combined.offset * size, to);
-    if (plan.second.kind != Collective::none) deliver(route, plan.second, call, call.result, call.result, stream);
+    std::byte* combined = call.result + plan.combined.offset * size;
+    if (plan.first.is_widened) {
+      const Shipment sums{call, group, plan.first, call.scratch, call.scratch, stream};
+      widen_terms(stream, layout.dtype, plan.outgoing.boxes, call.source, call.scratch);
+      deliver(sums);
+      narrow_sums(stream, layout.dtype, plan.combined.extent, combined, sums.received(0));
+    } else {
+      const std::byte* from = plan.outgoing.staged > 0 ? call.scratch : call.source;
+      std::byte* to = plan.incoming.staged > 0 ? call.scratch + plan.incoming_offset() : call.result;
+      copy_boxes(stream, plan.outgoing.boxes, size, call.source, call.scratch);
+      deliver({call, group, plan.first, from, to, stream});
+      copy_boxes(stream, plan.incoming.boxes, size, to, call.result);
+      combine_terms(stream, layout.dtype, reduction_of(layout), static_cast<Index>(group->ranks.size()),
+                    plan.combined.extent, combined, to);
+    }
+    if (plan.second.kind != Collective::none) deliver({call, group, plan.second, call.result, call.result, stream});
+    if (has_adopted_allocator_()) await_peer_launches();
   }
 
-  void deliver(const std::shared_ptr<const Route>& route, const Delivery& delivery, const Call& call,
-               const std::byte* from, std::byte* to, cudaStream_t stream) {
+  void deliver(const Shipment& shipment) {
     if (queue_.recording() == nullptr || carrier_->is_capturable()) {
-      carrier_->deliver({call, route->group, delivery, from, to, stream});
-      return;
+      carrier_->deliver(shipment);
+    } else {
+      queue_.recording()->interrupt([this, shipment] { carrier_->deliver(shipment); });
     }
-    queue_.recording()->interrupt([this, route, &delivery, call, from, to, stream] {
-      carrier_->deliver({call, route->group, delivery, from, to, stream});
-    });
   }
 
   DeviceQueue& queue_;
   std::unique_ptr<Channel> channel_;
+  bool is_process_;
+  std::function<bool()> has_adopted_allocator_;
   OwnedStream stream_;
   std::unique_ptr<Carrier> carrier_;
   Ref<Rank> cpu_rank_;

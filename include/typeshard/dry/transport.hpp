@@ -41,8 +41,9 @@ inline std::string axes_name(const Transfer& transfer) {
 }
 
 // The two kinds of link work at once. Gathers and reductions go by a tree's steps, and cross to a host only once, on
-// the ports of all its members together; in an exchange, every message goes straight to its peer.
-inline double seconds_for(const Transfer& transfer, const Hardware& hardware) {
+// the ports of all its members together; in an exchange, every message goes straight to its peer. A reduction sends
+// `widening` times the bytes of its elements.
+inline double seconds_for(const Transfer& transfer, const Hardware& hardware, double widening) {
   const Member& own = transfer.own();
   const auto members = static_cast<double>(transfer.members.size());
   const bool is_direct = transfer.kind == Collective::exchange || transfer.kind == Collective::all_to_all;
@@ -60,7 +61,7 @@ inline double seconds_for(const Transfer& transfer, const Hardware& hardware) {
   Load load{std::max(in.within, out.within), std::max(in.between, out.between)};
   double steps = 1;
   if (!is_direct) {
-    const auto bytes = static_cast<double>(bytes_received(transfer));
+    const double bytes = widening * static_cast<double>(bytes_received(transfer));
     load.between = bytes * (members / neighbours - 1) / (members - 1);
     load.within = bytes - load.between;
     steps = static_cast<double>(std::bit_width(transfer.members.size() - 1));
@@ -142,12 +143,15 @@ class DryTransport final : public Transport {
     if (cost.axis == axes_.size()) axes_.push_back(AxisTraffic{name});
     if (transfer.members.size() < 2) return cost;
     const Hardware& hardware = queue_.hardware();
+    double widening = 1;
     if (hardware.is_gpu) {
-      const bool nccl_reduces = gpu::nccl_reduces(transfer.from.dtype, reduction_of(transfer.from), false);
-      cost.scratch_bytes = gpu::Itinerary(transfer, nccl_reduces).scratch_bytes();
+      const gpu::Itinerary plan(transfer, gpu::reducer_with_nccl(transfer, false));
+      cost.scratch_bytes = plan.scratch_bytes();
+      // 16-bit terms travel as floats, and sums that are gathered afterwards do not.
+      if (plan.first.is_widened) widening = plan.second.kind == Collective::none ? 2 : 1.5;
     }
     cost.bytes_received = bytes_received(transfer);
-    cost.seconds = seconds_for(transfer, hardware) +
+    cost.seconds = seconds_for(transfer, hardware, widening) +
                    2 * static_cast<double>(cost.scratch_bytes) / hardware.memory_bytes_per_second;
     return cost;
   }

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
+#include <mutex>
 
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/error.hpp"
@@ -27,6 +29,17 @@ inline constexpr bool guards_blocks = true;
 inline constexpr bool guards_blocks = false;
 #endif
 
+class Pool;
+
+// Lists pools that draw on one device, so that any of them can have the others trimmed when it runs out.
+class PoolRegistry {
+ public:
+  virtual void remove(Pool& pool) noexcept = 0;
+
+ protected:
+  ~PoolRegistry() = default;
+};
+
 // Sizes are rounded up to their class. The lists are kept apart from the blocks, which may be on a device. Large blocks
 // of host memory come from a heap instead.
 class Pool final : public Allocator {
@@ -35,32 +48,36 @@ class Pool final : public Allocator {
       : system_(system), heap_from_(is_host && !guards_blocks ? Heap::least_block : ~std::size_t{0}), heap_(system) {}
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
-  ~Pool() override { trim(); }
+  ~Pool() override {
+    if (registry_ != nullptr) registry_->remove(*this);
+    is_pinned_ = false;
+    trim();
+  }
+
+  // Lets other threads call `trim` and `idle_bytes`. Before the first allocation, and not for host memory.
+  void share(PoolRegistry& registry) {
+    registry_ = &registry;
+    heap_from_ = 0;
+  }
+
+  // While it is pinned, `trim` does nothing: a CUDA graph goes on using the blocks that its step has freed.
+  void pin(bool is_pinned) { is_pinned_ = is_pinned; }
 
   void* allocate(std::size_t bytes) override {
-    if (bytes >= heap_from_) return heap_.allocate(bytes);
+    if (bytes >= heap_from_) return registry_ == nullptr ? heap_.allocate(bytes) : allocate_shared(bytes);
     const int index = size_class_of(bytes);
-    Link* link = free_[index];
-    if (link == nullptr) return grow(index, bytes);
-    free_[index] = link->next;
-    link->next = spare_;
-    spare_ = link;
-    expose(link->data, bytes, index);
-    return link->data;
+    return free_[index] != nullptr ? take(index, bytes) : grow(index, bytes);
   }
 
   void deallocate(void* data, std::size_t bytes) noexcept override {
-    if (bytes >= heap_from_) return heap_.deallocate(data);
-    const int index = size_class_of(bytes);
-    expose(data, 0, index);
-    Link* link = spare_;
-    spare_ = link->next;
-    *link = {data, free_[index]};
-    free_[index] = link;
+    if (bytes >= heap_from_) return registry_ == nullptr ? heap_.deallocate(data) : deallocate_shared(data, bytes);
+    give(data, bytes);
   }
 
   // Gives the free blocks back to the system.
   TYPESHARD_LEAN_COLD void trim() {
+    if (is_pinned_) return;
+    const std::lock_guard lock(mutex_);
     heap_.trim();
     for (int index = 0; index < size_classes; ++index) {
       while (const Link* link = free_[index]) {
@@ -70,6 +87,16 @@ class Pool final : public Allocator {
         delete link;
       }
     }
+  }
+
+  // In free blocks, apart from the heap's.
+  TYPESHARD_LEAN_COLD std::size_t idle_bytes() {
+    const std::lock_guard lock(mutex_);
+    std::size_t bytes = 0;
+    for (int index = 0; index < size_classes; ++index) {
+      for (const Link* link = free_[index]; link != nullptr; link = link->next) bytes += size_of_class(index);
+    }
+    return bytes;
   }
 
   Index system_allocations() const { return system_allocations_ + heap_.system_allocations(); }
@@ -93,29 +120,63 @@ class Pool final : public Allocator {
 #endif
   }
 
+  void* take(int index, std::size_t bytes) {
+    Link* link = free_[index];
+    free_[index] = link->next;
+    link->next = spare_;
+    spare_ = link;
+    expose(link->data, bytes, index);
+    return link->data;
+  }
+
+  void give(void* data, std::size_t bytes) noexcept {
+    const int index = size_class_of(bytes);
+    expose(data, 0, index);
+    Link* link = spare_;
+    spare_ = link->next;
+    *link = {data, free_[index]};
+    free_[index] = link;
+  }
+
+  // Grows outside the lock, since the system may then trim this pool.
+  [[gnu::noinline]] void* allocate_shared(std::size_t bytes) {
+    const int index = size_class_of(bytes);
+    {
+      const std::lock_guard lock(mutex_);
+      if (free_[index] != nullptr) return take(index, bytes);
+    }
+    return grow(index, bytes);
+  }
+
+  [[gnu::noinline]] void deallocate_shared(void* data, std::size_t bytes) noexcept {
+    const std::lock_guard lock(mutex_);
+    give(data, bytes);
+  }
+
   TYPESHARD_LEAN_COLD void* grow(int index, std::size_t bytes) {
-    auto* link = new Link{nullptr, spare_};
+    std::unique_ptr<Link> link(new Link{nullptr, spare_});
     void* data = system_.allocate(size_of_class(index));
     if (data == nullptr) {
       trim();
       data = system_.allocate(size_of_class(index));
     }
-    if (data == nullptr) {
-      delete link;
-      return nullptr;
-    }
-    spare_ = link;
+    if (data == nullptr) return nullptr;
+    spare_ = link.release();
     ++system_allocations_;
     expose(data, bytes, index);
     return data;
   }
 
   Allocator& system_;
+  // 0 in a shared pool, so that the others pay no second test for its lock.
   std::size_t heap_from_;
   Link* spare_ = nullptr;
   Link* free_[size_classes] = {};
   Heap heap_;
   Index system_allocations_ = 0;
+  bool is_pinned_ = false;
+  PoolRegistry* registry_ = nullptr;
+  std::mutex mutex_;
 };
 
 }  // namespace typeshard::detail

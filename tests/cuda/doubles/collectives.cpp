@@ -1,6 +1,9 @@
 // NCCL's collectives, sends and receives. None ends before its peers' streams have reached the matching call.
+#include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <cstring>
+#include <thread>
 
 #include "communicator.hpp"
 #include "typeshard/core/element.hpp"
@@ -23,12 +26,38 @@ struct Operation {
   Stream* stream = nullptr;
   std::vector<Message> sends{};
   std::vector<Message> receives{};
+  // A named collective's algorithm, which is set up with all the peers. Empty for sends and receives.
+  std::string algorithm{};
   // If set, what is received is reduced instead of stored.
   std::function<void(const std::vector<std::string>&)> reduce{};
 };
 
 thread_local int group_depth = 0;
 thread_local Operation grouped;
+thread_local std::vector<std::function<ncclResult_t(Entry&)>> grouped_jobs;
+
+// By communicator and peer: how many more operations it has launched with that peer than the peer has with it.
+std::map<std::pair<const ncclComm*, int>, int> leads;
+
+void note_launch(const Operation& operation) {
+  const ncclComm& comm = *operation.comm;
+  if (spans_processes() || comm.is_aborted) return;
+  std::set<int> peers;
+  for (const Message& message : operation.sends) peers.insert(message.peer);
+  for (const Message& message : operation.receives) peers.insert(message.peer);
+  peers.erase(comm.rank);
+  for (const int peer : peers) {
+    const auto ahead = std::ranges::find_if(leads, [&](const auto& lead) {
+      const auto& [other, its_peer] = lead.first;
+      return other->rank == peer && its_peer == comm.rank && other->clique == comm.clique;
+    });
+    if (ahead == leads.end()) {
+      ++leads[{&comm, peer}];
+    } else if (--ahead->second == 0) {
+      leads.erase(ahead);
+    }
+  }
+}
 
 std::size_t size_of(ncclDataType_t type) {
   if (type == ncclUint8) return 1;
@@ -87,7 +116,7 @@ class Progress {
     require_live(&comm);
     if (!std::exchange(has_arrived_, true)) arrive();
     if (!gather()) pull(comm.clique);
-    if (!gather()) return false;
+    if (!gather() || !is_matched()) return false;
     deliver();
     return true;
   }
@@ -118,16 +147,27 @@ class Progress {
     return true;
   }
 
-  void deliver() {
+  // Operations that do not match hang until they are aborted. Nobody may be waiting for their results.
+  bool is_matched() const {
     const std::vector<Message>& receives = operation_->receives;
+    std::string difference;
+    for (std::size_t i = 0; i < receives.size(); ++i) {
+      if (heard_[i].size() != receives[i].bytes) difference = "on how much is sent";
+    }
     for (std::size_t i = 0; i < operation_->sends.size(); ++i) {
       const std::string& ours = operation_->sends[i].label;
       const std::string& theirs = heard_[receives.size() + i];
-      if (ours != theirs) violation(std::string("members disagree: ").append(ours).append(" meets ").append(theirs));
+      if (ours != theirs) difference = std::string(ours).append(" meets ").append(theirs);
     }
+    if (difference.empty()) return true;
+    if (is_polling() && operation_->comm->device == current_device()) violation("members disagree: " + difference);
+    return false;
+  }
+
+  void deliver() {
+    const std::vector<Message>& receives = operation_->receives;
     heard_.resize(receives.size());
     for (std::size_t i = 0; i < receives.size(); ++i) {
-      require(heard_[i].size() == receives[i].bytes, "members disagree: on how much is sent");
       if (!operation_->reduce && receives[i].bytes > 0)
         std::memcpy(receives[i].to, heard_[i].data(), receives[i].bytes);
     }
@@ -140,16 +180,47 @@ class Progress {
   std::vector<std::string> heard_;
 };
 
-ncclResult_t launch(Entry& entry, Operation made) {
-  const auto operation = std::make_shared<const Operation>(std::move(made));
-  return carry_out(entry, *operation->comm, [operation, is_queued = false]() mutable {
-    Stream& stream = *operation->stream;
-    if (!std::exchange(is_queued, true)) {
-      if (stream.capture) operation->comm->captures.push_back(stream.capture);
-      submit_collective(stream, [operation] { return Work{Progress(operation), operation->comm->clique}; });
+// The first use of an algorithm or a peer waits on the host for the other ends. Returns the letters to wait for.
+std::vector<std::string> connect(const Operation& operation) {
+  ncclComm& comm = *operation.comm;
+  std::vector<std::string> expected;
+  const auto greet = [&](const Message& message, const char* ours, const char* theirs) {
+    if (!comm.connections.insert(operation.algorithm + ours + std::to_string(message.peer)).second) return;
+    post(next_letter(comm, ours, comm.rank, message.peer), "");
+    expected.push_back(next_letter(comm, theirs, message.peer, ~comm.rank));
+  };
+  for (const Message& message : operation.sends) greet(message, "connect", "accept");
+  for (const Message& message : operation.receives) greet(message, "accept", "connect");
+  return expected;
+}
+
+// Another process cannot make our streams run, so a thread does, as far as its peers need.
+void keep_streams_running() {
+  static const std::jthread device([](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::microseconds(200))) {
+      const Entry entry("the device");
+      push_collectives();
     }
-    // Another process cannot make our stream run, so it runs now.
-    return !spans_processes() || stream.capture || drain(stream);
+  });
+}
+
+ncclResult_t launch(Entry& entry, Operation made) {
+  if (spans_processes()) keep_streams_running();
+  const auto operation = std::make_shared<const Operation>(std::move(made));
+  ++operation->comm->callers;
+  await_room(entry, *operation->stream);
+  --operation->comm->callers;
+  return carry_out(entry, *operation->comm, [operation, expected = connect(*operation)]() mutable {
+    for (; !expected.empty(); expected.pop_back()) {
+      if (!collect(expected.back())) return false;
+    }
+    Stream& stream = *operation->stream;
+    if (stream.capture) operation->comm->captures.push_back(stream.capture);
+    submit_collective(stream, [operation] {
+      note_launch(*operation);
+      return Work{Progress(operation), operation->comm->clique};
+    });
+    return true;
   });
 }
 
@@ -182,7 +253,10 @@ ncclResult_t collective(const char* call, const void* from, void* to, std::size_
     operation.receives.push_back({static_cast<int>(peer), label, nullptr, result + (joins ? peer * bytes : 0), bytes});
   }
   if (!joins) operation.reduce = reducer(type, splits ? rank + 1 : 1, reduction, result);
-  return launch(entry, std::move(operation));
+  operation.algorithm = label_of(call, count, type);
+  const ncclResult_t launched = launch(entry, std::move(operation));
+  // Up to 2.23, named collectives do not say that they are still in progress.
+  return launched == ncclInProgress && settings().nccl_version < 22400 ? ncclSuccess : launched;
 }
 
 ncclResult_t point_to_point(const char* call, Message message, ncclComm_t comm, cudaStream_t stream, bool sends) {
@@ -198,6 +272,27 @@ ncclResult_t point_to_point(const char* call, Message message, ncclComm_t comm, 
 
 }  // namespace
 
+namespace doubles {
+
+ncclResult_t now_or_at_group_end(Entry& entry, std::function<ncclResult_t(Entry&)> job) {
+  if (group_depth == 0) return job(entry);
+  grouped_jobs.push_back(std::move(job));
+  return ncclSuccess;
+}
+
+void forget_launches(const ncclComm& comm) {
+  std::erase_if(leads, [&](const auto& lead) { return lead.first.first == &comm; });
+}
+
+void require_peers_have_launched(const char* call) {
+  for (const auto& [pair, count] : leads) {
+    if (pair.first->device != current_device()) continue;
+    violation(std::string(call) + " may keep a thread from launching the collective that this GPU waits for");
+  }
+}
+
+}  // namespace doubles
+
 ncclResult_t ncclGroupStart() {
   ++group_depth;
   return ncclSuccess;
@@ -206,7 +301,10 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   Entry entry(__func__);
   require(group_depth > 0, "a group ends that has not started");
-  if (--group_depth > 0 || grouped.comm == nullptr) return ncclSuccess;
+  if (--group_depth > 0) return ncclSuccess;
+  ncclResult_t result = ncclSuccess;
+  for (const auto& job : std::exchange(grouped_jobs, {})) result = job(entry);
+  if (grouped.comm == nullptr) return result;
   for (const Message& in : grouped.receives) {
     for (const Message& out : grouped.sends) {
       require(!overlap(in.to, in.bytes, out.from, out.bytes), "a group receives into what it sends");

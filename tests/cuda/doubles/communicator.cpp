@@ -43,7 +43,7 @@ std::function<bool()> all_tell(ncclComm& comm, const char* series, std::pair<int
 
 bool blocks(const ncclConfig_t* config, bool by_default) {
   require(config == nullptr || config->magic == 0xcafebeef, "a config is not from NCCL_CONFIG_INITIALIZER");
-  return config != nullptr ? config->blocking != 0 : by_default;
+  return !settings().nccl_never_blocks && (config != nullptr ? config->blocking != 0 : by_default);
 }
 
 void require_no_graphs(const ncclComm& comm) {
@@ -105,11 +105,15 @@ void require_ready(ncclComm_t comm) {
   require(!comm->unfinished, "a communicator is used while an earlier call is still in progress");
 }
 
-ncclResult_t carry_out(Entry& entry, ncclComm& comm, std::function<bool()> task) {
+ncclResult_t carry_out(Entry& entry, ncclComm& comm, std::function<bool()> task, int most_seconds) {
   if (comm.blocks) {
-    entry.block_until(task);
-    return comm.error;
+    bool is_done = false;
+    ++comm.callers;
+    entry.block_until([&] { return (is_done = task()) || comm.is_aborted; }, most_seconds);
+    --comm.callers;
+    return is_done ? comm.error : ncclSystemError;
   }
+  count_call("a thread of NCCL");
   comm.unfinished = std::move(task);
   comm.polls = 0;
   return ncclInProgress;
@@ -124,6 +128,11 @@ const char* ncclGetErrorString(ncclResult_t result) {
 }
 
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = settings().nccl_version;
+  return ncclSuccess;
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const Entry entry(__func__);
@@ -140,13 +149,16 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id
   require(rank >= 0 && rank < ranks, "a rank is outside its communicator");
   const std::string clique = std::to_string(std::hash<std::string>{}(text));
   ncclComm* made = *comm = create(ncclComm{clique, ranks, rank, current_device(), blocks(config, true)});
-  return carry_out(entry, *made, all_tell(*made, "init", {made->device, ranks}, [made](const Numbers& members) {
-                     std::set<int> devices;
-                     for (const auto& [device, count] : members) {
-                       require(count == made->ranks, "members disagree on the size of a communicator");
-                       if (!devices.insert(device).second) made->error = ncclInvalidUsage;
-                     }
-                   }));
+  const auto check_members = [made](const Numbers& members) {
+    std::set<int> devices;
+    for (const auto& [device, count] : members) {
+      require(count == made->ranks, "members disagree on the size of a communicator");
+      if (!devices.insert(device).second) made->error = ncclInvalidUsage;
+    }
+  };
+  return now_or_at_group_end(entry, [=](Entry& inside) {
+    return carry_out(inside, *made, all_tell(*made, "init", {made->device, ranks}, check_members));
+  });
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) {
@@ -178,7 +190,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   require_ready(comm);
   require_no_graphs(*comm);
   comm->is_finalised = true;
-  return carry_out(entry, *comm, all_tell(*comm, "finalize", {}, [](const Numbers& /*members*/) {}));
+  return carry_out(entry, *comm, all_tell(*comm, "finalize", {}, [](const Numbers& /*members*/) {}), 3600);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
@@ -189,13 +201,19 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   return ncclSuccess;
 }
 
+// In a group it only raises the flag, and the group's end frees.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const Entry entry(__func__);
-  release(comm);
-  require_no_graphs(*comm);
-  comm->is_aborted = true;
+  Entry entry(__func__);
+  require_live(comm);
+  require(!std::exchange(comm->is_aborted, true), "a communicator is aborted twice");
   comm->unfinished = nullptr;
-  return ncclSuccess;
+  forget_launches(*comm);
+  return now_or_at_group_end(entry, [comm](Entry& /*inside*/) {
+    require(comm->callers == 0, "a communicator is freed while a thread is inside it");
+    require_no_graphs(*comm);
+    release(comm);
+    return ncclSuccess;
+  });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {

@@ -4,6 +4,7 @@
 #include <nccl.h>
 
 #include <optional>
+#include <set>
 
 #include "machine.hpp"
 
@@ -18,9 +19,13 @@ struct ncclComm {
   std::function<bool()> unfinished{};
   int polls = 0;
   ncclResult_t error = ncclSuccess;
+  // How many threads are blocked in a call of it.
+  int callers = 0;
   bool is_aborted = false;
   bool is_finalised = false;
   std::map<std::string, int> counters{};
+  // The algorithms and peers that it has set up.
+  std::set<std::string> connections{};
   std::vector<std::weak_ptr<doubles::Capture>> captures{};
 };
 
@@ -37,6 +42,11 @@ bool is_broken(const ncclComm& comm);
 
 void require_ready(ncclComm_t comm);
 // Does `task` now if the communicator blocks, and else only as its state is polled.
-ncclResult_t carry_out(Entry& entry, ncclComm& comm, std::function<bool()> task);
+ncclResult_t carry_out(Entry& entry, ncclComm& comm, std::function<bool()> task, int most_seconds = 60);
+
+// Does `job` now, or in a group at its end.
+ncclResult_t now_or_at_group_end(Entry& entry, std::function<ncclResult_t(Entry&)> job);
+// Lets its peers' threads know that it will launch nothing more.
+void forget_launches(const ncclComm& comm);
 
 }  // namespace doubles

@@ -166,8 +166,21 @@ cublasStatus_t destroy(const char* function, const void* handle) {
 }  // namespace
 
 const char* cublasLtGetStatusString(cublasStatus_t /*status*/) { return "a pretend error"; }
-cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return make(__func__, handle, {current_device()}); }
-cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy(__func__, handle); }
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  const Entry entry(__func__);
+  require_no_capture(__func__);
+  *handle = create(cublasLtContext{current_device()});
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
+  const Entry entry(__func__);
+  require_no_capture(__func__);
+  release(handle);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy(__func__, layout); }
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t operation) { return destroy(__func__, operation); }
 
@@ -240,8 +253,9 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
   }
   require(requested > 0, "no algorithm is asked for");
   const std::size_t k = check_problem(*operation, *a, *b, *c, *d);
-  if (operation->epilogue == CUBLASLT_EPILOGUE_BIAS && !settings().has_bias_epilogue)
-    return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (operation->epilogue == CUBLASLT_EPILOGUE_BIAS && settings().bias_status != CUBLAS_STATUS_SUCCESS) {
+    return settings().bias_status;
+  }
   const std::uint32_t* least = preference->alignments;
   const Algorithm algorithm{preference->workspace,
                             {least[0], least[1], least[2], least[3], alignment_of(operation->bias)},

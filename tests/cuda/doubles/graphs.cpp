@@ -11,6 +11,20 @@ struct CUgraphExec_st {
   std::shared_ptr<Capture> capture;
 };
 
+namespace doubles {
+namespace {
+
+// By device.
+std::map<int, int> open_captures;
+
+}  // namespace
+
+void require_no_capture(const char* call) {
+  if (open_captures[current_device()] > 0) violation(std::string(call) + " invalidates a capture on its GPU");
+}
+
+}  // namespace doubles
+
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   const Entry entry(__func__);
   require_live(stream);
@@ -18,6 +32,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*
   stream->capture = std::make_shared<Capture>();
   stream->capture->lanes.push_back({stream});
   stream->lane = 0;
+  ++open_captures[stream->device];
   return cudaSuccess;
 }
 
@@ -26,6 +41,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   const std::shared_ptr<Capture> capture = stream_of(stream).capture;
   require(capture && stream->lane == 0, "a capture ends on a stream that did not begin it");
   capture->is_open = false;
+  --open_captures[stream->device];
   bool is_joined = true;
   for (std::size_t i = 0; i < capture->lanes.size(); ++i) {
     capture->lanes[i].stream->capture = nullptr;
@@ -36,9 +52,14 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return is_joined ? cudaSuccess : cudaErrorStreamCaptureUnjoined;
 }
 
-cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long /*flags*/) {
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long flags) {
   const Entry entry(__func__);
   require_live(graph);
+  for (const Capture::Lane& lane : graph->capture->lanes) {
+    require(lane.stream->priority == graph->capture->lanes[0].stream->priority ||
+                (flags & cudaGraphInstantiateFlagUseNodePriority) != 0,
+            "a graph loses the priority of a captured stream");
+  }
   ++graph->capture->graphs;
   *executable = create(CUgraphExec_st{graph->capture});
   return cudaSuccess;

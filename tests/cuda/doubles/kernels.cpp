@@ -7,6 +7,7 @@
 
 #include <csetjmp>
 #include <cub/block/block_reduce.cuh>
+#include <set>
 
 #include "machine.hpp"
 
@@ -99,9 +100,13 @@ void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thr
 
 void require_block_of(unsigned threads) { require(blockDim.x == threads, "CUB was told another size of block"); }
 
-cudaError_t launch_kernel(const cudaLaunchConfig_t& config, std::function<void()> thread,
+cudaError_t launch_kernel(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> thread,
                           std::vector<const void*> pointers) {
-  const Entry entry("kernel");
+  Entry entry("kernel");
+  // By thread, so that a test does not depend on those before it.
+  thread_local std::set<const void*> loaded;
+  if (loaded.insert(kernel).second) require_peers_have_launched("loading a kernel");
+  await_room(entry, stream_of(config.stream));
   const dim3 grid = config.gridDim;
   const dim3 block = config.blockDim;
   require(grid.x > 0 && grid.x < (1U << 31U) && grid.y > 0 && grid.y <= 65535 && block.x > 0 && block.x <= 1024,

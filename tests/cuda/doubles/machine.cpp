@@ -35,12 +35,12 @@ void count_call(const char* function) { ++call_counts[function]; }
 
 Entry::Entry(const char* function) : lock_(machine_mutex) { count_call(function); }
 
-void Entry::block_until(const std::function<bool()>& is_ready) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
-  while (!is_ready()) {
+void Entry::block_until(const std::function<bool()>& is_ready, int most_seconds) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(most_seconds);
+  for (int tries = 0; !is_ready(); ++tries) {
     require(std::chrono::steady_clock::now() < deadline, "a blocking call would hang");
     lock_.unlock();
-    std::this_thread::yield();
+    tries < 1000 ? std::this_thread::yield() : std::this_thread::sleep_for(std::chrono::microseconds(100));
     lock_.lock();
   }
 }

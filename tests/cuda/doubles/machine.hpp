@@ -30,7 +30,7 @@ class Entry {
   explicit Entry(const char* function);
 
   // Lets other threads in until `is_ready`, which runs with the lock held.
-  void block_until(const std::function<bool()>& is_ready);
+  void block_until(const std::function<bool()>& is_ready, int most_seconds = 60);
 
  private:
   std::unique_lock<std::mutex> lock_;
@@ -65,6 +65,7 @@ struct Capture;
 
 struct CUstream_st {
   int device;
+  int priority = 0;
   std::deque<doubles::Work> backlog{};
   std::uint64_t issued = 0;
   bool is_running = false;
@@ -85,6 +86,17 @@ void submit_collective(Stream& stream, std::function<Work()> make);
 // Runs every stream as far as its first collective of this communicator.
 void pull(const std::string& clique);
 bool drain(Stream& stream);
+// Runs every stream as far as its last collective.
+void push_collectives();
+// CUDA's launch queue has room for so much; then a launch blocks, however long the work before it takes.
+void await_room(Entry& entry, Stream& stream);
+// Whether this thread is in cudaStreamQuery, and so means to use the results.
+bool is_polling();
+
+// For a call that synchronises the device, and so invalidates any thread's capture on it.
+void require_no_capture(const char* call);
+// For a call that may wait for the device under a lock that other threads' launches need.
+void require_peers_have_launched(const char* call);
 
 // Device memory can be touched only while one of these exists.
 class OnDevice {

@@ -9,8 +9,13 @@
 
 using namespace doubles;
 
+// What is freed serves the same pool at once, and another only when the free has run and the pool has been trimmed.
 struct CUmemPoolHandle_st {
   int device;
+  std::size_t in_use = 0;
+  std::size_t being_freed = 0;
+  std::size_t reserved = 0;
+  bool keeps = true;
 };
 
 namespace doubles {
@@ -27,6 +32,7 @@ constexpr std::byte fence{0xa5};
 struct Block {
   std::size_t bytes;
   int device;
+  cudaMemPool_t pool;
   bool is_usable = false;
 };
 
@@ -45,8 +51,12 @@ int visitors = 0;
 unsigned visits = 0;
 std::map<const std::byte*, Block> blocks;
 std::multimap<std::size_t, std::byte*> vacant;
-std::map<int, std::size_t> bytes_in_use;
+std::map<int, std::size_t> reserved;
 std::map<const std::byte*, std::size_t> pinned;
+
+bool can_reach(int device, int peer) {
+  return device != peer && device / settings().peer_group == peer / settings().peer_group;
+}
 
 bool is_on_device(const void* data) { return overlap(data, 1, arena(), arena_bytes); }
 
@@ -71,12 +81,18 @@ void drop_pages(std::byte* start, std::size_t bytes) {
   madvise(start + skip, (bytes - skip) / page * page, MADV_DONTNEED);
 }
 
-cudaError_t allocate(void** data, std::size_t bytes, int device, cudaStream_t stream) {
+void reserve(CUmemPoolHandle_st& pool, std::size_t bytes) {
+  reserved[pool.device] += bytes - std::exchange(pool.reserved, bytes);
+}
+
+cudaError_t allocate(void** data, std::size_t bytes, cudaMemPool_t pool, cudaStream_t stream) {
+  const int device = pool->device;
   require(!stream_of(stream).capture, "memory allocated in a capture belongs to the graph, which is not modelled");
-  if (bytes > device_bytes - bytes_in_use[device]) return cudaErrorMemoryAllocation;
-  bytes_in_use[device] += bytes;
+  if (bytes > device_bytes - reserved[device] + pool->reserved - pool->in_use) return cudaErrorMemoryAllocation;
+  pool->in_use += bytes;
+  reserve(*pool, std::max(pool->reserved, pool->in_use));
   std::byte* start = take_room(room_for(bytes));
-  blocks[start] = {bytes, device};
+  blocks[start] = {bytes, device, pool};
   admit(start);
   submit(stream, [start, bytes] {
     blocks.at(start).is_usable = true;
@@ -113,6 +129,17 @@ OnDevice::~OnDevice() {
   if (visits <= 16 || visits % 256 == 0) mprotect(arena(), std::exchange(arena_open, 0), PROT_NONE);
 }
 
+// The fence tells cheaply that a load may have left its block.
+void check_load(const void* address, std::size_t bytes) {
+  if (static_cast<const std::byte*>(address)[bytes - 1] != fence) return;
+  require_memory(address, bytes, std::prev(blocks.upper_bound(static_cast<const std::byte*>(address)))->second.device);
+}
+
+std::size_t reserved_bytes(int gpu) {
+  const Entry entry(__func__);
+  return reserved[gpu];
+}
+
 void require_memory(const void* data, std::size_t bytes, int device) {
   const auto* first = static_cast<const std::byte*>(data);
   require(is_on_device(data), "the device is given host memory");
@@ -132,13 +159,13 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* prope
       properties->allocType == cudaMemAllocationTypePinned && properties->location.type == cudaMemLocationTypeDevice,
       "a pool's type or location is not set");
   visits = 0;
+  mprotect(arena(), std::exchange(arena_open, 0), PROT_NONE);
   *pool = create(CUmemPoolHandle_st{properties->location.id});
   return cudaSuccess;
 }
 
-// GPUs reach each other in pairs: 0 and 1, 2 and 3, and so on.
 cudaError_t cudaDeviceCanAccessPeer(int* can_access, int device, int peer) {
-  *can_access = (device ^ peer) == 1 ? 1 : 0;
+  *can_access = can_reach(device, peer) ? 1 : 0;
   return cudaSuccess;
 }
 
@@ -146,27 +173,41 @@ cudaError_t cudaMemPoolSetAccess(cudaMemPool_t pool, const cudaMemAccessDesc* li
   const Entry entry(__func__);
   require_live(pool);
   for (std::size_t i = 0; i < count; ++i) {
-    require(list[i].location.type == cudaMemLocationTypeDevice && (list[i].location.id ^ pool->device) == 1,
+    require(list[i].location.type == cudaMemLocationTypeDevice && can_reach(list[i].location.id, pool->device),
             "a pool is opened to a GPU that cannot reach it");
   }
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, std::size_t bytes_to_keep) {
+  const Entry entry(__func__);
+  require_live(pool);
+  reserve(*pool, std::min(pool->reserved, std::max(bytes_to_keep, pool->in_use + pool->being_freed)));
   return cudaSuccess;
 }
 
 cudaError_t cudaMemPoolDestroy(cudaMemPool_t pool) {
   const Entry entry(__func__);
   release(pool);
+  reserve(*pool, pool->in_use);
+  pool->keeps = false;
   return cudaSuccess;
 }
 
 cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_t pool, cudaStream_t stream) {
   const Entry entry(__func__);
   require_live(pool);
-  return allocate(data, bytes, pool->device, stream);
+  require_peers_have_launched(__func__);
+  return allocate(data, bytes, pool, stream);
 }
 
 cudaError_t cudaMallocAsync(void** data, std::size_t bytes, cudaStream_t stream) {
   const Entry entry(__func__);
-  return allocate(data, bytes, stream_of(stream).device, stream);
+  // A default pool keeps nothing, as if it were always trimmed.
+  static std::map<int, CUmemPoolHandle_st> defaults;
+  const int device = stream_of(stream).device;
+  return allocate(data, bytes, &defaults.try_emplace(device, CUmemPoolHandle_st{device, 0, 0, 0, false}).first->second,
+                  stream);
 }
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
@@ -175,8 +216,11 @@ cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
   release(data);
   auto* start = static_cast<std::byte*>(data);
   const Block block = blocks.at(start);
-  bytes_in_use[block.device] -= block.bytes;
-  submit(stream, [start, bytes = block.bytes] {
+  block.pool->in_use -= block.bytes;
+  block.pool->being_freed += block.bytes;
+  if (!block.pool->keeps) reserve(*block.pool, block.pool->in_use);
+  submit(stream, [start, bytes = block.bytes, pool = block.pool] {
+    pool->being_freed -= bytes;
     require(blocks.at(start).is_usable, "memory is freed before its allocation, in stream order");
     require(std::all_of(start + bytes, start + room_for(bytes), [](std::byte value) { return value == fence; }),
             "something wrote past the end of an allocation");
@@ -190,6 +234,7 @@ cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
 
 cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
   const Entry entry(__func__);
+  require_peers_have_launched(__func__);
   *data = std::malloc(bytes);
   std::memset(*data, poison, std::min(bytes, alignment));
   pinned[static_cast<std::byte*>(*data)] = bytes;
@@ -199,6 +244,8 @@ cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
 
 cudaError_t cudaFreeHost(void* data) {
   const Entry entry(__func__);
+  require_no_capture(__func__);
+  require_peers_have_launched(__func__);
   release(data);
   pinned.erase(static_cast<std::byte*>(data));
   std::free(data);

@@ -21,6 +21,8 @@ namespace {
 
 std::set<Stream*> busy;
 std::map<int, std::uint64_t> collectives_issued;
+thread_local bool polls = false;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 bool advance(Stream& stream, std::uint64_t position) {
   const auto is_there = [&] { return stream.issued - stream.backlog.size() >= position; };
@@ -93,6 +95,7 @@ Stream& stream_of(cudaStream_t handle) {
   if (handle == nullptr || handle == cudaStreamLegacy) {
     return legacy.try_emplace(current_device(), Stream{current_device()}).first->second;
   }
+  require(handle != cudaStreamPerThread, "cudaStreamPerThread is another stream on each thread that is given it");
   require_live(handle);
   return *handle;
 }
@@ -125,6 +128,23 @@ void pull(const std::string& clique) {
   under_way.erase(mark);
 }
 
+void push_collectives() {
+  for (Stream* stream : std::vector(busy.begin(), busy.end())) {
+    std::size_t count = stream->backlog.size();
+    while (count > 0 && stream->backlog[count - 1].clique.empty()) --count;
+    advance(*stream, stream->issued - stream->backlog.size() + count);
+  }
+}
+
+void await_room(Entry& entry, Stream& stream) {
+  constexpr std::size_t room = 1024;
+  if (stream.capture || stream.backlog.size() < room) return;
+  count_call("a launch into a full queue");
+  entry.block_until([&] { return advance(stream, stream.issued - room / 2); });
+}
+
+bool is_polling() { return polls; }
+
 bool drain(Stream& stream) {
   require(!stream.capture, "a capturing stream is queried or synchronised");
   return advance(stream, stream.issued);
@@ -134,16 +154,17 @@ bool drain(Stream& stream) {
 
 cudaError_t cudaDeviceSynchronize() {
   Entry entry(__func__);
+  require_no_capture(__func__);
   for (Stream* stream : std::vector(busy.begin(), busy.end())) {
     if (stream->device == current_device()) entry.block_until([&] { return advance(*stream, stream->issued); });
   }
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
   const Entry entry(__func__);
   require(flags == cudaStreamNonBlocking, "streams that synchronise with the legacy one are not modelled");
-  *stream = create(Stream{current_device()});
+  *stream = create(Stream{current_device(), priority});
   return cudaSuccess;
 }
 
@@ -163,7 +184,10 @@ cudaError_t cudaStreamGetDevice(cudaStream_t stream, int* device) {
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   const Entry entry(__func__);
-  return drain(stream_of(stream)) ? cudaSuccess : cudaErrorNotReady;
+  polls = true;
+  const bool is_done = drain(stream_of(stream));
+  polls = false;
+  return is_done ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
@@ -199,7 +223,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 // Asking does not make the work run, so that a caller who then goes on without waiting is found out. Only one who
-// keeps asking is waiting.
+// keeps asking is waiting. A watchdog, which is known by its relaxed capture mode, asks once, after a long time.
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const Entry entry(__func__);
   thread_local cudaEvent_t asked_last = nullptr;
@@ -208,8 +232,21 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   require(!event->capture, "a captured event is queried");
   times = std::exchange(asked_last, event) == event ? times + 1 : 0;
   if (event->stream == nullptr) return cudaSuccess;
-  if (times > 100) advance(*event->stream, event->position);
+  if (times > 100 || capture_mode == cudaStreamCaptureModeRelaxed) advance(*event->stream, event->position);
   return event->stream->issued - event->stream->backlog.size() >= event->position ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  Entry entry(__func__);
+  require_live(event);
+  require(!event->capture, "a captured event is synchronised");
+  entry.block_until([&] { return event->stream == nullptr || advance(*event->stream, event->position); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return cudaSuccess;
 }
 
 // What counts is the event's state now; one that was never recorded is no reason to wait.

@@ -23,7 +23,8 @@
 
 namespace doubles {
 [[noreturn]] void misaligned(const void* address);
-}
+void check_load(const void* address, std::size_t bytes);
+}  // namespace doubles
 
 struct dim3 {
   unsigned x, y, z;
@@ -49,6 +50,12 @@ struct alignas(16) uint4 {
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 
+template <class T>
+T __ldg(const T* address) {
+  doubles::check_load(address, sizeof(T));
+  return *address;
+}
+
 inline unsigned atomicCAS(unsigned* address, unsigned compare, unsigned value) {
   return *address == compare ? std::exchange(*address, value) : *address;
 }
@@ -63,7 +70,8 @@ enum cudaError_t {
   cudaErrorStreamCaptureUnjoined = 904
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost = 2, cudaMemcpyDeviceToDevice = 3 };
-enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed = 2 };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal = 0, cudaStreamCaptureModeRelaxed = 2 };
+enum cudaGraphInstantiateFlags { cudaGraphInstantiateFlagUseNodePriority = 8 };
 enum cudaMemAllocationType { cudaMemAllocationTypeInvalid = 0, cudaMemAllocationTypePinned = 1 };
 enum cudaMemLocationType { cudaMemLocationTypeInvalid = 0, cudaMemLocationTypeDevice = 1 };
 enum cudaMemAccessFlags { cudaMemAccessFlagsProtNone = 0, cudaMemAccessFlagsProtReadWrite = 3 };
@@ -123,7 +131,9 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
 cudaError_t cudaEventQuery(cudaEvent_t event);
+cudaError_t cudaEventSynchronize(cudaEvent_t event);
 
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode);
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph);
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long flags);
@@ -133,6 +143,7 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable);
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* properties);
 cudaError_t cudaMemPoolSetAccess(cudaMemPool_t pool, const cudaMemAccessDesc* list, std::size_t count);
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, std::size_t bytes_to_keep);
 cudaError_t cudaMemPoolDestroy(cudaMemPool_t pool);
 cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_t pool, cudaStream_t stream);
 cudaError_t cudaMallocAsync(void** data, std::size_t bytes, cudaStream_t stream);
@@ -146,7 +157,7 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int f
 
 namespace doubles {
 
-cudaError_t launch_kernel(const cudaLaunchConfig_t& config, std::function<void()> thread,
+cudaError_t launch_kernel(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> thread,
                           std::vector<const void*> pointers);
 
 template <class T>
@@ -167,6 +178,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   static_assert((sizeof(Parameters) + ... + 0) <= 32764, "a kernel's parameters are too large");
   static_assert((std::is_trivially_copyable_v<Parameters> && ...), "a kernel's parameters are copied as bytes");
   return [&](Parameters... values) {
-    return doubles::launch_kernel(*config, [=] { kernel(values...); }, {doubles::address_in(values)...});
+    return doubles::launch_kernel(*config, reinterpret_cast<const void*>(kernel), [=] { kernel(values...); },
+                                  {doubles::address_in(values)...});
   }(std::forward<Arguments>(arguments)...);
 }
