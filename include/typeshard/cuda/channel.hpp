@@ -177,10 +177,17 @@ class Channel final : public Transport {
     return gathering;
   }
 
+  // Starts as the call that it serves, so that the transport compares all else that members must agree on in that.
   static Call call_for(const Transfer& transfer, const Word* source, Word* result, const Occasion& occasion) {
-    return {&transfer,    reinterpret_cast<const std::byte*>(source),  reinterpret_cast<std::byte*>(result),
-            nullptr,      mix(transfer.signature, occasion.signature), occasion.site,
-            occasion.call};
+    Call call = occasion.call != nullptr ? *occasion.call : Call{};
+    call.transfer = &transfer;
+    call.source = reinterpret_cast<const std::byte*>(source);
+    call.result = reinterpret_cast<std::byte*>(result);
+    call.signature = mix(transfer.signature, occasion.signature);
+    call.site = occasion.site;
+    call.serves = occasion.call;
+    call.lends_source = false;
+    return call;
   }
 
   void run(const Transfer& transfer, const Word* source, Word* result, const Occasion& occasion) {

@@ -104,7 +104,7 @@ class Watchdog {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::duration<double> tick{0.05};
 
   static ncclResult_t ask(ncclComm_t comm) {
     ncclResult_t state = ncclSuccess;
@@ -135,19 +135,20 @@ class Watchdog {
     ncclGroupEnd();
   }
 
+  // It counts ticks, so time for which the process is suspended does not count.
   TYPESHARD_COLD void watch(std::unique_lock<std::mutex>& lock) {
     std::uint64_t seen = 0;
-    Clock::time_point since = Clock::now();
-    while (!has_failed() && !wake_.wait_for(lock, std::chrono::milliseconds(50), [this] { return may_free_; })) {
+    double waited = 0;
+    while (!has_failed() && !wake_.wait_for(lock, tick, [this] { return may_free_; })) {
       const std::uint64_t crossings = crossings_.load();
-      if (std::exchange(seen, crossings) != crossings) since = Clock::now();
+      waited = std::exchange(seen, crossings) == crossings ? waited + tick.count() : 0;
       const bool is_inside = crossings % 2 == 1;
       if (!is_inside && !is_pending_) continue;
       look_for_errors();
-      if (has_failed() || !is_overdue(std::chrono::duration<double>(Clock::now() - since).count())) continue;
+      if (has_failed() || !is_overdue(waited)) continue;
       // CUDA is asked last, since a thread that is stuck in the driver may hold its lock.
       if (is_inside || cudaEventQuery(end_.get()) == cudaErrorNotReady) fail_locked(timeout_message());
-      since = Clock::now();
+      waited = 0;
     }
   }
 
