@@ -97,7 +97,11 @@ class NcclCarrier final : public Carrier {
 
   // Coming after the launch, it also tells threads that their peers have launched: see `peer_launch_barrier`.
   void compare_after_launch(Comparison comparison, bool has_met) {
-    if (!has_met || shares_process_) channel_.start_comparison(std::move(comparison));
+    if (!has_met) {
+      channel_.start_comparison(std::move(comparison));
+    } else if (shares_process_) {
+      channel_.meet(*comparison.group, comparison.occasion());
+    }
   }
 
   static ncclResult_t enqueue(const Shipment& s, ncclComm_t comm, bool connects_all) {

@@ -40,8 +40,9 @@ thread_local std::vector<std::function<ncclResult_t(Entry&)>> grouped_jobs;
 std::map<std::pair<const ncclComm*, int>, int> leads;
 
 void note_launch(const Operation& operation) {
-  const ncclComm& comm = *operation.comm;
+  ncclComm& comm = *operation.comm;
   if (spans_processes() || comm.is_aborted) return;
+  comm.launcher = std::this_thread::get_id();
   std::set<int> peers;
   for (const Message& message : operation.sends) peers.insert(message.peer);
   for (const Message& message : operation.receives) peers.insert(message.peer);
@@ -286,7 +287,7 @@ void forget_launches(const ncclComm& comm) {
 
 void require_peers_have_launched(const char* call) {
   for (const auto& [pair, count] : leads) {
-    if (pair.first->device != current_device()) continue;
+    if (pair.first->launcher != std::this_thread::get_id()) continue;
     violation(std::string(call) + " may keep a thread from launching the collective that this GPU waits for");
   }
 }

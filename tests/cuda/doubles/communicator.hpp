@@ -21,6 +21,7 @@ struct ncclComm {
   ncclResult_t error = ncclSuccess;
   // How many threads are blocked in a call of it.
   int callers = 0;
+  std::thread::id launcher{};
   bool is_aborted = false;
   bool is_finalised = false;
   std::map<std::string, int> counters{};

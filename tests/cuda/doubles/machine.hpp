@@ -12,6 +12,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "control.hpp"
@@ -69,8 +70,9 @@ struct CUstream_st {
   std::deque<doubles::Work> backlog{};
   std::uint64_t issued = 0;
   bool is_running = false;
-  // The number of the latest collective of this device that it is ordered after.
+  // The number of the latest collective of this device that it is ordered after, and who issued its own latest.
   std::uint64_t collectives_seen = 0;
+  std::thread::id issuer{};
   std::shared_ptr<doubles::Capture> capture{};
   std::size_t lane = 0;
 };

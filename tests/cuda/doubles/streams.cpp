@@ -20,7 +20,9 @@ namespace doubles {
 namespace {
 
 std::set<Stream*> busy;
-std::map<int, std::uint64_t> collectives_issued;
+std::uint64_t collectives_issued = 0;
+// By device. Only a thread can order its own, so launches that run side by side are not compared.
+thread_local std::map<int, std::uint64_t> latest_collective;
 thread_local bool polls = false;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
@@ -47,7 +49,7 @@ void add(Stream& stream, std::function<Work()> make) {
 
 bool has_collectives_under_way(int device) {
   return std::ranges::any_of(busy, [&](const Stream* stream) {
-    return stream->device == device &&
+    return stream->device == device && stream->issuer == std::this_thread::get_id() &&
            std::ranges::any_of(stream->backlog, [](const Work& work) { return !work.clique.empty(); });
   });
 }
@@ -81,12 +83,13 @@ void enqueue_wait(Stream& stream, Stream& other, std::uint64_t position) {
 }
 
 void number_collective(Stream& stream) {
-  std::uint64_t& issued = collectives_issued[stream.device];
-  if (stream.collectives_seen != issued) {
+  std::uint64_t& latest = latest_collective[stream.device];
+  if (stream.collectives_seen != latest) {
     require(stream.capture ? !stream.capture->has_collectives : !has_collectives_under_way(stream.device),
             "two collectives on one GPU are not ordered by a stream or an event");
   }
-  stream.collectives_seen = ++issued;
+  stream.collectives_seen = latest = ++collectives_issued;
+  stream.issuer = std::this_thread::get_id();
   if (stream.capture) stream.capture->has_collectives = true;
 }
 
