@@ -136,9 +136,12 @@ class DeviceTransport final : public Transport {
   }
 
   // A mesh that no launch owns ends without `finish`, and its peers still need the collectives that it has started.
+  // A disagreement that no wait has thrown can only be printed.
   TYPESHARD_COLD void complete_quietly() noexcept {
-    const bool is_unreported = is_process_ && !channel_->has_thrown() && std::uncaught_exceptions() == 0;
+    bool is_unreported = is_process_ && !channel_->has_thrown() && std::uncaught_exceptions() == 0;
     try {
+      channel_->await_comparisons();
+      is_unreported = false;
       join();
       queue_.drain(queue_.stream());
     } catch (const std::exception& error) {
