@@ -43,13 +43,37 @@ nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: wanted['cuda']
 toolkit = dependency('cuda', modules: ['cublasLt'], required: wanted['cuda'].disable_auto_if(not nvcc.found()))
 has_cuda = nvcc.found() and toolkit.found()
 if has_cuda
-  nccl_folders = []
-  foreach folder : [fs.parent(fs.parent(nvcc.full_path())) / 'lib64', '/usr/local/cuda/lib64']
-    nccl_folders += fs.is_dir(folder) ? [folder] : []
-  endforeach
-  nccl = cpp.find_library('nccl', dirs: nccl_folders, required: get_option('nccl'))
-  cuda_defines = nccl.found() ? [] : ['-DTYPESHARD_NO_NCCL']
-  typeshard_cuda_dep = declare_dependency(compile_args: cuda_defines, dependencies: [typeshard_dep, toolkit, nccl])
+  toolkit_libraries = fs.parent(fs.parent(nvcc.full_path())) / 'lib64'
+  toolkit_libraries = fs.is_dir(toolkit_libraries) ? toolkit_libraries : '/usr/local/cuda/lib64'
+  nccl = dependency('', required: false)
+  nccl_prefix = get_option('nccl').disabled() ? '' : get_option('nccl_prefix')
+  if nccl_prefix == '' and not get_option('nccl').disabled()
+    nccl = cpp.find_library(
+      'nccl',
+      dirs: toolkit_libraries,
+      has_headers: 'nccl.h',
+      header_dependencies: toolkit,
+      required: false,
+    )
+    # PyTorch's wheels bring NCCL, which on many machines is the only copy. Only our own programs take it unasked.
+    if not nccl.found() and (get_option('tests') or get_option('examples'))
+      wheel = run_command('python3', '-c', 'import nvidia.nccl as n; print(list(n.__path__)[0])', check: false).stdout().strip()
+      nccl_prefix = wheel != '' and fs.is_file(wheel / 'include/nccl.h') ? wheel : ''
+    endif
+  endif
+  cuda_flags = []
+  if nccl_prefix != ''
+    # The wheel has no libnccl.so, so the library is linked by its full name.
+    foreach file : ['include/nccl.h', 'lib/libnccl.so.2']
+      assert(fs.is_file(nccl_prefix / file), 'NCCL is incomplete: there is no ' + nccl_prefix / file)
+    endforeach
+    cuda_flags += '-I' + nccl_prefix / 'include'
+    nccl = declare_dependency(link_args: [nccl_prefix / 'lib/libnccl.so.2', '-Wl,-rpath,' + nccl_prefix / 'lib'])
+  elif not nccl.found()
+    assert(not get_option('nccl').enabled(), 'NCCL was not found; name its folder with -Dnccl_prefix')
+    cuda_flags += '-DTYPESHARD_NO_NCCL'
+  endif
+  typeshard_cuda_dep = declare_dependency(compile_args: cuda_flags, dependencies: [typeshard_dep, toolkit, nccl])
   meson.override_dependency('typeshard-cuda', typeshard_cuda_dep)
 endif
 
@@ -93,16 +117,17 @@ with_mpi = mpi.found() ? [mpi, declare_dependency(compile_args: '-DTYPESHARD_WIT
 
 # Meson would give a .cpp file to the C++ compiler, and ours serve both devices. No target of nvcc is built unasked.
 if has_cuda
-  nvcc_flags = ['-x', 'cu', '-std=c++20', '-O' + get_option('optimization'), '-arch=' + get_option('gpu_arch')]
-  nvcc_flags += ['-Xcompiler=-fPIE', '-I' + meson.current_source_dir() / 'include', cuda_defines]
+  nvcc_flags = ['-x', 'cu', '-std=c++20', '-arch=' + get_option('gpu_arch')]
+  nvcc_flags += ['-Xcompiler=-fPIE', '-I' + meson.current_source_dir() / 'include', cuda_flags]
   if get_option('extra_headers') != ''
     nvcc_flags += ['-isystem', get_option('extra_headers')]
   endif
+  nvcc_mpi_flags = []
   if mpi.found()
-    nvcc_flags += '-DTYPESHARD_WITH_MPI'
+    nvcc_mpi_flags += '-DTYPESHARD_WITH_MPI'
     mpicxx = find_program('mpicxx', required: false)
     foreach flag : mpicxx.found() ? run_command(mpicxx, '-show', check: false).stdout().split() : []
-      nvcc_flags += flag.startswith('-I') ? ['-isystem', flag.substring(2)] : []
+      nvcc_mpi_flags += flag.startswith('-I') ? ['-isystem', flag.substring(2)] : []
     endforeach
   endif
   with_nvcc = generator(
@@ -111,7 +136,8 @@ if has_cuda
     depfile: '@PLAINNAME@.d',
     arguments: [nvcc_flags, '@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
   )
-  gpu_program = {'dependencies': [typeshard_cuda_dep, mpi], 'link_language': 'cpp', 'build_by_default': false}
+  # The loader may not know the toolkit's folder.
+  gpu_program = {'link_args': '-Wl,-rpath,' + toolkit_libraries, 'link_language': 'cpp', 'build_by_default': false}
 endif
 
 foreach folder : ['tests', 'examples', 'bench']

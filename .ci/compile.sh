@@ -51,17 +51,41 @@ stage_compile() {
   # nvcc gets what a machine with a GPU would give it.
   use_compiler nvcc || return 0
   flags+=(-DTYPESHARD_TEST_CUDA -DTYPESHARD_WITH_CUDA)
+  local left_out=(':!examples/dry_run.cpp')
+  if ran gpu_build; then left_out+=(':!examples/custom_op.cpp'); fi
   {
-    bundles gpu_programs 1 ':(glob)examples/*.cpp' ':!examples/dry_run.cpp' tests/cuda/mpi.cpp bench/gpu.cpp
+    bundles gpu_programs 1 ':(glob)examples/*.cpp' "${left_out[@]}" tests/cuda/mpi.cpp bench/gpu.cpp
     bundles gpu_kernels 1 tests/{dry/device,cuda/kernels,cuda/program}_test.cpp
   } | check_each compile nvcc
+}
+
+# build_offline PART...: as on a GPU machine, which has no network and gets only the sources and the prepared folder.
+build_offline() {
+  local copy=$root/build/offline-$stage offline=(unshare --net)
+  ((EUID == 0)) || offline+=(--map-root-user)
+  CXX=$gcc locked prepare tests/gpu --prepare
+  check "the prepared folder is under 20 MB" test "$(du -sk "$prepared" | cut -f 1)" -lt 19500
+  check "the prepared folder names no path of this checkout" \
+    test -z "$(grep -rlF -e "$deps" -e "$root/build/" "$prepared" || true; find "$prepared" -lname '/*')"
+  rm -rf "$copy"
+  mkdir -p "$copy"
+  { sources; echo "${prepared##*/}"; } | tar -c -T - | tar -x --no-same-owner -C "$copy"
+  if ! "${offline[@]}" true; then
+    record 0 0 1 "$stage without a network (unshare is not allowed here)"
+    offline=()
+  fi
+  record_output "$stage" "${offline[@]}" env "CXX=$gcc" "PATH=${PATH//"$deps/bin:"/}" "$copy/tests/gpu" --build-only --werror "$@"
+}
+
+stage_gpu_build() {
+  use_compiler "$gcc"
+  use_compiler nvcc || return 0
+  build_offline custom_op
 }
 
 stage_gpu_tests() {
   use_all_headers
   use_compiler nvcc || return 0
-  flags+=(-DTYPESHARD_TEST_CUDA)
-  bundles gpu 2 tests/{attention,autograd,experts,mxfp8,nn,ops,train,transformer}/'*_test.cpp' \
-    'tests/tensor/redistribute*_test.cpp' tests/io/load_test.cpp | check_each compile nvcc
+  build_offline
   record_output "all errors with nvcc" python3 tests/tools/compile_errors.py --compiler nvcc
 }

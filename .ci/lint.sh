@@ -20,7 +20,7 @@ stage_python() {
 
 stage_shell() {
   need_program shellcheck shellcheck
-  sources '*.sh' '*/run' ':!.ci' | check_each shellcheck
+  sources '*.sh' '*/run' tests/gpu ':!.ci' | check_each shellcheck
   # Its parts share variables, so they are checked as one.
   check "shellcheck .ci" shellcheck --check-sourced .ci/run
 }

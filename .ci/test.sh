@@ -44,19 +44,9 @@ stage_examples() {
   sources "${plain[@]}" | sed 's|^|build/|; s|\.cpp$||' | check_each python3 -B tests/tools/command_lines_test.py
 }
 
-# A program that needs CUDA, on two pretend GPUs. An example must print what it does on the CPU, but for measurements.
-run_on_doubles() {
-  local program=build/doubles/${1//\//-} arguments=(--tiny) measured='one pass|largest difference from'
-  "$gcc" "${warnings[@]}" "${flags[@]}" "${doubles[@]}" "$1" "build/tests-werror-$gcc/tests/cuda/libdoubles.a" -o "$program"
-  if [[ $1 == examples/* ]]; then arguments=(--device cuda); fi
-  TYPESHARD_PRETEND_GPUS=2 timeout 200 "$program" "${arguments[@]}" > "$program.out" || return
-  [[ $1 != examples/* ]] || diff <(grep -vE "$measured" "$program.out") <("$program" | grep -vE "$measured")
-}
-
 stage_cuda() {
   use_compiler "$gcc"
-  CXX=$gcc need cli11 mpi
-  CXX=$gcc record_output cuda tests/run --werror cuda
-  mkdir -p build/doubles
-  sources examples/custom_op.cpp bench/gpu.cpp | check_each run_on_doubles
+  need python mpi
+  check "the runner of tests/gpu" python3 -B tests/tools/gpu_runner_test.py
+  CXX=$gcc record_output cuda tests/gpu --doubles --werror
 }

@@ -11,7 +11,18 @@ configure() {
   compiler=$(compiler_command)
   compiler=${compiler##*/}
   build=$root/build/$1-${compiler//[^[:alnum:]+.-]/_}
-  locked "${build##*/}" refresh_configuration "-Dextra_headers=$deps/include" "${@:2}"
+  locked "${build##*/}" refresh_configuration "-Dextra_headers=$deps/include" \
+    ${TYPESHARD_NCCL:+"-Dnccl_prefix=$TYPESHARD_NCCL"} "${@:2}"
+}
+
+need_test_libraries() { need compiler doctest json cli11 dlpack text_libraries; }
+
+# configure_tests PURPOSE WERROR OPTION...
+configure_tests() {
+  local purpose=$1
+  if $2; then purpose+=-werror; fi
+  need_test_libraries
+  configure "$purpose" -Dtests=true "-Dwerror=$2" "${@:3}"
 }
 
 refresh_configuration() {

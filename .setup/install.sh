@@ -5,6 +5,10 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 deps=$root/.deps
+# What `tests/gpu --prepare` gathered, for a machine with no network. It is tried before any download.
+prepared=$root/gpu-deps
+# False while that is gathered, since the other machine's system may have less than this one's.
+uses_system=true
 PATH=$deps/bin:$PATH
 export PYTHONPYCACHEPREFIX=$deps/pycache
 export TYPESHARD_JOBS=${TYPESHARD_JOBS:-$(nproc 2> /dev/null || getconf _NPROCESSORS_ONLN)}
@@ -144,12 +148,21 @@ need_compiler() {
   die "no C++ compiler was found; install g++ 12 or clang 14, or later, or set CXX"
 }
 
+# is_prepared FILE: whether the prepared folder has FILE, and so a program or library, which must be for this processor.
+is_prepared() {
+  [[ -e $prepared/$1 ]] || return 1
+  [[ $(< "$prepared/processor") == "$(uname -m)" ]] ||
+    die "$prepared is for $(< "$prepared/processor"), not $(uname -m); remove it, or prepare it on such a processor"
+}
+
 meson_works() { have meson && meson --version 2> /dev/null | awk -F. '{ new = $1 > 1 || ($1 == 1 && $2 >= 4) } END { exit !new }'; }
 
 need_meson() {
   meson_works && return
   rm -f "$deps/meson/.installed"
-  if pip_install meson 'meson>=1.4'; then
+  if [[ -f $prepared/meson/meson.py ]]; then
+    link_program meson python3 "$prepared/meson/meson.py"
+  elif pip_install meson 'meson>=1.4'; then
     # Ninja calls Meson again by its path. From this folder the script finds its package without PYTHONPATH.
     cp "$deps/meson/bin/meson" "$deps/meson/meson.py"
     link_program meson python3 "$deps/meson/meson.py"
@@ -161,7 +174,9 @@ need_meson() {
 
 need_ninja() {
   ninja --version > /dev/null 2>&1 && return
-  if pip_install ninja ninja; then
+  if is_prepared bin/ninja; then
+    link_program ninja "$prepared/bin/ninja"
+  elif pip_install ninja ninja; then
     link_program ninja "$deps/ninja/bin/ninja"
   elif debian_unpack ninja-build; then
     link_program ninja "$deps/debian/usr/bin/ninja"
@@ -179,8 +194,11 @@ need_header() {
   local compiler source
   [[ -f $deps/include/$1 ]] && return
   read -ra compiler <<< "$(compiler_command) ${CPPFLAGS:-} ${CXXFLAGS:-}"
-  printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "${compiler[@]}" -x c++ -E - > /dev/null 2>&1 && return
-  if debian_unpack "$2"; then
+  $uses_system && printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" |
+    "${compiler[@]}" -x c++ -E - > /dev/null 2>&1 && return
+  if [[ -f $prepared/include/$1 ]]; then
+    source=$prepared/include
+  elif debian_unpack "$2"; then
     source=$deps/debian/usr/include
   elif conda_install "conda-$3" "$3"; then
     source=$deps/conda-$3/include
@@ -196,7 +214,7 @@ need_cli11() { need_header CLI/CLI.hpp libcli11-dev cli11; }
 
 # Debian 12's has no versioned tensors, so conda-forge's comes first.
 need_dlpack() {
-  if [[ ! -d $deps/include/dlpack ]] && conda_install conda-dlpack --no-deps 'dlpack>=1'; then
+  if [[ ! -d $deps/include/dlpack && ! -d $prepared/include/dlpack ]] && conda_install conda-dlpack --no-deps 'dlpack>=1'; then
     cp -R "$deps/conda-dlpack/include/dlpack" "$deps/include/"
   fi
   need_header dlpack/dlpack.h libdlpack-dev dlpack
@@ -207,9 +225,11 @@ need_library() {
   local compiler source files
   [[ -f $deps/include/$2 ]] && return
   read -ra compiler <<< "$(compiler_command) ${CPPFLAGS:-} ${CXXFLAGS:-} ${LDFLAGS:-}"
-  printf '#if !__has_include(<%s>)\n#error\n#endif\nint main() {}\n' "$2" |
+  $uses_system && printf '#if !__has_include(<%s>)\n#error\n#endif\nint main() {}\n' "$2" |
     "${compiler[@]}" -x c++ - "-l$1" -o "$deps/locks/probe" > /dev/null 2>&1 && return
-  if debian_unpack "$3"; then
+  if is_prepared "include/$2"; then
+    source=$prepared files=("$source/lib/lib$1".*)
+  elif debian_unpack "$3"; then
     source=$deps/debian/usr files=("$source"/lib/*/"lib$1.a")
   elif conda_install "conda-$4" "$4"; then
     source=$deps/conda-$4 files=("$source/lib/lib$1".*)

@@ -1,6 +1,6 @@
-// Times the CUDA back end against bare cuBLASLt, a device copy, bare NCCL and PyTorch.
+// Our side of gpu.py. It times kernels against bare cuBLASLt, a device copy and bare NCCL, and prints rows of the
+// table.
 #include <cublasLt.h>
-#include <nccl.h>
 
 #include <cstdint>
 #include <cstdio>
@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "gpu_blocks.hpp"
 #include "timing.hpp"
 #include "typeshard/cuda.hpp"
 
@@ -25,7 +26,6 @@ struct Settings {
   Index shrink = 1;
   int calls = 20;
   int rounds = 11;
-  double torch_seconds = 0;
 };
 
 template <class Status>
@@ -92,7 +92,7 @@ class Bench {
     const auto weight = noise<bf16>(size(16384), size(8192));
     const auto heads = normal<bf16, Replicate>(mesh_, Shape<dyn, dyn, dyn>{size(256), size(128), size(128)}, Key{1});
     const auto time = [&](const std::string& name, const bench::Work& work) {
-      std::printf("%-36s %10.1f us\n", name.c_str(), seconds({work})[0] * 1e6);
+      std::printf("| %s | %.4g | | | | |\n", name.c_str(), seconds({work})[0] * 1e3);
     };
     time("add, 8 by 8", [&] { tiny + tiny; });
     time("linear, 8 by 8", [&] { linear(tiny, tiny); });
@@ -105,18 +105,7 @@ class Bench {
     }
   }
 
-  void swiglu_block() const {
-    const auto x = noise<bf16>(size(4096), size(4096));
-    const auto scale = normal<bf16, Replicate>(mesh_, Shape<dyn>{size(4096)}, Key{2});
-    const SwiGluMlp<bf16, dyn, dyn, Line, tp> mlp(mesh_, Matrix{size(4096), size(14336)}, Key{3});
-    const double ours = seconds({[&] { x + mlp(rms_norm(x, scale, 1e-5)); }})[0];
-    if (settings_.torch_seconds > 0) {
-      report("SwiGLU block", ours, "PyTorch", settings_.torch_seconds, 1);
-    } else {
-      std::printf("SwiGLU block: %.1f us; against PyTorch: not measured\n", ours * 1e6);
-    }
-  }
-
+#ifndef TYPESHARD_NO_NCCL
   // On these shapes every piece lies as the bare call leaves it.
   void collectives(ncclComm_t comm) const {
     const Index ranks = mesh_.size();
@@ -136,9 +125,11 @@ class Bench {
       row(
           "all_gather", [&] { redistribute<Replicate>(pieces); },
           [&] { return ncclAllGather(from, to, piece, ncclFloat32, comm, stream_); });
+#if NCCL_VERSION_CODE >= 22800
       row(
           "all_to_all", [&] { redistribute<Shard<1>>(pieces); },
           [&] { return ncclAlltoAll(from, to, static_cast<std::size_t>(width), ncclFloat32, comm, stream_); });
+#endif
       row(
           "reduce_scatter", [&] { redistribute<Shard<0>>(terms); },
           [&] { return ncclReduceScatter(from, to, piece, ncclFloat32, ncclSum, comm, stream_); });
@@ -150,6 +141,7 @@ class Bench {
           });
     }
   }
+#endif
 
  private:
   Index size(Index full) const { return (full + settings_.shrink - 1) / settings_.shrink; }
@@ -194,7 +186,8 @@ class Bench {
 
   void report(const std::string& name, double ours, const char* peer, double theirs, double goal) const {
     if (mesh_.rank() != 0) return;
-    std::printf("%-36s %10.1f us  %5.2f times %s (goal %.2f)\n", name.c_str(), ours * 1e6, theirs / ours, peer, goal);
+    std::printf("| %s | %.4g | %s | %.4g | %.2f | %.2f |\n", name.c_str(), ours * 1e3, peer, theirs * 1e3,
+                theirs / ours, goal);
   }
 
   // The peer has cuBLASLt's own first choice, with no limit on how it splits sums.
@@ -255,40 +248,25 @@ class Bench {
   cudaStream_t stream_;
 };
 
-Settings parse(const std::vector<std::string>& arguments) {
-  Settings settings;
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    if (arguments[i] == "--tiny") {
-      settings = {512, 1, 1, settings.torch_seconds};
-    } else if (arguments[i] == "--torch-seconds" && i + 1 < arguments.size()) {
-      settings.torch_seconds = std::stod(arguments[++i]);
-    } else {
-      throw Error("usage: gpu [--tiny] [--torch-seconds SECONDS]");
-    }
-  }
-  return settings;
-}
-
-}  // namespace
-
-int main(int argc, char** argv) try {
-  const Settings settings = parse({argv + 1, argv + argc});
-  int gpus = 0;
-  if (cudaGetDeviceCount(&gpus) != cudaSuccess || gpus == 0) {
-    std::puts("not measured (no GPU)");
-    return 0;
-  }
+void time_kernels(const Settings& settings) {
   launch<Line>({1}, [&](const Line& mesh) {
     const Bench bench(mesh, settings);
     bench.products();
     bench.elementwise();
     bench.rows();
     bench.latencies();
-    bench.swiglu_block();
   });
+}
+
+void time_collectives([[maybe_unused]] const Settings& settings) {
+#ifdef TYPESHARD_NO_NCCL
+  std::puts("| collectives | not measured: built without NCCL | | | | |");
+#else
+  int gpus = 0;
+  require(cudaGetDeviceCount(&gpus), "cudaGetDeviceCount");
   if (gpus < 2) {
-    std::puts("redistribute: not measured (it needs two GPUs)");
-    return 0;
+    std::puts("| collectives | not measured: they need two GPUs | | | | |");
+    return;
   }
   ncclUniqueId id{};
   require(ncclGetUniqueId(&id), "ncclGetUniqueId");
@@ -298,6 +276,22 @@ int main(int argc, char** argv) try {
     Bench(mesh, settings).collectives(comm);
     ncclCommDestroy(comm);
   });
+#endif
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const std::string mode = argc == 2 ? argv[1] : "";
+  if (mode == "blocks") {
+    launch<Line>({1}, [](const Line& mesh) { bench::serve_blocks<tp>(mesh); });
+    return 0;
+  }
+  if (mode != "kernels" && mode != "tiny") throw Error("usage: gpu blocks|kernels|tiny; bench/run gpu starts it");
+  const Settings settings = mode == "tiny" ? Settings{512, 1, 1} : Settings{};
+  std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
+  time_kernels(settings);
+  time_collectives(settings);
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "gpu: %s\n", error.what());

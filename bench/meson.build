@@ -31,9 +31,8 @@ model_folder = declare_dependency(sources: files('../examples/lm/settings.cpp', 
 peers_of += {'generate': [json, model_folder]}
 
 foreach file : run_command(list_files, meson.current_source_dir(), '*.cpp', check: true).stdout().split()
+  # That one is built in tests/cuda, with the other programs for GPUs.
   if file != 'gpu.cpp'
     executable(fs.stem(file), file, dependencies: [typeshard_dep, peers_of.get(fs.stem(file), [])])
-  elif has_cuda and nccl.found()
-    executable('gpu', with_nvcc.process(file), kwargs: gpu_program)
   endif
 endforeach

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from sides import Side
 
+SIZES = {"BF16": 2, "F32": 4, "I64": 8}
+
 
 @dataclass(frozen=True)
 class Job:
@@ -49,7 +51,8 @@ class Job:
         weights = sum(math.prod(shape) for shape in self.shapes().values() if len(shape) == 2)
         return float(self.rows * self.tokens * (6 * weights + 7 * self.layers * self.hidden * self.tokens))
 
-    def write(self, folder: Path, steps: int) -> None:
+    def write(self, folder: Path, steps: int, dtype: str = "F32") -> None:
+        """`dtype` is that of the weights: F32 or BF16."""
         config = {
             "model_type": "llama",
             "num_hidden_layers": self.layers,
@@ -61,21 +64,29 @@ class Job:
             "max_position_embeddings": 8192,
             "rms_norm_eps": 1e-5,
             "tie_word_embeddings": True,
+            "eos_token_id": [],
         }
         (folder / "config.json").write_text(json.dumps(config))
         generator = random.Random(0)
-        stock = array("f", (generator.gauss(0, 0.02) for _ in range(1 << 18))).tobytes()
+        size = SIZES[dtype]
+
+        def stored(values: Iterable[float]) -> bytes:
+            floats = array("f", values).tobytes()
+            # A bf16 is the upper half of a float.
+            return array("H", floats)[1::2].tobytes() if dtype == "BF16" else floats
+
+        stock = stored(generator.gauss(0, 0.02) for _ in range(1 << 18))
 
         def weights() -> Iterator[bytes]:
             for shape in self.shapes().values():
                 if len(shape) == 1:
-                    yield array("f", [1] * shape[0]).tobytes()
+                    yield stored([1] * shape[0])
                     continue
                 # Each row is a random stretch of the stock, which is far quicker than drawing every value.
-                starts = (4 * generator.randrange(len(stock) // 4 - shape[1]) for _ in range(shape[0]))
-                yield b"".join(stock[start : start + 4 * shape[1]] for start in starts)
+                starts = (size * generator.randrange(len(stock) // size - shape[1]) for _ in range(shape[0]))
+                yield b"".join(stock[start : start + size * shape[1]] for start in starts)
 
-        write_safetensors(folder / "model.safetensors", "F32", self.shapes(), weights())
+        write_safetensors(folder / "model.safetensors", dtype, self.shapes(), weights())
         shape = (steps, self.rows, self.tokens + 1)
         ids = array("q", generator.choices(range(self.vocabulary), k=math.prod(shape)))
         write_safetensors(folder / "batches", "I64", {"input_ids": shape}, [ids.tobytes()])
@@ -84,7 +95,7 @@ class Job:
 def write_safetensors(path: Path, dtype: str, shapes: dict[str, tuple[int, ...]], data: Iterable[bytes]) -> None:
     header, end = {}, 0
     for name, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * int(dtype[1:]) // 8
+        start, end = end, end + math.prod(shape) * SIZES[dtype]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 64 + 56)

@@ -30,7 +30,12 @@ foreach name : mpi.found() ? ['mpi-cxx', 'ompi-cxx', 'mpich', 'impi'] : []
   endif
 endforeach
 
-with_nccl = has_cuda ? nccl.found() : not get_option('nccl').disabled()
+nccl_fields = {'CFLAGS': '', 'LIBS': ' -lnccl'}
+if not (has_cuda ? nccl.found() : not get_option('nccl').disabled())
+  nccl_fields = {'CFLAGS': '-DTYPESHARD_NO_NCCL', 'LIBS': ''}
+elif has_cuda and nccl_prefix != ''
+  nccl_fields = {'CFLAGS': '-I' + nccl_prefix / 'include', 'LIBS': ' -L@0@/lib -l:libnccl.so.2'.format(nccl_prefix)}
+endif
 packages = {
   'typeshard': {'DESCRIPTION': 'Sharded tensors whose layout is in their type', 'CFLAGS': '-pthread', 'LIBS': '-pthread'},
   'typeshard-mpi': {'DESCRIPTION': 'typeshard on MPI processes', 'REQUIRES': 'typeshard ' + mpi_package, 'LIBS': '-lrt'},
@@ -38,8 +43,8 @@ packages = {
   # It does not require typeshard, since nvcc refuses -pthread.
   'typeshard-cuda': {
     'DESCRIPTION': 'typeshard on NVIDIA GPUs, for nvcc',
-    'CFLAGS': with_nccl ? '' : '-DTYPESHARD_NO_NCCL',
-    'LIBS': '-lcublasLt -lpthread' + (with_nccl ? ' -lnccl' : ''),
+    'CFLAGS': nccl_fields['CFLAGS'],
+    'LIBS': '-lcublasLt -lpthread' + nccl_fields['LIBS'],
   },
 }
 shared_fields = {'HEADERS': '${pcfiledir}/..' / headers, 'VERSION': meson.project_version(), 'REQUIRES': '', 'CFLAGS': '', 'LIBS': ''}

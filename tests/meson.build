@@ -25,14 +25,16 @@ shared_module('torch_bridge', 'interop/torch_bridge.cpp', cpp_args: extra_header
 
 # The examples that tests drive. examples/run's builds are more optimised, and take far longer.
 # -Og saves a quarter of -O1's time. The other tests keep -O1, since below it g++ does not fuse the kernels' products.
+cpu_examples = {}
 foreach name : ['generate', 'finetune', 'dry_run']
-  executable(
+  program = executable(
     name,
     '../examples' / name + '.cpp',
     dependencies: [typeshard_dep, with_models, with_mpi, third_party['CLI11'], third_party['nlohmann_json']],
     override_options: get_option('optimization') == '1' ? ['optimization=g'] : [],
     build_by_default: false,
   )
+  cpu_examples += {name: program}
 endforeach
 
 # These get their ranks from support::on_mesh, so the same object files also run under mpirun.
@@ -59,13 +61,14 @@ endforeach
 # These also run on Cuda, but not under mpirun.
 cuda_files = ['dry/device_test.cpp', 'inspect/trace_test.cpp', 'io/load_test.cpp'] + suites['cuda']
 
+bundle = [find_program('python3'), files('tools/bundle.py'), '@INPUT@', '--output', '@OUTPUT@']
 bundles = {}
 foreach name, listed : {'portable': portable_files, 'host': host_files, 'cuda': cuda_files}
   bundles += {
     name: custom_target(
       input: listed,
       output: name == 'cuda' ? ['cuda_0.cpp'] : [name + '_0.cpp', name + '_1.cpp'],
-      command: [find_program('python3'), files('tools/bundle.py'), '@INPUT@', '--output', '@OUTPUT@'],
+      command: bundle,
     ),
   }
 endforeach
