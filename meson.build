@@ -137,7 +137,7 @@ if has_cuda
     arguments: [nvcc_flags, '@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
   )
   # The loader may not know the toolkit's folder.
-  gpu_program = {'link_args': '-Wl,-rpath,' + toolkit_libraries, 'link_language': 'cpp', 'build_by_default': false}
+  gpu_program = {'build_rpath': ':'.join([toolkit_libraries] + library_folders), 'link_language': 'cpp', 'build_by_default': false}
 endif
 
 foreach folder : ['tests', 'examples', 'bench']

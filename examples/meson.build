@@ -22,6 +22,6 @@ foreach file : run_command(list_files, meson.current_source_dir(), '*.cpp', chec
   )
   if has_cuda and file != 'dry_run.cpp'
     objects = with_nvcc.process(file, extra_args: ['-O' + get_option('optimization'), '-DTYPESHARD_WITH_CUDA'] + nvcc_mpi_flags)
-    executable(fs.stem(file) + '-cuda', objects, dependencies: [typeshard_cuda_dep, mpi], kwargs: gpu_program + linked)
+    executable(fs.stem(file) + '-cuda', objects, dependencies: [typeshard_cuda_dep, mpi], kwargs: linked + gpu_program)
   endif
 endforeach

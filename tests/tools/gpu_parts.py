@@ -115,10 +115,10 @@ def test_files(m: Machine, is_wanted: Callable[[str], bool], is_usual: bool = Tr
     skips: Counter[str] = Counter()
     for case in ElementTree.fromstring(listing).iter("TestCase"):
         skips["/".join(Path(case.attrib["filename"]).parts[-2:])] += case.attrib["skipped"] == "true"
-    if not skips and not m.doctest_options:
-        raise OSError(f"{program[0]} holds no test")
     # The tests of the kernels first: their faults explain those of the others.
     names = sorted(filter(is_wanted, skips), key=lambda name: (not name.startswith("cuda/"), name))
+    if not names and not m.doctest_options:
+        raise OSError(f"{program[0]} holds none of this part's tests")
     return [
         Check(
             name if is_usual else f"{name} {'through NCCL' if m.is_real else 'on one shared GPU'}",

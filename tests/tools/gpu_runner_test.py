@@ -129,6 +129,19 @@ class RunnerTest(unittest.TestCase):
         write_program("bin/ldd", "echo 'libnccl.so.2 => not found'")
         self.assertEqual(self.run_parts(parts[1:2]), Tally(failed=1))
 
+    def test_an_example_must_print_on_cuda_what_it_does_on_the_cpu(self):
+        line = "8 bytes, {} ms; largest difference from an unsharded run: {}, where the largest value is {}"
+        for on_cuda, status in (
+            (line.format(0.2, 1e-6, 3.15), 0),
+            (line.format(9, 0, 3.5), 1),
+            (line.format(9, 0.01, 3.14), 1),
+            (line.format(9, "nan", 3.14), 1),
+            (line.format(9, 0, 3.14).replace("8", "9"), 1),
+        ):
+            write_program("bin/example", f"[ $2 = cpu ] && echo '{line.format(9, 0, 3.14)}' || echo '{on_cuda}'")
+            command = [sys.executable, ROOT / "tests/tools/gpu_example_test.py", "example"]
+            self.assertEqual(subprocess.run(command, capture_output=True, check=False).returncode, status, on_cuda)
+
     def test_mistakes_and_a_lack_of_gpus_are_refused_by_name(self):
         write_program("bin/nvidia-smi", "echo NVIDIA-SMI has failed; exit 9")
         for words, cause in (
