@@ -126,7 +126,7 @@ def finetune(method: str, folder: Path) -> None:
     # One call cannot take both plain and distributed tensors.
     kinds = [[p for p in model.parameters() if isinstance(p, DTensor) == is_split] for is_split in (False, True)]
     groups = [group for group in kinds if group]
-    optimizer = torch.optim.AdamW([{"params": group} for group in groups], fused=True)
+    optimizer = torch.optim.AdamW([{"params": group} for group in groups], lr=5e-5, fused=True)
 
     def norm_of(group: list[Any]) -> Any:
         norm = torch.nn.utils.get_total_norm([p.grad for p in group], foreach=True)

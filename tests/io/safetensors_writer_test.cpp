@@ -37,12 +37,12 @@ TEST_CASE("a written file has escaped names, a padded header and wide types firs
   CHECK(count_files(folder) == 1);
 }
 
-TEST_CASE("writing through a link keeps the link") {
+TEST_CASE("a link is replaced, and its target is left alone") {
   const ScratchFolder folder;
   std::filesystem::create_symlink(folder.write("target", "old"), folder / "link");
   write_safetensors(folder / "link", Tensors{});
-  CHECK(std::filesystem::is_symlink(folder / "link"));
-  CHECK(folder.read("target") == safetensors_bytes(R"({"__metadata__":{"format":"pt"}})"));
+  CHECK(folder.read("target") == "old");
+  CHECK(folder.read("link") == safetensors_bytes(R"({"__metadata__":{"format":"pt"}})"));
 }
 
 TEST_CASE("the writer refuses what no reader could open") {

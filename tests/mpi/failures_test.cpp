@@ -34,6 +34,24 @@ void check_as_on_threads(const support::Sizes& sizes, const char* words, int spa
 
 }  // namespace
 
+TEST_CASE("a rank that differs in data that all share, or only its row, is found in a group of any size") {
+  for (const Index ranks : {2, 3, 4, 5, 6}) {
+    check_as_on_threads<Line>({ranks}, "first differed in tabulate", -1, [](const Line& mesh) {
+      const auto last = [&](Index) { return mesh.rank() == mesh.size() - 1 ? 1.0F : 0.0F; };
+      to_vector(redistribute<Shard<0>>(tabulate<Replicate>(mesh, Shape<dyn>{8}, last)));
+    });
+  }
+  check_as_on_threads<Plane>({3, 2}, "rank 3 first differed in tabulate", -1, [](const Plane& mesh) {
+    const auto rows = [&](Index odd) {
+      const auto x =
+          tabulate<Shard<0>, Replicate>(mesh, Shape<dyn>{6}, [&](Index i) { return mesh.rank() == odd ? -1 : i; });
+      return to_vector(redistribute<Shard<0>, Shard<0>>(x));
+    };
+    CHECK(rows(-1)[5] == 5);
+    rows(3);
+  });
+}
+
 TEST_CASE("ranks that disagree on a size are told what each called") {
   check_as_on_threads<Line>({5}, "ranks disagree", -1, [](const Line& mesh) {
     gather(mesh, 8);

@@ -111,6 +111,15 @@ TEST_CASE("a rank may write its own piece, expose a replica without changing it,
   });
 }
 
+TEST_CASE("terms that are taken out of a Partial sum must go on linearly") {
+  fails_in("to_local", [](const Plane& mesh) {
+    const auto w = counting<S0>(mesh).requires_grad();
+    const auto term = to_local(sum(w));
+    backward(from_local<R, P>(mesh, Shape<>{}, term * term));
+    to_vector(w.grad());
+  });
+}
+
 TEST_CASE("copies that join into one mesh must hold the same tensor") {
   on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
     const auto joined = [&](Index first) {

@@ -135,8 +135,8 @@ std::string try_pair(const Subject& source, const detail::Array& x, const Spots&
 void try_pairs(const Subject& source, char from_partial, const Subject& target, char to_partial,
                std::size_t stride = 1) {
   const std::vector<Spots> targets = target.layouts(to_partial);
-#ifdef TYPESHARD_HOST_KERNELS
-  // A pair takes the pretend GPUs milliseconds. A stride with no factor in common still reaches every target.
+#ifdef TYPESHARD_TEST_CUDA
+  // A pair takes GPUs, real or pretend, milliseconds. A stride with no factor in common still reaches every target.
   stride = std::max(stride, source.layouts(from_partial).size() * targets.size() / 300);
   while (std::gcd(stride, targets.size()) > 1) ++stride;
 #endif

@@ -1,8 +1,10 @@
-// An optimizer's step stops ranks whose replicas would drift apart, before it changes a weight.
+// An optimizer's step, or a save, stops ranks that have stopped agreeing, before it changes a weight or a file.
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "support/expect.hpp"
-#include "typeshard/train.hpp"
+#include "train/saving.hpp"
 
 namespace {
 
@@ -52,6 +54,26 @@ TEST_CASE("a step finds a key, a rate, a factor or a write that depends on the r
     if (mesh.rank() != 0) return;
     float* first = model.w.mutable_local().data();
     arrangement_of(mesh).rank().queue().fill(reinterpret_cast<std::byte*>(first), 1, sizeof(float), 0);
+  });
+}
+
+TEST_CASE("a save refuses replicas that differ, and a patchwork, and keeps the checkpoint that was there") {
+  const auto refuses = [](const char* operation, auto spoiled) {
+    on_mesh<Plane>({1, 2}, [&](const Plane& mesh) {
+      std::optional<io_fixtures::ScratchFolder> scratch;
+      if (mesh.rank() == 0) scratch.emplace();
+      const std::string folder =
+          detail::text_of_first(arrangement_of(mesh), scratch ? scratch->path() : "", stock::here);
+      const Checkpoint checkpoint(mesh, folder);
+      checkpoint.save(Model<R>{ones<float, R, R>(mesh, four)});
+      const std::string error = error_of([&] { checkpoint.save(spoiled(mesh)); });
+      CHECK_MESSAGE(mentions(error, std::string("first differed in ") + operation), error);
+      if (scratch) CHECK(stock::names_in(folder).contains("checkpoint-1.model.safetensors"));
+    });
+  };
+  refuses("normal", [](const Plane& mesh) { return Model<R>{normal<float, R, R>(mesh, four, Key{mesh.rank()})}; });
+  refuses("distribute", [](const Plane& mesh) {
+    return Model<S0>{distribute<R, S0>(mesh, four, std::vector<float>(4, float(mesh.rank())))};
   });
 }
 

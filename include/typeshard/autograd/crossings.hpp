@@ -64,6 +64,11 @@ inline Crossed back_to_tensor(const Sums& sums, Echoes& echoes, const Step& step
   const Array terms = alias(*g, mesh, is_whole ? whole_layout(x) : dual_of(x), own_box(mesh, x));
   // Terms of a sum have one gradient only if they went on linearly.
   if (mesh.rank().checks()) verify_replicas(*terms, step.site);
+  if (group_size(x, partial_axes(x)) > 1 && mesh.rank().queue().is_host()) {
+    OpScope scope(mesh.rank(), step.site);
+    scope.add_data({&mesh, partial_axes(x)}, digest_of(*terms), step.site);
+    mesh.rank().log().merge(step.edges[0].source->gradient_lineage, scope.lineage());
+  }
   return {counted_once(sums, terms, is_whole ? 1 : within, step.site), echo};
 }
 

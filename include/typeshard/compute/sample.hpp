@@ -213,6 +213,7 @@ template <Device D, Floating T>
 [[gnu::noinline]] std::vector<Index> sample(const Array& logits, const SamplingOptions& options, Key key,
                                             Histories earlier, const Site& site) {
   const Traced traced = operation_span(site);
+  const OpScope scope = scope_of(logits, site);
   const Arrangement& mesh = enter({&logits}, site);
   require(rules::argmax(logits->layout, -1).verdict, mesh, site);
   require_options(options, mesh, site);
@@ -225,8 +226,12 @@ template <Device D, Floating T>
     fail_on(mesh.rank().index(), site, "typeshard: a repetition penalty needs the earlier tokens of each row",
             join({"rows ", rows, ", given ", static_cast<Index>(earlier.size())}));
   }
+  for (Index row = 0; row < rows && options.repetition_penalty != 1; ++row) {
+    const std::span<const Index> ids = earlier[to_size(row)];
+    check_arguments(mesh, {hash_bytes(ids.data(), static_cast<Index>(ids.size_bytes()))}, site);
+  }
   if (options.temperature == 0 && options.repetition_penalty == 1) {
-    const Unrecorded scope(mesh.rank());
+    const Unrecorded unrecorded(mesh.rank());
     std::vector<Index> chosen(to_size(rows));
     gather_whole(argmax<D, T>(logits, -1, site), chosen.data(), nullptr, site);
     return chosen;

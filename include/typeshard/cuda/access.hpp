@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <memory>
+#include <utility>
 
 #include "typeshard/cpu/queue.hpp"
 #include "typeshard/cuda/transport.hpp"
@@ -31,6 +32,7 @@ TYPESHARD_COLD inline const Arrangement& on_cpu(const Arrangement& mesh, const S
   if (!twin) {
     twin = Ref<Rank>(new Rank(rank.index(), rank.checks(), std::make_unique<cpu::HostQueue>(),
                               std::make_unique<SharedTransport>(transport_of(rank).channel())));
+    twin->share_log_of(rank);
   }
   return twin->arrange(mesh.grid(), mesh.order());
 }
@@ -39,7 +41,7 @@ TYPESHARD_COLD inline const Arrangement& on_cpu(const Arrangement& mesh, const S
   const Node& node = usable(x, site);
   Array y = allocate(on_cpu(node.mesh, site), node.layout, node.box, site);
   node.rank().queue().download(node.data, y->data, node.bytes());
-  return y;
+  return with_value_of(std::move(y), x, nullptr, site);
 }
 
 [[gnu::noinline]] inline Array uploaded(const Array& x, const Arrangement& mesh, const Site& site) {
@@ -47,7 +49,7 @@ TYPESHARD_COLD inline const Arrangement& on_cpu(const Arrangement& mesh, const S
   if (const Arrangement& twin = on_cpu(mesh, site); &node.mesh != &twin) refuse_meshes(node.mesh, twin, site);
   Array y = allocate(mesh, node.layout, node.box, site);
   mesh.rank().queue().upload(dense_copy(node.box.count), node.element_size(), node.data, y->data);
-  return y;
+  return with_value_of(std::move(y), x, nullptr, site);
 }
 
 inline Rank& current_rank(const MeshHandle& mesh, const Site& site) {

@@ -20,6 +20,7 @@
 #include <unordered_set>
 
 #include "typeshard/core/error.hpp"
+#include "typeshard/core/stopwatch.hpp"
 
 namespace typeshard::detail::gpu {
 
@@ -108,14 +109,13 @@ inline void follow(cudaStream_t stream, cudaEvent_t event) {
 // Asks `is_ready(seconds waited)` until it says yes. A blocking call could not give up on work that will never end.
 template <std::predicate<double> Ready>
 void poll_until(Ready is_ready) {
-  const auto start = std::chrono::steady_clock::now();
-  for (double waited = 0; !is_ready(waited);) {
+  Stopwatch stopwatch;
+  for (double waited = 0; !is_ready(waited); waited = stopwatch.seconds()) {
     if (waited < 0.01) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
-    waited = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 }
 

@@ -100,6 +100,7 @@ class DeviceQueue final : public Queue {
   }
 
   bool is_host() const override { return false; }
+  bool can_download() const override { return recording_ == nullptr; }
 
   void copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) override {
     if (copy.size() > 0) copy_boxes(stream_, {&copy, 1}, size, from, to);

@@ -60,7 +60,9 @@ class Recording {
   void note_collective(const Comparison& collective) {
     const auto [entry, is_new] = groups_.try_emplace(collective.group->digest, comparisons_.size());
     if (is_new) comparisons_.push_back({collective.group, collective.call, mix_text(0, "replay")});
-    comparisons_[entry->second].signature = mix(comparisons_[entry->second].signature, collective.signature);
+    Comparison& all = comparisons_[entry->second];
+    all.signature = mix(all.signature, collective.signature);
+    if (!is_new) all.call.lineage += collective.call.lineage;
   }
 
   // One for each group, of all the collectives that the step has in it.

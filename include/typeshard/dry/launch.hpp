@@ -37,6 +37,7 @@ TYPESHARD_COLD inline DryReport run(const Grid& grid, Index index, const Hardwar
   if (index < 0 || index >= ranks) fail(site, {"there is no rank ", index, " in a mesh of ", ranks});
   require_valid(hardware, site);
   const Ref<Rank> rank = make_dry_rank(static_cast<int>(index), hardware);
+  rank->schedules().store_all_members();
   try {
     body.call(body.function, arrange_in_order(*rank, grid));
     DryReport report = report_of(*rank, site);

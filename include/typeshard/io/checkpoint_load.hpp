@@ -93,6 +93,11 @@ class CheckpointLoad {
         throw Error(join({error.what(), "; it had passed its checks, so the model is now partly overwritten"}));
       }
     });
+    // All ranks have checked the same file, so what the tensors were before no longer counts.
+    for (const Read& read : reads_) {
+      OpScope(mesh_.rank(), site_, mix_text(0, read.tensor->name.c_str())).finish(*read.array);
+      note_written(*read.array);
+    }
     for (std::size_t i = 0; i < counts_.size(); ++i) {
       mesh_.rank().queue().download(counts_[i]->data, reinterpret_cast<std::byte*>(&state->states[i].steps), 8);
     }

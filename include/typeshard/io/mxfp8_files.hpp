@@ -151,6 +151,9 @@ TYPESHARD_COLD inline void save_blocks(const Arrangement& mesh, std::span<const 
   FileLayout layout;
   together(mesh, site, [&] { layout = lay_out_blocks(tensors, path); });
   require_same(mesh, layout.header.substr(8), "names and shapes, in the same order", site);
+  SavedTensors saved(mesh, site);
+  for (const auto& [name, array] : tensors) saved.add(name, *array);
+  saved.verify();
   const Index start = std::ssize(layout.header);
   std::optional<ReplacementFile> target;
   together(mesh, site, [&] {

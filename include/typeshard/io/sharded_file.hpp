@@ -11,6 +11,7 @@
 
 #include "typeshard/io/checksum.hpp"
 #include "typeshard/io/safetensors_writer.hpp"
+#include "typeshard/io/saved_tensors.hpp"
 #include "typeshard/io/stretches.hpp"
 
 namespace typeshard::detail {
@@ -71,6 +72,12 @@ class ShardedFile {
       all.push_back({copy.name, {}, copy.source.shape, nullptr, copy.source.dtype});
     // Every rank has the same list, and so the same error.
     layout_ = lay_out_file(all, known_as);
+    SavedTensors saved(mesh, site);
+    for (const Outgoing& tensor : own_) {
+      saved.add(tensor.name, *tensor.array);
+      for (const Outgoing& next : tensor.appended) saved.add(tensor.name, *next.array);
+    }
+    saved.verify();
   }
 
   const std::string& header() const { return layout_.header; }

@@ -1,12 +1,14 @@
 // A mesh at run time: how all the ranks of a launch are arranged into copies of it, and where this rank is.
 #pragma once
 
+#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/hash.hpp"
+#include "typeshard/core/ref.hpp"
 #include "typeshard/layout/box.hpp"
 #include "typeshard/layout/describe.hpp"
 
@@ -20,24 +22,57 @@ struct Grid {
   AxisNames names;
 };
 
+// The launch's ranks in one view's order, and where each of them is in that.
+struct RankOrder : Counted {
+  // `listed` has one copy of a mesh of `size` ranks after another, each row-major. The copies are put in the order of
+  // their first ranks, so that two ways to reach one view give one arrangement.
+  TYPESHARD_LEAN_COLD RankOrder(const std::vector<int>& listed, Index size) : ranks(listed), position(listed) {
+    invert();
+    for (std::size_t first = 0, next = 0; first < listed.size(); ++first) {
+      if (position[first] % size != 0) continue;
+      for (Index i = 0; i < size; ++i) ranks[next++] = listed[to_size(position[first] + i)];
+    }
+    invert();
+    digest = mix_bytes(0, ranks.data(), static_cast<Index>(ranks.size() * sizeof(int)));
+  }
+
+  void invert() {
+    for (std::size_t p = 0; p < ranks.size(); ++p) position[to_size(ranks[p])] = static_cast<int>(p);
+  }
+
+  std::vector<int> ranks;
+  std::vector<int> position;
+  Digest digest = 0;
+  Ref<RankOrder> next_shared;
+};
+
+// Lets the threads of a launch keep one of each order between them, instead of one each.
+class SharedOrders {
+ public:
+  TYPESHARD_LEAN_COLD Ref<RankOrder> share(Ref<RankOrder> order) {
+    const std::lock_guard lock(mutex_);
+    for (RankOrder* known = first_.get(); known != nullptr; known = known->next_shared.get()) {
+      if (known->digest == order->digest) return Ref<RankOrder>::share(*known);
+    }
+    order->next_shared = std::move(first_);
+    return first_ = std::move(order);
+  }
+
+ private:
+  std::mutex mutex_;
+  Ref<RankOrder> first_;
+};
+
 // Dropping an axis leaves one copy of the mesh for each of its coordinates. Knowing all of them lets a rank work out
 // what any other needs when a tensor moves between two views.
 class Arrangement {
  public:
-  // `order` lists the launch's ranks, one copy of the mesh after another, each row-major.
-  TYPESHARD_LEAN_COLD Arrangement(Rank& rank, int self, const Grid& grid, const std::vector<int>& order)
-      : rank_(rank), grid_(grid), size_(group_size(grid.layout, ~Mask{0})), order_(order), position_(order) {
-    // Copies go by their first rank, so that two ways to reach one view give one arrangement.
-    invert();
-    for (std::size_t first = 0, next = 0; first < order.size(); ++first) {
-      if (position_[first] % size_ != 0) continue;
-      for (Index i = 0; i < size_; ++i) order_[next++] = order[to_size(position_[first] + i)];
-    }
-    invert();
+  TYPESHARD_LEAN_COLD Arrangement(Rank& rank, int self, const Grid& grid, Ref<RankOrder> order)
+      : rank_(rank), grid_(grid), size_(group_size(grid.layout, ~Mask{0})), shared_(std::move(order)) {
     index_ = position_[to_size(self)] % size_;
     first_ = position_[to_size(self)] - index_;
     coordinate_ = coordinate_of_rank(self);
-    digest_ = mix_bytes(0, order_.data(), static_cast<Index>(order_.size() * sizeof(int)));
+    digest_ = shared_->digest;
     for (int a = 0; a < grid.layout.axes; ++a)
       digest_ = mix_text(mix_index(digest_, grid.layout.size[a]), grid.names.at[a]);
   }
@@ -106,15 +141,12 @@ class Arrangement {
   }
 
  private:
-  void invert() {
-    for (std::size_t p = 0; p < order_.size(); ++p) position_[to_size(order_[p])] = static_cast<int>(p);
-  }
-
   Rank& rank_;
   Grid grid_;
   Index size_;
-  std::vector<int> order_;
-  std::vector<int> position_;
+  Ref<RankOrder> shared_;
+  const std::vector<int>& order_ = shared_->ranks;
+  const std::vector<int>& position_ = shared_->position;
   Index index_ = 0;
   Index first_ = 0;
   Coordinate coordinate_;

@@ -118,6 +118,7 @@ class ThreadLaunch {
       rank = make_({index, grid_, options_, site_, &neighbours_},
                    std::unique_ptr<Transport>(new ThreadTransport(world_, index)));
       rank->keep();
+      rank->share_orders(orders_);
       body_.call(body_.function, arrange_in_order(*rank, grid_));
       rank->transport().finish();
     } catch (...) {
@@ -142,6 +143,7 @@ class ThreadLaunch {
   const Site& site_;
   MakeRank make_;
   std::mutex neighbours_;
+  SharedOrders orders_;
   Body body_;
   Index traced_as_ = TraceFile::admit_launch();
   std::atomic<bool> escaped_{false};

@@ -54,7 +54,7 @@ class OpScope {
   [[gnu::noinline]] void add_operand(const Node& x) {
     add_lineage(x.lineage);
     lineage_.local = mix_index(lineage_.local, x.version);
-    if (!x.is_watched() || !rank_.queue().is_host() || !wants_data(x.layout)) return;
+    if (!x.is_watched() || !x.rank().queue().is_host() || !wants_data(x.layout)) return;
     const Digest change = digest_of(x) - x.digest_when_exposed;
     if (change != 0) add_data({&x.mesh, replica_axes(x.layout)}, change, x.exposed_by);
   }

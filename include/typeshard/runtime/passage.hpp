@@ -33,13 +33,14 @@ class Passage {
   Passage() = default;
 
   // Every member gives the same legs, of which ours is `legs[self]`. `sent` is empty if we send nothing, and `received`
-  // if nothing comes; otherwise it is new, and has room for exactly what does.
+  // if nothing comes; otherwise it is new, and has room for exactly what does. `computed`, if given, stands for
+  // the legs once the transfer has started.
   [[gnu::noinline]] Passage(const FixedArray<Leg>& legs, Index self, const Cargo& cargo, const Array& sent,
-                            Array received, const Site& site)
+                            Array received, const Site& site, Ref<MemberSource> computed = {})
       : state_(new State(cargo.mesh.rank(), std::move(received))) {
     State& state = *state_;
     Rank& rank = *state.rank;
-    plan(state.transfer, legs, self, cargo);
+    plan(state.transfer, legs, self, cargo, std::move(computed));
     if (const Index bytes = rank.transport().scratch_bytes(state.transfer); bytes > 0) {
       state.scratch = make_storage(rank, bytes, site);
     }
@@ -86,21 +87,30 @@ class Passage {
   };
 
   // To a transport, the pieces lie end to end in one vector, of which each member needs another's part.
-  TYPESHARD_COLD static void plan(Transfer& transfer, const FixedArray<Leg>& legs, Index self, const Cargo& cargo) {
-    transfer = {Collective::exchange, size_of(cargo.layout.dtype), std::vector<Member>(legs.size())};
-    transfer.self = static_cast<int>(self);
-    transfer.signature = mix_layout(mix_text(0, "passage"), cargo.layout);
-    for (Member& member : transfer.members) member.needed = Box{1};
+  TYPESHARD_COLD static Members members_of(const FixedArray<Leg>& legs, Index self) {
+    std::vector<Member> members(legs.size());
+    for (Member& member : members) member.needed = Box{1};
     Index offset = 0;
     for (std::size_t m = 0; m < legs.size(); offset += legs[m++].count) {
       const Leg& leg = legs[m];
-      transfer.members[m].rank = leg.rank;
-      transfer.members[m].held = Box{1, leg.count, {offset}, {leg.count}};
-      if (leg.count > 0) transfer.members[to_size(leg.to)].needed = transfer.members[m].held;
+      members[m].rank = leg.rank;
+      members[m].held = Box{1, leg.count, {offset}, {leg.count}};
+      if (leg.count > 0) members[to_size(leg.to)].needed = members[m].held;
+    }
+    for (Member& member : members) member.incoming = copy_between(member.held, members[to_size(self)].needed);
+    return members;
+  }
+
+  TYPESHARD_COLD static void plan(Transfer& transfer, const FixedArray<Leg>& legs, Index self, const Cargo& cargo,
+                                  Ref<MemberSource> computed) {
+    transfer = {Collective::exchange, size_of(cargo.layout.dtype),
+                computed ? Members(computed.release(), legs.size(), to_size(self), false) : members_of(legs, self)};
+    transfer.self = static_cast<int>(self);
+    transfer.signature = mix_layout(mix_text(0, "passage"), cargo.layout);
+    for (const Leg& leg : legs) {
       transfer.group = mix_index(transfer.group, leg.rank);
       transfer.signature = mix_index(mix_index(transfer.signature, leg.to), leg.count);
     }
-    for (Member& member : transfer.members) member.incoming = copy_between(member.held, transfer.own().needed);
     transfer.axes = cargo.axes;
     transfer.from = transfer.to = cargo.layout;
     transfer.from_names = transfer.to_names = cargo.mesh.names();
@@ -130,10 +140,40 @@ class Ring {
       legs[to_size(m)] = {mesh_.rank_at(member(m)), (m + 1) % size_, box_of(layout, member(m - hops)).count};
     }
     Array next = allocate(mesh_, layout, box_of(layout, member(self_ - hops - 1)), site);
-    return Passage(legs, self_, {mesh_, layout, axes_, purpose}, piece, std::move(next), site);
+    const bool stores = is_worth_storing(size_, static_cast<Index>(mesh_.order().size()));
+    Ref<MemberSource> computed(stores ? nullptr : new Shift(mesh_, axes_, layout, hops));
+    return Passage(legs, self_, {mesh_, layout, axes_, purpose}, piece, std::move(next), site, std::move(computed));
   }
 
  private:
+  class Shift final : public MemberSource {
+   public:
+    Shift(const Arrangement& mesh, Mask axes, const Layout& layout, Index hops)
+        : mesh_(mesh), axes_(axes), layout_(layout), hops_(hops), room_(box_of(layout, {}).count) {}
+
+    int rank(std::size_t i) const override { return mesh_.rank_at(Ring(mesh_, axes_).member(static_cast<Index>(i))); }
+
+    Member member(std::size_t i) const override {
+      const Ring ring(mesh_, axes_);
+      const auto m = static_cast<Index>(i);
+      const Box held = piece_at(ring, m);
+      return {rank(i), held, piece_at(ring, m - 1), copy_between(held, piece_at(ring, ring.self_ - 1))};
+    }
+
+   private:
+    // In one vector, which has room for the largest piece for each member.
+    Box piece_at(const Ring& ring, Index m) const {
+      const Index count = box_of(layout_, ring.member(m - hops_)).count;
+      return {1, count, {(m + ring.size_) % ring.size_ * room_}, {count}};
+    }
+
+    const Arrangement& mesh_;
+    Mask axes_;
+    Layout layout_;
+    Index hops_;
+    Index room_;
+  };
+
   Coordinate member(Index index) const {
     return group_member(mesh_.grid().layout, axes_, mesh_.coordinate(), (index % size_ + size_) % size_);
   }

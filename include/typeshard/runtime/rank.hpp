@@ -97,10 +97,14 @@ class Rank final : public Memory {
   // Ends the launch for this rank, once its started collectives have finished.
   TYPESHARD_LEAN_COLD void close() {
     gradients_.tape = {};
+    orders_ = nullptr;
     transport_.reset();
     owner_.store(no_thread);
     let_go();
   }
+
+  // With the other threads of the launch, until `close`.
+  void share_orders(SharedOrders& orders) { orders_ = &orders; }
 
   // A further view of the launch's ranks.
   const Arrangement& arrange(const Grid& grid, const std::vector<int>& order) {
@@ -129,7 +133,8 @@ class Rank final : public Memory {
   // address.
   TYPESHARD_LEAN_COLD const Arrangement& first_mesh(const Grid& grid, const std::vector<int>& order) {
     if (!log_) log_ = Ref<LineageLog>(new LineageLog(order.size() > 1 && queue_->holds_data()));
-    Ref<View> view(new View(*this, grid, order));
+    Ref<RankOrder> own(new RankOrder(order, group_size(grid.layout, ~Mask{0})));
+    Ref<View> view(new View(*this, grid, orders_ != nullptr ? orders_->share(std::move(own)) : std::move(own)));
     for (const View* known = views_.get(); known != nullptr; known = known->next.get()) {
       if (known->arrangement.digest() == view->arrangement.digest()) return known->arrangement;
     }
@@ -194,7 +199,7 @@ class Rank final : public Memory {
   };
 
   struct View : Counted {
-    View(Rank& rank, const Grid& grid, const std::vector<int>& order) : arrangement(rank, rank.index_, grid, order) {}
+    View(Rank& rank, const Grid& grid, Ref<RankOrder> order) : arrangement(rank, rank.index_, grid, std::move(order)) {}
 
     Arrangement arrangement;
     Ref<View> next;
@@ -222,6 +227,7 @@ class Rank final : public Memory {
   OpScope* op_scope_ = nullptr;
   std::unique_ptr<Transport> transport_;
   Traffic traffic_;
+  SharedOrders* orders_ = nullptr;
   Ref<View> views_;
   Ref<Erased> derived_;
   const Arrangement* alone_ = nullptr;

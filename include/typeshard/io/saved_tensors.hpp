@@ -1,0 +1,30 @@
+// Compares how the ranks made the tensors that they are about to save, and their replicas, of which a file holds one.
+#pragma once
+
+#include <string>
+
+#include "typeshard/runtime/entry.hpp"
+
+namespace typeshard::detail {
+
+class SavedTensors {
+ public:
+  SavedTensors(const Arrangement& mesh, const Site& site) : mesh_(mesh), site_(site) {}
+
+  TYPESHARD_COLD void add(const std::string& name, const Node& x) {
+    OpScope scope(x.rank(), site_, mix_text(0, name.c_str()));
+    scope.add_operand(x);
+    if (has_replicas(x.layout)) scope.add_data(x);
+    x.rank().log().merge(all_, within_copies(scope.lineage(), x.mesh), MergeOrder::any);
+  }
+
+  // Collective.
+  void verify() const { verify_lineage(mesh_, all_, site_); }
+
+ private:
+  const Arrangement& mesh_;
+  Site site_;
+  Lineage all_;
+};
+
+}  // namespace typeshard::detail
