@@ -62,7 +62,7 @@ Array take(const Step& step, const Array& value, const detail::Arrangement& mesh
   for (const Operand& operand : step.operands) {
     operands.push_back(length_of(operands) == step.carried ? value : array_from(mesh, operand.layout, operand.whole));
   }
-  const detail::OpScope scope(mesh.rank(), site, detail::mix_index(Index(step.family) * 16 + 1U, step.variant));
+  const detail::OpScope scope(mesh.rank(), site, detail::mix_index(1, Index(step.family) * 16 + step.variant));
   const Array result = by_library(step, operands);
   // These have scopes of their own.
   if (step.family == Family::redistribute || step.family == Family::top_k) return result;
@@ -99,7 +99,7 @@ TEST_CASE("a disagreement that is planted on one rank is caught, or changes no b
   std::map<std::string, Index> caught;
   Index stream = 0;
   for (Index m = 0; m < meshes; ++m) {
-    Batch batch = draw_batch(table, m, programs_each);
+    auto batch = draw_batch(table, m, programs_each);
     for (Program& program : batch.programs) {
       std::erase_if(program, [](const Step& step) { return !step.expected.is_legal; });
       const Index victim = reference::scrambled(++stream, 9, ranks_of(batch.grid));

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "typeshard/io/safetensors.hpp"
+#include "typeshard/io/saved_tensors.hpp"
 #include "typeshard/io/sharded_file.hpp"
 #include "typeshard/tensor/mxfp8_tensor.hpp"
 

@@ -203,7 +203,7 @@ class ThreadWorld {
       const Post& post = slot(members.rank(i)).post_of(own.value);
       std::string& text = doing[to_size(members.rank(i))];
       if (!text.empty() || may_have_left) continue;
-      append(text, {post.stamp.load() == own.value ? Word(describe(slot(member.rank).call_of(own.value)))
+      append(text, {post.stamp.load() == own.value ? Word(describe(slot(members.rank(i)).call_of(own.value)))
                                                    : Word("has not arrived")});
     }
     const std::string message = list_ranks(reason, doing.begin(), doing.size());
