@@ -60,7 +60,7 @@ void print_costs(const auto& mesh, const Traffic& before) {
 template <class M>
 class TrainingLoop {
  public:
-  TrainingLoop(const M& mesh, const Group& ranks, Job& job, RunState& run, const Learner& learner)
+  TrainingLoop(const M& mesh, const Group& ranks, FinetuneJob& job, RunState& run, const Learner& learner)
       : mesh_(mesh),
         job_(job),
         run_(run),
@@ -157,7 +157,7 @@ class TrainingLoop {
   }
 
   const M& mesh_;
-  const Job& job_;
+  const FinetuneJob& job_;
   RunState& run_;
   const Learner& learner_;
   Saver<M> saver_;
@@ -166,7 +166,7 @@ class TrainingLoop {
 };
 
 template <class Device>
-void finetune(const World<Device>& world, Job& job) {
+void finetune(const World<Device>& world, FinetuneJob& job) {
   const Group ranks = group_of(world);
   if (example::processes() > 1) {
     require_unshared(job.arguments.text.value_or(""), ranks);
@@ -184,7 +184,7 @@ void finetune(const World<Device>& world, Job& job) {
   });
 }
 
-void add_options(CLI::App& app, JobArguments& arguments) {
+void add_options(CLI::App& app, FinetuneArguments& arguments) {
   constexpr Index most_steps = 1'000'000'000;
   RunFlags& run = arguments.run;
   app.add_option("--model", arguments.model, "A Hugging Face folder, or a name in the Hugging Face cache")->required();
@@ -219,7 +219,7 @@ void add_options(CLI::App& app, JobArguments& arguments) {
 }
 
 // dry_run shares these flags, and has no use for the difference between a default and a given value.
-void note_given_flags(const CLI::App& app, JobArguments& arguments) {
+void note_given_flags(const CLI::App& app, FinetuneArguments& arguments) {
   TrainingOptions& training = arguments.training;
   if (app.count("--bf16") > 0) arguments.run.bf16 = training.bf16;
   if (app.count("--micro-batches") > 0) arguments.run.micro_batches = training.micro_batches;
@@ -234,7 +234,7 @@ void note_given_flags(const CLI::App& app, JobArguments& arguments) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  JobArguments arguments;
+  FinetuneArguments arguments;
   std::string device = "cpu";
   LaunchOptions launch_options;
   bool prints_schedule = false;
@@ -247,7 +247,7 @@ int main(int argc, char** argv) try {
   if (const auto status = example::parse(app, argc, argv)) return *status;
   note_given_flags(app, arguments);
 
-  Job job(arguments);
+  FinetuneJob job(arguments);
   const PipelineSchedule schedule = PipelineSchedule::one_f_one_b(job.training.pipeline_size());
   if (prints_schedule && example::is_first_process()) std::fputs(to_string(schedule).c_str(), stderr);
   // Threads share the data. Processes first make sure that they do not share a pipe.

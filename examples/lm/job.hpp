@@ -19,7 +19,7 @@
 
 namespace lm {
 
-struct JobArguments {
+struct FinetuneArguments {
   std::string model;
   std::optional<std::string> text;
   std::string batches;
@@ -32,8 +32,8 @@ struct JobArguments {
 };
 
 /// The threads of a process share one.
-struct Job {
-  explicit Job(const JobArguments& given)
+struct FinetuneJob {
+  explicit FinetuneJob(const FinetuneArguments& given)
       : arguments(given),
         folder(find_model(given.model, {.tokenizer = given.text.has_value()})),
         settings(read_settings(folder)),
@@ -68,7 +68,7 @@ struct Job {
     return own;
   }
 
-  JobArguments arguments;
+  FinetuneArguments arguments;
   std::filesystem::path folder;
   Settings settings;
   /// In the first process, for rank 0. It is locked before the checkpoint in it is read.

@@ -41,7 +41,7 @@ class Saver {
   /// Passes each tensor that this rank has a piece of to the writer.
   using Store = std::function<void(Writer&, const Names&)>;
 
-  Saver(const M& mesh, const Group& ranks, Job& job, Store store)
+  Saver(const M& mesh, const Group& ranks, FinetuneJob& job, Store store)
       : mesh_(mesh), ranks_(ranks), job_(job), store_(std::move(store)), untrained_(mesh) {
     Writer source;
     Writer output;
@@ -101,7 +101,7 @@ class Saver {
 
   M mesh_;
   const Group& ranks_;
-  Job& job_;
+  FinetuneJob& job_;
   Store store_;
   // It keeps the source's files open, which a save into the folder of --model replaces.
   typeshard::SafetensorsWriter untrained_;
