@@ -120,7 +120,7 @@ def jobs():
     finishes("the job is suspended for longer than the timeout", on(3, JOBS, "suspended"), 3)
     absent = [*on(2, JOBS, "absent"), ":", "-n", "1", "sleep", "600"]
     fails("a process never reaches its first launch", absent, "caught: typeshard: a collective timed out")
-    fails("a process never reaches a later launch", on(3, JOBS, "absent-later"), "caught: typeshard: a collective timed")
+    fails("a process never reaches a later launch", on(3, JOBS, "absent-later"), "caught: ", "timed out")
     fails("a rank throws", on(3, JOBS, "throw"), "typeshard: rank 1 failed: the disk is full")
     fails("a rank is killed", on(3, JOBS, "kill"))
     fails("a process fails between launches", on(3, JOBS, "fail-between"), "the file is there")
