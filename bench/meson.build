@@ -27,7 +27,8 @@ json = has_json ? declare_dependency(compile_args: extra_headers) : disabler()
 peers_of = {'moe': json, 'linear': [openblas, onednn], 'redistribute': mpi.found() ? mpi : disabler()}
 
 # The files of examples/ that read a model's folder.
-model_folder = declare_dependency(sources: files('../examples/lm/settings.cpp', '../examples/lm/weights.cpp'))
+model_folder = '../examples/lm/settings.cpp ../examples/lm/decoding.cpp ../examples/lm/weights.cpp ../examples/lm/folder.cpp'
+model_folder = declare_dependency(sources: run_command(list_files, meson.current_source_dir(), model_folder, check: true).stdout().split())
 peers_of += {'generate': [json, model_folder]}
 
 foreach file : run_command(list_files, meson.current_source_dir(), '*.cpp', check: true).stdout().split()
