@@ -75,7 +75,9 @@ class Network {
       vote_.window += other_vote_.window;
     }
     const LineageSum& all = std::has_single_bit(size) ? vote_.window : vote_.rest;
-    if (vote_.agreed == 0 || !all.agrees()) watch_.give_up(call, disagreement_text);
+    // The terms add up to 0 only over all members, who have voted before any part of them does.
+    const bool is_part = size < call.transfer->members.size();
+    if (vote_.agreed == 0 || !(is_part || all.agrees())) watch_.give_up(call, disagreement_text);
   }
 
   // Sends `out()` and receives `in()`, by one collective.

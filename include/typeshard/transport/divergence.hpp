@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdlib>
+#include <cstring>
 #include <string>
 
 #include "typeshard/core/fixed_array.hpp"
@@ -78,8 +79,8 @@ class Divergence {
       if (*next == '\0') return false;
       digest = std::strtoll(next, &text, 10);
       holders = std::strtoll(text, &text, 10);
-      for (next = text; *next != '\0' && *next++ != '\n';) {
-      }
+      next = text + std::strcspn(text, "\n");
+      next += *next == '\n' ? 1 : 0;
       return true;
     }
 

@@ -64,13 +64,14 @@ TYPESHARD_LEAN_COLD inline std::string describe(const Call& call) {
   return text;
 }
 
-// The words of the failures that every transport reports.
-inline constexpr const char* disagreement_text =
+// The words of the failures that every transport reports. They are arrays so that their addresses can be compared: a
+// literal may have another in each translation unit.
+inline constexpr char disagreement_text[] =
     "typeshard: ranks disagree on a collective; every rank of a group must make the same calls, in the same order";
-inline constexpr const char* absence_text =
+inline constexpr char absence_text[] =
     "typeshard: a collective cannot finish, because a rank will never join it; every rank of a group must make the "
     "same calls, in the same order";
-inline constexpr const char* timeout_text =
+inline constexpr char timeout_text[] =
     "typeshard: a collective timed out; if the wait was legitimate, raise LaunchOptions::timeout or TYPESHARD_TIMEOUT";
 
 // Uses up the texts; an empty one leaves its rank out. Ranks that have the same share a line. Returns how many differ.
