@@ -49,7 +49,7 @@ void check_import() {
         x, redistribute<Replicate>(tabulate<Shard<0>>(mesh, Sides{5, 3}, [](Index, Index) { return 7.0F; })));
     CHECK(own == Floats(own.size(), 7));
 
-    auto moving = start_redistribute<Replicate>(x);
+    auto moving = start_redistribute<Replicate>(x.run_check(false));
     x = {};
     CHECK(producer.deletions == 0);
     CHECK(to_vector(moving.wait()) == Floats(15, 7));

@@ -42,6 +42,7 @@ struct Blend {
 
 struct Positions {
   static constexpr Signature signature{"rc->cr"};
+  static constexpr bool run_check = false;
   using result_type = Index;
   int* calls;
 
@@ -118,7 +119,7 @@ TEST_CASE("an additive operation counts its replicated operands once") {
   });
 }
 
-TEST_CASE("a kernel runs once on every rank, and knows where its pieces lie") {
+TEST_CASE("without run_check a kernel runs once on every rank, and knows where its pieces lie") {
   on_planes([](Plane mesh) {
     int calls = 0;
     const auto y = apply_op(Positions{&calls}, place<Matrix<S0, S1>>(mesh, sample({2, 5}, 1)));

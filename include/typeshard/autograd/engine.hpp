@@ -102,7 +102,6 @@ class Engine final : public Tape {
     const Assigned<Region*> inside(region_, &region);
     const Assigned<bool> recording(rank.gradients().is_on, true);
     const Assigned<bool> saving(rank.gradients().saves_pieces, false);
-    const Assigned<bool> hashing(rank.gradients().is_recomputed, true);
     struct Run {
       Region& region;
       Rank& rank;
@@ -110,6 +109,7 @@ class Engine final : public Tape {
     };
     region.begin(rank);
     const Run run{region, rank};
+    const Assigned<Index> recomputed(rank.gradients().recomputed_from, region.first_array());
     return body();
   }
 

@@ -150,7 +150,7 @@ class Pass {
     Lineage lineage = std::exchange(step.gradient_lineage, {});
     rank.log().merge(lineage, step.lineage);
     for (const Edge& edge : step.edges) {
-      if (!edge.is_wanted || edge.source->layout.axes == 0 || !rank.queue().holds_data()) continue;
+      if (!edge.is_wanted || edge.source->layout.axes == 0 || !rank.keeps_lineage()) continue;
       // Copies of a smaller mesh may have done different work.
       const bool is_smaller = step.mesh.size() < edge.source->mesh.size() && step.mesh.lies_within(edge.source->mesh);
       rank.log().merge(edge.source->gradient_lineage, is_smaller ? within_copies(lineage, step.mesh) : lineage);

@@ -23,6 +23,7 @@ class Region : public Erased {
   void end(const Rank& rank) { runs_[is_again_ ? 1 : 0].end = rank.arrays_made(); }
 
   bool is_again() const { return is_again_; }
+  Index first_array() const { return runs_[0].start; }
 
   // Sees every operation, tracked or not. What the function did not make itself is known by its serial number.
   // `inputs` stands for its arguments and for all that went into its operands.

@@ -72,10 +72,11 @@ template <Device D, Floating T, Floating K>
     fail_on(mesh.rank().index(), site,
             "typeshard: gradients do not flow through a KV cache; decode under NoGrad, or train without the cache", "");
   }
-  OpScope& scope = *mesh.rank().op_scope();
-  while (!cache.appended.empty() && cache.appended.back().first >= cache.length) cache.appended.pop_back();
-  if (!cache.appended.empty()) scope.add_lineage(cache.appended.back().lineage);
-  cache.appended.push_back({cache.length, scope.lineage()});
+  if (OpScope* scope = OpScope::of_user(mesh.rank())) {
+    while (!cache.appended.empty() && cache.appended.back().first >= cache.length) cache.appended.pop_back();
+    if (!cache.appended.empty()) scope->add_lineage(cache.appended.back().lineage);
+    cache.appended.push_back({cache.length, scope->lineage()});
+  }
   const Array q = accepted.operand(0, x.q);
   append_tokens<D, K, T>(*accepted.operand(1, x.k), *keys, cache.length);
   append_tokens<D, K, T>(*accepted.operand(2, x.v), *cache.values, cache.length);

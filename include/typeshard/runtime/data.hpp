@@ -38,8 +38,6 @@ TYPESHARD_LEAN inline Layout checked_layout(const Blueprint& plan, const Site& s
 TYPESHARD_LEAN inline Array created(OpScope& scope, Array array, const Site& site) {
   if (array->rank().checks() && array->exposed_by.operation == nullptr) verify_replicas(*array, site);
   scope.add_argument(mix_layout(0, array->layout));
-  // A recomputed function must capture the same tensors, and make the same ones again.
-  if (!array->rank().gradients().is_recomputed) scope.add_lineage({.local = mix_index(0, array->serial)});
   return finished(scope, std::move(array), site);
 }
 

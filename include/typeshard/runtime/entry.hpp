@@ -104,7 +104,7 @@ inline const Arrangement& enter(const Array& a, const Array& b, const Site& site
 }
 
 // Ends the operation of `scope`, for each of its results.
-[[gnu::noinline]] inline Array finished(const OpScope& scope, Array result, const Site& site) {
+inline Array finished(const OpScope& scope, Array result, const Site& site) {
   scope.finish(*result);
   if (result->rank().checks()) verify_lineage(result->mesh, result->lineage, site);
   return result;

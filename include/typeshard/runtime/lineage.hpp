@@ -91,7 +91,7 @@ struct Lineage {
   // Equal on all the ranks of the tensor's mesh.
   Digests digests{};
   Ref<ReplicaDigests> replicas{};
-  // Never compared across ranks, but between the two runs of a recomputed function.
+  // Of a tensor that a recomputed function made. It is compared between the two runs, and never across ranks.
   Digest local = 0;
   // The latest record of the rank's log that leads to it, or 0.
   Index record = 0;

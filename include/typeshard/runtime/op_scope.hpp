@@ -24,23 +24,23 @@ TYPESHARD_LEAN_COLD inline Digest digest_of(const Node& x) {
   return digest;
 }
 
-// Scopes nest, and an inner one starts afresh. A collective outside any compares no lineage.
+// Scopes nest, and an inner one starts afresh. A collective outside any compares no lineage, and a rank that keeps
+// none has no scope.
 class OpScope {
  public:
   // An operation that a user called.
   OpScope(Rank& rank, const Site& site, Digest name)
-      : rank_(rank), outer_(std::exchange(rank.op_scope(), this)), site_(&site), arguments_(name) {}
+      : rank_(rank), outer_(enter(rank)), site_(&site), arguments_(name) {}
 
   // One that keeps the value, or makes a tensor from nothing.
   OpScope(Rank& rank, const Site& site) : OpScope(rank, site, 0) {}
 
   // The library's own work for a tensor of this lineage, to which the operations inside add nothing.
-  OpScope(Rank& rank, Lineage lineage)
-      : rank_(rank), outer_(std::exchange(rank.op_scope(), this)), lineage_(std::move(lineage)) {}
+  OpScope(Rank& rank, Lineage lineage) : rank_(rank), outer_(enter(rank)), lineage_(std::move(lineage)) {}
 
   OpScope(const OpScope&) = delete;
   OpScope& operator=(const OpScope&) = delete;
-  [[gnu::noinline]] ~OpScope() { rank_.op_scope() = outer_; }
+  ~OpScope() { rank_.op_scope() = outer_; }
 
   // The innermost, if a user called it.
   static OpScope* of_user(Rank& rank) {
@@ -53,7 +53,10 @@ class OpScope {
 
   [[gnu::noinline]] void add_operand(const Node& x) {
     add_lineage(x.lineage);
-    lineage_.local = mix_index(lineage_.local, x.version);
+    // What a recomputed function did not make itself is known by its number.
+    if (const Index first = rank_.gradients().recomputed_from; first >= 0) {
+      lineage_.local = mix_index(mix_index(lineage_.local, x.serial < first ? x.serial : -1), x.version);
+    }
     if (!x.is_watched() || !x.rank().queue().is_host() || !wants_data(x.layout)) return;
     const Digest change = digest_of(x) - x.digest_when_exposed;
     if (change != 0) add_data({&x.mesh, replica_axes(x.layout)}, change, x.exposed_by);
@@ -61,12 +64,12 @@ class OpScope {
 
   void add_lineage(const Lineage& lineage, MergeOrder order = MergeOrder::fixed) {
     rank_.log().merge(lineage_, lineage, order);
-    lineage_.local = mix(lineage_.local, lineage.local);
+    if (is_recomputed()) lineage_.local = mix(lineage_.local, lineage.local);
   }
 
   // Whether anything would compare a hash of a piece that lies like this.
   bool wants_data(const Layout& layout) const {
-    return (has_replicas(layout) || rank_.gradients().is_recomputed) && rank_.queue().holds_data();
+    return (has_replicas(layout) || is_recomputed()) && rank_.queue().holds_data();
   }
 
   // The hash of data that all of `group` must have.
@@ -97,7 +100,7 @@ class OpScope {
   [[gnu::noinline]] Lineage lineage() const {
     Lineage result = lineage_;
     result.digests = merged(result.digests, {arguments_, arguments_});
-    result.local = mix(result.local, arguments_);
+    result.local = is_recomputed() ? mix(result.local, arguments_) : 0;
     return result;
   }
 
@@ -110,11 +113,13 @@ class OpScope {
     return result;
   }
 
-  void finish(Node& result) const { result.lineage = lineage_on(result.mesh); }
+  void finish(Node& result) const {
+    if (rank_.keeps_lineage()) result.lineage = lineage_on(result.mesh);
+  }
 
   // Makes a collective compare the lineage of the operation that it is part of.
   [[gnu::noinline]] static void sign(Call& call, Rank& rank) {
-    if (rank.op_scope() == nullptr || !rank.queue().holds_data()) return;
+    if (rank.op_scope() == nullptr) return;
     const Lineage lineage = rank.op_scope()->lineage();
     const Transfer& transfer = *call.transfer;
     call.lineage = lineage.term_among(transfer.own().rank, {transfer.self, static_cast<Index>(transfer.members.size())},
@@ -124,6 +129,9 @@ class OpScope {
   }
 
  private:
+  OpScope* enter(Rank& rank) { return std::exchange(rank.op_scope(), rank.keeps_lineage() ? this : nullptr); }
+  bool is_recomputed() const { return rank_.gradients().recomputed_from >= 0; }
+
   Rank& rank_;
   OpScope* outer_;
   const Site* site_ = nullptr;

@@ -47,8 +47,8 @@ struct Gradients {
   Ref<Erased> tape;
   bool is_on = true;
   bool saves_pieces = false;
-  // Inside either run of a function that was given to recompute.
-  bool is_recomputed = false;
+  // Inside either run of a function that was given to recompute: the number of the first array that it made. Else -1.
+  Index recomputed_from = -1;
   // The depth of accumulate_grad.
   int accumulating = 0;
   // What the backward pass under way multiplies its loss by: the loss scale times the micro-batch's weight.
@@ -82,6 +82,8 @@ class Rank final : public Memory {
   Ref<Erased>& checked_kernels() { return checked_kernels_; }
   Gradients& gradients() { return gradients_; }
   OpScope*& op_scope() { return op_scope_; }
+  // Whether anything would compare a lineage: other ranks, or a recomputed function's other run.
+  bool keeps_lineage() const { return has_peers_ || gradients_.recomputed_from >= 0; }
   LineageLog& log() const { return *log_; }
   // For another device of the same rank, so that tensors keep their lineage between the two.
   void share_log_of(const Rank& rank) { log_ = rank.log_; }
@@ -132,7 +134,8 @@ class Rank final : public Memory {
   // Like `arrange`, for a mesh that tensors move to from no other. Equal ones are one object, and are compared by
   // address.
   TYPESHARD_LEAN_COLD const Arrangement& first_mesh(const Grid& grid, const std::vector<int>& order) {
-    if (!log_) log_ = Ref<LineageLog>(new LineageLog(order.size() > 1 && queue_->holds_data()));
+    has_peers_ = order.size() > 1 && queue_->holds_data();
+    if (!log_) log_ = Ref<LineageLog>(new LineageLog(has_peers_));
     Ref<RankOrder> own(new RankOrder(order, group_size(grid.layout, ~Mask{0})));
     Ref<View> view(new View(*this, grid, orders_ != nullptr ? orders_->share(std::move(own)) : std::move(own)));
     for (const View* known = views_.get(); known != nullptr; known = known->next.get()) {
@@ -221,6 +224,7 @@ class Rank final : public Memory {
   int index_;
   bool checks_;
   bool may_round_ = false;
+  bool has_peers_ = false;
   std::atomic<ThreadMark> owner_{this_thread_mark()};
   // Before the transport, whose calls point to it.
   Ref<LineageLog> log_;
