@@ -92,7 +92,9 @@ void time_model(const Line& mesh) {
   });
 
   AdamW optimizer(mesh, blocks);
-  detail::InOrder mask;
+  std::vector<Index> positions(128);
+  std::iota(positions.begin(), positions.end(), 0);
+  const CausalMask mask(mesh, positions);
   time_share(mesh, "a training step's check, against the step", [&] {
     auto x = tokens(128);
     for (const Block& block : blocks) x = block(x, mask);
