@@ -101,9 +101,8 @@ class DecoderOf final : public Decoder<M> {
   using typename Decoder<M>::Logits;
   using typename Decoder<M>::Wanted;
 
-  TYPESHARD_COLD DecoderOf(const M& mesh, const Settings& settings, const Weights& weights, Index capacity,
-                           const Progress& progress)
-      : mesh_(mesh), settings_(settings), weights_(weights), capacity_(capacity) {
+  TYPESHARD_COLD DecoderOf(M mesh, Settings settings, Weights weights, Index capacity, const Progress& progress)
+      : mesh_(std::move(mesh)), settings_(std::move(settings)), weights_(std::move(weights)), capacity_(capacity) {
     load(progress);
   }
 

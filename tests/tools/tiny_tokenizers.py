@@ -156,7 +156,7 @@ def write_cases(folder: Path) -> None:
 def folders() -> dict[str, Json]:
     """The files of each folder. Its tokenizer.json is a patch to GPT-2's pipeline."""
 
-    def config(name: str = "PreTrainedTokenizerFast", **settings: Any) -> Json:
+    def config(name: str = "PreTrainedTokenizerFast", /, **settings: Any) -> Json:
         return {"tokenizer_config.json": {"tokenizer_class": name, **settings}}
 
     def token(content: str, *flags: str) -> Json:
