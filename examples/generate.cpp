@@ -48,11 +48,10 @@ struct Arguments {
 // The command line decides whether to sample, and the model's files give the settings that it leaves out.
 SamplingOptions sampling_of(const Arguments& given, const DecodingSettings& model) {
   if (!model.refusal.empty()) throw Error(model.refusal);
-  const double penalty = given.repetition_penalty.value_or(model.repetition_penalty);
   const bool is_implied = given.do_sample || given.top_k.value_or(0) > 0 || given.top_p.value_or(1) < 1;
-  if (given.temperature ? *given.temperature == 0 : !is_implied) return {.repetition_penalty = penalty};
-  if (!model.sampling_refusal.empty()) throw Error(model.sampling_refusal);
-  return {penalty, given.temperature.value_or(model.temperature), given.top_k.value_or(model.top_k),
+  const double temperature = given.temperature.value_or(is_implied ? model.temperature : 0);
+  if (temperature != 0 && !model.sampling_refusal.empty()) throw Error(model.sampling_refusal);
+  return {given.repetition_penalty.value_or(model.repetition_penalty), temperature, given.top_k.value_or(model.top_k),
           given.top_p.value_or(model.top_p)};
 }
 

@@ -63,6 +63,8 @@ def check_untied_head():
 def check_other_tensors():
     for name in ("lm_head.bias", "score.weight", "model.norm.bias", "model.layers.7.mlp.up_proj.weight", "extra"):
         refused(name, GENERATE, "--model", with_tensors(LLAMA, {name: ROW}), "--token-ids", 1)
+    integers = with_tensors(LLAMA, {"model.norm.weight": ("I64", [18], [1] * 18)})
+    refused("model.norm.weight", GENERATE, "--model", integers, "--token-ids", 1)
     result = continuation(LLAMA, folder=with_tensors(LLAMA, {"v_head.weight": ROW, "model.rotary_emb.inv_freq": ROW}))
     check("a value head is named", has_tokens(LLAMA, result) and "'v_head.weight' is not" in result.stderr, result)
 
