@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "typeshard/cuda.hpp"
 #include "typeshard/mpi.hpp"
@@ -125,8 +126,12 @@ void check_on_doubles(const LaunchOptions& options) {
   }
   check_cache_limit(mpi::adopt<Grid>(MPI_COMM_WORLD, {2, 2}, options));
   require_error("share a GPU, which NCCL refuses", [] { mpi::adopt<Grid>(MPI_COMM_WORLD); });
-  doubles::settings().gpus = 1;
+  const int gpus = std::exchange(doubles::settings().gpus, 1);
+  int device = 0;
+  cudaGetDevice(&device);
   require(!to_vector(step(mpi::adopt<Grid>(MPI_COMM_WORLD))()).empty(), "processes on one GPU need an option");
+  doubles::settings().gpus = gpus;
+  cudaSetDevice(device);
 }
 #endif
 

@@ -138,7 +138,7 @@ TEST_CASE("a collective that fails or never ends releases a rank that is blocked
       warm_up(x);
       cudaStream_t stream = cuda_stream(mesh);
       together.arrive_and_wait();
-      doubles::break_nccl(1, false);
+      if (mesh.rank() == 1) doubles::break_nccl(1, false);
       redistribute<R>(x);
       if (mesh.rank() == 1) doubles::break_nccl(1, is_reported);
       cudaStreamSynchronize(stream);
