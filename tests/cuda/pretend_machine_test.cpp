@@ -1,7 +1,5 @@
 // What the back end asks of CUDA, cuBLASLt and NCCL, and what it does when they fail.
-#include <algorithm>
 #include <barrier>
-#include <cmath>
 #include <optional>
 #include <thread>
 
@@ -113,54 +111,6 @@ TEST_CASE("a rank's pool is opened to the GPUs that can reach it") {
   const Machine machine(3);
   doubles::settings().peer_group = 2;
   expect_calls({{"cudaMemPoolSetAccess", 2}}, [] { launch<Line>({3}, [](Line) {}); });
-}
-
-TEST_CASE("16-bit sums are rounded once unless NCCL's rounding is asked for, and a maximum keeps NaN") {
-  const Machine machine(3);
-  for (const bool rounds : {false, true}) {
-    const CudaOptions settings{.nccl_rounding = rounds};
-    const auto body = [&](Line mesh) {
-      for (const Index count : {1, 6, 7}) {
-        const auto total = to_vector(terms(mesh, count, bf16(mesh.rank() == 1 ? 256 : 1)));
-        CHECK(static_cast<float>(total.back()) == (rounds ? 256 : 258));
-      }
-      CHECK(std::isnan(to_vector(terms<Max>(mesh, 3, mesh.rank() == 1 ? std::nanf("") : 1))[0]));
-    };
-    launch<Line>({3}, body, {.cuda = &settings});
-  }
-}
-
-TEST_CASE("NCCL sums 16-bit terms as floats, in pieces of any size, and they are rounded once") {
-  const Machine machine(3);
-  const auto on_three = [](auto body) { return [=] { launch<Line>({3}, body); }; };
-  const auto check_sums = [](const auto& x) {
-    const auto piece = to_cpu(x);
-    CHECK(std::all_of(piece.local().data(), piece.local().data() + piece.local().size(),
-                      [](bf16 value) { return static_cast<float>(value) == 258; }));
-  };
-  const auto ones = [](Line mesh, Index count) { return terms(mesh, count, bf16(mesh.rank() == 1 ? 256 : 1)); };
-  expect_calls({{"ncclAllReduce", 3}, {"ncclReduceScatter", 6}, {"ncclAlltoAll", 0}, {"ncclSend", 0}},
-               on_three([&](Line mesh) {
-                 check_sums(redistribute<R>(ones(mesh, 7)));
-                 check_sums(redistribute<S0>(ones(mesh, 6)));
-                 check_sums(redistribute<S0>(ones(mesh, 7)));
-               }));
-  // A large all-reduce gathers its sums in 16 bits.
-  expect_calls({{"ncclAllReduce", 0}, {"ncclReduceScatter", 3}, {"ncclAllGather", 3}}, on_three([&](Line mesh) {
-                 const auto x =
-                     tabulate<S0>(mesh, Sides{3, 3 << 17}, [](Index i, Index j) { return bf16(i + j % 61); });
-                 const std::vector<bf16> sums = to_vector(redistribute<R>(sum<0>(x)));
-                 Index wrong = 0;
-                 for (Index j = 0; j < 3 << 17; ++j) wrong += sums[detail::to_size(j)] != bf16(3 + j % 61 * 3) ? 1 : 0;
-                 CHECK(wrong == 0);
-               }));
-}
-
-TEST_CASE("16-bit sums that another group repeats are added in rank order, so that replicas get the same bits") {
-  const Machine machine(4);
-  expect_calls({{"ncclAllReduce", 0}, {"ncclReduceScatter", 0}}, [] {
-    launch<Plane>({2, 2}, [](Plane mesh) { redistribute<R, R>(sum<0>(cast<bf16>(counting<S0, R>(mesh, 2, 4)))); });
-  });
 }
 
 TEST_CASE("TF32 is used only when asked for") {

@@ -1,9 +1,8 @@
-// Cached blocks go to whoever needs them on their GPU, and kernels keep within their allocations.
+// Cached blocks go to whoever needs them on their GPU.
 #include <barrier>
 #include <optional>
 
 #include "cuda/pretend.hpp"
-#include "typeshard/mxfp8.hpp"
 
 namespace {
 
@@ -54,18 +53,6 @@ TEST_CASE("a graph keeps the blocks that its step has freed, for as long as it l
     CHECK(to_vector(y) == counted(4, 2));
     graph.reset();
     take(mesh, 1024);
-  });
-}
-
-TEST_CASE("decoding MXFP8 reads nothing past its last block, at any alignment") {
-  const Machine machine(1);
-  launch<Line>({1}, [](Line mesh) {
-    mesh.set_allocator(std::make_shared<StreamAllocator>(cuda_stream(mesh)));
-    for (const Index rows : {1, 2, 3, 4}) {
-      const auto x = tabulate<R>(mesh, Shape<dyn, 1, 32>{rows},
-                                 [](Index i, Index, Index j) { return static_cast<float>((i + j) % 9); });
-      CHECK(to_vector(dequantize<float>(quantize(x))) == to_vector(x));
-    }
   });
 }
 

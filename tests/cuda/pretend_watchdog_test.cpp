@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "cuda/pretend.hpp"
+#include "typeshard/runtime/ragged.hpp"
 
 namespace {
 
@@ -27,10 +28,10 @@ void fill_launch_queue(const auto& x) {
 
 // Leaves every route, kernel and block of the tests below used once.
 void warm_up(const auto& x) {
-  for (int i = 0; i < 2; ++i) {
-    x + 1;
-    to_vector(redistribute<R>(x));
-  }
+  const auto first = redistribute<R>(x);
+  const auto second = redistribute<R>(x);
+  x + 1;
+  to_vector(first);
 }
 
 TEST_CASE("a rank makes many small collectives before its peers make one, and no thread is started") {
@@ -76,8 +77,9 @@ TEST_CASE("one rank may wait for its GPU while its peers do not") {
 }
 
 TEST_CASE("ranks that disagree after the warm-up see no result, and are told of the first call that differs") {
-  enum class Then : std::uint8_t { reads, returns, launches, synchronises };
-  for (const Then then : {Then::reads, Then::returns, Then::launches, Then::synchronises}) {
+  enum class Then : std::uint8_t { reads, takes_stream, exports, returns, launches, synchronises };
+  for (const Then then :
+       {Then::reads, Then::takes_stream, Then::exports, Then::returns, Then::launches, Then::synchronises}) {
     // The second is the same call to NCCL, which would mix the two tensors up.
     for (const Index rows : {4, 2}) {
       const Machine machine(2);
@@ -90,7 +92,10 @@ TEST_CASE("ranks that disagree after the warm-up see no result, and are told of 
         cudaStream_t stream = cuda_stream(mesh);
         const auto whole = redistribute<R>(mesh.rank() == 0 ? x : other);
         redistribute<R>(x);
-        if (then == Then::reads) has_read = !to_vector(whole).empty();
+        if (then == Then::reads) to_vector(whole);
+        if (then == Then::takes_stream) cuda_stream(mesh);
+        if (then == Then::exports) detail::gpu::Loan(arrangement_of(mesh).rank(), nullptr, true);
+        if (then < Then::returns) has_read = true;
         if (then == Then::launches) fill_launch_queue(x);
         if (then == Then::synchronises) cudaStreamSynchronize(stream);
       };
@@ -127,6 +132,24 @@ TEST_CASE("a rank that returns or throws after the warm-up releases peers that a
       CHECK_MESSAGE(mentions(message, throws ? "the first failure" : "returned without making the call"), message);
     }
   }
+}
+
+TEST_CASE("a ragged exchange with a new peer does not wait inside NCCL, where nobody would learn of its absence") {
+  const Machine machine(2);
+  const auto body = [](Line mesh) {
+    const auto exchange = [&](int peer) {
+      detail::RaggedRoutes routes(arrangement_of(mesh), 1);
+      routes.lanes.resize(2);
+      for (detail::RaggedLane& lane : routes.lanes) lane.longest = 1;
+      routes.lanes[detail::to_size(peer)].sent = routes.lanes[detail::to_size(peer)].received = 1;
+      exchange_rows(routes, detail::RaggedRoutes::Way::out, array_of(to_local(counting<R>(mesh, 1, 2))),
+                    {"exchange", detail::Where::here()});
+    };
+    exchange(mesh.rank());
+    if (mesh.rank() == 0) exchange(1);
+  };
+  const std::string message = error_of([&] { launch<Line>({2}, body, {.timeout = 20}); });
+  CHECK_MESSAGE(mentions(message, "returned without making the call"), message);
 }
 
 TEST_CASE("a collective that fails or never ends releases a rank that is blocked in CUDA") {

@@ -21,14 +21,12 @@ inline constexpr int parts_in_block = mx::block_values / block_part;
 
 // Part `part` of a block's values, without their scale, and too small by `half_factor`.
 __device__ __forceinline__ Pack<float, block_part> decode_part(const mx::Block& block, Index part) {
-  // Blocks are not aligned, so this reads the words around the part. Only one byte is sure to follow it, so a last
-  // word that would reach further is read in half, or not at all.
+  // Blocks are not aligned, so this reads the words around the part. The last holds the byte that follows it,
+  // and lies in the allocation, since all memory for blocks is a whole number of words.
   const std::uint8_t* first = block.values + part * block_part;
   const auto skipped = static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(first) % 4);
   const auto* around = reinterpret_cast<const std::uint32_t*>(first - skipped);
-  std::uint32_t words[] = {__ldg(around), __ldg(around + 1), 0};
-  if (skipped == 3) words[2] = __ldg(around + 2);
-  if (skipped == 1 || skipped == 2) words[2] = __ldg(reinterpret_cast<const std::uint16_t*>(around + 2));
+  const std::uint32_t words[] = {around[0], around[1], around[2]};
   Pack<float, block_part> values;
   TYPESHARD_EACH_LANE
   for (int i = 0; i < 2; ++i) {

@@ -1,12 +1,11 @@
 // NCCL's collectives, sends and receives. None ends before its peers' streams have reached the matching call.
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <cstring>
 #include <thread>
 
 #include "communicator.hpp"
-#include "typeshard/core/element.hpp"
+#include "reductions.hpp"
 
 using namespace doubles;
 
@@ -69,40 +68,6 @@ std::size_t size_of(ncclDataType_t type) {
 std::string label_of(const char* call, std::size_t count, ncclDataType_t type, ncclRedOp_t operation = ncclSum) {
   return call + (" of " + std::to_string(count)) + ", type " + std::to_string(type) + ", operation " +
          std::to_string(operation);
-}
-
-// As round a ring: it starts at any member, and rounds to the element type at every step. Like fmax, it drops NaN.
-template <class T>
-void reduce_as(const std::vector<std::string>& terms, std::size_t start, ncclRedOp_t operation, std::byte* to) {
-  for (std::size_t at = 0; at < terms[0].size(); at += sizeof(T)) {
-    T total{};
-    for (std::size_t step = 0; step < terms.size(); ++step) {
-      T term;
-      std::memcpy(&term, terms[(start + step) % terms.size()].data() + at, sizeof term);
-      if (step == 0) {
-        total = term;
-      } else if constexpr (std::is_integral_v<T>) {
-        using Bits = std::make_unsigned_t<T>;
-        const auto sum = static_cast<T>(static_cast<Bits>(total) + static_cast<Bits>(term));
-        total = operation == ncclSum ? sum : (operation == ncclMax ? std::max(total, term) : std::min(total, term));
-      } else {
-        const typeshard::detail::Wide<T> a = total;
-        const typeshard::detail::Wide<T> b = term;
-        total =
-            static_cast<T>(operation == ncclSum ? a + b : (operation == ncclMax ? std::fmax(a, b) : std::fmin(a, b)));
-      }
-    }
-    std::memcpy(to + at, &total, sizeof total);
-  }
-}
-
-auto reducer(ncclDataType_t type, std::size_t start, ncclRedOp_t operation, std::byte* to) {
-  constexpr decltype(&reduce_as<float>) by_type[] = {
-      reduce_as<std::int32_t>,   reduce_as<std::uint32_t>, reduce_as<std::int64_t>, reduce_as<std::uint64_t>,
-      reduce_as<typeshard::f16>, reduce_as<float>,         reduce_as<double>,       reduce_as<typeshard::bf16>};
-  return [=, reduce = by_type[type - ncclInt32]](const std::vector<std::string>& terms) {
-    reduce(terms, start, operation, to);
-  };
 }
 
 // One run of an operation on its stream.

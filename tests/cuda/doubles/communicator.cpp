@@ -114,6 +114,7 @@ ncclResult_t carry_out(Entry& entry, ncclComm& comm, std::function<bool()> task,
     return is_done ? comm.error : ncclSystemError;
   }
   count_call("a thread of NCCL");
+  comm.launcher = std::this_thread::get_id();
   comm.unfinished = std::move(task);
   comm.polls = 0;
   return ncclInProgress;
@@ -219,7 +220,9 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const Entry entry(__func__);
   require_live(comm);
-  if (comm->unfinished && ++comm->polls > 1 && comm->unfinished()) comm->unfinished = nullptr;
+  // Work goes on the stream as that of the thread that asked for it, so a watchdog's polls do not count.
+  const bool is_caller = comm->launcher == std::this_thread::get_id();
+  if (comm->unfinished && is_caller && ++comm->polls > 1 && comm->unfinished()) comm->unfinished = nullptr;
   *state = comm->unfinished ? ncclInProgress : comm->error;
   if (is_broken(*comm) && breakage_is_reported) *state = ncclSystemError;
   return ncclSuccess;

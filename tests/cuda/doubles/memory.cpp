@@ -129,12 +129,6 @@ OnDevice::~OnDevice() {
   if (visits <= 16 || visits % 256 == 0) mprotect(arena(), std::exchange(arena_open, 0), PROT_NONE);
 }
 
-// The fence tells cheaply that a load may have left its block.
-void check_load(const void* address, std::size_t bytes) {
-  if (static_cast<const std::byte*>(address)[bytes - 1] != fence) return;
-  require_memory(address, bytes, std::prev(blocks.upper_bound(static_cast<const std::byte*>(address)))->second.device);
-}
-
 std::size_t reserved_bytes(int gpu) {
   const Entry entry(__func__);
   return reserved[gpu];

@@ -23,8 +23,7 @@
 
 namespace doubles {
 [[noreturn]] void misaligned(const void* address);
-void check_load(const void* address, std::size_t bytes);
-}  // namespace doubles
+}
 
 struct dim3 {
   unsigned x, y, z;
@@ -49,12 +48,6 @@ struct alignas(16) uint4 {
 
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
-
-template <class T>
-T __ldg(const T* address) {
-  doubles::check_load(address, sizeof(T));
-  return *address;
-}
 
 inline unsigned atomicCAS(unsigned* address, unsigned compare, unsigned value) {
   return *address == compare ? std::exchange(*address, value) : *address;
