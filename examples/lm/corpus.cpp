@@ -122,7 +122,9 @@ Corpus Corpus::of_text(const fs::path& file, const fs::path& model_folder, const
   corpus.is_wide_ = model.vocabulary > 65536;
   RunningChecksum checksum;
   const std::string utf8 = text::read_text(file);
-  encode_in_parts(text::Tokenizer(model_folder), utf8, [&](const std::vector<Index>& ids) {
+  const text::Tokenizer tokenizer(model_folder);
+  corpus.note_ = tokenizer.note();
+  encode_in_parts(tokenizer, utf8, [&](const std::vector<Index>& ids) {
     const std::string earlier =
         checksum.count > 0 ? " after its first " + std::to_string(checksum.count) + " tokens" : "";
     require_in_vocabulary(ids, model, file.string() + earlier);

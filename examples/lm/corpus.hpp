@@ -57,6 +57,9 @@ class Corpus {
   /// The size and a checksum of the tokens, as words. Checkpoints store it, so its form must not change.
   const std::string& fingerprint() const { return fingerprint_; }
 
+  /// The tokenizer's, for the user; empty if it has none.
+  const std::string& note() const { return note_; }
+
  private:
   Index tokens() const { return std::ssize(text_) / (is_wide_ ? 2 : 1); }
   Index token(Index index) const;
@@ -67,6 +70,7 @@ class Corpus {
   bool is_wide_ = false;
   std::optional<typeshard::Safetensors> batches_;
   std::string fingerprint_;
+  std::string note_;
 };
 
 /// Processes that read one pipe would each get a part of it, or wait for ever for a writer that has left. Collective.

@@ -156,6 +156,7 @@ void RunState::start(const Corpus& corpus, const RunInputs& inputs, const Group&
   for (const auto& [flag, value] : settings_) ranks.require_same(flag, value);
   ranks.require_same("--steps", last_step < 0 ? "none" : std::to_string(last_step));
   require_same_run(inputs);
+  if (!corpus.note().empty()) notes.push_back(corpus.note());
 
   progress_.notes["data"] = inputs.data;
   progress_.notes["config"] = inputs.config;

@@ -53,7 +53,9 @@ inline Index processes() {
     if (launcher_rank() < 0) return 0;
 #ifdef TYPESHARD_WITH_MPI
     // PMIx tells the size only to MPI.
-    typeshard::detail::mpi::Process::instance().initialise();
+    namespace detail = typeshard::detail;
+    detail::mpi::Startup::instance().initialise(detail::checked_timeout({}),
+                                                {"example::processes", detail::Where::here()});
     int world = 0;
     MPI_Comm_size(MPI_COMM_WORLD, &world);
     if (launcher_rank() < world) return world > 1 ? world : 0;

@@ -168,6 +168,10 @@ int main() {
 #ifdef TYPESHARD_HOST_KERNELS
     check_on_doubles(options);
 #endif
+    const auto whole = redistribute<Replicate, Replicate>(step(mesh)());
+    const std::vector<float> expected = to_vector(step(cpu_mesh(mesh))());
+    MPI_Finalize();
+    require(to_vector(whole) == expected, "a result differs after MPI_Finalize");
   } catch (const Error& error) {
     std::fprintf(stderr, "%s\n", error.what());
     MPI_Abort(MPI_COMM_WORLD, 1);

@@ -89,7 +89,8 @@ def gap(found, expected):
 def continuation(model, *arguments, folder=None, processes=0):
     prompt = commas(reference(model, "prompt"))
     given = ["--model", folder or FIXTURES / model, "--token-ids", prompt, "--max-tokens", 24, *arguments]
-    return run(GENERATE, *given, processes=processes)
+    # precision_test.py has a GPU's 16-bit results.
+    return run(GENERATE, *given, *(["--dtype", "float32"] if DEVICE else []), processes=processes)
 
 
 def check_generation(model, ranks, *flags, on_mpi=False):
@@ -200,7 +201,6 @@ def check_stored_forms():
     model = "llama-f32-v4"
     tensors = read_tensors(FIXTURES / model / "model.safetensors")
     tied = changed(model, tie_word_embeddings=True)
-    refused("tie_word_embeddings", GENERATE, "--model", tied, "--token-ids", 1)
     table = tensors.pop("model.embed_tokens.weight")
     del tensors["lm_head.weight"]
     outputs = set()

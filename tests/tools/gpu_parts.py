@@ -180,7 +180,8 @@ def sanitizer(m: Machine) -> list[Check]:
         return [Check("compute-sanitizer", skip_reason="it was not found" if m.is_real else "it needs a real GPU")]
     llama, deepseek = FIXTURES / "llama-bf16", FIXTURES / "deepseek_v3-bf16"
     decoding = [m.program("generate"), "--device", "cuda", "--token-ids", "1,2,3,4,5,6,7,8,9", "--max-tokens", 3]
-    training = [m.program("finetune"), "--device", "cuda", "--batches", llama / "reference.safetensors", "--steps", 1]
+    batches = FIXTURES.parent / "finetune" / "labels.safetensors"
+    training = [m.program("finetune"), "--device", "cuda", "--batches", batches, "--steps", 1]
     samples: list[tuple[str, str, list[object]]] = [
         ("memcheck", "generate", [*decoding, "--model", deepseek, "--ranks", 2, "--ep", 2]),
         ("memcheck", "finetune", [*training, "--model", llama, "--bf16", "--tp", 2]),

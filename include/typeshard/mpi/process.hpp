@@ -80,11 +80,13 @@ class Process {
       const auto entry = at++;
       World& world = **entry;
       if (world.transport != nullptr || !is_settled(world)) continue;
+      world.watch.stop_polling();
       if (world.watch.has_failed()) {
         // MPI may still hold its buffers, and messages for its communicator.
         wrecks_.splice(wrecks_.end(), worlds_, entry);
         world.comm = MPI_COMM_NULL;
       } else {
+        world.has_ended_well = true;
         world.network.free_communicators();
         MPI_Comm_free(&world.comm);
         world.watch.close("typeshard: a mesh was used to communicate after MPI_Finalize");

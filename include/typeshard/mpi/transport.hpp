@@ -24,7 +24,7 @@ class MpiTransport final : public HostTransport {
 
   void poll() override {
     attend();
-    world_->watch.throw_if_failed();
+    if (world_->watch.has_failed() && !world_->has_ended_well) world_->watch.throw_if_failed();
   }
 
   void finish() override {

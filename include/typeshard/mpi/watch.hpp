@@ -83,9 +83,16 @@ class Watch {
     left_ = true;
   }
 
+  // Before the communicator, or MPI, goes: a GPU's watchdog may still poll from its own thread.
+  TYPESHARD_COLD void stop_polling() {
+    const std::lock_guard lock(mutex_);
+    may_poll_ = false;
+  }
+
   // Answers the mail and looks after the current wait, which may be another thread's.
   TYPESHARD_COLD void poll() {
     const std::lock_guard lock(mutex_);
+    if (!may_poll_) return;
     for (Letter letter; mailbox_.receive(letter);) read(letter);
     if (wait_ && !has_failed()) examine(*wait_);
     announce();
@@ -256,6 +263,7 @@ class Watch {
   std::vector<std::optional<Signals>> farewells_;
   int departed_ = 0;
   bool left_ = false;
+  bool may_poll_ = true;
   bool announced_ = false;
   std::string message_;
 };

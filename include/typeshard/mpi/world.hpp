@@ -1,6 +1,8 @@
 // What one rank holds of MPI for one launch or adopted mesh, on a communicator that nothing else uses.
 #pragma once
 
+#include <atomic>
+
 #include "typeshard/mpi/collectives.hpp"
 #include "typeshard/transport/host_transport.hpp"
 
@@ -34,6 +36,8 @@ struct World {
   Network network;
   Collectives collectives;
   bool is_one_host;
+  // Then the watch refuses further collectives, though no rank has failed.
+  std::atomic<bool> has_ended_well{false};
   // Null once the rank has gone. Guarded by the process's mutex.
   HostTransport* transport = nullptr;
 };

@@ -65,7 +65,8 @@ class Rank final : public Memory {
       : Memory(std::move(queue)), index_(index), checks_(checks), transport_(std::move(transport)) {}
   Rank(const Rank&) = delete;
   Rank& operator=(const Rank&) = delete;
-  TYPESHARD_LEAN_COLD ~Rank() override = default;
+  // The transport goes first, since a call that is still being compared describes itself from the views.
+  TYPESHARD_LEAN_COLD ~Rank() override { transport_.reset(); }
 
   int index() const { return index_; }
   bool checks() const { return checks_; }

@@ -2,6 +2,8 @@
 #include <cublasLt.h>
 
 #include <bit>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "machine.hpp"
@@ -149,6 +151,21 @@ struct Product {
     }
   }
 };
+
+// Part of the line that cuBLASLt prints for each product at a CUBLASLT_LOG_LEVEL of 2 or more.
+void trace(const Product& p) {
+  const char* level = std::getenv("CUBLASLT_LOG_LEVEL");
+  if (level == nullptr || level[0] < '2') return;
+  const auto name = [](cudaDataType_t type) {
+    return size_of(type) == 2 ? (type == CUDA_R_16BF ? "16BF" : "16F") : (type == CUDA_R_32F ? "32F" : "64F");
+  };
+  const Layout &a = p.a_layout, &b = p.b_layout;
+  std::printf(
+      "[cublasLt][Trace][cublasLtMatmul] Adesc=[type=R_%s rows=%zu cols=%zu] Bdesc=[type=R_%s rows=%zu cols=%zu] "
+      "computeDesc=[computeType=COMPUTE_%s]\n",
+      name(a.type), a.rows, a.columns, name(b.type), b.rows, b.columns,
+      p.op.compute == CUBLAS_COMPUTE_64F ? "64F" : (p.op.compute == CUBLAS_COMPUTE_32F ? "32F" : "32F_FAST_TF32"));
+}
 
 template <class T>
 cublasStatus_t make(const char* function, T** handle, T object) {
@@ -305,6 +322,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   require(!overlap(d, bytes_of(*d_layout), a, bytes_of(*a_layout)) &&
               !overlap(d, bytes_of(*d_layout), b, bytes_of(*b_layout)),
           "a product overwrites its operand");
+  trace(p);
   submit(stream, [p, device, workspace, workspace_bytes] {
     require_memory(p.a, bytes_of(p.a_layout), device);
     require_memory(p.b, bytes_of(p.b_layout), device);
