@@ -29,7 +29,7 @@ TYPESHARD_LEAN inline Layout checked_layout(const Blueprint& plan, const Site& s
 }
 
 // An operation that makes a tensor from no other.
-[[gnu::noinline]] inline OpScope scope_of(const Blueprint& plan, const Site& site) {
+TYPESHARD_LEAN inline OpScope scope_of(const Blueprint& plan, const Site& site) {
   plan.mesh.rank().require_current(site);
   return {plan.mesh.rank(), site};
 }
@@ -164,7 +164,7 @@ TYPESHARD_LEAN inline Array borrowed(const Arrangement& mesh, const Layout& layo
 }
 
 // `y` has x's value, or this rank's piece of it. Without `gradient`, none flows back.
-[[gnu::noinline]] inline Array with_value_of(Array y, const Array& x, const Derivative* gradient, const Site& site) {
+TYPESHARD_LEAN inline Array with_value_of(Array y, const Array& x, const Derivative* gradient, const Site& site) {
   OpScope scope(y->rank(), site);
   scope.add_operand(*x);
   scope.finish(*y);

@@ -53,8 +53,8 @@ TYPESHARD_LEAN_COLD inline void verify_replicas(const Node& x, const Site& site)
 }
 
 // Scalars, keys and sizes that are arguments of an operation, as their bits.
-[[gnu::noinline]] inline void check_arguments(const Arrangement& mesh, std::initializer_list<Digest> arguments,
-                                              const Site& site) {
+TYPESHARD_LEAN inline void check_arguments(const Arrangement& mesh, std::initializer_list<Digest> arguments,
+                                           const Site& site) {
   Digest digest = 0;
   for (const Digest argument : arguments) digest = mix(digest, argument);
   if (OpScope* scope = OpScope::of_user(mesh.rank())) scope->add_argument(digest);
@@ -99,7 +99,7 @@ inline const Arrangement& enter(const Array& a, const Array& b, const Site& site
 }
 
 // An operation on x, by its name.
-[[gnu::noinline]] inline OpScope scope_of(const Array& x, const Site& site) {
+TYPESHARD_LEAN inline OpScope scope_of(const Array& x, const Site& site) {
   return {described(x, site).rank(), site, mix_text(0, site.operation)};
 }
 

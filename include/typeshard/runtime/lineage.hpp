@@ -36,7 +36,7 @@ struct ReplicaGroup {
   Mask axes = 0;
 
   // Equal on the group's ranks, and on no others.
-  Digest id_of(int rank) const {
+  TYPESHARD_LEAN Digest id_of(int rank) const {
     const Index place = index_in_group(mesh->grid().layout, ~axes, mesh->coordinate_of_rank(rank));
     return mix_index(mix_index(mix(mesh->digest(), axes), mesh->copy_of_rank(rank)), place);
   }
@@ -137,7 +137,7 @@ class LineageLog final : public AncestorList {
     return words_ == nullptr ? parent : write({digest, group, site, {parent, 0}});
   }
 
-  [[gnu::noinline]] void merge(Lineage& into, const Lineage& other, MergeOrder order = MergeOrder::fixed) {
+  TYPESHARD_LEAN void merge(Lineage& into, const Lineage& other, MergeOrder order = MergeOrder::fixed) {
     into.digests = merged(into.digests, other.digests, order);
     if (!into.replicas) {
       into.replicas = other.replicas;
@@ -192,6 +192,7 @@ class LineageLog final : public AncestorList {
     Digest words[record_words];
     __builtin_memcpy(words, &record, sizeof record);
     Digest* slot = words_ + to_size(count_ + 1) % capacity * record_words;
+    TYPESHARD_UNROLL
     for (const Digest word : words) __atomic_store_n(slot++, word, __ATOMIC_RELAXED);
     __atomic_store_n(&count_, count_ + 1, __ATOMIC_RELEASE);
     return count_;

@@ -51,7 +51,7 @@ class OpScope {
   // Scalars, keys and sizes, as their bits.
   void add_argument(Digest bits) { arguments_ = mix(arguments_, bits); }
 
-  [[gnu::noinline]] void add_operand(const Node& x) {
+  TYPESHARD_LEAN void add_operand(const Node& x) {
     add_lineage(x.lineage);
     // What a recomputed function did not make itself is known by its number.
     if (const Index first = rank_.gradients().recomputed_from; first >= 0) {
@@ -97,7 +97,7 @@ class OpScope {
   }
 
   // With what has been added so far.
-  [[gnu::noinline]] Lineage lineage() const {
+  TYPESHARD_LEAN Lineage lineage() const {
     Lineage result = lineage_;
     result.digests = merged(result.digests, {arguments_, arguments_});
     result.local = is_recomputed() ? mix(result.local, arguments_) : 0;
@@ -105,7 +105,7 @@ class OpScope {
   }
 
   // The same for a result on `mesh`, with the operation in the log. One that keeps the value keeps the digests too.
-  [[gnu::noinline]] Lineage lineage_on(const Arrangement& mesh) const {
+  TYPESHARD_LEAN Lineage lineage_on(const Arrangement& mesh) const {
     Lineage result = lineage();
     if (mesh.grid().layout.axes == 0) return {.local = result.local};
     if (arguments_ != 0)
@@ -118,7 +118,7 @@ class OpScope {
   }
 
   // Makes a collective compare the lineage of the operation that it is part of.
-  [[gnu::noinline]] static void sign(Call& call, Rank& rank) {
+  TYPESHARD_LEAN static void sign(Call& call, Rank& rank) {
     if (rank.op_scope() == nullptr) return;
     const Lineage lineage = rank.op_scope()->lineage();
     const Transfer& transfer = *call.transfer;

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <string>
 
 #include "typeshard/core/device.hpp"
@@ -60,7 +61,7 @@ TYPESHARD_LEAN_COLD inline std::string describe(const Call& call) {
   std::string text = join({"called ", call.site.operation, " at ", call.site.where.file, ":", call.site.where.line,
                            ": ", name_of(t.kind), " over ", describe_axes(t.axes, t.from_names), " of ",
                            describe(t.from, t.from_names), " to ", describe_placements(t.to, t.to_names)});
-  if (call.ancestors != nullptr) call.ancestors->append_to(text += ancestors_mark, call.last_ancestor, t);
+  if (call.ancestors != nullptr) call.ancestors->append_to(text, call.last_ancestor, t);
   return text;
 }
 
@@ -74,37 +75,41 @@ inline constexpr char absence_text[] =
 inline constexpr char timeout_text[] =
     "typeshard: a collective timed out; if the wait was legitimate, raise LaunchOptions::timeout or TYPESHARD_TIMEOUT";
 
-// Uses up the texts; an empty one leaves its rank out. Ranks that have the same share a line. Returns how many differ.
-TYPESHARD_LEAN_COLD inline int append_ranks(std::string& out, std::string* texts, std::size_t ranks) {
+// A null text leaves its rank out, and ranks that have the same share a line. Uses them up, and returns how many
+// differ.
+TYPESHARD_LEAN_COLD inline int append_ranks(std::string& out, const char* verb, const FixedArray<const char*>& texts) {
   int lines = 0;
-  for (std::size_t first = 0; first < ranks; ++first) {
-    if (texts[first].empty()) continue;
+  for (std::size_t first = 0; first < texts.size(); ++first) {
+    if (texts[first] == nullptr) continue;
     append(out, {"\n  rank ", static_cast<Index>(first)});
-    for (std::size_t other = first + 1; other < ranks; ++other) {
-      if (texts[other] != texts[first]) continue;
+    for (std::size_t other = first + 1; other < texts.size(); ++other) {
+      if (texts[other] == nullptr || std::strcmp(texts[other], texts[first]) != 0) continue;
       append(out, {", rank ", static_cast<Index>(other)});
-      texts[other].clear();
+      texts[other] = nullptr;
     }
-    append(out, {" ", texts[first]});
+    append(out, {verb, texts[first]});
     ++lines;
   }
   return lines;
 }
 
-// The message of a failure, from what each rank is doing, which it uses up.
+// The message of a failure, from what each rank is doing, which it uses up. An empty text leaves the rank out.
 TYPESHARD_LEAN_COLD inline std::string list_ranks(const char* heading, std::string* doing, std::size_t ranks) {
   Divergence divergence(doing, ranks);
+  const FixedArray<const char*> texts(ranks);
+  for (std::size_t rank = 0; rank < ranks; ++rank) texts[rank] = doing[rank].empty() ? nullptr : doing[rank].c_str();
   std::string out = join({heading});
-  const int calls = append_ranks(out, doing, ranks);
-  if (heading != disagreement_text) return out;
-  std::string places;
-  for (std::size_t rank = 0; rank < ranks; ++rank) doing[rank] = divergence.first_of(rank);
-  append_ranks(places, doing, ranks);
-  if (calls > 1 && places.empty()) return out;
+  const int calls = append_ranks(out, " ", texts);
+  bool is_found = false;
+  for (std::size_t rank = 0; rank < ranks; ++rank) {
+    texts[rank] = divergence.first_in(doing[rank]);
+    is_found = is_found || texts[rank] != nullptr;
+  }
+  if (heading != disagreement_text || (calls > 1 && !is_found)) return out;
   append(out, {"\n  ranks must also apply the same operations to the same tensors, with the same scalars, keys, sizes, "
-               "and replicated or distributed data",
-               places});
-  if (divergence.is_cut_short() || places.empty()) {
+               "and replicated or distributed data"});
+  append_ranks(out, " first differed in", texts);
+  if (divergence.is_cut_short() || !is_found) {
     append(out, {"\n  TYPESHARD_CHECK=1 stops at the very line where they first differ"});
   }
   return out;
