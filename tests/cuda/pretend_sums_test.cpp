@@ -51,6 +51,19 @@ TEST_CASE("NCCL sums 16-bit terms as floats, in pieces of any size, and they are
                }));
 }
 
+TEST_CASE("columns of any width are widened, for more members than one launch takes") {
+  const Machine machine(9);
+  expect_calls({{"ncclReduceScatter", 9 * 3}}, [] {
+    launch<Line>({9}, [](Line mesh) {
+      for (const Index columns : {9, 15, 99}) {
+        const auto x = tabulate<S0>(mesh, Shape<9, 2, dyn>{columns},
+                                    [&](Index rank, Index i, Index j) { return f16(rank == 4 ? i * columns + j : 1); });
+        CHECK(to_vector(cast<float>(redistribute<S1>(sum<0>(x)))) == counted(2 * columns, 8));
+      }
+    });
+  });
+}
+
 TEST_CASE("16-bit sums that another group repeats are added in rank order, so that replicas get the same bits") {
   const Machine machine(4);
   expect_calls({{"ncclAllReduce", 0}, {"ncclReduceScatter", 0}}, [] {

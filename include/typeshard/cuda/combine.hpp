@@ -71,8 +71,12 @@ void widen_as(cudaStream_t stream, std::span<const Copy> boxes, const std::byte*
     unsigned count = 0;
     for (; count < widened_boxes && count < boxes.size(); ++count) {
       const Copy& box = boxes[count];
-      some.at[count] = {box, has_dense_rows(box) ? packs_of(box, lanes_for<T>) : Packs{box.dims, 1, 1, box.size()}};
-      longest = greater(longest, some.at[count].packs.count);
+      // Not one expression, on which nvcc 13.0 crashes.
+      Packs packs{box.dims, 1, 1, box.size()};
+      if (has_dense_rows(box)) packs = packs_of(box, lanes_for<T>);
+      some.at[count].loops = box;
+      some.at[count].packs = packs;
+      longest = greater(longest, packs.count);
     }
     run_blocks(stream, widen_kernel<T>, dim3(grid_of(ceil_div(longest, block_threads)), count), threads_for(longest),
                some, reinterpret_cast<const T*>(from), reinterpret_cast<float*>(to));
@@ -83,7 +87,8 @@ void widen_as(cudaStream_t stream, std::span<const Copy> boxes, const std::byte*
 // Copies boxes of bf16 or f16 to floats.
 inline void widen_terms(cudaStream_t stream, DType type, std::span<const Copy> boxes, const std::byte* from,
                         std::byte* to) {
-  (type == DType::bf16 ? widen_as<bf16> : widen_as<f16>)(stream, boxes, from, to);
+  if (type == DType::bf16) widen_as<bf16>(stream, boxes, from, to);
+  if (type == DType::f16) widen_as<f16>(stream, boxes, from, to);
 }
 
 template <Half T>
@@ -100,7 +105,8 @@ void narrow_as(cudaStream_t stream, Index count, std::byte* out, const std::byte
 }
 
 inline void narrow_sums(cudaStream_t stream, DType type, Index count, std::byte* out, const std::byte* sums) {
-  (type == DType::bf16 ? narrow_as<bf16> : narrow_as<f16>)(stream, count, out, sums);
+  if (type == DType::bf16) narrow_as<bf16>(stream, count, out, sums);
+  if (type == DType::f16) narrow_as<f16>(stream, count, out, sums);
 }
 
 }  // namespace typeshard::detail::gpu

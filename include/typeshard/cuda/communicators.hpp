@@ -100,8 +100,9 @@ class Communicators {
   TYPESHARD_COLD void finish() {
     watchdog_.disable_timeout();
     recordings_.release();
-    for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
-      if (entry->is_ours) launch(nullptr, [&] { complete(ncclCommFinalize(entry->comm), entry->comm, "finishing"); });
+    for (std::size_t left = entries_.size(); left > 0; --left) {
+      const Entry& entry = entries_[left - 1];
+      if (entry.is_ours) launch(nullptr, [&] { complete(ncclCommFinalize(entry.comm), entry.comm, "finishing"); });
     }
     if (!watchdog_.release()) throw_failure();
     for (; !entries_.empty(); entries_.pop_back()) {

@@ -112,9 +112,9 @@ class Setup {
     for (std::size_t i = 0; i < all.size(); i += 4) {
       topology.gpus.push_back({all[i], all[i + 1], static_cast<int>(all[i + 2])});
       if (all[i + 3] == options) continue;
-      fail(seat_.site, {"ranks must have the same CudaOptions, lend the same kinds of communicator, and all be built "
-                        "with NCCL or all without: rank ",
-                        seat_.index, " and rank ", static_cast<Index>(i / 4), " differ"});
+      fail(seat_.site, {"ranks must have the same CudaOptions, lend the same kinds of communicator, ",
+                        "and all be built with NCCL or all without: rank ", seat_.index, " and rank ",
+                        static_cast<Index>(i / 4), " differ"});
     }
     return topology;
   }
