@@ -42,11 +42,15 @@ class DeviceTransport final : public Transport {
 
   void set_carrier(std::unique_ptr<Carrier> carrier) {
     carrier_ = std::move(carrier);
-    queue_.set_watch([this] { channel_->await_comparisons(); },
-                     [this](double waited) {
-                       carrier_->watch(waited);
-                       poll();
-                     });
+    const auto compare = [this] {
+      channel_->await_comparisons();
+      // Without a background thread, a comparison that failed has left nothing to wait for.
+      if (channel_->has_thrown()) poll();
+    };
+    queue_.set_watch(compare, [this](double waited) {
+      carrier_->watch(waited);
+      poll();
+    });
   }
 
   // Asked after every collective: whether the program's own allocator is in use, which may call cudaFree at any time.
