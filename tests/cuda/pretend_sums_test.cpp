@@ -64,10 +64,14 @@ TEST_CASE("columns of any width are widened, for more members than one launch ta
   });
 }
 
-TEST_CASE("16-bit sums that another group repeats are added in rank order, so that replicas get the same bits") {
+TEST_CASE("sums that another group repeats are added in rank order, so that replicas get the same bits") {
   const Machine machine(4);
   expect_calls({{"ncclAllReduce", 0}, {"ncclReduceScatter", 0}}, [] {
-    launch<Plane>({2, 2}, [](Plane mesh) { redistribute<R, R>(sum<0>(cast<bf16>(counting<S0, R>(mesh, 2, 4)))); });
+    launch<Plane>({2, 2}, [](Plane mesh) {
+      const auto x = counting<S0, R>(mesh, 2, 4);
+      redistribute<R, R>(sum<0>(cast<bf16>(x)));
+      redistribute<R, R>(sum<0>(x));
+    });
   });
 }
 

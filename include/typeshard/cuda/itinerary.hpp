@@ -29,8 +29,9 @@ inline Reducer reducer_with_nccl(const Transfer& transfer, bool may_round) {
   const DType type = transfer.from.dtype;
   if (!is_floating(type)) return Reducer::nccl;
   if (reduction_of(transfer.from) != Reduction::sum) return Reducer::kernel;
-  if (size_of(type) > 2 || may_round) return Reducer::nccl;
-  return is_repeated_by_other_groups(transfer) ? Reducer::kernel : Reducer::nccl_in_fp32;
+  if (size_of(type) == 2 && may_round) return Reducer::nccl;
+  if (is_repeated_by_other_groups(transfer)) return Reducer::kernel;
+  return size_of(type) == 2 ? Reducer::nccl_in_fp32 : Reducer::nccl;
 }
 
 // One run of elements to each member, and one from each. All members have the same kind. Unless that is `exchange`,
