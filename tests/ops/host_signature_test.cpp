@@ -1,5 +1,7 @@
 // Users' operations are tested against their signatures, and their members are compared between ranks and runs.
+#include <algorithm>
 #include <span>
+#include <stdexcept>
 #include <vector>
 
 #include "support/expect.hpp"
@@ -60,6 +62,50 @@ struct NotLinear {
   static constexpr Signature signature{"i->i", Linearity::first};
   static void kernel(auto y, auto x) {
     for (Index i = 0; i < y.size(); ++i) y[i] = std::max(x[i], 0.0F);
+  }
+};
+
+struct LocalParity {
+  static constexpr Signature signature{"i->i"};
+  static void kernel(auto y, auto x) {
+    for (Index i = 0; i < y.size(); ++i) y[i] = i % 2 == 0 ? x[i] : -x[i];
+  }
+};
+
+struct LateLocalPosition {
+  static constexpr Signature signature{"i->i"};
+  static void kernel(auto y, auto x) {
+    for (Index i = 0; i < y.size(); ++i) y[i] = i < 30 ? x[i] : 0;
+  }
+};
+
+struct LocalCumulativeSum {
+  static constexpr Signature signature{"i->i"};
+  static void kernel(auto y, auto x) {
+    for (Index i = 0; i < y.size(); ++i) y[i] = x[i] + (i > 0 ? y[i - 1] : 0);
+  }
+};
+
+struct CentreOfFours {
+  static constexpr Signature signature{"i->i"};
+  static void kernel(auto y, auto x) {
+    if (x.size() % 4 != 0) throw std::invalid_argument("not a multiple of 4");
+    Centre::kernel(y, x);
+  }
+};
+
+struct LinearNearZero {
+  static constexpr Signature signature{"i->i", Linearity::first};
+  static void kernel(auto y, auto x) {
+    for (Index i = 0; i < y.size(); ++i) y[i] = std::clamp(x[i], -50.0F, 50.0F);
+  }
+};
+
+template <int Factor>
+struct Times {
+  static constexpr Signature signature{"i->i"};
+  static void kernel(auto y, auto x) {
+    for (Index i = 0; i < y.size(); ++i) y[i] = Factor * x[i];
   }
 };
 
@@ -150,6 +196,21 @@ TEST_CASE("ranks compare the numbers among an operation's members, and its repli
     const auto own = float(mesh.rank());
     const auto y = apply_op(ScaleByPointer(&own), counting<R>(mesh, Shape<dyn>{4}));
     breaks("first differed in apply_op", [&] { to_vector(y + counting<S0>(mesh, Shape<dyn>{4})); });
+  });
+}
+
+TEST_CASE("mistakes are found that show only at some positions, sizes or calls") {
+  on_mesh<Line>({2}, [](const Line& mesh) {
+    const auto ones = [&](Index size) { return full<float, S0>(mesh, Shape<dyn>{size}, 1); };
+    breaks("cut in two", [&] { apply_op(LocalParity{}, ones(10)); });
+    breaks("cut in two", [&] { apply_op(LateLocalPosition{}, ones(100)); });
+    breaks("cut in two", [&] { apply_op(CentreOfFours{}, ones(8)); });
+    breaks("not linear", [&] { apply_op(LinearNearZero{}, zeros<float, Partial<>>(mesh, Shape<dyn>{3})); });
+    apply_op(LocalCumulativeSum{}, zeros<int, S0>(mesh, Shape<dyn>{4}));
+    breaks("cut in two", [&] { apply_op(LocalCumulativeSum{}, full<int, S0>(mesh, Shape<dyn>{4}, 1)); });
+    const auto x = ones(4);
+    breaks("first differed in apply_op",
+           [&] { to_vector(mesh.rank() == 0 ? apply_op(Times<2>{}, x) : apply_op(Times<3>{}, x)); });
   });
 }
 

@@ -55,6 +55,20 @@ TEST_CASE("a view sees a write in place, and throws if the write moved its tenso
   });
 }
 
+TEST_CASE("a tensor that borrows a view lives and goes stale as the view does") {
+  on_mesh<Plane>({1, 1}, [](const Plane& mesh) {
+    const auto x = counting<R>(mesh);
+    const auto of_temporary = borrow<R, R>(mesh, four, (x + x).local());
+    const auto of_x = borrow<R, R>(mesh, four, x.local());
+    redistribute_into(x, x * 3);
+    CHECK(to_vector(of_x + of_temporary) == std::vector<float>{5, 10, 15, 20});
+    const auto shares_memory = detach(x);
+    redistribute_into(x, x * 2);
+    CHECK(mentions(error_of([&] { static_cast<void>(x + of_x); }), "that this tensor borrows is stale"));
+    CHECK(mentions(error_of([&] { to_vector(of_x); }), "that this tensor borrows is stale"));
+  });
+}
+
 TEST_CASE("backward uses the values that the forward pass read from borrowed or exposed memory") {
   on_mesh<Plane>({1, 2}, [](const Plane& mesh) {
     std::array<float, 4> buffer{1, 2, 3, 4};

@@ -151,6 +151,12 @@ TEST_CASE("a tied parameter counts once under any names, and its copies must sta
     if (stage == 1) renamed.name = "head";
     CHECK(step(renamed) == 6);
     CHECK(mentions(error_of([&] { step(Shared(mesh, 3 + double(stage))); }), "copies of a tied parameter differ"));
+    const Shared drifting(mesh, 3);
+    Pipe pipeline(mesh, dp{}, {2});
+    pipeline.tie(drifting.e);
+    pipeline.train(1, drifting);
+    if (stage == 1) drifting.e.mutable_local()[0] = 4;
+    CHECK(mentions(error_of([&] { pipeline.train(1, drifting); }), "copies of a tied parameter differ"));
     const Shared half_frozen(mesh, 3);
     if (stage == 0) half_frozen.e.freeze();
     CHECK(mentions(error_of([&] { step(half_frozen); }), "frozen on only some of its stages"));

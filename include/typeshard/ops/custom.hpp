@@ -48,6 +48,7 @@ struct CustomKernels;
 template <class Op, std::size_t... K, class Result, class... Operands>
 struct CustomKernels<Op, std::index_sequence<K...>, Result, Operands...> {
   static constexpr std::size_t count = sizeof...(K);
+  static constexpr bool can_hold_pointer = alignof(Op) >= alignof(void*);
   using Resized = CustomKernels<Op, std::index_sequence<K...>, typename Result::resized, typename Operands::resized...>;
 
   static void forward(const void* operation, const Array* x) {
@@ -64,13 +65,10 @@ struct CustomKernels<Op, std::index_sequence<K...>, Result, Operands...> {
   static void run_forward(const Op& operation, const CustomCall& call, const Site& site) {
     const Array x[] = {call.result, call.operand[K]...};
     if constexpr (runs_check<Op> && !(Operands::is_whole && ...)) {
-      KernelCall test{forward,
-                      &operation,
-                      false,
-                      false,
-                      1,
-                      1 + count,
-                      {{x[0].get(), call.labels.of[the_result]}, {x[1 + K].get(), call.labels.of[K]}...}};
+      KernelCall test{forward,   &operation,
+                      false,     can_hold_pointer,
+                      false,     1,
+                      1 + count, {{x[0].get(), call.labels.of[the_result]}, {x[1 + K].get(), call.labels.of[K]}...}};
       if constexpr (TakesKernel<Op, typename Result::resized, typename Operands::resized...>) {
         test.run = Resized::forward;
         test.takes_any_extent = true;
@@ -85,6 +83,7 @@ struct CustomKernels<Op, std::index_sequence<K...>, Result, Operands...> {
       KernelCall test{backward,
                       &operation,
                       false,
+                      can_hold_pointer,
                       true,
                       count,
                       2 * count + 1,
@@ -121,15 +120,11 @@ struct CustomGradient {
   void operator()(Backward& pass) const { run(pass, std::index_sequence_for<Operands...>{}); }
 };
 
-// Without its scopes and template arguments, which compilers spell differently.
+// With its template arguments.
 template <class Op>
 constexpr Digest hash_name() {
-  const char* text = __PRETTY_FUNCTION__;
-  while (*text != '=') ++text;
   Digest digest = 0;
-  for (; *text != '<' && *text != ';' && *text != ']'; ++text) {
-    digest = *text == ':' || *text == ' ' ? 0 : mix_index(digest, *text);
-  }
+  for (const char* text = __PRETTY_FUNCTION__; *text != '\0'; ++text) digest = mix_index(digest, *text);
   return digest;
 }
 template <class Op>
@@ -188,7 +183,7 @@ auto perform_custom(const Op& operation, Where where, std::index_sequence<K...> 
 /// as zeros, of `Op::result_type` if there is one and else of the first operand's element type. No communication.
 /// For gradients it has `backward(gradients..., result_gradient, operands...)`, which writes one piece for each
 /// operand, starting from zeros, as if the pieces were whole tensors. A copy of `operation` is kept until then.
-/// The first time that either meets a split or a Partial, it is also run on a few elements to test the signature; and
+/// The first time that either meets a split or a Partial, it is also run on samples to test the signature; and
 /// ranks compare the members that are numbers. `static constexpr bool run_check = false` in `Op` turns both off.
 template <class Op, detail::AnyTensor A>
 auto apply_op(const Op& operation, const A& a, detail::Where where = detail::Where::here()) {

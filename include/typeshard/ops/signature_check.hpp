@@ -1,4 +1,4 @@
-// Tests a user's kernel against its signature, on a few of its elements: cut in two, and given sums of terms.
+// Tests a user's kernel against its signature, on a sample of its elements: cut in two, and given sums of terms.
 #pragma once
 
 #include <cstddef>
@@ -26,6 +26,8 @@ struct KernelCall {
   const void* operation;
   // False if it takes only the static extents of the real pieces.
   bool takes_any_extent;
+  // To a table of the rank's own, perhaps, which a longer piece than the real one would overrun.
+  bool can_hold_pointer;
   bool is_backward;
   std::size_t outputs = 0;
   std::size_t count = 0;
@@ -106,12 +108,16 @@ class SignatureCheck {
     Rank& rank = call.arguments[0].node->rank();
     if ((split | terms) == 0 || !rank.queue().can_download()) return;
     if (!rank.checked_kernels()) rank.checked_kernels() = Ref<Erased>(new Checked);
-    std::vector<Digest>& checked = static_cast<Checked&>(*rank.checked_kernels()).keys;
+    std::vector<Trial>& trials = static_cast<Checked&>(*rank.checked_kernels()).trials;
     const Digest key = mix(mix(reinterpret_cast<std::uintptr_t>(call.run), split), terms);
-    for (const Digest known : checked) {
-      if (known == key) return;
-    }
-    if (SignatureCheck(call, signature, site, split).passes(terms)) checked.push_back(key);
+    std::size_t at = 0;
+    while (at < trials.size() && trials[at].key != key) ++at;
+    if (at == trials.size()) trials.push_back({key});
+    if (trials[at].tries_left == 0) return;
+    SignatureCheck check(call, signature, site, split);
+    if (!check.has_integers()) return;
+    const bool is_settled = check.passes(terms);
+    trials[at].tries_left = is_settled ? 0 : trials[at].tries_left - 1;
   }
 
  private:
@@ -119,56 +125,98 @@ class SignatureCheck {
   // The outputs, then the inputs.
   using Pieces = std::vector<HostPiece>;
 
+  struct Trial {
+    Digest key = 0;
+    int tries_left = 4;
+  };
+
   struct Checked : Erased {
-    std::vector<Digest> keys;
+    std::vector<Trial> trials;
   };
 
   // What the kernel throws is about the made-up values, and says nothing of its signature.
   struct Refused {};
 
-  static constexpr Index widest = 5;
+  static constexpr Index narrow_width = 5;
+  static constexpr Index most_elements = Index{1} << 18U;
 
   SignatureCheck(const KernelCall& call, const Signature& signature, const Site& site, Mask split)
-      : call_(call), signature_(signature), site_(site), split_(split) {}
+      : call_(call), signature_(signature), site_(site), split_(split), resizes_(call.takes_any_extent) {}
 
   // False if this rank has no integers to give it: made-up ones might be no valid indices.
-  TYPESHARD_COLD bool passes(Mask terms) const {
+  bool has_integers() const {
     for (std::size_t k = call_.outputs; k < call_.count; ++k) {
       if (!is_floating(node(k).layout.dtype) && node(k).box.count == 0 && window(k).count > 0) return false;
-    }
-    try {
-      for (int label = 0; label < max_labels; ++label) {
-        if (has(split_, label)) call_.takes_any_extent ? check_halves(label) : check_exchange(label);
-      }
-      for (std::size_t k = call_.outputs; k < call_.count; ++k) {
-        if (!has(terms, static_cast<int>(k))) continue;
-        check_linear(signature_.linearity == Linearity::additive ? terms : bit(static_cast<int>(k)));
-      }
-    } catch (const Refused&) {  // NOLINT(bugprone-empty-catch)
     }
     return true;
   }
 
+  // False if it shows nothing: the kernel gave only zeros, or threw even with the real extents.
+  TYPESHARD_COLD bool passes(Mask terms) {
+    try {
+      check_splits();
+      for (std::size_t k = call_.outputs; k < call_.count; ++k) {
+        if (!has(terms, static_cast<int>(k))) continue;
+        // Small and large, for a kernel that is linear only near zero.
+        for (const Number size : {1, 64, 2048}) {
+          check_linear(signature_.linearity == Linearity::additive ? terms : bit(static_cast<int>(k)), size);
+        }
+      }
+      if (resizes_ && widen()) check_splits();
+    } catch (const Refused&) {
+      return std::exchange(resizes_, false) && largest_window() <= most_elements && passes(terms);
+    }
+    return has_seen_values_;
+  }
+
+  void check_splits() {
+    for (int label = 0; label < max_labels; ++label) {
+      if (has(split_, label)) resizes_ ? check_halves(label) : check_exchange(label);
+    }
+  }
+
+  // A narrow window shows a mean or a maximum that is taken over the piece. It takes a wide one to show what happens
+  // only at some positions. Long sums in 16 bits round too much to be compared.
+  bool widen() {
+    const Index narrow_count = largest_window();
+    const Index widest = has_16_bits() ? 64 : most_elements;
+    while (width_ < widest && largest_window() <= most_elements) width_ *= 2;
+    width_ /= 2;
+    return largest_window() > narrow_count;
+  }
+
+  Index largest_window() const {
+    Index count = 0;
+    for (std::size_t k = 0; k < call_.count; ++k) count = greater(count, window(k).count);
+    return count;
+  }
+
+  bool has_16_bits() const {
+    bool found = false;
+    for (std::size_t k = 0; k < call_.count; ++k) found = found || node(k).element_size() == 2;
+    return found;
+  }
+
   const Node& node(std::size_t k) const { return *call_.arguments[k].node; }
 
-  // Along what is split, a few elements where this rank's piece starts: at least two, even if it has fewer.
+  // Along what is split, the elements where this rank's piece starts: at least two, if that is safe.
   Box window(std::size_t k) const {
     Box box = node(k).box;
-    for (int d = 0; d < box.dims && call_.takes_any_extent; ++d) {
+    for (int d = 0; d < box.dims && resizes_; ++d) {
       if (!has(split_, call_.arguments[k].label[d])) continue;
-      box.extent[d] = lesser(greater(box.extent[d], 2), widest);
+      box.extent[d] = lesser(greater(box.extent[d], call_.can_hold_pointer ? 0 : 2), width_);
       box.offset[d] = lesser(box.offset[d], node(k).layout.extent[d] - box.extent[d]);
     }
     box.count = product(box.extent, 0, box.dims);
     return box;
   }
 
-  // All of the window, if argument k lacks the label.
+  // Cut at an odd position, which shows a kernel that goes by parity. All of the window, if k lacks the label.
   Box half(std::size_t k, int label, int which) const {
     Box box = window(k);
     for (int d = 0; d < box.dims; ++d) {
       if (call_.arguments[k].label[d] != label) continue;
-      const Index first = box.extent[d] / 2;
+      const Index first = box.extent[d] > 1 ? box.extent[d] / 4 * 2 + 1 : 0;
       box.offset[d] += which * first;
       box.extent[d] = which == 0 ? first : box.extent[d] - first;
     }
@@ -229,7 +277,7 @@ class SignatureCheck {
     return outputs;
   }
 
-  void check_halves(int label) const {
+  void check_halves(int label) {
     const Pieces given = sample(0);
     const Pieces whole = run(given);
     const Pieces first = run(given, label, 0);
@@ -240,7 +288,7 @@ class SignatureCheck {
   }
 
   // With fixed extents: what one half adds to the result must not depend on the other.
-  void check_exchange(int label) const {
+  void check_exchange(int label) {
     const Pieces a = sample(0);
     Pieces ab = a;
     Pieces ba = sample(1);
@@ -265,13 +313,13 @@ class SignatureCheck {
   }
 
   // A linear kernel takes any values, so these have both signs.
-  void check_linear(Mask terms) const {
+  void check_linear(Mask terms, Number size) {
     Pieces a = sample(0);
     Pieces b = a;
     Pieces sum = a;
     for (std::size_t k = call_.outputs; k < call_.count; ++k) {
       const Index least = a[k].type() >= DType::u32 ? 0 : -3;
-      const Number step = is_floating(a[k].type()) ? 0.5L : 1;
+      const Number step = is_floating(a[k].type()) ? size / 2 : size;
       for (Index i = 0; has(terms, static_cast<int>(k)) && i < a[k].box.count; ++i) {
         // The first are fixed, so that even one element changes sign.
         a[k].set(i, step * static_cast<Number>(least + (i == 0 ? 6 : random(k, i, 1, 7))));
@@ -299,7 +347,7 @@ class SignatureCheck {
   };
 
   // The terms must cancel, up to rounding. The first covers all the others.
-  void compare(std::initializer_list<Term> terms, bool tests_linearity) const {
+  void compare(std::initializer_list<Term> terms, bool tests_linearity) {
     const HostPiece& whole = terms.begin()->piece;
     std::vector<Number> sums(to_size(whole.box.count));
     Number largest = 0;
@@ -312,11 +360,11 @@ class SignatureCheck {
         sums[to_size(i)] += term.factor * *value++;
       });
     }
-    bool is_narrow = false;
-    for (std::size_t k = 0; k < call_.count; ++k) is_narrow = is_narrow || node(k).element_size() == 2;
-    // Integers wrap. A kernel of floats may round as TF32 does.
+    has_seen_values_ = has_seen_values_ || largest > 0;
+    // Integers wrap. A kernel of floats may round as TF32 does, and subnormal numbers have fewer digits.
+    const Number least_normal = whole.type() == DType::f16 ? 0x1p-14L : 0x1p-126L;
     const bool is_exact = !is_floating(whole.type());
-    const Number tolerance = is_exact ? 0 : largest * (is_narrow ? 0x1p-4L : 0x1p-8L);
+    const Number tolerance = is_exact ? 0 : (largest + least_normal) * (has_16_bits() ? 0x1p-4L : 0x1p-8L);
     const Number modulus = size_of(whole.type()) == 4 ? 0x1p32L : 0x1p64L;
     for (const Number sum : sums) {
       const Number error = __builtin_fabsl(is_exact ? __builtin_fmodl(sum, modulus) : sum);
@@ -340,6 +388,9 @@ class SignatureCheck {
   const Signature& signature_;
   const Site& site_;
   Mask split_;
+  bool resizes_;
+  Index width_ = narrow_width;
+  bool has_seen_values_ = false;
 };
 
 }  // namespace typeshard::detail

@@ -74,7 +74,11 @@ struct Node : Counted {
 
   // A parameter under FSDP has no memory between its uses. For each, it is lent the value of one version of its shard.
   const Node* shard = nullptr;
-  bool is_away() const { return shard != nullptr && (!storage || shard->version != version); }
+  // If it borrows a view of another tensor. Its storage keeps this alive.
+  const ViewedMemory* lent_view = nullptr;
+  bool is_away() const {
+    return shard != nullptr ? !storage || shard->version != version : lent_view != nullptr && lent_view->is_stale;
+  }
 };
 
 using Array = Ref<Node>;
@@ -85,8 +89,11 @@ using Array = Ref<Node>;
 
 [[noreturn]] TYPESHARD_LEAN_COLD inline void fail_as_away(const Node& x, const Site& site) {
   fail_on(x.rank().index(), site,
-          "typeshard: fully_shard has split this parameter; use it while a Gathered of its layer is in scope, one that "
-          "began after the last optimizer step or load, and inside any function given to recompute",
+          x.shard == nullptr
+              ? "typeshard: the view that this tensor borrows is stale: its owner has been written since, and had to "
+                "leave memory that other tensors share; borrow it again"
+              : "typeshard: fully_shard has split this parameter; use it while a Gathered of its layer is in scope, "
+                "one that began after the last optimizer step or load, and inside any function given to recompute",
           "");
 }
 

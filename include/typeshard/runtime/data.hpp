@@ -156,11 +156,14 @@ TYPESHARD_LEAN inline Array borrowed(const Arrangement& mesh, const Layout& layo
 }
 
 [[gnu::noinline]] inline Array make_borrowed(const Blueprint& plan, const Foreign& piece, Access access,
-                                             const Site& site) {
+                                             const Ref<ViewedMemory>& owner, const Site& site) {
   const Layout layout = checked_layout(plan, site);
   const Box box = checked_piece(plan.mesh, layout, piece.shape.at, site);
   auto* data = const_cast<std::byte*>(piece.bytes(plan.mesh, site));  // `access` guards it
-  return borrowed(plan.mesh, layout, box, data, access, site);
+  Array x = borrowed(plan.mesh, layout, box, data, access, site);
+  if (owner) x->storage->lender = Ref<Erased>::share(*owner);
+  x->lent_view = owner.get();
+  return x;
 }
 
 // `y` has x's value, or this rank's piece of it. Without `gradient`, none flows back.

@@ -88,8 +88,8 @@ inline Digest argument_bits(int value) { return static_cast<Digest>(value); }
 
 // The same, with the usual case in line.
 inline const Arrangement& enter(const Array& a, const Array& b, const Site& site) {
-  const bool is_usual = a && b && &a->mesh == &b->mesh && a->shard == nullptr && b->shard == nullptr &&
-                        a->rank().is_current() && !a->rank().checks();
+  const bool is_usual =
+      a && b && &a->mesh == &b->mesh && !a->is_away() && !b->is_away() && a->rank().is_current() && !a->rank().checks();
   if (!is_usual) return enter({&a, &b}, site);
   if (OpScope* scope = OpScope::of_user(a->rank())) {
     scope->add_operand(*a);

@@ -122,7 +122,7 @@ TYPESHARD_COLD inline std::string describe_holding(const Node& x) {
 // Asks nothing of other ranks.
 TYPESHARD_COLD inline std::string print(const Node& x) {
   const std::string layout = describe(x.layout, x.mesh.names());
-  if (x.is_away()) return layout + ", split by fully_shard and not gathered";
+  if (x.is_away()) return layout + (x.shard != nullptr ? ", split by fully_shard and not gathered" : ", a stale view");
   std::string heading = join({layout, ", ", describe_holding(x)});
   if (x.box.count == 0) return heading;
   return heading + (x.rank().queue().holds_data() ? ":\n" + ValuePrinter::print(x) : ", with no data");

@@ -153,7 +153,7 @@ auto from_local(const M& mesh, const S& shape, const Piece& piece, detail::Where
 }
 
 /// Like `from_local`, without the copy: the memory must outlive the tensor, and be on the mesh's device. A tensor
-/// that borrows const memory cannot be written.
+/// that borrows const memory cannot be written. One that borrows `x.local()` lives and goes stale as that view does.
 template <class... P, detail::AnyMesh M, detail::AnyShape S, detail::AnyView V>
 auto borrow(const M& mesh, const S& shape, const V& piece, detail::Where where = detail::Where::here()) {
   using Judged = detail::Judgement<op::borrow<P...>, M, S, V>;
@@ -161,9 +161,9 @@ auto borrow(const M& mesh, const S& shape, const V& piece, detail::Where where =
   if constexpr (Judged::ok) {
     constexpr auto access =
         std::is_const_v<typename V::element_type> ? detail::Access::read_only : detail::Access::exposed;
-    return typename detail::Build<T, M, Judged>::type(
-        detail::make_borrowed({arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>},
-                              detail::foreign(piece, extents_of(piece.shape())), access, {"borrow", where}));
+    return typename detail::Build<T, M, Judged>::type(detail::make_borrowed(
+        {arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>},
+        detail::foreign(piece, extents_of(piece.shape())), access, memory_of(piece), {"borrow", where}));
   } else {
     detail::Reason<Judged>::raise();
     return detail::RefusedTensor<T, M>();

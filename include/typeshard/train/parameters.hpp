@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "typeshard/plan/rules.hpp"
+// After the rules, so that a compile error shows a short chain of includes.
 #include "typeshard/autograd/engine.hpp"
 #include "typeshard/train/listing.hpp"
 

@@ -74,7 +74,7 @@ class TiedGradients {
     const autograd::Sums& sums = autograd::Engine::of(line_.rank()).sums();
     for (std::size_t t = 0; t < ties_.size(); ++t) {
       autograd::Step* leaf = leaf_of(ties_[t]);
-      if (line_.rank().checks() || !ties_[t].is_verified) verify(ties_[t]);
+      if (line_.rank().checks() || line_.rank().queue().is_host() || !ties_[t].is_verified) verify(ties_[t]);
       if (leaf == nullptr) continue;
       const Array own = autograd::gradient_of(autograd::stored(ties_[t].handle()), site_);
       leaf->gradient = {};
