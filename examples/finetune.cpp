@@ -78,7 +78,7 @@ class TrainingLoop {
     if (was_interrupted) say("interrupted; saving");
     save();
     say("saved step " + std::to_string(step()) + " in " + saver_.folder().string() +
-        "; give that as --resume to go on");
+        "; give that as --resume and --output to go on");
     if (!data_error_.empty()) throw Error(data_error_);
   }
 
@@ -87,7 +87,7 @@ class TrainingLoop {
   bool has_output() const { return !job_.arguments.output.empty(); }
 
   void say(const std::string& line) const {
-    if (mesh_.rank() == 0) std::fprintf(stderr, "%s\n", line.c_str());
+    if (mesh_.rank() == 0 && example::wait_for_reader(stderr)) std::fprintf(stderr, "%s\n", line.c_str());
   }
 
   void load() {
@@ -98,6 +98,7 @@ class TrainingLoop {
       say("note: mpirun kills a job one second after passing on Ctrl-C, which cuts a longer save short; stop it with "
           "SIGUSR1, or give mpirun --mca odls_base_sigkill_timeout SECONDS");
     }
+    if (!has_output()) say("note: without --output, this run saves only if it is interrupted");
     for (const std::string& note : run_.notes) say("note: " + note);
     learner_.optimizer.set_learning_rate(run_.learning_rate);
     const std::string& resume = job_.arguments.resume;
@@ -112,7 +113,7 @@ class TrainingLoop {
     }
     say("resuming after step " + std::to_string(step()));
     // Nothing vouches for the model beside a checkpoint: a kill, or a copy that was cut short, can leave an older one.
-    if (is_resumed_in_place(saver_.folder(), resume)) saver_.export_model();
+    if (has_output() && is_resumed_in_place(saver_.folder(), resume)) saver_.export_model();
   }
 
   // Returns whether it was interrupted.

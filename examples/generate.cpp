@@ -75,6 +75,7 @@ struct Job {
     if (given.prompt) tokenizer.emplace(folder);
     prompt = given.prompt ? tokenizer->encode(*given.prompt) : parse_ids(given.token_ids);
     require_prompt(prompt, settings);
+    require_replaceable_by_logits(given.logits);
     max_tokens = given.max_tokens.value_or(default_max_tokens(settings.decoding, std::ssize(prompt)));
     // The last token is never fed back, so it needs no position.
     new_tokens = std::min(max_tokens, settings.max_positions - std::ssize(prompt) + 1);

@@ -54,8 +54,9 @@ class DivergenceCheck {
   // Activations that overflow in a norm become zeros, and every token then has the same score.
   bool is_uniform(double loss) const { return std::abs(loss - uniform_loss_) <= 2e-6 * uniform_loss_; }
 
+  // A model that has lost what it knew still learns how common each token is, and so does better than equal scores.
   bool is_bad(double loss) const {
-    return !std::isfinite(loss) || loss > 1.5 * std::max(first_loss_, uniform_loss_) ||
+    return !std::isfinite(loss) || loss > std::max(1.5 * first_loss_, (first_loss_ + uniform_loss_) / 2) ||
            (is_uniform(loss) && std::abs(first_loss_ - uniform_loss_) > 1e-3);
   }
 

@@ -6,7 +6,6 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <system_error>
 
 #include "../support/launch.hpp"
 #include "corpus.hpp"
@@ -89,7 +88,7 @@ struct FinetuneJob {
         (arguments.output.empty() && (!is_resumed || ::access(path.c_str(), W_OK) != 0))) {
       return std::nullopt;
     }
-    if (std::error_code ignored; !is_resumed && std::filesystem::equivalent(path, folder, ignored)) {
+    if (!is_resumed && holds_files_of(path, folder)) {
       throw typeshard::Error("typeshard: --output is the folder of --model, whose weights would be lost; name another");
     }
     const Existing unless_resumed = arguments.overwrites ? Existing::overwrite : Existing::refuse;

@@ -61,6 +61,8 @@ bool is_old_temporary(std::string_view name) {
          name.find_first_not_of("0123456789-", start.size()) == std::string_view::npos;
 }
 
+std::string shown(const fs::path& folder) { return "typeshard: the output folder '" + folder.string() + "' "; }
+
 bool is_real_folder(const fs::path& path) { return fs::is_directory(fs::symlink_status(path)); }
 
 }  // namespace
@@ -78,6 +80,14 @@ bool is_resumed_in_place(const fs::path& output, const fs::path& resume) {
   return fs::equivalent(checkpoint_in(output), resume, ignored) && fs::equivalent(output, resume / "..", ignored);
 }
 
+bool holds_files_of(const fs::path& output, const fs::path& model) {
+  std::error_code ignored;
+  return fs::equivalent(output, model, ignored) || std::ranges::any_of(names_in_folder(model), [&](const auto& name) {
+           return is_model_file(name) &&
+                  fs::equivalent(output, fs::canonical(model / name, ignored).parent_path(), ignored);
+         });
+}
+
 fs::path make_unused_output() {
   for (int n = 1;; ++n) {
     fs::path name = n == 1 ? "finetuned" : "finetuned-" + std::to_string(n);
@@ -88,14 +98,7 @@ fs::path make_unused_output() {
 
 OutputFolder::OutputFolder(fs::path folder, Existing existing)
     : folder_(std::move(folder)), overwrites_(existing == Existing::overwrite) {
-  const std::string shown = "typeshard: the output folder '" + folder_.string() + "' ";
-  std::error_code problem;
-  is_new_ = fs::create_directories(folder_, problem);
-  if (!problem && ::access(folder_.c_str(), R_OK | W_OK | X_OK) != 0) problem.assign(errno, std::generic_category());
-  if (problem) throw Error(shown + "cannot be written: " + problem.message());
-  if (const std::string lock = (folder_ / ".finetune.lock").string(); !lock_.try_lock(lock, lock)) {
-    throw Error(shown + "is in use by another job, which holds " + lock + "; wait for it, or give another --output");
-  }
+  claim();
   recover();
 
   const fs::path checkpoint = checkpoint_in(folder_);
@@ -110,7 +113,7 @@ OutputFolder::OutputFolder(fs::path folder, Existing existing)
     }
   }
   if (found.empty() || existing != Existing::refuse) return;
-  throw Error(shown + "already holds " + typeshard::detail::printable(found) + "; " +
+  throw Error(shown(folder_) + "already holds " + typeshard::detail::printable(found) + "; " +
               (has_checkpoint ? "give it as --resume to go on with that run, " : "") +
               "name another --output, or add --overwrite to replace them");
 }
@@ -123,6 +126,17 @@ OutputFolder::~OutputFolder() {
   lock_.unlock();
   // Only if it is still empty.
   if (is_new_) ::rmdir(folder_.c_str());
+}
+
+void OutputFolder::claim() {
+  std::error_code problem;
+  is_new_ = fs::create_directories(folder_, problem);
+  if (!problem && ::access(folder_.c_str(), R_OK | W_OK | X_OK) != 0) problem.assign(errno, std::generic_category());
+  if (problem) throw Error(shown(folder_) + "cannot be written: " + problem.message());
+  if (const std::string lock = (folder_ / ".finetune.lock").string(); !lock_.try_lock(lock, lock)) {
+    throw Error(shown(folder_) + "is in use by another job, which holds " + lock +
+                "; wait for it, or give another --output");
+  }
 }
 
 void OutputFolder::recover() {
@@ -143,6 +157,11 @@ void OutputFolder::recover() {
 }
 
 void OutputFolder::stage(const ModelExport& model) {
+  // If it has been moved or removed since.
+  if (!is_present(folder_)) {
+    lock_.unlock();
+    claim();
+  }
   const fs::path staging = folder_ / staging_name;
   fs::create_directory(staging);
   // The user may have edited these since an earlier save of this run.

@@ -20,6 +20,9 @@ std::filesystem::path find_checkpoint(const std::filesystem::path& folder);
 /// Whether `resume` is the folder `output`, or the checkpoint in it.
 bool is_resumed_in_place(const std::filesystem::path& output, const std::filesystem::path& resume);
 
+/// Whether `output` is the folder `model`, or one that its links lead into.
+bool holds_files_of(const std::filesystem::path& output, const std::filesystem::path& model);
+
 /// Makes a folder in the working folder, under a name that nothing had.
 std::filesystem::path make_unused_output();
 
@@ -48,6 +51,8 @@ class OutputFolder {
   void publish();
 
  private:
+  // Makes the folder, and locks it.
+  void claim();
   void recover();
 
   std::filesystem::path folder_;

@@ -47,6 +47,18 @@ void require_prompt(const std::vector<Index>& ids, const Settings& model) {
   require_in_vocabulary(ids, model, "the prompt");
 }
 
+void require_replaceable_by_logits(const std::filesystem::path& file) {
+  std::vector<std::string> names;
+  try {
+    if (std::filesystem::is_regular_file(file)) names = typeshard::Safetensors(file).names();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it holds no tensors
+  }
+  std::erase(names, "logits");
+  if (names.empty()) return;
+  throw Error("typeshard: --logits would replace '" + file.string() + "', which holds " +
+              typeshard::detail::in_quotes(names[0]) + "; name another file");
+}
+
 void save_logits(const std::filesystem::path& file, const std::vector<float>& logits, const Settings& model) {
   using typeshard::dyn;
   const typeshard::Shape<dyn, dyn> shape{std::ssize(logits) / model.vocabulary, model.vocabulary};

@@ -1,10 +1,13 @@
 // Turns the ordinary ways of stopping a job into a request, so that a training run can end its step and save.
 #pragma once
 
+#include <poll.h>
+
 #include <atomic>
 #include <csignal>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <ctime>
 #include <vector>
@@ -42,6 +45,16 @@ inline void catch_interrupts() {
     sigaction(signal, nullptr, &before);
     if (signal != SIGHUP || before.sa_handler != SIG_IGN) sigaction(signal, &action, nullptr);
   }
+}
+
+// Waits until `stream` can take a line. False once the run is to stop: a reader that has stalled, as mpirun does while
+// it ends a job, must not hold up the save.
+inline bool wait_for_reader(std::FILE* stream) {
+  pollfd wanted{fileno(stream), POLLOUT, 0};
+  while (::poll(&wanted, 1, 50) <= 0) {
+    if (interrupted) return false;
+  }
+  return true;
 }
 
 // Open MPI's mpirun follows SIGTERM with SIGKILL, after a time that only its own command line can change.

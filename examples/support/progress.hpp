@@ -3,6 +3,7 @@
 
 #include <cstdio>
 
+#include "interrupts.hpp"
 #include "status_line.hpp"
 #include "typeshard/core/index.hpp"
 
@@ -17,7 +18,7 @@ class ProgressLine {
 
   // Prints `step 1 loss 5.500900` on standard output, and moves the line on. `tokens` are those of this step.
   void report(Index step, double loss, Index tokens) {
-    if (!is_shown_) return;
+    if (!is_shown_ || !wait_for_reader(stdout)) return;
     status_.clear();
     std::printf("step %lld loss %.6f\n", static_cast<long long>(step), loss);
     std::fflush(stdout);

@@ -3,6 +3,7 @@
 usage: finetune_output_test.py GENERATE FINETUNE [--device cuda]
 """
 
+import fcntl
 import json
 import shutil
 import signal
@@ -16,6 +17,7 @@ from programs_test import (
     ENVIRONMENT,
     FINETUNE,
     FIXTURES,
+    GENERATE,
     MPIRUN,
     changed,
     check,
@@ -100,8 +102,10 @@ def check_existing():
     ):
         subprocess.run(["sh", "-c", linker], check=True)
         refused("--overwrite", FINETUNE, "--model", "run", *DATA, "--output", name)
+        refused("the folder of --model", FINETUNE, "--model", name, *DATA, "--output", "run", "--overwrite")
         result = run(FINETUNE, "--model", "run", *DATA, "--steps", 1, "--output", name, "--overwrite")
         check(f"links to {name} are replaced", contents("run") == before and is_whole(name), result)
+    refused("--logits would replace", GENERATE, "--model", "run", "--token-ids", 1, "--logits", "run/model.safetensors")
 
 
 def check_stopping():
@@ -120,6 +124,16 @@ def check_stopping():
             for stop in stops:
                 job.send_signal(stop)
             check(f"a pipe that {name} closes", job.wait(timeout=100) == 0 and is_whole(name))
+    with started("--output", "unread") as job:
+        fcntl.fcntl(job.stdout, fcntl.F_SETPIPE_SZ, 4096)
+        time.sleep(1)
+        job.send_signal(signal.SIGTERM)
+        check("a full pipe does not hold up the save", job.wait(timeout=100) == 0 and is_whole("unread"))
+    with started("--output", "removed") as job:
+        shutil.rmtree("removed")
+        job.send_signal(signal.SIGINT)
+        job.communicate(timeout=100)
+        check("a folder that was removed is made again", job.returncode == 0 and is_whole("removed"))
     with started("--output", "nohup", launcher=["nohup"]) as job:
         job.send_signal(signal.SIGHUP)
         refused("in use by another job", FINETUNE, *JOB, "--output", "nohup", "--overwrite")

@@ -102,10 +102,20 @@ def check_release():
     result = run(FINETUNE, *given)
     expected = json.loads((OWN / "losses.json").read_text())["release"][2:]
     check("a folder of the first release resumes", gap(losses_in(result.stdout), expected) <= 0.02, result)
-    check("its model is made to agree, in its precision", (output / "model.safetensors").read_bytes() == saved)
+    check("without --output its model stays", (output / "model.safetensors").read_bytes() != saved)
     check("what was left over goes", not any(name.startswith(".") for name in names(output)))
     windows = [losses_in(run(FINETUNE, *given, "--batch", rows, "--lr", 0).stdout) for rows in (1, 2)]
     check("its place in the text", gap([sum(windows[0][:2]) / 2], windows[1][:1]) <= 0.01)
+    result = run(FINETUNE, *given, "--output", output, "--lr", 1e6)
+    check("its model is made to agree, in its precision", (output / "model.safetensors").read_bytes() == saved, result)
+
+
+def check_forgetting():
+    """The loss stays finite, and under 1.5 ln(vocabulary), but what was learnt is gone."""
+    run(FINETUNE, *JOB, "--steps", 200, "--lr", 1e-2, "--output", "learnt")
+    good = contents("learnt")
+    result = run(FINETUNE, *JOB, "--resume", "learnt", "--output", "learnt", "--lr", 0.2, "--steps", 210)
+    check("a run that forgets", "diverged" in result.stderr and contents("learnt") == good, result)
 
 
 def check_divergence(model, layout, cases):
@@ -142,7 +152,7 @@ def check_bad_batches():
 
 
 def check_on_cpu():
-    for each in (check_position, check_other_inputs, check_schedule, check_release, check_bad_batches):
+    for each in (check_position, check_other_inputs, check_schedule, check_release, check_bad_batches, check_forgetting):
         each()
     # With one step, or a save after each, no step's loss has seen the weights that would be saved.
     cases = ("--lr 1e6", "--lr 1e6 --steps 3", "--lr 100 --save-every 1", "--lr 5")
