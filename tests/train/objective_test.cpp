@@ -155,8 +155,11 @@ TEST_CASE("a tied parameter counts once under any names, and its copies must sta
     Pipe pipeline(mesh, dp{}, {2});
     pipeline.tie(drifting.e);
     pipeline.train(1, drifting);
-    if (stage == 1) drifting.e.mutable_local()[0] = 4;
-    CHECK(mentions(error_of([&] { pipeline.train(1, drifting); }), "copies of a tied parameter differ"));
+    if (stage == 1) redistribute_into(drifting.e, detach(Shared(mesh, 4).e));
+    // On a GPU the host would have to wait, so there only the first is compared.
+    if constexpr (std::same_as<Plane::device_type, Cpu>) {
+      CHECK(mentions(error_of([&] { pipeline.train(1, drifting); }), "copies of a tied parameter differ"));
+    }
     const Shared half_frozen(mesh, 3);
     if (stage == 0) half_frozen.e.freeze();
     CHECK(mentions(error_of([&] { step(half_frozen); }), "frozen on only some of its stages"));
