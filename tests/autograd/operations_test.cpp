@@ -153,10 +153,10 @@ TEST_CASE("where each copy of a smaller mesh has its own loss, a tensor on the l
     const Values mean(5, double(mesh.size(dp{}) + 1) / 2);
     const auto x = place<V<R, S0>>(mesh, smooth({5}, 1)).requires_grad();
     backward(sum(redistribute<S0>(x, row)) * factor);
-    CHECK(values_of(x.grad()) == mean);
+    expect_close(values_of(x.grad()), mean, 1e-14);
     x.zero_grad();
     backward(sum(from_local<S0>(row, x.shape(), to_local(x))) * factor);
-    CHECK(values_of(x.grad()) == mean);
+    expect_close(values_of(x.grad()), mean, 1e-14);
   });
 }
 
