@@ -83,6 +83,7 @@ void time_share(const Line& mesh, const char* name, const bench::Work& work) {
 void time_model(const Line& mesh) {
   std::vector<Block> blocks;
   std::vector<decltype(blocks[0].attention.make_cache<float>(1, 1))> caches;
+  caches.reserve(layers);
   for (Index i = 0; i < layers; ++i)
     caches.push_back(blocks.emplace_back(mesh, Key{i}).attention.make_cache<float>(1, 64));
   const auto tokens = [&](Index count) { return normal<float, Replicate>(mesh, Shape<1, dyn, hidden>{count}, Key{0}); };

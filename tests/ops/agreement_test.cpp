@@ -135,7 +135,7 @@ TEST_CASE("pieces and terms may differ, and be made in different ways") {
     // Equal along tp alone.
     const auto rows = filled<P, R>(mesh, float(mesh.coordinate(dp{})));
     const Index copies = mesh.size(dp{});
-    CHECK(to_vector(rows * counting<R, S0>(mesh, 1))[0] == float(copies * (copies - 1) / 2));
+    CHECK(to_vector(rows * counting<R, S0>(mesh, 1))[0] == float(copies * (copies - 1)) / 2);
   });
 }
 
@@ -162,7 +162,7 @@ TEST_CASE("copies of a submesh may do different work, forward and backward") {
     for (Index i = 0; i < copy; ++i) y = y * 3 + redistribute<S0>(doubled, submesh<tp>(mesh));
     CHECK(item(sum(y)) == (copy == 0 ? 12 : 48));
     backward(sum(y));
-    CHECK(to_vector(w.grad()) == std::vector<float>(4, (2 + 8) / 2));
+    CHECK(to_vector(w.grad()) == std::vector<float>(4, (2 + 8) / 2.0F));
   });
 }
 

@@ -63,7 +63,7 @@ Array take(const Step& step, const Array& value, const detail::Arrangement& mesh
     operands.push_back(length_of(operands) == step.carried ? value : array_from(mesh, operand.layout, operand.whole));
   }
   const detail::OpScope scope(mesh.rank(), site, detail::mix_index(1, Index(step.family) * 16 + step.variant));
-  const Array result = by_library(step, operands);
+  Array result = by_library(step, operands);
   // These have scopes of their own.
   if (step.family == Family::redistribute || step.family == Family::top_k) return result;
   return finished(scope, result, site);

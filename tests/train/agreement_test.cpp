@@ -79,6 +79,7 @@ TEST_CASE("a save refuses replicas that differ, and a patchwork, and keeps the c
 
 TEST_CASE("ranks that read a gradient on the side, or make their pieces in different ways, train on") {
   on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
+    // NOLINTNEXTLINE(bugprone-branch-clone): their lines differ
     const Model<S0> model{mesh.coordinate(tp{}) == 0 ? zeros<float, R, S0>(mesh, four)  //
                                                      : zeros<float, R, S0>(mesh, four)};
     Sgd optimizer(mesh, model, {.learning_rate = 0.5});

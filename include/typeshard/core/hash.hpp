@@ -35,6 +35,7 @@ inline Digest mix_bytes(Digest digest, const void* data, Index bytes) {
   Digest chains[lanes] = {};
   Index at = 0;
   for (; at + 8 * lanes <= bytes; at += 8 * lanes) {
+    __builtin_prefetch(first + lesser(at + 2048, bytes));
     TYPESHARD_UNROLL
     for (Index lane = 0; lane < lanes; ++lane) {
       Digest word = 0;
