@@ -152,7 +152,14 @@ def check_bad_batches():
 
 
 def check_on_cpu():
-    for each in (check_position, check_other_inputs, check_schedule, check_release, check_bad_batches, check_forgetting):
+    for each in (
+        check_position,
+        check_other_inputs,
+        check_schedule,
+        check_release,
+        check_bad_batches,
+        check_forgetting,
+    ):
         each()
     # With one step, or a save after each, no step's loss has seen the weights that would be saved.
     cases = ("--lr 1e6", "--lr 1e6 --steps 3", "--lr 100 --save-every 1", "--lr 5")
