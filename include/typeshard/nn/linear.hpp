@@ -42,7 +42,9 @@ struct WeightShape {
 };
 
 // The parameters of a linear layer, which the two kinds split differently.
-template <AnyTensor Weight, AnyTensor Bias>
+// `Output` gives each layer a base of its own: nvcc 13 crashes if two classes inherit the same constructor, with a
+// default `Where`.
+template <AnyTensor Weight, AnyTensor Bias, class Output = void>
 struct LinearParameters {
   using weight_type = Weight;
   using bias_type = Bias;
@@ -136,7 +138,7 @@ class ColumnParallelLinear : public detail::LinearParameters<detail::Parameter<T
 template <Element T, Index Out, Index In, detail::AnyMesh M, detail::AnyAxis A,
           detail::BarePlacement Output = Replicate>
 class RowParallelLinear : public detail::LinearParameters<detail::Parameter<T, Shape<Out, In>, M, A, Shard<1>>,
-                                                          detail::Parameter<T, Shape<Out>, M, A, Replicate>> {
+                                                          detail::Parameter<T, Shape<Out>, M, A, Replicate>, Output> {
   using Checked = decltype(detail::Reason<detail::Judgement<op::axes<A>, M>>::raise());
 
  public:
