@@ -47,8 +47,8 @@ def record(label, passed, status, output):
         print(f"FAILED {label}, with status {status}:\n{output}")
 
 
-def cases(label, processes, selection, **variables):
-    status, output = run(on(processes, str(FOLDER / "mpi_test"), selection, *DOCTEST_OPTIONS), **variables)
+def cases(label, processes, *selection, **variables):
+    status, output = run(on(processes, str(FOLDER / "mpi_test"), *selection, *DOCTEST_OPTIONS), **variables)
     found = re.search(r"^(\d+ meshes .*)\n(\d+) passed, (\d+) failed, (\d+) skipped$", output, re.MULTILINE)
     if not found or (status != 0 and found[3] == "0") or (found[2] == "0" and not DOCTEST_OPTIONS):
         record(label, False, status, output)
@@ -141,7 +141,9 @@ def main():
     for processes in (1, 2, 3):
         cases(f"mpirun -n {processes}", processes, "--source-file=*tests/tensor/*")
     cases("mpirun -n 4", 4, portable)
-    cases("4 processes as hosts of 3 and 1, in tiny messages", 4, portable, TYPESHARD_TEST_HOSTS="abaa")
+    # Its 20 MB, in messages of 64 bytes, can outlast the timeout of the processes that wait for the next case.
+    small = "--test-case-exclude=large gradients are summed in buckets*"
+    cases("4 processes as hosts of 3 and 1, in tiny messages", 4, portable, small, TYPESHARD_TEST_HOSTS="abaa")
     cases("hosts and failures", 6, "--source-file=*tests/mpi/*")
     if not DOCTEST_OPTIONS:
         jobs()
