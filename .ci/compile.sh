@@ -55,7 +55,7 @@ stage_compile() {
   if ran gpu_build; then left_out+=(':!examples/custom_op.cpp'); fi
   {
     bundles gpu_programs 1 ':(glob)examples/*.cpp' "${left_out[@]}" tests/cuda/mpi.cpp bench/gpu.cpp
-    bundles gpu_kernels 1 tests/{dry/device,nn/parallel,cuda/kernels,cuda/program}_test.cpp
+    bundles gpu_kernels 1 tests/{backend/device,nn/parallel,cuda/kernels,cuda/program}_test.cpp
   } | check_each compile nvcc
 }
 

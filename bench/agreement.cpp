@@ -58,19 +58,19 @@ void time_hashing() {
 // The check cannot be switched off, so its work is repeated alone: for every array that `work` makes, internal ones
 // too, that of an operation on three operands whose replicas lie on different groups, which is the dearest kind.
 void time_share(const Line& mesh, const char* name, const bench::Work& work) {
-  detail::Rank& rank = arrangement_of(mesh).rank();
+  detail::Rank& rank = device_mesh_of(mesh).rank();
   work();
   const Index before = rank.arrays_made();
   work();
   const Index arrays = rank.arrays_made() - before;
   const auto made = [&](int seed) { return array_of(normal<float, Replicate>(mesh, Shape<1>{}, Key{seed})); };
   const detail::Array operands[] = {made(0), made(1), made(2)};
-  const detail::ReplicaDigests::Entry entry{{&arrangement_of(mesh), 1}, {1, 1}};
+  const detail::ReplicaDigests::Entry entry{{&device_mesh_of(mesh), 1}, {1, 1}};
   for (const detail::Array& x : operands) x->lineage.add_replicas(&entry, &entry + 1, detail::MergeOrder::fixed);
   const detail::Array result = made(3);
   const bench::Work check = [&] {
     for (Index i = 0; i < arrays; ++i) {
-      const detail::Site site{"linear", detail::Where::here()};
+      const detail::CallSite site{"linear", detail::SourceLocation{}};
       detail::OpScope scope(rank, site, 1);
       for (const detail::Array& x : operands) scope.add_operand(*x);
       scope.finish(*result);

@@ -89,12 +89,12 @@ void serve_gather(const Line& mesh, Orders& orders, bool is_transport_alone) {
   const auto x = tabulate<Shard<0>>(mesh, Shape<2>{}, [](Index i) { return static_cast<float>(i + 1); });
   const auto out = zeros<float, Replicate>(mesh, Shape<2>{});
   // The part of that call in which ranks are compared, and absent or failed ones noticed.
-  const detail::Node& from = *array_of(x);
-  const detail::Node& to = *array_of(out);
+  const detail::TensorImpl& from = *array_of(x);
+  const detail::TensorImpl& to = *array_of(out);
   const detail::Schedule schedule(from.mesh, from.layout, to.mesh, to.layout);
   const detail::Transfer& transfer = schedule.stage(0).transfer;
   const detail::Call call{&transfer, from.data,          to.data,
-                          nullptr,   transfer.signature, {"overhead", detail::Where::here()}};
+                          nullptr,   transfer.signature, {"overhead", detail::SourceLocation{}}};
   const bench::Work transport = [&] { from.rank().transport().start(call, detail::Overlap::none); };
   const bench::Work checked = [&] { redistribute_into(out, x); };
   orders.serve(mesh, is_transport_alone ? transport : checked,

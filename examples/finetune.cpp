@@ -42,8 +42,8 @@ Batch batch_of(const Tokens& tokens) {
 
 Group group_of(const auto& mesh) {
   return {mesh.rank(), [mesh](const std::string& own) {
-            auto all = typeshard::detail::gather_texts(arrangement_of(mesh), own,
-                                                       {"finetune", typeshard::detail::Where::here()});
+            auto all = typeshard::detail::gather_texts(device_mesh_of(mesh), own,
+                                                       {"finetune", typeshard::detail::SourceLocation{}});
             return RankStrings{std::move(all.distinct), std::move(all.of_member)};
           }};
 }

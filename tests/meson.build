@@ -38,7 +38,7 @@ foreach name : ['generate', 'finetune', 'dry_run']
 endforeach
 
 # These get their ranks from support::on_mesh, so the same object files also run under mpirun.
-portable_tests = 'mxfp8/*_test.cpp attention/*_test.cpp transformer/*_test.cpp experts/*_test.cpp tensor/redistribute*_test.cpp ops/*_test.cpp nn/*_test.cpp autograd/*_test.cpp train/*_test.cpp'
+portable_tests = 'quant/*_test.cpp attention/*_test.cpp moe/*_test.cpp tensor/redistribute*_test.cpp ops/*_test.cpp nn/*_test.cpp autograd/*_test.cpp train/*_test.cpp'
 portable_files = run_command(list_files, meson.current_source_dir(), portable_tests, check: true).stdout().split()
 host_files = []
 
@@ -59,7 +59,7 @@ foreach folder, files : suites
 endforeach
 
 # These also run on Cuda, but not under mpirun.
-cuda_files = ['dry/device_test.cpp', 'inspect/trace_test.cpp', 'io/load_test.cpp'] + suites['cuda']
+cuda_files = ['backend/device_test.cpp', 'debug/trace_test.cpp', 'io/load_test.cpp'] + suites['cuda']
 
 bundle = [find_program('python3'), files('tools/bundle.py'), '@INPUT@', '--output', '@OUTPUT@']
 bundles = {}

@@ -10,7 +10,7 @@
 #include <span>
 #include <tuple>
 #include <type_traits>
-#include <typeshard/cuda/workspace.hpp>
+#include <typeshard/backend/cuda/workspace.hpp>
 #include <utility>
 #include <vector>
 

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/io/checkpoint_folder.hpp"
+#include "typeshard/train/checkpoint/folder.hpp"
 
 namespace lm {
 namespace {

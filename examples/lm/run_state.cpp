@@ -7,7 +7,7 @@
 #include <concepts>
 
 #include "output.hpp"
-#include "typeshard/io/checkpoint_folder.hpp"
+#include "typeshard/train/checkpoint/folder.hpp"
 
 namespace lm {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "corpus.hpp"
 #include "group.hpp"
-#include "typeshard/io/checkpoint_manifest.hpp"
+#include "typeshard/train/checkpoint/manifest.hpp"
 
 namespace lm {
 

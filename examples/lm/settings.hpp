@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "folder.hpp"
+#include "typeshard/attention/rope_frequencies.hpp"
 #include "typeshard/core/index.hpp"
-#include "typeshard/core/rope_frequencies.hpp"
 
 namespace lm {
 

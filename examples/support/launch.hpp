@@ -55,7 +55,7 @@ inline Index processes() {
     // PMIx tells the size only to MPI.
     namespace detail = typeshard::detail;
     detail::mpi::Startup::instance().initialise(detail::checked_timeout({}),
-                                                {"example::processes", detail::Where::here()});
+                                                {"example::processes", detail::SourceLocation{}});
     int world = 0;
     MPI_Comm_size(MPI_COMM_WORLD, &world);
     if (launcher_rank() < world) return world > 1 ? world : 0;

@@ -3,8 +3,8 @@
 
 #include "typeshard/typeshard.hpp"
 
-#include "typeshard/cuda/access.hpp"
-#include "typeshard/cuda/graph.hpp"
-#include "typeshard/cuda/kernels.hpp"
-#include "typeshard/cuda/launch.hpp"
-#include "typeshard/cuda/update.hpp"
+#include "typeshard/backend/cuda/access.hpp"
+#include "typeshard/backend/cuda/graph.hpp"
+#include "typeshard/backend/cuda/kernels.hpp"
+#include "typeshard/backend/cuda/launch.hpp"
+#include "typeshard/train/optim/cuda.cuh"

@@ -12,20 +12,21 @@ namespace typeshard {
 /// placements, the result is a `LocalTensor`. No communication.
 template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S, detail::dlpack::ManagedTensor Managed>
 auto from_dlpack(const M& mesh, const S& shape, Managed* piece, const DlpackOptions& options = {},
-                 detail::Where where = detail::Where::here()) {
+                 detail::SourceLocation where = {}) {
   using D = typename M::device_type;
-  using Judged = detail::Judgement<op::declare<P...>, M, S>;
-  [[maybe_unused]] const detail::Site site{"from_dlpack", where};
+  using Inferred = detail::Infer<op::declare<P...>, M, S>;
+  [[maybe_unused]] const detail::CallSite site{"from_dlpack", where};
   detail::dlpack::Owned<Managed> owned(piece);
   if constexpr (S::is_local && sizeof...(P) == 0) {
-    const detail::Blueprint plan{detail::alone_in(mesh, site), detail::dtype_of<T>, extents_of(shape), {}};
+    const detail::TensorSpec plan{detail::alone_in(mesh, site), detail::dtype_of<T>, extents_of(shape), {}};
     return LocalTensor<T, S, D>(detail::dlpack::import_piece<D>(plan, std::move(owned), options, site));
-  } else if constexpr (Judged::ok) {
-    const detail::Blueprint plan{arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>};
-    return typename detail::Build<T, M, Judged>::type(
+  } else if constexpr (Inferred::ok) {
+    const detail::TensorSpec plan{device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape),
+                                  detail::packed<Inferred>};
+    return typename detail::Build<T, M, Inferred>::type(
         detail::dlpack::import_piece<D>(plan, std::move(owned), options, site));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
   }
 }
@@ -34,8 +35,7 @@ auto from_dlpack(const M& mesh, const S& shape, Managed* piece, const DlpackOpti
 /// memory of `x.mutable_local()`, or of `x.local()` if it is read-only, and lasts until the consumer calls the deleter:
 /// once, on any thread, during the launch or after it. No communication.
 template <detail::dlpack::ManagedTensor Managed = detail::dlpack::Newest, detail::AnyTensor X>
-[[nodiscard]] Managed* to_dlpack(const X& x, const DlpackOptions& options = {},
-                                 detail::Where where = detail::Where::here()) {
+[[nodiscard]] Managed* to_dlpack(const X& x, const DlpackOptions& options = {}, detail::SourceLocation where = {}) {
   return detail::dlpack::export_piece<typename X::device_type, Managed>(array_of(x), options, {"to_dlpack", where});
 }
 

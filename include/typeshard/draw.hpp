@@ -6,9 +6,9 @@
 
 #include "typeshard/sharding.hpp"
 
-#include "typeshard/draw/svg.hpp"
-#include "typeshard/draw/tables.hpp"
-#include "typeshard/draw/text.hpp"
+#include "typeshard/debug/svg.hpp"
+#include "typeshard/debug/tables.hpp"
+#include "typeshard/debug/text.hpp"
 
 namespace typeshard {
 namespace detail::draw {
@@ -18,8 +18,8 @@ struct Subject {
   Subject(const TensorLayout& layout) : from(value_of(layout).layout), names(value_of(layout).names) {}
   Subject(const Plan& plan) : from(source_of(plan)), to(target_of(plan)), names(names_of(plan)), is_plan(true) {}
   template <MeshTensor X>
-  Subject(const X& x, Where where = Where::here()) : Subject(layout_of(x, where)) {
-    const Node* shard = array_of(x)->shard;
+  Subject(const X& x, SourceLocation where = {}) : Subject(layout_of(x, where)) {
+    const TensorImpl* shard = array_of(x)->shard;
     is_sharded = shard != nullptr;
     if (is_sharded) from = shard->layout;
   }
@@ -37,7 +37,7 @@ struct Titled {
   Subject subject;
 };
 
-inline Picture picture_of(std::initializer_list<Titled> subjects, const Site& site) {
+inline Picture picture_of(std::initializer_list<Titled> subjects, const CallSite& site) {
   Picture picture;
   bool follows_plan = false;
   for (const auto& [title, subject] : subjects) {
@@ -58,22 +58,20 @@ inline Picture picture_of(std::initializer_list<Titled> subjects, const Site& si
 
 /// Lines of text that show which rank holds what of a tensor or a `TensorLayout`; for a `Plan`, before and after, and
 /// what each rank receives from whom. No communication.
-inline std::string draw_text(const detail::draw::Subject& subject, detail::Where where = detail::Where::here()) {
+inline std::string draw_text(const detail::draw::Subject& subject, detail::SourceLocation where = {}) {
   return as_text(detail::draw::picture_of({{"", subject}}, {"draw_text", where}));
 }
 
 /// The same as an SVG document.
-inline std::string draw_svg(const detail::draw::Subject& subject, detail::Where where = detail::Where::here()) {
+inline std::string draw_svg(const detail::draw::Subject& subject, detail::SourceLocation where = {}) {
   return detail::draw::Svg::of(detail::draw::picture_of({{"", subject}}, {"draw_svg", where}));
 }
 
 /// Several in one drawing, each with a title: `{{"x", x}, {"w", w}}`.
-inline std::string draw_text(std::initializer_list<detail::draw::Titled> subjects,
-                             detail::Where where = detail::Where::here()) {
+inline std::string draw_text(std::initializer_list<detail::draw::Titled> subjects, detail::SourceLocation where = {}) {
   return as_text(picture_of(subjects, {"draw_text", where}));
 }
-inline std::string draw_svg(std::initializer_list<detail::draw::Titled> subjects,
-                            detail::Where where = detail::Where::here()) {
+inline std::string draw_svg(std::initializer_list<detail::draw::Titled> subjects, detail::SourceLocation where = {}) {
   return detail::draw::Svg::of(picture_of(subjects, {"draw_svg", where}));
 }
 

@@ -3,5 +3,5 @@
 
 #include "typeshard/typeshard.hpp"
 
-#include "typeshard/dry/kernels.hpp"
-#include "typeshard/dry/launch.hpp"
+#include "typeshard/backend/dry/kernels.hpp"
+#include "typeshard/backend/dry/launch.hpp"

@@ -3,4 +3,4 @@
 
 #include "typeshard/experts.hpp"
 
-#include "typeshard/io/experts.hpp"
+#include "typeshard/moe/io.hpp"

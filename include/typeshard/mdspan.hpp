@@ -34,7 +34,7 @@ auto require_plain_span() {
 }
 
 template <class Span, std::size_t... D>
-Extents row_major_extents(const Span& span, std::index_sequence<D...> /*dims*/, const Site& site) {
+Extents row_major_extents(const Span& span, std::index_sequence<D...> /*dims*/, const CallSite& site) {
   const Extents extents{sizeof...(D), {static_cast<Index>(span.extent(D))...}};
   if constexpr (sizeof...(D) > 0 && Span::is_always_strided()) {
     const Index strides[] = {static_cast<Index>(span.stride(D))...};
@@ -59,7 +59,7 @@ constexpr auto to_mdspan(const View<T, S<E...>, Cpu>& view) {
 template <template <Index...> class S, class T, class Size, std::size_t... E, class Layout, class Accessor>
   requires detail::AnyShape<S<>>
 auto from_mdspan(const std::mdspan<T, std::extents<Size, E...>, Layout, Accessor>& span,
-                 detail::Where where = detail::Where::here()) {
+                 detail::SourceLocation where = {}) {
   using Sized = S<(E == std::dynamic_extent ? dyn : static_cast<Index>(E))...>;
   detail::require_plain_span<std::remove_cvref_t<decltype(span)>>();
   const detail::Extents extents =

@@ -6,19 +6,19 @@
 
 #include "typeshard/sharding.hpp"
 
-#include "typeshard/mpi/launch.hpp"
+#include "typeshard/comm/mpi/launch.hpp"
 
 namespace typeshard {
 namespace detail::mpi {
 
 template <AnyMesh M>
-Enlistment enlistment(const Grid& grid, const LaunchOptions& options, const Site& site) {
+LaunchSpec enlistment(const Grid& grid, const LaunchOptions& options, const CallSite& site) {
   using D = typename M::device_type;
   return {grid, options, make_rank<D>, std::same_as<D, Cpu>, site};
 }
 
 template <AnyMesh M>
-M mesh_on(MPI_Comm comm, const Enlistment& mesh) {
+M mesh_on(MPI_Comm comm, const LaunchSpec& mesh) {
   if (mesh.computes_on_host) keep_team(team_size_of(mesh));
   const Ref<Rank> rank = seat_rank(open_world(comm, mesh), mesh);
   enter_track({admit_job(), rank_in(MPI_COMM_WORLD)}, "");
@@ -36,8 +36,8 @@ namespace mpi {
 template <detail::AnyMesh M, class F>
   requires std::invocable<F&, M&>
 void launch(const detail::Sizes& sizes, F&& function, const LaunchOptions& options = {},
-            detail::Where where = detail::Where::here()) {
-  const detail::Site site{"mpi::launch", where};
+            detail::SourceLocation where = {}) {
+  const detail::CallSite site{"mpi::launch", where};
   auto* pointer = std::addressof(function);
   detail::mpi::run_job(
       detail::mpi::enlistment<M>(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options, site),
@@ -47,8 +47,8 @@ void launch(const detail::Sizes& sizes, F&& function, const LaunchOptions& optio
 /// The same, for a mesh whose axes all have static sizes.
 template <detail::AnyMesh M, class F>
   requires std::invocable<F&, M&>
-auto launch(F&& function, const LaunchOptions& options = {}, detail::Where where = detail::Where::here()) {
-  detail::Reason<detail::Judgement<op::launch, M>>::raise();
+auto launch(F&& function, const LaunchOptions& options = {}, detail::SourceLocation where = {}) {
+  detail::Reason<detail::Infer<op::launch, M>>::raise();
   auto* pointer = std::addressof(function);
   detail::mpi::run_job(detail::mpi::enlistment<M>(detail::MeshTraits<M>::grid, options, {"mpi::launch", where}),
                        detail::body_of<M>(pointer));
@@ -58,16 +58,16 @@ auto launch(F&& function, const LaunchOptions& options = {}, detail::Where where
 /// finalises MPI, and may go on using `comm` or free it. The mesh lives as long as a handle or a tensor of it does.
 template <detail::AnyMesh M>
 M adopt(MPI_Comm comm, const detail::Sizes& sizes, const LaunchOptions& options = {},
-        detail::Where where = detail::Where::here()) {
-  const detail::Site site{"mpi::adopt", where};
+        detail::SourceLocation where = {}) {
+  const detail::CallSite site{"mpi::adopt", where};
   return detail::mpi::mesh_on<M>(
       comm, detail::mpi::enlistment<M>(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options, site));
 }
 
 /// The same, for a mesh whose axes all have static sizes.
 template <detail::AnyMesh M>
-auto adopt(MPI_Comm comm, detail::Where where = detail::Where::here()) {
-  detail::Reason<detail::Judgement<op::launch, M>>::raise();
+auto adopt(MPI_Comm comm, detail::SourceLocation where = {}) {
+  detail::Reason<detail::Infer<op::launch, M>>::raise();
   const LaunchOptions options;
   return detail::mpi::mesh_on<M>(
       comm, detail::mpi::enlistment<M>(detail::MeshTraits<M>::grid, options, {"mpi::adopt", where}));

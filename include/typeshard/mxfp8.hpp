@@ -2,14 +2,14 @@
 #pragma once
 
 // These two first, so that compilers print the shortest chain of includes above an error.
-#include "typeshard/plan/rules.hpp"
+#include "typeshard/sharding/errors.hpp"
 
 #include "typeshard/ops/perform.hpp"
 
-#include "typeshard/cpu/mxfp8.hpp"
-#include "typeshard/ops/mxfp8.hpp"
+#include "typeshard/quant/cpu.hpp"
+#include "typeshard/quant/ops.hpp"
 #include "typeshard/typeshard.hpp"
 
 #if defined(__CUDACC__) || defined(TYPESHARD_HOST_KERNELS)
-#include "typeshard/cuda/mxfp8.hpp"
+#include "typeshard/quant/cuda.cuh"
 #endif

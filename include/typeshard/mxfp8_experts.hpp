@@ -4,4 +4,4 @@
 #include "typeshard/mxfp8.hpp"
 
 #include "typeshard/experts.hpp"
-#include "typeshard/nn/mxfp8.hpp"
+#include "typeshard/quant/layers.hpp"

@@ -3,5 +3,5 @@
 
 #include "typeshard/mxfp8.hpp"
 
-#include "typeshard/io/mxfp8_files.hpp"
+#include "typeshard/quant/io.hpp"
 #include "typeshard/safetensors.hpp"

@@ -3,4 +3,4 @@
 
 #include "typeshard/train.hpp"
 
-#include "typeshard/train/pipeline.hpp"
+#include "typeshard/train/pipeline/pipeline.hpp"

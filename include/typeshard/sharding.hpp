@@ -2,7 +2,7 @@
 #pragma once
 
 // First, so that compilers print the shortest chain of includes above an error.
-#include "typeshard/plan/rules.hpp"
+#include "typeshard/sharding/errors.hpp"
 
 #include "typeshard/tensor/create.hpp"
 #include "typeshard/tensor/launch.hpp"

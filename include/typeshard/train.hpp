@@ -3,7 +3,7 @@
 
 #include "typeshard/typeshard.hpp"
 
-#include "typeshard/train/adamw.hpp"
-#include "typeshard/train/fsdp.hpp"
+#include "typeshard/train/fsdp/fsdp.hpp"
+#include "typeshard/train/optim/adamw.hpp"
+#include "typeshard/train/optim/sgd.hpp"
 #include "typeshard/train/parameters.hpp"
-#include "typeshard/train/sgd.hpp"

@@ -2,11 +2,11 @@
 #pragma once
 
 // These two first, so that compilers print the shortest chain of includes above an error.
-#include "typeshard/plan/rules.hpp"
+#include "typeshard/sharding/errors.hpp"
 
 #include "typeshard/ops/perform.hpp"
 
-#include "typeshard/cpu/kernels.hpp"
+#include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/nn/linear.hpp"
 #include "typeshard/nn/mlp.hpp"
 #include "typeshard/ops/constants.hpp"

@@ -208,7 +208,7 @@ TEST_CASE("a NaN key spoils only the queries that see it") {
 TEST_CASE("a passage between two ranks involves no other, and may go one way") {
   on_mesh<Line>({3}, [](Line mesh) {
     if (mesh.rank() == 1) return;
-    const detail::Arrangement& ranks = arrangement_of(mesh);
+    const detail::DeviceMesh& ranks = device_mesh_of(mesh);
     const bool is_first = mesh.rank() == 0;
     const Dense values[] = {reference::sample({5}, 1), reference::sample({2}, 2)};
     const auto own = place<LocalOf<float, dyn>>(mesh, values[is_first ? 0 : 1]);
@@ -220,9 +220,9 @@ TEST_CASE("a passage between two ranks involves no other, and may go one way") {
       legs[1] = {ranks.rank_at({{2}}), 0, returned};
       const Index count = is_first ? returned : 5;
       const auto room = place<LocalOf<float, dyn>>(mesh, reference::sample({count}, 3));
-      detail::Passage passage(legs, is_first ? 0 : 1, {ranks, named},
-                              is_first || returned > 0 ? array_of(own) : detail::Array(),
-                              count > 0 ? array_of(room) : detail::Array(), {"a test", Where::here()});
+      detail::SendRecv passage(legs, is_first ? 0 : 1, {ranks, named},
+                               is_first || returned > 0 ? array_of(own) : detail::Array(),
+                               count > 0 ? array_of(room) : detail::Array(), {"a test", SourceLocation{}});
       passage.wait();
       expect.exactly(room, count > 0 ? values[is_first ? 1 : 0] : Dense{{0}, {}}, {1, 4 * count});
     }

@@ -10,7 +10,7 @@ using namespace typeshard;
 using namespace support;
 
 template <class X, class Y>
-void check_close(const X& x, const Y& y, double tolerance, detail::Where where = detail::Where::here()) {
+void check_close(const X& x, const Y& y, double tolerance, detail::SourceLocation where = {}) {
   const auto given = to_vector(x);
   const auto wanted = to_vector(y);
   std::size_t wrong = given.size() == wanted.size() ? 0 : 1;
@@ -23,7 +23,7 @@ void check_close(const X& x, const Y& y, double tolerance, detail::Where where =
 
 // Runs one computation on each device.
 template <class F>
-void compare(const Line& mesh, double tolerance, F compute, detail::Where where = detail::Where::here()) {
+void compare(const Line& mesh, double tolerance, F compute, detail::SourceLocation where = {}) {
   check_close(compute(mesh), compute(cpu_mesh(mesh)), tolerance, where);
 }
 
@@ -132,8 +132,8 @@ TEST_CASE("a batch of products is one call, at odd steps and with an operand reu
     const detail::Product<float, float> problem{
         3, 7, 5, a.local().data(), b.local().data(), nullptr, c.mutable_local().data()};
     const auto multiply = [&](Index a_step) {
-      detail::Kernels<Cuda>::product_batch<detail::RightOperand::matrix>(arrangement_of(mesh).rank().queue(), problem,
-                                                                         4, a_step, 35);
+      detail::Kernels<Cuda>::product_batch<detail::Transpose::nn>(device_mesh_of(mesh).rank().queue(), problem, 4,
+                                                                  a_step, 35);
     };
     multiply(15);
     check_close(c, matmul(to_cpu(a), to_cpu(b)), 1e-5);
@@ -183,8 +183,8 @@ TEST_CASE("the product that gives a weight's gradient reads its left operand tra
       const auto c = zeros<X, R>(mesh, Sides{3, 5});
       const detail::Product<X, W> problem{
           3, 5, 4, a.local().data(), b.local().data(), nullptr, c.mutable_local().data()};
-      detail::compute::multiply<Cuda, detail::RightOperand::outer>(arrangement_of(mesh).rank(), problem,
-                                                                   {"outer", detail::Where::here()});
+      detail::compute::multiply<Cuda, detail::Transpose::tn>(device_mesh_of(mesh).rank(), problem,
+                                                             {"outer", detail::SourceLocation{}});
       check_close(c, matmul(transpose<0, 1>(a), b), 0);
     };
     check(float{}, float{});

@@ -11,7 +11,7 @@ using namespace support;
 
 // Uninitialised, and so quick. A pretend GPU has 2048 MiB.
 detail::Ref<detail::Storage> take(const Line& mesh, Index mebibytes) {
-  return arrangement_of(mesh).rank().make_storage(mebibytes << 20, {});
+  return device_mesh_of(mesh).rank().make_storage(mebibytes << 20, {});
 }
 
 TEST_CASE("a rank gets the blocks that another on its GPU has cached") {

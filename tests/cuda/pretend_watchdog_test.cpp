@@ -94,7 +94,7 @@ TEST_CASE("ranks that disagree after the warm-up see no result, and are told of 
         redistribute<R>(x);
         if (then == Then::reads) to_vector(whole);
         if (then == Then::takes_stream) cuda_stream(mesh);
-        if (then == Then::exports) detail::gpu::Loan(arrangement_of(mesh).rank(), nullptr, true);
+        if (then == Then::exports) detail::gpu::Loan(device_mesh_of(mesh).rank(), nullptr, true);
         if (then < Then::returns) has_read = true;
         if (then == Then::launches) fill_launch_queue(x);
         if (then == Then::synchronises) cudaStreamSynchronize(stream);
@@ -138,12 +138,12 @@ TEST_CASE("a ragged exchange with a new peer does not wait inside NCCL, where no
   const Machine machine(2);
   const auto body = [](Line mesh) {
     const auto exchange = [&](int peer) {
-      detail::RaggedRoutes routes(arrangement_of(mesh), 1);
+      detail::RaggedRoutes routes(device_mesh_of(mesh), 1);
       routes.lanes.resize(2);
       for (detail::RaggedLane& lane : routes.lanes) lane.longest = 1;
       routes.lanes[detail::to_size(peer)].sent = routes.lanes[detail::to_size(peer)].received = 1;
       exchange_rows(routes, detail::RaggedRoutes::Way::out, array_of(to_local(counting<R>(mesh, 1, 2))),
-                    {"exchange", detail::Where::here()});
+                    {"exchange", detail::SourceLocation{}});
     };
     exchange(mesh.rank());
     if (mesh.rank() == 0) exchange(1);

@@ -1,6 +1,6 @@
 // Experts' weights keep their meaning between any layout in a file and any layout in a layer.
-#include "experts/reference.hpp"
 #include "fixtures.hpp"
+#include "moe/reference.hpp"
 #include "typeshard/expert_files.hpp"
 #include "typeshard/train.hpp"
 

@@ -1,4 +1,4 @@
-// Scratch folders, hand-made safetensors bytes and checks of error messages, for the tests of files.
+// Workspace folders, hand-made safetensors bytes and checks of error messages, for the tests of files.
 #pragma once
 
 #include <doctest/doctest.h>

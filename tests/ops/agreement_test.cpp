@@ -13,7 +13,7 @@ const Shape<dyn> four{4};
 
 // Every rank's error says that ranks differed in this operation, within three lines of the caller's.
 template <class F>
-void differ(const Sizes& sizes, const char* operation, F body, Where where = Where::here()) {
+void differ(const Sizes& sizes, const char* operation, F body, SourceLocation where = {}) {
   on_mesh<Plane>(sizes, [&](const Plane& mesh) {
     const std::string error = error_of([&] {
       body(mesh);
@@ -34,7 +34,7 @@ Vector<Dp, Tp> counting(const Plane& mesh, float first = 0) {
 }
 
 template <class Dp, class Tp>
-Vector<Dp, Tp> filled(const Plane& mesh, float value, Where where = Where::here()) {
+Vector<Dp, Tp> filled(const Plane& mesh, float value, SourceLocation where = {}) {
   const auto shape = local_shape<Dp, Tp>(mesh, four);
   const std::vector<float> piece(std::size_t(shape.size()), value);
   return from_local<Dp, Tp>(mesh, four, View{piece.data(), shape}, where);

@@ -57,7 +57,7 @@ std::optional<Planted> plant(const Program& program, Index stream) {
 }
 
 // As the typed front calls an operation.
-Array take(const Step& step, const Array& value, const detail::Arrangement& mesh) {
+Array take(const Step& step, const Array& value, const detail::DeviceMesh& mesh) {
   Arrays operands;
   for (const Operand& operand : step.operands) {
     operands.push_back(length_of(operands) == step.carried ? value : array_from(mesh, operand.layout, operand.whole));
@@ -78,7 +78,7 @@ struct Run {
 Run run(const Layout& grid, const Program& program, const Planted* planted, Index victim) {
   Run seen{std::vector<detail::Digest>(std::size_t(ranks_of(grid))), {}};
   const auto body = [&](const detail::MeshHandle& handle) {
-    const detail::Arrangement& mesh = arrangement_of(handle);
+    const detail::DeviceMesh& mesh = device_mesh_of(handle);
     Array value;
     for (std::size_t s = 0; s < program.size(); ++s) {
       const bool departs = planted != nullptr && planted->at == s && mesh.index() == victim;

@@ -115,7 +115,8 @@ class Generator {
         if (p.is_shard() && after.count(0, to.placement[a].dim) != before.count(0, p.dim))
           step.expected.is_legal = false;
       }
-    } else if (const detail::Outcome inferred = rules::reshape(from, extents_of(shape)); inferred.ok() && percent(60)) {
+    } else if (const detail::InferResult inferred = rules::reshape(from, extents_of(shape));
+               inferred.ok() && percent(60)) {
       to = inferred.layout;
     } else if (percent(30)) {
       place_anyhow(to);

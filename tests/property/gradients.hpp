@@ -85,7 +85,7 @@ struct Leaf {
 };
 
 // Collective. Empty if the loss depends on no operand.
-inline std::vector<Leaf> library_gradients(const Program& program, const detail::Arrangement& mesh, Index stream) {
+inline std::vector<Leaf> library_gradients(const Program& program, const detail::DeviceMesh& mesh, Index stream) {
   namespace autograd = detail::autograd;
   autograd::engine_for<Device, float>(mesh.rank());
   std::vector<Leaf> leaves;
@@ -136,7 +136,7 @@ class GradientTrial {
     on_grid(batch.grid, [&](const detail::MeshHandle& mesh) {
       auto& own = item(found, mesh.rank());
       for (const Program& program : programs)
-        own.push_back(library_gradients(program, arrangement_of(mesh), length_of(own)));
+        own.push_back(library_gradients(program, device_mesh_of(mesh), length_of(own)));
     });
     for (std::size_t p = 0; p < programs.size(); ++p) {
       for (std::size_t i = 0; i < found[0][p].size(); ++i) {

@@ -46,7 +46,7 @@ inline const std::pair<Family, Texts> families[] = {
 
 inline constexpr double eps = 0.01;
 inline constexpr std::uint64_t seed = 5;
-inline constexpr detail::Site site{"a random program", detail::Where::here()};
+inline constexpr detail::CallSite site{"a random program", detail::SourceLocation{}};
 
 struct Step {
   Family family = Family::unary;
@@ -130,7 +130,7 @@ inline Dense by_reference(const Step& step, const std::vector<Dense>& in) {
 }
 
 // As the typed front asks at compile time, when some sizes in `in` are dyn.
-inline detail::Outcome by_rule(const Step& step, const std::vector<Layout>& in) {
+inline detail::InferResult by_rule(const Step& step, const std::vector<Layout>& in) {
   const Layout& x = in[0];
   const Layout* third = in.size() > 2 ? &in[2] : nullptr;
   const auto operand = [&](std::size_t k) { return rules::Broadcast{in[k], step.operands[k].units}; };
@@ -236,8 +236,8 @@ inline Array by_library(const Step& step, const Arrays& in) {
   const DType type = in.at(step.family == Family::where ? 1 : 0)->layout.dtype;
   if (step.family == Family::reshape) {
     const detail::Extents shape = extents_of(shape_of(target));
-    const detail::Outcome placed = step.infers ? rules::reshape(x->layout, shape) : target;
-    require(placed.verdict, x->mesh, site);
+    const detail::InferResult placed = step.infers ? rules::reshape(x->layout, shape) : target;
+    require(placed.status, x->mesh, site);
     return compute::reshape(x, shape, pack_placements(placed.layout), site);
   }
   if (step.family != Family::cast) {

@@ -27,7 +27,7 @@ inline bool is_as_predicted(const Step& step, const Observation& seen) {
 }
 
 // Stops at a step that departs from the table, since the later ones were drawn for another value.
-inline std::vector<Observation> observe(const Program& program, Library library, const detail::Arrangement& mesh) {
+inline std::vector<Observation> observe(const Program& program, Library library, const detail::DeviceMesh& mesh) {
   std::vector<Observation> record;
   Array value;
   for (const Step& step : program) {
@@ -91,7 +91,7 @@ class Trial {
     std::vector<std::vector<std::vector<Observation>>> records(std::size_t(ranks_of(batch.grid)));
     const auto body = [&](const detail::MeshHandle& mesh) {
       for (const Program& program : batch.programs) {
-        item(records, mesh.rank()).push_back(observe(program, library, arrangement_of(mesh)));
+        item(records, mesh.rank()).push_back(observe(program, library, device_mesh_of(mesh)));
       }
     };
     on_grid(batch.grid, body);
@@ -171,7 +171,7 @@ class Trial {
           type.extent[d] = typeshard::dyn;
       }
     }
-    detail::Outcome outcome = by_rule(*step_, types);
+    detail::InferResult outcome = by_rule(*step_, types);
     const Layout& actual = step_->expected.layout;
     if (step_->family == Family::top_k) outcome.layout.dtype = actual.dtype;
     if (!outcome.ok() || !rules::same_tensor(outcome.layout, actual).ok() ||

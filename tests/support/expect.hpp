@@ -20,7 +20,7 @@ namespace support {
 
 using typeshard::dyn;
 using typeshard::Traffic;
-using typeshard::detail::Where;
+using typeshard::detail::SourceLocation;
 
 using R = typeshard::Replicate;
 using P = typeshard::Partial<>;
@@ -67,14 +67,14 @@ class Expect {
 
   // Up to a few roundings of the element type.
   template <class X>
-  void operator()(const X& x, const Dense& expected, Traffic traffic = {}, Where where = Where::here()) {
+  void operator()(const X& x, const Dense& expected, Traffic traffic = {}, SourceLocation where = {}) {
     spent(traffic, where);
     const auto whole = to_vector(x);
     compare(*array_of(x), whole.data(), expected, 1, where);
   }
 
   template <class X>
-  void exactly(const X& x, const Dense& expected, Traffic traffic = {}, Where where = Where::here()) {
+  void exactly(const X& x, const Dense& expected, Traffic traffic = {}, SourceLocation where = {}) {
     spent(traffic, where);
     const auto whole = to_vector(x);
     compare(*array_of(x), whole.data(), expected, 0, where);
@@ -82,11 +82,11 @@ class Expect {
 
   // The action throws an Error that has these words, this rank, and the place of this call.
   template <class F>
-  void refusal(F&& action, std::initializer_list<const char*> words, Where where = Where::here()) {
+  void refusal(F&& action, std::initializer_list<const char*> words, SourceLocation where = {}) {
     examine(error_of(action), words, where);
   }
 
-  [[gnu::noinline]] void spent(Traffic expected, Where where = Where::here()) {
+  [[gnu::noinline]] void spent(Traffic expected, SourceLocation where = {}) {
     const Traffic now = mesh_.traffic();
     const Index collectives = now.collectives - seen_.collectives;
     const Index bytes = now.bytes_received - seen_.bytes_received;
@@ -99,9 +99,9 @@ class Expect {
   }
 
  private:
-  [[gnu::noinline]] void fail(Where where, const std::string& problem) const {
+  [[gnu::noinline]] void fail(SourceLocation where, const std::string& problem) const {
     const std::string text =
-        typeshard::detail::join({problem, "\n  on rank ", mesh_.rank(), " of ", arrangement_of(mesh_).describe()});
+        typeshard::detail::join({problem, "\n  on rank ", mesh_.rank(), " of ", device_mesh_of(mesh_).describe()});
     ADD_FAIL_CHECK_AT(where.file, where.line, text);
   }
 
@@ -112,8 +112,8 @@ class Expect {
     return type == DType::f16 ? 0x1p-10 : 0;
   }
 
-  [[gnu::noinline]] void compare(const typeshard::detail::Node& x, const void* whole, const Dense& expected,
-                                 double slack, Where where) {
+  [[gnu::noinline]] void compare(const typeshard::detail::TensorImpl& x, const void* whole, const Dense& expected,
+                                 double slack, SourceLocation where) {
     const Indices shape = shape_of(x.layout);
     const Values values = decoded(x.layout.dtype, whole, static_cast<std::size_t>(reference::count_of(shape)));
     if (x.layout.axes > 0 && !is_same_on_all_ranks(x.mesh, values)) fail(where, "the ranks' bits differ");
@@ -134,7 +134,7 @@ class Expect {
   }
 
   // Each rank's copy of the whole includes its own replica.
-  static bool is_same_on_all_ranks(const typeshard::detail::Arrangement& mesh, const Values& values) {
+  static bool is_same_on_all_ranks(const typeshard::detail::DeviceMesh& mesh, const Values& values) {
     std::uint64_t digest = 0;
     for (const double value : values)
       digest = digest * 0x100000001b3U + (digest >> 40U) + __builtin_bit_cast(std::uint64_t, value);
@@ -142,11 +142,12 @@ class Expect {
     for (int a = 0; a < layout.axes; ++a) layout.placement[a] = typeshard::detail::shard(0, a);
     Indices all(static_cast<std::size_t>(mesh.size()));
     gather_whole(array_from(mesh, layout, {{mesh.size()}, Values(all.size(), double(digest % 0xfffffffffffbU))}),
-                 all.data(), nullptr, {"a test", Where::here()});
+                 all.data(), nullptr, {"a test", SourceLocation{}});
     return all == Indices(all.size(), all[0]);
   }
 
-  [[gnu::noinline]] void examine(const std::string& message, std::initializer_list<const char*> words, Where where) {
+  [[gnu::noinline]] void examine(const std::string& message, std::initializer_list<const char*> words,
+                                 SourceLocation where) {
     bool fits = message.starts_with("typeshard: ");
     for (const char* part : words) fits = fits && mentions(message, part);
     const std::string origin = typeshard::detail::join({"on rank ", mesh_.rank(), ", at ", where.file, ":"});

@@ -45,7 +45,7 @@ inline Dense differences(const Function& function, Denses inputs, std::size_t k,
 }
 
 [[gnu::noinline]] inline void expect_close(const Values& got, const Values& want, double tolerance,
-                                           Where where = Where::here()) {
+                                           SourceLocation where = {}) {
   double largest = 0;
   for (const double value : want) largest = std::max(largest, std::abs(value));
   if (got.size() != want.size()) ADD_FAIL_CHECK_AT(where.file, where.line, "the sizes differ");
@@ -69,7 +69,7 @@ Dense weighted_backward(const Y& result) {
   Dense weights = smooth(shape_of(node.layout), 99);
   const auto gradient = array_from(node.mesh, replicated_on(node.layout, partial_axes(node.layout)), weights);
   typeshard::detail::run_backward<Device, typename Y::element_type>(array_of(result), &gradient,
-                                                                    {"a test", Where::here()});
+                                                                    {"a test", SourceLocation{}});
   return weights;
 }
 
@@ -83,7 +83,7 @@ std::tuple<X...> tracked(const typeshard::detail::MeshHandle& mesh, const Denses
 // Integer inputs belong in the functions' captures.
 template <class... X, class Library>
 void check_gradients(const typeshard::detail::MeshHandle& mesh, const Denses& inputs, const Library& library,
-                     const Function& reference, double tolerance = 1e-7, Where where = Where::here()) {
+                     const Function& reference, double tolerance = 1e-7, SourceLocation where = {}) {
   const auto leaves = tracked<X...>(mesh, inputs, std::index_sequence_for<X...>{});
   const auto result = std::apply(library, leaves);
   expect_close(values_of(result), reference(inputs).values, tolerance, where);

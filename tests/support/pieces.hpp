@@ -114,7 +114,7 @@ inline typeshard::detail::Extents extents_of(const Indices& shape) {
 }
 
 // Negative values wrap into unsigned types, as the terms of a difference do.
-inline typeshard::detail::Array array_from(const typeshard::detail::Arrangement& mesh, const Layout& layout,
+inline typeshard::detail::Array array_from(const typeshard::detail::DeviceMesh& mesh, const Layout& layout,
                                            const Dense& whole) {
   const Dense piece = piece_on(layout, mesh.index(), whole);
   std::vector<std::uint64_t> memory(piece.values.size());
@@ -128,7 +128,7 @@ inline typeshard::detail::Array array_from(const typeshard::detail::Arrangement&
   }
   return make_from_piece({mesh, layout.dtype, extents_of(whole.shape), pack_placements(layout)},
                          typeshard::detail::Foreign{memory.data(), extents_of(piece.shape), true},
-                         {"a test", typeshard::detail::Where::here()});
+                         {"a test", typeshard::detail::SourceLocation{}});
 }
 
 // `whole` as a tensor of type X, whatever its placements.
@@ -136,8 +136,8 @@ template <class X>
 X place(const typeshard::detail::MeshHandle& mesh, const Dense& whole) {
   namespace detail = typeshard::detail;
   const Layout& declared = detail::Traits<X>::declared;
-  const detail::Site site{"a test", detail::Where::here()};
-  const detail::Arrangement& ranks = declared.axes > 0 ? arrangement_of(mesh) : detail::alone_in(mesh, site);
+  const detail::CallSite site{"a test", detail::SourceLocation{}};
+  const detail::DeviceMesh& ranks = declared.axes > 0 ? device_mesh_of(mesh) : detail::alone_in(mesh, site);
   const Layout layout = with_shape(ranks.grid().layout, declared.dtype, extents_of(whole.shape));
   return X(converted(array_from(ranks, with_placements(layout, pack_placements(declared)), whole),
                      detail::declared_extents<typename X::shape_type>, site));

@@ -42,8 +42,9 @@ void on_mesh(const Sizes& sizes, F&& body) {
   namespace detail = typeshard::detail;
   if (run_on_processes == nullptr) return typeshard::launch<M>(sizes, std::forward<F>(body));
   auto* pointer = &body;
-  run_on_processes(detail::Sizes(sizes).applied_to(detail::MeshTraits<M>::grid, -1, {"on_mesh", detail::Where::here()}),
-                   detail::body_of<M>(pointer));
+  run_on_processes(
+      detail::Sizes(sizes).applied_to(detail::MeshTraits<M>::grid, -1, {"on_mesh", detail::SourceLocation{}}),
+      detail::body_of<M>(pointer));
 }
 
 // This rank's piece, or term, in host memory.

@@ -49,13 +49,13 @@ std::int32_t term(Index position, Index number) {
 // One rank's view of a tensor of one shape on one mesh.
 class Subject {
  public:
-  Subject(const detail::Arrangement& mesh, const Numbers& shape) : mesh_(mesh), shape_(shape) {
+  Subject(const detail::DeviceMesh& mesh, const Numbers& shape) : mesh_(mesh), shape_(shape) {
     const detail::Layout& grid = mesh.grid().layout;
     sizes_.assign(grid.size, grid.size + grid.axes);
     for (const Index extent : shape) extents_.at[extents_.dims++] = extent;
   }
 
-  const detail::Arrangement& mesh() const { return mesh_; }
+  const detail::DeviceMesh& mesh() const { return mesh_; }
   std::vector<Spots> layouts(char partial) const {
     return oracle::all_layouts(extents_.dims, static_cast<int>(sizes_.size()), partial);
   }
@@ -100,10 +100,10 @@ class Subject {
     return detail::whole_vector<std::int32_t>(detail::piece_as_local(y, site()), nullptr, site());
   }
 
-  static detail::Site site() { return {"a test", detail::Where::here()}; }
+  static detail::CallSite site() { return {"a test", detail::SourceLocation{}}; }
 
  private:
-  const detail::Arrangement& mesh_;
+  const detail::DeviceMesh& mesh_;
   Numbers shape_;
   Numbers sizes_;
   detail::Extents extents_;
@@ -156,7 +156,7 @@ template <class M>
 void try_mesh(const support::Sizes& sizes, const Numbers& shape, char from_partial = 0, char to_partial = 0,
               std::size_t stride = 1) {
   support::on_mesh<M>(sizes, [&](const M& mesh) {
-    const Subject subject(arrangement_of(mesh), shape);
+    const Subject subject(device_mesh_of(mesh), shape);
     try_pairs(subject, from_partial, subject, to_partial, stride);
   });
 }
@@ -217,11 +217,11 @@ TEST_CASE("tensors move between any layouts on two views of the same ranks, at t
   for (const support::Sizes& sizes : {support::Sizes{2, 2}, {2, 3}}) {
     support::on_mesh<support::Plane>(sizes, [&](const support::Plane& mesh) {
       const Numbers shape{5, 7};
-      const Subject plane(arrangement_of(mesh), shape);
-      const Subject views[] = {{arrangement_of(refactor<outer>(mesh, {mesh.size()})), shape},
-                               {arrangement_of(refactor<outer, inner>(mesh, {sizes[1], sizes[0]})), shape},
-                               {arrangement_of(submesh<support::tp, support::dp>(mesh)), shape},
-                               {arrangement_of(submesh<support::dp>(mesh)), shape}};
+      const Subject plane(device_mesh_of(mesh), shape);
+      const Subject views[] = {{device_mesh_of(refactor<outer>(mesh, {mesh.size()})), shape},
+                               {device_mesh_of(refactor<outer, inner>(mesh, {sizes[1], sizes[0]})), shape},
+                               {device_mesh_of(submesh<support::tp, support::dp>(mesh)), shape},
+                               {device_mesh_of(submesh<support::dp>(mesh)), shape}};
       for (const Subject& view : views) {
         try_pairs(plane, '+', view, '+');
         try_pairs(view, '+', plane, '+');
@@ -233,8 +233,8 @@ TEST_CASE("tensors move between any layouts on two views of the same ranks, at t
 TEST_CASE("a group of more than 64 ranks exchanges in circles") {
   support::on_mesh<support::Plane>({6, 12}, [](const support::Plane& mesh) {
     for (const Index length : {72, 101}) {
-      const Subject plane(arrangement_of(mesh), {length});
-      const Subject view(arrangement_of(refactor<outer, inner>(mesh, {18, 4})), {length});
+      const Subject plane(device_mesh_of(mesh), {length});
+      const Subject view(device_mesh_of(refactor<outer, inner>(mesh, {18, 4})), {length});
       const Spots rows{{'S', 0, 0}, {'S', 0, 1}};
       const detail::Array x = plane.make(rows);
       CHECK(try_pair(plane, x, rows, plane, {{'S', 0, 1}, {'S', 0, 0}}) == "");

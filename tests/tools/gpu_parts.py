@@ -23,7 +23,7 @@ FIXTURES = ROOT / "tests/models/fixtures"
 PYTHON = (sys.executable, "-B")
 ALL_PAIRS = "tensor/redistribute_all_pairs_test.cpp"
 # Whether ranks share a GPU changes only how data travels, so only these files are run both ways.
-MOVING_DATA = ("tensor/*", "cuda/*", "mxfp8/tensor*", "train/pipeline*", "train/fsdp*", "experts/*")
+MOVING_DATA = ("tensor/*", "cuda/*", "quant/tensor*", "train/pipeline*", "train/fsdp*", "moe/*")
 
 
 def in_shell(script: str, *arguments: object) -> list[str]:
@@ -104,7 +104,7 @@ def programs(m: Machine) -> list[Check]:
 
 
 def dry_run(m: Machine) -> list[Check]:
-    return [script(m, ROOT / "tests/dry/program_test.py", ["dry_run", "finetune"], m.placement())]
+    return [script(m, ROOT / "tests/backend/program_test.py", ["dry_run", "finetune"], m.placement())]
 
 
 def test_files(m: Machine, is_wanted: Callable[[str], bool], is_usual: bool = True) -> list[Check]:

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 INCLUDE = Path(__file__).resolve().parents[2] / "include"
-HEADERS = sorted(path.relative_to(INCLUDE).as_posix() for path in INCLUDE.rglob("*.hpp"))
+HEADERS = sorted(path.relative_to(INCLUDE).as_posix() for path in INCLUDE.rglob("*") if path.suffix in (".hpp", ".cuh"))
 # The largest first.
 COMMON = [
     "typeshard/io/json.hpp",
@@ -27,8 +27,8 @@ COMMON = [
     "typeshard/ops/perform.hpp",
     "typeshard/compute/operands.hpp",
     "typeshard/runtime/array.hpp",
-    "typeshard/cuda/queue.hpp",
-    "typeshard/transport/transport.hpp",
+    "typeshard/backend/cuda/queue.hpp",
+    "typeshard/comm/transport.hpp",
     "typeshard/core/error.hpp",
 ]
 

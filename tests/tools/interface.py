@@ -114,7 +114,8 @@ def main() -> int:
     parser.add_argument("--list", action="store_true", help="print the public names instead")
     arguments = parser.parse_args()
     include, docs = ROOT / "include", ROOT / "docs"
-    headers = {path.relative_to(include).as_posix(): path.read_text("utf-8") for path in sorted(include.rglob("*.hpp"))}
+    paths = sorted([*include.rglob("*.hpp"), *include.rglob("*.cuh")])
+    headers = {path.relative_to(include).as_posix(): path.read_text("utf-8") for path in paths}
     if arguments.list:
         print(*(f"{header} {name}" for name, header in public_names(headers).items()), sep="\n")
         return 0

@@ -35,7 +35,7 @@ def character_texts(draw):
 
 def long_texts(draw):
     """This project's prose and code, and words on which a quadratic algorithm would not finish."""
-    files = [ROOT / "LICENSE", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("include/typeshard/plan/*.hpp"))]
+    files = [ROOT / "LICENSE", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("include/typeshard/sharding/*.hpp"))]
     runs = ["a" * 100_000, " " * 100_000 + "x", "".join(draw.choices("acgt", k=100_000)), "\u5f20\u91cf" * 20_000]
     return [file.read_text(encoding="utf-8") for file in files] + runs
 

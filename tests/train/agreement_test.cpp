@@ -53,7 +53,7 @@ TEST_CASE("a step finds a key, a rate, a factor or a write that depends on the r
   stops_in("mutable_local()", [](const Plane& mesh, auto& model, auto&, float&) {
     if (mesh.rank() != 0) return;
     float* first = model.w.mutable_local().data();
-    arrangement_of(mesh).rank().queue().fill(reinterpret_cast<std::byte*>(first), 1, sizeof(float), 0);
+    device_mesh_of(mesh).rank().queue().fill(reinterpret_cast<std::byte*>(first), 1, sizeof(float), 0);
   });
 }
 
@@ -63,7 +63,7 @@ TEST_CASE("a save refuses replicas that differ, and a patchwork, and keeps the c
       std::optional<io_fixtures::ScratchFolder> scratch;
       if (mesh.rank() == 0) scratch.emplace();
       const std::string folder =
-          detail::text_of_first(arrangement_of(mesh), scratch ? scratch->path() : "", stock::here);
+          detail::text_of_first(device_mesh_of(mesh), scratch ? scratch->path() : "", stock::here);
       const Checkpoint checkpoint(mesh, folder);
       checkpoint.save(Model<R>{ones<float, R, R>(mesh, four)});
       const std::string error = error_of([&] { checkpoint.save(spoiled(mesh)); });

@@ -44,7 +44,7 @@ TEST_CASE("a checkpoint holds whole tensors, and loads on any mesh and number of
       const TrainingProgress progress{3, Key{~0ULL}, {{"row", -(Index{1} << 62)}}, {{"data", "a \"b\"\n"}}};
       Run first(mesh, assortment(mesh, DType::bf16), 3);
       checkpoint.save(first.model, first.optimizer, progress);
-      const Index half = detail::greater(mesh.size() / 2, 1);
+      const Index half = detail::max(mesh.size() / 2, 1);
       const auto fewer = submesh<dp, tp>(refactor<cp, dp, tp>(mesh, {mesh.size() / half, 1, half}));
       for (const Plane& other : {mesh, refactor<dp, tp>(mesh, {mesh.size(), 1}), fewer}) {
         Run resumed(other, assortment(other, DType::bf16, 9), 1);
@@ -60,14 +60,14 @@ TEST_CASE("large tensors, split along any dimension, pass through small buffers"
   in_folder({2, 2}, [](const Plane& mesh, const fs::path& folder) {
     // Several slabs and staging buffers long, with rows of a few elements.
     const detail::Extents shape{3, {3, 70001, 7}};
-    const Layout layout = with_shape(arrangement_of(mesh).grid().layout, DType::i64, shape);
+    const Layout layout = with_shape(device_mesh_of(mesh).grid().layout, DType::i64, shape);
     std::vector<Index> values(detail::to_size(whole_box(layout).count));
     std::iota(values.begin(), values.end(), 0);
     const auto zeros = [&](const Placement& along_dp, const Placement& along_tp) {
       Layout placed = layout;
       placed.placement[0] = along_dp;
       placed.placement[1] = along_tp;
-      return make_zeros({arrangement_of(mesh), DType::i64, shape, pack_placements(placed)}, here);
+      return make_zeros({device_mesh_of(mesh), DType::i64, shape, pack_placements(placed)}, here);
     };
     Model model;
     const Array& x = model.add("w", zeros(shard(0), shard(2)));

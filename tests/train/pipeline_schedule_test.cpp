@@ -1,5 +1,5 @@
 // Schedules are complete, keep the promised bubble and activations, and are refused if they would deadlock.
-#include "typeshard/train/pipeline_schedule.hpp"
+#include "typeshard/train/pipeline/schedule.hpp"
 
 #include <doctest/doctest.h>
 

@@ -34,8 +34,8 @@ inline std::set<std::string> names_in(const fs::path& folder) {
 
 // All ranks wait for the first to do something.
 inline void on_first(const Plane& mesh, const std::function<void()>& action) {
-  detail::together(arrangement_of(mesh), here, [] {});
-  detail::together(arrangement_of(mesh), here, [&] {
+  detail::together(device_mesh_of(mesh), here, [] {});
+  detail::together(device_mesh_of(mesh), here, [&] {
     if (mesh.rank() == 0) action();
   });
 }
@@ -44,7 +44,7 @@ inline void in_folder(const Sizes& sizes, const std::function<void(const Plane&,
   on_mesh<Plane>(sizes, [&](const Plane& mesh) {
     std::optional<io_fixtures::ScratchFolder> folder;
     if (mesh.rank() == 0) folder.emplace();
-    body(mesh, detail::text_of_first(arrangement_of(mesh), folder ? folder->path() : "", here));
+    body(mesh, detail::text_of_first(device_mesh_of(mesh), folder ? folder->path() : "", here));
     on_first(mesh, [] {});
   });
 }

@@ -13,19 +13,19 @@ namespace stock {
 
 using namespace support;
 using namespace typeshard;
-using detail::Arrangement;
 using detail::Array;
+using detail::DeviceMesh;
 using detail::shard;
 
-inline const detail::Site here{"a test", Where::here()};
+inline const detail::CallSite here{"a test", SourceLocation{}};
 
 using Placements = std::vector<Placement>;
 
 inline Array laid_out(const detail::MeshHandle& mesh, DType dtype, const Dense& whole, const Placements& placements) {
-  Layout layout = with_shape(arrangement_of(mesh).grid().layout, dtype, support::extents_of(whole.shape));
+  Layout layout = with_shape(device_mesh_of(mesh).grid().layout, dtype, support::extents_of(whole.shape));
   for (std::size_t a = 0; a < placements.size(); ++a) layout.placement[a] = placements[a];
   renumber(layout);
-  return array_from(arrangement_of(mesh), layout, whole);
+  return array_from(device_mesh_of(mesh), layout, whole);
 }
 
 // Multiples of 1/16 in [-4, 4), which every floating type holds exactly.

@@ -9,7 +9,7 @@
 namespace typeshard::detail::autograd {
 
 template <Unary Op, Device D, std::floating_point W>
-Array times_slope(const Array& g, const Array& at, const Site& site) {
+Array times_slope(const Array& g, const Array& at, const CallSite& site) {
   Array out = Arithmetic<D, W>::like(*g, site);
   Kernels<D>::template slope<Op>(g->rank().queue(), g->box.count, out->as<W>(), g->as<const W>(), at->as<const W>());
   return out;

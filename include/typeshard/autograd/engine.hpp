@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "typeshard/autograd/loss_weight.hpp"
-#include "typeshard/autograd/repeats.hpp"
+#include "typeshard/autograd/rematerialize.hpp"
 #include "typeshard/autograd/rules.hpp"
 
 namespace typeshard::detail::autograd {
@@ -25,8 +25,8 @@ class Engine final : public Tape {
   PipelineContext& pipeline() { return pipeline_; }
 
   // Whatever made x is forgotten.
-  Step& make_leaf(Node& x, const Site& site) {
-    auto* leaf = new Step(x, 0, site);
+  GradNode& make_leaf(TensorImpl& x, const CallSite& site) {
+    auto* leaf = new GradNode(x, 0, site);
     x.origin = Ref<Erased>(leaf);
     // The terms of a maximum cannot be added up, so its gradient is kept whole.
     if (reduction_of(x.layout) != Reduction::sum) leaf->layout = whole_layout(x.layout);
@@ -41,22 +41,22 @@ class Engine final : public Tape {
 
   // `seed` is the gradient of `result`, which is tracked, and belongs to nothing else. It has been multiplied by
   // `scale` and by the pipeline's weight.
-  void backward(const Node& result, Array seed, const Site& site, LossScale scale = {}) {
+  void backward(const TensorImpl& result, Array seed, const CallSite& site, LossScale scale = {}) {
     const Traced traced = operation_span(site);
     Rank& rank = result.rank();
     if (is_in_pass_ || region_ != nullptr) {
       fail_on(rank.index(), site, "typeshard: backward cannot run inside recompute, or inside another backward", "");
     }
-    const Ref<Step> root = Ref<Step>::share(*origin_of(result));
+    const Ref<GradNode> root = Ref<GradNode>::share(*origin_of(result));
     if (!root->is_leaf() && root->version != result.version) fail_as_written(*root);
-    Pass pass(sums_, echoes_, reducer_, ++passes_);
+    Pass pass(sums_, replica_sets_, reducer_, ++passes_);
     pass.prepare(*root);
     const Assigned<bool> running(is_in_pass_, true);
     const Unrecorded unrecorded(rank);
     if (const OpScope* call = OpScope::of_user(rank); call != nullptr && result.layout.axes > 0) {
       rank.log().merge(root->gradient_lineage, call->lineage_on(result.mesh));
     }
-    echoes_.start_from(result.mesh);
+    replica_sets_.start_from(result.mesh);
     const OpScope scope(rank, Lineage{});
     const Assigned<double> weighted(rank.gradients().loss_weight, weigh(pass, *root, *seed, scale, site));
     try {
@@ -86,8 +86,8 @@ class Engine final : public Tape {
   }
 
   // A parameter, frozen or not, or its gradient, takes the value alone.
-  void overwritten(Node& target, const Array& x, const Site& site) override {
-    const Step* origin = origin_of(target);
+  void overwritten(TensorImpl& target, const Array& x, const CallSite& site) override {
+    const GradNode* origin = origin_of(target);
     if (target.is_gradient || target.is_frozen || (origin != nullptr && origin->is_leaf())) return;
     target.origin = {};
     add(target, {{&x}}, {Derivative::Of::move}, nullptr, site);
@@ -98,12 +98,12 @@ class Engine final : public Tape {
 
   // Runs the operations of a region, which save nothing the first time, and are collected the second.
   template <std::invocable Body>
-  auto within(Region& region, Rank& rank, Body body) {
-    const Assigned<Region*> inside(region_, &region);
+  auto within(CheckpointRegion& region, Rank& rank, Body body) {
+    const Assigned<CheckpointRegion*> inside(region_, &region);
     const Assigned<bool> recording(rank.gradients().is_on, true);
     const Assigned<bool> saving(rank.gradients().saves_pieces, false);
     struct Run {
-      Region& region;
+      CheckpointRegion& region;
       Rank& rank;
       ~Run() { region.end(rank); }
     };
@@ -115,15 +115,16 @@ class Engine final : public Tape {
 
  private:
   struct Count : Counted {
-    Count(const Arrangement& of, Ref<Count> rest) : mesh(&of), next(std::move(rest)) {}
+    Count(const DeviceMesh& of, Ref<Count> rest) : mesh(&of), next(std::move(rest)) {}
 
-    const Arrangement* mesh;
+    const DeviceMesh* mesh;
     Index leaves = 0;
     Ref<Count> next;
   };
 
   // Returns the factor for auxiliary losses, and leaves on the leaves what an optimizer checks about their gradients.
-  double weigh(const Pass& pass, const Step& root, const Node& seed, LossScale scale, const Site& site) const {
+  double weigh(const Pass& pass, const GradNode& root, const TensorImpl& seed, LossScale scale,
+               const CallSite& site) const {
     const bool is_in_pipeline = pipeline_.rank >= 0;
     double weight = pipeline_.weight() * (scale.value != nullptr ? *scale.value : 1);
     if (pass.has_auxiliary_loss() && scale.value == nullptr) {
@@ -131,7 +132,7 @@ class Engine final : public Tape {
       if (!scale.is_seed && !is_in_pipeline) require_stated_weight(pass, root, site);
     }
     const bool is_scaled = scale.value != nullptr || scale.is_seed || pipeline_.loss_scale != 1;
-    pass.for_each_leaf([&](Step& leaf) {
+    pass.for_each_leaf([&](GradNode& leaf) {
       if (pass.has_auxiliary_loss() && !is_scaled) leaf.has_unscaled_loss = true;
       if (!is_in_pipeline) return;
       leaf.pipeline_rank = pipeline_.rank;
@@ -140,15 +141,15 @@ class Engine final : public Tape {
     return weight;
   }
 
-  void add(Node& result, std::initializer_list<Use> uses, const Derivative& derivative, Closure* closure,
-           const Site& site) override {
+  void add(TensorImpl& result, std::initializer_list<Use> uses, const Derivative& derivative, Closure* closure,
+           const CallSite& site) override {
     const OpScope* scope = result.rank().op_scope();
     if (region_ != nullptr) region_->note(result, uses, scope != nullptr ? scope->lineage().local : 0);
     if (!is_floating(result.layout.dtype)) return;
     Mask wanted = 0;
     int k = 0;
     for (const Use& use : uses) {
-      if (const Step* source = source_of(use, result); source != nullptr && source->collects()) wanted |= bit(k);
+      if (const GradNode* source = source_of(use, result); source != nullptr && source->collects()) wanted |= bit(k);
       ++k;
     }
     const bool computes = derivative.repeat != nullptr;
@@ -157,12 +158,12 @@ class Engine final : public Tape {
                          is_worth_repeating(derivative, **uses.begin()->given, result);
     if (wanted == 0 && !repeats) return;
 
-    Ref<Step> step(new Step(result, uses.size(), site));
+    Ref<GradNode> step(new GradNode(result, uses.size(), site));
     step->sequence = ++steps_;
     step->derivative = derivative;
     if (scope != nullptr && result.layout.axes > 0) step->lineage = scope->lineage();
     step->has_gradient = wanted != 0;
-    step->is_repeatable = repeats;
+    step->is_rematerialized = repeats;
     if (closure != nullptr) step->closure = Ref<Closure>::share(*closure);
     k = 0;
     for (const Use& use : uses) {
@@ -179,44 +180,44 @@ class Engine final : public Tape {
     result.origin = Ref<Erased>(step.release());
   }
 
-  static Step* source_of(const Use& use, const Node& result) {
+  static GradNode* source_of(const Use& use, const TensorImpl& result) {
     const bool is_operand = use.given != nullptr && *use.given && use.given->get() != &result;
     return is_operand ? origin_of(**use.given) : nullptr;
   }
 
-  static void connect(Step& step, Edge& edge, const Use& use, Step* source) {
-    const Node& x = **use.given;
+  static void connect(GradNode& step, Edge& edge, const Use& use, GradNode* source) {
+    const TensorImpl& x = **use.given;
     edge.layout = (use.fitted != nullptr ? *use.fitted : x).layout;
     edge.version = x.version;
     if (source == nullptr) return;
-    edge.source = Ref<Step>::share(*source);
+    edge.source = Ref<GradNode>::share(*source);
     step.has_local_leaf = step.has_local_leaf || source->has_local_leaf;
     step.has_shared_leaf = step.has_shared_leaf || source->has_shared_leaf;
     step.has_written_operand = step.has_written_operand || (!source->is_leaf() && source->version != x.version);
   }
 
-  void keep(Edge& edge, Node& x, const Site& site) const {
+  void keep(Edge& edge, TensorImpl& x, const CallSite& site) const {
     edge.is_needed = true;
-    Step* source = edge.source.get();
-    if (source != nullptr && source->lender) return;
+    GradNode* source = edge.source.get();
+    if (source != nullptr && source->fsdp_hook) return;
     if (region_ != nullptr && !region_->is_again()) return;
     if (region_ == nullptr && is_restorable(source) && !source->is_spent) {
-      for (; source != nullptr && source->is_repeatable; source = source->edges[0].source.get()) {
+      for (; source != nullptr && source->is_rematerialized; source = source->edges[0].source.get()) {
         if (std::exchange(source->edges[0].is_needed, true)) break;
       }
       return;
     }
-    if (!x.watch) x.watch = Ref<Watch>(new Watch);
-    edge.watch = x.watch;
+    if (!x.version_guard) x.version_guard = Ref<VersionGuard>(new VersionGuard);
+    edge.version_guard = x.version_guard;
     edge.saved = snapshot(x, site);
   }
 
   Sums sums_;
-  Echoes echoes_;
+  ReplicaSets replica_sets_;
   Reducer reducer_{sums_};
   Ref<Count> leaves_;
   PipelineContext pipeline_;
-  Region* region_ = nullptr;
+  CheckpointRegion* region_ = nullptr;
   Index steps_ = 0;
   Index passes_ = 0;
   bool is_in_pass_ = false;
@@ -242,13 +243,13 @@ void bridge([[maybe_unused]] const Array& x) {
 }
 
 template <Device D, Floating T>
-void track(const Array& x, const Site& site) {
+void track(const Array& x, const CallSite& site) {
   Engine& engine = engine_for<D, T>(described(x, site).rank());
   x->is_frozen = false;
-  Node& value = *stored(x);
-  const Step* origin = origin_of(value);
+  TensorImpl& value = *stored(x);
+  const GradNode* origin = origin_of(value);
   if (origin != nullptr && origin->is_leaf()) return;
-  Step& leaf = engine.make_leaf(value, site);
+  GradNode& leaf = engine.make_leaf(value, site);
   // A shard goes by its parameter's number, whenever it is asked for.
   if (&value != x.get()) leaf.sequence = origin_of(*x)->sequence;
 }

@@ -24,7 +24,7 @@ struct LossScale {
 };
 
 // Waits for the device.
-TYPESHARD_COLD inline double scalar_value(const Sums& sums, const Node& x, const Step& step) {
+TYPESHARD_COLD inline double scalar_value(const Sums& sums, const TensorImpl& x, const GradNode& step) {
   const DType wide = x.layout.dtype == DType::f64 ? DType::f64 : DType::f32;
   const Array whole = sums.moved(alias(x, x.mesh, x.layout, x.box), whole_layout(x.layout), step);
   float as_float = 0;
@@ -36,9 +36,9 @@ TYPESHARD_COLD inline double scalar_value(const Sums& sums, const Node& x, const
 }
 
 // Whether the loss ends by multiplying or dividing a scalar by a constant, as in `loss / 4`.
-inline bool ends_with_factor(const Step& loss) {
+inline bool ends_with_factor(const GradNode& loss) {
   using Of = Derivative::Of;
-  const Step* step = &loss;
+  const GradNode* step = &loss;
   while (!step->is_leaf() && (step->derivative.operation == Of::move || step->derivative.operation == Of::cast)) {
     if (step->closure || !step->edges[0].source) return false;
     step = step->edges[0].source.get();
@@ -52,9 +52,9 @@ inline bool ends_with_factor(const Step& loss) {
 
 // Where gradients accumulate, the 4 of `loss / 4` may be the number of micro-batches, which must divide auxiliary
 // losses too, or part of the main loss, which must not. Either guess would sometimes train the wrong objective.
-inline void require_stated_weight(const Pass& pass, const Step& loss, const Site& site) {
+inline void require_stated_weight(const Pass& pass, const GradNode& loss, const CallSite& site) {
   bool is_repeated = true;
-  pass.for_each_leaf([&](const Step& leaf) { is_repeated = is_repeated && leaf.has_unscaled_loss; });
+  pass.for_each_leaf([&](const GradNode& leaf) { is_repeated = is_repeated && leaf.has_unscaled_loss; });
   Rank& rank = loss.mesh.rank();
   if ((rank.gradients().accumulating == 0 && !is_repeated) || !ends_with_factor(loss)) return;
   fail_on(rank.index(), site,

@@ -26,20 +26,20 @@ inline Loops<2> beside(const Span& span) {
 // Nothing here checks a rule: each function works on the pieces as they are.
 template <Device D, std::floating_point W>
 struct Arithmetic {
-  static Array like(const Node& x, const Site& site) {
+  static Array like(const TensorImpl& x, const CallSite& site) {
     return allocate(x.mesh, as_type(x.layout, dtype_of<W>), x.box, site);
   }
 
   // Room for a result that a kernel can write over x, which the caller holds once and needs no longer.
-  static Array over(const Array& x, const Site& site) { return is_free(x) ? x : like(*x, site); }
+  static Array over(const Array& x, const CallSite& site) { return is_free(x) ? x : like(*x, site); }
 
-  static Array wide(const Array& x, const Site& site) {
+  static Array wide(const Array& x, const CallSite& site) {
     if (x->layout.dtype == DType::bf16) return compute::convert_piece<D, W, bf16>(x, site);
     if (x->layout.dtype == DType::f16) return compute::convert_piece<D, W, f16>(x, site);
     return x->layout.dtype == DType::f32 ? compute::convert_piece<D, W, float>(x, site) : x;
   }
 
-  static Array convert(const Array& x, DType to, const Site& site) {
+  static Array convert(const Array& x, DType to, const CallSite& site) {
     if (x->layout.dtype == to) return x;
     if (to == DType::bf16) return compute::convert_piece<D, bf16, W>(wide(x, site), site);
     if (to == DType::f16) return compute::convert_piece<D, f16, W>(wide(x, site), site);
@@ -47,7 +47,7 @@ struct Arithmetic {
   }
 
   template <Binary Op, Element Out = W>
-  static void apply(const Node& out, const Loops<2>& loops, Input<W> a, Input<W> b) {
+  static void apply(const TensorImpl& out, const Loops<2>& loops, Input<W> a, Input<W> b) {
     Kernels<D>::template binary<Op>(out.rank().queue(), loops, out.as<Out>(), a, b, Guard{});
   }
 
@@ -55,14 +55,14 @@ struct Arithmetic {
 
   // b stretches to a.
   template <Binary Op>
-  static Array map(const Array& a, const Array& b, const Site& site) {
+  static Array map(const Array& a, const Array& b, const CallSite& site) {
     Array out = like(*a, site);
     const int dims = a->box.dims;
     apply<Op>(*out, compute::broadcast_loops<2>(a->box, dims, {&a->box, &b->box}, {dims, b->box.dims}), of(a), of(b));
     return out;
   }
 
-  static Array add(Array a, const Array& b, const Site& site) {
+  static Array add(Array a, const Array& b, const CallSite& site) {
     const DType type = a->layout.dtype;
     a = wide(a, site);
     const Array sum = over(a, site);
@@ -70,7 +70,7 @@ struct Arithmetic {
     return convert(sum, type, site);
   }
 
-  static Array scale(const Array& x, double factor, const Site& site) {
+  static Array scale(const Array& x, double factor, const CallSite& site) {
     const Array out = like(*x, site);
     apply<Binary::multiply>(*out, dense_copy(x->box.count), of(wide(x, site)), {nullptr, static_cast<W>(factor)});
     return convert(out, x->layout.dtype, site);
@@ -85,7 +85,7 @@ struct Arithmetic {
   }
 
   // Collective: x with these of its Partial axes reduced.
-  static Array reduced(const Array& x, Mask axes, const Site& site) {
+  static Array reduced(const Array& x, Mask axes, const CallSite& site) {
     if (axes == 0) return x;
     Combine kernel = combine(dtype_of<W>);
     if (reduction_of(x->layout) == Reduction::max) kernel = Backend<D>::template combine<W, Reduction::max>;
@@ -93,13 +93,13 @@ struct Arithmetic {
     return move_to(*x, {x->mesh, replicated_on(x->layout, axes), kernel}, site);
   }
 
-  static void sum_into(const Node& out, const Span& span, const Node& x) {
+  static void sum_into(const TensorImpl& out, const Span& span, const TensorImpl& x) {
     Kernels<D>::template reduce<Reduction::sum>(x.rank().queue(), span.outer, span.length, span.inner, out.as<W>(),
                                                 x.as<const W>(), W{1});
   }
 
   // Collective: the sums over dimensions [begin, end), which the ranks along `axes` then add up.
-  static Array total(const Array& x, int begin, int end, Mask axes, const Site& site) {
+  static Array total(const Array& x, int begin, int end, Mask axes, const CallSite& site) {
     const Layout layout = rules::reduce_range(rules::Reduce::sum, x->layout, begin, end).layout;
     const Array sums = allocate(x->mesh, summed_on(layout, axes), site);
     sum_into(*sums, span_of(x->box, begin, end), *x);
@@ -107,7 +107,7 @@ struct Arithmetic {
   }
 
   // Undoes broadcasting: sums the piece in `x`, which has the extents of `from`, down to those of `to`.
-  static Array sum_to(Array x, Box from, const Box& to, const Site& site) {
+  static Array sum_to(Array x, Box from, const Box& to, const CallSite& site) {
     const auto is_stretched = [&](int d) {
       const int own = d - from.dims + to.dims;
       return from.extent[d] != (own < 0 ? 1 : to.extent[own]);
@@ -126,7 +126,7 @@ struct Arithmetic {
   }
 
   template <Floating T = W>
-  static Array room(const Arrangement& mesh, Index count, const Site& site) {
+  static Array room(const DeviceMesh& mesh, Index count, const CallSite& site) {
     const Layout flat{dtype_of<T>, 1, 0, {count}};
     return allocate(mesh, flat, whole_box(flat), site);
   }
@@ -134,7 +134,7 @@ struct Arithmetic {
   // Collective: gives g in equal parts to the elements of x that equal `best`, and 0 to the others. The candidates
   // lie along dimensions [begin, end), and on the ranks along `axes`.
   static Array to_winners(const Array& g, const Array& x, const Array& best, int begin, int end, Mask axes,
-                          const Site& site) {
+                          const CallSite& site) {
     const Loops<2> loops = beside(span_of(x->box, begin, end));
     const Array flags = allocate(x->mesh, as_type(whole_layout(x->layout), DType::i32), x->box, site);
     apply<Binary::equal, std::int32_t>(*flags, loops, of(x), of(best));
@@ -145,7 +145,7 @@ struct Arithmetic {
   }
 
   // The gradient g of a Partial maximum or minimum, as that of this rank's term.
-  static Array to_winning_terms(const Array& g, const Array& terms, const Site& site) {
+  static Array to_winning_terms(const Array& g, const Array& terms, const CallSite& site) {
     const Array x = wide(terms, site);
     const Mask axes = partial_axes(x->layout);
     return convert(to_winners(wide(g, site), x, reduced(x, axes, site), 0, 0, axes, site), g->layout.dtype, site);
@@ -155,16 +155,16 @@ struct Arithmetic {
 // A step's turn, as the rules that compute in W see it.
 template <Device D, std::floating_point W>
 struct Operands : Arithmetic<D, W> {
-  Backward& pass;
+  BackwardContext& pass;
   const Derivative& about;
-  const Site& site = pass.site();
+  const CallSite& site = pass.site();
 
   Array gradient() const { return this->wide(pass.gradient(), site); }
   Array saved(int k) const { return this->wide(pass.saved(k), site); }
   Array take_saved(int k) const { return this->wide(pass.take_saved(k), site); }
 
   // Room for the gradient of this rank's piece of operand k.
-  Array piece_for(int k, const Arrangement& mesh) const {
+  Array piece_for(int k, const DeviceMesh& mesh) const {
     return allocate(mesh, as_type(pass.layout(k), dtype_of<W>), site);
   }
 
@@ -177,7 +177,7 @@ struct Operands : Arithmetic<D, W> {
 
 // Calls visit(T{}) with a type of the size of x's integers, whose sign no gradient depends on.
 template <class Visit>
-void with_integers(const Node& x, Visit visit) {
+void with_integers(const TensorImpl& x, Visit visit) {
   if (x.element_size() == 4) {
     visit(std::int32_t{});
   } else {

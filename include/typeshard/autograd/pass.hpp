@@ -6,32 +6,32 @@
 #include <cstddef>
 #include <utility>
 
+#include "typeshard/autograd/checkpoint.hpp"
+#include "typeshard/autograd/context.hpp"
 #include "typeshard/autograd/reducer.hpp"
-#include "typeshard/autograd/region.hpp"
-#include "typeshard/autograd/turn.hpp"
 #include "typeshard/core/trace.hpp"
 
 namespace typeshard::detail::autograd {
 
 // A list of steps through their `next`, which frees them one at a time.
-class Steps {
+class GradNodeList {
  public:
-  Steps() = default;
-  Steps(const Steps&) = delete;
-  Steps& operator=(const Steps&) = delete;
-  ~Steps() {
+  GradNodeList() = default;
+  GradNodeList(const GradNodeList&) = delete;
+  GradNodeList& operator=(const GradNodeList&) = delete;
+  ~GradNodeList() {
     while (first_) pop();
   }
 
-  Step* first() const { return first_.get(); }
+  GradNode* first() const { return first_.get(); }
 
-  void push(Ref<Step> step) {
+  void push(Ref<GradNode> step) {
     step->next = std::move(first_);
     first_ = std::move(step);
   }
 
-  Ref<Step> pop() {
-    Ref<Step> step = std::move(first_);
+  Ref<GradNode> pop() {
+    Ref<GradNode> step = std::move(first_);
     first_ = std::move(step->next);
     return step;
   }
@@ -39,63 +39,64 @@ class Steps {
   // Latest first. A radix sort, which needs no more than these lists.
   void sort() {
     Index differing = 0;
-    for (const Step* step = first(); step != nullptr; step = step->next.get()) {
+    for (const GradNode* step = first(); step != nullptr; step = step->next.get()) {
       differing |= step->sequence ^ first_->sequence;
     }
     for (int shift = 0; differing >> shift != 0; ++shift) {
-      Steps by_bit[2];
+      GradNodeList by_bit[2];
       while (first_) by_bit[first_->sequence >> shift & 1].push(pop());
-      for (Steps& half : by_bit) {
+      for (GradNodeList& half : by_bit) {
         while (half.first_) push(half.pop());
       }
     }
   }
 
  private:
-  Ref<Step> first_;
+  Ref<GradNode> first_;
 };
 
 class Pass {
  public:
   // `visit` differs from that of every earlier pass.
-  Pass(const Sums& sums, Echoes& echoes, Reducer& reducer, Index visit)
-      : sums_(sums), echoes_(echoes), reducer_(reducer), visit_(visit) {}
+  Pass(const Sums& sums, ReplicaSets& replica_sets, Reducer& reducer, Index visit)
+      : sums_(sums), replica_sets_(replica_sets), reducer_(reducer), visit_(visit) {}
   Pass(const Pass&) = delete;
   Pass& operator=(const Pass&) = delete;
 
   ~Pass() {
-    for (Steps* list : {&found_, &steps_, &leaves_}) {
-      for (Step* step = list->first(); step != nullptr; step = step->next.get()) {
+    for (GradNodeList* list : {&found_, &steps_, &leaves_}) {
+      for (GradNode* step = list->first(); step != nullptr; step = step->next.get()) {
         if (!step->is_waiting) step->terms = {};
         step->restored = {};
-        if (step->lender) step->lender->reset();
+        if (step->fsdp_hook) step->fsdp_hook->reset();
       }
     }
   }
 
   // Throws whatever can be known in advance before any gradient has changed.
-  void prepare(Step& root) {
+  void prepare(GradNode& root) {
     find(root);
     while (found_.first() != nullptr) {
-      Steps& list = found_.first()->is_leaf() ? leaves_ : steps_;
+      GradNodeList& list = found_.first()->is_leaf() ? leaves_ : steps_;
       list.push(found_.pop());
       examine(*list.first());
     }
     steps_.sort();
-    Lender* previous = nullptr;
-    for (const Step* step = steps_.first(); step != nullptr; step = step->next.get()) {
+    FsdpHook* previous = nullptr;
+    for (const GradNode* step = steps_.first(); step != nullptr; step = step->next.get()) {
       for (const Edge& edge : step->edges) {
-        if (!edge.source || !edge.source->lender) continue;
+        if (!edge.source || !edge.source->fsdp_hook) continue;
         const bool is_read = edge.is_needed || step->region;
-        if (edge.source->lender->expect(edge.source->slot, is_read, previous)) previous = edge.source->lender.get();
+        if (edge.source->fsdp_hook->expect(edge.source->slot, is_read, previous))
+          previous = edge.source->fsdp_hook.get();
       }
     }
   }
 
-  void run(Step& root, Array seed) {
+  void run(GradNode& root, Array seed) {
     sums_.deposit(root, std::move(seed));
     if (root.is_leaf()) settle(root);
-    while (Step* step = steps_.first()) {
+    while (GradNode* step = steps_.first()) {
       take_turn(*step);
       release(*step);
       steps_.pop();
@@ -106,21 +107,21 @@ class Pass {
   bool has_auxiliary_loss() const { return has_auxiliary_loss_; }
 
   // Those that keep the gradients: under FSDP, the shards'.
-  template <std::invocable<Step&> Visit>
+  template <std::invocable<GradNode&> Visit>
   void for_each_leaf(Visit visit) const {
-    for (Step* leaf = leaves_.first(); leaf != nullptr; leaf = leaf->next.get()) {
-      if (Step* own = leaf->lender ? origin_of(*leaf->lender->shard(leaf->slot)) : leaf) visit(*own);
+    for (GradNode* leaf = leaves_.first(); leaf != nullptr; leaf = leaf->next.get()) {
+      if (GradNode* own = leaf->fsdp_hook ? origin_of(*leaf->fsdp_hook->shard(leaf->slot)) : leaf) visit(*own);
     }
   }
 
  private:
-  void find(Step& step) {
+  void find(GradNode& step) {
     if (std::exchange(step.visit, visit_) == visit_) return;
     step.readers = 0;
-    found_.push(Ref<Step>::share(step));
+    found_.push(Ref<GradNode>::share(step));
   }
 
-  void examine(const Step& step) {
+  void examine(const GradNode& step) {
     if (step.is_spent && step.is_leaf()) {
       fail_on(step.mesh.rank().index(), step.site,
               "typeshard: fully_shard split this parameter after the forward pass used it; call it before", "");
@@ -143,9 +144,10 @@ class Pass {
     }
   }
 
-  void take_turn(Step& step) {
+  void take_turn(GradNode& step) {
     const Traced traced = gradient_span(step.site);
-    const Ref<Step> twin = step.region ? static_cast<Region&>(*step.region).take_twin(step) : Ref<Step>();
+    const Ref<GradNode> twin =
+        step.region ? static_cast<CheckpointRegion&>(*step.region).take_twin(step) : Ref<GradNode>();
     Rank& rank = step.mesh.rank();
     Lineage lineage = std::exchange(step.gradient_lineage, {});
     rank.log().merge(lineage, step.lineage);
@@ -156,11 +158,11 @@ class Pass {
       rank.log().merge(edge.source->gradient_lineage, is_smaller ? within_copies(lineage, step.mesh) : lineage);
     }
     const OpScope scope(rank, std::move(lineage));
-    while (step.terms) Turn(sums_, echoes_, step, twin ? *twin : step).run();
+    while (step.terms) Turn(sums_, replica_sets_, step, twin ? *twin : step).run();
   }
 
   // A step that is there only to be repeated may serve other passes too.
-  void release(Step& step) {
+  void release(GradNode& step) {
     step.restored = {};
     if (step.has_gradient) {
       step.is_spent = true;
@@ -169,28 +171,28 @@ class Pass {
       for (Edge& edge : step.edges) edge.saved = {};
     }
     for (Edge& edge : step.edges) {
-      const Ref<Step> source = step.has_gradient ? std::move(edge.source) : Ref<Step>(edge.source);
+      const Ref<GradNode> source = step.has_gradient ? std::move(edge.source) : Ref<GradNode>(edge.source);
       if (source && --source->readers == 0 && source->is_leaf()) settle(*source);
     }
   }
 
-  void settle(Step& leaf) {
-    if (!leaf.lender) return reducer_.settle(leaf);
+  void settle(GradNode& leaf) {
+    if (!leaf.fsdp_hook) return reducer_.settle(leaf);
     // It may have been frozen since the forward pass.
     if (!leaf.collects()) leaf.terms = {};
     const OpScope scope(leaf.mesh.rank(), std::exchange(leaf.gradient_lineage, {}));
     if (leaf.terms)
-      leaf.mesh.rank().log().merge(origin_of(*leaf.lender->shard(leaf.slot))->gradient_lineage, scope.lineage());
-    leaf.lender->arrive(leaf.slot, leaf.terms ? sums_.take(leaf, nullptr, always) : Array(), reducer_);
+      leaf.mesh.rank().log().merge(origin_of(*leaf.fsdp_hook->shard(leaf.slot))->gradient_lineage, scope.lineage());
+    leaf.fsdp_hook->arrive(leaf.slot, leaf.terms ? sums_.take(leaf, nullptr, always) : Array(), reducer_);
   }
 
   const Sums& sums_;
-  Echoes& echoes_;
+  ReplicaSets& replica_sets_;
   Reducer& reducer_;
   Index visit_;
-  Steps found_;
-  Steps steps_;
-  Steps leaves_;
+  GradNodeList found_;
+  GradNodeList steps_;
+  GradNodeList leaves_;
   bool has_auxiliary_loss_ = false;
 };
 

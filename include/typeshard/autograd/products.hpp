@@ -8,8 +8,9 @@
 
 namespace typeshard::detail::autograd {
 
-template <Device D, RightOperand B, Floating T>
-void multiply_into(const Node& c, Index at, Index m, Index n, Index k, const T* a, const T* b, const Site& site) {
+template <Device D, Transpose B, Floating T>
+void multiply_into(const TensorImpl& c, Index at, Index m, Index n, Index k, const T* a, const T* b,
+                   const CallSite& site) {
   compute::multiply<D, B>(c.rank(), Product<T, T>{m, n, k, a, b, nullptr, c.as<T>() + at}, site);
 }
 
@@ -36,8 +37,8 @@ void linear_gradient_in(const Operands<D, W>& c) {
                           nullptr,
                           out->as<T>()};
     problem.accumulate = static_cast<bool>(sum);
-    if (k == 0) compute::multiply<D, RightOperand::matrix>(g->rank(), problem, c.site);
-    if (k == 1) compute::multiply<D, RightOperand::outer>(g->rank(), problem, c.site);
+    if (k == 0) compute::multiply<D, Transpose::nn>(g->rank(), problem, c.site);
+    if (k == 1) compute::multiply<D, Transpose::tn>(g->rank(), problem, c.site);
     if (!sum) c.pass.give_piece(k, out);
   }
   if (c.pass.wants(2)) c.give_summed(2, c.wide(g, c.site));
@@ -72,8 +73,8 @@ void matmul_gradient(const Operands<D, W>& c) {
     for (Index i = 0; i < count; ++i, at.next()) {
       const W* dc = g->as<const W>() + i * sizes.m * sizes.n;
       const W* factor = other->as<const W>() + at[1 - k];
-      if (k == 0) multiply_into<D, RightOperand::weight>(*out, i * each, sizes.m, sizes.k, sizes.n, dc, factor, c.site);
-      if (k == 1) multiply_into<D, RightOperand::outer>(*out, i * each, sizes.k, sizes.n, sizes.m, factor, dc, c.site);
+      if (k == 0) multiply_into<D, Transpose::nt>(*out, i * each, sizes.m, sizes.k, sizes.n, dc, factor, c.site);
+      if (k == 1) multiply_into<D, Transpose::tn>(*out, i * each, sizes.k, sizes.n, sizes.m, factor, dc, c.site);
     }
     // The batches, with the matrices as one dimension.
     Box all{sizes.dims + 1};
@@ -94,13 +95,13 @@ void embedding_gradient(const Operands<D, W>& c) {
   const Array table = sum ? sum : c.piece_for(0, g->mesh);
   if (!sum) fill_identity(*table, Reduction::sum);
   const Box& held = table->box;
-  const Scratch scratch(g->rank(), 2 * ids->box.count * Index{sizeof(Index)}, c.site);
+  const Workspace workspace(g->rank(), 2 * ids->box.count * Index{sizeof(Index)}, c.site);
   with_integers(*ids, [&]<class Id>(Id /*type*/) {
     const RowSums<W, Id> sums{ids->box.count,      product(held.extent, 1, held.dims),
                               held.offset[0],      held.extent[0],
                               c.about.first,       g->as<const W>(),
                               ids->as<const Id>(), table->as<W>()};
-    Kernels<D>::add_rows(g->rank().queue(), sums, reinterpret_cast<Index*>(scratch.data()));
+    Kernels<D>::add_rows(g->rank().queue(), sums, reinterpret_cast<Index*>(workspace.data()));
   });
   if (!sum) c.pass.give_piece(0, table);
 }

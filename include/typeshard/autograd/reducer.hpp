@@ -10,10 +10,10 @@ namespace typeshard::detail::autograd {
 
 // A leaf's part of a message, in a list.
 struct Portion : Counted {
-  Portion(Step& owner, Array part, Ref<Portion> rest)
-      : leaf(Ref<Step>::share(owner)), value(std::move(part)), next(std::move(rest)) {}
+  Portion(GradNode& owner, Array part, Ref<Portion> rest)
+      : leaf(Ref<GradNode>::share(owner)), value(std::move(part)), next(std::move(rest)) {}
 
-  Ref<Step> leaf;
+  Ref<GradNode> leaf;
   // Until it is packed.
   Array value;
   // Where it lies in the message that arrives, and what it is by then.
@@ -22,7 +22,7 @@ struct Portion : Counted {
   Ref<Portion> next;
 };
 
-inline void spoil(Step& leaf) noexcept {
+inline void spoil(GradNode& leaf) noexcept {
   leaf.is_spoiled = true;
   leaf.is_waiting = false;
   leaf.terms = {};
@@ -33,7 +33,7 @@ class Reducer {
   explicit Reducer(const Sums& sums) : sums_(sums) {}
 
   // Nothing more will be added to the leaf's terms in this pass.
-  void settle(Step& leaf) {
+  void settle(GradNode& leaf) {
     if (!leaf.terms) return;
     const OpScope scope(leaf.mesh.rank(), leaf.gradient_lineage);
     if (leaf.mesh.rank().gradients().accumulating > 0 && !leaf.is_finished_at_once &&
@@ -66,7 +66,7 @@ class Reducer {
     }
   }
 
-  void receive(Step& leaf, Array term) {
+  void receive(GradNode& leaf, Array term) {
     sums_.deposit(leaf, std::move(term));
     settle(leaf);
   }
@@ -77,7 +77,7 @@ class Reducer {
       const Ref<Portion> portions = std::move(arriving_);
       const Array message = flight_.wait(portions->leaf->site);
       for (const Portion* p = portions.get(); p != nullptr; p = p->next.get()) {
-        const Arrangement& mesh = p->leaf->mesh;
+        const DeviceMesh& mesh = p->leaf->mesh;
         sums_.deposit(*p->leaf, alias(*message, mesh, p->layout, own_box(mesh, p->layout), p->offset));
       }
       for (const Portion* p = portions.get(); p != nullptr; p = p->next.get()) settle(*p->leaf);
@@ -85,7 +85,7 @@ class Reducer {
   }
 
   // Starts moving `message` to `layout`. Its portions then become terms of their leaves.
-  void send(const Array& message, const Layout& layout, Ref<Portion> portions, Index most_bytes, const Site& site) {
+  void send(const Array& message, const Layout& layout, Ref<Portion> portions, Index most_bytes, const CallSite& site) {
     label(*message, Holding::gradients);
     make_room();
     Digest purpose = 0;
@@ -96,7 +96,7 @@ class Reducer {
     }
     const OpScope scope(message->rank(), std::move(lineage));
     const Overlap overlap = most_bytes >= overlap_bytes && !is_finishing_ ? Overlap::with_compute : Overlap::none;
-    flight_ = Flight(*message, sums_.request(message->mesh, layout, purpose), nullptr, overlap, site);
+    flight_ = AsyncWork(*message, sums_.request(message->mesh, layout, purpose), nullptr, overlap, site);
     arriving_ = std::move(portions);
     if (overlap == Overlap::none) make_room();
   }
@@ -139,28 +139,28 @@ class Reducer {
     Ref<Bucket> next;
   };
 
-  static bool needs_others(const Step& leaf) {
+  static bool needs_others(const GradNode& leaf) {
     const Term* term = leaf.terms.get();
     while (term != nullptr && !communicates(term->value->layout, leaf.layout)) term = term->next.get();
     return term != nullptr;
   }
 
-  static Site site_of(const Step& leaf) {
+  static CallSite site_of(const GradNode& leaf) {
     return {"backward, in which all ranks must use the same parameters, for the tensor tracked", leaf.site.where};
   }
 
-  static Mask summed_axes(const Node& term) { return partial_axes(without_trivial_axes(term.layout)); }
+  static Mask summed_axes(const TensorImpl& term) { return partial_axes(without_trivial_axes(term.layout)); }
 
-  void send_alone(Step& leaf, const Array& term) {
+  void send_alone(GradNode& leaf, const Array& term) {
     Ref<Portion> all(new Portion(leaf, {}, {}));
     all->layout = leaf.layout;
     send(term, leaf.layout, std::move(all), largest_bytes(term->layout), site_of(leaf));
   }
 
-  void gather(Step& leaf, Array term) {
+  void gather(GradNode& leaf, Array term) {
     Ref<Bucket>* link = &buckets_;
     for (; *link; link = &(*link)->next) {
-      const Node& other = *(*link)->portions->value;
+      const TensorImpl& other = *(*link)->portions->value;
       const bool is_alike = &other.mesh == &term->mesh && other.layout.dtype == term->layout.dtype;
       if (is_alike && summed_axes(other) == summed_axes(*term)) break;
     }
@@ -181,8 +181,8 @@ class Reducer {
       p->offset = std::exchange(count, count + p->value->box.count);
       p->layout = p->leaf->layout;
     }
-    const Arrangement& mesh = first.leaf->mesh;
-    const Site site = site_of(*first.leaf);
+    const DeviceMesh& mesh = first.leaf->mesh;
+    const CallSite site = site_of(*first.leaf);
     const Layout sum = with_shape(mesh.grid().layout, first.layout.dtype, {1, {count}});
     const Array message = allocate(mesh, summed_on(sum, summed_axes(*first.value)), site);
     for (Portion* p = &first; p != nullptr; p = p->next.get()) {
@@ -194,7 +194,7 @@ class Reducer {
 
   const Sums& sums_;
   Ref<Bucket> buckets_;
-  Flight flight_;
+  AsyncWork flight_;
   Ref<Portion> arriving_;
   Ref<Portion> waiting_;
   bool is_finishing_ = false;

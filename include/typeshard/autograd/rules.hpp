@@ -11,7 +11,7 @@
 namespace typeshard::detail::autograd {
 
 // `first` is the dimension, and `second` the start.
-inline Array slice_gradient(Backward& pass, const Derivative& about) {
+inline Array slice_gradient(BackwardContext& pass, const Derivative& about) {
   const Array g = pass.gradient();
   Array out = pass.blank(0);
   fill_identity(*out, Reduction::sum);
@@ -22,7 +22,7 @@ inline Array slice_gradient(Backward& pass, const Derivative& about) {
 }
 
 // Uses: the `second` parts, joined along dimension `first`.
-inline void concat_gradient(Backward& pass, const Derivative& about) {
+inline void concat_gradient(BackwardContext& pass, const Derivative& about) {
   const Array g = pass.gradient();
   Index start = 0;
   for (int k = 0; k < about.second; start += pass.layout(k++).extent[about.first]) {
@@ -36,7 +36,7 @@ inline void concat_gradient(Backward& pass, const Derivative& about) {
 }
 
 template <Device D, std::floating_point W>
-void differentiate(Backward& pass, const Derivative& about) {
+void differentiate(BackwardContext& pass, const Derivative& about) {
   using Of = Derivative::Of;
   const Operands<D, W> c{{}, pass, about};
   Array piece;
@@ -69,7 +69,7 @@ void differentiate(Backward& pass, const Derivative& about) {
 }
 
 template <Device D, std::floating_point W>
-inline constexpr Calculus calculus_for{
+inline constexpr GradKernels calculus_for{
     Arithmetic<D, W>::convert,          Arithmetic<D, W>::add, Arithmetic<D, W>::scale, Arithmetic<D, W>::combine,
     Arithmetic<D, W>::to_winning_terms, differentiate<D, W>};
 

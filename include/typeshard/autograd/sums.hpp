@@ -3,20 +3,20 @@
 
 #include <utility>
 
-#include "typeshard/autograd/step.hpp"
+#include "typeshard/autograd/node.hpp"
 #include "typeshard/compute/elementwise.hpp"
 
 namespace typeshard::detail::autograd {
 
 // The arithmetic of the backward pass for one device, in float, which also serves 16-bit values, or in double.
-struct Calculus {
-  Array (*convert)(const Array& x, DType to, const Site& site);
+struct GradKernels {
+  Array (*convert)(const Array& x, DType to, const CallSite& site);
   // Piece by piece. Reuses a's memory if nothing else holds it.
-  Array (*add)(Array a, const Array& b, const Site& site);
-  Array (*scale)(const Array& x, double factor, const Site& site);
+  Array (*add)(Array a, const Array& b, const CallSite& site);
+  Array (*scale)(const Array& x, double factor, const CallSite& site);
   Combine (*combine)(DType type);
-  Array (*to_winning_terms)(const Array& g, const Array& terms, const Site& site);
-  void (*differentiate)(Backward& pass, const Derivative& derivative);
+  Array (*to_winning_terms)(const Array& g, const Array& terms, const CallSite& site);
+  void (*differentiate)(BackwardContext& pass, const Derivative& derivative);
 };
 
 // The same piece under another label. x itself where the label is its own, so that a reduction of it is shared.
@@ -54,31 +54,35 @@ constexpr Layout summed_on(const Layout& layout, Mask axes) {
 constexpr Layout whole_layout(const Layout& value) { return replicated_on(value, partial_axes(value)); }
 
 // Tells the collectives of one step from those of another, so that ranks whose graphs differ get an error.
-inline Digest purpose_of(const Step& step) {
+inline Digest purpose_of(const GradNode& step) {
   return step.is_leaf() ? mix_index(1, step.sequence) : mix_text(0, step.site.operation);
 }
 
 class Sums {
  public:
-  void provide(DType wide, const Calculus& calculus) { (wide == DType::f64 ? in_double_ : in_float_) = &calculus; }
+  void provide(DType wide, const GradKernels& kernels) { (wide == DType::f64 ? in_double_ : in_float_) = &kernels; }
 
-  const Calculus& calculus(DType type) const { return type == DType::f64 ? *in_double_ : *in_float_; }
+  const GradKernels& kernels(DType type) const { return type == DType::f64 ? *in_double_ : *in_float_; }
 
-  Array convert(const Array& x, DType to, const Site& site) const {
+  Array convert(const Array& x, DType to, const CallSite& site) const {
     const DType from = x->layout.dtype;
-    return from == to ? x : calculus(from == DType::f64 ? from : to).convert(x, to, site);
+    return from == to ? x : kernels(from == DType::f64 ? from : to).convert(x, to, site);
   }
 
-  Array add(Array a, const Array& b, const Site& site) const {
-    return a ? calculus(b->layout.dtype).add(std::move(a), b, site) : b;
+  Array add(Array a, const Array& b, const CallSite& site) const {
+    return a ? kernels(b->layout.dtype).add(std::move(a), b, site) : b;
   }
 
-  Request request(const Arrangement& mesh, const Layout& layout, Digest purpose) const {
-    return {mesh, layout, calculus(layout.dtype).combine(layout.dtype), purpose};
+  Array scale(const Array& x, double factor, const CallSite& site) const {
+    return kernels(x->layout.dtype).scale(x, factor, site);
   }
 
-  void deposit(Step& step, Array part, const Echo* echo = nullptr) const {
-    if (step.is_leaf()) echo = nullptr;
+  Request request(const DeviceMesh& mesh, const Layout& layout, Digest purpose) const {
+    return {mesh, layout, kernels(layout.dtype).combine(layout.dtype), purpose};
+  }
+
+  void deposit(GradNode& step, Array part, const ReplicaSet* replica_set = nullptr) const {
+    if (step.is_leaf()) replica_set = nullptr;
     // Micro-batches add up in fp32, where in 16 bits the later ones would be rounded away.
     if (step.is_waiting && size_of(step.layout.dtype) == 2) {
       convert_terms(step, DType::f32);
@@ -88,20 +92,20 @@ class Sums {
     Ref<Term>* end = &step.terms;
     for (; *end; end = &(*end)->next) {
       Term& term = **end;
-      if (term.echo != echo || term.value->layout != part->layout) continue;
+      if (term.replica_set != replica_set || term.value->layout != part->layout) continue;
       term.value = add(std::move(term.value), part, step.site);
       if (step.is_leaf()) label(*term.value, Holding::gradients);
       return;
     }
-    *end = Ref<Term>(new Term(std::move(part), echo));
+    *end = Ref<Term>(new Term(std::move(part), replica_set));
   }
 
   // What a part of this layout would be added to, for a kernel to do that itself; or an empty handle. Whether there
   // is one is the same on every rank, so that replicas round alike.
-  static Array open_sum(Step& step, const Layout& layout, const Echo* echo) {
+  static Array open_sum(GradNode& step, const Layout& layout, const ReplicaSet* replica_set) {
     Array* sum = nullptr;
     for (Term* term = step.terms.get(); term != nullptr; term = term->next.get()) {
-      if ((step.is_leaf() || term->echo == echo) && term->value->layout == layout) sum = &term->value;
+      if ((step.is_leaf() || term->replica_set == replica_set) && term->value->layout == layout) sum = &term->value;
     }
     if (sum == nullptr && step.gradient && !step.is_blank &&
         without_trivial_axes(step.gradient->layout) == without_trivial_axes(layout)) {
@@ -113,20 +117,20 @@ class Sums {
     return *sum;
   }
 
-  void convert_terms(Step& leaf, DType type) const {
+  void convert_terms(GradNode& leaf, DType type) const {
     for (Term* term = leaf.terms.get(); term != nullptr; term = term->next.get()) {
       term->value = convert(term->value, type, leaf.site);
       label(*term->value, Holding::gradients);
     }
   }
 
-  // Takes the step's terms with that echo. Along the axes in `pending` the sum stays Partial if a term is.
-  Array take(Step& step, const Echo* echo, Mask pending) const {
+  // Takes the step's terms with that replica_set. Along the axes in `pending` the sum stays Partial if a term is.
+  Array take(GradNode& step, const ReplicaSet* replica_set, Mask pending) const {
     const Layout whole = whole_layout(step.layout);
     Mask unsummed = 0;
     int count = 0;
     for (const Term* term = step.terms.get(); term != nullptr; term = term->next.get()) {
-      if (term->echo != echo) continue;
+      if (term->replica_set != replica_set) continue;
       unsummed |= partial_axes(term->value->layout) & ~shard_axes(whole);
       ++count;
     }
@@ -134,7 +138,7 @@ class Sums {
     const Layout common = summed_on(whole, count > 1 ? unsummed : unsummed & pending);
     Array sum;
     for (Ref<Term>* link = &step.terms; *link;) {
-      if ((*link)->echo != echo) {
+      if ((*link)->replica_set != replica_set) {
         link = &(*link)->next;
         continue;
       }
@@ -146,7 +150,7 @@ class Sums {
   }
 
   // Where this only finishes sums, the other holders of x, such as the other operand of `+`, are spared doing so.
-  Array moved(Array x, const Layout& layout, const Step& step) const {
+  Array moved(Array x, const Layout& layout, const GradNode& step) const {
     if (x->layout == layout) return x;
     Array result = move_to(*x, request(x->mesh, layout, purpose_of(step)), step.site);
     if (!x->is_shared() || replicated_on(x->layout, partial_axes(x->layout) & ~partial_axes(layout)) != layout) {
@@ -159,8 +163,8 @@ class Sums {
   }
 
  private:
-  const Calculus* in_float_ = nullptr;
-  const Calculus* in_double_ = nullptr;
+  const GradKernels* in_float_ = nullptr;
+  const GradKernels* in_double_ = nullptr;
 };
 
 }  // namespace typeshard::detail::autograd

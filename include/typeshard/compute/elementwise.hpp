@@ -10,17 +10,17 @@
 
 namespace typeshard::detail::compute {
 
-template <Array (*Operation)(const Array&, const Site&)>
-Array repeat_on_first(const Array (&uses)[3], const Derivative& /*about*/, const Site& site) {
+template <Array (*Operation)(const Array&, const CallSite&)>
+Array repeat_on_first(const Array (&uses)[3], const Derivative& /*about*/, const CallSite& site) {
   return Operation(uses[0], site);
 }
 
 template <Device D, Element To, Element From>
-Array convert_piece(const Array& x, const Site& site);
+Array convert_piece(const Array& x, const CallSite& site);
 
 // Apart from the core operations' rules, which every program that has gradients compiles.
 template <Device D, Floating T>
-void abs_gradient(Backward& pass) {
+void abs_gradient(BackwardContext& pass) {
   using W = Wide<T>;
   const Array g = convert_piece<D, W, T>(pass.gradient(), pass.site());
   const Array x = convert_piece<D, W, T>(pass.saved(0), pass.site());
@@ -31,11 +31,11 @@ void abs_gradient(Backward& pass) {
 }
 
 template <Device D, Element T, Unary Op>
-[[gnu::noinline]] Array unary(const Array& x, const Site& site) {
-  const Arrangement& mesh = enter({&x}, site);
+[[gnu::noinline]] Array unary(const Array& x, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&x}, site);
   // The rule keeps the layout of a floating array that is not Partial.
   if (!is_floating(x->layout.dtype) || partial_axes(x->layout) != 0) {
-    require(rules::unary(Op, x->layout).verdict, mesh, site);
+    require(rules::unary(Op, x->layout).status, mesh, site);
   }
   Array y = allocate(mesh, x->layout, x->box, site);
   Kernels<D>::template unary<Op>(mesh.rank().queue(), x->box.count, y->as<T>(), x->as<const T>());
@@ -55,7 +55,7 @@ template <Device D, Element T, Unary Op>
 
 // A null operand is the scalar.
 template <Element T>
-Input<T> input_of(const Node* x, Wide<T> scalar = {}) {
+Input<T> input_of(const TensorImpl* x, Wide<T> scalar = {}) {
   return {x != nullptr ? x->as<const T>() : nullptr, scalar};
 }
 
@@ -80,13 +80,13 @@ constexpr bool keeps_layout(Binary op, const Layout& layout) {
   return true;
 }
 
-[[gnu::noinline]] inline Fitted fit_pair(Binary op, const Argument& a, const Argument& b, const Site& site) {
-  const Judge judge = [](const Given& x, Index packed) {
+[[gnu::noinline]] inline Fitted fit_pair(Binary op, const Argument& a, const Argument& b, const CallSite& site) {
+  const Judge infer = [](const Given& x, Index packed) {
     const auto units = static_cast<Mask>(packed);
     return rules::binary(static_cast<Binary>(packed >> 16), {x[0], units >> 8U & 255U}, {x[1], units & 255U});
   };
   const Index packed = static_cast<Index>(op) << 16 | a.units << 8U | b.units;
-  return fit_operands(judge, packed, {{&a.array, &b.array}}, a.array->mesh, site);
+  return fit_operands(infer, packed, {{&a.array, &b.array}}, a.array->mesh, site);
 }
 
 [[noreturn]] TYPESHARD_COLD inline void raise_division(const Guard& guard, Index /*divisor*/) {
@@ -96,11 +96,11 @@ constexpr bool keeps_layout(Binary op, const Layout& layout) {
 // An operand of a binary operation, as it was given and as it fits. Both are null for a scalar.
 struct Term {
   const Array* given = nullptr;
-  const Node* fitted = nullptr;
+  const TensorImpl* fitted = nullptr;
 };
 
 [[gnu::noinline]] inline void record_binary(Tape& tape, Binary op, const Array& result, Term a, Term b, double scalar,
-                                            const Site& site) {
+                                            const CallSite& site) {
   const Mask needs_a = op >= Binary::multiply ? bit(1) : 0;
   const Mask needs_b = op == Binary::multiply ? bit(0) : (op == Binary::divide ? always : 0);
   const Index scalar_side = a.given == nullptr ? 0 : (b.given == nullptr ? 1 : -1);
@@ -109,7 +109,7 @@ struct Term {
 }
 
 template <Device D, Element T, Binary Op>
-void run_binary(const Array& result, const Loops<2>& loops, Term a, Term b, Wide<T> scalar, const Site& site) {
+void run_binary(const Array& result, const Loops<2>& loops, Term a, Term b, Wide<T> scalar, const CallSite& site) {
   using Out = std::conditional_t<compares(Op), std::int32_t, T>;
   Rank& rank = result->rank();
   Kernels<D>::template binary<Op>(rank.queue(), loops, result->as<Out>(), input_of<T>(a.fitted, scalar),
@@ -118,7 +118,7 @@ void run_binary(const Array& result, const Loops<2>& loops, Term a, Term b, Wide
 }
 
 template <Device D, Element T, Binary Op>
-[[gnu::noinline]] Array binary_by_rule(const Argument& a, const Argument& b, const Site& site) {
+[[gnu::noinline]] Array binary_by_rule(const Argument& a, const Argument& b, const CallSite& site) {
   Fitted fitted = fit_pair(Op, a, b, site);
   run_binary<D, T, Op>(fitted.result, lined_up<2>(fitted), {&a.array, fitted.operand[0].get()},
                        {&b.array, fitted.operand[1].get()}, {}, site);
@@ -126,11 +126,11 @@ template <Device D, Element T, Binary Op>
 }
 
 template <Device D, Element T, Binary Op>
-[[gnu::noinline]] Array binary(const Argument& a, const Argument& b, const Site& site) {
-  [[maybe_unused]] const Arrangement& mesh = enter(a.array, b.array, site);
+[[gnu::noinline]] Array binary(const Argument& a, const Argument& b, const CallSite& site) {
+  [[maybe_unused]] const DeviceMesh& mesh = enter(a.array, b.array, site);
   if constexpr (!compares(Op) && requires(T* data) { Kernels<D>::template binary_dense<Op>(0, data, data, data); }) {
-    const Node& left = *a.array;
-    const Node& right = *b.array;
+    const TensorImpl& left = *a.array;
+    const TensorImpl& right = *b.array;
     if (keeps_layout(Op, left.layout) && left.layout == right.layout) {
       Array y = allocate(mesh, left.layout, left.box, site);
       Kernels<D>::template binary_dense<Op>(left.box.count, y->as<T>(), left.as<const T>(), right.as<const T>());
@@ -145,7 +145,7 @@ template <Device D, Element T, Binary Op>
 using Number = long double;
 
 template <Element T>
-Wide<T> checked_scalar(Number value, const Arrangement& mesh, const Site& site) {
+Wide<T> checked_scalar(Number value, const DeviceMesh& mesh, const CallSite& site) {
   if (Integer<T> && (value < static_cast<Number>(lowest<T>) || value > static_cast<Number>(highest<T>))) {
     const std::string digits = std::to_string(value);
     fail_on(mesh.rank().index(), site, "typeshard: the scalar does not fit the tensor's element type; cast the tensor",
@@ -158,8 +158,8 @@ Wide<T> checked_scalar(Number value, const Arrangement& mesh, const Site& site) 
 }
 
 template <Device D, Element T, Binary Op>
-[[gnu::noinline]] Array binary_with_scalar(const Array& x, Number value, Side side, const Site& site) {
-  const Arrangement& mesh = enter({&x}, site);
+[[gnu::noinline]] Array binary_with_scalar(const Array& x, Number value, Side side, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&x}, site);
   Array y = !compares(Op) && partial_axes(x->layout) == 0
                 ? allocate(mesh, x->layout, x->box, site)
                 : allocate_result(rules::with_scalar(Op, x->layout, side), mesh, site);
@@ -178,8 +178,8 @@ template <Device D, Element T, Binary Op>
 }
 
 template <Device D, Integer C, Element T>
-[[gnu::noinline]] Array where(const Argument& condition, const Argument& a, const Argument& b, const Site& site) {
-  const Arrangement& mesh = enter({&condition.array, &a.array, &b.array}, site);
+[[gnu::noinline]] Array where(const Argument& condition, const Argument& a, const Argument& b, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&condition.array, &a.array, &b.array}, site);
   const Aligned aligned =
       rules::where({condition.array->layout, condition.units}, {a.array->layout, a.units}, {b.array->layout, b.units});
   const Accepted accepted(aligned, mesh, site);
@@ -198,7 +198,7 @@ template <Device D, Integer C, Element T>
 }
 
 template <Element T>
-void fill_with(const Node& x, Number value, const Site& site) {
+void fill_with(const TensorImpl& x, Number value, const CallSite& site) {
   const auto element = static_cast<T>(checked_scalar<T>(value, x.mesh, site));
   std::uint64_t bits = 0;
   __builtin_memcpy(&bits, &element, sizeof element);
@@ -207,8 +207,8 @@ void fill_with(const Node& x, Number value, const Site& site) {
 
 // A scalar as a replicated array of no dimensions, on the mesh of `like`.
 template <Element T>
-Array scalar_array(const Array& like, Number value, const Site& site) {
-  const Arrangement& mesh = usable(like, site).mesh;
+Array scalar_array(const Array& like, Number value, const CallSite& site) {
+  const DeviceMesh& mesh = usable(like, site).mesh;
   Array scalar = allocate(mesh, rules::scalar_like(like->layout), site);
   fill_with<T>(*scalar, value, site);
   return scalar;
@@ -216,7 +216,7 @@ Array scalar_array(const Array& like, Number value, const Site& site) {
 
 // With no rule: each rank converts what it holds.
 template <Device D, Element To, Element From>
-Array convert_piece(const Array& x, const Site& site) {
+Array convert_piece(const Array& x, const CallSite& site) {
   if constexpr (dtype_of<To> == dtype_of<From>) {
     return x;
   } else {
@@ -229,9 +229,9 @@ Array convert_piece(const Array& x, const Site& site) {
 }
 
 template <Device D, Element To, Element From>
-[[gnu::noinline]] Array cast(const Array& x, const Site& site) {
-  const Arrangement& mesh = enter({&x}, site);
-  require(rules::cast(x->layout, dtype_of<To>).verdict, mesh, site);
+[[gnu::noinline]] Array cast(const Array& x, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&x}, site);
+  require(rules::cast(x->layout, dtype_of<To>).status, mesh, site);
   check_arguments(mesh, {static_cast<Digest>(dtype_of<To>)}, site);
   if (dtype_of<To> != dtype_of<From>)
     return recorded(convert_piece<D, To, From>(x, site), x, {Derivative::Of::cast}, site);
@@ -239,8 +239,8 @@ template <Device D, Element To, Element From>
 }
 
 template <Device D, Floating T>
-[[gnu::noinline]] Array swiglu(const Array& x, const Site& site) {
-  const Arrangement& mesh = enter({&x}, site);
+[[gnu::noinline]] Array swiglu(const Array& x, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&x}, site);
   Array y = allocate_result(rules::swiglu(x->layout), mesh, site);
   const Box& box = y->box;
   Kernels<D>::swiglu(mesh.rank().queue(), product(box.extent, 0, box.dims - 1), box.extent[box.dims - 1], y->as<T>(),

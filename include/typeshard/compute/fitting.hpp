@@ -21,9 +21,9 @@ using Judge = Aligned (*)(const Given& operands, Index argument);
 class Answers : public Erased {
  public:
   struct Answer : Counted {
-    Judge judge = nullptr;
+    Judge infer = nullptr;
     Index argument = 0;
-    const Arrangement* mesh = nullptr;
+    const DeviceMesh* mesh = nullptr;
     int count = 0;
     // The operands that do not fit as they are.
     Mask sliced = 0;
@@ -34,33 +34,33 @@ class Answers : public Erased {
   };
 
   // Throws what the rule refuses. The reference lasts until the next call.
-  static const Answer& find(Judge judge, Index argument, const Given& operands, const Arrangement& mesh,
-                            const Site& site) {
+  static const Answer& find(Judge infer, Index argument, const Given& operands, const DeviceMesh& mesh,
+                            const CallSite& site) {
     Ref<Erased>& kept = mesh.rank().answers();
     if (!kept) kept = Ref<Erased>(new Answers);
-    auto key = reinterpret_cast<std::uintptr_t>(judge) + to_size(argument);
+    auto key = reinterpret_cast<std::uintptr_t>(infer) + to_size(argument);
     int count = 0;
     for (; count < max_fitted && operands.at[count] != nullptr; ++count) {
-      const Node& x = **operands.at[count];
+      const TensorImpl& x = **operands.at[count];
       key = (key * 1021 + to_size(x.box.count)) * 31 + to_size(x.layout.extent[0]) +
             static_cast<Digest>(x.layout.placement[0].kind) + 4 * static_cast<Digest>(x.layout.dtype);
     }
     Ref<Answer>& slot = static_cast<Answers&>(*kept).slots_[mix(0, key) % slots];
     bool is_known =
-        slot && slot->judge == judge && slot->argument == argument && slot->mesh == &mesh && slot->count == count;
+        slot && slot->infer == infer && slot->argument == argument && slot->mesh == &mesh && slot->count == count;
     for (int k = 0; is_known && k < count; ++k) is_known = slot->given[k] == operands[k];
-    if (!is_known) ask(slot, judge, argument, operands, count, mesh, site);
+    if (!is_known) ask(slot, infer, argument, operands, count, mesh, site);
     return *slot;
   }
 
  private:
-  TYPESHARD_LEAN static void ask(Ref<Answer>& slot, Judge judge, Index argument, const Given& operands, int count,
-                                 const Arrangement& mesh, const Site& site) {
-    const Aligned aligned = judge(operands, argument);
+  [[gnu::noinline]] static void ask(Ref<Answer>& slot, Judge infer, Index argument, const Given& operands, int count,
+                                    const DeviceMesh& mesh, const CallSite& site) {
+    const Aligned aligned = infer(operands, argument);
     const Accepted accepted(aligned, mesh, site);
     if (!slot) slot = Ref<Answer>(new Answer);
     Answer& answer = *slot;
-    answer.judge = judge;
+    answer.infer = infer;
     answer.argument = argument;
     answer.mesh = &mesh;
     answer.count = count;
@@ -85,9 +85,9 @@ struct Fitted {
   Array result;
 };
 
-[[gnu::noinline]] inline Fitted fit_operands(Judge judge, Index argument, const Given& operands,
-                                             const Arrangement& mesh, const Site& site) {
-  const Answers::Answer& answer = Answers::find(judge, argument, operands, mesh, site);
+[[gnu::noinline]] inline Fitted fit_operands(Judge infer, Index argument, const Given& operands, const DeviceMesh& mesh,
+                                             const CallSite& site) {
+  const Answers::Answer& answer = Answers::find(infer, argument, operands, mesh, site);
   Fitted fitted;
   for (int k = 0; k < answer.count; ++k) {
     fitted.operand[k] = has(answer.sliced, k) ? fit(*operands.at[k], answer.fitted[k], site) : *operands.at[k];

@@ -8,8 +8,8 @@
 namespace typeshard::detail::compute {
 
 template <Device D, Integer Id>
-[[gnu::noinline]] Array embedding(const Array& weights, const Array& tokens, Index padding, const Site& site) {
-  const Arrangement& mesh = enter({&weights, &tokens}, site);
+[[gnu::noinline]] Array embedding(const Array& weights, const Array& tokens, Index padding, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&weights, &tokens}, site);
   check_arguments(mesh, {argument_bits(padding)}, site);
   const Aligned aligned = rules::embedding(weights->layout, tokens->layout);
   const Accepted accepted(aligned, mesh, site);
@@ -27,10 +27,10 @@ template <Device D, Integer Id>
   return y;
 }
 
-inline Copy global_positions(const Node& x) { return copy_between(whole_box(x.layout), x.box); }
+inline Copy global_positions(const TensorImpl& x) { return copy_between(whole_box(x.layout), x.box); }
 
 template <Device D, Floating T>
-[[gnu::noinline]] Array normal(const Blueprint& plan, Key key, double stddev, const Site& site) {
+[[gnu::noinline]] Array normal(const TensorSpec& plan, Key key, double stddev, const CallSite& site) {
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
   Array y = allocate(plan.mesh, checked_layout(plan, site), site);
@@ -41,14 +41,14 @@ template <Device D, Floating T>
 }
 
 template <Device D, Floating T>
-void drop(const Node& y, const Node& x, double p, std::uint64_t key) {
+void drop(const TensorImpl& y, const TensorImpl& x, double p, std::uint64_t key) {
   Kernels<D>::dropout(x.rank().queue(), global_positions(x), key, static_cast<Index>(p * 0x1p32),
                       static_cast<Wide<T>>(p < 1 ? 1 / (1 - p) : 0), y.as<T>(), x.as<const T>());
 }
 
 template <Device D, Floating T>
-[[gnu::noinline]] Array dropout(const Array& x, double p, Key key, const Site& site) {
-  const Arrangement& mesh = enter({&x}, site);
+[[gnu::noinline]] Array dropout(const Array& x, double p, Key key, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&x}, site);
   require_fraction(p, "a dropout probability", mesh, site);
   check_arguments(mesh, {key.seed(), argument_bits(p)}, site);
   Array y = allocate_result(rules::dropout(x->layout), mesh, site);

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "typeshard/core/kernel_arguments.hpp"
-#include "typeshard/plan/alignment.hpp"
-#include "typeshard/plan/operations.hpp"
 #include "typeshard/runtime/entry.hpp"
 #include "typeshard/runtime/tape.hpp"
+#include "typeshard/sharding/alignment.hpp"
+#include "typeshard/sharding/operations.hpp"
 
 namespace typeshard::detail::compute {
 
@@ -16,7 +16,7 @@ struct Argument {
 };
 
 // x in a layout that needs nothing from other ranks. It may share x's memory, so it must not become a result.
-TYPESHARD_LEAN inline Array fit(const Array& x, const Layout& layout, const Site& site) {
+[[gnu::noinline]] inline Array fit(const Array& x, const Layout& layout, const CallSite& site) {
   if (layout == x->layout) return x;
   const Box box = own_box(x->mesh, layout);
   const bool is_counted = contributes(x->layout, layout, x->mesh.coordinate());
@@ -34,7 +34,7 @@ TYPESHARD_LEAN inline Array fit(const Array& x, const Layout& layout, const Site
 // An operation that its rule has accepted.
 class Accepted {
  public:
-  Accepted(const Aligned& aligned, const Arrangement& mesh, const Site& site)
+  Accepted(const Aligned& aligned, const DeviceMesh& mesh, const CallSite& site)
       : aligned_(aligned), mesh_(mesh), site_(site) {
     if (!aligned.outcome.ok()) refuse_operands();
   }
@@ -46,21 +46,21 @@ class Accepted {
   const Layout& layout() const { return aligned_.outcome.layout; }
 
  private:
-  [[noreturn]] TYPESHARD_LEAN_COLD void refuse_operands() const {
-    std::string facts = describe_facts(aligned_.outcome.verdict, mesh_.names());
+  [[noreturn]] TYPESHARD_COLD void refuse_operands() const {
+    std::string facts = describe_facts(aligned_.outcome.status, mesh_.names());
     for (int k = 0; k < aligned_.pattern.count; ++k) {
       append(facts, {k == 0 ? "\n  of " : " and ", describe(*aligned_.pattern.operand[k].layout, mesh_.names())});
     }
-    fail_on(mesh_.rank().index(), site_, aligned_.outcome.verdict.rule.text, facts);
+    fail_on(mesh_.rank().index(), site_, aligned_.outcome.status.rule.text, facts);
   }
 
   const Aligned& aligned_;
-  const Arrangement& mesh_;
-  const Site& site_;
+  const DeviceMesh& mesh_;
+  const CallSite& site_;
 };
 
-inline Array allocate_result(const Outcome& outcome, const Arrangement& mesh, const Site& site) {
-  require(outcome.verdict, mesh, site);
+inline Array allocate_result(const InferResult& outcome, const DeviceMesh& mesh, const CallSite& site) {
+  require(outcome.status, mesh, site);
   return allocate(mesh, outcome.layout, site);
 }
 
@@ -83,21 +83,21 @@ Loops<N> broadcast_loops(const Box& result, int dims, const Box* const (&operand
   return loops;
 }
 
-[[noreturn]] TYPESHARD_LEAN_COLD inline void raise_bad_id(const Guard& guard, Index id) {
+[[noreturn]] TYPESHARD_COLD inline void raise_bad_id(const Guard& guard, Index id) {
   refuse(guard.rank, guard.site, {rule::id_outside, {{Label::given, id}, {Label::global, guard.limit}}}, {});
 }
 
-inline Guard id_guard(const Arrangement& mesh, Index limit, const Site& site) {
+inline Guard id_guard(const DeviceMesh& mesh, Index limit, const CallSite& site) {
   return {raise_bad_id, mesh.rank().index(), site, limit};
 }
 
-inline void require_fraction(double value, const char* name, const Arrangement& mesh, const Site& site) {
+inline void require_fraction(double value, const char* name, const DeviceMesh& mesh, const CallSite& site) {
   if (value >= 0 && value <= 1) return;
   fail_on(mesh.rank().index(), site, join({"typeshard: ", name, " lies between 0 and 1"}),
           "given " + std::to_string(value));
 }
 
-inline void require_scale(double value, const char* name, const Arrangement& mesh, const Site& site) {
+inline void require_scale(double value, const char* name, const DeviceMesh& mesh, const CallSite& site) {
   if (value >= 0) return;
   fail_on(mesh.rank().index(), site, join({"typeshard: ", name, " is 0 or more"}), "given " + std::to_string(value));
 }

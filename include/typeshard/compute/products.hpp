@@ -6,10 +6,10 @@
 
 namespace typeshard::detail::compute {
 
-template <Device D, RightOperand B, Element X, Element W>
-void multiply(Rank& rank, const Product<X, W>& problem, const Site& site) {
-  const Scratch scratch(rank, Kernels<D>::template product_scratch_bytes<B>(problem), site);
-  Kernels<D>::template product<B>(rank.queue(), problem, scratch.data());
+template <Device D, Transpose B, Element X, Element W>
+void multiply(Rank& rank, const Product<X, W>& problem, const CallSite& site) {
+  const Workspace workspace(rank, Kernels<D>::template product_scratch_bytes<B>(problem), site);
+  Kernels<D>::template product<B>(rank.queue(), problem, workspace.data());
 }
 
 struct LinearOperands {
@@ -18,13 +18,13 @@ struct LinearOperands {
 };
 
 [[gnu::noinline]] inline LinearOperands fit_linear(const Array& x, const Array& w, const Array* bias, int in,
-                                                   const Site& site) {
-  const Arrangement& mesh = enter({&x, &w, bias}, site);
+                                                   const CallSite& site) {
+  const DeviceMesh& mesh = enter({&x, &w, bias}, site);
   if (in != 1) check_arguments(mesh, {argument_bits(in)}, site);
-  const Judge judge = [](const Given& given, Index contracted) {
+  const Judge infer = [](const Given& given, Index contracted) {
     return rules::linear(given[0], given[1], given.optional(2), static_cast<int>(contracted));
   };
-  Fitted all = fit_operands(judge, in, {{&x, &w, bias}}, mesh, site);
+  Fitted all = fit_operands(infer, in, {{&x, &w, bias}}, mesh, site);
   LinearOperands fitted{std::move(all.operand[0]), std::move(all.operand[1]), std::move(all.operand[2]),
                         std::move(all.result)};
   const Box& rows = fitted.x->box;
@@ -39,7 +39,7 @@ struct LinearOperands {
 }
 
 template <Device D, Element X, Element W, Element B>
-[[gnu::noinline]] void run_linear(LinearOperands& f, const Site& site) {
+[[gnu::noinline]] void run_linear(LinearOperands& f, const CallSite& site) {
   Product<X, W> problem{f.m, f.n, f.k, f.x->as<const X>(), f.w->as<const W>(), nullptr, f.y->as<X>()};
   if constexpr (Kernels<D>::takes_narrow_bias && Half<X> && std::same_as<B, X>) {
     if (f.bias) problem.narrow_bias = f.bias->as<const X>();
@@ -48,12 +48,12 @@ template <Device D, Element X, Element W, Element B>
     problem.bias = f.bias->as<const Wide<X>>();
   }
   problem.rounds_a = f.x->rank().may_round();
-  multiply<D, RightOperand::weight>(f.x->rank(), problem, site);
+  multiply<D, Transpose::nt>(f.x->rank(), problem, site);
 }
 
 // `bias` may be null.
 template <Device D, Element X, Element W, Element B = Wide<X>>
-[[gnu::noinline]] Array linear(const Array& x, const Array& w, const Array* bias, int in, const Site& site) {
+[[gnu::noinline]] Array linear(const Array& x, const Array& w, const Array* bias, int in, const CallSite& site) {
   LinearOperands f = fit_linear(x, w, bias, in, site);
   run_linear<D, X, W, B>(f, site);
   return std::move(f.y);
@@ -81,8 +81,8 @@ struct Batches {
 };
 
 template <Device D, Element X, Element W>
-[[gnu::noinline]] Array matmul(const Argument& left, const Argument& right, const Site& site) {
-  const Arrangement& mesh = enter({&left.array, &right.array}, site);
+[[gnu::noinline]] Array matmul(const Argument& left, const Argument& right, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&left.array, &right.array}, site);
   const Aligned aligned = rules::matmul({left.array->layout, left.units}, {right.array->layout, right.units});
   const Accepted accepted(aligned, mesh, site);
   const Array a = accepted.operand(0, left.array);
@@ -103,7 +103,7 @@ template <Device D, Element X, Element W>
       const auto& steps = batches.loops.stride[inner];
       Cursor<2> at(batches.loops, inner);
       do {
-        Kernels<D>::template product_batch<RightOperand::matrix>(
+        Kernels<D>::template product_batch<Transpose::nn>(
             mesh.rank().queue(), batches.at(a->as<const X>() + at[0], b->as<const W>() + at[1], out), count, steps[0],
             steps[1]);
         out += batches.m * batches.n * count;
@@ -113,8 +113,7 @@ template <Device D, Element X, Element W>
   }
   Cursor<2> at(batches.loops, batches.loops.dims);
   do {
-    multiply<D, RightOperand::matrix>(mesh.rank(), batches.at(a->as<const X>() + at[0], b->as<const W>() + at[1], out),
-                                      site);
+    multiply<D, Transpose::nn>(mesh.rank(), batches.at(a->as<const X>() + at[0], b->as<const W>() + at[1], out), site);
     out += batches.m * batches.n;
   } while (at.next());
   return c;

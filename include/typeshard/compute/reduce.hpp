@@ -6,8 +6,8 @@
 namespace typeshard::detail::compute {
 
 template <Device D, Element T, rules::Reduce Op>
-[[gnu::noinline]] Array reduce(const Array& x, int dim, const Site& site) {
-  const Arrangement& mesh = enter({&x}, site);
+[[gnu::noinline]] Array reduce(const Array& x, int dim, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&x}, site);
   Array y = allocate_result(rules::reduce(Op, x->layout, dim), mesh, site);
   const int begin = dim == all_dims ? 0 : rules::dim_in(x->layout, dim);
   const int end = dim == all_dims ? x->layout.dims : begin + 1;

@@ -1,10 +1,10 @@
 // Rotary position embeddings of arrays.
 #pragma once
 
+#include "typeshard/attention/rope_frequencies.hpp"
+#include "typeshard/attention/rules.hpp"
 #include "typeshard/compute/operands.hpp"
 #include "typeshard/core/fixed_array.hpp"
-#include "typeshard/core/rope_frequencies.hpp"
-#include "typeshard/plan/attention.hpp"
 
 namespace typeshard::detail::compute {
 
@@ -12,8 +12,8 @@ inline constexpr Index max_rope_dim = Index{1} << 16;
 
 template <Device D, Integer Id>
 [[gnu::noinline]] Array rope_table(const Array& positions, Index head_dim, const RopeOptions& options,
-                                   const Site& site) {
-  const Arrangement& mesh = enter({&positions}, site);
+                                   const CallSite& site) {
+  const DeviceMesh& mesh = enter({&positions}, site);
   Rank& rank = mesh.rank();
   if (head_dim < 0 || head_dim % 2 != 0 || head_dim > max_rope_dim) {
     fail_on(rank.index(), site, "typeshard: RoPE turns pairs, so head_dim is even, and from 0 to 65536",
@@ -35,7 +35,7 @@ template <Device D, Integer Id>
 }
 
 template <Device D, Floating T>
-Array turned(const Node& x, const Node& table, RopePairs pairs, float direction, const Site& site) {
+Array turned(const TensorImpl& x, const TensorImpl& table, RopePairs pairs, float direction, const CallSite& site) {
   const Box& box = x.box;
   Array y = allocate(x.mesh, x.layout, box, site);
   if (box.count == 0) return y;
@@ -46,8 +46,8 @@ Array turned(const Node& x, const Node& table, RopePairs pairs, float direction,
 }
 
 template <Device D, Floating T>
-[[gnu::noinline]] Array rope(const Array& input, const Array& rotation, RopePairs pairs, const Site& site) {
-  const Arrangement& mesh = enter({&input, &rotation}, site);
+[[gnu::noinline]] Array rope(const Array& input, const Array& rotation, RopePairs pairs, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&input, &rotation}, site);
   check_arguments(mesh, {static_cast<Digest>(pairs)}, site);
   const Aligned aligned = rules::rope(input->layout, rotation->layout);
   const Accepted accepted(aligned, mesh, site);
@@ -55,7 +55,7 @@ template <Device D, Floating T>
   const Array table = accepted.operand(1, rotation);
   Array y = turned<D, T>(*x, *table, pairs, 1, site);
   if (Tape* tape = recorder(mesh)) {
-    const auto backward = [pairs](Backward& pass) {
+    const auto backward = [pairs](BackwardContext& pass) {
       pass.give(0, turned<D, T>(*pass.gradient(), *pass.saved(1), pairs, -1, pass.site()));
     };
     tape->record(y, {{&input, 0, x.get()}, {&rotation, bit(0), table.get()}}, backward, site);

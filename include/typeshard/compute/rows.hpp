@@ -10,14 +10,14 @@ namespace typeshard::detail::compute {
 
 // What `gather_bytes` returned.
 template <class Statistic>
-Parts<Statistic> parts_in(const Node& gathered) {
+Parts<Statistic> parts_in(const TensorImpl& gathered) {
   return {gathered.as<const Statistic>(), gathered.layout.extent[0]};
 }
 
 // An array seen as rows that run along its dimensions from `first` on.
 class SplitRows {
  public:
-  SplitRows(const Node& x, int first, const Site& site)
+  SplitRows(const TensorImpl& x, int first, const CallSite& site)
       : x_(x),
         site_(site),
         axes_(axes_splitting(x.layout, dim_range(first, x.layout.dims))),
@@ -45,27 +45,28 @@ class SplitRows {
   const Array& statistics() const { return statistics_; }
 
  private:
-  const Node& x_;
-  const Site& site_;
+  const TensorImpl& x_;
+  const CallSite& site_;
   Mask axes_;
   Rows rows_;
   Array statistics_;
 };
 
 // Exchanges `dim` with the last dimension; doing so twice restores the array.
-inline Array swap_with_last(const Array& x, int dim, const Site& site) {
+inline Array swap_with_last(const Array& x, int dim, const CallSite& site) {
   return dim == x->layout.dims - 1 ? x : swap_dims(x, dim, x->layout.dims - 1, site);
 }
 
 // Layer norm if there is a bias, else RMS norm.
 template <Device D, Floating T, Floating W>
-[[gnu::noinline]] Array norm(const Array& input, const Array& scale, const Array* shift, double eps, const Site& site) {
-  const Arrangement& mesh = enter({&input, &scale, shift}, site);
+[[gnu::noinline]] Array norm(const Array& input, const Array& scale, const Array* shift, double eps,
+                             const CallSite& site) {
+  const DeviceMesh& mesh = enter({&input, &scale, shift}, site);
   const bool centred = shift != nullptr;
   require_scale(eps, "eps", mesh, site);
   check_arguments(mesh, {argument_bits(eps)}, site);
-  const Judge judge = [](const Given& given, Index) { return rules::norm(given[0], given[1], given.optional(2)); };
-  Fitted fitted = fit_operands(judge, 0, {{&input, &scale, shift}}, mesh, site);
+  const Judge infer = [](const Given& given, Index) { return rules::norm(given[0], given[1], given.optional(2)); };
+  Fitted fitted = fit_operands(infer, 0, {{&input, &scale, shift}}, mesh, site);
   const Array& x = fitted.operand[0];
   const Array& weight = fitted.operand[1];
   const Array& bias = fitted.operand[2];
@@ -85,7 +86,7 @@ template <Device D, Floating T, Floating W>
     const Mask needed = bit(0) | bit(1);
     Derivative derivative{Derivative::Of::norm, centred ? 1 : 0, 0, eps};
     if (!split.is_split()) {
-      derivative.repeat = [](const Array(&uses)[3], const Derivative& about, const Site& call) {
+      derivative.repeat = [](const Array(&uses)[3], const Derivative& about, const CallSite& call) {
         return norm<D, T, W>(uses[0], uses[1], uses[2] ? &uses[2] : nullptr, about.number, call);
       };
     }
@@ -96,9 +97,9 @@ template <Device D, Floating T, Floating W>
 }
 
 template <Device D, Floating T>
-[[gnu::noinline]] Array softmax(const Array& input, int dim, const Site& site) {
-  const Arrangement& mesh = enter({&input}, site);
-  require(rules::softmax(input->layout, dim).verdict, mesh, site);
+[[gnu::noinline]] Array softmax(const Array& input, int dim, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&input}, site);
+  require(rules::softmax(input->layout, dim).status, mesh, site);
   const int d = rules::dim_in(input->layout, dim);
   check_arguments(mesh, {argument_bits(d)}, site);
   const Array x = swap_with_last(input, d, site);
@@ -126,12 +127,12 @@ struct Winners {
 };
 
 template <Device D, Element T>
-[[gnu::noinline]] Winners top_k(const Array& input, int dim, Index k, const Site& site) {
+[[gnu::noinline]] Winners top_k(const Array& input, int dim, Index k, const CallSite& site) {
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(input, site);
-  const Arrangement& mesh = enter({&input}, site);
+  const DeviceMesh& mesh = enter({&input}, site);
   check_arguments(mesh, {argument_bits(rules::dim_in(input->layout, dim)), argument_bits(k)}, site);
-  require(rules::top_k(input->layout, dim, k, true).verdict, mesh, site);
+  require(rules::top_k(input->layout, dim, k, true).status, mesh, site);
   const int d = rules::dim_in(input->layout, dim);
   const Array x = swap_with_last(input, d, site);
   Layout layout = rules::top_k(x->layout, -1, k, true).layout;
@@ -143,7 +144,7 @@ template <Device D, Element T>
   Queue& queue = mesh.rank().queue();
   SplitRows split(*x, x->layout.dims - 1, site);
   Kernels<D>::best_of_rows(queue, split.rows(), k, split.own<Statistic>(k), x->as<const T>());
-  const Scratch merged(mesh.rank(), values->box.count * static_cast<Index>(sizeof(Statistic)), site);
+  const Workspace merged(mesh.rank(), values->box.count * static_cast<Index>(sizeof(Statistic)), site);
   Kernels<D>::best_of_parts(queue, split.rows().count, k, split.gather<Statistic>(),
                             reinterpret_cast<Statistic*>(merged.data()), values->as<T>(), indices->as<Index>());
   Winners winners{swap_with_last(values, d, site), swap_with_last(indices, d, site)};
@@ -157,18 +158,18 @@ template <Device D, Element T>
 }
 
 template <Device D, Element T>
-[[gnu::noinline]] Array argmax(const Array& x, int dim, const Site& site) {
-  const Node& node = usable(x, site);
-  const Outcome outcome = rules::argmax(node.layout, dim);
-  require(outcome.verdict, node.mesh, site);
+[[gnu::noinline]] Array argmax(const Array& x, int dim, const CallSite& site) {
+  const TensorImpl& node = usable(x, site);
+  const InferResult outcome = rules::argmax(node.layout, dim);
+  require(outcome.status, node.mesh, site);
   const Array indices = top_k<D, T>(x, dim, 1, site).indices;
   return reinterpret(*indices, enter({&indices}, site), outcome.layout, own_box(node.mesh, outcome.layout), site);
 }
 
 template <Device D, Floating T, Integer Id>
 [[gnu::noinline]] Array cross_entropy(const Array& scores, const Array& labels, Index ignored, double smoothing,
-                                      const Site& site) {
-  const Arrangement& mesh = enter({&scores, &labels}, site);
+                                      const CallSite& site) {
+  const DeviceMesh& mesh = enter({&scores, &labels}, site);
   require_fraction(smoothing, "label smoothing", mesh, site);
   check_arguments(mesh, {argument_bits(ignored), argument_bits(smoothing)}, site);
   const Aligned aligned = rules::cross_entropy(scores->layout, labels->layout);

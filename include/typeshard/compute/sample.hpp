@@ -33,7 +33,7 @@ namespace detail::compute {
 using Token = Candidate<double>;
 using Histories = std::span<const std::vector<Index>>;
 
-inline void require_options(const SamplingOptions& o, const Arrangement& mesh, const Site& site) {
+inline void require_options(const SamplingOptions& o, const DeviceMesh& mesh, const CallSite& site) {
   require_scale(o.temperature, "a temperature", mesh, site);
   require_scale(static_cast<double>(o.top_k), "top_k", mesh, site);
   require_fraction(o.top_p, "top_p", mesh, site);
@@ -51,7 +51,7 @@ class Draw {
 
   // How many of a piece's tokens could still be chosen, once it has been looked at alone, unless some tie.
   static Index candidates(const SamplingOptions& o, Index piece) {
-    if (o.temperature > 0 && o.top_k > 0) return lesser(o.top_k, piece);
+    if (o.temperature > 0 && o.top_k > 0) return min(o.top_k, piece);
     return o.temperature > 0 && o.top_p < 1 ? piece : 1;
   }
 
@@ -72,7 +72,7 @@ class Draw {
     std::erase_if(tokens, [](const Token& token) { return token.index < 0; });
     if (limits() && options_.top_k > 0) keep_best(tokens, options_.top_k);
     Index missing = 0;
-    for (const Token& token : tokens) missing = greater(missing, token.index / vocabulary_);
+    for (const Token& token : tokens) missing = max(missing, token.index / vocabulary_);
     return missing;
   }
 
@@ -152,7 +152,7 @@ class Draw {
 };
 
 // The global number of a piece's row.
-inline Index global_row(const Node& x, Index row) {
+inline Index global_row(const TensorImpl& x, Index row) {
   Index global = 0;
   Index stride = 1;
   for (int d = x.box.dims - 2; d >= 0; stride *= x.layout.extent[d--]) {
@@ -163,9 +163,9 @@ inline Index global_row(const Node& x, Index row) {
 }
 
 // `piece` has x's elements, in host memory. Each rank sends `ties` more candidates than the options ask for.
-inline std::vector<Index> sample_on_host(const Node& x, const std::vector<double>& piece,
-                                         const SamplingOptions& options, Key key, Histories earlier, const Site& site,
-                                         Index ties = 0) {
+inline std::vector<Index> sample_on_host(const TensorImpl& x, const std::vector<double>& piece,
+                                         const SamplingOptions& options, Key key, Histories earlier,
+                                         const CallSite& site, Index ties = 0) {
   const int last = x.layout.dims - 1;
   const Index length = x.box.extent[last];
   const Index first = x.box.offset[last];
@@ -202,7 +202,7 @@ inline std::vector<Index> sample_on_host(const Node& x, const std::vector<double
   for (Index row = 0; row < std::ssize(chosen); ++row) {
     tokens.assign(all.begin() + row * each_row, all.begin() + (row + 1) * each_row);
     const Draw draw(options, key.fold(row), vocabulary);
-    missing = greater(missing, draw.merge(tokens));
+    missing = max(missing, draw.merge(tokens));
     if (missing == 0) chosen[to_size(row)] = draw.choose(tokens);
   }
   // Every rank has all the shortlists, so all agree on a second round, which is the last.
@@ -211,11 +211,11 @@ inline std::vector<Index> sample_on_host(const Node& x, const std::vector<double
 
 template <Device D, Floating T>
 [[gnu::noinline]] std::vector<Index> sample(const Array& logits, const SamplingOptions& options, Key key,
-                                            Histories earlier, const Site& site) {
+                                            Histories earlier, const CallSite& site) {
   const Traced traced = operation_span(site);
   const OpScope scope = scope_of(logits, site);
-  const Arrangement& mesh = enter({&logits}, site);
-  require(rules::argmax(logits->layout, -1).verdict, mesh, site);
+  const DeviceMesh& mesh = enter({&logits}, site);
+  require(rules::argmax(logits->layout, -1).status, mesh, site);
   require_options(options, mesh, site);
   check_arguments(mesh,
                   {key.seed(), argument_bits(options.repetition_penalty), argument_bits(options.temperature),

@@ -4,20 +4,20 @@
 #include <initializer_list>
 
 #include "typeshard/compute/operands.hpp"
-#include "typeshard/plan/shapes.hpp"
+#include "typeshard/sharding/shapes.hpp"
 
 namespace typeshard::detail::compute {
 
-[[gnu::noinline]] inline Array reshape(const Array& x, const Extents& shape, Packed placements, const Site& site) {
-  const Arrangement& mesh = enter({&x}, site);
+[[gnu::noinline]] inline Array reshape(const Array& x, const Extents& shape, Packed placements, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&x}, site);
   const Layout layout = with_placements(with_shape(x->layout, x->layout.dtype, shape), placements);
   check_arguments(mesh, {mix_layout(0, layout)}, site);
-  require(rules::reshape_to(x->layout, layout).verdict, mesh, site);
+  require(rules::reshape_to(x->layout, layout).status, mesh, site);
   return recorded(reinterpret(*x, mesh, layout, own_box(mesh, layout), site), x, {Derivative::Of::reshape}, site);
 }
 
 // Dimensions i and j exist.
-[[gnu::noinline]] inline Array swap_dims(const Array& x, int i, int j, const Site& site) {
+[[gnu::noinline]] inline Array swap_dims(const Array& x, int i, int j, const CallSite& site) {
   const Layout layout = rules::transpose(x->layout, i, j).layout;
   const Box box = own_box(x->mesh, layout);
   const Strides to = row_major_strides(box);
@@ -31,17 +31,17 @@ namespace typeshard::detail::compute {
   return y;
 }
 
-[[gnu::noinline]] inline Array transpose(const Array& x, int i, int j, const Site& site) {
-  const Arrangement& mesh = enter({&x}, site);
-  require(rules::transpose(x->layout, i, j).verdict, mesh, site);
+[[gnu::noinline]] inline Array transpose(const Array& x, int i, int j, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&x}, site);
+  require(rules::transpose(x->layout, i, j).status, mesh, site);
   i = rules::dim_in(x->layout, i);
   j = rules::dim_in(x->layout, j);
   check_arguments(mesh, {bit(i) | bit(j)}, site);
   return recorded(swap_dims(x, i, j, site), x, {Derivative::Of::transpose, i, j}, site);
 }
 
-[[gnu::noinline]] inline Array slice(const Array& x, int dim, Index start, Index length, const Site& site) {
-  const Arrangement& mesh = enter({&x}, site);
+[[gnu::noinline]] inline Array slice(const Array& x, int dim, Index start, Index length, const CallSite& site) {
+  const DeviceMesh& mesh = enter({&x}, site);
   check_arguments(mesh, {argument_bits(rules::dim_in(x->layout, dim)), argument_bits(start), argument_bits(length)},
                   site);
   Array y = allocate_result(rules::slice(x->layout, dim, start, length, true), mesh, site);
@@ -52,8 +52,8 @@ namespace typeshard::detail::compute {
 }
 
 // Null parts are left out, and come last.
-[[gnu::noinline]] inline Array concat(const Array* const (&parts)[max_operands], int dim, const Site& site) {
-  const Arrangement& mesh = enter({parts[0], parts[1], parts[2], parts[3]}, site);
+[[gnu::noinline]] inline Array concat(const Array* const (&parts)[max_operands], int dim, const CallSite& site) {
+  const DeviceMesh& mesh = enter({parts[0], parts[1], parts[2], parts[3]}, site);
   const Layout* layouts[max_operands] = {};
   for (int k = 0; k < max_operands && parts[k] != nullptr; ++k) layouts[k] = &(*parts[k])->layout;
   const Aligned aligned = rules::concat(layouts, dim);
@@ -84,7 +84,7 @@ struct PartList {
 };
 
 // A rule and a step of the tape take few operands, so longer lists are joined as a tree.
-[[gnu::noinline]] inline Array concat_all(PartList parts, int dim, const Site& site) {
+[[gnu::noinline]] inline Array concat_all(PartList parts, int dim, const CallSite& site) {
   const Array* branches[max_operands] = {};
   Array joined[max_operands];
   for (int k = 0; k < max_operands; ++k) {

@@ -17,7 +17,7 @@ class FixedArray {
   ~FixedArray() { delete[] data_; }
 
   // Keeps the elements, and adds default ones.
-  TYPESHARD_LEAN_COLD void grow_to(std::size_t size) {
+  TYPESHARD_COLD void grow_to(std::size_t size) {
     FixedArray larger(size);
     for (std::size_t i = 0; i < size_; ++i) larger.data_[i] = data_[i];
     std::swap(data_, larger.data_);

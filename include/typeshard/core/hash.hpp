@@ -22,7 +22,7 @@ constexpr Digest mix_index(Digest digest, Index word) { return mix(digest, stati
 inline Digest mix_bytes(Digest digest, const void* data, Index bytes) {
   for (Index at = 0; at < bytes; at += 8) {
     Digest word = 0;
-    std::memcpy(&word, static_cast<const char*>(data) + at, to_size(lesser(8, bytes - at)));
+    std::memcpy(&word, static_cast<const char*>(data) + at, to_size(min(8, bytes - at)));
     digest = mix(digest, word);
   }
   return digest;
@@ -35,7 +35,7 @@ inline Digest mix_bytes(Digest digest, const void* data, Index bytes) {
   Digest chains[lanes] = {};
   Index at = 0;
   for (; at + 8 * lanes <= bytes; at += 8 * lanes) {
-    __builtin_prefetch(first + lesser(at + 2048, bytes));
+    __builtin_prefetch(first + min(at + 2048, bytes));
     TYPESHARD_UNROLL
     for (Index lane = 0; lane < lanes; ++lane) {
       Digest word = 0;

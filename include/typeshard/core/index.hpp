@@ -37,8 +37,8 @@ inline constexpr Index max_ranks = Index{1} << 20;
 inline constexpr Index max_elements = Index{1} << 58;
 
 // <algorithm> is not worth its build time for these.
-TYPESHARD_HOST_DEVICE constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
-TYPESHARD_HOST_DEVICE constexpr Index greater(Index a, Index b) { return a < b ? b : a; }
+TYPESHARD_HOST_DEVICE constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+TYPESHARD_HOST_DEVICE constexpr Index max(Index a, Index b) { return a < b ? b : a; }
 TYPESHARD_HOST_DEVICE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 TYPESHARD_HOST_DEVICE constexpr std::size_t to_size(Index n) { return static_cast<std::size_t>(n); }
 

@@ -37,7 +37,7 @@ struct Input {
 struct Guard {
   void (*raise)(const Guard& guard, Index value);
   int rank;
-  Site site;
+  CallSite site;
   // Ids lie in [0, limit).
   Index limit = 0;
 };
@@ -60,7 +60,7 @@ struct Product {
 
 // Whether b is stored [n, k], as weights are, or [k, n]. `outer` is the product that gives a weight's gradient: b is
 // stored [k, n], and a is stored [k, m].
-enum class RightOperand : std::uint8_t { weight, matrix, outer };
+enum class Transpose : std::uint8_t { nt, nn, tn };
 
 // A dense matrix whose rows are parts of longer ones.
 struct Rows {

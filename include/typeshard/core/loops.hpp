@@ -98,7 +98,7 @@ void for_each_run(const Copy& copy, Index begin, Index end, Visit visit) {
   const Index first = begin < run ? 0 : begin / run;
   Cursor<2> at(copy, copy.dims - (dense ? 1 : 0), first);
   for (Index skip = begin - first * run; begin < end; skip = 0, at.next()) {
-    const Index count = lesser(run - skip, end - begin);
+    const Index count = min(run - skip, end - begin);
     visit(at[0] + skip, at[1] + skip, count);
     begin += count;
   }

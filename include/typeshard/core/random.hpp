@@ -67,15 +67,15 @@ TYPESHARD_HOST_DEVICE constexpr Index negative_log(std::uint32_t word) {
   for (; mantissa < 2 * fixed_one; mantissa *= 2) ++halvings;
   const Index ratio = (mantissa / 2 - fixed_one) * fixed_one / (mantissa / 2 + fixed_one);
   const Index series = atanh_series<1>((ratio * ratio) >> 31);
-  return greater(halvings * ln2 - ((series * ratio) >> 30), 0);
+  return max(halvings * ln2 - ((series * ratio) >> 30), 0);
 }
 
 // cos(2 pi word / 2^32)
 TYPESHARD_HOST_DEVICE constexpr Index cosine_of_turn(std::uint32_t word) {
   constexpr Index half_pi = 3373259426;
   constexpr Index quarter = Index{1} << 30;
-  const Index folded = lesser(word, 4 * quarter - word);
-  const Index angle = (lesser(folded, 2 * quarter - folded) * half_pi) >> 30;
+  const Index folded = min(word, 4 * quarter - word);
+  const Index angle = (min(folded, 2 * quarter - folded) * half_pi) >> 30;
   const Index series = cosine_series<2>(((angle / 2) * angle) >> 30);
   return folded > quarter ? -series : series;
 }

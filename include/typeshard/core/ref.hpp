@@ -30,7 +30,7 @@ struct Erased : Counted {
   virtual ~Erased() = default;
 
   // With all its passes, g++ would compile every destructor that this might call.
-  TYPESHARD_LEAN static void dispose(Erased* object) { delete object; }
+  [[gnu::noinline]] static void dispose(Erased* object) { delete object; }
 };
 
 template <class T>

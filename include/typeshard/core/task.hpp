@@ -58,13 +58,13 @@ inline void prefetch_for_writing(const void* line) {
 // A waiting thread spins for some 0.1 ms, then yields, and then sleeps.
 inline constexpr int spins_before_yielding = 4000;
 
-// A virtual machine can take milliseconds to wake a core, and meanwhile the waker falls asleep in its turn. So a thread
-// whose core no other needs keeps it for longer than that.
+// A virtual machine can take milliseconds to wake a core, and overlap_work the waker falls asleep in its turn. So a
+// thread whose core no other needs keeps it for longer than that.
 inline constexpr int microseconds_awake = 20000;
 inline thread_local bool has_own_core = false;
 
 // The yielding part of a wait.
-class Vigil {
+class SpinWait {
  public:
   // Returns false once it is time to sleep.
   [[gnu::noinline]] bool yield() {

@@ -22,7 +22,7 @@ struct Track {
 inline thread_local Track current_track;
 
 // `,"key":"text"`. A byte that is no part of a character stands for the character of that number.
-TYPESHARD_LEAN_COLD inline std::string json_member(const char* key, std::initializer_list<Word> words) {
+TYPESHARD_COLD inline std::string json_member(const char* key, std::initializer_list<Word> words) {
   const std::string text = join(words);
   std::string out = join({",\"", key, "\":\""});
   for (const char* at = text.c_str(); *at != '\0';) {
@@ -40,7 +40,7 @@ TYPESHARD_LEAN_COLD inline std::string json_member(const char* key, std::initial
 }
 
 // `arguments` are members, each after a comma. Returns whether this thread is traced.
-TYPESHARD_LEAN_COLD inline bool trace_event(char phase, const char* category, const char* name, const char* arguments) {
+TYPESHARD_COLD inline bool trace_event(char phase, const char* category, const char* name, const char* arguments) {
   const Track& track = current_track;
   if (track.launch == 0) return false;
   std::string fields;
@@ -50,14 +50,14 @@ TYPESHARD_LEAN_COLD inline bool trace_event(char phase, const char* category, co
   return true;
 }
 
-TYPESHARD_LEAN_COLD inline bool begin_span(const char* category, const char* name, const Where& where,
-                                           const char* arguments = "") {
+TYPESHARD_COLD inline bool begin_span(const char* category, const char* name, const SourceLocation& where,
+                                      const char* arguments = "") {
   if (current_track.launch == 0) return false;
   return trace_event('B', category, name,
                      join({json_member("source", {where.file, ":", where.line}), arguments}).c_str());
 }
 
-TYPESHARD_LEAN_COLD inline void end_span() { trace_event('E', nullptr, nullptr, ""); }
+TYPESHARD_COLD inline void end_span() { trace_event('E', nullptr, nullptr, ""); }
 
 // Ends a span. That is an event apart from its beginning, so the trace of a killed run shows where each rank was.
 class Traced {
@@ -80,15 +80,15 @@ class Traced {
   bool is_open_;
 };
 
-inline Traced operation_span(const Site& site) {
+inline Traced operation_span(const CallSite& site) {
   return Traced(is_tracing() && begin_span("operation", site.operation, site.where));
 }
 
-TYPESHARD_LEAN_COLD inline bool begin_gradient(const Site& forward) {
+TYPESHARD_COLD inline bool begin_gradient(const CallSite& forward) {
   return begin_span("backward", join({"gradient of ", forward.operation}).c_str(), forward.where);
 }
 
-inline Traced gradient_span(const Site& forward) { return Traced(is_tracing() && begin_gradient(forward)); }
+inline Traced gradient_span(const CallSite& forward) { return Traced(is_tracing() && begin_gradient(forward)); }
 
 // Called before a wait that may never end.
 inline void flush_trace() {
@@ -96,7 +96,7 @@ inline void flush_trace() {
 }
 
 // Puts this thread on a track, and names that.
-TYPESHARD_LEAN_COLD inline void enter_track(const Track& track, const char* detail) {
+TYPESHARD_COLD inline void enter_track(const Track& track, const char* detail) {
   current_track = track;
   trace_event('M', "__metadata", "thread_name", json_member("name", {"rank ", track.rank, detail}).c_str());
 }

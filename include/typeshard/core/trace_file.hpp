@@ -37,14 +37,14 @@ class TraceFile {
   static constexpr const char* opening = R"([{"ph":"M","pid":1,"name":"clock","args":{"origin":)";
 
   // Never destroyed, since a rank may still run while the program exits.
-  TYPESHARD_LEAN_COLD static TraceFile& instance() {
+  TYPESHARD_COLD static TraceFile& instance() {
     static auto* const file = new TraceFile;
     return *file;
   }
 
   // Opens the file, unless it is the one that the last traced launch had. Returns a number that no other launch in it
   // has, or 0 if no trace is asked for.
-  TYPESHARD_LEAN_COLD static Index admit_launch() {
+  TYPESHARD_COLD static Index admit_launch() {
     const char* path = std::getenv("TYPESHARD_TRACE");
     if (path == nullptr || *path == '\0') return 0;
     TraceFile& self = instance();
@@ -55,10 +55,10 @@ class TraceFile {
   }
 
   // `fields` are the event's other members, each after a comma.
-  TYPESHARD_LEAN_COLD static void add(char phase, Index process, Index thread, const std::string& fields) {
+  TYPESHARD_COLD static void add(char phase, Index process, Index thread, const std::string& fields) {
     TraceFile& self = instance();
     const Index now = nanoseconds<std::chrono::steady_clock>();
-    const long long time = greater(now + self.shift_.load(), 0);
+    const long long time = max(now + self.shift_.load(), 0);
     char start[128];
     std::snprintf(start, sizeof start, ",\n{\"ph\":\"%c\",\"pid\":%lld,\"tid\":%lld,\"ts\":%lld.%03lld", phase,
                   static_cast<long long>(process), static_cast<long long>(thread), time / 1000, time % 1000);
@@ -67,7 +67,7 @@ class TraceFile {
     if (self.pending_.size() >= block_bytes || now - self.written_at_ >= nanoseconds_between_writes) self.write();
   }
 
-  TYPESHARD_LEAN_COLD static void flush() {
+  TYPESHARD_COLD static void flush() {
     TraceFile& self = instance();
     const std::lock_guard lock(self.mutex_);
     self.write();
@@ -83,7 +83,7 @@ class TraceFile {
     return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
   }
 
-  TYPESHARD_LEAN_COLD void open(const char* path) {
+  TYPESHARD_COLD void open(const char* path) {
     write();
     close();
     path_.clear();
@@ -104,7 +104,7 @@ class TraceFile {
   }
 
   // A trace that cannot go on is no reason to end the run.
-  TYPESHARD_LEAN_COLD void write() {
+  TYPESHARD_COLD void write() {
     if (file_ != nullptr && !pending_.empty()) {
       append(pending_, {"\n]"});
       errno = EFBIG;

@@ -43,7 +43,7 @@ inline void stamp(Newest& managed, bool is_read_only) {
 }
 
 // Under another major version, only the deleter is known to be where it was.
-inline bool is_flagged_read_only(const Newest& managed, int rank, const Site& site) {
+inline bool is_flagged_read_only(const Newest& managed, int rank, const CallSite& site) {
   if (managed.version.major != DLPACK_MAJOR_VERSION) {
     fail_on(rank, site, "typeshard: the DLPack tensor is of another major version; ask its producer for ours",
             join({"given ", Index{managed.version.major}, ", expected ", DLPACK_MAJOR_VERSION}));
@@ -55,7 +55,7 @@ using Newest = DLManagedTensor;
 #endif
 
 inline void stamp(DLManagedTensor& /*managed*/, bool /*is_read_only*/) {}
-inline bool is_flagged_read_only(const DLManagedTensor& /*managed*/, int /*rank*/, const Site& /*site*/) {
+inline bool is_flagged_read_only(const DLManagedTensor& /*managed*/, int /*rank*/, const CallSite& /*site*/) {
   return false;
 }
 
@@ -95,7 +95,7 @@ TYPESHARD_COLD inline std::string describe(DLDevice device) {
 }
 
 template <Device D>
-DLDevice device_of(Rank& rank, const Site& site) {
+DLDevice device_of(Rank& rank, const CallSite& site) {
   if constexpr (!holds_data<D>) {
     fail_on(rank.index(), site, "typeshard: a dry run has no memory to share; make the tensor with zeros", "");
   } else if constexpr (std::same_as<D, Cpu>) {
@@ -122,8 +122,8 @@ Ref<Erased> start_loan([[maybe_unused]] Rank& rank, [[maybe_unused]] void* strea
 }
 
 // The array that borrows `given`, if that is this rank's piece.
-[[gnu::noinline]] inline Array borrow_piece(const Arrangement& mesh, const Layout& layout, const DLTensor& given,
-                                            DLDevice own, Access access, const Site& site) {
+[[gnu::noinline]] inline Array borrow_piece(const DeviceMesh& mesh, const Layout& layout, const DLTensor& given,
+                                            DLDevice own, Access access, const CallSite& site) {
   const auto refuse = [&](const std::string& text, const std::string& facts) {
     fail_on(mesh.rank().index(), site, "typeshard: " + text, facts);
   };
@@ -166,8 +166,8 @@ struct Imported final : Erased {
 };
 
 template <Device D, ManagedTensor Managed>
-[[gnu::noinline]] Array import_piece(const Blueprint& plan, Owned<Managed> managed, const DlpackOptions& options,
-                                     const Site& site) {
+[[gnu::noinline]] Array import_piece(const TensorSpec& plan, Owned<Managed> managed, const DlpackOptions& options,
+                                     const CallSite& site) {
   const Layout layout = checked_layout(plan, site);
   Rank& rank = plan.mesh.rank();
   if (!managed) fail_on(rank.index(), site, "typeshard: the pointer to the DLPack tensor is null", "");
@@ -177,7 +177,7 @@ template <Device D, ManagedTensor Managed>
   Ref<Erased> loan = start_loan<D>(rank, options.stream, false);
   // Without a deleter, the description need not outlive this call.
   if (managed->deleter == nullptr) managed.reset();
-  x->storage->lender = Ref<Erased>(new Imported<Managed>(std::move(managed), std::move(loan)));
+  x->storage->fsdp_hook = Ref<Erased>(new Imported<Managed>(std::move(managed), std::move(loan)));
   return x;
 }
 
@@ -192,8 +192,8 @@ struct Exported {
 };
 
 template <Device D, ManagedTensor Managed>
-[[gnu::noinline]] Managed* export_piece(const Array& x, const DlpackOptions& options, const Site& site) {
-  const Node& node = usable(x, site);
+[[gnu::noinline]] Managed* export_piece(const Array& x, const DlpackOptions& options, const CallSite& site) {
+  const TensorImpl& node = usable(x, site);
   const DLDevice device = device_of<D>(node.rank(), site);
   const bool can_be_written = node.storage->access != Access::read_only && node.shard == nullptr;
   if (!can_be_written && !options.read_only && std::same_as<Managed, DLManagedTensor>) {
@@ -209,7 +209,7 @@ template <Device D, ManagedTensor Managed>
   Index stride = 1;
   for (int d = node.box.dims - 1; d >= 0; --d) {
     exported->shape[d] = node.box.extent[d];
-    exported->strides[d] = std::exchange(stride, stride * greater(node.box.extent[d], 1));
+    exported->strides[d] = std::exchange(stride, stride * max(node.box.extent[d], 1));
   }
   exported->storage = node.storage;
   exported->loan = start_loan<D>(node.rank(), options.stream, true);

@@ -91,10 +91,10 @@ class InputFile {
   void read(Index position, Index bytes, void* out) const {
     for (Index done = 0; done < bytes;) {
       const Index got = ::pread(descriptor_.number(), static_cast<char*>(out) + done,
-                                to_size(lesser(bytes - done, Index{1} << 30)), position + done);
+                                to_size(min(bytes - done, Index{1} << 30)), position + done);
       if (got == 0) throw_file_error(path_, "was cut short while it was being read");
       if (got < 0 && errno != EINTR) throw_errno(path_, "cannot be read");
-      done += greater(got, 0);
+      done += max(got, 0);
     }
   }
 
@@ -106,7 +106,7 @@ class InputFile {
 
   // A clone made without Git LFS has a few lines of text in place of each large file.
   void refuse_lfs_pointer() const {
-    const std::string start = read_text(0, lesser(size(), 256));
+    const std::string start = read_text(0, min(size(), 256));
     if (start.starts_with("version ") && start.find("\noid sha256:") != std::string::npos) {
       throw_file_error(path_, "is a Git LFS pointer, not the data; run `git lfs pull` in its repository");
     }
@@ -136,9 +136,9 @@ class OutputFile {
   void write(Index position, const void* data, Index bytes) const {
     for (Index done = 0; done < bytes;) {
       const Index put = ::pwrite(descriptor_.number(), static_cast<const char*>(data) + done,
-                                 to_size(lesser(bytes - done, Index{1} << 30)), position + done);
+                                 to_size(min(bytes - done, Index{1} << 30)), position + done);
       if (put < 0 && errno != EINTR) throw_errno(path_, "cannot be written");
-      done += greater(put, 0);
+      done += max(put, 0);
     }
   }
 

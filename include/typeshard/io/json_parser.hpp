@@ -123,7 +123,7 @@ class JsonParser {
 
   [[noreturn]] void fail(const std::string& problem) const {
     const Index consumed = stream_.rdbuf()->pubseekoff(0, std::ios::cur, std::ios::in);
-    fail_at(to_size(greater(consumed - 1, 0)), problem);
+    fail_at(to_size(max(consumed - 1, 0)), problem);
   }
 
   [[noreturn]] void fail_at(std::size_t position, const std::string& problem) const {

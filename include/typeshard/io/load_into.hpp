@@ -1,4 +1,4 @@
-// Fills a tensor that already exists from a stored one of another arrangement: fused, transposed, or only a part.
+// Fills a tensor that already exists from a stored one of another device_mesh: fused, transposed, or only a part.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "typeshard/autograd/step.hpp"
+#include "typeshard/autograd/node.hpp"
 #include "typeshard/io/safetensors.hpp"
 #include "typeshard/io/stored_as.hpp"
 
@@ -46,7 +46,7 @@ class PieceLoad {
     files.read(name, runs, reinterpret_cast<T*>(out));
   }
 
-  PieceLoad(const Array& x, const TensorFiles& files, const std::string& name, Read read, const Site& site)
+  PieceLoad(const Array& x, const TensorFiles& files, const std::string& name, Read read, const CallSite& site)
       : x_(target_of(x, site)), files_(files), name_(name), read_(read), site_(site) {}
 
   TYPESHARD_COLD void run(const StoredAs& form, const StoredWithin& within) {
@@ -77,7 +77,7 @@ class PieceLoad {
     Index first = 0;
   };
 
-  static Node& target_of(const Array& x, const Site& site) {
+  static TensorImpl& target_of(const Array& x, const CallSite& site) {
     described(x, site);
     return *autograd::stored(x);
   }
@@ -117,8 +117,8 @@ class PieceLoad {
     loops.offset[0] = place.first;
     for (int at = 0; at < window.dims; ++at) {
       const int d = dimension_at(form, at);
-      const Index begin = greater(window.offset[at], x_.box.offset[d]);
-      const Index end = lesser(window.offset[at] + window.extent[at], x_.box.offset[d] + x_.box.extent[d]);
+      const Index begin = max(window.offset[at], x_.box.offset[d]);
+      const Index end = min(window.offset[at] + window.extent[at], x_.box.offset[d] + x_.box.extent[d]);
       if (end <= begin) return dense_copy(0);
       loops.nest(end - begin, {place.strides.at[at], in_piece.at[d]});
       loops.offset[0] += (begin - window.offset[at]) * place.strides.at[at];
@@ -145,7 +145,7 @@ class PieceLoad {
     } else {
       staging_.resize(to_size(loops.size() * size));
       read_runs(gather, staging_.data());
-      const Scratch on_device(x_.rank(), queue.is_host() ? 0 : loops.size() * size, site_);
+      const Workspace on_device(x_.rank(), queue.is_host() ? 0 : loops.size() * size, site_);
       if (!queue.is_host()) queue.upload(dense_copy(loops.size()), size, staging_.data(), on_device.data());
       queue.copy(scatter, size, queue.is_host() ? staging_.data() : on_device.data(), x_.data);
     }
@@ -167,11 +167,11 @@ class PieceLoad {
     transfer(loops);
   }
 
-  Node& x_;
+  TensorImpl& x_;
   const TensorFiles& files_;
   const std::string& name_;
   Read read_;
-  Site site_;
+  CallSite site_;
   std::vector<std::byte> staging_;
   // Of what has been read.
   Digest digest_ = 0;
@@ -184,7 +184,7 @@ class PieceLoad {
 /// it. `x` is Shard or Replicate. No communication.
 template <detail::MeshTensor X>
 void load_into(const X& x, const Safetensors& files, const std::string& name, const StoredAs& form = {},
-               const StoredWithin& within = {}, detail::Where where = detail::Where::here()) {
+               const StoredWithin& within = {}, detail::SourceLocation where = {}) {
   detail::PieceLoad(array_of(x), files_of(files), name, detail::PieceLoad::read_as<typename X::element_type>,
                     {"load_into", where})
       .run(form, within);

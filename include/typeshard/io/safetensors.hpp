@@ -21,14 +21,14 @@ namespace detail {
 template <Element T, class... P>
 struct Definition<op::load<T, P...>> {
   template <AnyMesh M, AnyShape S>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     return rules::whole_values(declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
   }
 };
 
 template <Element T>
-[[gnu::noinline]] Array load_piece(const TensorFiles& files, const std::string& name, const Blueprint& plan,
-                                   Where where) {
+[[gnu::noinline]] Array load_piece(const TensorFiles& files, const std::string& name, const TensorSpec& plan,
+                                   SourceLocation where) {
   const std::span<const Index> shape(plan.shape.at, to_size(plan.shape.dims));
   const auto read = [&](const Box& box, std::byte* host) {
     files.read(name, shape, {box.offset, shape.size()}, {box.extent, shape.size()}, reinterpret_cast<T*>(host));
@@ -97,14 +97,14 @@ class Safetensors {
 /// `P...` is Shard or Replicate. No communication.
 template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S>
 auto load(const M& mesh, const S& shape, const Safetensors& files, const std::string& name,
-          detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::load<T, P...>, M, S>;
-  if constexpr (Judged::ok) {
-    return typename detail::Build<T, M, Judged>::type(detail::load_piece<T>(
-        files_of(files), name, {arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>},
+          detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::load<T, P...>, M, S>;
+  if constexpr (Inferred::ok) {
+    return typename detail::Build<T, M, Inferred>::type(detail::load_piece<T>(
+        files_of(files), name, {device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Inferred>},
         where));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
   }
 }

@@ -9,9 +9,9 @@ namespace typeshard::detail {
 
 class SavedTensors {
  public:
-  SavedTensors(const Arrangement& mesh, const Site& site) : mesh_(mesh), site_(site) {}
+  SavedTensors(const DeviceMesh& mesh, const CallSite& site) : mesh_(mesh), site_(site) {}
 
-  TYPESHARD_COLD void add(const std::string& name, const Node& x) {
+  TYPESHARD_COLD void add(const std::string& name, const TensorImpl& x) {
     OpScope scope(x.rank(), site_, mix_text(0, name.c_str()));
     scope.add_operand(x);
     if (has_replicas(x.layout)) scope.add_data(x);
@@ -22,8 +22,8 @@ class SavedTensors {
   void verify() const { verify_lineage(mesh_, all_, site_); }
 
  private:
-  const Arrangement& mesh_;
-  Site site_;
+  const DeviceMesh& mesh_;
+  CallSite site_;
   Lineage all_;
 };
 

@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "typeshard/io/checksum.hpp"
+#include "typeshard/io/chunks.hpp"
 #include "typeshard/io/safetensors_writer.hpp"
 #include "typeshard/io/saved_tensors.hpp"
-#include "typeshard/io/stretches.hpp"
 
 namespace typeshard::detail {
 
@@ -55,8 +55,8 @@ struct CopiedTensor {
 class ShardedFile {
  public:
   // Collective. `known_as` names the file in messages. Every member gives the same `copies`.
-  TYPESHARD_COLD ShardedFile(const Arrangement& mesh, std::vector<Outgoing> tensors, const std::string& known_as,
-                             const Site& site, std::vector<CopiedTensor> copies = {})
+  TYPESHARD_COLD ShardedFile(const DeviceMesh& mesh, std::vector<Outgoing> tensors, const std::string& known_as,
+                             const CallSite& site, std::vector<CopiedTensor> copies = {})
       : mesh_(mesh),
         site_(site),
         own_(std::move(tensors)),
@@ -126,12 +126,12 @@ class ShardedFile {
     Index offset, length, whole_length;
   };
 
-  static Claim claim_of(const Outgoing& tensor) {
+  static ShardEntry claim_of(const Outgoing& tensor) {
     return {tensor.name, tensor.array.get(), tensor.dtype, stored_shape(tensor)};
   }
 
-  static std::vector<Claim> claims_of(const std::vector<Outgoing>& tensors) {
-    std::vector<Claim> claims;
+  static std::vector<ShardEntry> claims_of(const std::vector<Outgoing>& tensors) {
+    std::vector<ShardEntry> claims;
     claims.reserve(tensors.size());
     for (const Outgoing& tensor : tensors) claims.push_back(claim_of(tensor));
     return claims;
@@ -144,7 +144,7 @@ class ShardedFile {
     Checksum sum = 0;
     const auto put = [&](Index first, Index left, const std::byte* in) {
       for (Index count = 0; left > 0; first += count, left -= count, in += count * size) {
-        count = lesser(left, rows.length - first % rows.length);
+        count = min(left, rows.length - first % rows.length);
         const Index index = first / rows.length * rows.whole_length + rows.offset + first % rows.length;
         sum += checksum_of(in, size, index, count);
         if (file != nullptr) file->write(position + index * size, in, count * size);
@@ -163,7 +163,7 @@ class ShardedFile {
       const Index position = std::ssize(header()) + layout_.positions[number++];
       for (Index at = 0; at < copy.source.bytes; at += staging_bytes) {
         const std::string bytes =
-            copy.file->read_text(copy.source.position + at, lesser(staging_bytes, copy.source.bytes - at));
+            copy.file->read_text(copy.source.position + at, min(staging_bytes, copy.source.bytes - at));
         file.write(position + at, bytes.data(), std::ssize(bytes));
       }
     }
@@ -181,7 +181,7 @@ class ShardedFile {
     together(mesh_, site_, [&] {
       for (const Outgoing& tensor : own_) {
         if (roster_.owns(claim_of(tensor))) continue;
-        const Arrangement& view = tensor.array->mesh;
+        const DeviceMesh& view = tensor.array->mesh;
         Checksum total = 0;
         for (Index member = 0; member < mesh_.size(); ++member) {
           if (view.copy_of_rank(rank_of_member(mesh_, member)) != view.copy_of_rank(view.rank().index())) continue;
@@ -196,18 +196,18 @@ class ShardedFile {
     return totals;
   }
 
-  const Arrangement& mesh_;
-  Site site_;
+  const DeviceMesh& mesh_;
+  CallSite site_;
   std::vector<Outgoing> own_;
   std::vector<CopiedTensor> copies_;
-  Roster roster_;
+  ShardIndex roster_;
   std::map<std::string, std::size_t> numbers_;
   FileLayout layout_;
 };
 
 // Collective: ranks that write one file must be given one path.
-TYPESHARD_COLD inline void require_same(const Arrangement& mesh, const std::string& text, const char* what,
-                                        const Site& site) {
+TYPESHARD_COLD inline void require_same(const DeviceMesh& mesh, const std::string& text, const char* what,
+                                        const CallSite& site) {
   const Texts texts = gather_texts(mesh, text, site);
   if (texts.distinct.size() == 1) return;
   fail(site, {"every rank must give the same ", what, ", but one gave ", in_quotes(texts.distinct[0]), " and another ",

@@ -43,8 +43,8 @@ inline void convert_elements(DType source, const std::byte* from, DType target, 
   constexpr Index block = 512;
   double wide[block];
   for (Index at = 0; at < count; at += block) {
-    widen[static_cast<int>(source)](from + at * size_of(source), lesser(block, count - at), wide);
-    narrow[static_cast<int>(target)](wide, lesser(block, count - at), to + at * size_of(target));
+    widen[static_cast<int>(source)](from + at * size_of(source), min(block, count - at), wide);
+    narrow[static_cast<int>(target)](wide, min(block, count - at), to + at * size_of(target));
   }
 }
 
@@ -74,7 +74,7 @@ inline void stream_elements(const Copy& copy, Index begin, Index end, const Sour
   const Index in_size = size_of(source.dtype);
   const Index out_size = size_of(target.dtype);
   const bool reads_ahead = has_small_gaps(copy, in_size);
-  const Index capacity = lesser(staging_bytes / greater(in_size, out_size), source.count);
+  const Index capacity = min(staging_bytes / max(in_size, out_size), source.count);
   std::vector<std::byte> in(to_size(capacity * in_size));
   std::vector<std::byte> out(to_size(capacity * out_size));
   Index in_first = 0;
@@ -89,12 +89,12 @@ inline void stream_elements(const Copy& copy, Index begin, Index end, const Sour
     for (Index count = 0; left > 0; from += count, to += count, left -= count) {
       if (from >= in_first + in_count) {
         in_first = from;
-        in_count = lesser(capacity, reads_ahead ? source.count - from : left);
+        in_count = min(capacity, reads_ahead ? source.count - from : left);
         source.get(in_first, in_count, in.data());
       }
       if (to != out_first + out_count || out_count == capacity) flush();
       if (out_count == 0) out_first = to;
-      count = lesser(left, lesser(in_first + in_count - from, capacity - out_count));
+      count = min(left, min(in_first + in_count - from, capacity - out_count));
       convert_elements(source.dtype, &in[to_size((from - in_first) * in_size)], target.dtype,
                        &out[to_size(out_count * out_size)], count);
       out_count += count;

@@ -34,8 +34,8 @@ inline int dimension_at(const StoredAs& form, int place) {
 }
 
 // The elements of x that `form` keeps, with the dimensions in the file's order. `refusal` opens any message.
-TYPESHARD_COLD inline Box stored_window(const Node& x, const StoredAs& form, const std::string& refusal,
-                                        const Site& site) {
+TYPESHARD_COLD inline Box stored_window(const TensorImpl& x, const StoredAs& form, const std::string& refusal,
+                                        const CallSite& site) {
   const Layout& layout = x.layout;
   const auto require = [&](bool holds, const std::string& problem) {
     if (!holds) fail_on(x.rank().index(), site, refusal + problem, describe(layout, x.mesh.names()));

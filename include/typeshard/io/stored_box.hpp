@@ -133,12 +133,12 @@ Index read_stored_runs(const StoredTensor& tensor, const Runs& runs, T* out) {
 
   const Index element_bytes = tensor.dtype.bits / 8;
   const bool same_type = tensor.dtype.name == stored_type_of(dtype_of<T>).name;
-  const Index chunk = same_type ? runs.length() : lesser(runs.length(), Index{1} << 15);
+  const Index chunk = same_type ? runs.length() : min(runs.length(), Index{1} << 15);
   std::vector<char> staging(same_type ? 0 : to_size(chunk * element_bytes));
   Index bytes_read = 0;
   for (Index run = 0; run < runs.count(); ++run) {
     for (Index done = 0; done < runs.length(); done += chunk) {
-      const Index count = lesser(chunk, runs.length() - done);
+      const Index count = min(chunk, runs.length() - done);
       file.read(tensor.position + (runs.start(run) + done) * element_bytes, count * element_bytes,
                 same_type ? static_cast<void*>(out) : staging.data());
       if (!same_type) convert_to_out(tensor, staging.data(), count, out);

@@ -61,7 +61,7 @@ inline std::optional<Index> checked_element_count(std::span<const Index> shape) 
   for (const Index extent : shape) {
     if (extent < 0 || extent > max_elements / product) return std::nullopt;
     empty = empty || extent == 0;
-    product *= greater(extent, 1);
+    product *= max(extent, 1);
   }
   return empty ? 0 : product;
 }

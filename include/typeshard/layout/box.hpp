@@ -55,8 +55,8 @@ struct Range {
 // Pieces have ceil(extent / parts) elements; the last ones may be short or empty.
 constexpr Range piece_of(Range whole, Index parts, Index index) {
   const Index chunk = ceil_div(whole.extent, parts);
-  const Index begin = lesser(index * chunk, whole.extent);
-  return {whole.offset + begin, lesser(chunk, whole.extent - begin)};
+  const Index begin = min(index * chunk, whole.extent);
+  return {whole.offset + begin, min(chunk, whole.extent - begin)};
 }
 
 // A block of a tensor, in global indices. `count` is kept apart so that a box of no dimensions can be empty.
@@ -99,11 +99,11 @@ constexpr Layout local_layout(DType dtype, const Box& piece) {
   return box;
 }
 
-TYPESHARD_LEAN constexpr Box intersect(const Box& a, const Box& b) {
+[[gnu::noinline]] constexpr Box intersect(const Box& a, const Box& b) {
   Box box{a.dims, a.count > 0 && b.count > 0 ? 1 : 0};
   for (int d = 0; d < a.dims; ++d) {
-    box.offset[d] = greater(a.offset[d], b.offset[d]);
-    box.extent[d] = greater(lesser(a.offset[d] + a.extent[d], b.offset[d] + b.extent[d]) - box.offset[d], 0);
+    box.offset[d] = max(a.offset[d], b.offset[d]);
+    box.extent[d] = max(min(a.offset[d] + a.extent[d], b.offset[d] + b.extent[d]) - box.offset[d], 0);
     box.count *= box.extent[d];
   }
   return box;
@@ -127,7 +127,7 @@ constexpr Strides row_major_strides(const Box& box) {
 }
 
 // Copies what two boxes share, from a dense buffer that holds `from` into one that holds `to`.
-TYPESHARD_LEAN constexpr Copy copy_between(const Box& from, const Box& to) {
+[[gnu::noinline]] constexpr Copy copy_between(const Box& from, const Box& to) {
   const Box shared = intersect(from, to);
   if (shared.count == 0) return dense_copy(0);
   const Strides from_strides = row_major_strides(from);

@@ -13,14 +13,14 @@ struct AxisNames {
   const char* at[max_axes] = {};
 };
 
-TYPESHARD_LEAN_COLD inline std::string describe_extents(const Index* extents, int dims) {
+TYPESHARD_COLD inline std::string describe_extents(const Index* extents, int dims) {
   std::string out = join({"["});
   for (int d = 0; d < dims; ++d) append(out, {d > 0 ? ", " : "", extents[d] == dyn ? Word("dyn") : Word(extents[d])});
   append(out, {"]"});
   return out;
 }
 
-TYPESHARD_LEAN_COLD inline std::string describe_placement(Index code) {
+TYPESHARD_COLD inline std::string describe_placement(Index code) {
   const Placement p = decode_placement(code);
   if (p.is_shard()) return p.order == 0 ? join({"Shard<", p.dim, ">"}) : join({"Shard<", p.dim, ", ", p.order, ">"});
   constexpr const char* partials[] = {"Partial<Sum>", "Partial<Max>", "Partial<Min>"};
@@ -28,7 +28,7 @@ TYPESHARD_LEAN_COLD inline std::string describe_placement(Index code) {
 }
 
 // (dp: Shard<0>, tp: Replicate)
-TYPESHARD_LEAN_COLD inline std::string describe_placements(const Layout& layout, const AxisNames& names) {
+TYPESHARD_COLD inline std::string describe_placements(const Layout& layout, const AxisNames& names) {
   std::string out = join({"("});
   for (int a = 0; a < layout.axes; ++a) {
     append(out, {a > 0 ? ", " : "", names.at[a], ": ", describe_placement(encode_placement(layout, a))});
@@ -38,14 +38,14 @@ TYPESHARD_LEAN_COLD inline std::string describe_placements(const Layout& layout,
 }
 
 // float[7, 8] (dp: Shard<0>, tp: Replicate)
-TYPESHARD_LEAN_COLD inline std::string describe(const Layout& layout, const AxisNames& names) {
+TYPESHARD_COLD inline std::string describe(const Layout& layout, const AxisNames& names) {
   std::string out = join({name_of(layout.dtype), describe_extents(layout.extent, layout.dims)});
   if (layout.axes > 0) append(out, {" ", describe_placements(layout, names)});
   return out;
 }
 
 // (dp: 2, tp: 3)
-TYPESHARD_LEAN_COLD inline std::string describe_sizes(const Layout& layout, const AxisNames& names) {
+TYPESHARD_COLD inline std::string describe_sizes(const Layout& layout, const AxisNames& names) {
   std::string out = join({"("});
   for (int a = 0; a < layout.axes; ++a) {
     append(out, {a > 0 ? ", " : "", names.at[a], ": ", layout.size[a] == dyn ? Word("dyn") : Word(layout.size[a])});
@@ -55,7 +55,7 @@ TYPESHARD_LEAN_COLD inline std::string describe_sizes(const Layout& layout, cons
 }
 
 // [3:6, :]
-TYPESHARD_LEAN_COLD inline std::string describe_box(const Box& box, const Layout& whole) {
+TYPESHARD_COLD inline std::string describe_box(const Box& box, const Layout& whole) {
   std::string out = join({"["});
   for (int d = 0; d < box.dims; ++d) {
     const bool is_all = box.extent[d] == whole.extent[d];
@@ -66,7 +66,7 @@ TYPESHARD_LEAN_COLD inline std::string describe_box(const Box& box, const Layout
 }
 
 // dp x tp
-TYPESHARD_LEAN_COLD inline std::string describe_axes(Mask axes, const AxisNames& names) {
+TYPESHARD_COLD inline std::string describe_axes(Mask axes, const AxisNames& names) {
   std::string out;
   for (int a = 0; a < max_axes; ++a) {
     if (has(axes, a)) append(out, {out.empty() ? "" : " x ", names.at[a]});

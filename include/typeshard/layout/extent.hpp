@@ -13,7 +13,7 @@ namespace typeshard {
 namespace detail {
 
 // Refuses a value that is no size, or that contradicts the static one.
-constexpr Index checked_extent(Index declared, Index value, const Site& site) {
+constexpr Index checked_extent(Index declared, Index value, const CallSite& site) {
   if (value < 0) fail(site, {"a size cannot be negative: given ", value});
   if (declared != dyn && declared != value) {
     fail(site, {"a size differs from the static extent in its type; pass that size, or declare the extent dyn: static ",
@@ -32,7 +32,7 @@ class Extent {
     requires(N != dyn)
   = default;
   template <std::integral Int>
-  constexpr explicit Extent(Int value, Where where = Where::here())
+  constexpr explicit Extent(Int value, SourceLocation where = {})
       : value_(checked_extent(N, static_cast<Index>(value), {"an extent", where})) {}
 
   constexpr Index value() const { return N == dyn ? value_ : N; }

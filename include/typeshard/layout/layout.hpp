@@ -101,7 +101,7 @@ constexpr int common_prefix(const Chain& a, const Chain& b) {
 }
 
 // Turns any orders into 0, 1, 2... within each dimension; mesh order breaks ties.
-TYPESHARD_LEAN constexpr void renumber(Layout& layout) {
+[[gnu::noinline]] constexpr void renumber(Layout& layout) {
   int orders[max_axes] = {};
   for (int a = 0; a < layout.axes; ++a) {
     const Placement& p = layout.placement[a];
@@ -135,7 +135,7 @@ constexpr void split_innermost(Layout& layout, int axis, int dim) {
   layout.placement[axis] = shard(dim, chain_of(layout, dim).length);
 }
 
-TYPESHARD_LEAN constexpr Layout replicated_on(Layout layout, Mask axes) {
+[[gnu::noinline]] constexpr Layout replicated_on(Layout layout, Mask axes) {
   for (int a = 0; a < layout.axes; ++a) {
     if (has(axes, a)) layout.placement[a] = {};
   }
@@ -201,7 +201,7 @@ constexpr bool is_static(const Layout& layout) {
 }
 
 // Small enough to be a template argument. The Depth is the canonical one.
-TYPESHARD_LEAN_COLD constexpr Index encode_placement(const Layout& layout, int axis) {
+TYPESHARD_COLD constexpr Index encode_placement(const Layout& layout, int axis) {
   const Placement& p = layout.placement[axis];
   if (p.kind == Placement::Kind::shard) return 4 + p.dim + max_dims * depth_of(layout, axis);
   return p.kind == Placement::Kind::partial ? 1 + static_cast<int>(p.reduction) : 0;
@@ -233,7 +233,7 @@ constexpr Packed pack_placements(const Layout& layout) {
   return layout;
 }
 
-TYPESHARD_LEAN constexpr Digest mix_layout(Digest digest, const Layout& layout) {
+[[gnu::noinline]] constexpr Digest mix_layout(Digest digest, const Layout& layout) {
   digest = mix(digest, static_cast<Digest>(pack_placements(layout)) * 64 + static_cast<Digest>(layout.dtype) * 8 +
                            to_size(layout.dims));
   for (int d = 0; d < layout.dims; ++d) digest = mix_index(digest, layout.extent[d]);

@@ -16,7 +16,8 @@ namespace typeshard {
 namespace detail {
 
 // Fills in `declared` from either its dynamic extents or all of them.
-TYPESHARD_LEAN constexpr Extents checked_extents(Extents declared, const Index* given, int count, const Site& site) {
+[[gnu::noinline]] constexpr Extents checked_extents(Extents declared, const Index* given, int count,
+                                                    const CallSite& site) {
   for (int d = 0, next = 0; d < declared.dims; ++d) {
     if (count == declared.dims || declared.at[d] == dyn) {
       declared.at[d] = checked_extent(declared.at[d], given[next++], site);
@@ -42,10 +43,10 @@ constexpr Index size_for_shape(E size) {
 template <bool IsLocal>
 struct FirstExtent {
   Index value;
-  Where where;
+  SourceLocation where;
 
   template <AnySize E>
-  constexpr FirstExtent(E size, Where call = Where::here()) : value(size_for_shape<IsLocal>(size)), where(call) {}
+  constexpr FirstExtent(E size, SourceLocation call = {}) : value(size_for_shape<IsLocal>(size)), where(call) {}
 };
 
 using GivenExtents = std::initializer_list<Index>;
@@ -54,7 +55,7 @@ template <Index... E>
 constexpr Extents make_extents() {
   Extents extents;
   extents.is_refused = sizeof...(E) > max_dims || ((E < dyn) || ...);
-  if constexpr (sizeof...(E) <= max_dims) ((extents.at[extents.dims++] = greater(E, dyn)), ...);
+  if constexpr (sizeof...(E) <= max_dims) ((extents.at[extents.dims++] = max(E, dyn)), ...);
   return extents;
 }
 
@@ -73,7 +74,7 @@ class ShapeValue {
  public:
   [[gnu::noinline]] constexpr explicit ShapeValue(const Extents& extents) : extents_(extents) {}
   [[gnu::noinline]] constexpr ShapeValue(const Extents& declared, const Index* given, int count, const char* name,
-                                         Where where)
+                                         SourceLocation where)
       : extents_(checked_extents(declared, given, count, {name, where})) {}
 
  protected:
@@ -97,12 +98,12 @@ class BasicShape : public ShapeValue {
   // g++ 12 drops explicit(bool) from an inherited one.
   template <Index... Other>
     requires(sizeof...(Other) == sizeof...(E) && ((E == dyn || E == Other) && ...))
-  constexpr BasicShape(const BasicShape<IsLocal, Other...>& other, Where /*where*/ = {})
+  constexpr BasicShape(const BasicShape<IsLocal, Other...>& other, SourceLocation /*where*/ = {})
       : ShapeValue(extents_of(other)) {}
 
   template <Index... Other>
     requires(sizeof...(Other) == sizeof...(E) && (may_equal(E, Other) && ...) && ((E != dyn && Other == dyn) || ...))
-  constexpr explicit BasicShape(const BasicShape<IsLocal, Other...>& other, Where where = Where::here())
+  constexpr explicit BasicShape(const BasicShape<IsLocal, Other...>& other, SourceLocation where = {})
       : BasicShape(extents_of(other).at, dims, where) {}
 
   constexpr explicit BasicShape(const Index* extents, Unchecked /*tag*/) : ShapeValue(declared) {
@@ -127,7 +128,7 @@ class BasicShape : public ShapeValue {
 
  protected:
   // The shapes spell their constructors out, because g++ drops the user's line from an error in an inherited one.
-  constexpr BasicShape(const Index* given, int count, Where where)
+  constexpr BasicShape(const Index* given, int count, SourceLocation where)
       : ShapeValue(declared, given, count, IsLocal ? "LocalShape" : "Shape", where) {}
   constexpr explicit BasicShape(std::integral_constant<int, 0>) : ShapeValue(declared) {}
 

@@ -13,7 +13,7 @@ namespace typeshard {
 template <detail::Floating T, Index Rows, Index Hidden, detail::AnyMesh M, detail::AnyAxis A,
           detail::BarePlacement Output = Replicate>
 class VocabParallelEmbedding {
-  using Checked = decltype(detail::Reason<detail::Judgement<op::axes<A>, M>>::raise());
+  using Checked = decltype(detail::Reason<detail::Infer<op::axes<A>, M>>::raise());
 
  public:
   using weight_type = detail::Parameter<T, Shape<Rows, Hidden>, M, A, Shard<0>>;
@@ -27,12 +27,11 @@ class VocabParallelEmbedding {
   explicit VocabParallelEmbedding(weight_type table) : weight(std::move(table)) {}
 
   /// Zeros, to be loaded.
-  VocabParallelEmbedding(const M& mesh, const Shape<Rows, Hidden>& shape, detail::Where where = detail::Where::here())
+  VocabParallelEmbedding(const M& mesh, const Shape<Rows, Hidden>& shape, detail::SourceLocation where = {})
       : weight(detail::zeros_of<weight_type>(mesh, extents_of(shape), where)) {}
 
   /// Xavier-normal values, the same on any mesh.
-  VocabParallelEmbedding(const M& mesh, const Shape<Rows, Hidden>& shape, Key key,
-                         detail::Where where = detail::Where::here())
+  VocabParallelEmbedding(const M& mesh, const Shape<Rows, Hidden>& shape, Key key, detail::SourceLocation where = {})
       : weight(detail::xavier_normal<weight_type>(mesh, shape, key, where)) {}
 
   void parameters(auto& list) const { list.add("weight", weight); }
@@ -42,7 +41,7 @@ class VocabParallelEmbedding {
   head_type tied_head() const { return head_type(weight); }
 
   template <detail::AnyTensor Ids>
-  auto operator()(const Ids& ids, detail::Where where = detail::Where::here()) const {
+  auto operator()(const Ids& ids, detail::SourceLocation where = {}) const {
     return redistribute<A, typename detail::Innermost<Output>::type>(
         detail::perform<op::embedding>(where, weight, ids, padding), where);
   }

@@ -22,12 +22,12 @@ template <class S>
 concept StaticShape = product(declared_extents<S>.at, 0, S::dims) != dyn;
 
 template <AnyTensor W>
-Blueprint blueprint(const MeshHandle& mesh, const Extents& shape) {
-  return {arrangement_of(mesh), dtype_of<typename W::element_type>, shape, packed<Traits<W>>};
+TensorSpec blueprint(const MeshHandle& mesh, const Extents& shape) {
+  return {device_mesh_of(mesh), dtype_of<typename W::element_type>, shape, packed<Traits<W>>};
 }
 
 template <AnyTensor W>
-W zeros_of(const MeshHandle& mesh, const Extents& shape, Where where) {
+W zeros_of(const MeshHandle& mesh, const Extents& shape, SourceLocation where) {
   return W(make_zeros(blueprint<W>(mesh, shape), {"a layer", where}));
 }
 
@@ -36,20 +36,20 @@ constexpr Index fans_of(const Extents& sizes) { return sizes.at[sizes.dims - 2] 
 
 // The spread comes from the global sizes, so it is the same on any mesh.
 template <AnyTensor W>
-W xavier_normal(const MeshHandle& mesh, const Extents& shape, Index fans, Key key, Where where) {
-  const double stddev = __builtin_sqrt(2 / static_cast<double>(greater(fans, 1)));
+W xavier_normal(const MeshHandle& mesh, const Extents& shape, Index fans, Key key, SourceLocation where) {
+  const double stddev = __builtin_sqrt(2 / static_cast<double>(max(fans, 1)));
   return W(compute::normal<typename W::device_type, typename W::element_type>(blueprint<W>(mesh, shape), key, stddev,
                                                                               {"a layer", where}));
 }
 
 template <AnyTensor W>
-W xavier_normal(const MeshHandle& mesh, const ShapeValue& shape, Key key, Where where) {
+W xavier_normal(const MeshHandle& mesh, const ShapeValue& shape, Key key, SourceLocation where) {
   return xavier_normal<W>(mesh, extents_of(shape), fans_of(extents_of(shape)), key, where);
 }
 
 // One zero for each output of a weight, or an empty handle.
 template <AnyTensor B, AnyMesh M, AnyShape S>
-B initial_bias(const M& mesh, const S& weight, WithBias wanted, Where where) {
+B initial_bias(const M& mesh, const S& weight, WithBias wanted, SourceLocation where) {
   if (wanted == WithBias::no) return B();
   Extents outputs = extents_of(weight);
   outputs.at[--outputs.dims] = 0;

@@ -14,7 +14,7 @@ namespace detail {
 
 template <class A>
 struct Definition<op::column_parallel<A>> : Operation<op::column_parallel<A>> {
-  static constexpr Outcome rule(const Layout& x, const Layout& weight) {
+  static constexpr InferResult rule(const Layout& x, const Layout& weight) {
     const int axis = first_of(shard_axes(weight));
     const Placement& p = x.placement[axis];
     if (p.is_partial() || (p.is_shard() && p.dim == x.dims - 1)) return refuse_placement(rule::layer_input, x, axis);
@@ -31,19 +31,19 @@ struct WeightShape {
   S shape;
 
   template <Index... E>
-  WeightShape(const Shape<E...>& given, [[maybe_unused]] Where where = Where::here())
+  WeightShape(const Shape<E...>& given, [[maybe_unused]] SourceLocation where = {})
       : shape(extents_of(given).at, Unchecked{}) {
     if constexpr (std::is_constructible_v<S, Shape<E...>>) {
       shape = S(given, where);
     } else if constexpr (!Traits<W>::is_refused) {
-      Refusal<rule::layer_shape.id, Shape<E...>, S>::raise();
+      CompileError<rule::layer_shape.id, Shape<E...>, S>::raise();
     }
   }
 };
 
 // The parameters of a linear layer, which the two kinds split differently.
 // `Output` gives each layer a base of its own: nvcc 13 crashes if two classes inherit the same constructor, with a
-// default `Where`.
+// default `SourceLocation`.
 template <AnyTensor Weight, AnyTensor Bias, class Output = void>
 struct LinearParameters {
   using weight_type = Weight;
@@ -59,13 +59,13 @@ struct LinearParameters {
 
   /// Zeros, to be loaded.
   LinearParameters(const typename Weight::mesh_type& mesh, const typename Weight::shape_type& shape, WithBias with_bias,
-                   Where where = Where::here())
+                   SourceLocation where = {})
       : weight(zeros_of<Weight>(mesh, extents_of(shape), where)),
         bias(initial_bias<Bias>(mesh, shape, with_bias, where)) {}
 
   /// Xavier-normal weights, with the same values on any mesh.
   LinearParameters(const typename Weight::mesh_type& mesh, const WeightShape<Weight>& given, Key key,
-                   WithBias with_bias = WithBias::yes, Where where = Where::here()) {
+                   WithBias with_bias = WithBias::yes, SourceLocation where = {}) {
     if constexpr (!Traits<Weight>::is_refused) {
       weight = xavier_normal<Weight>(mesh, given.shape, key, where);
       bias = initial_bias<Bias>(mesh, given.shape, with_bias, where);
@@ -73,7 +73,7 @@ struct LinearParameters {
   }
 
   LinearParameters(const typename Weight::mesh_type& mesh, Key key, WithBias with_bias = WithBias::yes,
-                   Where where = Where::here())
+                   SourceLocation where = {})
     requires StaticShape<typename Weight::shape_type>
       : LinearParameters(mesh, typename Weight::shape_type{}, key, with_bias, where) {}
 
@@ -89,7 +89,7 @@ struct affine {};
 template <>
 struct Definition<affine> : Operation<affine> {
   static constexpr const char* name = "a linear layer";
-  static constexpr Outcome rule(const Layout& x, const Layout& w, const Layout& bias) {
+  static constexpr InferResult rule(const Layout& x, const Layout& w, const Layout& bias) {
     return rules::linear(x, w, &bias, 1).outcome;
   }
   template <class D, class X, class W>
@@ -115,18 +115,18 @@ struct Innermost<Shard<Dim, Depth>> {
 template <Element T, Index Out, Index In, detail::AnyMesh M, detail::AnyAxis A>
 class ColumnParallelLinear : public detail::LinearParameters<detail::Parameter<T, Shape<Out, In>, M, A, Shard<0>>,
                                                              detail::Parameter<T, Shape<Out>, M, A, Shard<0>>> {
-  using Checked = decltype(detail::Reason<detail::Judgement<op::axes<A>, M>>::raise());
+  using Checked = decltype(detail::Reason<detail::Infer<op::axes<A>, M>>::raise());
 
  public:
   using ColumnParallelLinear::LinearParameters::LinearParameters;
 
   template <detail::AnyTensor X>
-  auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
-    using Judged = detail::Judgement<op::column_parallel<A>, X, decltype(this->weight)>;
-    if constexpr (Judged::ok) {
+  auto operator()(const X& x, detail::SourceLocation where = {}) const {
+    using Inferred = detail::Infer<op::column_parallel<A>, X, decltype(this->weight)>;
+    if constexpr (Inferred::ok) {
       return detail::perform<detail::affine>(where, redistribute<A, Replicate>(x, where), this->weight, this->bias);
     } else {
-      detail::Reason<Judged>::raise();
+      detail::Reason<Inferred>::raise();
       return detail::RefusedTensor<typename X::element_type, M>();
     }
   }
@@ -139,13 +139,13 @@ template <Element T, Index Out, Index In, detail::AnyMesh M, detail::AnyAxis A,
           detail::BarePlacement Output = Replicate>
 class RowParallelLinear : public detail::LinearParameters<detail::Parameter<T, Shape<Out, In>, M, A, Shard<1>>,
                                                           detail::Parameter<T, Shape<Out>, M, A, Replicate>, Output> {
-  using Checked = decltype(detail::Reason<detail::Judgement<op::axes<A>, M>>::raise());
+  using Checked = decltype(detail::Reason<detail::Infer<op::axes<A>, M>>::raise());
 
  public:
   using RowParallelLinear::LinearParameters::LinearParameters;
 
   template <detail::AnyTensor X>
-  auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
+  auto operator()(const X& x, detail::SourceLocation where = {}) const {
     return redistribute<A, typename detail::Innermost<Output>::type>(
         detail::perform<detail::affine>(where, x, this->weight, this->bias), where);
   }

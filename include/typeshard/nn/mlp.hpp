@@ -17,7 +17,7 @@ namespace detail {
 
 // Gives y the placements of tensor type X.
 template <AnyTensor X, AnyTensor Y>
-auto placed_like(const Y& y, Where where) {
+auto placed_like(const Y& y, SourceLocation where) {
   if constexpr (Traits<Y>::is_refused) {
     return y;
   } else {
@@ -46,20 +46,20 @@ class GeluMlp {
 
   /// Zeros, to be loaded, for sizes [hidden, ffn].
   GeluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, WithBias with_bias, GeluForm activation = GeluForm::erf,
-          detail::Where where = detail::Where::here())
+          detail::SourceLocation where = {})
       : up(mesh, Shape<Ffn, Hidden>{sizes.template extent<1>(), sizes.template extent<0>()}, with_bias, where),
         down(mesh, sizes, with_bias, where),
         form(activation) {}
 
   /// Xavier-normal weights and biases of zeros, for sizes [hidden, ffn].
   GeluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, Key key, GeluForm activation = GeluForm::erf,
-          detail::Where where = detail::Where::here())
+          detail::SourceLocation where = {})
       : up(mesh, Shape<Ffn, Hidden>{sizes.template extent<1>(), sizes.template extent<0>()}, key.fold(0), WithBias::yes,
            where),
         down(mesh, sizes, key.fold(1), WithBias::yes, where),
         form(activation) {}
 
-  GeluMlp(const M& mesh, Key key, GeluForm activation = GeluForm::erf, detail::Where where = detail::Where::here())
+  GeluMlp(const M& mesh, Key key, GeluForm activation = GeluForm::erf, detail::SourceLocation where = {})
     requires detail::StaticShape<Shape<Hidden, Ffn>>
       : GeluMlp(mesh, Shape<Hidden, Ffn>{}, key, activation, where) {}
 
@@ -69,7 +69,7 @@ class GeluMlp {
   }
 
   template <detail::AnyTensor X>
-  auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
+  auto operator()(const X& x, detail::SourceLocation where = {}) const {
     const auto hidden = up(x, where);
     if constexpr (allowed<op::gelu, decltype(hidden)>) {
       return detail::placed_like<X>(down(form == GeluForm::erf ? gelu(hidden, where) : gelu_tanh(hidden, where), where),
@@ -102,8 +102,7 @@ class SwiGluMlp {
       : gate_up(std::move(first)), gate_up_bias(std::move(bias)), down(std::move(second)) {}
 
   /// Zeros, to be loaded, for sizes [hidden, ffn].
-  SwiGluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, WithBias with_bias,
-            detail::Where where = detail::Where::here())
+  SwiGluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, WithBias with_bias, detail::SourceLocation where = {})
       : down(mesh, sizes, with_bias, where) {
     const Shape<2, Ffn, Hidden> pairs{2, sizes.template extent<1>(), sizes.template extent<0>()};
     gate_up = detail::zeros_of<gate_up_type>(mesh, extents_of(pairs), where);
@@ -111,13 +110,13 @@ class SwiGluMlp {
   }
 
   /// Xavier-normal weights and no biases, for sizes [hidden, ffn].
-  SwiGluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, Key key, detail::Where where = detail::Where::here())
+  SwiGluMlp(const M& mesh, const Shape<Hidden, Ffn>& sizes, Key key, detail::SourceLocation where = {})
       : gate_up(detail::xavier_normal<gate_up_type>(
             mesh, Shape<2, Ffn, Hidden>{2, sizes.template extent<1>(), sizes.template extent<0>()}, key.fold(0),
             where)),
         down(mesh, sizes, key.fold(1), WithBias::no, where) {}
 
-  SwiGluMlp(const M& mesh, Key key, detail::Where where = detail::Where::here())
+  SwiGluMlp(const M& mesh, Key key, detail::SourceLocation where = {})
     requires detail::StaticShape<Shape<Hidden, Ffn>>
       : SwiGluMlp(mesh, Shape<Hidden, Ffn>{}, key, where) {}
 
@@ -128,14 +127,14 @@ class SwiGluMlp {
   }
 
   template <detail::AnyTensor X>
-  auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
-    using Judged = detail::Judgement<op::column_parallel<A>, X, gate_up_type>;
-    if constexpr (Judged::ok) {
+  auto operator()(const X& x, detail::SourceLocation where = {}) const {
+    using Inferred = detail::Infer<op::column_parallel<A>, X, gate_up_type>;
+    if constexpr (Inferred::ok) {
       const auto pairs =
           detail::perform<detail::affine>(where, redistribute<A, Replicate>(x, where), gate_up, gate_up_bias);
       return detail::placed_like<X>(down(swiglu(pairs, where), where), where);
     } else {
-      detail::Reason<Judged>::raise();
+      detail::Reason<Inferred>::raise();
       return detail::RefusedTensor<typename X::element_type, M>();
     }
   }

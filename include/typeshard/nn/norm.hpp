@@ -14,7 +14,7 @@ void fill_with_ones(const void* /*function*/, const Index* /*first*/, Index coun
 }
 
 template <AnyTensor W>
-W ones(const MeshHandle& mesh, const ShapeValue& shape, Where where) {
+W ones(const MeshHandle& mesh, const ShapeValue& shape, SourceLocation where) {
   using T = typename W::element_type;
   return W(make_tabulated<T>(mesh, shape, packed<Traits<W>>, fill_with_ones<T>, nullptr, where));
 }
@@ -32,13 +32,13 @@ class RmsNorm {
 
   RmsNorm() = default;
   /// A weight of ones.
-  RmsNorm(const M& mesh, const Shape<Features>& features, double epsilon, detail::Where where = detail::Where::here())
+  RmsNorm(const M& mesh, const Shape<Features>& features, double epsilon, detail::SourceLocation where = {})
       : weight(detail::ones<weight_type>(mesh, features, where)), eps(epsilon) {}
 
   void parameters(auto& list) const { list.add("weight", weight); }
 
   template <detail::AnyTensor X>
-  auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
+  auto operator()(const X& x, detail::SourceLocation where = {}) const {
     return detail::perform<op::rms_norm>(where, x, weight, eps);
   }
 };
@@ -56,7 +56,7 @@ class LayerNorm {
 
   LayerNorm() = default;
   /// A weight of ones, and a bias of zeros.
-  LayerNorm(const M& mesh, const Shape<Features>& features, double epsilon, detail::Where where = detail::Where::here())
+  LayerNorm(const M& mesh, const Shape<Features>& features, double epsilon, detail::SourceLocation where = {})
       : weight(detail::ones<weight_type>(mesh, features, where)),
         bias(detail::zeros_of<bias_type>(mesh, extents_of(features), where)),
         eps(epsilon) {}
@@ -67,7 +67,7 @@ class LayerNorm {
   }
 
   template <detail::AnyTensor X>
-  auto operator()(const X& x, detail::Where where = detail::Where::here()) const {
+  auto operator()(const X& x, detail::SourceLocation where = {}) const {
     return detail::perform<op::layer_norm>(where, x, weight, bias, eps);
   }
 };

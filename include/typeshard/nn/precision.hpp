@@ -29,16 +29,16 @@ struct PrecisionOf<FullPrecision> {
   using Pair = Weights;
 
   template <AnyTensor W>
-  static W keep(const W& weight, Where /*where*/) {
+  static W keep(const W& weight, SourceLocation /*where*/) {
     return weight;
   }
 
   // What is kept of a weight, in the weight's own layout.
-  static const Array& unblocked(const base::Handle& kept, const Site& /*site*/) { return array_of(kept); }
+  static const Array& unblocked(const base::Handle& kept, const CallSite& /*site*/) { return array_of(kept); }
 
   // This rank's piece of what is kept, as that of a weight [groups, out, in].
   template <AnyTensor W>
-  static auto stacked(const W& kept, const LocalShape<dyn, dyn, dyn>& shape, Where where) {
+  static auto stacked(const W& kept, const LocalShape<dyn, dyn, dyn>& shape, SourceLocation where) {
     return reshape(to_local(kept, where), shape, where);
   }
 };

@@ -12,8 +12,8 @@ namespace detail {
 template <Element T, class... P>
 struct Definition<op::full<T, P...>> {
   template <AnyMesh M, AnyShape S, Scalar Value = int>
-  static constexpr Outcome judge() {
-    if (!Floating<T> && !std::integral<Value>) return Verdict{rule::real_scalar, {element_fact(dtype_of<T>)}};
+  static constexpr InferResult infer() {
+    if (!Floating<T> && !std::integral<Value>) return Status{rule::real_scalar, {element_fact(dtype_of<T>)}};
     return rules::whole_values(declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
   }
 };
@@ -22,7 +22,7 @@ template <Element T, class... P>
 struct Definition<op::ones<T, P...>> : Definition<op::full<T, P...>> {};
 
 template <Element T>
-[[gnu::noinline]] Array make_full(const Blueprint& plan, compute::Number value, const Site& site) {
+[[gnu::noinline]] Array make_full(const TensorSpec& plan, compute::Number value, const CallSite& site) {
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
@@ -34,26 +34,26 @@ template <Element T>
 
 /// Every element is `value`. `P...` is Shard or Replicate. No communication.
 template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S, detail::Scalar Value>
-auto full(const M& mesh, const S& shape, Value value, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::full<T, P...>, M, S, Value>;
-  if constexpr (Judged::ok) {
-    return typename detail::Build<T, M, Judged>::type(
-        detail::make_full<T>({arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>},
+auto full(const M& mesh, const S& shape, Value value, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::full<T, P...>, M, S, Value>;
+  if constexpr (Inferred::ok) {
+    return typename detail::Build<T, M, Inferred>::type(
+        detail::make_full<T>({device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Inferred>},
                              static_cast<detail::compute::Number>(value), {"full", where}));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
   }
 }
 
 /// `full` with 1.
 template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S>
-auto ones(const M& mesh, const S& shape, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::ones<T, P...>, M, S>;
-  if constexpr (Judged::ok) {
+auto ones(const M& mesh, const S& shape, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::ones<T, P...>, M, S>;
+  if constexpr (Inferred::ok) {
     return full<T, P...>(mesh, shape, 1, where);
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
   }
 }

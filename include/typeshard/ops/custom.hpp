@@ -24,8 +24,8 @@ struct CustomCall {
 };
 
 [[gnu::noinline]] inline CustomCall fit_custom(const Signature& signature, const Array* const (&operands)[max_operands],
-                                               DType result, const Site& site) {
-  const Arrangement& mesh = enter({operands[0], operands[1], operands[2], operands[3]}, site);
+                                               DType result, const CallSite& site) {
+  const DeviceMesh& mesh = enter({operands[0], operands[1], operands[2], operands[3]}, site);
   const Layout* layouts[max_operands] = {};
   for (int k = 0; k < max_operands && operands[k] != nullptr; ++k) layouts[k] = &(*operands[k])->layout;
   const Aligned aligned = rules::custom(signature, layouts, result);
@@ -62,7 +62,7 @@ struct CustomKernels<Op, std::index_sequence<K...>, Result, Operands...> {
                                                 typename Operands::readable(*x[count + 1 + K])...);
   }
 
-  static void run_forward(const Op& operation, const CustomCall& call, const Site& site) {
+  static void run_forward(const Op& operation, const CustomCall& call, const CallSite& site) {
     const Array x[] = {call.result, call.operand[K]...};
     if constexpr (runs_check<Op> && !(Operands::is_whole && ...)) {
       KernelCall test{forward,   &operation,
@@ -78,7 +78,7 @@ struct CustomKernels<Op, std::index_sequence<K...>, Result, Operands...> {
     forward(&operation, x);
   }
 
-  static void run_backward(const Op& operation, const Array* x, const Labels& labels, const Site& site) {
+  static void run_backward(const Op& operation, const Array* x, const Labels& labels, const CallSite& site) {
     if constexpr (runs_check<Op> && !(Operands::is_whole && ...)) {
       KernelCall test{backward,
                       &operation,
@@ -106,7 +106,7 @@ struct CustomGradient {
   Labels labels;
 
   template <std::size_t... K>
-  void run(Backward& pass, std::index_sequence<K...> /*positions*/) const {
+  void run(BackwardContext& pass, std::index_sequence<K...> /*positions*/) const {
     const Array g = pass.whole_gradient();
     const Array x[] = {pass.blank(K)..., g, pass.saved(K)...};
     (fill_identity(*x[K], Reduction::sum), ...);
@@ -117,7 +117,7 @@ struct CustomGradient {
     (pass.give(K, x[K]), ...);
   }
 
-  void operator()(Backward& pass) const { run(pass, std::index_sequence_for<Operands...>{}); }
+  void operator()(BackwardContext& pass) const { run(pass, std::index_sequence_for<Operands...>{}); }
 };
 
 // With its template arguments.
@@ -130,7 +130,7 @@ constexpr Digest hash_name() {
 template <class Op>
 inline constexpr Digest digest_of_name = hash_name<Op>();
 
-[[noreturn]] TYPESHARD_COLD inline void lack_gradient(Backward& pass) {
+[[noreturn]] TYPESHARD_COLD inline void lack_gradient(BackwardContext& pass) {
   fail_on(pass.whole_gradient()->rank().index(), pass.site(),
           "typeshard: the operation has no gradient; give it a member backward(gradients..., result_gradient, "
           "operands...), or detach its operands",
@@ -138,13 +138,14 @@ inline constexpr Digest digest_of_name = hash_name<Op>();
 }
 
 template <class Op, std::size_t... K, class... X>
-auto perform_custom(const Op& operation, Where where, std::index_sequence<K...> /*positions*/, const X&... operands) {
-  using Judged = CustomJudgement<Op, X...>;
+auto perform_custom(const Op& operation, SourceLocation where, std::index_sequence<K...> /*positions*/,
+                    const X&... operands) {
+  using Inferred = CustomJudgement<Op, X...>;
   using T = ResultElementOf<Op, X...>;
   using M = typename Traits<Anchor<X...>>::mesh;
   using D = typename M::device_type;
-  if constexpr (Judged::outcome.ok()) {
-    const Site site{"apply_op", where};
+  if constexpr (Inferred::outcome.ok()) {
+    const CallSite site{"apply_op", where};
     const Traced traced = operation_span(site);
     OpScope scope = scope_of(first_array(operands...), site);
     scope.add_argument(digest_of_name<Op>);
@@ -169,9 +170,9 @@ auto perform_custom(const Op& operation, Where where, std::index_sequence<K...> 
         tape.record(call.result, {Use{&array_of(operands)}...}, &lack_gradient, site);
       }
     }
-    return typename Build<T, M, Judged>::type(finished(scope, std::move(call.result), site));
+    return typename Build<T, M, Inferred>::type(finished(scope, std::move(call.result), site));
   } else {
-    Explain<op::custom<Op>, M, Judged>::type::raise();
+    Explain<op::custom<Op>, M, Inferred>::type::raise();
     return RefusedTensor<T, M>();
   }
 }
@@ -186,20 +187,19 @@ auto perform_custom(const Op& operation, Where where, std::index_sequence<K...> 
 /// The first time that either meets a split or a Partial, it is also run on samples to test the signature; and
 /// ranks compare the members that are numbers. `static constexpr bool run_check = false` in `Op` turns both off.
 template <class Op, detail::AnyTensor A>
-auto apply_op(const Op& operation, const A& a, detail::Where where = detail::Where::here()) {
+auto apply_op(const Op& operation, const A& a, detail::SourceLocation where = {}) {
   return detail::perform_custom(operation, where, std::make_index_sequence<1>{}, a);
 }
 template <class Op, detail::AnyTensor A, detail::AnyTensor B>
-auto apply_op(const Op& operation, const A& a, const B& b, detail::Where where = detail::Where::here()) {
+auto apply_op(const Op& operation, const A& a, const B& b, detail::SourceLocation where = {}) {
   return detail::perform_custom(operation, where, std::make_index_sequence<2>{}, a, b);
 }
 template <class Op, detail::AnyTensor A, detail::AnyTensor B, detail::AnyTensor C>
-auto apply_op(const Op& operation, const A& a, const B& b, const C& c, detail::Where where = detail::Where::here()) {
+auto apply_op(const Op& operation, const A& a, const B& b, const C& c, detail::SourceLocation where = {}) {
   return detail::perform_custom(operation, where, std::make_index_sequence<3>{}, a, b, c);
 }
 template <class Op, detail::AnyTensor A, detail::AnyTensor B, detail::AnyTensor C, detail::AnyTensor D>
-auto apply_op(const Op& operation, const A& a, const B& b, const C& c, const D& d,
-              detail::Where where = detail::Where::here()) {
+auto apply_op(const Op& operation, const A& a, const B& b, const C& c, const D& d, detail::SourceLocation where = {}) {
   return detail::perform_custom(operation, where, std::make_index_sequence<4>{}, a, b, c, d);
 }
 

@@ -8,7 +8,7 @@
 
 #include "typeshard/ops/perform.hpp"
 #include "typeshard/ops/piece.hpp"
-#include "typeshard/plan/signature.hpp"
+#include "typeshard/sharding/signature.hpp"
 
 namespace typeshard::detail {
 
@@ -35,7 +35,7 @@ inline constexpr std::size_t the_result = max_operands;
 // Operand K's layout once it has been sliced to fit, or the result's.
 template <HasSignature Op, std::size_t K, AnyTensor... X>
 struct Fitted {
-  static constexpr Outcome fit() {
+  static constexpr InferResult fit() {
     // For the reason given at `copy_of`.
     const Layout copies[] = {Traits<X>::declared...};
     const Layout* operands[max_operands] = {};
@@ -43,20 +43,20 @@ struct Fitted {
     const Aligned aligned = rules::custom(Op::signature, operands, dtype_of<ResultElementOf<Op, X...>>);
     return K == the_result ? aligned.outcome : fitted_layout(aligned.pattern, aligned.agreed, static_cast<int>(K));
   }
-  static constexpr Outcome outcome = fit();
+  static constexpr InferResult outcome = fit();
 };
 
 // The same, with no static extent along what is split.
 template <class Source>
 struct Resized {
-  static constexpr Outcome resize() {
+  static constexpr InferResult resize() {
     Layout layout = Source::outcome.layout;
     for (int a = 0; a < layout.axes; ++a) {
       if (layout.placement[a].is_shard()) layout.extent[layout.placement[a].dim] = dyn;
     }
     return layout;
   }
-  static constexpr Outcome outcome = resize();
+  static constexpr InferResult outcome = resize();
 };
 
 template <class T, AnyShape S, Device D>
@@ -114,7 +114,7 @@ constexpr bool has_backward() {
 }
 
 template <class Op, class... X, std::size_t... K>
-constexpr Verdict check_members(std::index_sequence<K...> /*positions*/) {
+constexpr Status check_members(std::index_sequence<K...> /*positions*/) {
   using Result = Pieces<Op, the_result, X...>;
   constexpr Index count = sizeof...(X);
   // A dry run calls neither.
@@ -132,11 +132,11 @@ constexpr Verdict check_members(std::index_sequence<K...> /*positions*/) {
 template <class Op>
 struct Definition<op::custom<Op>> {
   template <AnyTensor... X>
-  static constexpr Outcome judge() {
-    if constexpr (constexpr Verdict verdict = check_operands<X...>(); !verdict.ok()) {
-      return verdict;
+  static constexpr InferResult infer() {
+    if constexpr (constexpr Status status = check_operands<X...>(); !status.ok()) {
+      return status;
     } else if constexpr (!HasSignature<Op>) {
-      return Verdict{rule::no_signature};
+      return Status{rule::no_signature};
     } else {
       return Fitted<Op, the_result, X...>::outcome;
     }
@@ -146,15 +146,15 @@ struct Definition<op::custom<Op>> {
 // A call is judged by the members too, where `allowed` asks only the signature.
 template <class Op, AnyTensor... X>
 struct CustomJudgement {
-  static constexpr Outcome judge() {
-    using ByRule = Judgement<op::custom<Op>, X...>;
+  static constexpr InferResult infer() {
+    using ByRule = Infer<op::custom<Op>, X...>;
     if constexpr (ByRule::ok) {
-      const Verdict members = check_members<Op, X...>(std::index_sequence_for<X...>{});
+      const Status members = check_members<Op, X...>(std::index_sequence_for<X...>{});
       if (!members.ok()) return members;
     }
     return ByRule::outcome;
   }
-  static constexpr Outcome outcome = judge();
+  static constexpr InferResult outcome = infer();
 };
 
 }  // namespace typeshard::detail

@@ -12,7 +12,7 @@ namespace detail {
 
 template <class Op, Unary Kind>
 struct UnaryOperation : Operation<Op> {
-  static constexpr Outcome rule(const Layout& x) { return rules::unary(Kind, x); }
+  static constexpr InferResult rule(const Layout& x) { return rules::unary(Kind, x); }
 
   template <class D, class T>
   static Array run(const Invocation& call, const Typed<D, T>& x) {
@@ -24,11 +24,11 @@ struct UnaryOperation : Operation<Op> {
 template <bool IsReal>
 struct LeftScalar {
   compute::Number value;
-  Where where;
+  SourceLocation where;
 
   template <Scalar S>
     requires(IsReal != std::integral<S>)
-  LeftScalar(S scalar, Where call = Where::here()) : value(static_cast<compute::Number>(scalar)), where(call) {}
+  LeftScalar(S scalar, SourceLocation call = {}) : value(static_cast<compute::Number>(scalar)), where(call) {}
 };
 
 // An integer of any type, without loss.
@@ -39,19 +39,19 @@ struct WholeNumber {
 
 template <class Op, Binary Kind>
 struct BinaryOperation : Operation<Op> {
-  static constexpr Outcome rule(const Layout& a, const Layout& b) {
+  static constexpr InferResult rule(const Layout& a, const Layout& b) {
     return rules::binary(Kind, broadcasting(a), broadcasting(b)).outcome;
   }
   template <class S>
-  static constexpr Outcome rule(const Layout& x, std::type_identity<S> /*scalar*/, Side side = Side::right) {
-    if (LocalExtent<S> && x.axes > 0) return Verdict{rule::local_scalar};
+  static constexpr InferResult rule(const Layout& x, std::type_identity<S> /*scalar*/, Side side = Side::right) {
+    if (LocalExtent<S> && x.axes > 0) return Status{rule::local_scalar};
     if (!is_floating(x.dtype) && !AnySize<S> && !std::same_as<S, WholeNumber>) {
-      return Verdict{rule::real_scalar, {element_fact(x.dtype)}};
+      return Status{rule::real_scalar, {element_fact(x.dtype)}};
     }
     return rules::with_scalar(Kind, x, side);
   }
   template <class S>
-  static constexpr Outcome rule(std::type_identity<S> scalar, const Layout& x) {
+  static constexpr InferResult rule(std::type_identity<S> scalar, const Layout& x) {
     return rule(x, scalar, Side::left);
   }
 
@@ -101,16 +101,16 @@ TYPESHARD_DEFINE(not_equal, BinaryOperation, Binary)
 template <class Op>
 struct Definition<op::assign<Op>> {
   template <AnyTensor X, class B>
-  static constexpr Outcome judge() {
-    const Outcome result = Judgement<Op, X, B>::outcome;
+  static constexpr InferResult infer() {
+    const InferResult result = Infer<Op, X, B>::outcome;
     return result.ok() ? rules::assignable(Traits<X>::declared, result.layout) : result;
   }
 };
 
 // That is how PyTorch updates a parameter in place. Here the model's handle would keep its old value.
 // The input of a pipeline's stage is a leaf only because of where the model was cut.
-[[gnu::noinline]] inline void refuse_update(const Array& x, const Site& site) {
-  const autograd::Step* leaf = autograd::origin_of(described(x, site));
+[[gnu::noinline]] inline void refuse_update(const Array& x, const CallSite& site) {
+  const autograd::GradNode* leaf = autograd::origin_of(described(x, site));
   const bool is_trained = leaf != nullptr && leaf->is_leaf() && leaf->collects() && !leaf->is_finished_at_once;
   if (!is_trained && !x->is_frozen) return;
   fail_on(
@@ -122,21 +122,21 @@ struct Definition<op::assign<Op>> {
 }
 
 template <class Op, class X, class B>
-auto assign(Where where, X& x, const B& b) {
-  using Judged = Judgement<op::assign<Op>, X, B>;
-  if constexpr (Judged::ok) {
-    const Site site{Definition<Op>::name, where};
+auto assign(SourceLocation where, X& x, const B& b) {
+  using Inferred = Infer<op::assign<Op>, X, B>;
+  if constexpr (Inferred::ok) {
+    const CallSite site{Definition<Op>::name, where};
     refuse_update(array_of(x), site);
     x = X(converted(array_of(perform<Op>(where, x, b)), declared_extents<typename X::shape_type>, site));
   } else {
-    Reason<Judged>::raise();
+    Reason<Inferred>::raise();
   }
 }
 
 template <Element To>
 struct Definition<op::cast<To>> : Operation<op::cast<To>> {
   static constexpr const char* name = "cast";
-  static constexpr Outcome rule(const Layout& x) { return rules::cast(x, dtype_of<To>); }
+  static constexpr InferResult rule(const Layout& x) { return rules::cast(x, dtype_of<To>); }
   template <class D, class T>
   static Array run(const Invocation& call, const Typed<D, T>& x) {
     autograd::bridge<D, T, To>(x.array);
@@ -147,12 +147,12 @@ struct Definition<op::cast<To>> : Operation<op::cast<To>> {
 template <>
 struct Definition<op::where> : Operation<op::where> {
   static constexpr const char* name = "where";
-  static constexpr Outcome rule(const Layout& condition, const Layout& a, const Layout& b) {
+  static constexpr InferResult rule(const Layout& condition, const Layout& a, const Layout& b) {
     return rules::where(broadcasting(condition), broadcasting(a), broadcasting(b)).outcome;
   }
   template <class S>
-  static constexpr Outcome rule(const Layout& condition, const Layout& a, std::type_identity<S> /*b*/) {
-    if (!is_floating(a.dtype) && !std::integral<S>) return Verdict{rule::real_scalar, {element_fact(a.dtype)}};
+  static constexpr InferResult rule(const Layout& condition, const Layout& a, std::type_identity<S> /*b*/) {
+    if (!is_floating(a.dtype) && !std::integral<S>) return Status{rule::real_scalar, {element_fact(a.dtype)}};
     return rule(condition, a, rules::scalar_like(a));
   }
 
@@ -170,7 +170,7 @@ struct Definition<op::where> : Operation<op::where> {
 template <>
 struct Definition<op::swiglu> : Operation<op::swiglu> {
   static constexpr const char* name = "swiglu";
-  static constexpr Outcome rule(const Layout& x) { return rules::swiglu(x); }
+  static constexpr InferResult rule(const Layout& x) { return rules::swiglu(x); }
   template <class D, class T>
   static Array run(const Invocation& call, const Typed<D, T>& x) {
     return compute::swiglu<D, T>(x.array, call);
@@ -202,30 +202,30 @@ TYPESHARD_SCALAR_ON_LEFT(>=, greater_equal)
 
 /// Elementwise comparisons like `<`. They have names, so that `==` never means anything but one truth value.
 template <detail::AnyTensor A, detail::TensorOrScalar B>
-auto equal(const A& a, const B& b, detail::Where where = detail::Where::here()) {
+auto equal(const A& a, const B& b, detail::SourceLocation where = {}) {
   return detail::perform<op::equal>(where, a, b);
 }
 template <detail::AnyTensor A, detail::TensorOrScalar B>
-auto not_equal(const A& a, const B& b, detail::Where where = detail::Where::here()) {
+auto not_equal(const A& a, const B& b, detail::SourceLocation where = {}) {
   return detail::perform<op::not_equal>(where, a, b);
 }
 
 /// `a` where the integer `condition` is not 0, else `b`, which may be a scalar. `a` and `b` may be `Partial<Sum>`.
 template <detail::AnyTensor C, detail::AnyTensor A, detail::TensorOrScalar B>
-auto where(const C& condition, const A& a, const B& b, detail::Where call = detail::Where::here()) {
+auto where(const C& condition, const A& a, const B& b, detail::SourceLocation call = {}) {
   return detail::perform<op::where, typename A::element_type>(call, condition, a, b);
 }
 
 /// Converts each element: to the nearest even between floating types; towards zero, saturating and with NaN as 0,
 /// into integers; wrapping between integers. A `Partial<Sum>` may only widen.
 template <Element To, detail::AnyTensor X>
-auto cast(const X& x, detail::Where where = detail::Where::here()) {
+auto cast(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::cast<To>, To>(where, x);
 }
 
 /// `silu(x[..., 0, :]) * x[..., 1, :]` of an x of shape [..., 2, features], whose pairs must not be split.
 template <detail::AnyTensor X>
-auto swiglu(const X& x, detail::Where where = detail::Where::here()) {
+auto swiglu(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::swiglu>(where, x);
 }
 
@@ -233,56 +233,56 @@ auto swiglu(const X& x, detail::Where where = detail::Where::here()) {
 
 /// NaN stays NaN.
 template <detail::AnyTensor X>
-auto relu(const X& x, detail::Where where = detail::Where::here()) {
+auto relu(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::relu>(where, x);
 }
 
 /// The lowest signed integer wraps to itself.
 template <detail::AnyTensor X>
-auto abs(const X& x, detail::Where where = detail::Where::here()) {
+auto abs(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::abs>(where, x);
 }
 
 /// `x * sigmoid(x)`
 template <detail::AnyTensor X>
-auto silu(const X& x, detail::Where where = detail::Where::here()) {
+auto silu(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::silu>(where, x);
 }
 
 /// The exact form, with erf.
 template <detail::AnyTensor X>
-auto gelu(const X& x, detail::Where where = detail::Where::here()) {
+auto gelu(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::gelu>(where, x);
 }
 
 /// The approximation with tanh, as in GPT-2.
 template <detail::AnyTensor X>
-auto gelu_tanh(const X& x, detail::Where where = detail::Where::here()) {
+auto gelu_tanh(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::gelu_tanh>(where, x);
 }
 
 template <detail::AnyTensor X>
-auto exp(const X& x, detail::Where where = detail::Where::here()) {
+auto exp(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::exp>(where, x);
 }
 
 template <detail::AnyTensor X>
-auto log(const X& x, detail::Where where = detail::Where::here()) {
+auto log(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::log>(where, x);
 }
 
 template <detail::AnyTensor X>
-auto sqrt(const X& x, detail::Where where = detail::Where::here()) {
+auto sqrt(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::sqrt>(where, x);
 }
 
 template <detail::AnyTensor X>
-auto tanh(const X& x, detail::Where where = detail::Where::here()) {
+auto tanh(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::tanh>(where, x);
 }
 
 template <detail::AnyTensor X>
-auto sigmoid(const X& x, detail::Where where = detail::Where::here()) {
+auto sigmoid(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::sigmoid>(where, x);
 }
 

@@ -14,17 +14,17 @@ namespace detail {
 template <>
 struct Definition<op::backward> {
   template <AnyTensor Loss>
-  static constexpr Outcome judge() {
-    const Outcome tracked = Definition<op::requires_grad>::judge<Loss>();
+  static constexpr InferResult infer() {
+    const InferResult tracked = Definition<op::requires_grad>::infer<Loss>();
     if (!tracked.ok() || Traits<Loss>::declared.dims == 0) return tracked;
-    return Verdict{rule::loss_is_scalar, {{Label::dimensions, Traits<Loss>::declared.dims}}};
+    return Status{rule::loss_is_scalar, {{Label::dimensions, Traits<Loss>::declared.dims}}};
   }
 
   template <AnyTensor X, AnyTensor Gradient>
-  static constexpr Outcome judge() {
-    const Outcome tracked = Definition<op::requires_grad>::judge<X>();
+  static constexpr InferResult infer() {
+    const InferResult tracked = Definition<op::requires_grad>::infer<X>();
     if (!tracked.ok()) return tracked;
-    if (const Verdict verdict = check_operands<X, Gradient>(); !verdict.ok()) return verdict;
+    if (const Status status = check_operands<X, Gradient>(); !status.ok()) return status;
     const Layout& gradient = Traits<Gradient>::declared;
     if (reduction_of(gradient) != Reduction::sum) {
       return refuse_placement(rule::partial_extremum, gradient, first_of(partial_axes(gradient)));
@@ -34,17 +34,17 @@ struct Definition<op::backward> {
 };
 
 template <Device D, Element T>
-auto start_tracking(const Array& x, Where where) {
+auto start_tracking(const Array& x, SourceLocation where) {
   autograd::track<D, T>(x, {"requires_grad", where});
 }
 
 // Without a `given` gradient, the result's is the `scale`, or 1.
 template <Device D, Floating T>
-[[gnu::noinline]] void run_backward(const Array& result, const Array* given, const Site& site,
+[[gnu::noinline]] void run_backward(const Array& result, const Array* given, const CallSite& site,
                                     const double* scale = nullptr) {
   const OpScope scope = scope_of(result, site);
-  const Arrangement& mesh = enter({&result, given}, site);
-  const autograd::Step* root = autograd::origin_of(*result);
+  const DeviceMesh& mesh = enter({&result, given}, site);
+  const autograd::GradNode* root = autograd::origin_of(*result);
   if (root == nullptr || !root->collects()) {
     fail_on(mesh.rank().index(), site,
             "typeshard: the result depends on no tensor that requires a gradient; call requires_grad() before the "
@@ -69,7 +69,7 @@ template <Device D, Floating T>
   if (given != nullptr) {
     require(rules::same_tensor(result->layout, (*given)->layout), mesh, site);
     seed = reinterpret(**given, mesh, (*given)->layout, (*given)->box, site);
-    if (weight != 1) seed = engine.sums().calculus(seed->layout.dtype).scale(seed, weight, site);
+    if (weight != 1) seed = engine.sums().scale(seed, weight, site);
   } else {
     seed = compute::scalar_array<T>(result, scale != nullptr ? weight * *scale : weight, site);
   }
@@ -78,7 +78,7 @@ template <Device D, Floating T>
 
 // Keeps a call for the backward pass. Each run is of a copy, so that the call's own state starts alike.
 template <class Call>
-class Rerun final : public autograd::Region {
+class Rerun final : public autograd::CheckpointRegion {
  public:
   Rerun(Rank& rank, Call call) : rank_(rank), call_(std::move(call)) {}
 
@@ -95,13 +95,13 @@ class Rerun final : public autograd::Region {
 template <bool Gradients::* Switch, bool Value>
 class GradientScope {
  public:
-  [[nodiscard]] explicit GradientScope(const MeshHandle& mesh, Where where = Where::here())
+  [[nodiscard]] explicit GradientScope(const MeshHandle& mesh, SourceLocation where = {})
       : mesh_(mesh), assigned_(current(mesh, where).*Switch, Value) {}
 
  private:
-  static Gradients& current(const MeshHandle& mesh, Where where) {
-    arrangement_of(mesh).rank().require_current({"a scope", where});
-    return arrangement_of(mesh).rank().gradients();
+  static Gradients& current(const MeshHandle& mesh, SourceLocation where) {
+    device_mesh_of(mesh).rank().require_current({"a scope", where});
+    return device_mesh_of(mesh).rank().gradients();
   }
 
   MeshHandle mesh_;
@@ -113,58 +113,58 @@ class GradientScope {
 /// Adds the gradient of the scalar `loss`, in any placements, to `grad()` of every tensor that requires one and that
 /// the loss depends on, and frees what the forward pass saved as it goes. Collective: it finishes every sum.
 template <detail::AnyTensor Loss>
-auto backward(const Loss& loss, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::backward, Loss>;
-  if constexpr (Judged::ok) {
+auto backward(const Loss& loss, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::backward, Loss>;
+  if constexpr (Inferred::ok) {
     detail::run_backward<typename Loss::device_type, typename Loss::element_type>(array_of(loss), nullptr,
                                                                                   {"backward", where});
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
   }
 }
 
 /// The same for `scale` times the loss and every `with_loss` on the way: a loss scale, a micro-batch's weight, or their
 /// product.
 template <detail::AnyTensor Loss>
-auto backward(const Loss& loss, double scale, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::backward, Loss>;
-  if constexpr (Judged::ok) {
+auto backward(const Loss& loss, double scale, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::backward, Loss>;
+  if constexpr (Inferred::ok) {
     detail::run_backward<typename Loss::device_type, typename Loss::element_type>(array_of(loss), nullptr,
                                                                                   {"backward", where}, &scale);
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
   }
 }
 
 /// The same for a loss whose gradient with respect to `x` is `gradient`, which has x's shape, in any placements.
 template <detail::AnyTensor X, detail::AnyTensor Gradient>
-auto backward(const X& x, const Gradient& gradient, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::backward, X, Gradient>;
-  if constexpr (Judged::ok) {
+auto backward(const X& x, const Gradient& gradient, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::backward, X, Gradient>;
+  if constexpr (Inferred::ok) {
     detail::run_backward<typename X::device_type, typename X::element_type>(array_of(x), &array_of(gradient),
                                                                             {"backward", where});
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
   }
 }
 
 /// The same where `gradient` has been multiplied by `scale`, which every `with_loss` on the way then gets too.
 template <detail::AnyTensor X, detail::AnyTensor Gradient>
-auto backward(const X& x, const Gradient& gradient, double scale, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::backward, X, Gradient>;
-  if constexpr (Judged::ok) {
+auto backward(const X& x, const Gradient& gradient, double scale, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::backward, X, Gradient>;
+  if constexpr (Inferred::ok) {
     detail::run_backward<typename X::device_type, typename X::element_type>(array_of(x), &array_of(gradient),
                                                                             {"backward", where}, &scale);
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
   }
 }
 
 /// The same value, which no gradient passes through. No communication.
 template <detail::AnyTensor X>
-X detach(const X& x, detail::Where where = detail::Where::here()) {
-  const detail::Site site{"detach", where};
-  const detail::Node& node = usable(array_of(x), site);
+X detach(const X& x, detail::SourceLocation where = {}) {
+  const detail::CallSite site{"detach", where};
+  const detail::TensorImpl& node = usable(array_of(x), site);
   return X(
       detail::with_value_of(reinterpret(node, node.mesh, node.layout, node.box, site), array_of(x), nullptr, site));
 }
@@ -185,8 +185,8 @@ class [[nodiscard]] SavePieces : detail::GradientScope<&detail::Gradients::saves
 /// Calls `body`, whose backward passes, one for each micro-batch, add up their gradients on each rank; the sums
 /// across ranks are made once, at the end. Inside, `grad()` throws. Collective.
 template <detail::AnyMesh M, std::invocable Body>
-void accumulate_grad(const M& mesh, Body body, detail::Where where = detail::Where::here()) {
-  detail::Rank& rank = arrangement_of(mesh).rank();
+void accumulate_grad(const M& mesh, Body body, detail::SourceLocation where = {}) {
+  detail::Rank& rank = device_mesh_of(mesh).rank();
   rank.require_current({"accumulate_grad", where});
   detail::autograd::Engine::of(rank).accumulate(rank, body);
 }
@@ -197,7 +197,7 @@ void accumulate_grad(const M& mesh, Body body, detail::Where where = detail::Whe
 template <std::copy_constructible Function, detail::AnyTensor X, std::copy_constructible... Others>
   requires std::invocable<Function&, const X&, const Others&...>
 auto recompute(Function function, const X& x, const Others&... others) {
-  const detail::Arrangement& mesh = described(array_of(x), {"recompute", detail::Where::here()}).mesh;
+  const detail::DeviceMesh& mesh = described(array_of(x), {"recompute", detail::SourceLocation{}}).mesh;
   if (detail::recorder(mesh) == nullptr || detail::autograd::Engine::of(mesh.rank()).is_in_region()) {
     return function(x, others...);
   }

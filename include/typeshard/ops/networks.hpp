@@ -18,8 +18,8 @@ namespace detail {
 template <>
 struct Definition<op::layer_norm> : Operation<op::layer_norm> {
   static constexpr const char* name = "layer_norm";
-  static constexpr Outcome rule(const Layout& x, const Layout& w, const Layout& b,
-                                std::type_identity<double> /*eps*/ = {}) {
+  static constexpr InferResult rule(const Layout& x, const Layout& w, const Layout& b,
+                                    std::type_identity<double> /*eps*/ = {}) {
     return rules::norm(x, w, &b).outcome;
   }
   template <class D, class T, class W>
@@ -32,7 +32,7 @@ struct Definition<op::layer_norm> : Operation<op::layer_norm> {
 template <>
 struct Definition<op::rms_norm> : Operation<op::rms_norm> {
   static constexpr const char* name = "rms_norm";
-  static constexpr Outcome rule(const Layout& x, const Layout& w, std::type_identity<double> /*eps*/ = {}) {
+  static constexpr InferResult rule(const Layout& x, const Layout& w, std::type_identity<double> /*eps*/ = {}) {
     return rules::norm(x, w, nullptr).outcome;
   }
   template <class D, class T, class W>
@@ -44,7 +44,8 @@ struct Definition<op::rms_norm> : Operation<op::rms_norm> {
 template <>
 struct Definition<op::embedding> : Operation<op::embedding> {
   static constexpr const char* name = "embedding";
-  static constexpr Outcome rule(const Layout& table, const Layout& ids, std::type_identity<Index> /*padding*/ = {}) {
+  static constexpr InferResult rule(const Layout& table, const Layout& ids,
+                                    std::type_identity<Index> /*padding*/ = {}) {
     return rules::embedding(table, ids).outcome;
   }
   template <class D, class T, class Id>
@@ -56,8 +57,8 @@ struct Definition<op::embedding> : Operation<op::embedding> {
 template <>
 struct Definition<op::cross_entropy> : Operation<op::cross_entropy> {
   static constexpr const char* name = "cross_entropy";
-  static constexpr Outcome rule(const Layout& logits, const Layout& targets,
-                                std::type_identity<CrossEntropyOptions> /*options*/ = {}) {
+  static constexpr InferResult rule(const Layout& logits, const Layout& targets,
+                                    std::type_identity<CrossEntropyOptions> /*options*/ = {}) {
     return rules::cross_entropy(logits, targets).outcome;
   }
   template <class D, class T, class Id>
@@ -73,20 +74,20 @@ struct Definition<op::cross_entropy> : Operation<op::cross_entropy> {
 /// Normalises over as many trailing dimensions as `weight` has, then scales and shifts. Refuses Partial. If those
 /// dimensions are split, one collective of three numbers a row.
 template <detail::AnyTensor X, detail::AnyTensor W, detail::AnyTensor B>
-auto layer_norm(const X& x, const W& weight, const B& bias, double eps, detail::Where where = detail::Where::here()) {
+auto layer_norm(const X& x, const W& weight, const B& bias, double eps, detail::SourceLocation where = {}) {
   return detail::perform<op::layer_norm>(where, x, weight, bias, eps);
 }
 
 /// Like `layer_norm`, by the root mean square and without a shift.
 template <detail::AnyTensor X, detail::AnyTensor W>
-auto rms_norm(const X& x, const W& weight, double eps, detail::Where where = detail::Where::here()) {
+auto rms_norm(const X& x, const W& weight, double eps, detail::SourceLocation where = {}) {
   return detail::perform<op::rms_norm>(where, x, weight, eps);
 }
 
 /// Rows of table [rows, features...] at ids [batch...], as [batch..., features...]. A table split by rows gives
 /// `Partial<Sum>`; other splits carry over. An id out of range throws. No communication.
 template <detail::AnyTensor Table, detail::AnyTensor Ids>
-auto embedding(const Table& table, const Ids& ids, detail::Where where = detail::Where::here()) {
+auto embedding(const Table& table, const Ids& ids, detail::SourceLocation where = {}) {
   return detail::perform<op::embedding>(where, table, ids);
 }
 
@@ -95,7 +96,7 @@ auto embedding(const Table& table, const Ids& ids, detail::Where where = detail:
 /// numbers in all.
 template <detail::AnyTensor Logits, detail::AnyTensor Targets>
 auto cross_entropy(const Logits& logits, const Targets& targets, const CrossEntropyOptions& options = {},
-                   detail::Where where = detail::Where::here()) {
+                   detail::SourceLocation where = {}) {
   return detail::perform<op::cross_entropy>(where, logits, targets, options);
 }
 

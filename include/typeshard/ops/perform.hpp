@@ -1,4 +1,4 @@
-// The one path of every typed operation: judge the types, run on the untyped arrays, and give the result its type.
+// The one path of every typed operation: infer the types, run on the untyped arrays, and give the result its type.
 #pragma once
 
 #include <concepts>
@@ -42,9 +42,9 @@ constexpr T copy_of(const T& value) {
 template <class Op>
 struct Operation {
   template <class... Args>
-  static constexpr Outcome judge() {
-    if constexpr (constexpr Verdict verdict = check_operands<Args...>(); !verdict.ok()) {
-      return verdict;
+  static constexpr InferResult infer() {
+    if constexpr (constexpr Status status = check_operands<Args...>(); !status.ok()) {
+      return status;
     } else {
       return Definition<Op>::rule(copy_of(Traits<Args>::declared)...);
     }
@@ -52,7 +52,7 @@ struct Operation {
 };
 
 // What `run` is told besides the arguments: the call, and the placements of its result's type.
-struct Invocation : Site {
+struct Invocation : CallSite {
   Packed placements;
 };
 
@@ -60,9 +60,9 @@ constexpr rules::Broadcast broadcasting(const Layout& declared) { return {declar
 
 // Sizes that are arguments of an operation on x may be plain integers, or extents of x's own kind.
 template <AnySize... Sizes>
-constexpr Verdict check_scope(const Layout& x) {
-  if (x.axes > 0) return (LocalExtent<Sizes> || ...) ? Verdict{rule::local_for_global} : Verdict{};
-  return (GlobalExtent<Sizes> || ...) ? Verdict{rule::global_for_local} : Verdict{};
+constexpr Status check_scope(const Layout& x) {
+  if (x.axes > 0) return (LocalExtent<Sizes> || ...) ? Status{rule::local_for_global} : Status{};
+  return (GlobalExtent<Sizes> || ...) ? Status{rule::global_for_local} : Status{};
 }
 
 // An operand of the call, which leads to its rank.
@@ -74,28 +74,29 @@ const Array& first_array(const First& /*scalar*/, const auto&... rest) {
 }
 
 template <class Op, class... Kinds>
-[[gnu::noinline]] Released invoke(Where where, Packed placements, const typename Kinds::parameter&... arguments) {
+[[gnu::noinline]] Released invoke(SourceLocation where, Packed placements,
+                                  const typename Kinds::parameter&... arguments) {
   const Invocation call{{Definition<Op>::name, where}, placements};
   Traced traced = operation_span(call);
   constexpr Digest name = mix_text(0, Definition<Op>::name);
   const OpScope scope(described(first_array(arguments...), call).rank(), call, name);
-  Node* result = finished(scope, Definition<Op>::run(call, Kinds::as_argument(arguments)...), call).release();
+  TensorImpl* result = finished(scope, Definition<Op>::run(call, Kinds::as_argument(arguments)...), call).release();
   trace_result(traced, result);
   return Released{result};
 }
 
 // The result has element type `Preferred`, or else the first tensor's, unless the rule gives another DType.
 template <class Op, class Preferred, class... Args>
-auto perform(Where where, const Args&... arguments) {
-  using Judged = Judgement<Op, Args...>;
+auto perform(SourceLocation where, const Args&... arguments) {
+  using Inferred = Infer<Op, Args...>;
   using First = Traits<Anchor<Args...>>;
   using Default = std::conditional_t<std::is_void_v<Preferred>, typename First::element, Preferred>;
-  if constexpr (Judged::ok) {
+  if constexpr (Inferred::ok) {
     using Result =
-        typename Build<ElementLike<Judged::outcome.layout.dtype, Default>, typename First::mesh, Judged>::type;
-    return Result(invoke<Op, typename Passed<Args>::kind...>(where, packed<Judged>, arguments...));
+        typename Build<ElementLike<Inferred::outcome.layout.dtype, Default>, typename First::mesh, Inferred>::type;
+    return Result(invoke<Op, typename Passed<Args>::kind...>(where, packed<Inferred>, arguments...));
   } else {
-    Reason<Judged>::raise();
+    Reason<Inferred>::raise();
     return RefusedTensor<Default, typename First::mesh>();
   }
 }

@@ -10,7 +10,7 @@ namespace typeshard {
 template <class T, detail::AnyShape S, detail::Device D>
 class Piece : public View<T, S, D> {
  public:
-  explicit Piece(const detail::Node& node)
+  explicit Piece(const detail::TensorImpl& node)
       : View<T, S, D>(node.as<T>(), S(node.box.extent, detail::Unchecked{})), node_(&node) {}
 
   /// The global index of the piece's first element along dimension `Dim`; a negative `Dim` counts from the last.
@@ -28,9 +28,9 @@ class Piece : public View<T, S, D> {
   }
 
  private:
-  friend const detail::Node& node_of(const Piece& piece) { return *piece.node_; }
+  friend const detail::TensorImpl& node_of(const Piece& piece) { return *piece.node_; }
 
-  const detail::Node* node_;
+  const detail::TensorImpl* node_;
 };
 
 }  // namespace typeshard

@@ -11,7 +11,7 @@ namespace detail {
 template <Element T, class... P>
 struct Definition<op::normal<T, P...>> {
   template <AnyMesh M, AnyShape S>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     if (!Floating<T>) return rules::refuse_integer(dtype_of<T>);
     return rules::whole_values(declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
   }
@@ -20,8 +20,8 @@ struct Definition<op::normal<T, P...>> {
 template <>
 struct Definition<op::dropout> : Operation<op::dropout> {
   static constexpr const char* name = "dropout";
-  static constexpr Outcome rule(const Layout& x, std::type_identity<double> /*p*/ = {},
-                                std::type_identity<Key> /*key*/ = {}) {
+  static constexpr InferResult rule(const Layout& x, std::type_identity<double> /*p*/ = {},
+                                    std::type_identity<Key> /*key*/ = {}) {
     return rules::dropout(x);
   }
   template <class D, class T>
@@ -34,14 +34,14 @@ struct Definition<op::dropout> : Operation<op::dropout> {
 
 /// Normal values of mean 0. `P...` is Shard or Replicate. No communication.
 template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S>
-auto normal(const M& mesh, const S& shape, Key key, double stddev = 1, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::normal<T, P...>, M, S>;
-  if constexpr (Judged::ok) {
-    return typename detail::Build<T, M, Judged>::type(detail::compute::normal<typename M::device_type, T>(
-        {arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>}, key, stddev,
+auto normal(const M& mesh, const S& shape, Key key, double stddev = 1, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::normal<T, P...>, M, S>;
+  if constexpr (Inferred::ok) {
+    return typename detail::Build<T, M, Inferred>::type(detail::compute::normal<typename M::device_type, T>(
+        {device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Inferred>}, key, stddev,
         {"normal", where}));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
   }
 }
@@ -49,7 +49,7 @@ auto normal(const M& mesh, const S& shape, Key key, double stddev = 1, detail::W
 /// Zeroes each element with probability p, and divides the others by 1 - p. Keeps x's type, which may be
 /// `Partial<Sum>`. No communication.
 template <detail::AnyTensor X>
-auto dropout(const X& x, double p, Key key, detail::Where where = detail::Where::here()) {
+auto dropout(const X& x, double p, Key key, detail::SourceLocation where = {}) {
   return detail::perform<op::dropout>(where, x, p, key);
 }
 

@@ -12,8 +12,8 @@ namespace detail {
 
 template <>
 struct Definition<op::sample> : Operation<op::sample> {
-  static constexpr Outcome rule(const Layout& logits) {
-    return is_floating(logits.dtype) ? rules::argmax(logits, -1) : Outcome(rules::refuse_integer(logits.dtype));
+  static constexpr InferResult rule(const Layout& logits) {
+    return is_floating(logits.dtype) ? rules::argmax(logits, -1) : InferResult(rules::refuse_integer(logits.dtype));
   }
 };
 
@@ -25,13 +25,13 @@ struct Definition<op::sample> : Operation<op::sample> {
 /// of `top_k`, and a second if a piece has more ties with the k-th; only `top_p` without `top_k` gathers the logits.
 template <detail::AnyTensor Logits>
 auto sample(const Logits& logits, const SamplingOptions& options = {}, Key key = Key{0},
-            std::span<const std::vector<Index>> earlier = {}, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::sample, Logits>;
-  if constexpr (Judged::ok) {
+            std::span<const std::vector<Index>> earlier = {}, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::sample, Logits>;
+  if constexpr (Inferred::ok) {
     return detail::compute::sample<typename Logits::device_type, typename Logits::element_type>(
         array_of(logits), options, key, earlier, {"sample", where});
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return std::vector<Index>();
   }
 }

@@ -14,7 +14,7 @@ namespace detail {
 template <int Dim, int OtherDim>
 struct Definition<op::transpose<Dim, OtherDim>> : Operation<op::transpose<Dim, OtherDim>> {
   static constexpr const char* name = "transpose";
-  static constexpr Outcome rule(const Layout& x) { return rules::transpose(x, Dim, OtherDim); }
+  static constexpr InferResult rule(const Layout& x) { return rules::transpose(x, Dim, OtherDim); }
   static Array run(const Invocation& call, const compute::Argument& x) {
     return compute::transpose(x.array, Dim, OtherDim, call);
   }
@@ -25,16 +25,16 @@ struct Definition<op::reshape<P...>> {
   static constexpr const char* name = "reshape";
 
   template <AnyTensor X, AnyShape S>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     using M = typename Traits<X>::mesh;
     const Layout& x = Traits<X>::declared;
-    if (Traits<X>::is_refused) return Verdict{already_refused};
-    if (S::is_local == AnyMesh<M>) return Verdict{S::is_local ? rule::local_for_global : rule::global_for_local};
+    if (Traits<X>::is_refused) return Status{already_refused};
+    if (S::is_local == AnyMesh<M>) return Status{S::is_local ? rule::local_for_global : rule::global_for_local};
     if constexpr (sizeof...(P) > 0 && AnyMesh<M>) {
-      const Outcome stated = declare<M, P...>(x.dtype, declared_extents<S>, false);
+      const InferResult stated = declare<M, P...>(x.dtype, declared_extents<S>, false);
       return stated.ok() ? rules::reshape_to(x, stated.layout) : stated;
     } else {
-      if (sizeof...(P) > 0) return Verdict{rule::placement_count, {{Label::given, sizeof...(P)}, {Label::expected, 0}}};
+      if (sizeof...(P) > 0) return Status{rule::placement_count, {{Label::given, sizeof...(P)}, {Label::expected, 0}}};
       return rules::reshape(x, declared_extents<S>);
     }
   }
@@ -49,9 +49,9 @@ struct Definition<op::reshape<P...>> {
 template <class Op>
 struct ImpliedReshape : Operation<Op> {
   static Array run(const Invocation& call, const compute::Argument& x) {
-    const Node& node = usable(x.array, call);
-    const Outcome outcome = Definition<Op>::rule(node.layout);
-    require(outcome.verdict, node.mesh, call);
+    const TensorImpl& node = usable(x.array, call);
+    const InferResult outcome = Definition<Op>::rule(node.layout);
+    require(outcome.status, node.mesh, call);
     return compute::reshape(x.array, extents_of(outcome.layout), call.placements, call);
   }
 };
@@ -59,23 +59,23 @@ struct ImpliedReshape : Operation<Op> {
 template <int Dim>
 struct Definition<op::unsqueeze<Dim>> : ImpliedReshape<op::unsqueeze<Dim>> {
   static constexpr const char* name = "unsqueeze";
-  static constexpr Outcome rule(const Layout& x) { return rules::unsqueeze(x, Dim); }
+  static constexpr InferResult rule(const Layout& x) { return rules::unsqueeze(x, Dim); }
 };
 
 template <int Dim>
 struct Definition<op::squeeze<Dim>> : ImpliedReshape<op::squeeze<Dim>> {
   static constexpr const char* name = "squeeze";
-  static constexpr Outcome rule(const Layout& x) { return rules::squeeze(x, Dim); }
+  static constexpr InferResult rule(const Layout& x) { return rules::squeeze(x, Dim); }
 };
 
 template <int Dim>
 struct Definition<op::slice<Dim>> : Operation<op::slice<Dim>> {
   static constexpr const char* name = "slice";
   template <AnySize Start, AnySize Length>
-  static constexpr Outcome rule(const Layout& x, std::type_identity<Start> /*start*/,
-                                std::type_identity<Length> /*length*/) {
-    if (const Verdict verdict = check_scope<Start, Length>(x); !verdict.ok()) return verdict;
-    return rules::slice(x, Dim, greater(static_size<Start>, 0), static_size<Length>, static_size<Length> != dyn);
+  static constexpr InferResult rule(const Layout& x, std::type_identity<Start> /*start*/,
+                                    std::type_identity<Length> /*length*/) {
+    if (const Status status = check_scope<Start, Length>(x); !status.ok()) return status;
+    return rules::slice(x, Dim, max(static_size<Start>, 0), static_size<Length>, static_size<Length> != dyn);
   }
   template <AnySize Start, AnySize Length>
   static Array run(const Invocation& call, const compute::Argument& x, Start start, Length length) {
@@ -88,7 +88,7 @@ template <int Dim>
 struct Definition<op::split<Dim>> : Operation<op::split<Dim>> {
   static constexpr const char* name = "split";
   template <AnySize Length>
-  static constexpr Outcome rule(const Layout& x, std::type_identity<Length> length) {
+  static constexpr InferResult rule(const Layout& x, std::type_identity<Length> length) {
     return Definition<op::slice<Dim>>::rule(x, std::type_identity<Index>{}, length);
   }
   template <AnySize Length>
@@ -101,13 +101,13 @@ template <int Dim>
 struct Definition<op::concat<Dim>> : Operation<op::concat<Dim>> {
   static constexpr const char* name = "concat";
   template <std::same_as<Layout>... Parts>
-  static constexpr Outcome rule(const Layout& first, const Parts&... rest) {
-    Outcome joined = first;
+  static constexpr InferResult rule(const Layout& first, const Parts&... rest) {
+    InferResult joined = first;
     static_cast<void>(((joined = rules::concat({&joined.layout, &rest}, Dim).outcome).ok() && ...));
     return joined;
   }
-  static constexpr Outcome rule(const Layout& each, std::type_identity<compute::PartList> /*parts*/) {
-    Outcome joined = rules::concat({&each}, Dim).outcome;
+  static constexpr InferResult rule(const Layout& each, std::type_identity<compute::PartList> /*parts*/) {
+    InferResult joined = rules::concat({&each}, Dim).outcome;
     if (joined.ok()) joined.layout.extent[rules::dim_in(each, Dim)] = dyn;
     return joined;
   }
@@ -126,41 +126,41 @@ struct Definition<op::concat<Dim>> : Operation<op::concat<Dim>> {
 
 /// Exchanges two dimensions, and their placements with them.
 template <int Dim, int OtherDim, detail::AnyTensor X>
-auto transpose(const X& x, detail::Where where = detail::Where::here()) {
+auto transpose(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::transpose<Dim, OtherDim>>(where, x);
 }
 
 /// The same elements, row-major, in another shape. Refused unless every rank's piece stays what it is. The
 /// placements are inferred, or stated as `P...` where they would depend on run-time sizes.
 template <class... P, detail::AnyTensor X, detail::AnyShape S>
-auto reshape(const X& x, const S& shape, detail::Where where = detail::Where::here()) {
+auto reshape(const X& x, const S& shape, detail::SourceLocation where = {}) {
   return detail::perform<op::reshape<P...>>(where, x, shape);
 }
 
 /// With a static 1 as dimension `Dim` of the result, so that it broadcasts there. The other dimensions keep their
 /// splits.
 template <int Dim, detail::AnyTensor X>
-auto unsqueeze(const X& x, detail::Where where = detail::Where::here()) {
+auto unsqueeze(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::unsqueeze<Dim>>(where, x);
 }
 
 /// Without dimension `Dim`, which is an unsplit 1.
 template <int Dim, detail::AnyTensor X>
-auto squeeze(const X& x, detail::Where where = detail::Where::here()) {
+auto squeeze(const X& x, detail::SourceLocation where = {}) {
   return detail::perform<op::squeeze<Dim>>(where, x);
 }
 
 /// Elements [start, start + length) of an unsplit dimension. The extent is static if `length` is a static `Global`.
 template <int Dim, detail::AnyTensor X, detail::AnySize Start, detail::AnySize Length>
-auto slice(const X& x, Start start, Length length, detail::Where where = detail::Where::here()) {
+auto slice(const X& x, Start start, Length length, detail::SourceLocation where = {}) {
   return detail::perform<op::slice<Dim>>(where, x, start, length);
 }
 
 /// The first `length` elements of an unsplit dimension, and the rest, as a pair.
 template <int Dim, detail::AnyTensor X, detail::AnySize Length>
-auto split(const X& x, Length length, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::split<Dim>, X, Length>;
-  if constexpr (Judged::ok) {
+auto split(const X& x, Length length, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::split<Dim>, X, Length>;
+  if constexpr (Inferred::ok) {
     constexpr int dim = detail::rules::dim_in(detail::Traits<X>::declared, Dim);
     constexpr Index whole = detail::Traits<X>::declared.extent[dim];
     constexpr Index first = detail::static_size<Length>;
@@ -169,7 +169,7 @@ auto split(const X& x, Length length, detail::Where where = detail::Where::here(
     auto head = detail::perform<op::split<Dim>>(where, x, length);
     return std::pair(std::move(head), slice<Dim>(x, length, Rest(x.template extent<dim>() - length), where));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     using Refused = detail::RefusedTensor<typename X::element_type, typename detail::Traits<X>::mesh>;
     return std::pair<Refused, Refused>();
   }
@@ -177,28 +177,28 @@ auto split(const X& x, Length length, detail::Where where = detail::Where::here(
 
 /// Joins two or more tensors along a dimension that none splits. The others line up as they do for `+`.
 template <int Dim, detail::AnyTensor A, detail::AnyTensor B>
-auto concat(const A& a, const B& b, detail::Where where = detail::Where::here()) {
+auto concat(const A& a, const B& b, detail::SourceLocation where = {}) {
   return detail::perform<op::concat<Dim>>(where, a, b);
 }
 template <int Dim, detail::AnyTensor A, detail::AnyTensor B, detail::AnyTensor C>
-auto concat(const A& a, const B& b, const C& c, detail::Where where = detail::Where::here()) {
+auto concat(const A& a, const B& b, const C& c, detail::SourceLocation where = {}) {
   return detail::perform<op::concat<Dim>>(where, a, b, c);
 }
 template <int Dim, detail::AnyTensor A, detail::AnyTensor B, detail::AnyTensor C, detail::AnyTensor D>
-auto concat(const A& a, const B& b, const C& c, const D& d, detail::Where where = detail::Where::here()) {
+auto concat(const A& a, const B& b, const C& c, const D& d, detail::SourceLocation where = {}) {
   return detail::perform<op::concat<Dim>>(where, a, b, c, d);
 }
 // A pack leaves no room for the caller's location.
 template <int Dim, detail::AnyTensor... X>
   requires(sizeof...(X) > 4)
 auto concat(const X&... parts) {
-  return detail::perform<op::concat<Dim>>(detail::Where::here(), parts...);
+  return detail::perform<op::concat<Dim>>(detail::SourceLocation{}, parts...);
 }
 
 /// The same for a vector, array or span of one or more tensors. The joined extent is `dyn`.
 template <int Dim, class Parts>
   requires detail::AnyTensor<typename Parts::value_type>
-auto concat(const Parts& parts, detail::Where where = detail::Where::here()) {
+auto concat(const Parts& parts, detail::SourceLocation where = {}) {
   if (parts.size() == 0)
     detail::fail({"concat", where}, {"concat needs at least one tensor, to know the other extents"});
   const detail::FixedArray<const detail::Array*> listed(parts.size());

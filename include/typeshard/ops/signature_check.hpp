@@ -7,14 +7,14 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/plan/signature.hpp"
 #include "typeshard/runtime/array.hpp"
+#include "typeshard/sharding/signature.hpp"
 
 namespace typeshard::detail {
 
 // An argument of the kernel as it was really called, with the signature's label of each dimension.
 struct LabelledPiece {
-  const Node* node = nullptr;
+  const TensorImpl* node = nullptr;
   const int* label = nullptr;
 };
 
@@ -93,7 +93,7 @@ class HostPiece {
 class SignatureCheck {
  public:
   // Once for each kernel, and each way in which its arguments are split or Partial. Throws if it breaks the signature.
-  [[gnu::noinline]] static void once(const KernelCall& call, const Signature& signature, const Site& site) {
+  [[gnu::noinline]] static void once(const KernelCall& call, const Signature& signature, const CallSite& site) {
     Mask split = 0;
     Mask terms = 0;
     for (std::size_t k = 0; k < call.count; ++k) {
@@ -140,7 +140,7 @@ class SignatureCheck {
   static constexpr Index narrow_width = 5;
   static constexpr Index most_elements = Index{1} << 18U;
 
-  SignatureCheck(const KernelCall& call, const Signature& signature, const Site& site, Mask split)
+  SignatureCheck(const KernelCall& call, const Signature& signature, const CallSite& site, Mask split)
       : call_(call), signature_(signature), site_(site), split_(split), resizes_(call.takes_any_extent) {}
 
   // False if this rank has no integers to give it: made-up ones might be no valid indices.
@@ -187,7 +187,7 @@ class SignatureCheck {
 
   Index largest_window() const {
     Index count = 0;
-    for (std::size_t k = 0; k < call_.count; ++k) count = greater(count, window(k).count);
+    for (std::size_t k = 0; k < call_.count; ++k) count = max(count, window(k).count);
     return count;
   }
 
@@ -197,15 +197,15 @@ class SignatureCheck {
     return found;
   }
 
-  const Node& node(std::size_t k) const { return *call_.arguments[k].node; }
+  const TensorImpl& node(std::size_t k) const { return *call_.arguments[k].node; }
 
   // Along what is split, the elements where this rank's piece starts: at least two, if that is safe.
   Box window(std::size_t k) const {
     Box box = node(k).box;
     for (int d = 0; d < box.dims && resizes_; ++d) {
       if (!has(split_, call_.arguments[k].label[d])) continue;
-      box.extent[d] = lesser(greater(box.extent[d], call_.can_hold_pointer ? 0 : 2), width_);
-      box.offset[d] = lesser(box.offset[d], node(k).layout.extent[d] - box.extent[d]);
+      box.extent[d] = min(max(box.extent[d], call_.can_hold_pointer ? 0 : 2), width_);
+      box.offset[d] = min(box.offset[d], node(k).layout.extent[d] - box.extent[d]);
     }
     box.count = product(box.extent, 0, box.dims);
     return box;
@@ -233,7 +233,7 @@ class SignatureCheck {
   Pieces sample(int seed) const {
     Pieces pieces;
     for (std::size_t k = 0; k < call_.count; ++k) {
-      const Node& x = node(k);
+      const TensorImpl& x = node(k);
       HostPiece& piece = pieces.emplace_back(x.layout.dtype, window(k));
       if (k < call_.outputs || piece.box.count == 0) continue;
       if (x.box.count > 0) {
@@ -259,7 +259,7 @@ class SignatureCheck {
     Queue& queue = node(0).rank().queue();
     Array arguments[KernelCall::max_arguments];
     for (std::size_t k = 0; k < call_.count; ++k) {
-      const Node& x = *(arguments[k] = allocate(node(k).mesh, node(k).layout, half(k, label, which), site_));
+      const TensorImpl& x = *(arguments[k] = allocate(node(k).mesh, node(k).layout, half(k, label, which), site_));
       if (k < call_.outputs) fill_identity(x, Reduction::sum);
       if (k < call_.outputs || x.box.count == 0) continue;
       queue.upload(copy_between(given[k].box, x.box), x.element_size(), given[k].data(), x.data);
@@ -386,7 +386,7 @@ class SignatureCheck {
 
   const KernelCall& call_;
   const Signature& signature_;
-  const Site& site_;
+  const CallSite& site_;
   Mask split_;
   bool resizes_;
   Index width_ = narrow_width;

@@ -9,25 +9,25 @@
 #include "typeshard/core/ref.hpp"
 #include "typeshard/layout/box.hpp"
 #include "typeshard/layout/view.hpp"
-#include "typeshard/plan/rules.hpp"
 #include "typeshard/runtime/rank.hpp"
+#include "typeshard/sharding/errors.hpp"
 
 namespace typeshard::detail {
 
 // Tells the steps that saved an array's value that it has been written since.
-struct Watch : Counted {
-  bool has_fired = false;
+struct VersionGuard : Counted {
+  bool is_modified = false;
 };
 
 // What the copies of one handle share.
-struct Node : Counted {
-  Node(const Arrangement& on, const Layout& type, const Box& piece, Ref<Storage> memory, std::byte* first)
+struct TensorImpl : Counted {
+  TensorImpl(const DeviceMesh& on, const Layout& type, const Box& piece, Ref<Storage> memory, std::byte* first)
       : mesh(on), layout(type), box(piece), storage(std::move(memory)), data(first) {}
 
   // Without storage, an array may have outlived its rank.
-  static void dispose(Node* node) noexcept {
+  static void dispose(TensorImpl* node) noexcept {
     Memory* home = node->storage && node->storage->home.is_kept_here() ? &node->storage->home : nullptr;
-    node->~Node();
+    node->~TensorImpl();
     if (home != nullptr) return home->spare_nodes().give(node);
     ::operator delete(node);
   }
@@ -40,7 +40,7 @@ struct Node : Counted {
     return reinterpret_cast<T*>(data);
   }
 
-  const Arrangement& mesh;
+  const DeviceMesh& mesh;
   Layout layout;
   Box box;
   Ref<Storage> storage;
@@ -49,7 +49,7 @@ struct Node : Counted {
   Index serial = rank().count_array();
   // Counts the writes.
   Index version = 0;
-  Ref<Watch> watch;
+  Ref<VersionGuard> version_guard;
   // The step of the tape that receives its gradient, if it is tracked.
   Ref<Erased> origin;
   bool is_gradient = false;
@@ -65,7 +65,7 @@ struct Node : Counted {
 
   Lineage lineage;
   // The call that gave its user a pointer to write through at any time, if one has.
-  Site exposed_by{};
+  CallSite exposed_by{};
   // Of the replicated data that `lineage` stands for; 0 for borrowed memory, which has only its contents to go by.
   Digest digest_when_exposed = 0;
   bool is_watched() const { return exposed_by.operation != nullptr && runs_check; }
@@ -73,7 +73,7 @@ struct Node : Counted {
   Ref<ViewedMemory> views;
 
   // A parameter under FSDP has no memory between its uses. For each, it is lent the value of one version of its shard.
-  const Node* shard = nullptr;
+  const TensorImpl* shard = nullptr;
   // If it borrows a view of another tensor. Its storage keeps this alive.
   const ViewedMemory* lent_view = nullptr;
   bool is_away() const {
@@ -81,13 +81,13 @@ struct Node : Counted {
   }
 };
 
-using Array = Ref<Node>;
+using Array = Ref<TensorImpl>;
 
-[[noreturn]] TYPESHARD_LEAN_COLD inline void fail_as_empty(const Site& site) {
+[[noreturn]] TYPESHARD_COLD inline void fail_as_empty(const CallSite& site) {
   fail(site, {"an empty tensor handle was used: it was never assigned, or has been moved from"});
 }
 
-[[noreturn]] TYPESHARD_LEAN_COLD inline void fail_as_away(const Node& x, const Site& site) {
+[[noreturn]] TYPESHARD_COLD inline void fail_as_away(const TensorImpl& x, const CallSite& site) {
   fail_on(x.rank().index(), site,
           x.shard == nullptr
               ? "typeshard: the view that this tensor borrows is stale: its owner has been written since, and had to "
@@ -98,80 +98,80 @@ using Array = Ref<Node>;
 }
 
 // The way in for every handle that a user passes: to ask about it, and to use its data.
-[[gnu::noinline]] inline Node& described(const Array& array, const Site& site) {
+[[gnu::noinline]] inline TensorImpl& described(const Array& array, const CallSite& site) {
   if (!array) fail_as_empty(site);
   array->rank().require_current(site);
   return *array;
 }
 
-inline Node& usable(const Array& array, const Site& site) {
+inline TensorImpl& usable(const Array& array, const CallSite& site) {
   if (described(array, site).is_away()) fail_as_away(*array, site);
   return *array;
 }
 
-[[noreturn]] TYPESHARD_LEAN_COLD inline void refuse_meshes(const Arrangement& a, const Arrangement& b,
-                                                           const Site& site) {
+[[noreturn]] TYPESHARD_COLD inline void refuse_meshes(const DeviceMesh& a, const DeviceMesh& b, const CallSite& site) {
   fail_on(a.rank().index(), site, rule::different_meshes.text,
           join({"mesh ", a.describe(), "; other mesh ", b.describe(),
                 &a.rank() == &b.rank() ? "" : ", of another launch"}));
 }
 
-[[gnu::noinline]] inline Ref<Storage> make_storage(Rank& rank, Index bytes, const Site& site) {
+[[gnu::noinline]] inline Ref<Storage> make_storage(Rank& rank, Index bytes, const CallSite& site) {
   return rank.make_storage(bytes, site);
 }
 
 // Uninitialised.
-[[gnu::noinline]] inline Array allocate(const Arrangement& mesh, const Layout& layout, const Box& box,
-                                        const Site& site) {
+[[gnu::noinline]] inline Array allocate(const DeviceMesh& mesh, const Layout& layout, const Box& box,
+                                        const CallSite& site) {
   Rank& rank = mesh.rank();
   Ref<Storage> storage = rank.make_storage(box.count * size_of(layout.dtype), site);
   std::byte* data = storage->block.data;
-  return Array(new (rank.spare_nodes().take(sizeof(Node))) Node(mesh, layout, box, std::move(storage), data));
+  return Array(new (rank.spare_nodes().take(sizeof(TensorImpl)))
+                   TensorImpl(mesh, layout, box, std::move(storage), data));
 }
 
-[[gnu::noinline]] inline Box own_box(const Arrangement& mesh, const Layout& layout) {
+[[gnu::noinline]] inline Box own_box(const DeviceMesh& mesh, const Layout& layout) {
   return box_of(layout, mesh.coordinate());
 }
 
-inline Array allocate(const Arrangement& mesh, const Layout& layout, const Site& site) {
+inline Array allocate(const DeviceMesh& mesh, const Layout& layout, const CallSite& site) {
   return allocate(mesh, layout, own_box(mesh, layout), site);
 }
 
 // Part of x's memory under another layout, for the length of one operation.
-[[gnu::noinline]] inline Array alias(const Node& x, const Arrangement& mesh, const Layout& layout, const Box& box,
+[[gnu::noinline]] inline Array alias(const TensorImpl& x, const DeviceMesh& mesh, const Layout& layout, const Box& box,
                                      Index first = 0) {
-  void* room = mesh.rank().spare_nodes().take(sizeof(Node));
-  Array part(new (room) Node(mesh, layout, box, x.storage, x.data + first * x.element_size()));
+  void* room = mesh.rank().spare_nodes().take(sizeof(TensorImpl));
+  Array part(new (room) TensorImpl(mesh, layout, box, x.storage, x.data + first * x.element_size()));
   if (x.is_watched()) part->exposed_by = x.exposed_by;
   return part;
 }
 
-inline void label(const Node& x, Holding kind) { x.rank().queue().label(x.data, kind); }
+inline void label(const TensorImpl& x, Holding kind) { x.rank().queue().label(x.data, kind); }
 
-inline void copy(const Node& from, const Node& to, const Copy& loops) {
+inline void copy(const TensorImpl& from, const TensorImpl& to, const Copy& loops) {
   from.rank().queue().copy(loops, from.element_size(), from.data, to.data);
 }
 
-TYPESHARD_LEAN inline Array duplicate(const Node& x, const Arrangement& mesh, const Layout& layout, const Box& box,
-                                      const Site& site) {
+[[gnu::noinline]] inline Array duplicate(const TensorImpl& x, const DeviceMesh& mesh, const Layout& layout,
+                                         const Box& box, const CallSite& site) {
   Array result = allocate(mesh, layout, box, site);
   copy(x, *result, dense_copy(box.count));
   return result;
 }
 
 // x's piece as a separate value. The memory is shared until either side asks to write it.
-inline Array reinterpret(const Node& x, const Arrangement& mesh, const Layout& layout, const Box& box,
-                         const Site& site) {
+inline Array reinterpret(const TensorImpl& x, const DeviceMesh& mesh, const Layout& layout, const Box& box,
+                         const CallSite& site) {
   return x.storage->access == Access::ours ? alias(x, mesh, layout, box) : duplicate(x, mesh, layout, box, site);
 }
 
 // x's piece for later, safe from writes through a pointer that its user holds.
-inline Array snapshot(const Node& x, const Site& site) {
+inline Array snapshot(const TensorImpl& x, const CallSite& site) {
   return x.is_watched() ? duplicate(x, x.mesh, x.layout, x.box, site) : alias(x, x.mesh, x.layout, x.box);
 }
 
 // Makes x the only tensor that a write to its memory changes.
-[[gnu::noinline]] inline void prepare_write(Node& x, const Site& site) {
+[[gnu::noinline]] inline void prepare_write(TensorImpl& x, const CallSite& site) {
   if (x.shard != nullptr) {
     fail_on(x.rank().index(), site,
             "typeshard: a gathered parameter is a copy, so a write to it would be lost; write it before fully_shard",
@@ -183,7 +183,7 @@ inline Array snapshot(const Node& x, const Site& site) {
   }
   x.rank().transport().wait(x.storage->reader);
   ++x.version;
-  if (x.watch) std::exchange(x.watch, {})->has_fired = true;
+  if (x.version_guard) std::exchange(x.version_guard, {})->is_modified = true;
   if (x.storage->access != Access::ours || !x.storage->is_shared(x.views ? 2 : 1)) return;
   const Array own = duplicate(x, x.mesh, x.layout, x.box, site);
   if (x.views) std::exchange(x.views, {})->is_stale = true;
@@ -191,7 +191,7 @@ inline Array snapshot(const Node& x, const Site& site) {
   x.data = own->data;
 }
 
-[[gnu::noinline]] inline Ref<ViewedMemory> viewed_memory(Node& x) {
+[[gnu::noinline]] inline Ref<ViewedMemory> viewed_memory(TensorImpl& x) {
   struct Held final : ViewedMemory {
     explicit Held(Ref<Storage> memory) : storage(std::move(memory)) {}
     Ref<Storage> storage;
@@ -209,7 +209,7 @@ constexpr std::uint64_t identity_bits(DType type, Reduction reduction) {
   return is_floating(type) ? bits | (std::uint64_t{1} << (8 * size_of(type) - 1)) : ~bits;
 }
 
-inline void fill_identity(const Node& x, Reduction reduction) {
+inline void fill_identity(const TensorImpl& x, Reduction reduction) {
   x.rank().queue().fill(x.data, x.box.count, x.element_size(), identity_bits(x.layout.dtype, reduction));
 }
 

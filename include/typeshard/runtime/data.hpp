@@ -5,23 +5,23 @@
 #include <utility>
 
 #include "typeshard/core/fixed_array.hpp"
-#include "typeshard/plan/placements.hpp"
 #include "typeshard/runtime/entry.hpp"
 #include "typeshard/runtime/redistribute.hpp"
 #include "typeshard/runtime/tape.hpp"
 #include "typeshard/runtime/trace.hpp"
+#include "typeshard/sharding/placements.hpp"
 
 namespace typeshard::detail {
 
 // A tensor that is about to be made.
-struct Blueprint {
-  const Arrangement& mesh;
+struct TensorSpec {
+  const DeviceMesh& mesh;
   DType dtype;
   const Extents& shape;
   Packed placements;
 };
 
-TYPESHARD_LEAN inline Layout checked_layout(const Blueprint& plan, const Site& site) {
+[[gnu::noinline]] inline Layout checked_layout(const TensorSpec& plan, const CallSite& site) {
   plan.mesh.rank().require_current(site);
   const Layout layout = with_placements(with_shape(plan.mesh.grid().layout, plan.dtype, plan.shape), plan.placements);
   if (plan.mesh.rank().checks()) verify_sizes(plan.mesh, layout, site);
@@ -29,21 +29,22 @@ TYPESHARD_LEAN inline Layout checked_layout(const Blueprint& plan, const Site& s
 }
 
 // An operation that makes a tensor from no other.
-TYPESHARD_LEAN inline OpScope scope_of(const Blueprint& plan, const Site& site) {
+[[gnu::noinline]] inline OpScope scope_of(const TensorSpec& plan, const CallSite& site) {
   plan.mesh.rank().require_current(site);
   return {plan.mesh.rank(), site};
 }
 
 // Ends it. Not even its name counts, since ranks may come by the same tensor in different ways.
-TYPESHARD_LEAN inline Array created(OpScope& scope, Array array, const Site& site) {
+[[gnu::noinline]] inline Array created(OpScope& scope, Array array, const CallSite& site) {
   if (array->rank().checks() && array->exposed_by.operation == nullptr) verify_replicas(*array, site);
   scope.add_argument(mix_layout(0, array->layout));
   return finished(scope, std::move(array), site);
 }
 
 // The same for a tensor of which this rank has given its own piece. `on_host` is a copy of that, if one is at hand.
-TYPESHARD_LEAN inline Array created_from_piece(OpScope& scope, Array array, const void* on_host, const Site& site) {
-  const Node& x = *array;
+[[gnu::noinline]] inline Array created_from_piece(OpScope& scope, Array array, const void* on_host,
+                                                  const CallSite& site) {
+  const TensorImpl& x = *array;
   scope.add_source_of_pieces(x.mesh, x.layout);
   if (on_host != nullptr && x.box.count > 0 && scope.wants_data(x.layout)) {
     scope.add_data({&x.mesh, replica_axes(x.layout)}, hash_bytes(on_host, x.bytes()), site);
@@ -51,9 +52,9 @@ TYPESHARD_LEAN inline Array created_from_piece(OpScope& scope, Array array, cons
   return created(scope, std::move(array), site);
 }
 
-inline const void* if_on_host(const Node& x) { return x.rank().queue().is_host() ? x.data : nullptr; }
+inline const void* if_on_host(const TensorImpl& x) { return x.rank().queue().is_host() ? x.data : nullptr; }
 
-[[gnu::noinline]] inline Array make_zeros(const Blueprint& plan, const Site& site) {
+[[gnu::noinline]] inline Array make_zeros(const TensorSpec& plan, const CallSite& site) {
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
@@ -69,7 +70,7 @@ struct Filler {
   const char* name = nullptr;
 };
 
-TYPESHARD_LEAN inline Array make_filled(const Blueprint& plan, Filler filler, const Site& site) {
+[[gnu::noinline]] inline Array make_filled(const TensorSpec& plan, Filler filler, const CallSite& site) {
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
   if (filler.name != nullptr) scope.add_argument(mix_text(0, filler.name));
@@ -89,7 +90,7 @@ struct Foreign {
   const Extents& shape;
   bool on_host;
 
-  const std::byte* bytes(const Arrangement& mesh, const Site& site) const {
+  const std::byte* bytes(const DeviceMesh& mesh, const CallSite& site) const {
     if (data == nullptr && product(shape.at, 0, shape.dims) > 0) {
       fail_on(mesh.rank().index(), site, "typeshard: a view of one or more elements has a null pointer", "");
     }
@@ -97,12 +98,12 @@ struct Foreign {
   }
 };
 
-inline void copy_in(const Node& x, const Foreign& view, const Copy& loops, const Site& site) {
+inline void copy_in(const TensorImpl& x, const Foreign& view, const Copy& loops, const CallSite& site) {
   Queue& queue = x.rank().queue();
   (queue.*(view.on_host ? &Queue::upload : &Queue::copy))(loops, x.element_size(), view.bytes(x.mesh, site), x.data);
 }
 
-[[gnu::noinline]] inline Array make_from_whole(const Blueprint& plan, const Foreign& whole, const Site& site) {
+[[gnu::noinline]] inline Array make_from_whole(const TensorSpec& plan, const Foreign& whole, const CallSite& site) {
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
@@ -114,13 +115,13 @@ inline void copy_in(const Node& x, const Foreign& view, const Copy& loops, const
   return created(scope, std::move(array), site);
 }
 
-inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const Index* given, const Site& site) {
+inline Box checked_piece(const DeviceMesh& mesh, const Layout& layout, const Index* given, const CallSite& site) {
   const Box box = own_box(mesh, layout);
   require(rules::piece_on_this_rank(layout, box, given), mesh, site);
   return box;
 }
 
-[[gnu::noinline]] inline Array make_from_piece(const Blueprint& plan, const Foreign& piece, const Site& site) {
+[[gnu::noinline]] inline Array make_from_piece(const TensorSpec& plan, const Foreign& piece, const CallSite& site) {
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
   const Layout layout = checked_layout(plan, site);
@@ -129,10 +130,10 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
   return created_from_piece(scope, std::move(array), piece.on_host ? piece.data : nullptr, site);
 }
 
-[[gnu::noinline]] inline Array make_from_local(const Blueprint& plan, const Array& local, const Site& site) {
+[[gnu::noinline]] inline Array make_from_local(const TensorSpec& plan, const Array& local, const CallSite& site) {
   OpScope scope = scope_of(plan, site);
   const Layout layout = checked_layout(plan, site);
-  const Node& piece = usable(local, site);
+  const TensorImpl& piece = usable(local, site);
   scope.add_operand(piece);
   if (&piece.rank() != &plan.mesh.rank()) refuse_meshes(plan.mesh, piece.mesh, site);
   Array x = reinterpret(piece, plan.mesh, layout, checked_piece(plan.mesh, layout, piece.layout.extent, site), site);
@@ -145,51 +146,53 @@ inline Box checked_piece(const Arrangement& mesh, const Layout& layout, const In
 }
 
 // Over memory that somebody else owns. Replicas are compared when they are used, since it may be a buffer for a result.
-TYPESHARD_LEAN inline Array borrowed(const Arrangement& mesh, const Layout& layout, const Box& box, std::byte* data,
-                                     Access access, const Site& site) {
+[[gnu::noinline]] inline Array borrowed(const DeviceMesh& mesh, const Layout& layout, const Box& box, std::byte* data,
+                                        Access access, const CallSite& site) {
   Rank& rank = mesh.rank();
   OpScope scope(rank, site);
-  Array x(new (rank.spare_nodes().take(sizeof(Node))) Node(mesh, layout, box, rank.empty_storage(access), data));
+  Array x(new (rank.spare_nodes().take(sizeof(TensorImpl)))
+              TensorImpl(mesh, layout, box, rank.empty_storage(access), data));
   x->exposed_by = site;
   x->is_newly_exposed = true;
   return created_from_piece(scope, std::move(x), nullptr, site);
 }
 
-[[gnu::noinline]] inline Array make_borrowed(const Blueprint& plan, const Foreign& piece, Access access,
-                                             const Ref<ViewedMemory>& owner, const Site& site) {
+[[gnu::noinline]] inline Array make_borrowed(const TensorSpec& plan, const Foreign& piece, Access access,
+                                             const Ref<ViewedMemory>& owner, const CallSite& site) {
   const Layout layout = checked_layout(plan, site);
   const Box box = checked_piece(plan.mesh, layout, piece.shape.at, site);
   auto* data = const_cast<std::byte*>(piece.bytes(plan.mesh, site));  // `access` guards it
   Array x = borrowed(plan.mesh, layout, box, data, access, site);
-  if (owner) x->storage->lender = Ref<Erased>::share(*owner);
+  if (owner) x->storage->fsdp_hook = Ref<Erased>::share(*owner);
   x->lent_view = owner.get();
   return x;
 }
 
 // `y` has x's value, or this rank's piece of it. Without `gradient`, none flows back.
-TYPESHARD_LEAN inline Array with_value_of(Array y, const Array& x, const Derivative* gradient, const Site& site) {
+[[gnu::noinline]] inline Array with_value_of(Array y, const Array& x, const Derivative* gradient,
+                                             const CallSite& site) {
   OpScope scope(y->rank(), site);
   scope.add_operand(*x);
   scope.finish(*y);
   return gradient != nullptr ? recorded(std::move(y), x, *gradient, site) : std::move(y);
 }
 
-[[gnu::noinline]] inline Array piece_as_local(const Array& x, const Site& site) {
-  const Node& node = usable(x, site);
+[[gnu::noinline]] inline Array piece_as_local(const Array& x, const CallSite& site) {
+  const TensorImpl& node = usable(x, site);
   const Layout layout = local_layout(node.layout.dtype, node.box);
   const Derivative gradient{Derivative::Of::to_local};
   return with_value_of(reinterpret(node, node.rank().alone(), layout, whole_box(layout), site), x, &gradient, site);
 }
 
-[[gnu::noinline]] inline Array make_clone(const Array& x, const Site& site) {
+[[gnu::noinline]] inline Array make_clone(const Array& x, const CallSite& site) {
   const Traced traced = operation_span(site);
-  const Node& node = usable(x, site);
+  const TensorImpl& node = usable(x, site);
   const Derivative gradient{Derivative::Of::move};
   return with_value_of(duplicate(node, node.mesh, node.layout, node.box, site), x, &gradient, site);
 }
 
-[[gnu::noinline]] inline Node& exposed(const Array& x, const Site& site) {
-  Node& node = usable(x, site);
+[[gnu::noinline]] inline TensorImpl& exposed(const Array& x, const CallSite& site) {
+  TensorImpl& node = usable(x, site);
   prepare_write(node, site);
   node.storage->access = Access::exposed;
   // So that a rank which changes nothing still agrees with those that have not called.
@@ -201,46 +204,46 @@ TYPESHARD_LEAN inline Array with_value_of(Array y, const Array& x, const Derivat
   return node;
 }
 
-inline Layout replicated_over(const Layout& x, const Arrangement& mesh) {
+inline Layout replicated_over(const Layout& x, const DeviceMesh& mesh) {
   return with_shape(mesh.grid().layout, x.dtype, extents_of(x));
 }
 
 // Copies of x's mesh have joined into y's, and may have been given different pieces. They are compared where y has
 // replicas; if it has none, each copy gives only its own part.
-TYPESHARD_LEAN_COLD inline void add_data_of_copies(OpScope& scope, const Node& y) {
+TYPESHARD_COLD inline void add_data_of_copies(OpScope& scope, const TensorImpl& y) {
   if (y.rank().queue().is_host() && scope.wants_data(y.layout)) scope.add_data(y);
 }
 
 // Onto `target`, or x's own mesh if that is null.
-[[gnu::noinline]] inline Flight start_move(const Array& x, const Arrangement* target, Packed placements,
-                                           Combine combine, Overlap overlap, const Site& site) {
+[[gnu::noinline]] inline AsyncWork start_move(const Array& x, const DeviceMesh* target, Packed placements,
+                                              Combine combine, Overlap overlap, const CallSite& site) {
   OpScope scope(described(x, site).rank(), site);
-  const Arrangement& source = enter({&x}, site);
-  const Arrangement& mesh = target != nullptr ? *target : source;
+  const DeviceMesh& source = enter({&x}, site);
+  const DeviceMesh& mesh = target != nullptr ? *target : source;
   if (&mesh.rank() != &source.rank()) refuse_meshes(source, mesh, site);
   const Layout to = with_placements(target != nullptr ? replicated_over(x->layout, mesh) : x->layout, placements);
   // Copies of a smaller mesh that join into a larger one claim to hold the same tensor.
   if (mesh.rank().checks() && mesh.size() > source.size()) verify_sizes(mesh, to, site);
-  Flight flight(*x, {mesh, to, combine, 0, true}, nullptr, overlap, site);
+  AsyncWork flight(*x, {mesh, to, combine, 0, true}, nullptr, overlap, site);
   if (mesh.size() > source.size()) add_data_of_copies(scope, *flight.result());
   scope.finish(*flight.result());
   if (Tape* tape = recorder(mesh)) tape->record(flight.result(), {{&x}}, Derivative{Derivative::Of::move}, site);
   return flight;
 }
 
-[[gnu::noinline]] inline Array move_now(const Array& x, const Arrangement* target, Packed placements, Combine combine,
-                                        const Site& site) {
+[[gnu::noinline]] inline Array move_now(const Array& x, const DeviceMesh* target, Packed placements, Combine combine,
+                                        const CallSite& site) {
   Traced traced = operation_span(site);
   Array y = start_move(x, target, placements, combine, Overlap::none, site).wait(site);
   trace_result(traced, y.get());
   return y;
 }
 
-[[gnu::noinline]] inline void move_into(const Array& out, const Array& x, Combine combine, const Site& site) {
+[[gnu::noinline]] inline void move_into(const Array& out, const Array& x, Combine combine, const CallSite& site) {
   const Traced traced = operation_span(site);
   const OpScope scope(described(x, site).rank(), site);
-  const Arrangement& mesh = enter({&x}, site);
-  Node& target = usable(out, site);
+  const DeviceMesh& mesh = enter({&x}, site);
+  TensorImpl& target = usable(out, site);
   if (&target.mesh != &mesh) refuse_meshes(target.mesh, mesh, site);
   require(rules::same_tensor(target.layout, x->layout), mesh, site);
   if (&target == x.get()) return;
@@ -253,18 +256,18 @@ TYPESHARD_LEAN_COLD inline void add_data_of_copies(OpScope& scope, const Node& y
 }
 
 // `host` has room for the whole tensor.
-TYPESHARD_LEAN inline void gather_whole(const Array& x, void* host, Combine combine, const Site& site) {
+[[gnu::noinline]] inline void gather_whole(const Array& x, void* host, Combine combine, const CallSite& site) {
   const Traced traced = operation_span(site);
   const OpScope* outer = described(x, site).rank().op_scope();
   OpScope scope(x->rank(), site);
   // As part of another operation, such as `sample`, it compares that one's arguments too.
   if (outer != nullptr) scope.add_lineage(outer->lineage());
-  const Arrangement& mesh = enter({&x}, site);
+  const DeviceMesh& mesh = enter({&x}, site);
   const Layout whole = with_placements(x->layout, {});
   Queue& queue = mesh.rank().queue();
   auto* bytes = static_cast<std::byte*>(host);
   if (queue.is_host()) {
-    const Array out(new Node(mesh, whole, whole_box(whole), {}, bytes));
+    const Array out(new TensorImpl(mesh, whole, whole_box(whole), {}, bytes));
     move_to(*x, {mesh, whole, combine}, site, &out);
   } else {
     const Array gathered = move_to(*x, {mesh, whole, combine}, site);

@@ -13,8 +13,8 @@
 namespace typeshard::detail {
 
 // Fails on every member of the group over `axes` unless all give the same digest. Not counted as traffic.
-TYPESHARD_LEAN_COLD inline void verify_equal(const Arrangement& mesh, Mask axes, Digest digest, const char* what,
-                                             const std::string& subject, const Site& site) {
+TYPESHARD_COLD inline void verify_equal(const DeviceMesh& mesh, Mask axes, Digest digest, const char* what,
+                                        const std::string& subject, const CallSite& site) {
   Rank& rank = mesh.rank();
   const OpScope apart(rank, Lineage{});
   const Traffic traffic = rank.traffic();
@@ -33,7 +33,7 @@ TYPESHARD_LEAN_COLD inline void verify_equal(const Arrangement& mesh, Mask axes,
 }
 
 // A collective of the mesh that only compares a lineage. Not counted as traffic.
-TYPESHARD_LEAN_COLD inline void verify_lineage(const Arrangement& mesh, const Lineage& lineage, const Site& site) {
+TYPESHARD_COLD inline void verify_lineage(const DeviceMesh& mesh, const Lineage& lineage, const CallSite& site) {
   const OpScope scope(mesh.rank(), lineage);
   const Traffic traffic = mesh.rank().traffic();
   const Array nothing = allocate_bytes(mesh, 4, site);
@@ -42,19 +42,19 @@ TYPESHARD_LEAN_COLD inline void verify_lineage(const Arrangement& mesh, const Li
   mesh.rank().traffic() = traffic;
 }
 
-TYPESHARD_LEAN_COLD inline void verify_sizes(const Arrangement& mesh, const Layout& layout, const Site& site) {
+TYPESHARD_COLD inline void verify_sizes(const DeviceMesh& mesh, const Layout& layout, const CallSite& site) {
   verify_equal(mesh, ~Mask{0}, mix_layout(0, layout), "sizes", describe(layout, mesh.names()), site);
 }
 
-TYPESHARD_LEAN_COLD inline void verify_replicas(const Node& x, const Site& site) {
+TYPESHARD_COLD inline void verify_replicas(const TensorImpl& x, const CallSite& site) {
   if (!has_replicas(x.layout)) return;
   verify_equal(x.mesh, replica_axes(x.layout), digest_of(x), "replicated data", describe(x.layout, x.mesh.names()),
                site);
 }
 
 // Scalars, keys and sizes that are arguments of an operation, as their bits.
-TYPESHARD_LEAN inline void check_arguments(const Arrangement& mesh, std::initializer_list<Digest> arguments,
-                                           const Site& site) {
+[[gnu::noinline]] inline void check_arguments(const DeviceMesh& mesh, std::initializer_list<Digest> arguments,
+                                              const CallSite& site) {
   Digest digest = 0;
   for (const Digest argument : arguments) digest = mix(digest, argument);
   if (OpScope* scope = OpScope::of_user(mesh.rank())) scope->add_argument(digest);
@@ -66,8 +66,8 @@ inline Digest argument_bits(Index value) { return static_cast<Digest>(value); }
 inline Digest argument_bits(int value) { return static_cast<Digest>(value); }
 
 // Returns the operands' common mesh. Null operands are optional ones that were left out.
-[[gnu::noinline]] inline const Arrangement& enter(std::initializer_list<const Array*> operands, const Site& site) {
-  const Arrangement& mesh = usable(**operands.begin(), site).mesh;
+[[gnu::noinline]] inline const DeviceMesh& enter(std::initializer_list<const Array*> operands, const CallSite& site) {
+  const DeviceMesh& mesh = usable(**operands.begin(), site).mesh;
   for (const Array* operand : operands) {
     if (operand == nullptr || (*operand && &(*operand)->mesh == &mesh && !(*operand)->is_away())) continue;
     refuse_meshes(mesh, usable(*operand, site).mesh, site);
@@ -87,7 +87,7 @@ inline Digest argument_bits(int value) { return static_cast<Digest>(value); }
 }
 
 // The same, with the usual case in line.
-inline const Arrangement& enter(const Array& a, const Array& b, const Site& site) {
+inline const DeviceMesh& enter(const Array& a, const Array& b, const CallSite& site) {
   const bool is_usual =
       a && b && &a->mesh == &b->mesh && !a->is_away() && !b->is_away() && a->rank().is_current() && !a->rank().checks();
   if (!is_usual) return enter({&a, &b}, site);
@@ -99,12 +99,12 @@ inline const Arrangement& enter(const Array& a, const Array& b, const Site& site
 }
 
 // An operation on x, by its name.
-TYPESHARD_LEAN inline OpScope scope_of(const Array& x, const Site& site) {
+[[gnu::noinline]] inline OpScope scope_of(const Array& x, const CallSite& site) {
   return {described(x, site).rank(), site, mix_text(0, site.operation)};
 }
 
 // Ends the operation of `scope`, for each of its results.
-inline Array finished(const OpScope& scope, Array result, const Site& site) {
+inline Array finished(const OpScope& scope, Array result, const CallSite& site) {
   scope.finish(*result);
   if (result->rank().checks()) verify_lineage(result->mesh, result->lineage, site);
   return result;

@@ -31,7 +31,7 @@ class Heap {
   ~Heap() { trim(); }
 
   // Null if the system has no room.
-  TYPESHARD_LEAN_COLD void* allocate(std::size_t bytes) {
+  TYPESHARD_COLD void* allocate(std::size_t bytes) {
     const std::size_t size = (bytes + sizeof(Span) + page - 1) / page * page;
     Span* span = best_fit(size);
     if (span == nullptr) span = add_region(size);
@@ -47,7 +47,7 @@ class Heap {
     return span + 1;
   }
 
-  TYPESHARD_LEAN_COLD void deallocate(void* data) noexcept {
+  TYPESHARD_COLD void deallocate(void* data) noexcept {
     Span* span = static_cast<Span*>(data) - 1;
     if (span->above != nullptr && span->above->is_free()) {
       unlist(*span->above);
@@ -62,7 +62,7 @@ class Heap {
   }
 
   // Gives the regions that hold no block back to the system.
-  TYPESHARD_LEAN_COLD void trim() {
+  TYPESHARD_COLD void trim() {
     for (Span* next : free_) {
       while (Span* span = next) {
         next = span->next;
@@ -111,7 +111,7 @@ class Heap {
 
   // Regions double, so there are few of them. The part that is never touched takes no memory.
   Span* add_region(std::size_t size) {
-    std::size_t bytes = to_size(lesser(greater(2 * static_cast<Index>(held_), least_region), greatest_spare_region));
+    std::size_t bytes = to_size(min(max(2 * static_cast<Index>(held_), least_region), greatest_spare_region));
     trim();
     void* region = bytes > size + page ? system_.allocate(bytes) : nullptr;
     if (region == nullptr) {
@@ -126,7 +126,7 @@ class Heap {
     return span;
   }
 
-  TYPESHARD_LEAN_COLD void list(Span& span) {
+  TYPESHARD_COLD void list(Span& span) {
     span.link = &free_[size_class_of(span.size)];
     span.next = *span.link;
     if (span.next != nullptr) span.next->link = &span.next;

@@ -8,13 +8,13 @@
 #include <thread>
 #include <vector>
 
-#include "typeshard/cpu/cores.hpp"
-#include "typeshard/cpu/team.hpp"
-#include "typeshard/plan/placements.hpp"
+#include "typeshard/backend/cpu/cores.hpp"
+#include "typeshard/backend/cpu/team.hpp"
+#include "typeshard/comm/threads/transport.hpp"
 #include "typeshard/runtime/options.hpp"
 #include "typeshard/runtime/rank.hpp"
 #include "typeshard/runtime/trace.hpp"
-#include "typeshard/transport/threads.hpp"
+#include "typeshard/sharding/placements.hpp"
 
 namespace typeshard::detail {
 
@@ -22,41 +22,41 @@ inline constexpr Index max_threads = 4096;
 
 // The user's function, without its type.
 struct Body {
-  void (*call)(void* function, const Arrangement& mesh);
+  void (*call)(void* function, const DeviceMesh& mesh);
   void* function;
 };
 
 // `declared` with the sizes given at run time. `rank` is for the message.
-TYPESHARD_LEAN_COLD inline Grid sized_grid(Grid declared, const Index* sizes, int count, int rank, const Site& site) {
-  const Verdict verdict = rules::mesh_sizes(declared.layout, sizes, count, true);
-  if (!verdict.ok()) refuse(rank, site, verdict, declared.names);
+TYPESHARD_COLD inline Grid sized_grid(Grid declared, const Index* sizes, int count, int rank, const CallSite& site) {
+  const Status status = rules::mesh_sizes(declared.layout, sizes, count, true);
+  if (!status.ok()) refuse(rank, site, status, declared.names);
   for (int a = 0; a < count; ++a) declared.layout.size[a] = sizes[a];
   return declared;
 }
 
 // The mesh of a whole launch.
-TYPESHARD_LEAN_COLD inline const Arrangement& arrange_in_order(Rank& rank, const Grid& grid) {
+TYPESHARD_COLD inline const DeviceMesh& arrange_in_order(Rank& rank, const Grid& grid) {
   std::vector<int> order(to_size(group_size(grid.layout, ~Mask{0})));
   for (std::size_t i = 0; i < order.size(); ++i) order[i] = static_cast<int>(i);
   return rank.first_mesh(grid, order);
 }
 
 // A rank's place in a launch.
-struct Seat {
+struct RankInfo {
   int index;
   const Grid& grid;
   const LaunchOptions& options;
-  const Site& site;
+  const CallSite& site;
   // Common to all the ranks if they share an address space, and else null.
   std::mutex* neighbours = nullptr;
 };
 
 // Makes a rank on some device, given the launch's transport of host memory.
-using MakeRank = Ref<Rank> (*)(const Seat& seat, std::unique_ptr<Transport> host);
+using MakeRank = Ref<Rank> (*)(const RankInfo& seat, std::unique_ptr<Transport> host);
 
 // A device whose memory that transport cannot carry specialises this.
 template <Device D>
-TYPESHARD_LEAN_COLD Ref<Rank> make_rank(const Seat& seat, std::unique_ptr<Transport> host) {
+TYPESHARD_COLD Ref<Rank> make_rank(const RankInfo& seat, std::unique_ptr<Transport> host) {
   auto* rank = new Rank(seat.index, seat.options.check, Backend<D>::make_queue(), std::move(host));
   rank->allow_rounding(seat.options.bf16_products);
   return Ref<Rank>(rank);
@@ -64,8 +64,8 @@ TYPESHARD_LEAN_COLD Ref<Rank> make_rank(const Seat& seat, std::unique_ptr<Transp
 
 class ThreadLaunch {
  public:
-  TYPESHARD_LEAN_COLD static void run(const Grid& grid, const LaunchOptions& options, MakeRank make,
-                                      bool computes_on_host, Body body, const Site& site) {
+  TYPESHARD_COLD static void run(const Grid& grid, const LaunchOptions& options, MakeRank make, bool computes_on_host,
+                                 Body body, const CallSite& site) {
     const Index ranks = group_size(grid.layout, ~Mask{0});
     if (ranks > max_threads)
       fail(site, {"launch starts at most ", max_threads, " threads: the mesh has ", ranks, " ranks"});
@@ -93,8 +93,8 @@ class ThreadLaunch {
   }
 
  private:
-  TYPESHARD_LEAN_COLD ThreadLaunch(const Grid& grid, const LaunchOptions& options, MakeRank make, bool computes_on_host,
-                                   Body body, const Site& site, int ranks)
+  TYPESHARD_COLD ThreadLaunch(const Grid& grid, const LaunchOptions& options, MakeRank make, bool computes_on_host,
+                              Body body, const CallSite& site, int ranks)
       : computes_on_host_(computes_on_host),
         team_size_(computes_on_host ? options.threads : 1),
         cores_(ranks, team_size_),
@@ -105,11 +105,11 @@ class ThreadLaunch {
         make_(make),
         body_(body) {}
 
-  TYPESHARD_LEAN_COLD ~ThreadLaunch() = default;
+  TYPESHARD_COLD ~ThreadLaunch() = default;
 
   static void run_task(void* launch, int index) { static_cast<ThreadLaunch*>(launch)->run_rank(index); }
 
-  TYPESHARD_LEAN_COLD void run_rank(int index) {
+  TYPESHARD_COLD void run_rank(int index) {
     const TracedRank traced(traced_as_, index, grid_, site_);
     Ref<Rank> rank;
     try {
@@ -128,7 +128,7 @@ class ThreadLaunch {
     world_.mark_returned(index);
   }
 
-  TYPESHARD_LEAN_COLD void record(const std::exception_ptr& failure, int index) {
+  TYPESHARD_COLD void record(const std::exception_ptr& failure, int index) {
     trace_failure(message_of(failure));
     world_.fail(failure, join({"typeshard: rank ", index, " failed: ", message_of(failure)}));
     escaped_ = true;
@@ -140,7 +140,7 @@ class ThreadLaunch {
   ThreadWorld world_;
   const Grid& grid_;
   const LaunchOptions& options_;
-  const Site& site_;
+  const CallSite& site_;
   MakeRank make_;
   std::mutex neighbours_;
   SharedOrders orders_;

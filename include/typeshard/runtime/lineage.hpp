@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <string>
 
+#include "typeshard/comm/transport.hpp"
 #include "typeshard/core/fixed_array.hpp"
 #include "typeshard/core/ref.hpp"
-#include "typeshard/runtime/arrangement.hpp"
-#include "typeshard/transport/transport.hpp"
+#include "typeshard/runtime/device_mesh.hpp"
 
 namespace typeshard::detail {
 
@@ -32,11 +32,11 @@ constexpr Digests merged(const Digests& a, const Digests& b, MergeOrder order = 
 
 // The ranks that differ from this one only along `axes` of `mesh`.
 struct ReplicaGroup {
-  const Arrangement* mesh = nullptr;
+  const DeviceMesh* mesh = nullptr;
   Mask axes = 0;
 
   // Equal on the group's ranks, and on no others.
-  TYPESHARD_LEAN Digest id_of(int rank) const {
+  [[gnu::noinline]] Digest id_of(int rank) const {
     const Index place = index_in_group(mesh->grid().layout, ~axes, mesh->coordinate_of_rank(rank));
     return mix_index(mix_index(mix(mesh->digest(), axes), mesh->copy_of_rank(rank)), place);
   }
@@ -47,7 +47,7 @@ struct ReplicaGroup {
   }
 
   // Our place among the members of a transfer that are in the group, and their number.
-  TYPESHARD_LEAN Range within(const Transfer& transfer) const {
+  [[gnu::noinline]] Range within(const Transfer& transfer) const {
     const int self = transfer.own().rank;
     const Digest own = id_of(self);
     Range found;
@@ -96,8 +96,8 @@ struct Lineage {
   // The latest record of the rank's log that leads to it, or 0.
   Index record = 0;
 
-  TYPESHARD_LEAN void add_replicas(const ReplicaDigests::Entry* first, const ReplicaDigests::Entry* last,
-                                   MergeOrder order) {
+  [[gnu::noinline]] void add_replicas(const ReplicaDigests::Entry* first, const ReplicaDigests::Entry* last,
+                                      MergeOrder order) {
     const std::size_t own = replicas ? replicas->count : 0;
     Ref<ReplicaDigests> all(new ReplicaDigests(own + static_cast<std::size_t>(last - first)));
     for (std::size_t i = 0; i < own; ++i) all->entries[all->count++] = replicas->entries[i];
@@ -107,7 +107,7 @@ struct Lineage {
 
   // The term of rank `self`, which has this `place` among the members. Without a transfer to list those, they include
   // all of its replicas. The first of n ranks gives 1 - n times its digest, so that equal ones cancel.
-  TYPESHARD_LEAN LineageSum term_among(int self, Range place, const Transfer* transfer) const {
+  [[gnu::noinline]] LineageSum term_among(int self, Range place, const Transfer* transfer) const {
     LineageSum sum;
     const auto add = [&sum](const Digests& of, Digest id, Range at) {
       const auto weight = static_cast<Digest>(at.offset == 0 ? 1 - at.extent : 1);
@@ -133,11 +133,11 @@ class LineageLog final : public AncestorList {
   ~LineageLog() override { delete[] words_; }
 
   // Returns the new record, whose digest all of `group` should have too.
-  Index add(Index parent, Digest digest, const ReplicaGroup& group, const Site& site) {
+  Index add(Index parent, Digest digest, const ReplicaGroup& group, const CallSite& site) {
     return words_ == nullptr ? parent : write({digest, group, site, {parent, 0}});
   }
 
-  TYPESHARD_LEAN void merge(Lineage& into, const Lineage& other, MergeOrder order = MergeOrder::fixed) {
+  [[gnu::noinline]] void merge(Lineage& into, const Lineage& other, MergeOrder order = MergeOrder::fixed) {
     into.digests = merged(into.digests, other.digests, order);
     if (!into.replicas) {
       into.replicas = other.replicas;
@@ -148,9 +148,9 @@ class LineageLog final : public AncestorList {
     into.record = into.record == 0 ? other.record : write({0, {}, {}, {into.record, other.record}});
   }
 
-  TYPESHARD_LEAN_COLD void append_to(std::string& list, Index last, const Transfer& transfer) const override {
+  TYPESHARD_COLD void append_to(std::string& list, Index last, const Transfer& transfer) const override {
     if (words_ == nullptr || last == 0) return;
-    const Index first = greater(__atomic_load_n(&count_, __ATOMIC_ACQUIRE) - Index{capacity} + margin, 1);
+    const Index first = max(__atomic_load_n(&count_, __ATOMIC_ACQUIRE) - Index{capacity} + margin, 1);
     const FixedArray<bool> is_ancestor(capacity);
     is_ancestor[to_size(last) % capacity] = true;
     bool has_forgotten = last < first;
@@ -177,7 +177,7 @@ class LineageLog final : public AncestorList {
   struct Record {
     Digest digest;
     ReplicaGroup group;
-    Site site;
+    CallSite site;
     Index parents[2];
   };
 
@@ -212,7 +212,7 @@ class LineageLog final : public AncestorList {
 };
 
 // What must be equal within each copy of `mesh`, for a collective in which copies that did different work meet.
-TYPESHARD_LEAN inline Lineage within_copies(const Lineage& lineage, const Arrangement& mesh) {
+[[gnu::noinline]] inline Lineage within_copies(const Lineage& lineage, const DeviceMesh& mesh) {
   Lineage result{.record = lineage.record};
   if (mesh.size() == 1) return result;
   result.replicas = Ref<ReplicaDigests>(new ReplicaDigests(1 + (lineage.replicas ? lineage.replicas->count : 0)));

@@ -9,11 +9,11 @@
 #include <new>
 #include <utility>
 
+#include "typeshard/comm/transport.hpp"
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/ref.hpp"
 #include "typeshard/core/task.hpp"
 #include "typeshard/runtime/pool.hpp"
-#include "typeshard/transport/transport.hpp"
 
 namespace typeshard {
 
@@ -29,12 +29,12 @@ namespace detail {
 
 // The memory of dead objects of one type, for the next ones. Any of it can go to `delete`, but whatever is given must
 // have been taken, or the list would grow without bound.
-class Spares {
+class FreeList {
  public:
-  Spares() = default;
-  Spares(const Spares&) = delete;
-  Spares& operator=(const Spares&) = delete;
-  TYPESHARD_LEAN_COLD ~Spares() {
+  FreeList() = default;
+  FreeList(const FreeList&) = delete;
+  FreeList& operator=(const FreeList&) = delete;
+  TYPESHARD_COLD ~FreeList() {
     while (first_ != nullptr) ::operator delete(take(0));
   }
 
@@ -88,7 +88,7 @@ struct Storage : Counted {
   // The last started transfer that reads it.
   Ticket reader = 0;
   // Keeps memory that another library owns alive.
-  Ref<Erased> lender;
+  Ref<Erased> fsdp_hook;
   Storage* next_returned = nullptr;
 };
 
@@ -107,12 +107,12 @@ class Memory : public Erased {
   void note_loan(const Storage& storage) { lent_ = &storage; }
 
   // Taken from on the rank's own thread, and given to only where is_kept_here(), so that a launch holds it.
-  Spares& spare_nodes() { return spare_nodes_; }
+  FreeList& spare_nodes() { return spare_nodes_; }
 
   // For a while only, and without keeping it alive. Returns the one that it replaces.
   Allocator* exchange_allocator(Allocator* allocator) { return std::exchange(allocator_, allocator); }
 
-  TYPESHARD_LEAN_COLD MemoryUse memory() {
+  TYPESHARD_COLD MemoryUse memory() {
     const std::lock_guard lock(mutex_);
     if (is_kept_here()) free_returned();
     use_.system_allocations = pool_.system_allocations();
@@ -144,13 +144,13 @@ class Memory : public Erased {
   void* room_for_storage() { return spare_storage_.take(sizeof(Storage)); }
 
   // Null is the pool.
-  TYPESHARD_LEAN_COLD void use_allocator(Allocator* allocator) {
+  TYPESHARD_COLD void use_allocator(Allocator* allocator) {
     allocator_ = allocator != nullptr ? allocator : &pool_;
     const std::lock_guard lock(mutex_);
     pool_.trim();
   }
 
-  TYPESHARD_LEAN_COLD void let_go() {
+  TYPESHARD_COLD void let_go() {
     const std::lock_guard lock(mutex_);
     free_returned();
     for (Index i = 0; is_kept() && i < stored_; ++i) Ref<Erased>::share(*this).release();
@@ -168,7 +168,7 @@ class Memory : public Erased {
   Block counted(void* data, Index bytes) {
     if (data == nullptr) return {};
     use_.bytes_in_use += bytes;
-    use_.peak_bytes = greater(use_.peak_bytes, use_.bytes_in_use);
+    use_.peak_bytes = max(use_.peak_bytes, use_.bytes_in_use);
     return {static_cast<std::byte*>(data), bytes, allocator_};
   }
 
@@ -208,7 +208,7 @@ class Memory : public Erased {
     }
   }
 
-  TYPESHARD_LEAN_COLD void free_returned() {
+  TYPESHARD_COLD void free_returned() {
     Storage* next = returned_.load(std::memory_order_relaxed);
     returned_.store(nullptr, std::memory_order_relaxed);
     while (next != nullptr) retire(std::exchange(next, next->next_returned));
@@ -238,8 +238,8 @@ class Memory : public Erased {
   std::atomic<Storage*> returned_{nullptr};
   Index stored_ = 0;
   const Storage* lent_ = nullptr;
-  Spares spare_storage_;
-  Spares spare_nodes_;
+  FreeList spare_storage_;
+  FreeList spare_nodes_;
   MemoryUse use_;
   Allocator* allocator_ = &pool_;
   Pool pool_;
@@ -260,8 +260,8 @@ bool Storage::is_shared(int known) const {
 }
 
 void Storage::dispose(Storage* storage) noexcept {
-  // First, and outside the lock, since a lender may free tensors of its own.
-  if (storage->lender) storage->lender = {};
+  // First, and outside the lock, since a fsdp_hook may free tensors of its own.
+  if (storage->fsdp_hook) storage->fsdp_hook = {};
   if (storage->home.is_kept_here()) {
     storage->home.retire(storage);
   } else {

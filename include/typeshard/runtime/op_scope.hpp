@@ -11,13 +11,13 @@ inline Mask replica_axes(const Layout& layout) { return axes_of(layout, Placemen
 inline bool has_replicas(const Layout& layout) { return group_size(layout, replica_axes(layout)) > 1; }
 
 // Of this rank's piece. On a device, the host waits for it.
-TYPESHARD_LEAN_COLD inline Digest digest_of(const Node& x) {
+TYPESHARD_COLD inline Digest digest_of(const TensorImpl& x) {
   Queue& queue = x.rank().queue();
   if (queue.is_host()) return hash_bytes(x.data, x.bytes());
-  const FixedArray<std::byte> buffer(to_size(lesser(x.bytes(), Index{16} << 20U)));
+  const FixedArray<std::byte> buffer(to_size(min(x.bytes(), Index{16} << 20U)));
   Digest digest = 0;
   for (Index at = 0; at < x.bytes(); at += static_cast<Index>(buffer.size())) {
-    const Index bytes = lesser(static_cast<Index>(buffer.size()), x.bytes() - at);
+    const Index bytes = min(static_cast<Index>(buffer.size()), x.bytes() - at);
     queue.download(x.data + at, buffer.begin(), bytes);
     digest = mix(digest, hash_bytes(buffer.begin(), bytes));
   }
@@ -29,11 +29,11 @@ TYPESHARD_LEAN_COLD inline Digest digest_of(const Node& x) {
 class OpScope {
  public:
   // An operation that a user called.
-  OpScope(Rank& rank, const Site& site, Digest name)
+  OpScope(Rank& rank, const CallSite& site, Digest name)
       : rank_(rank), outer_(enter(rank)), site_(&site), arguments_(name) {}
 
   // One that keeps the value, or makes a tensor from nothing.
-  OpScope(Rank& rank, const Site& site) : OpScope(rank, site, 0) {}
+  OpScope(Rank& rank, const CallSite& site) : OpScope(rank, site, 0) {}
 
   // The library's own work for a tensor of this lineage, to which the operations inside add nothing.
   OpScope(Rank& rank, Lineage lineage) : rank_(rank), outer_(enter(rank)), lineage_(std::move(lineage)) {}
@@ -51,7 +51,7 @@ class OpScope {
   // Scalars, keys and sizes, as their bits.
   void add_argument(Digest bits) { arguments_ = mix(arguments_, bits); }
 
-  TYPESHARD_LEAN void add_operand(const Node& x) {
+  [[gnu::noinline]] void add_operand(const TensorImpl& x) {
     add_lineage(x.lineage);
     // What a recomputed function did not make itself is known by its number.
     if (const Index first = rank_.gradients().recomputed_from; first >= 0) {
@@ -73,7 +73,7 @@ class OpScope {
   }
 
   // The hash of data that all of `group` must have.
-  TYPESHARD_LEAN void add_data(const ReplicaGroup& group, Digest hash, const Site& site) {
+  [[gnu::noinline]] void add_data(const ReplicaGroup& group, Digest hash, const CallSite& site) {
     lineage_.local = mix(lineage_.local, hash);
     const Index ranks = group_size(group.mesh->grid().layout, group.axes);
     if (ranks == 1) return;
@@ -87,17 +87,17 @@ class OpScope {
   }
 
   // x's replicas must hold what x does.
-  void add_data(const Node& x) { add_data({&x.mesh, replica_axes(x.layout)}, digest_of(x), *site_); }
+  void add_data(const TensorImpl& x) { add_data({&x.mesh, replica_axes(x.layout)}, digest_of(x), *site_); }
 
   // For a tensor of which each rank gives its own piece or term.
-  TYPESHARD_LEAN void add_source_of_pieces(const Arrangement& mesh, const Layout& layout) {
+  [[gnu::noinline]] void add_source_of_pieces(const DeviceMesh& mesh, const Layout& layout) {
     if (group_size(layout, replica_axes(layout)) == mesh.size()) return;
     const Digests source{mix_index(1, site_->where.line), mix_index(1, mesh.count_source_of_pieces())};
     lineage_.digests = merged(lineage_.digests, source);
   }
 
   // With what has been added so far.
-  TYPESHARD_LEAN Lineage lineage() const {
+  [[gnu::noinline]] Lineage lineage() const {
     Lineage result = lineage_;
     result.digests = merged(result.digests, {arguments_, arguments_});
     result.local = is_recomputed() ? mix(result.local, arguments_) : 0;
@@ -105,7 +105,7 @@ class OpScope {
   }
 
   // The same for a result on `mesh`, with the operation in the log. One that keeps the value keeps the digests too.
-  TYPESHARD_LEAN Lineage lineage_on(const Arrangement& mesh) const {
+  [[gnu::noinline]] Lineage lineage_on(const DeviceMesh& mesh) const {
     Lineage result = lineage();
     if (mesh.grid().layout.axes == 0) return {.local = result.local};
     if (arguments_ != 0)
@@ -113,12 +113,12 @@ class OpScope {
     return result;
   }
 
-  void finish(Node& result) const {
+  void finish(TensorImpl& result) const {
     if (rank_.keeps_lineage()) result.lineage = lineage_on(result.mesh);
   }
 
   // Makes a collective compare the lineage of the operation that it is part of.
-  TYPESHARD_LEAN static void sign(Call& call, Rank& rank) {
+  [[gnu::noinline]] static void sign(Call& call, Rank& rank) {
     if (rank.op_scope() == nullptr) return;
     const Lineage lineage = rank.op_scope()->lineage();
     const Transfer& transfer = *call.transfer;
@@ -134,13 +134,13 @@ class OpScope {
 
   Rank& rank_;
   OpScope* outer_;
-  const Site* site_ = nullptr;
+  const CallSite* site_ = nullptr;
   Digest arguments_ = 0;
   Lineage lineage_;
 };
 
 // The library has written x. What a user writes into memory that x exposes counts from here.
-inline void note_written(Node& x) {
+inline void note_written(TensorImpl& x) {
   if (x.digest_when_exposed != 0 && x.is_watched()) x.digest_when_exposed = digest_of(x);
 }
 

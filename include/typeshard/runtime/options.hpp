@@ -9,7 +9,7 @@
 namespace typeshard {
 namespace detail {
 
-TYPESHARD_LEAN_COLD inline double timeout_from_environment() {
+TYPESHARD_COLD inline double timeout_from_environment() {
   const char* text = std::getenv("TYPESHARD_TIMEOUT");
   if (text == nullptr || *text == '\0') return 600;
   char* end = nullptr;
@@ -18,7 +18,7 @@ TYPESHARD_LEAN_COLD inline double timeout_from_environment() {
   return seconds;
 }
 
-TYPESHARD_LEAN_COLD inline bool check_from_environment() {
+TYPESHARD_COLD inline bool check_from_environment() {
   const char* text = std::getenv("TYPESHARD_CHECK");
   if (text == nullptr || *text == '\0') return false;
   if (text[1] != '\0' || (*text != '0' && *text != '1')) fail({"TYPESHARD_CHECK is 0 or 1, not \"", text, "\""});
@@ -27,7 +27,7 @@ TYPESHARD_LEAN_COLD inline bool check_from_environment() {
 
 inline constexpr int max_team_size = 1024;
 
-TYPESHARD_LEAN_COLD inline int threads_from_environment() {
+TYPESHARD_COLD inline int threads_from_environment() {
   const char* text = std::getenv("TYPESHARD_THREADS");
   if (text == nullptr || *text == '\0') return 1;
   char* end = nullptr;

@@ -75,7 +75,7 @@ class Pool final : public Allocator {
   }
 
   // Gives the free blocks back to the system.
-  TYPESHARD_LEAN_COLD void trim() {
+  TYPESHARD_COLD void trim() {
     if (is_pinned_) return;
     const std::lock_guard lock(mutex_);
     heap_.trim();
@@ -90,7 +90,7 @@ class Pool final : public Allocator {
   }
 
   // In free blocks, apart from the heap's.
-  TYPESHARD_LEAN_COLD std::size_t idle_bytes() {
+  TYPESHARD_COLD std::size_t idle_bytes() {
     const std::lock_guard lock(mutex_);
     std::size_t bytes = 0;
     for (int index = 0; index < size_classes; ++index) {
@@ -153,7 +153,7 @@ class Pool final : public Allocator {
     give(data, bytes);
   }
 
-  TYPESHARD_LEAN_COLD void* grow(int index, std::size_t bytes) {
+  TYPESHARD_COLD void* grow(int index, std::size_t bytes) {
     std::unique_ptr<Link> link(new Link{nullptr, spare_});
     void* data = system_.allocate(size_of_class(index));
     if (data == nullptr) {

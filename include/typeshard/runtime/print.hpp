@@ -12,7 +12,7 @@ namespace typeshard::detail {
 // Nested lists of a piece's elements, in columns, with the middle of a large piece left out.
 class ValuePrinter {
  public:
-  TYPESHARD_COLD static std::string print(const Node& x) {
+  TYPESHARD_COLD static std::string print(const TensorImpl& x) {
     ValuePrinter printer(x);
     // The first pass finds the width of a column.
     printer.list(0, 0);
@@ -25,7 +25,7 @@ class ValuePrinter {
   static constexpr Index most_values = 256;
   static constexpr Index longest_side = 16;
 
-  explicit ValuePrinter(const Node& x) : x_(x) {
+  explicit ValuePrinter(const TensorImpl& x) : x_(x) {
     if (shown() == x.box.count && x.box.count <= most_values) return;
     edge_ = 3;
     while (shown() > most_values) --edge_;
@@ -33,7 +33,7 @@ class ValuePrinter {
 
   Index shown() const {
     Index count = 1;
-    for (int d = 0; d < x_.box.dims; ++d) count *= lesser(x_.box.extent[d], 2 * edge_);
+    for (int d = 0; d < x_.box.dims; ++d) count *= min(x_.box.extent[d], 2 * edge_);
     return count;
   }
 
@@ -98,7 +98,7 @@ class ValuePrinter {
     out_.append(x_.box.dims > 1 ? width_ - text.size() : 0, ' ').append(text);
   }
 
-  const Node& x_;
+  const TensorImpl& x_;
   // How many are shown at each end of a dimension.
   Index edge_ = longest_side / 2;
   std::size_t width_ = 0;
@@ -106,7 +106,7 @@ class ValuePrinter {
 };
 
 // `rank 1's piece [3:6, :]`
-TYPESHARD_COLD inline std::string describe_holding(const Node& x) {
+TYPESHARD_COLD inline std::string describe_holding(const TensorImpl& x) {
   const Layout& layout = x.layout;
   if (layout.axes == 0) return join({"local to rank ", x.rank().index()});
   const Index terms = group_size(layout, partial_axes(layout));
@@ -120,7 +120,7 @@ TYPESHARD_COLD inline std::string describe_holding(const Node& x) {
 }
 
 // Asks nothing of other ranks.
-TYPESHARD_COLD inline std::string print(const Node& x) {
+TYPESHARD_COLD inline std::string print(const TensorImpl& x) {
   const std::string layout = describe(x.layout, x.mesh.names());
   if (x.is_away()) return layout + (x.shard != nullptr ? ", split by fully_shard and not gathered" : ", a stale view");
   std::string heading = join({layout, ", ", describe_holding(x)});

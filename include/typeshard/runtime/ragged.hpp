@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/core/expert_arguments.hpp"
+#include "typeshard/moe/arguments.hpp"
 #include "typeshard/runtime/array.hpp"
 
 namespace typeshard::detail {
@@ -15,13 +15,13 @@ namespace typeshard::detail {
 struct RaggedRoutes {
   enum class Way : std::uint8_t { out, back };
 
-  const Arrangement* mesh = nullptr;
+  const DeviceMesh* mesh = nullptr;
   Mask axes = 0;
   Index members = 1;
   Index self = 0;
   std::vector<RaggedLane> lanes;
 
-  RaggedRoutes(const Arrangement& on, Mask along)
+  RaggedRoutes(const DeviceMesh& on, Mask along)
       : mesh(&on),
         axes(along),
         members(group_size(on.grid().layout, along)),
@@ -42,7 +42,7 @@ struct RaggedRoutes {
 class RaggedExchange {
  public:
   [[gnu::noinline]] RaggedExchange(const RaggedRoutes& routes, RaggedRoutes::Way way, Array sent, Overlap overlap,
-                                   const Site& site)
+                                   const CallSite& site)
       : rank_(sent->rank()), source_(std::move(sent)) {
     Layout layout = source_->layout;
     layout.extent[0] = routes.arriving(way);
@@ -118,7 +118,7 @@ class RaggedExchange {
       t.group = mix_index(t.group, member.rank);
       const RaggedLane& lane = routes.lanes[to_size(m)];
       t.signature = mix(t.signature, lane.digest);
-      t.longest_run = greater(t.longest_run, lane.longest * length);
+      t.longest_run = max(t.longest_run, lane.longest * length);
       member.sent = {sent, (is_out ? lane.sent : lane.received) * length};
       member.received = {received, (is_out ? lane.received : lane.sent) * length};
       member.first = (is_out ? lane.first_out : lane.first_back) * length;
@@ -136,7 +136,7 @@ class RaggedExchange {
   Ticket ticket_ = 0;
 };
 
-inline Array exchange_rows(const RaggedRoutes& routes, RaggedRoutes::Way way, Array sent, const Site& site) {
+inline Array exchange_rows(const RaggedRoutes& routes, RaggedRoutes::Way way, Array sent, const CallSite& site) {
   return RaggedExchange(routes, way, std::move(sent), Overlap::none, site).wait();
 }
 

@@ -6,15 +6,15 @@
 #include <utility>
 #include <vector>
 
+#include "typeshard/comm/transport.hpp"
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/ref.hpp"
-#include "typeshard/plan/verdict.hpp"
-#include "typeshard/runtime/arrangement.hpp"
+#include "typeshard/runtime/device_mesh.hpp"
 #include "typeshard/runtime/lineage.hpp"
 #include "typeshard/runtime/memory.hpp"
 #include "typeshard/runtime/schedule.hpp"
-#include "typeshard/transport/transport.hpp"
+#include "typeshard/sharding/status.hpp"
 
 namespace typeshard {
 
@@ -28,16 +28,16 @@ struct Traffic {
 namespace detail {
 
 // `rank` is -1 outside a launch.
-[[noreturn]] TYPESHARD_LEAN_COLD inline void fail_on(int rank, const Site& site, const std::string& text,
-                                                     const std::string& facts) {
+[[noreturn]] TYPESHARD_COLD inline void fail_on(int rank, const CallSite& site, const std::string& text,
+                                                const std::string& facts) {
   throw Error(
       join({text, "\n  in ", site.operation, facts.empty() ? "" : ": ", facts, "\n  ",
             rank < 0 ? std::string() : join({"on rank ", rank, ", "}), "at ", site.where.file, ":", site.where.line}));
 }
 
-[[noreturn]] TYPESHARD_LEAN_COLD inline void refuse(int rank, const Site& site, const Verdict& verdict,
-                                                    const AxisNames& names) {
-  fail_on(rank, site, verdict.rule.text, describe_facts(verdict, names));
+[[noreturn]] TYPESHARD_COLD inline void refuse(int rank, const CallSite& site, const Status& status,
+                                               const AxisNames& names) {
+  fail_on(rank, site, status.rule.text, describe_facts(status, names));
 }
 
 class OpScope;
@@ -66,7 +66,7 @@ class Rank final : public Memory {
   Rank(const Rank&) = delete;
   Rank& operator=(const Rank&) = delete;
   // The transport goes first, since a call that is still being compared describes itself from the views.
-  TYPESHARD_LEAN_COLD ~Rank() override { transport_.reset(); }
+  TYPESHARD_COLD ~Rank() override { transport_.reset(); }
 
   int index() const { return index_; }
   bool checks() const { return checks_; }
@@ -93,12 +93,12 @@ class Rank final : public Memory {
 
   bool is_current() const { return owner_.load(std::memory_order_relaxed) == this_thread_mark(); }
 
-  void require_current(const Site& site) const {
+  void require_current(const CallSite& site) const {
     if (!is_current()) fail_as_stranger(site);
   }
 
   // Ends the launch for this rank, once its started collectives have finished.
-  TYPESHARD_LEAN_COLD void close() {
+  TYPESHARD_COLD void close() {
     gradients_.tape = {};
     orders_ = nullptr;
     transport_.reset();
@@ -110,14 +110,14 @@ class Rank final : public Memory {
   void share_orders(SharedOrders& orders) { orders_ = &orders; }
 
   // A further view of the launch's ranks.
-  const Arrangement& arrange(const Grid& grid, const std::vector<int>& order) {
+  const DeviceMesh& arrange(const Grid& grid, const std::vector<int>& order) {
     schedules_.allow_views();
     return first_mesh(grid, order);
   }
 
   // The view of `mesh` whose axes are these of its own; with null, the same ranks in the same order. Only the first
   // call takes time in proportion to the launch.
-  TYPESHARD_LEAN_COLD const Arrangement& derive(const Arrangement& mesh, const Grid& grid, const int* axes) {
+  TYPESHARD_COLD const DeviceMesh& derive(const DeviceMesh& mesh, const Grid& grid, const int* axes) {
     Digest key = mix_index(mesh.digest(), grid.layout.axes);
     for (int a = 0; a < grid.layout.axes; ++a) {
       key = mix_text(mix_index(mix_index(key, axes != nullptr ? axes[a] : -1), grid.layout.size[a]), grid.names.at[a]);
@@ -127,29 +127,29 @@ class Rank final : public Memory {
       if (known.key == key) return known.view;
       link = known.next.get();
     }
-    const Arrangement& view = arrange(grid, axes != nullptr ? mesh.order_along(axes, grid.layout.axes) : mesh.order());
+    const DeviceMesh& view = arrange(grid, axes != nullptr ? mesh.order_along(axes, grid.layout.axes) : mesh.order());
     derived_ = Ref<Erased>(new Derived(key, view, derived_));
     return view;
   }
 
   // Like `arrange`, for a mesh that tensors move to from no other. Equal ones are one object, and are compared by
   // address.
-  TYPESHARD_LEAN_COLD const Arrangement& first_mesh(const Grid& grid, const std::vector<int>& order) {
+  TYPESHARD_COLD const DeviceMesh& first_mesh(const Grid& grid, const std::vector<int>& order) {
     has_peers_ = order.size() > 1 && queue_->holds_data();
     if (!log_) log_ = Ref<LineageLog>(new LineageLog(has_peers_));
     Ref<RankOrder> own(new RankOrder(order, group_size(grid.layout, ~Mask{0})));
     Ref<View> view(new View(*this, grid, orders_ != nullptr ? orders_->share(std::move(own)) : std::move(own)));
     for (const View* known = views_.get(); known != nullptr; known = known->next.get()) {
-      if (known->arrangement.digest() == view->arrangement.digest()) return known->arrangement;
+      if (known->device_mesh.digest() == view->device_mesh.digest()) return known->device_mesh;
     }
     view->next = std::move(views_);
     views_ = std::move(view);
-    return views_->arrangement;
+    return views_->device_mesh;
   }
 
   // The mesh of this rank alone, with no axes, on which rank-local tensors lie.
-  const Arrangement& alone() {
-    if (alone_ == nullptr) alone_ = &first_mesh(Grid{}, views_->arrangement.order());
+  const DeviceMesh& alone() {
+    if (alone_ == nullptr) alone_ = &first_mesh(Grid{}, views_->device_mesh.order());
     return *alone_;
   }
 
@@ -159,7 +159,7 @@ class Rank final : public Memory {
     adopted_ = Ref<Erased>(new KeptAllocator(std::move(allocator), adopted_));
   }
 
-  Block allocate(Index bytes, const Site& site) {
+  Block allocate(Index bytes, const CallSite& site) {
     if (bytes == 0) return {};
     const Block block = try_to_allocate(bytes);
     if (block.data == nullptr) fail_to_allocate(bytes, site);
@@ -172,7 +172,7 @@ class Rank final : public Memory {
   }
 
   // Uninitialised.
-  Ref<Storage> make_storage(Index bytes, const Site& site) {
+  Ref<Storage> make_storage(Index bytes, const CallSite& site) {
     Ref<Storage> storage = empty_storage(Access::ours);
     storage->block = allocate(bytes, site);
     return storage;
@@ -194,22 +194,22 @@ class Rank final : public Memory {
   };
 
   struct Derived : Erased {
-    Derived(Digest recipe, const Arrangement& result, Ref<Erased> rest)
+    Derived(Digest recipe, const DeviceMesh& result, Ref<Erased> rest)
         : key(recipe), view(result), next(std::move(rest)) {}
 
     Digest key;
-    const Arrangement& view;
+    const DeviceMesh& view;
     Ref<Erased> next;
   };
 
   struct View : Counted {
-    View(Rank& rank, const Grid& grid, Ref<RankOrder> order) : arrangement(rank, rank.index_, grid, std::move(order)) {}
+    View(Rank& rank, const Grid& grid, Ref<RankOrder> order) : device_mesh(rank, rank.index_, grid, std::move(order)) {}
 
-    Arrangement arrangement;
+    DeviceMesh device_mesh;
     Ref<View> next;
   };
 
-  [[noreturn]] TYPESHARD_LEAN_COLD void fail_as_stranger(const Site& site) const {
+  [[noreturn]] TYPESHARD_COLD void fail_as_stranger(const CallSite& site) const {
     if (owner_.load() == no_thread) {
       fail(site,
            {"a tensor or mesh of rank ", index_, " was used after its launch ended; take values out with to_vector"});
@@ -217,7 +217,7 @@ class Rank final : public Memory {
     fail(site, {"a tensor or mesh of rank ", index_, " was used on another rank or thread; each rank makes its own"});
   }
 
-  [[noreturn]] TYPESHARD_LEAN_COLD void fail_to_allocate(Index bytes, const Site& site) {
+  [[noreturn]] TYPESHARD_COLD void fail_to_allocate(Index bytes, const CallSite& site) {
     fail_on(index_, site, "typeshard: out of memory; split the tensor over more ranks, or free others first",
             join({"needed ", bytes, " bytes, with ", memory().bytes_in_use, " in use"}));
   }
@@ -235,7 +235,7 @@ class Rank final : public Memory {
   SharedOrders* orders_ = nullptr;
   Ref<View> views_;
   Ref<Erased> derived_;
-  const Arrangement* alone_ = nullptr;
+  const DeviceMesh* alone_ = nullptr;
   ScheduleCache schedules_;
   Gradients gradients_;
   Index arrays_made_ = 0;
@@ -245,17 +245,17 @@ class Rank final : public Memory {
 };
 
 // Throws what a rule refused, in the words of the compile error.
-inline void require(const Verdict& verdict, const Arrangement& mesh, const Site& site) {
-  if (!verdict.ok()) refuse(mesh.rank().index(), site, verdict, mesh.names());
+inline void require(const Status& status, const DeviceMesh& mesh, const CallSite& site) {
+  if (!status.ok()) refuse(mesh.rank().index(), site, status, mesh.names());
 }
 
 // Device memory for the length of one operation.
-class Scratch {
+class Workspace {
  public:
-  Scratch(Rank& rank, Index bytes, const Site& site) : rank_(rank), block_(rank.allocate(bytes, site)) {}
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() { rank_.deallocate(block_); }
+  Workspace(Rank& rank, Index bytes, const CallSite& site) : rank_(rank), block_(rank.allocate(bytes, site)) {}
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace() { rank_.deallocate(block_); }
 
   std::byte* data() const { return block_.data; }
 

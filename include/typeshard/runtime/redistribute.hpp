@@ -10,7 +10,7 @@
 namespace typeshard::detail {
 
 struct Request {
-  const Arrangement& mesh;
+  const DeviceMesh& mesh;
   const Layout& layout;
   // Needed if the source is Partial.
   Combine combine = nullptr;
@@ -21,12 +21,12 @@ struct Request {
 };
 
 // A started redistribution. It keeps its buffers, and waits rather than let go of them early.
-class Flight {
+class AsyncWork {
  public:
-  Flight() = default;
-  Flight(Flight&&) noexcept = default;
-  Flight& operator=(Flight&& other) noexcept {
-    Flight old(std::move(*this));
+  AsyncWork() = default;
+  AsyncWork(AsyncWork&&) noexcept = default;
+  AsyncWork& operator=(AsyncWork&& other) noexcept {
+    AsyncWork old(std::move(*this));
     source_ = std::move(other.source_);
     middle_ = std::move(other.middle_);
     scratch_ = std::move(other.scratch_);
@@ -35,13 +35,13 @@ class Flight {
     ticket_ = other.ticket_;
     return *this;
   }
-  ~Flight() {
+  ~AsyncWork() {
     if (ticket_ != 0 && result_) abandon();
   }
 
   // `into`, if given, has the requested layout and receives the result.
-  [[gnu::noinline]] Flight(const Node& x, const Request& request, const Array* into, Overlap overlap,
-                           const Site& site) {
+  [[gnu::noinline]] AsyncWork(const TensorImpl& x, const Request& request, const Array* into, Overlap overlap,
+                              const CallSite& site) {
     Rank& rank = x.rank();
     Schedule& schedule = rank.schedules().find(x.mesh, x.layout, request.mesh, request.layout);
     const std::byte* data = x.data;
@@ -79,7 +79,7 @@ class Flight {
   // Its contents are not there until `wait`.
   const Array& result() const { return result_; }
 
-  Array wait(const Site& site) {
+  Array wait(const CallSite& site) {
     if (ticket_ != 0 || !result_) usable(result_, site).rank().transport().wait(ticket_);
     source_ = {};
     middle_ = {};
@@ -88,26 +88,26 @@ class Flight {
   }
 
  private:
-  static bool overlaps(const Node& a, const Node& b) {
+  static bool overlaps(const TensorImpl& a, const TensorImpl& b) {
     const auto first = reinterpret_cast<std::uintptr_t>(a.data);
     const auto second = reinterpret_cast<std::uintptr_t>(b.data);
     return first < second + to_size(b.bytes()) && second < first + to_size(a.bytes());
   }
 
   void start(const Schedule& schedule, const std::byte* data, const Request& request, Overlap overlap, bool lends,
-             const Site& site) {
+             const CallSite& site) {
     Rank& rank = result_->rank();
-    std::byte* scratch = rank.queue().is_host() ? nullptr : make_scratch(rank, schedule, site);
+    std::byte* workspace = rank.queue().is_host() ? nullptr : make_scratch(rank, schedule, site);
     for (int i = 0; i < schedule.count(); ++i) {
       const Stage& stage = schedule.stage(i);
-      const Node& target = i + 1 < schedule.count() ? *middle_ : *result_;
+      const TensorImpl& target = i + 1 < schedule.count() ? *middle_ : *result_;
       if (stage.pads) fill_identity(target, reduction_of(request.layout));
       const bool is_local = stage.transfer.kind == Collective::none;
       if (is_local && i == 0) {
         rank.queue().copy(stage.transfer.own().incoming, target.element_size(), data, target.data);
       } else {
         const Digest signature = stage.transfer.signature + request.purpose;
-        Call call{&stage.transfer, data, target.data, request.combine, signature, site, nullptr, scratch, lends};
+        Call call{&stage.transfer, data, target.data, request.combine, signature, site, nullptr, workspace, lends};
         OpScope::sign(call, rank);
         ticket_ = rank.transport().start(call, overlap);
       }
@@ -118,10 +118,10 @@ class Flight {
   }
 
   // The stages run one after another, so they share it.
-  TYPESHARD_LEAN std::byte* make_scratch(Rank& rank, const Schedule& schedule, const Site& site) {
+  [[gnu::noinline]] std::byte* make_scratch(Rank& rank, const Schedule& schedule, const CallSite& site) {
     Index bytes = 0;
     for (int i = 0; i < schedule.count(); ++i) {
-      bytes = greater(bytes, rank.transport().scratch_bytes(schedule.stage(i).transfer));
+      bytes = max(bytes, rank.transport().scratch_bytes(schedule.stage(i).transfer));
     }
     if (bytes == 0) return nullptr;
     scratch_ = make_storage(rank, bytes, site);
@@ -129,7 +129,7 @@ class Flight {
   }
 
   // A failure is not lost here: the transport throws it again at the next collective.
-  TYPESHARD_LEAN_COLD void abandon() noexcept {
+  TYPESHARD_COLD void abandon() noexcept {
     try {
       if (result_->rank().is_current()) result_->rank().transport().wait(ticket_);
     } catch (...) {  // NOLINT(bugprone-empty-catch)
@@ -144,14 +144,14 @@ class Flight {
   Ticket ticket_ = 0;
 };
 
-[[gnu::noinline]] inline Array move_to(const Node& x, const Request& request, const Site& site,
+[[gnu::noinline]] inline Array move_to(const TensorImpl& x, const Request& request, const CallSite& site,
                                        const Array* into = nullptr) {
-  return Flight(x, request, into, Overlap::none, site).wait(site);
+  return AsyncWork(x, request, into, Overlap::none, site).wait(site);
 }
 
 // Every member's `bytes` of x's memory, a multiple of 4, one after another in the order of the group over `axes`.
 // Members of one group give equally many.
-TYPESHARD_LEAN inline Array gather_bytes(const Node& x, Mask axes, Digest purpose, const Site& site) {
+[[gnu::noinline]] inline Array gather_bytes(const TensorImpl& x, Mask axes, Digest purpose, const CallSite& site) {
   const Layout& grid = x.mesh.grid().layout;
   const Layout whole = with_shape(grid, DType::i32, {2, {group_size(grid, axes), x.bytes() / 4}});
   Layout split = whole;
@@ -162,7 +162,7 @@ TYPESHARD_LEAN inline Array gather_bytes(const Node& x, Mask axes, Digest purpos
 }
 
 // Uninitialised rank-local memory, in the form that gather_bytes takes.
-inline Array allocate_bytes(const Arrangement& mesh, Index bytes, const Site& site) {
+inline Array allocate_bytes(const DeviceMesh& mesh, Index bytes, const CallSite& site) {
   const Layout flat{DType::i32, 1, 0, {bytes / 4}};
   return allocate(mesh, flat, whole_box(flat), site);
 }

@@ -4,11 +4,11 @@
 #include <cstddef>
 #include <utility>
 
+#include "typeshard/comm/transport.hpp"
 #include "typeshard/core/ref.hpp"
-#include "typeshard/plan/redistribution.hpp"
-#include "typeshard/runtime/arrangement.hpp"
-#include "typeshard/runtime/circle.hpp"
-#include "typeshard/transport/transport.hpp"
+#include "typeshard/runtime/connected_peers.hpp"
+#include "typeshard/runtime/device_mesh.hpp"
+#include "typeshard/sharding/redistribution.hpp"
 
 namespace typeshard::detail {
 
@@ -23,8 +23,8 @@ struct Stage {
 // The members of one step. Across two views, `step.to` lies on `target`.
 class StepMembers final : public MemberSource {
  public:
-  TYPESHARD_LEAN_COLD StepMembers(const Arrangement& source, const Step& step, const Arrangement* target,
-                                  const Circle& circle)
+  TYPESHARD_COLD StepMembers(const DeviceMesh& source, const Step& step, const DeviceMesh* target,
+                             const ConnectedPeers& circle)
       : source_(source),
         target_(target),
         step_(step),
@@ -45,9 +45,9 @@ class StepMembers final : public MemberSource {
     return chosen_.size() > 0 ? before : to_size(own);
   }
 
-  TYPESHARD_LEAN int rank(std::size_t i) const override { return source_.rank_at(coordinate(i)); }
+  [[gnu::noinline]] int rank(std::size_t i) const override { return source_.rank_at(coordinate(i)); }
 
-  TYPESHARD_LEAN Member member(std::size_t i) const override {
+  [[gnu::noinline]] Member member(std::size_t i) const override {
     const Coordinate at = coordinate(i);
     const Box held = box_of(step_.from, at);
     return {source_.rank_at(at), held, needed_at(at), copy_between(held, own_needed_)};
@@ -60,7 +60,7 @@ class StepMembers final : public MemberSource {
   }
 
   // In another view, the first rank along a Partial axis takes the value.
-  TYPESHARD_LEAN Box needed_at(const Coordinate& at) const {
+  [[gnu::noinline]] Box needed_at(const Coordinate& at) const {
     if (target_ == nullptr) return needed_box(step_, at);
     const Coordinate there = target_->coordinate_of_rank(source_.rank_at(at));
     Box box = box_of(step_.to, there);
@@ -68,8 +68,8 @@ class StepMembers final : public MemberSource {
     return box;
   }
 
-  const Arrangement& source_;
-  const Arrangement* target_;
+  const DeviceMesh& source_;
+  const DeviceMesh* target_;
   Step step_;
   // The indices in the group of those that take part; empty if all do.
   FixedArray<int> chosen_;
@@ -82,12 +82,12 @@ class Schedule : public Counted {
   // Code that only a program with views, or with large meshes, has compiled.
   struct Extras {
     void (Schedule::*cross_views)();
-    decltype(&Circle::narrow) narrow;
+    decltype(&ConnectedPeers::narrow) narrow;
     bool stores_all_members;
   };
 
-  TYPESHARD_LEAN_COLD Schedule(const Arrangement& source, const Layout& from, const Arrangement& target,
-                               const Layout& to, const Extras& extras = {})
+  TYPESHARD_COLD Schedule(const DeviceMesh& source, const Layout& from, const DeviceMesh& target, const Layout& to,
+                          const Extras& extras = {})
       : source_(source),
         target_(target),
         from_(from),
@@ -104,7 +104,7 @@ class Schedule : public Counted {
     }
   }
 
-  bool serves(const Arrangement& source, const Layout& from, const Arrangement& target, const Layout& to) const {
+  bool serves(const DeviceMesh& source, const Layout& from, const DeviceMesh& target, const Layout& to) const {
     return &source == &source_ && &target == &target_ && from == from_ && to == to_;
   }
 
@@ -116,8 +116,8 @@ class Schedule : public Counted {
   friend class ScheduleCache;
 
   // `box` is what the result buffer holds. Returns whether any member needs what it does not hold.
-  TYPESHARD_LEAN_COLD bool add_stage(const Step& step, const Arrangement* other_view, const Circle& circle,
-                                     const Box& box) {
+  TYPESHARD_COLD bool add_stage(const Step& step, const DeviceMesh* other_view, const ConnectedPeers& circle,
+                                const Box& box) {
     Stage& stage = stages_[count_++];
     Transfer& transfer = stage.transfer;
     auto* members = new StepMembers(source_, step, other_view, circle);
@@ -152,8 +152,8 @@ class Schedule : public Counted {
     return is_lacking;
   }
 
-  TYPESHARD_LEAN_COLD void add(const Step& step, const Extras& extras) {
-    Circle circle(group_size(step.from, step.axes));
+  TYPESHARD_COLD void add(const Step& step, const Extras& extras) {
+    ConnectedPeers circle(group_size(step.from, step.axes));
     if (step.kind == Collective::exchange && extras.narrow != nullptr) {
       (circle.*extras.narrow)(source_, step.from, step.axes, source_, step.to);
     }
@@ -161,7 +161,7 @@ class Schedule : public Counted {
   }
 
   // Terms that do not carry over as they are get reduced.
-  TYPESHARD_LEAN_COLD void cross_views() {
+  TYPESHARD_COLD void cross_views() {
     Layout from = without_trivial_axes(from_);
     const Layout to = without_trivial_axes(to_);
     if (const Mask pending = partial_axes(from); pending != 0) {
@@ -171,16 +171,16 @@ class Schedule : public Counted {
       from = step.to;
     }
     const Mask axes = shard_axes(from);
-    Circle circle(group_size(from, axes));
+    ConnectedPeers circle(group_size(from, axes));
     circle.narrow(source_, from, axes, target_, to);
     if (add_stage({Collective::exchange, axes, from, to}, &target_, circle, box_)) return;
     const Stage& stage = stages_[--count_];
-    add_stage({Collective::none, 0, from, to}, &target_, Circle(1), box_);
+    add_stage({Collective::none, 0, from, to}, &target_, ConnectedPeers(1), box_);
     if (!stage.pads && stage.transfer.own().held.count == box_.count) --count_;
   }
 
   // Whether every rank keeps its box, and shares it with the same ranks as before.
-  TYPESHARD_LEAN_COLD bool terms_coincide(const Layout& from, const Layout& to) const {
+  TYPESHARD_COLD bool terms_coincide(const Layout& from, const Layout& to) const {
     const Mask before = partial_axes(from);
     const Mask after = partial_axes(to);
     if (reduction_of(from) != reduction_of(to) || group_size(from, before) != group_size(to, after)) return false;
@@ -198,8 +198,8 @@ class Schedule : public Counted {
     return true;
   }
 
-  const Arrangement& source_;
-  const Arrangement& target_;
+  const DeviceMesh& source_;
+  const DeviceMesh& target_;
   Layout from_;
   Layout to_;
   Box box_;
@@ -213,12 +213,12 @@ class ScheduleCache {
  public:
   void allow_views() { extras_.cross_views = &Schedule::cross_views; }
   // All ranks of a launch call this before their first transfer, or none does.
-  void allow_circles() { extras_.narrow = &Circle::narrow; }
+  void allow_circles() { extras_.narrow = &ConnectedPeers::narrow; }
   // For a rank that has its process to itself, where a list of all ranks takes little memory and saves time.
   void store_all_members() { extras_.stores_all_members = true; }
 
   // The reference lasts until the next call.
-  Schedule& find(const Arrangement& source, const Layout& from, const Arrangement& target, const Layout& to) {
+  Schedule& find(const DeviceMesh& source, const Layout& from, const DeviceMesh& target, const Layout& to) {
     Ref<Schedule>* ways = entries_ + ways_per_set * set_of(from, to);
     std::size_t found = 0;
     while (found < ways_per_set && !(ways[found] && ways[found]->serves(source, from, target, to))) ++found;

@@ -30,12 +30,12 @@ struct Use {
   // It is saved if one of these operands needs a gradient.
   Mask needed_by = 0;
   // What the kernel was given instead, if that was sliced to fit.
-  const Node* fitted = nullptr;
+  const TensorImpl* fitted = nullptr;
 };
 
 // One operation's turn in the backward pass. A gradient is the whole tensor's, in whatever placements cost least;
 // `k` counts the recorded uses.
-class Backward {
+class BackwardContext {
  public:
   // The result's gradient: split like the result, and Replicate where that is Partial. Where the result is Replicate
   // it may be Partial, which a rule that does not communicate need not notice.
@@ -63,10 +63,10 @@ class Backward {
   virtual Array sum_so_far(int k, DType type) = 0;
 
   // Of the forward call.
-  virtual const Site& site() const = 0;
+  virtual const CallSite& site() const = 0;
 
  protected:
-  ~Backward() = default;
+  ~BackwardContext() = default;
 };
 
 // The gradient of a core operation, by name, so that the operation does not compile it. See autograd/rules.hpp.
@@ -103,27 +103,27 @@ struct Derivative {
   double number = 0;
   // Makes the result again from the uses that any gradient needs, cheaply and without communicating. If it is given,
   // the operations that read the result do not save it.
-  Array (*repeat)(const Array (&uses)[3], const Derivative& about, const Site& site) = nullptr;
+  Array (*repeat)(const Array (&uses)[3], const Derivative& about, const CallSite& site) = nullptr;
 };
 
 // The gradient of any other operation. It must not hold tensors, which belong among the uses.
 struct Closure : Erased {
-  virtual void operator()(Backward& pass) const = 0;
+  virtual void operator()(BackwardContext& pass) const = 0;
 };
 
 class Tape : public Erased {
  public:
   // Makes `result`, which is new, depend on those of the uses that are tracked, if any is.
-  TYPESHARD_LEAN void record(const Array& result, std::initializer_list<Use> uses, const Derivative& derivative,
-                             const Site& site) {
+  [[gnu::noinline]] void record(const Array& result, std::initializer_list<Use> uses, const Derivative& derivative,
+                                const CallSite& site) {
     add(*result, uses, derivative, nullptr, site);
   }
 
-  template <std::invocable<Backward&> Function>
-  void record(const Array& result, std::initializer_list<Use> uses, Function backward, const Site& site) {
+  template <std::invocable<BackwardContext&> Function>
+  void record(const Array& result, std::initializer_list<Use> uses, Function backward, const CallSite& site) {
     struct Held final : Closure {
       explicit Held(Function&& given) : function(std::move(given)) {}
-      void operator()(Backward& pass) const override { function(pass); }
+      void operator()(BackwardContext& pass) const override { function(pass); }
       Function function;
     };
     const Ref<Closure> rule(new Held(std::move(backward)));
@@ -131,15 +131,15 @@ class Tape : public Erased {
   }
 
   // `target` has been given the value of x.
-  virtual void overwritten(Node& target, const Array& x, const Site& site) = 0;
+  virtual void overwritten(TensorImpl& target, const Array& x, const CallSite& site) = 0;
 
  private:
-  virtual void add(Node& result, std::initializer_list<Use> uses, const Derivative& derivative, Closure* closure,
-                   const Site& site) = 0;
+  virtual void add(TensorImpl& result, std::initializer_list<Use> uses, const Derivative& derivative, Closure* closure,
+                   const CallSite& site) = 0;
 };
 
 // Null unless the rank is recording: until a tensor requires a gradient, under NoGrad, and during `backward`.
-inline Tape* recorder(const Arrangement& mesh) {
+inline Tape* recorder(const DeviceMesh& mesh) {
   const Gradients& state = mesh.rank().gradients();
   return state.is_on ? static_cast<Tape*>(state.tape.get()) : nullptr;
 }
@@ -148,7 +148,8 @@ inline Tape* recorder(const Arrangement& mesh) {
 inline bool is_tracked(const Array& x) { return x && x->origin && recorder(x->mesh) != nullptr; }
 
 // For an operation on one array whose gradient needs nothing saved. Returns `result`.
-[[gnu::noinline]] inline Array recorded(Array result, const Array& x, const Derivative& derivative, const Site& site) {
+[[gnu::noinline]] inline Array recorded(Array result, const Array& x, const Derivative& derivative,
+                                        const CallSite& site) {
   if (Tape* tape = recorder(x->mesh)) tape->record(result, {{&x}}, derivative, site);
   return result;
 }

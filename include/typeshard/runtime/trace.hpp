@@ -11,7 +11,7 @@ namespace typeshard::detail {
 // One rank's part of a launch, on the thread that runs it. Does nothing for launch 0.
 class TracedRank {
  public:
-  TYPESHARD_LEAN_COLD TracedRank(Index launch, int rank, const Grid& grid, const Site& site) : before_(current_track) {
+  TYPESHARD_COLD TracedRank(Index launch, int rank, const Grid& grid, const CallSite& site) : before_(current_track) {
     current_track = {};
     if (launch == 0) return;
     const Coordinate at = coordinate_of(grid.layout.size, grid.layout.axes, rank);
@@ -27,7 +27,7 @@ class TracedRank {
   TracedRank(const TracedRank&) = delete;
   TracedRank& operator=(const TracedRank&) = delete;
 
-  TYPESHARD_LEAN_COLD ~TracedRank() {
+  TYPESHARD_COLD ~TracedRank() {
     end_span();
     flush_trace();
     current_track = before_;
@@ -37,18 +37,18 @@ class TracedRank {
   Track before_;
 };
 
-TYPESHARD_LEAN_COLD inline void trace_failure(const std::string& message) {
+TYPESHARD_COLD inline void trace_failure(const std::string& message) {
   if (trace_event('i', "failure", "failure", json_member("message", {message}).c_str())) TraceFile::flush();
 }
 
-TYPESHARD_LEAN_COLD inline void end_with_result(Traced& traced, const Node* y) {
+TYPESHARD_COLD inline void end_with_result(Traced& traced, const TensorImpl* y) {
   if (y == nullptr) return;
   traced.end_with(
       join({json_member("result", {describe(y->layout, y->mesh.names())}), ",\"local_bytes\":", y->bytes()}));
 }
 
 // Ends an operation's span with what it made.
-inline void trace_result(Traced& traced, const Node* y) {
+inline void trace_result(Traced& traced, const TensorImpl* y) {
   if (traced.is_open()) end_with_result(traced, y);
 }
 

@@ -13,9 +13,9 @@ namespace detail {
 template <class... P>
 struct Definition<op::distribute<P...>> {
   template <AnyMesh M, AnyView V>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     using S = typename V::shape_type;
-    if (!is_readable_on<V, M>) return Verdict{rule::different_devices};
+    if (!is_readable_on<V, M>) return Status{rule::different_devices};
     return rules::whole_values(declare<M, P...>(dtype_of<typename V::value_type>, declared_extents<S>, S::is_local));
   }
 };
@@ -31,8 +31,8 @@ concept HostRange = !AnyView<Data> && requires(const Data& data) {
 } && Element<StoredElement<Data>>;
 
 [[noreturn]] TYPESHARD_COLD inline void fail_as_other_size(const MeshHandle& mesh, Index given, Index expected,
-                                                           Where where) {
-  fail_on(arrangement_of(mesh).rank().index(), {"distribute", where},
+                                                           SourceLocation where) {
+  fail_on(device_mesh_of(mesh).rank().index(), {"distribute", where},
           "typeshard: the data has another number of elements than the shape; pass the whole tensor, row-major",
           join({"given ", given, ", expected ", expected}));
 }
@@ -41,21 +41,21 @@ template <class Piece>
 using PieceElement = std::remove_const_t<typename Piece::element_type>;
 
 template <AnyMesh M, AnyShape S, class Piece, class... P>
-constexpr Outcome judge_piece(bool device_fits) {
+constexpr InferResult judge_piece(bool device_fits) {
   using Given = typename Piece::shape_type;
-  const Outcome outcome = declare<M, P...>(dtype_of<PieceElement<Piece>>, declared_extents<S>, S::is_local);
+  const InferResult outcome = declare<M, P...>(dtype_of<PieceElement<Piece>>, declared_extents<S>, S::is_local);
   if (!outcome.ok()) return outcome;
-  if (Traits<Piece>::is_refused) return Verdict{already_refused};
-  if (!Given::is_local) return Verdict{rule::global_for_local};
-  if (!device_fits) return Verdict{rule::different_devices};
-  const Verdict verdict = rules::piece_on_some_rank(outcome.layout, declared_extents<Given>.at, Given::dims);
-  return verdict.ok() ? outcome : verdict;
+  if (Traits<Piece>::is_refused) return Status{already_refused};
+  if (!Given::is_local) return Status{rule::global_for_local};
+  if (!device_fits) return Status{rule::different_devices};
+  const Status status = rules::piece_on_some_rank(outcome.layout, declared_extents<Given>.at, Given::dims);
+  return status.ok() ? outcome : status;
 }
 
 template <class... P>
 struct Definition<op::borrow<P...>> {
   template <AnyMesh M, AnyShape S, class Piece>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     return judge_piece<M, S, Piece, P...>(std::same_as<typename Piece::device_type, typename M::device_type>);
   }
 };
@@ -63,11 +63,11 @@ struct Definition<op::borrow<P...>> {
 template <class... P>
 struct Definition<op::from_local<P...>> {
   template <AnyMesh M, AnyShape S, class Piece>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     if constexpr (AnyView<Piece>) {
       return judge_piece<M, S, Piece, P...>(is_readable_on<Piece, M>);
     } else {
-      return Definition<op::borrow<P...>>::template judge<M, S, Piece>();
+      return Definition<op::borrow<P...>>::template infer<M, S, Piece>();
     }
   }
 };
@@ -75,12 +75,12 @@ struct Definition<op::from_local<P...>> {
 template <class A>
 struct Definition<op::local_extent<A>> {
   template <AnyMesh M, AnySize E>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     return declare<M, On<A, Shard<0>>>(DType::f32, {1, {static_size<E>}}, LocalExtent<E>);
   }
 };
 
-[[gnu::noinline]] inline Box planned_piece(const Blueprint& plan, const Site& site) {
+[[gnu::noinline]] inline Box planned_piece(const TensorSpec& plan, const CallSite& site) {
   return own_box(plan.mesh, checked_layout(plan, site));
 }
 
@@ -88,44 +88,44 @@ struct Definition<op::local_extent<A>> {
 
 /// A tensor of zeros, in any placements. No communication.
 template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S>
-auto zeros(const M& mesh, const S& shape, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::declare<P...>, M, S>;
-  if constexpr (Judged::ok) {
-    return typename detail::Build<T, M, Judged>::type(detail::make_zeros(
-        {arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>}, {"zeros", where}));
+auto zeros(const M& mesh, const S& shape, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::declare<P...>, M, S>;
+  if constexpr (Inferred::ok) {
+    return typename detail::Build<T, M, Inferred>::type(detail::make_zeros(
+        {device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Inferred>}, {"zeros", where}));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
   }
 }
 
 /// Each rank copies its piece out of `whole`, which every rank has. `P...` is Shard or Replicate. No communication.
 template <class... P, detail::AnyMesh M, detail::AnyView V>
-auto distribute(const M& mesh, const V& whole, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::distribute<P...>, M, V>;
+auto distribute(const M& mesh, const V& whole, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::distribute<P...>, M, V>;
   using T = typename V::value_type;
-  if constexpr (Judged::ok) {
+  if constexpr (Inferred::ok) {
     const detail::Extents shape = extents_of(whole.shape());
-    return typename detail::Build<T, M, Judged>::type(
-        detail::make_from_whole({arrangement_of(mesh), detail::dtype_of<T>, shape, detail::packed<Judged>},
+    return typename detail::Build<T, M, Inferred>::type(
+        detail::make_from_whole({device_mesh_of(mesh), detail::dtype_of<T>, shape, detail::packed<Inferred>},
                                 detail::foreign(whole, shape), {"distribute", where}));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
   }
 }
 
 /// The same from a vector, array or span that has exactly the elements of `shape`, row-major.
 template <class... P, detail::AnyMesh M, detail::AnyShape S, detail::HostRange Data>
-auto distribute(const M& mesh, const S& shape, const Data& whole, detail::Where where = detail::Where::here()) {
+auto distribute(const M& mesh, const S& shape, const Data& whole, detail::SourceLocation where = {}) {
   using Whole = View<const detail::StoredElement<Data>, S>;
-  using Judged = detail::Judgement<op::distribute<P...>, M, Whole>;
-  if constexpr (Judged::ok) {
+  using Inferred = detail::Infer<op::distribute<P...>, M, Whole>;
+  if constexpr (Inferred::ok) {
     const auto size = static_cast<Index>(whole.size());
     if (size != shape.size()) detail::fail_as_other_size(mesh, size, shape.size(), where);
     return distribute<P...>(mesh, Whole(whole.data(), shape), where);
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<typename Whole::value_type, M>();
   }
 }
@@ -134,12 +134,13 @@ auto distribute(const M& mesh, const S& shape, const Data& whole, detail::Where 
 /// of its term. No communication.
 template <class... P, detail::AnyMesh M, detail::AnyShape S, class Piece>
   requires detail::AnyView<Piece> || detail::AnyTensor<Piece>
-auto from_local(const M& mesh, const S& shape, const Piece& piece, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::from_local<P...>, M, S, Piece>;
+auto from_local(const M& mesh, const S& shape, const Piece& piece, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::from_local<P...>, M, S, Piece>;
   using T = detail::PieceElement<Piece>;
-  if constexpr (Judged::ok) {
-    using Result = typename detail::Build<T, M, Judged>::type;
-    const detail::Blueprint plan{arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>};
+  if constexpr (Inferred::ok) {
+    using Result = typename detail::Build<T, M, Inferred>::type;
+    const detail::TensorSpec plan{device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape),
+                                  detail::packed<Inferred>};
     if constexpr (detail::AnyView<Piece>) {
       return Result(
           detail::make_from_piece(plan, detail::foreign(piece, extents_of(piece.shape())), {"from_local", where}));
@@ -147,7 +148,7 @@ auto from_local(const M& mesh, const S& shape, const Piece& piece, detail::Where
       return Result(detail::make_from_local(plan, array_of(piece), {"from_local", where}));
     }
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
   }
 }
@@ -155,40 +156,40 @@ auto from_local(const M& mesh, const S& shape, const Piece& piece, detail::Where
 /// Like `from_local`, without the copy: the memory must outlive the tensor, and be on the mesh's device. A tensor
 /// that borrows const memory cannot be written. One that borrows `x.local()` lives and goes stale as that view does.
 template <class... P, detail::AnyMesh M, detail::AnyShape S, detail::AnyView V>
-auto borrow(const M& mesh, const S& shape, const V& piece, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::borrow<P...>, M, S, V>;
+auto borrow(const M& mesh, const S& shape, const V& piece, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::borrow<P...>, M, S, V>;
   using T = typename V::value_type;
-  if constexpr (Judged::ok) {
+  if constexpr (Inferred::ok) {
     constexpr auto access =
         std::is_const_v<typename V::element_type> ? detail::Access::read_only : detail::Access::exposed;
-    return typename detail::Build<T, M, Judged>::type(detail::make_borrowed(
-        {arrangement_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Judged>},
+    return typename detail::Build<T, M, Inferred>::type(detail::make_borrowed(
+        {device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Inferred>},
         detail::foreign(piece, extents_of(piece.shape())), access, memory_of(piece), {"borrow", where}));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
   }
 }
 
 /// The `LocalShape` of this rank's piece of such a tensor, for sizing a buffer.
 template <class... P, detail::AnyMesh M, detail::AnyShape S>
-auto local_shape(const M& mesh, const S& shape, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::declare<P...>, M, S>;
-  detail::Reason<Judged>::raise();
-  const detail::Blueprint plan{arrangement_of(mesh), detail::DType::f32, extents_of(shape), detail::packed<Judged>};
-  return typename detail::BuildLocalShape<Judged>::type(detail::planned_piece(plan, {"local_shape", where}).extent,
-                                                        detail::Unchecked{});
+auto local_shape(const M& mesh, const S& shape, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::declare<P...>, M, S>;
+  detail::Reason<Inferred>::raise();
+  const detail::TensorSpec plan{device_mesh_of(mesh), detail::DType::f32, extents_of(shape), detail::packed<Inferred>};
+  return typename detail::BuildLocalShape<Inferred>::type(detail::planned_piece(plan, {"local_shape", where}).extent,
+                                                          detail::Unchecked{});
 }
 
 /// This rank's share, as a `Local`, of a global size that is split along axis `A`.
 template <detail::AnyAxis A, detail::AnyMesh M, detail::AnySize E>
-auto local_extent(const M& mesh, E global, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::local_extent<A>, M, E>;
-  if constexpr (Judged::ok) {
+auto local_extent(const M& mesh, E global, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::local_extent<A>, M, E>;
+  if constexpr (Inferred::ok) {
     const Index size = detail::checked_extent(dyn, static_cast<Index>(global), {"local_extent", where});
     return local_shape<On<A, Shard<0>>>(mesh, Shape<detail::static_size<E>>{size}, where).template extent<0>();
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return Local<dyn>{0};
   }
 }

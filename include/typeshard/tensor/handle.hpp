@@ -3,26 +3,26 @@
 
 #include <utility>
 
-#include "typeshard/autograd/step.hpp"
-#include "typeshard/tensor/judgement.hpp"
+#include "typeshard/autograd/node.hpp"
+#include "typeshard/tensor/infer.hpp"
 
 namespace typeshard::detail {
 
 // Defined with the operations, which the header for sharding alone leaves out.
 template <class Op, class Preferred = void, class... Args>
-auto perform(Where where, const Args&... arguments);
+auto perform(SourceLocation where, const Args&... arguments);
 template <class Op, class X, class B>
-auto assign(Where where, X& x, const B& b);
+auto assign(SourceLocation where, X& x, const B& b);
 template <Device D, Element T>
-auto start_tracking(const Array& x, Where where);
+auto start_tracking(const Array& x, SourceLocation where);
 
 template <>
 struct Definition<op::requires_grad> {
   template <AnyTensor X>
-  static constexpr Outcome judge() {
-    if (Traits<X>::is_refused) return Verdict{already_refused};
+  static constexpr InferResult infer() {
+    if (Traits<X>::is_refused) return Status{already_refused};
     const DType type = Traits<X>::declared.dtype;
-    return is_floating(type) ? Verdict{} : rules::refuse_integer(type);
+    return is_floating(type) ? Status{} : rules::refuse_integer(type);
   }
 };
 
@@ -30,14 +30,14 @@ struct Definition<op::requires_grad> {
 template <class X>
 struct Located {
   X& tensor;
-  Where where;
+  SourceLocation where;
 
-  Located(X& operand, Where call = Where::here()) : tensor(operand), where(call) {}
+  Located(X& operand, SourceLocation call = {}) : tensor(operand), where(call) {}
 };
 
 // An Array on its way into a typed handle. It has no destructor, so the code for each tensor type is a bare call.
 struct Released {
-  Node* node;
+  TensorImpl* node;
 };
 
 // Other compilers than g++ would find the built-in operators through an implicit conversion, and `x + 1` ambiguous.
@@ -50,9 +50,9 @@ inline constexpr bool converts_to_refuse = true;
 // Shows an optimizer which tensor a model's member holds by now, even if the member has moved or gone. The pointer
 // is only compared.
 struct Binding : Counted {
-  explicit Binding(const Node* held) : node(held) {}
+  explicit Binding(const TensorImpl* held) : node(held) {}
 
-  const Node* node;
+  const TensorImpl* node;
 };
 
 // In a namespace of its own, so that argument-dependent lookup finds nothing else of ours.
@@ -61,7 +61,7 @@ namespace base {
 class Handle {
  public:
   Handle() = default;
-  explicit Handle(Node* released) : array_(released) {}
+  explicit Handle(TensorImpl* released) : array_(released) {}
   Handle(const Handle& other) noexcept : array_(other.array_) {}
   // The source stays bound too: a model's member may be moved out of the way before it is assigned.
   Handle(Handle&& other) noexcept
@@ -95,7 +95,7 @@ class Handle {
     return handle.binding_;
   }
 
-  [[gnu::noinline]] void rebind(Node* released) noexcept {
+  [[gnu::noinline]] void rebind(TensorImpl* released) noexcept {
     array_ = Array(released);
     if (binding_) binding_->node = released;
   }
@@ -140,7 +140,7 @@ struct Operators {
   // clang-format off
   template <class T> requires std::is_arithmetic_v<T>
   explicit(!converts_to_refuse) operator T() const {  // typeshard: a tensor is not a number; read it with item(x)
-    Refusal<Traits<Self>::is_refused ? already_refused.id : rule::tensor_as_number.id, op::item, T>::raise();
+    CompileError<Traits<Self>::is_refused ? already_refused.id : rule::tensor_as_number.id, op::item, T>::raise();
     return {};
   }
   // clang-format on
@@ -154,34 +154,34 @@ class Differentiable : public Operators<Self> {
  public:
   /// Switches tracking on, for every copy of this handle: `backward` will add to `grad()`. If operations made the
   /// tensor, gradients now stop here. Returns the handle.
-  auto requires_grad(Where where = Where::here()) const {
-    using Judged = Judgement<op::requires_grad, Self>;
-    if constexpr (Judged::ok) {
+  auto requires_grad(SourceLocation where = {}) const {
+    using Inferred = Infer<op::requires_grad, Self>;
+    if constexpr (Inferred::ok) {
       start_tracking<typename Self::device_type, typename Self::element_type>(array_of(self()), where);
     } else {
-      Reason<Judged>::raise();
+      Reason<Inferred>::raise();
     }
     return self();
   }
 
   /// Switches tracking off for every copy of this handle, and frees the gradient. Optimizers, even ones made later,
   /// leave it alone until `requires_grad()`.
-  void freeze(Where where = Where::here()) const { autograd::freeze(array_of(self()), {"freeze", where}); }
+  void freeze(SourceLocation where = {}) const { autograd::freeze(array_of(self()), {"freeze", where}); }
 
   /// With `false`, on every rank, the library trusts memory that is borrowed or that `mutable_local()` has exposed: it
   /// does not hash replicas at each use, nor copy the memory for `backward` or a started transfer. Returns the handle.
-  Self run_check(bool is_on, Where where = Where::here()) const {
+  Self run_check(bool is_on, SourceLocation where = {}) const {
     described(array_of(self()), {"run_check", where}).runs_check = is_on;
     return self();
   }
 
   /// The sum of the gradients since `zero_grad()`, or zeros. No communication.
-  Self grad(Where where = Where::here()) const {
+  Self grad(SourceLocation where = {}) const {
     return Self(autograd::gradient_of(array_of(self()), {"grad()", where}));
   }
 
   /// Forgets the gradient, and frees its memory.
-  void zero_grad(Where where = Where::here()) const {
+  void zero_grad(SourceLocation where = {}) const {
     autograd::forget_gradient(array_of(self()), {"zero_grad()", where});
   }
 
@@ -194,12 +194,11 @@ class Differentiable : public Operators<Self> {
 template <int Dim>
 struct Definition<op::extent<Dim>> {
   template <AnyTensor X>
-  static constexpr Outcome judge() {
-    if (Traits<X>::is_refused) return Verdict{already_refused};
+  static constexpr InferResult infer() {
+    if (Traits<X>::is_refused) return Status{already_refused};
     const int dims = Traits<X>::declared.dims;
-    return Dim >= 0 && Dim < dims
-               ? Verdict{}
-               : Verdict{rule::shape_dimension, {{Label::dimension, Dim}, {Label::dimensions, dims}}};
+    return Dim >= 0 && Dim < dims ? Status{}
+                                  : Status{rule::shape_dimension, {{Label::dimension, Dim}, {Label::dimensions, dims}}};
   }
 };
 
@@ -216,7 +215,7 @@ constexpr bool narrows(const Layout& from, const Layout& to) {
 }
 
 // An empty handle stays empty.
-[[gnu::noinline]] inline Array converted(const Array& x, const Extents& declared, const Site& site) {
+[[gnu::noinline]] inline Array converted(const Array& x, const Extents& declared, const CallSite& site) {
   if (x) require(rules::same_tensor(x->layout, with_shape(x->layout, x->layout.dtype, declared)), x->mesh, site);
   return x;
 }

@@ -5,7 +5,7 @@
 #include <memory>
 #include <utility>
 
-#include "typeshard/cpu/backend.hpp"
+#include "typeshard/backend/cpu/backend.hpp"
 #include "typeshard/runtime/launch.hpp"
 #include "typeshard/tensor/mesh.hpp"
 
@@ -15,17 +15,17 @@ namespace detail {
 template <>
 struct Definition<op::launch> {
   template <AnyMesh M>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     return require_static_sizes<M>();
   }
 };
 
 // Through a pointer to the pointer, since F may be a function, or const.
 template <AnyMesh M, class F>
-void call_body(void* pointer, const Arrangement& arrangement) {
+void call_body(void* pointer, const DeviceMesh& device_mesh) {
   constexpr Index ranks = product(MeshTraits<M>::grid.layout.size, 0, MeshTraits<M>::grid.layout.axes);
-  if constexpr (ranks == dyn || ranks > Circle::small_group) arrangement.rank().schedules().allow_circles();
-  M mesh(arrangement);
+  if constexpr (ranks == dyn || ranks > ConnectedPeers::small_group) device_mesh.rank().schedules().allow_circles();
+  M mesh(device_mesh);
   (**static_cast<F**>(pointer))(mesh);
 }
 
@@ -40,8 +40,8 @@ Body body_of(F*& function) {
 /// every axis's size. If a rank throws, the others are released, and the failure that came first is rethrown.
 template <detail::AnyMesh M, class F>
 auto launch(const detail::Sizes& sizes, F&& function, const LaunchOptions& options = {},
-            detail::Where where = detail::Where::here()) {
-  const detail::Site site{"launch", where};
+            detail::SourceLocation where = {}) {
+  const detail::CallSite site{"launch", where};
   // Instantiating a generic lambda here, not further in, shortens the trace of any error inside it.
   using Instantiated [[maybe_unused]] = decltype(function(std::declval<M&>()));
   auto* pointer = std::addressof(function);
@@ -52,8 +52,8 @@ auto launch(const detail::Sizes& sizes, F&& function, const LaunchOptions& optio
 
 /// The same, for a mesh whose axes all have static sizes.
 template <detail::AnyMesh M, class F>
-auto launch(F&& function, const LaunchOptions& options = {}, detail::Where where = detail::Where::here()) {
-  detail::Reason<detail::Judgement<op::launch, M>>::raise();
+auto launch(F&& function, const LaunchOptions& options = {}, detail::SourceLocation where = {}) {
+  detail::Reason<detail::Infer<op::launch, M>>::raise();
   using Instantiated [[maybe_unused]] = decltype(function(std::declval<M&>()));
   auto* pointer = std::addressof(function);
   detail::ThreadLaunch::run(detail::MeshTraits<M>::grid, options, detail::make_rank<typename M::device_type>,

@@ -21,8 +21,8 @@ class TensorLayout {
 
 /// The layout of `x`. No communication.
 template <detail::AnyTensor X>
-TensorLayout layout_of(const X& x, detail::Where where = detail::Where::here()) {
-  const detail::Node& node = described(array_of(x), {"layout_of", where});
+TensorLayout layout_of(const X& x, detail::SourceLocation where = {}) {
+  const detail::TensorImpl& node = described(array_of(x), {"layout_of", where});
   return TensorLayout({node.layout, node.mesh.names()});
 }
 
@@ -39,14 +39,13 @@ constexpr TensorLayout layout_of() {
 /// The same, on a mesh whose axes have these sizes, and for this shape.
 template <class X, Index... E>
   requires detail::MeshTensor<std::remove_cvref_t<X>>
-TensorLayout layout_of(const detail::Sizes& sizes, const Shape<E...>& shape,
-                       detail::Where where = detail::Where::here()) {
-  const detail::Site site{"layout_of", where};
+TensorLayout layout_of(const detail::Sizes& sizes, const Shape<E...>& shape, detail::SourceLocation where = {}) {
+  const detail::CallSite site{"layout_of", where};
   const detail::Layout declared = value_of(layout_of<X>()).layout;
   detail::Grid sized = sizes.applied_to(value_of(layout_of<X>()), -1, site);
   sized.layout = with_shape(sized.layout, declared.dtype, extents_of(shape));
-  const detail::Verdict verdict = detail::rules::same_tensor(sized.layout, declared);
-  if (!verdict.ok()) refuse(-1, site, verdict, sized.names);
+  const detail::Status status = detail::rules::same_tensor(sized.layout, declared);
+  if (!status.ok()) refuse(-1, site, status, sized.names);
   return TensorLayout(sized);
 }
 

@@ -22,17 +22,17 @@ Foreign foreign(const V& view, const Extents& shape) {
 template <>
 struct Definition<op::local_tensor> {
   template <AnyMesh M, AnyShape S>
-  static constexpr Outcome judge() {
-    return S::is_local ? Verdict{} : Verdict{rule::global_for_local};
+  static constexpr InferResult infer() {
+    return S::is_local ? Status{} : Status{rule::global_for_local};
   }
   template <AnyMesh M, AnyView V>
-  static constexpr Outcome judge() {
-    return is_readable_on<V, M> ? judge<M, typename V::shape_type>() : Verdict{rule::different_devices};
+  static constexpr InferResult infer() {
+    return is_readable_on<V, M> ? infer<M, typename V::shape_type>() : Status{rule::different_devices};
   }
 };
 
-inline const Arrangement& alone_in(const MeshHandle& mesh, const Site& site) {
-  Rank& rank = arrangement_of(mesh).rank();
+inline const DeviceMesh& alone_in(const MeshHandle& mesh, const CallSite& site) {
+  Rank& rank = device_mesh_of(mesh).rank();
   rank.require_current(site);
   return rank.alone();
 }
@@ -58,7 +58,7 @@ class LocalTensor : public detail::base::Handle, public detail::base::Differenti
 
   /// Zeros, in the memory of this rank of `mesh`.
   template <detail::AnyAxis... Axes>
-  LocalTensor(const Mesh<D, Axes...>& mesh, const S& shape, detail::Where where = detail::Where::here())
+  LocalTensor(const Mesh<D, Axes...>& mesh, const S& shape, detail::SourceLocation where = {})
       : LocalTensor(detail::make_zeros(
             {detail::alone_in(mesh, {"LocalTensor", where}), detail::dtype_of<T>, extents_of(shape), {}},
             {"LocalTensor", where})) {}
@@ -66,41 +66,40 @@ class LocalTensor : public detail::base::Handle, public detail::base::Differenti
   /// A copy of a view.
   template <detail::AnyAxis... Axes, detail::AnyView V>
     requires std::same_as<typename V::value_type, T>
-  LocalTensor(const Mesh<D, Axes...>& mesh, const V& view, detail::Where where = detail::Where::here()) {
-    using Judged = detail::Judgement<op::local_tensor, Mesh<D, Axes...>, V>;
-    if constexpr (Judged::ok && S::is_local) {
-      const detail::Site site{"LocalTensor", where};
+  LocalTensor(const Mesh<D, Axes...>& mesh, const V& view, detail::SourceLocation where = {}) {
+    using Inferred = detail::Infer<op::local_tensor, Mesh<D, Axes...>, V>;
+    if constexpr (Inferred::ok && S::is_local) {
+      const detail::CallSite site{"LocalTensor", where};
       const S shape(view.shape());
-      const detail::Blueprint plan{detail::alone_in(mesh, site), detail::dtype_of<T>, extents_of(shape), {}};
+      const detail::TensorSpec plan{detail::alone_in(mesh, site), detail::dtype_of<T>, extents_of(shape), {}};
       *this = LocalTensor(detail::make_from_piece(plan, detail::foreign(view, extents_of(shape)), site));
     } else if constexpr (S::is_local) {
-      detail::Reason<Judged>::raise();
+      detail::Reason<Inferred>::raise();
     }
   }
 
   template <detail::ConvertsTo<LocalTensor> X>
-  explicit(detail::converts_explicitly<X, LocalTensor>)
-      LocalTensor(const X& other, detail::Where where = detail::Where::here())
+  explicit(detail::converts_explicitly<X, LocalTensor>) LocalTensor(const X& other, detail::SourceLocation where = {})
       : LocalTensor(
             detail::converted(array_of(other), detail::declared_extents<S>, {"a conversion of tensors", where})) {}
 
-  S shape(detail::Where where = detail::Where::here()) const {
+  S shape(detail::SourceLocation where = {}) const {
     return S(described(array_of(*this), {"shape()", where}).layout.extent, detail::Unchecked{});
   }
 
   /// A `Local`.
   template <int Dim>
-  auto extent(detail::Where where = detail::Where::here()) const {
+  auto extent(detail::SourceLocation where = {}) const {
     return shape(where).template extent<Dim>();
   }
 
   /// As for `Tensor`.
-  View<const T, S, D> local(detail::Where where = detail::Where::here()) const {
-    detail::Node& node = usable(array_of(*this), {"local()", where});
+  View<const T, S, D> local(detail::SourceLocation where = {}) const {
+    detail::TensorImpl& node = usable(array_of(*this), {"local()", where});
     return {node.as<const T>(), shape(where), viewed_memory(node)};
   }
-  View<T, S, D> mutable_local(detail::Where where = detail::Where::here()) const {
-    detail::Node& node = exposed(array_of(*this), {"mutable_local()", where});
+  View<T, S, D> mutable_local(detail::SourceLocation where = {}) const {
+    detail::TensorImpl& node = exposed(array_of(*this), {"mutable_local()", where});
     return {node.as<T>(), shape(where), viewed_memory(node)};
   }
 };
@@ -110,7 +109,7 @@ LocalTensor(M, V) -> LocalTensor<typename V::value_type, typename V::shape_type,
 
 /// This rank's piece of `x`, or its term, as a separate value. No communication.
 template <detail::MeshTensor X>
-auto to_local(const X& x, detail::Where where = detail::Where::here()) {
+auto to_local(const X& x, detail::SourceLocation where = {}) {
   if constexpr (detail::Traits<X>::is_refused) {
     return x;
   } else {

@@ -9,7 +9,7 @@
 
 #include "typeshard/runtime/launch.hpp"
 #include "typeshard/runtime/rank.hpp"
-#include "typeshard/tensor/judgement.hpp"
+#include "typeshard/tensor/infer.hpp"
 
 namespace typeshard {
 namespace detail {
@@ -27,7 +27,7 @@ class Sizes {
     for (const auto size : sizes) add(static_cast<Index>(size));
   }
 
-  Grid applied_to(const Grid& declared, int rank, const Site& site) const {
+  Grid applied_to(const Grid& declared, int rank, const CallSite& site) const {
     return sized_grid(declared, at_, count_, rank, site);
   }
 
@@ -44,24 +44,24 @@ class Sizes {
 template <>
 struct Definition<op::mesh> {
   template <AnyMesh M>
-  static constexpr Outcome judge() {
-    return MeshTraits<M>::verdict;
+  static constexpr InferResult infer() {
+    return MeshTraits<M>::status;
   }
 };
 
 template <class... Axes>
 struct Definition<op::axes<Axes...>> {
   template <AnyMesh M>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     return declare<M, On<Axes, Replicate>...>(DType::f32, Extents{}, false);
   }
 };
 
 // Whether a mesh type can be made without a list of sizes.
 template <AnyMesh M>
-constexpr Verdict require_static_sizes() {
+constexpr Status require_static_sizes() {
   const Layout& layout = MeshTraits<M>::grid.layout;
-  if (!MeshTraits<M>::verdict.ok()) return already_refused;
+  if (!MeshTraits<M>::status.ok()) return already_refused;
   for (int a = 0; a < layout.axes; ++a) {
     if (layout.size[a] == dyn) return {rule::axis_sizes_needed, {{Label::axis, a}}};
   }
@@ -71,23 +71,23 @@ constexpr Verdict require_static_sizes() {
 template <bool WithSizes>
 struct Definition<op::refactor<WithSizes>> {
   template <AnyMesh To, AnyMesh From>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     const Layout& before = MeshTraits<From>::grid.layout;
     const Layout& after = MeshTraits<To>::grid.layout;
-    if (!MeshTraits<From>::verdict.ok() || !MeshTraits<To>::verdict.ok()) return Verdict{already_refused};
-    if (const Verdict verdict = require_static_sizes<To>(); !WithSizes && !verdict.ok()) return verdict;
+    if (!MeshTraits<From>::status.ok() || !MeshTraits<To>::status.ok()) return Status{already_refused};
+    if (const Status status = require_static_sizes<To>(); !WithSizes && !status.ok()) return status;
     return rules::rank_count(product(after.size, 0, after.axes), product(before.size, 0, before.axes));
   }
 };
 
-TYPESHARD_COLD inline const Arrangement& view_along(const Arrangement& mesh, Grid grid, const int* axes,
-                                                    const Site& site) {
+TYPESHARD_COLD inline const DeviceMesh& view_along(const DeviceMesh& mesh, Grid grid, const int* axes,
+                                                   const CallSite& site) {
   mesh.rank().require_current(site);
   for (int a = 0; a < grid.layout.axes; ++a) grid.layout.size[a] = mesh.grid().layout.size[axes[a]];
   return mesh.rank().derive(mesh, grid, axes);
 }
 
-TYPESHARD_COLD inline const Arrangement& view_as(const Arrangement& mesh, const Grid& grid, const Site& site) {
+TYPESHARD_COLD inline const DeviceMesh& view_as(const DeviceMesh& mesh, const Grid& grid, const CallSite& site) {
   mesh.rank().require_current(site);
   require(rules::rank_count(group_size(grid.layout, ~Mask{0}), mesh.size()), mesh, site);
   return mesh.rank().derive(mesh, grid, nullptr);
@@ -96,7 +96,7 @@ TYPESHARD_COLD inline const Arrangement& view_as(const Arrangement& mesh, const 
 // The part of a mesh that does not depend on its type. A mesh is never empty, so it has no moves.
 class MeshHandle {
  public:
-  explicit MeshHandle(const Arrangement& mesh) : owner_(Ref<Rank>::share(mesh.rank())), mesh_(&mesh) {}
+  explicit MeshHandle(const DeviceMesh& mesh) : owner_(Ref<Rank>::share(mesh.rank())), mesh_(&mesh) {}
   [[gnu::noinline]] MeshHandle(const MeshHandle&) = default;
   MeshHandle& operator=(const MeshHandle&) = default;
   ~MeshHandle() = default;
@@ -109,7 +109,7 @@ class MeshHandle {
   MemoryUse memory() const { return owner_->memory(); }
 
   /// Takes this rank's tensor memory from `allocator` from now on, with no pool in between; null restores the pool.
-  void set_allocator(std::shared_ptr<Allocator> allocator, Where where = Where::here()) const {
+  void set_allocator(std::shared_ptr<Allocator> allocator, SourceLocation where = {}) const {
     owner_->require_current({"set_allocator", where});
     owner_->set_allocator(std::move(allocator));
   }
@@ -118,10 +118,10 @@ class MeshHandle {
   friend bool operator==(const MeshHandle& a, const MeshHandle& b) { return a.mesh_ == b.mesh_; }
 
  private:
-  friend const Arrangement& arrangement_of(const MeshHandle& handle) { return *handle.mesh_; }
+  friend const DeviceMesh& device_mesh_of(const MeshHandle& handle) { return *handle.mesh_; }
 
   Ref<Rank> owner_;
-  const Arrangement* mesh_;
+  const DeviceMesh* mesh_;
 };
 
 }  // namespace detail
@@ -129,7 +129,7 @@ class MeshHandle {
 /// One rank's handle on an ordered set of ranks of device `D`, arranged along 1 to 5 axes. Cheap to copy.
 template <class D, detail::AnyAxis... Axes>
 class Mesh : public detail::MeshHandle {
-  using Checked = decltype(detail::Reason<detail::Judgement<op::mesh, Mesh>>::raise());
+  using Checked = decltype(detail::Reason<detail::Infer<op::mesh, Mesh>>::raise());
 
  public:
   // A mesh with no device has been refused, and gives no second error.
@@ -137,64 +137,64 @@ class Mesh : public detail::MeshHandle {
   using MeshHandle::MeshHandle;
 
   /// The number of ranks.
-  Index size() const { return arrangement_of(*this).size(); }
+  Index size() const { return device_mesh_of(*this).size(); }
 
   /// The number of ranks along an axis.
   template <detail::AnyAxis A>
   auto size(A /*axis*/) const {
-    detail::Reason<detail::Judgement<op::axes<A>, Mesh>>::raise();
-    return Index{arrangement_of(*this).grid().layout.size[index_of<A>]};
+    detail::Reason<detail::Infer<op::axes<A>, Mesh>>::raise();
+    return Index{device_mesh_of(*this).grid().layout.size[index_of<A>]};
   }
 
   /// This rank's position along an axis.
   template <detail::AnyAxis A>
   auto coordinate(A /*axis*/) const {
-    detail::Reason<detail::Judgement<op::axes<A>, Mesh>>::raise();
-    return Index{arrangement_of(*this).coordinate().at[index_of<A>]};
+    detail::Reason<detail::Infer<op::axes<A>, Mesh>>::raise();
+    return Index{device_mesh_of(*this).coordinate().at[index_of<A>]};
   }
 
  private:
   template <detail::AnyAxis A>
-  static constexpr Index index_of = detail::greater(detail::MeshTraits<Mesh>::template index_of<A>(), 0);
+  static constexpr Index index_of = detail::max(detail::MeshTraits<Mesh>::template index_of<A>(), 0);
 };
 
 /// The ranks that differ from this one only along `Kept`, with those axes in the order given. No communication.
 template <detail::AnyAxis... Kept, detail::AnyMesh M>
-auto submesh(const M& mesh, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::axes<Kept...>, M>;
-  if constexpr (Judged::ok) {
+auto submesh(const M& mesh, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::axes<Kept...>, M>;
+  if constexpr (Inferred::ok) {
     using Result = Mesh<typename M::device_type, Kept...>;
     const int axes[] = {detail::MeshTraits<M>::template index_of<Kept>()...};
-    return Result(detail::view_along(arrangement_of(mesh), detail::MeshTraits<Result>::grid, axes, {"submesh", where}));
+    return Result(detail::view_along(device_mesh_of(mesh), detail::MeshTraits<Result>::grid, axes, {"submesh", where}));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return mesh;
   }
 }
 
 /// The same ranks in the same order along other axes, whose sizes are listed: 8 as 4 x 2. No communication.
 template <detail::AnyAxis... Axes, detail::AnyMesh M>
-auto refactor(const M& mesh, const detail::Sizes& sizes, detail::Where where = detail::Where::here()) {
+auto refactor(const M& mesh, const detail::Sizes& sizes, detail::SourceLocation where = {}) {
   using Result = Mesh<typename M::device_type, Axes...>;
-  detail::Reason<detail::Judgement<op::refactor<true>, Result, M>>::raise();
-  const detail::Site site{"refactor", where};
-  const detail::Arrangement& ranks = arrangement_of(mesh);
+  detail::Reason<detail::Infer<op::refactor<true>, Result, M>>::raise();
+  const detail::CallSite site{"refactor", where};
+  const detail::DeviceMesh& ranks = device_mesh_of(mesh);
   return Result(
       detail::view_as(ranks, sizes.applied_to(detail::MeshTraits<Result>::grid, ranks.rank().index(), site), site));
 }
 
 /// The same, for axes of static sizes.
 template <detail::AnyAxis... Axes, detail::AnyMesh M>
-auto refactor(const M& mesh, detail::Where where = detail::Where::here()) {
+auto refactor(const M& mesh, detail::SourceLocation where = {}) {
   using Result = Mesh<typename M::device_type, Axes...>;
-  detail::Reason<detail::Judgement<op::refactor<false>, Result, M>>::raise();
-  return Result(detail::view_as(arrangement_of(mesh), detail::MeshTraits<Result>::grid, {"refactor", where}));
+  detail::Reason<detail::Infer<op::refactor<false>, Result, M>>::raise();
+  return Result(detail::view_as(device_mesh_of(mesh), detail::MeshTraits<Result>::grid, {"refactor", where}));
 }
 
 /// `(dp: 2, tp: 3) of ranks 0, 1, 2, 3, 4, 5`
 template <detail::AnyMesh M>
 std::string to_string(const M& mesh) {
-  return arrangement_of(mesh).describe();
+  return device_mesh_of(mesh).describe();
 }
 
 template <class Chars, detail::AnyMesh M>

@@ -29,7 +29,7 @@ using AnyRank = Alone<Cpu>;
 // `Given` is shown in the error. It must depend on the caller's template parameters, which delays that until a call.
 template <const Rule& Broken, MeshOrAlone M, class... Given>
 auto misused() {
-  Refusal<Broken.id, M, Given...>::raise();
+  CompileError<Broken.id, M, Given...>::raise();
   return RefusedTensor<float, M>();
 }
 
@@ -42,31 +42,32 @@ template <class Data>
 concept OtherElements = requires(const Data& data) { data.data(); } && !Element<typename Data::value_type>;
 
 template <class M, class F>
-concept CannotLaunch = !MeshTraits<M>::verdict.ok() || TakesNoMesh<std::remove_reference_t<F>, M>;
+concept CannotLaunch = !MeshTraits<M>::status.ok() || TakesNoMesh<std::remove_reference_t<F>, M>;
 
 template <AnyMesh M>
-using LaunchRefusal = std::conditional_t<MeshTraits<M>::verdict.ok(), Refusal<rule::launch_function.id, op::launch, M>,
-                                         Refusal<already_refused.id, decltype(sizeof(M))>>;
+using LaunchRefusal =
+    std::conditional_t<MeshTraits<M>::status.ok(), CompileError<rule::launch_function.id, op::launch, M>,
+                       CompileError<already_refused.id, decltype(sizeof(M))>>;
 
 }  // namespace detail
 
 template <detail::AnyMesh M, class F>
   requires detail::CannotLaunch<M, F>
-auto launch(F&& /*function*/, const LaunchOptions& /*options*/ = {}, detail::Where /*where*/ = {}) {
+auto launch(F&& /*function*/, const LaunchOptions& /*options*/ = {}, detail::SourceLocation /*where*/ = {}) {
   detail::LaunchRefusal<M>::raise();
 }
 
 template <detail::AnyMesh M, class F>
   requires detail::CannotLaunch<M, F>
 auto launch(const detail::Sizes& /*sizes*/, F&& /*function*/, const LaunchOptions& /*options*/ = {},
-            detail::Where /*where*/ = {}) {
+            detail::SourceLocation /*where*/ = {}) {
   detail::LaunchRefusal<M>::raise();
 }
 
 template <class First, class... Rest>
   requires(!detail::AnyMesh<First> && detail::AnyAxis<First>)
 auto launch(detail::NotAShape /*sizes_or_function*/, const auto&... /*rest*/) {
-  detail::Refusal<detail::rule::launch_mesh.id, op::launch, First, Rest...>::raise();
+  detail::CompileError<detail::rule::launch_mesh.id, op::launch, First, Rest...>::raise();
 }
 
 template <class T = void, class... P, detail::AnyMesh M>

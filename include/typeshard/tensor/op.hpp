@@ -1,7 +1,7 @@
 // A tag for each operation: compile errors name it, and `allowed` takes it.
 #pragma once
 
-#include "typeshard/plan/operations.hpp"
+#include "typeshard/sharding/operations.hpp"
 
 /// The comments give the argument types that `allowed` takes after the tag; the default is the tensor operands.
 namespace typeshard::op {

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "typeshard/plan/plan.hpp"
+#include "typeshard/sharding/plan.hpp"
 #include "typeshard/tensor/redistribute.hpp"
 
 namespace typeshard {
@@ -12,25 +12,25 @@ namespace detail {
 template <bool IsConstant>
 struct Definition<op::plan<IsConstant>> {
   template <AnyTensor From, AnyTensor To>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     // These types may never be completed, which is what reports a mistake in one.
     if (Traits<From>::is_refused) return Traits<From>::outcome;
     if (Traits<To>::is_refused && std::is_same_v<typename Traits<From>::mesh, typename Traits<To>::mesh>)
       return Traits<To>::outcome;
-    const Outcome outcome = Definition<op::redistribute_into>::judge<From, To>();
+    const InferResult outcome = Definition<op::redistribute_into>::infer<From, To>();
     const bool is_known = is_static(Traits<From>::declared) && is_static(Traits<To>::declared);
-    return outcome.ok() && IsConstant && !is_known ? Verdict{rule::plan_is_dynamic} : outcome;
+    return outcome.ok() && IsConstant && !is_known ? Status{rule::plan_is_dynamic} : outcome;
   }
 };
 
 // Stands in where there is no constant: asking it for a number is the error.
 template <AnyTensor From, AnyTensor To>
 struct NoPlan {
-  using Judged = Judgement<op::plan<true>, From, To>;
+  using Inferred = Infer<op::plan<true>, From, To>;
 
   // clang-format off
 #define TYPESHARD_NO_CONSTANT(name, value) \
-  constexpr auto name(Index = 0) const { using Raised [[maybe_unused]] = decltype(Reason<Judged>::raise()); return value; }
+  constexpr auto name(Index = 0) const { using Raised [[maybe_unused]] = decltype(Reason<Inferred>::raise()); return value; }
   // clang-format on
   TYPESHARD_NO_CONSTANT(collectives, 0)
   TYPESHARD_NO_CONSTANT(collective, Collective::none)
@@ -43,15 +43,15 @@ struct NoPlan {
 
 template <AnyTensor From, AnyTensor To>
 constexpr auto constant_plan() {
-  if constexpr (Judgement<op::plan<true>, From, To>::ok) {
+  if constexpr (Infer<op::plan<true>, From, To>::ok) {
     return Plan(Traits<From>::declared, Traits<To>::declared, MeshTraits<typename Traits<From>::mesh>::grid.names);
   } else {
     return NoPlan<From, To>{};
   }
 }
 
-TYPESHARD_COLD inline Plan plan_for_sizes(const Arrangement& mesh, const Extents& shape, const Layout& from,
-                                          const Layout& to, Where where) {
+TYPESHARD_COLD inline Plan plan_for_sizes(const DeviceMesh& mesh, const Extents& shape, const Layout& from,
+                                          const Layout& to, SourceLocation where) {
   const Layout whole = with_shape(mesh.grid().layout, from.dtype, shape);
   for (const Layout* declared : {&from, &to}) require(rules::same_tensor(whole, *declared), mesh, {"plan", where});
   return {with_placements(whole, pack_placements(from)), with_placements(whole, pack_placements(to)), mesh.names()};
@@ -60,10 +60,9 @@ TYPESHARD_COLD inline Plan plan_for_sizes(const Arrangement& mesh, const Extents
 template <AnyTensor From, AnyTensor To>
 struct Planner : decltype(constant_plan<From, To>()) {
   template <Index... E>
-  auto operator()(const typename Traits<From>::mesh& mesh, const Shape<E...>& shape,
-                  Where where = Where::here()) const {
-    Reason<Judgement<op::plan<false>, From, To>>::raise();
-    return plan_for_sizes(arrangement_of(mesh), extents_of(shape), Traits<From>::declared, Traits<To>::declared, where);
+  auto operator()(const typename Traits<From>::mesh& mesh, const Shape<E...>& shape, SourceLocation where = {}) const {
+    Reason<Infer<op::plan<false>, From, To>>::raise();
+    return plan_for_sizes(device_mesh_of(mesh), extents_of(shape), Traits<From>::declared, Traits<To>::declared, where);
   }
 };
 

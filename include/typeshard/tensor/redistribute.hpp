@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/cpu/backend.hpp"
+#include "typeshard/backend/cpu/backend.hpp"
 #include "typeshard/tensor/tensor.hpp"
 
 namespace typeshard {
@@ -15,20 +15,20 @@ namespace detail {
 template <class... P>
 struct Definition<op::redistribute<P...>> {
   template <AnyTensor X>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     if constexpr (Traits<X>::is_refused) {
-      return Verdict{already_refused};
+      return Status{already_refused};
     } else if constexpr (AnyMesh<typename Traits<X>::mesh>) {
       return rules::place(Traits<X>::declared, {listed<typename Traits<X>::mesh, P>()...});
     } else {
-      return Verdict{rule::local_for_global};
+      return Status{rule::local_for_global};
     }
   }
 
   template <AnyMesh M, AnyTensor X>
-  static constexpr Outcome judge() {
-    if (Traits<X>::is_refused) return Verdict{already_refused};
-    if (!std::same_as<typename X::device_type, typename M::device_type>) return Verdict{rule::different_devices};
+  static constexpr InferResult infer() {
+    if (Traits<X>::is_refused) return Status{already_refused};
+    if (!std::same_as<typename X::device_type, typename M::device_type>) return Status{rule::different_devices};
     return declare<M, P...>(dtype_of<typename X::element_type>, declared_extents<typename X::shape_type>,
                             X::shape_type::is_local);
   }
@@ -40,21 +40,21 @@ struct Definition<op::redistribute<A, P>> : Definition<op::redistribute<On<A, P>
 template <>
 struct Definition<op::redistribute_into> {
   template <AnyTensor Out, AnyTensor X>
-  static constexpr Outcome judge() {
-    const Verdict verdict = check_operands<Out, X>();
-    return verdict.ok() ? rules::same_tensor(Traits<Out>::declared, Traits<X>::declared) : verdict;
+  static constexpr InferResult infer() {
+    const Status status = check_operands<Out, X>();
+    return status.ok() ? rules::same_tensor(Traits<Out>::declared, Traits<X>::declared) : status;
   }
 };
 
 template <>
 struct Definition<op::item> {
-  static constexpr Verdict rule(const Layout& x) {
+  static constexpr Status rule(const Layout& x) {
     const Index count = product(x.extent, 0, x.dims);
-    return may_equal(count, 1) ? Verdict{} : Verdict{rule::not_one_element, {{Label::given, count}}};
+    return may_equal(count, 1) ? Status{} : Status{rule::not_one_element, {{Label::given, count}}};
   }
   template <AnyTensor X>
-  static constexpr Outcome judge() {
-    return Traits<X>::is_refused ? Verdict{already_refused} : rule(Traits<X>::declared);
+  static constexpr InferResult infer() {
+    return Traits<X>::is_refused ? Status{already_refused} : rule(Traits<X>::declared);
   }
 };
 
@@ -70,12 +70,12 @@ constexpr Combine combine_for() {
 }
 
 [[gnu::noinline]] inline Released redistributed(const base::Handle& x, Packed placements, Combine combine,
-                                                Where where) {
+                                                SourceLocation where) {
   return Released{move_now(array_of(x), nullptr, placements, combine, {"redistribute", where}).release()};
 }
 
 template <Element T>
-TYPESHARD_LEAN std::vector<T> whole_vector(const Array& x, Combine combine, const Site& site) {
+[[gnu::noinline]] std::vector<T> whole_vector(const Array& x, Combine combine, const CallSite& site) {
   const Index count = whole_box(usable(x, site).layout).count;
   std::vector<T> values;
   try {
@@ -89,8 +89,8 @@ TYPESHARD_LEAN std::vector<T> whole_vector(const Array& x, Combine combine, cons
 }
 
 template <Element T>
-[[gnu::noinline]] T only_element(const Array& x, Combine combine, const Site& site) {
-  const Node& node = usable(x, site);
+[[gnu::noinline]] T only_element(const Array& x, Combine combine, const CallSite& site) {
+  const TensorImpl& node = usable(x, site);
   require(Definition<op::item>::rule(node.layout), node.mesh, site);
   T value{};
   gather_whole(x, &value, combine, site);
@@ -104,32 +104,32 @@ template <detail::AnyTensor X>
 class Pending {
  public:
   Pending() = default;
-  explicit Pending(detail::Flight&& flight) : flight_(std::move(flight)) {}
+  explicit Pending(detail::AsyncWork&& flight) : flight_(std::move(flight)) {}
 
   /// The result, once.
-  X wait(detail::Where where = detail::Where::here()) {
-    const detail::Site site{"wait()", where};
+  X wait(detail::SourceLocation where = {}) {
+    const detail::CallSite site{"wait()", where};
     const detail::Traced traced = detail::operation_span(site);
     return X(flight_.wait(site));
   }
 
  private:
-  detail::Flight flight_;
+  detail::AsyncWork flight_;
 };
 
 /// The same value in other placements: one for each axis; `<Axis, Placement>`; or some as `On<Axis, Placement>`,
 /// which leaves the other axes as they are. Collective. Without Partial, each rank receives exactly the elements
 /// that it needs and does not hold.
 template <class... P, detail::AnyTensor X>
-auto redistribute(const X& x, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::redistribute<P...>, X>;
+auto redistribute(const X& x, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::redistribute<P...>, X>;
   using M = typename detail::Traits<X>::mesh;
-  if constexpr (Judged::ok) {
+  if constexpr (Inferred::ok) {
     constexpr detail::Combine combine = detail::combine_for<X>();
-    return typename detail::Build<typename X::element_type, M, Judged>::type(
-        detail::redistributed(x, detail::packed<Judged>, combine, where));
+    return typename detail::Build<typename X::element_type, M, Inferred>::type(
+        detail::redistributed(x, detail::packed<Inferred>, combine, where));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<typename X::element_type, M>();
   }
 }
@@ -138,13 +138,14 @@ auto redistribute(const X& x, detail::Where where = detail::Where::here()) {
 /// x's mesh, with no traffic where the pieces coincide. To join into a larger mesh, the copies of x's mesh must hold
 /// the same tensor.
 template <class... P, detail::AnyTensor X, detail::AnyMesh M>
-auto redistribute(const X& x, const M& mesh, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::redistribute<P...>, M, X>;
-  if constexpr (Judged::ok) {
-    return typename detail::Build<typename X::element_type, M, Judged>::type(detail::move_now(
-        array_of(x), &arrangement_of(mesh), detail::packed<Judged>, detail::combine_for<X>(), {"redistribute", where}));
+auto redistribute(const X& x, const M& mesh, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::redistribute<P...>, M, X>;
+  if constexpr (Inferred::ok) {
+    return typename detail::Build<typename X::element_type, M, Inferred>::type(
+        detail::move_now(array_of(x), &device_mesh_of(mesh), detail::packed<Inferred>, detail::combine_for<X>(),
+                         {"redistribute", where}));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<typename X::element_type, M>();
   }
 }
@@ -152,38 +153,38 @@ auto redistribute(const X& x, const M& mesh, detail::Where where = detail::Where
 /// Starts `redistribute<P...>(x)`, which goes on while this rank computes. Collectives finish in the order started.
 /// `x.mutable_local()` waits for it; memory that x borrows must not be written until then.
 template <class... P, detail::AnyTensor X>
-auto start_redistribute(const X& x, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::redistribute<P...>, X>;
+auto start_redistribute(const X& x, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::redistribute<P...>, X>;
   using M = typename detail::Traits<X>::mesh;
-  if constexpr (Judged::ok) {
+  if constexpr (Inferred::ok) {
     const detail::Traced traced = detail::operation_span({"start_redistribute", where});
-    return Pending<typename detail::Build<typename X::element_type, M, Judged>::type>(
-        detail::start_move(array_of(x), nullptr, detail::packed<Judged>, detail::combine_for<X>(),
+    return Pending<typename detail::Build<typename X::element_type, M, Inferred>::type>(
+        detail::start_move(array_of(x), nullptr, detail::packed<Inferred>, detail::combine_for<X>(),
                            detail::Overlap::with_compute, {"start_redistribute", where}));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return Pending<detail::RefusedTensor<typename X::element_type, M>>();
   }
 }
 
 /// Writes the value of `x` into `out`, in out's placements. Collective. The two may borrow overlapping memory.
 template <detail::AnyTensor Out, detail::AnyTensor X>
-auto redistribute_into(const Out& out, const X& x, detail::Where where = detail::Where::here()) {
-  detail::Reason<detail::Judgement<op::redistribute_into, Out, X>>::raise();
+auto redistribute_into(const Out& out, const X& x, detail::SourceLocation where = {}) {
+  detail::Reason<detail::Infer<op::redistribute_into, Out, X>>::raise();
   detail::move_into(array_of(out), array_of(x), detail::combine_for<X>(), {"redistribute_into", where});
 }
 
 /// The whole value, row-major, on every rank. Collective.
 template <detail::AnyTensor X>
-std::vector<typename X::element_type> to_vector(const X& x, detail::Where where = detail::Where::here()) {
+std::vector<typename X::element_type> to_vector(const X& x, detail::SourceLocation where = {}) {
   constexpr detail::Combine combine = detail::combine_for<X>();
   return detail::whole_vector<typename X::element_type>(array_of(x), combine, {"to_vector", where});
 }
 
 /// The value of a tensor of one element, in any placements, on every rank. Collective.
 template <detail::AnyTensor X>
-auto item(const X& x, detail::Where where = detail::Where::here()) {
-  detail::Reason<detail::Judgement<op::item, X>>::raise();
+auto item(const X& x, detail::SourceLocation where = {}) {
+  detail::Reason<detail::Infer<op::item, X>>::raise();
   return detail::only_element<typename X::element_type>(array_of(x), detail::combine_for<X>(), {"item", where});
 }
 

@@ -23,7 +23,7 @@ struct Tabulation {
   const void* function;
   Index element_size;
 
-  TYPESHARD_LEAN static void fill(const void* source, const Box& box, std::byte* host) {
+  [[gnu::noinline]] static void fill(const void* source, const Box& box, std::byte* host) {
     const Tabulation& self = *static_cast<const Tabulation*>(source);
     const Index length = box.dims > 0 ? box.extent[box.dims - 1] : 1;
     Box at = box;
@@ -53,21 +53,21 @@ using TabulatorFor = Tabulator<std::remove_reference_t<F>, std::make_index_seque
 template <class... P>
 struct Definition<op::tabulate<P...>> {
   template <AnyMesh M, AnyShape S, class F>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     using T = typename TabulatorFor<F, S>::element;
     if constexpr (Element<T>) {
       return rules::whole_values(declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
     } else {
-      return Verdict{rule::tabulate_function, {{Label::dimensions, S::dims}}};
+      return Status{rule::tabulate_function, {{Label::dimensions, S::dims}}};
     }
   }
 };
 
 template <Element T>
 [[gnu::noinline]] Released make_tabulated(const MeshHandle& mesh, const ShapeValue& shape, Packed placements,
-                                          RowFiller fill_row, const void* function, Where where) {
+                                          RowFiller fill_row, const void* function, SourceLocation where) {
   const Tabulation tabulation{fill_row, function, sizeof(T)};
-  const Blueprint plan{arrangement_of(mesh), dtype_of<T>, extents_of(shape), placements};
+  const TensorSpec plan{device_mesh_of(mesh), dtype_of<T>, extents_of(shape), placements};
   return Released{make_filled(plan, {Tabulation::fill, &tabulation}, {"tabulate", where}).release()};
 }
 
@@ -76,16 +76,16 @@ template <Element T>
 /// The tensor whose element (i, j, ...) is `function(i, j, ...)`, of the type that that returns. Each rank computes
 /// only its own piece, on the host. `P...` is Shard or Replicate. No communication.
 template <class... P, detail::AnyMesh M, detail::AnyShape S, class F>
-auto tabulate(const M& mesh, const S& shape, F&& function, detail::Where where = detail::Where::here()) {
-  using Judged = detail::Judgement<op::tabulate<P...>, M, S, std::remove_reference_t<F>>;
-  if constexpr (Judged::ok) {
+auto tabulate(const M& mesh, const S& shape, F&& function, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::tabulate<P...>, M, S, std::remove_reference_t<F>>;
+  if constexpr (Inferred::ok) {
     using Rows = detail::TabulatorFor<F, S>;
     using T = typename Rows::element;
     auto* const pointer = &function;
-    return typename detail::Build<T, M, Judged>::type(detail::make_tabulated<T>(
-        mesh, shape, detail::packed<Judged>, Rows::fill_row, static_cast<const void*>(&pointer), where));
+    return typename detail::Build<T, M, Inferred>::type(detail::make_tabulated<T>(
+        mesh, shape, detail::packed<Inferred>, Rows::fill_row, static_cast<const void*>(&pointer), where));
   } else {
-    detail::Reason<Judged>::raise();
+    detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<float, M>();
   }
 }

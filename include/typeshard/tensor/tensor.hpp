@@ -17,7 +17,7 @@ namespace detail {
 template <class... P>
 struct Definition<op::declare<P...>> {
   template <AnyMesh M, AnyShape S>
-  static constexpr Outcome judge() {
+  static constexpr InferResult infer() {
     return declare<M, P...>(DType::f32, declared_extents<S>, S::is_local);
   }
 };
@@ -45,7 +45,7 @@ class Tensor : public detail::base::Handle, public detail::base::Differentiable<
   explicit Tensor(detail::Released array) : Handle(array.node) {}
 
   template <detail::ConvertsTo<Tensor> X>
-  explicit(detail::converts_explicitly<X, Tensor>) Tensor(const X& other, detail::Where where = detail::Where::here())
+  explicit(detail::converts_explicitly<X, Tensor>) Tensor(const X& other, detail::SourceLocation where = {})
       : Handle(detail::converted(array_of(other), detail::declared_extents<S>, {"a conversion of tensors", where})
                    .release()) {}
 
@@ -55,45 +55,43 @@ class Tensor : public detail::base::Handle, public detail::base::Differentiable<
   Tensor(const X&) = delete;  // typeshard: placements never convert; use redistribute<Placements...>(x)
   // clang-format on
 
-  M mesh(detail::Where where = detail::Where::here()) const {
-    return M(described(array_of(*this), {"mesh()", where}).mesh);
-  }
+  M mesh(detail::SourceLocation where = {}) const { return M(described(array_of(*this), {"mesh()", where}).mesh); }
 
-  S shape(detail::Where where = detail::Where::here()) const {
+  S shape(detail::SourceLocation where = {}) const {
     return S(described(array_of(*this), {"shape()", where}).layout.extent, detail::Unchecked{});
   }
 
   /// The whole tensor's extent, as a `Global`.
   template <int Dim>
-  auto extent(detail::Where where = detail::Where::here()) const {
-    using Judged = detail::Judgement<op::extent<Dim>, Tensor>;
-    if constexpr (Judged::ok) {
+  auto extent(detail::SourceLocation where = {}) const {
+    using Inferred = detail::Infer<op::extent<Dim>, Tensor>;
+    if constexpr (Inferred::ok) {
       return shape(where).template extent<Dim>();
     } else {
-      detail::Reason<Judged>::raise();
+      detail::Reason<Inferred>::raise();
       return Global<dyn>{0};
     }
   }
 
   /// The global index at which this rank's piece starts; the global extent if the piece is empty along `Dim`.
   template <int Dim>
-  auto offset(detail::Where where = detail::Where::here()) const {
-    using Judged = detail::Judgement<op::extent<Dim>, Tensor>;
-    detail::Reason<Judged>::raise();
-    return Index{described(array_of(*this), {"offset()", where}).box.offset[Judged::ok ? Dim : 0]};
+  auto offset(detail::SourceLocation where = {}) const {
+    using Inferred = detail::Infer<op::extent<Dim>, Tensor>;
+    detail::Reason<Inferred>::raise();
+    return Index{described(array_of(*this), {"offset()", where}).box.offset[Inferred::ok ? Dim : 0]};
   }
 
   /// This rank's piece, or its term of a Partial value. The view keeps the memory alive. If a write to the tensor
   /// moves it, because a result shares the memory, using the view throws.
-  View<const T, local_shape_type, device_type> local(detail::Where where = detail::Where::here()) const {
-    detail::Node& node = usable(array_of(*this), {"local()", where});
+  View<const T, local_shape_type, device_type> local(detail::SourceLocation where = {}) const {
+    detail::TensorImpl& node = usable(array_of(*this), {"local()", where});
     return {node.as<const T>(), local_shape_type(node.box.extent, detail::Unchecked{}), viewed_memory(node)};
   }
 
   /// The piece, for writing, once no started transfer reads it. Copies of the handle see the change; results of
   /// operations do not. Replicas are compared from then on, each time that the tensor is used.
-  View<T, local_shape_type, device_type> mutable_local(detail::Where where = detail::Where::here()) const {
-    detail::Node& node = exposed(array_of(*this), {"mutable_local()", where});
+  View<T, local_shape_type, device_type> mutable_local(detail::SourceLocation where = {}) const {
+    detail::TensorImpl& node = exposed(array_of(*this), {"mutable_local()", where});
     return {node.as<T>(), local_shape_type(node.box.extent, detail::Unchecked{}), viewed_memory(node)};
   }
 };
@@ -125,14 +123,14 @@ using TensorOn = typename detail::Named<T, S, M, P...>::type;
 
 /// A tensor with the same value and storage of its own. No communication.
 template <detail::AnyTensor X>
-X clone(const X& x, detail::Where where = detail::Where::here()) {
+X clone(const X& x, detail::SourceLocation where = {}) {
   return X(detail::make_clone(array_of(x), {"clone", where}));
 }
 
 /// The layout; whether this rank holds the whole, a piece or a term; and the values that it holds, without the middle
 /// ones if they are many. No communication.
 template <detail::AnyTensor X>
-std::string to_string(const X& x, detail::Where where = detail::Where::here()) {
+std::string to_string(const X& x, detail::SourceLocation where = {}) {
   return detail::print(described(array_of(x), {"to_string", where}));
 }
 

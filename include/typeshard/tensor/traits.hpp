@@ -10,8 +10,8 @@
 #include "typeshard/core/device.hpp"
 #include "typeshard/layout/placement.hpp"
 #include "typeshard/layout/shape.hpp"
-#include "typeshard/plan/placements.hpp"
-#include "typeshard/runtime/arrangement.hpp"
+#include "typeshard/runtime/device_mesh.hpp"
+#include "typeshard/sharding/placements.hpp"
 
 namespace typeshard {
 
@@ -32,7 +32,7 @@ struct MeshTraits {};
 template <class D>
 struct MeshTraits<Alone<D>> {
   static constexpr Grid grid{};
-  static constexpr Verdict verdict{};
+  static constexpr Status status{};
 };
 
 template <AnyAxis... Axes>
@@ -45,7 +45,7 @@ constexpr Grid make_grid() {
   return grid;
 }
 
-constexpr Verdict check_grid(const Grid& grid, int axes) {
+constexpr Status check_grid(const Grid& grid, int axes) {
   if (axes < 1 || axes > max_axes) return {rule::axis_count, {{Label::given, axes}}};
   for (int a = 0; a < axes; ++a) {
     for (int b = 0; b < a; ++b) {
@@ -65,7 +65,7 @@ struct Nth<0, First, Rest...> {
 template <class D, class... Axes>
 struct MeshTraits<Mesh<D, Axes...>> {
   static constexpr Grid grid = make_grid<Axes...>();
-  static constexpr Verdict verdict = Device<D> ? check_grid(grid, sizeof...(Axes)) : Verdict{rule::mesh_device};
+  static constexpr Status status = Device<D> ? check_grid(grid, sizeof...(Axes)) : Status{rule::mesh_device};
 
   template <Index N>
   using axis = typename Nth<to_size(N), Axes..., void>::type;
@@ -114,12 +114,12 @@ constexpr rules::Listed listed() {
 
 // The layout that a list of placements gives to a shape. Axes that a list of names leaves out are replicated.
 template <MeshOrAlone M, class... P>
-constexpr Outcome declare(DType dtype, const Extents& shape, bool is_local) {
-  if constexpr ((std::same_as<P, Refused> || ...) || !MeshTraits<M>::verdict.ok()) {
-    return Verdict{already_refused};
+constexpr InferResult declare(DType dtype, const Extents& shape, bool is_local) {
+  if constexpr ((std::same_as<P, Refused> || ...) || !MeshTraits<M>::status.ok()) {
+    return Status{already_refused};
   } else {
-    if (shape.is_refused) return Verdict{already_refused};
-    if (is_local) return Verdict{rule::local_for_global};
+    if (shape.is_refused) return Status{already_refused};
+    if (is_local) return Status{rule::local_for_global};
     return rules::place(with_shape(MeshTraits<M>::grid.layout, dtype, shape), {listed<M, P>()...});
   }
 }
@@ -141,7 +141,7 @@ template <class T, class S, class M, class... P>
 struct Traits<Tensor<T, S, M, P...>> {
   using element = T;
   using mesh = M;
-  static constexpr Outcome outcome = declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local);
+  static constexpr InferResult outcome = declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local);
   static constexpr const Layout& declared = outcome.layout;
   static constexpr bool is_refused = !outcome.ok();
 };
@@ -150,8 +150,9 @@ template <class T, class S, class D>
 struct Traits<LocalTensor<T, S, D>> {
   using element = T;
   using mesh = Alone<D>;
-  static constexpr Outcome outcome = S::is_local ? Outcome(with_shape(Layout{}, dtype_of<T>, declared_extents<S>))
-                                                 : Outcome(Verdict{rule::global_for_local});
+  static constexpr InferResult outcome = S::is_local
+                                             ? InferResult(with_shape(Layout{}, dtype_of<T>, declared_extents<S>))
+                                             : InferResult(Status{rule::global_for_local});
   static constexpr const Layout& declared = outcome.layout;
   static constexpr bool is_refused = !outcome.ok();
 };

@@ -26,10 +26,10 @@ concept Listable = std::is_class_v<X> || std::is_pointer_v<X> || std::is_array_v
 template <>
 struct Definition<op::parameter> {
   template <AnyTensor X>
-  static constexpr Outcome judge() {
-    if (Traits<X>::is_refused) return Verdict{already_refused};
-    if (!MeshTensor<X>) return Verdict{rule::local_parameter};
-    return partial_axes(Traits<X>::declared) == 0 ? Verdict{} : Verdict{rule::partial_parameter};
+  static constexpr InferResult infer() {
+    if (Traits<X>::is_refused) return Status{already_refused};
+    if (!MeshTensor<X>) return Status{rule::local_parameter};
+    return partial_axes(Traits<X>::declared) == 0 ? Status{} : Status{rule::partial_parameter};
   }
 };
 
@@ -38,7 +38,7 @@ template <class Self>
 class Listing {
  public:
   template <Listable Part>
-  void add(std::string_view name, const Part& part, Where where = Where::here()) {
+  void add(std::string_view name, const Part& part, SourceLocation where = {}) {
     if constexpr (AnyTensor<Part>) {
       list<true>(name, part, where);
     } else if constexpr (requires { part.parameters(std::declval<Self&>()); }) {
@@ -51,12 +51,12 @@ class Listing {
     } else if constexpr (Optional<Part>) {
       if (part) add(name, *part, where);
     } else {
-      Refusal<rule::not_a_model.id, op::parameter, Part>::raise();
+      CompileError<rule::not_a_model.id, op::parameter, Part>::raise();
     }
   }
 
   template <AnyTensor X>
-  void buffer(std::string_view name, const X& tensor, Where where = Where::here()) {
+  void buffer(std::string_view name, const X& tensor, SourceLocation where = {}) {
     list<false>(name, tensor, where);
   }
 
@@ -80,15 +80,15 @@ class Listing {
   };
 
   template <bool IsTrained, AnyTensor X>
-  auto list(std::string_view name, const X& x, Where where) {
-    using Judged = Judgement<op::parameter, X>;
-    if constexpr (Judged::ok) {
+  auto list(std::string_view name, const X& x, SourceLocation where) {
+    using Inferred = Infer<op::parameter, X>;
+    if constexpr (Inferred::ok) {
       if (!x.has_value()) return;
       const Scope scope(path_, name);
       static_cast<Self&>(*this).template take<typename X::device_type, typename X::element_type, IsTrained>(
           path_, x, {"a list of parameters", where});
     } else {
-      Reason<Judged>::raise();
+      Reason<Inferred>::raise();
     }
   }
 

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/plan/rules.hpp"
+#include "typeshard/sharding/errors.hpp"
 // After the rules, so that a compile error shows a short chain of includes.
 #include "typeshard/autograd/engine.hpp"
 #include "typeshard/train/listing.hpp"
@@ -42,7 +42,7 @@ struct Listed {
   // Of each member of the model that was listed with this tensor.
   std::vector<Ref<Binding>> members;
   // Switches tracking on. Null for a buffer.
-  void (*track)(const Array& x, const Site& site) = nullptr;
+  void (*track)(const Array& x, const CallSite& site) = nullptr;
 
   // The model's own.
   const Array& handle() const { return held->handle; }
@@ -51,8 +51,8 @@ struct Listed {
   // Write it only after `prepare_write`.
   const Array& value() const { return autograd::stored(handle()); }
   // In the layout of `value()`, or empty if none has arrived. Assigning an empty array forgets it.
-  Array& gradient(const Site& site) const {
-    autograd::Step& leaf = autograd::finished_leaf(*value(), site);
+  Array& gradient(const CallSite& site) const {
+    autograd::GradNode& leaf = autograd::finished_leaf(*value(), site);
     if (leaf.is_blank && leaf.gradient && leaf.gradient->version == 0) leaf.gradient = {};
     return leaf.gradient;
   }
@@ -70,7 +70,7 @@ class Parameters : public detail::Listing<Parameters> {
 
   template <detail::Listable Model>
     requires(!std::same_as<Model, Parameters>)
-  Parameters(const Model& model, detail::Where where = detail::Where::here()) {
+  Parameters(const Model& model, detail::SourceLocation where = {}) {
     add("", model, where);
   }
 
@@ -86,27 +86,27 @@ class Parameters : public detail::Listing<Parameters> {
   Parameters filter(Keep keep) const {
     Parameters kept;
     for (const detail::Listed& entry : entries_) {
-      if (keep(entry.name)) kept.insert(entry, {"filter", detail::Where::here()});
+      if (keep(entry.name)) kept.insert(entry, {"filter", detail::SourceLocation{}});
     }
     return kept;
   }
 
   /// Switches tracking on for all but the buffers, frozen or not.
-  void requires_grad(detail::Where where = detail::Where::here()) const {
+  void requires_grad(detail::SourceLocation where = {}) const {
     for (const detail::Listed& entry : entries_) {
       if (entry.is_trained()) entry.track(entry.handle(), {"requires_grad", where});
     }
   }
 
   /// Switches tracking off, and frees the gradients. Optimizers leave them alone until `requires_grad()`.
-  void freeze(detail::Where where = detail::Where::here()) const {
+  void freeze(detail::SourceLocation where = {}) const {
     for (const detail::Listed& entry : entries_) {
       if (entry.is_trained() || entry.value()->origin) detail::autograd::freeze(entry.handle(), {"freeze", where});
     }
   }
 
   /// Forgets every gradient, and frees its memory.
-  void zero_grad(detail::Where where = detail::Where::here()) const {
+  void zero_grad(detail::SourceLocation where = {}) const {
     for (const detail::Listed& entry : entries_)
       detail::autograd::forget_gradient(entry.handle(), {"zero_grad", where});
   }
@@ -118,7 +118,7 @@ class Parameters : public detail::Listing<Parameters> {
   static constexpr bool needs_names = true;
 
   template <detail::Device D, Element T, bool IsTrained>
-  void take(const std::string& name, const detail::base::Handle& x, const detail::Site& site) {
+  void take(const std::string& name, const detail::base::Handle& x, const detail::CallSite& site) {
     described(array_of(x), site);
     detail::Listed entry{name, {}, detail::HeldHandle::of(array_of(x)), {binding_of(x)}};
     if constexpr (IsTrained && detail::Floating<T>) entry.track = detail::autograd::track<D, T>;
@@ -126,7 +126,7 @@ class Parameters : public detail::Listing<Parameters> {
     label(*entry.value(), detail::Holding::parameters);
   }
 
-  void insert(const detail::Listed& entry, const detail::Site& site) {
+  void insert(const detail::Listed& entry, const detail::CallSite& site) {
     entry.handle()->rank().require_current(site);
     const auto [known, is_new] = by_handle_.try_emplace(entry.handle().get(), entries_.size());
     const auto [named, is_free] = by_name_.try_emplace(entry.name, known->second);
@@ -145,7 +145,7 @@ class Parameters : public detail::Listing<Parameters> {
   }
 
   std::vector<detail::Listed> entries_;
-  std::unordered_map<const detail::Node*, std::size_t> by_handle_;
+  std::unordered_map<const detail::TensorImpl*, std::size_t> by_handle_;
   std::unordered_map<std::string, std::size_t> by_name_;
 };
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "typeshard/train/trained.hpp"
+#include "typeshard/train/optim/trained.hpp"
 
 namespace typeshard::detail {
 
@@ -27,14 +27,14 @@ struct GradientSummary {
 using GradientSummaries = std::map<std::string, std::map<Index, GradientSummary>>;
 
 // Each name, a 0, and its summary.
-TYPESHARD_COLD inline std::string summarize_shared(const Arrangement& mesh, const std::vector<Trained>& parameters,
-                                                   AddSquares add, const Site& site) {
+TYPESHARD_COLD inline std::string summarize_shared(const DeviceMesh& mesh, const std::vector<Trained>& parameters,
+                                                   AddSquares add, const CallSite& site) {
   Queue& queue = mesh.rank().queue();
   const Array total = allocate_bytes(mesh, sizeof(double), site);
   std::string text;
   for (const Trained& parameter : parameters) {
     if (!parameter.has_copies) continue;
-    const Node& value = *parameter.listed.value();
+    const TensorImpl& value = *parameter.listed.value();
     GradientSummary own{.copy = rank_of_member(value.mesh, 0), .is_16_bit = value.element_size() == 2 ? 1 : 0};
     if (const Array gradient = parameter.gradient(site)) {
       own.has_gradient = 1;
@@ -77,8 +77,8 @@ inline bool are_replicas(const GradientSummary& a, const GradientSummary& b) {
 }
 
 // Collective, and not counted as traffic. The gradients are finite.
-TYPESHARD_COLD inline void compare_shared_names(const Arrangement& mesh, std::vector<Trained>& parameters,
-                                                AddSquares add, const Site& site) {
+TYPESHARD_COLD inline void compare_shared_names(const DeviceMesh& mesh, std::vector<Trained>& parameters,
+                                                AddSquares add, const CallSite& site) {
   const Traffic traffic = mesh.rank().traffic();
   const GradientSummaries all =
       merge_summaries(gather_texts(mesh, summarize_shared(mesh, parameters, add, site), site));

@@ -17,7 +17,7 @@ void keep_floating() {
   keep(&K::reduce<Reduction::sum, T>, &K::best_of_rows<T>, &K::best_of_parts<T>);
   keep(&K::moments<T>, &K::normalise<T, T>, &K::exponentials<T>, &K::softmax<T>);
   keep(&K::logit_sums<T, Index>, &K::sum_losses<Wide<T>, Index>, &K::mean_loss<T>);
-  keep(&K::normal<T>, &K::dropout<T>, &K::product<RightOperand::weight, T, T>);
+  keep(&K::normal<T>, &K::dropout<T>, &K::product<Transpose::nt, T, T>);
 }
 
 template <Unary... Op>
@@ -46,7 +46,6 @@ void keep_kernels() {
        &K::select<Index, bf16>);
   keep(&K::cast<f16, double>, &K::cast<std::int32_t, f16>, &K::cast<bf16, Index>, &K::normalise<f16, float>);
   keep(&K::reduce<Reduction::max, f16>, &K::reduce<Reduction::min, Index>, &K::best_of_rows<std::int32_t>);
-  keep(&K::embed<std::int32_t>, &K::product<RightOperand::matrix, Index, Index>,
-       &K::product<RightOperand::weight, float, bf16>, &K::product<RightOperand::matrix, bf16, f16>,
-       &K::product_batch<RightOperand::outer, bf16>);
+  keep(&K::embed<std::int32_t>, &K::product<Transpose::nn, Index, Index>, &K::product<Transpose::nt, float, bf16>,
+       &K::product<Transpose::nn, bf16, f16>, &K::product_batch<Transpose::tn, bf16>);
 }

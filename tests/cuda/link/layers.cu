@@ -1,8 +1,8 @@
 // Instantiates the kernels of attention, gradients, optimizers, experts and MXFP8 for the real compiler.
 #include "keep.hpp"
 #include "typeshard/cuda.hpp"
-#include "typeshard/cuda/experts.hpp"
-#include "typeshard/cuda/mxfp8.hpp"
+#include "typeshard/moe/cuda.cuh"
+#include "typeshard/quant/cuda.cuh"
 
 void keep_layer_kernels() {
   using namespace typeshard;

@@ -1,0 +1,256 @@
+// Attention of a few queries, as in decoding: it reads a KV head from memory once for all of them, in its own type.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "typeshard/attention/arguments.hpp"
+#include "typeshard/attention/cpu_tiles.hpp"
+#include "typeshard/core/kernel_arguments.hpp"
+
+namespace typeshard::detail::cpu::attention {
+
+// Qkv rows by four vectors of sums leave just enough of sixteen registers for the operands.
+inline constexpr int pass_rows = 3;
+inline constexpr int pass_vectors = 4;
+
+// The processor's own prefetcher stops at each page.
+inline constexpr Index bytes_ahead = 4096;
+
+// The memory need not be ours, so its address is only a number.
+TYPESHARD_INLINE void prefetch(const void* base, Index offset, Index bytes) {
+  const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(base) + to_size(offset);
+  for (Index at = 0; at < bytes; at += cache_line) {
+    __builtin_prefetch(reinterpret_cast<const void*>(first + to_size(at)));  // NOLINT(performance-no-int-to-ptr)
+  }
+}
+
+// Some rows of queries, or of results, with their scores against `count` keys, or values. `length` is whole passes.
+template <Floating K>
+struct RowPass {
+  Index count, length;
+  const K* stored;
+  Index stored_ld;
+  Wide<K>* rows;
+  Index row_ld;
+  Wide<K>* scores;
+  Index score_ld;
+};
+
+// Lane i of sums[0] becomes part of the sum of the lanes of sums[i % N].
+template <int Run, Vector V, int N>
+TYPESHARD_INLINE void interleave_sums(V (&sums)[N]) {
+  TYPESHARD_UNROLL
+  for (int i = 0; i < Run; ++i) {
+    exchange_runs<Run>(sums[i], sums[i + Run], std::make_integer_sequence<int, lanes<V>>{});
+    sums[i] += sums[i + Run];
+  }
+  if constexpr (Run > 1) interleave_sums<Run / 2>(sums);
+}
+
+template <int N, Vector V>
+TYPESHARD_INLINE Vec<Lane<V>, N> fold_to(const V& v) {
+  if constexpr (lanes<V> == N) {
+    return v;
+  } else {
+    return fold_to<N>(half_of<0>(v) + half_of<1>(v));
+  }
+}
+
+// Writes a few scores past the last.
+struct ScoreKeys {
+  template <int Bytes, Floating K>
+  TYPESHARD_INLINE static void run(const RowPass<K>* pass) {
+    constexpr int w = Bytes / bytes_of<Wide<K>>;
+    constexpr int keys = w < pass_vectors ? w : pass_vectors;
+    const RowPass<K> p = *pass;
+    for (Index first = 0; first < p.count; first += keys) {
+      prefetch(p.stored + first * p.stored_ld, bytes_ahead, keys * p.length * bytes_of<K>);
+      Vec<Wide<K>, w> sums[pass_rows][keys];
+      const K* key[keys];
+      TYPESHARD_UNROLL
+      for (int j = 0; j < keys; ++j) {
+        key[j] = p.stored + min(first + j, p.count - 1) * p.stored_ld;
+        TYPESHARD_UNROLL
+        for (auto& row : sums) row[j] = Vec<Wide<K>, w>{};
+      }
+      for (Index d = 0; d < p.length; d += w) {
+        TYPESHARD_UNROLL
+        for (int j = 0; j < keys; ++j) {
+          const auto part = load<w>(key[j] + d);
+          TYPESHARD_UNROLL
+          for (int r = 0; r < pass_rows; ++r) sums[r][j] += part * load<w>(p.rows + r * p.row_ld + d);
+        }
+      }
+      TYPESHARD_UNROLL
+      for (int r = 0; r < pass_rows; ++r) {
+        interleave_sums<keys / 2>(sums[r]);
+        store<keys>(p.scores + r * p.score_ld + first, fold_to<keys>(sums[r][0]));
+      }
+    }
+  }
+};
+
+// Turns one query's scores, whole vectors of them, into weights. Returns their peak and their sum.
+struct WeighRow {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static Exponentials<T> run(Index count, T* scores) {
+    constexpr int w = Bytes / bytes_of<T>;
+    auto peaks = broadcast<w>(lowest<T>);
+    for (Index j = 0; j < count; j += w) {
+      const auto score = load<w>(scores + j);
+      peaks = score > peaks ? score : peaks;
+    }
+    const T peak = horizontal_max(peaks);
+    const auto shift = shift_for(broadcast<w>(peak));
+    Vec<T, w> sums{};
+    for (Index j = 0; j < count; j += w) {
+      const auto weight = weight_of(load<w>(scores + j) - shift);
+      store<w>(scores + j, weight);
+      sums += weight;
+    }
+    return {peak, horizontal_sum(sums)};
+  }
+};
+
+// `length` is rounded up to whole vectors.
+struct ScaleRow {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(Index length, T* row, T factor) {
+    constexpr int w = Bytes / bytes_of<T>;
+    for (Index d = 0; d < length; d += w) store<w>(row + d, load<w>(row + d) * factor);
+  }
+};
+
+// Adds the weighted values to the rows.
+struct SumValues {
+  template <int Bytes, Floating K>
+  TYPESHARD_INLINE static void run(const RowPass<K>* pass) {
+    constexpr int w = Bytes / bytes_of<Wide<K>>;
+    const RowPass<K> p = *pass;
+    for (Index d = 0; d < p.length; d += Index{pass_vectors} * w) {
+      Vec<Wide<K>, w> sums[pass_rows * pass_vectors];
+      TYPESHARD_UNROLL
+      for (auto& sum : sums) sum = Vec<Wide<K>, w>{};
+      for (Index j = 0; j < p.count; ++j) {
+        const K* value = p.stored + j * p.stored_ld + d;
+        prefetch(value, bytes_ahead, Index{pass_vectors} * w * bytes_of<K>);
+        TYPESHARD_UNROLL
+        for (int v = 0; v < pass_vectors; ++v) {
+          const auto part = load<w>(value + v * w);
+          TYPESHARD_UNROLL
+          for (int r = 0; r < pass_rows; ++r) sums[r * pass_vectors + v] += part * p.scores[r * p.score_ld + j];
+        }
+      }
+      TYPESHARD_UNROLL
+      for (int i = 0; i < pass_rows * pass_vectors; ++i) {
+        Wide<K>* result = p.rows + i / pass_vectors * p.row_ld + d + i % pass_vectors * w;
+        store<w>(result, load<w>(result) + sums[i]);
+      }
+    }
+  }
+};
+
+template <Floating T, Floating K>
+class FewRowsAttention {
+  using V = Wide<T>;
+  static constexpr Index most_rows = 18;
+  // Stays in the first-level cache while every row passes over it.
+  static constexpr Index chunk_keys = 32;
+
+ public:
+  static bool suits(const Attention<T, K>& a, bool resumes) {
+    return a.rows() <= most_rows && a.key_at.listed == nullptr && a.keys > 0 && a.head_dim > 0 && !resumes;
+  }
+
+  static Index most_parts(const AttentionSizes& /*a*/) { return 1; }
+
+  FewRowsAttention(const Attention<T, K>& a, BumpAllocator<V>& workspace, Isa isa)
+      : a_(a),
+        isa_(isa),
+        height_(round_up(a.rows(), pass_rows)),
+        row_ld_(strip_stride<V>(max(a.head_dim, a.value_dim))),
+        score_ld_(round_up(a.keys, line_of<V>)),
+        rows_(workspace.take(height_ * row_ld_)),
+        chunk_(reinterpret_cast<K*>(workspace.take(chunk_keys * row_ld_))),
+        scores_(workspace.take(height_ * score_ld_)) {}
+
+  void run(const HeadPart& at, const Attended<T>& result) {
+    const Index sequence = at.sequence;
+    const Index head = at.head;
+    prefetch(a_.k.at(sequence, 0, head), 0, min(bytes_ahead, a_.keys * a_.head_dim * bytes_of<K>));
+    fill_zero(rows_, height_ * row_ld_);
+    for (Index r = 0; r < a_.rows(); ++r) {
+      copy_block(isa_, 1, a_.head_dim, a_.q + a_.place(sequence, head, r) * a_.head_dim, 0, rows_ + r * row_ld_, 0);
+      scale(r, a_.head_dim, static_cast<V>(a_.scale));
+    }
+    pass_over<ScoreKeys>(a_.k, sequence, head, a_.head_dim);
+
+    prefetch(a_.v.at(sequence, 0, head), 0, min(bytes_ahead, a_.keys * a_.value_dim * bytes_of<K>));
+    Exponentials<V> totals[most_rows];
+    for (Index r = 0; r < a_.rows(); ++r) {
+      V* scores = scores_ + r * score_ld_;
+      for (Index j = seen_by(r); j < score_ld_; ++j) scores[j] = lowest<V>;
+      totals[r] = dispatch_on<WeighRow>(isa_, score_ld_, scores);
+    }
+    fill_zero(rows_, height_ * row_ld_);
+    pass_over<SumValues>(a_.v, sequence, head, a_.value_dim);
+    for (Index r = 0; r < a_.rows(); ++r) finish(r, totals[r], a_.place(sequence, head, r), result);
+  }
+
+ private:
+  Index seen_by(Index row) const { return max(min(a_.query_at[row / a_.group] - a_.key_at.first + 1, a_.keys), 0); }
+
+  void scale(Index row, Index length, V factor) const {
+    dispatch_on<ScaleRow>(isa_, length, rows_ + row * row_ld_, factor);
+  }
+
+  // Vectors that are not whole passes long go through a copy that is padded with zeros.
+  template <class Kernel>
+  void pass_over(const Heads<const K>& stored, Index sequence, Index head, Index length) const {
+    const Index padded = round_up(length, pass_vectors * vector_bytes(isa_) / bytes_of<V>);
+    if (padded != length) fill_zero(chunk_, min(chunk_keys, a_.keys) * padded);
+    for (Index key = 0; key < a_.keys; key += chunk_keys) {
+      RowPass<K> pass{min(chunk_keys, a_.keys - key),
+                      padded,
+                      stored.at(sequence, key, head),
+                      stored.token_step,
+                      nullptr,
+                      row_ld_,
+                      nullptr,
+                      score_ld_};
+      if (padded != length) {
+        copy_block(isa_, pass.count, length, pass.stored, pass.stored_ld, chunk_, padded);
+        pass.stored = chunk_;
+        pass.stored_ld = padded;
+      }
+      for (Index r = 0; r < height_; r += pass_rows) {
+        pass.rows = rows_ + r * row_ld_;
+        pass.scores = scores_ + r * score_ld_ + key;
+        dispatch_on<Kernel>(isa_, &std::as_const(pass));
+      }
+    }
+  }
+
+  void finish(Index r, const Exponentials<V>& total, Index place, const Attended<T>& result) const {
+    scale(r, a_.value_dim, total.sum == 0 ? 0 : 1 / total.sum);
+    if (result.out != nullptr) {
+      copy_block<V>(isa_, 1, a_.value_dim, rows_ + r * row_ld_, 0, result.out + place * a_.value_dim, 0);
+    } else {
+      copy_block<V>(isa_, 1, a_.value_dim, rows_ + r * row_ld_, 0, result.running + place * a_.value_dim, 0);
+    }
+    if (result.lse != nullptr) result.lse[place] = static_cast<V>(total.peak + __builtin_log(total.sum));
+  }
+
+  const Attention<T, K>& a_;
+  Isa isa_;
+  // The rows, and zeros up to whole passes.
+  Index height_;
+  Index row_ld_, score_ld_;
+  // The queries, and then the results.
+  V* rows_;
+  K* chunk_;
+  V* scores_;
+};
+
+}  // namespace typeshard::detail::cpu::attention

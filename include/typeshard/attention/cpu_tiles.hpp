@@ -1,0 +1,197 @@
+// The vector kernels of attention. They work on padded workspace matrices, so none has a short last vector.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <utility>
+
+#include "typeshard/backend/cpu/gemm_pack.hpp"
+#include "typeshard/backend/cpu/math.hpp"
+
+namespace typeshard::detail::cpu::attention {
+
+// Two vectors, or four where there are the registers for it.
+constexpr int strip_vectors(int bytes) { return vector_registers(bytes) / 8; }
+
+template <Floating T>
+Index strip_width(Isa isa) {
+  return strip_vectors(vector_bytes(isa)) * vector_bytes(isa) / bytes_of<T>;
+}
+
+// Holds whole strips of any instruction set.
+template <Floating T>
+constexpr Index strip_stride(Index columns) {
+  return padded_stride<T>(round_up(columns, 256 / bytes_of<T>));
+}
+
+// Hands out aligned parts of workspace memory; of none, it only counts.
+template <Floating T>
+class BumpAllocator {
+ public:
+  explicit BumpAllocator(std::byte* workspace) : scratch_(reinterpret_cast<T*>(workspace)) {}
+
+  T* take(Index count) {
+    const Index first = std::exchange(used_, used_ + round_up(count, line_of<T>));
+    return scratch_ != nullptr ? scratch_ + first : nullptr;
+  }
+  Index bytes() const { return used_ * bytes_of<T>; }
+
+ private:
+  T* scratch_;
+  Index used_ = 0;
+};
+
+// Part `part` of `parts` of one KV head's queries.
+struct HeadPart {
+  Index sequence, head;
+  Index part, parts;
+};
+
+// c [rows, columns] = a [rows, depth] times b [depth, columns], or c += that. Columns are rounded up to whole strips.
+// `a` is read an element at a time, so it may lie either way round, and keys and values are never transposed.
+template <Floating T>
+struct StripProduct {
+  Index rows, columns, depth;
+  const T* a;
+  Index a_row_step, a_depth_step;
+  const T* b;
+  Index ldb;
+  T* c;
+  Index ldc;
+  bool adds;
+};
+
+struct MultiplyStrips {
+  static constexpr int height = 6;
+
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(const StripProduct<T>* product) {
+    constexpr int w = Bytes / bytes_of<T>;
+    const StripProduct<T> p = *product;
+    for (Index j = 0; j < p.columns; j += Index{strip_vectors(Bytes)} * w) {
+      for (Index i = 0; i < p.rows; i += height) tile<w, strip_vectors(Bytes)>(p, i, j);
+    }
+  }
+
+  // Rows past the last repeat it, and are not stored.
+  template <int W, int Vectors, Floating T>
+  TYPESHARD_INLINE static void tile(const StripProduct<T>& p, Index i, Index j) {
+    Vec<T, W> sums[height][Vectors];
+    const T* a[height];
+    TYPESHARD_UNROLL
+    for (int r = 0; r < height; ++r) {
+      a[r] = p.a + min(i + r, p.rows - 1) * p.a_row_step;
+      TYPESHARD_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec<T, W>{};
+    }
+    for (Index left = p.depth, in_a = 0, in_b = j; left > 0; --left, in_a += p.a_depth_step, in_b += p.ldb) {
+      Vec<T, W> b[Vectors];
+      TYPESHARD_UNROLL
+      for (int v = 0; v < Vectors; ++v) b[v] = load<W>(p.b + in_b + v * W);
+      TYPESHARD_UNROLL
+      for (int r = 0; r < height; ++r) {
+        TYPESHARD_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[r][v] += b[v] * a[r][in_a];
+      }
+    }
+    TYPESHARD_UNROLL
+    for (int r = 0; r < height; ++r) {
+      if (i + r >= p.rows) break;
+      T* c = p.c + (i + r) * p.ldc + j;
+      TYPESHARD_UNROLL
+      for (int v = 0; v < Vectors; ++v) store<W>(c + v * W, p.adds ? sums[r][v] + load<W>(c + v * W) : sums[r][v]);
+    }
+  }
+};
+
+template <Floating T>
+[[gnu::noinline]] void multiply_strips(Isa isa, const StripProduct<T>& product) {
+  dispatch_on<MultiplyStrips>(isa, &product);
+}
+
+// e^x for x up to about 0. What is too small to change a sum of at least 1 is 0, since subnormal products are slow.
+template <Vector V>
+TYPESHARD_INLINE V weight_of(const V& x) {
+  if constexpr (FloatVector<V>) {
+    IntsOf<V> power;
+    const V fraction = split_exp(x, power);
+    const V scale = power_of_two<V>(power);
+    return x < -70.0F ? V{} : fraction * scale + scale;
+  } else {
+    return vexp(x);
+  }
+}
+
+// What to subtract from scores whose largest is `peak`: -inf less -inf would be NaN.
+template <Vector V>
+TYPESHARD_INLINE V shift_for(const V& peak) {
+  return peak == lowest<Lane<V>> ? V{} : peak;
+}
+
+// Scores are stored [keys, queries], so that each query has a lane and no step of the softmax crosses lanes.
+template <Floating T>
+struct ScoreTile {
+  Index keys, queries;
+  T* scores;
+  Index ld;
+};
+
+// Turns scores into weights against each query's new peak, and rescales what it had summed so far. NaN stays out of
+// the peak, and shows in the sum.
+struct WeighScores {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(const ScoreTile<T>* tile, T* peaks, T* sums, T* results, Index value_dim) {
+    constexpr int w = Bytes / bytes_of<T>;
+    const ScoreTile<T> t = *tile;
+    for (Index i = 0; i < t.queries; i += w) {
+      const auto before = load<w>(peaks + i);
+      auto peak = before;
+      for (Index j = 0; j < t.keys; ++j) {
+        const auto score = load<w>(t.scores + j * t.ld + i);
+        peak = score > peak ? score : peak;
+      }
+      const auto shift = shift_for(peak);
+      Vec<T, w> sum{};
+      for (Index j = 0; j < t.keys; ++j) {
+        const auto weight = weight_of(load<w>(t.scores + j * t.ld + i) - shift);
+        store<w>(t.scores + j * t.ld + i, weight);
+        sum += weight;
+      }
+      const auto kept = weight_of(before - shift);
+      store<w>(peaks + i, peak);
+      store<w>(sums + i, load<w>(sums + i) * kept + sum);
+      for (Index d = 0; d < value_dim; ++d) store<w>(results + d * t.ld + i, load<w>(results + d * t.ld + i) * kept);
+    }
+  }
+};
+
+// Turns scores into probabilities, and the probabilities' gradients into those of the scores.
+struct DifferentiateScores {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(const ScoreTile<T>* tile, T* gradients, const T* lse, const T* delta) {
+    constexpr int w = Bytes / bytes_of<T>;
+    const ScoreTile<T> t = *tile;
+    for (Index i = 0; i < t.queries; i += w) {
+      const auto shift = shift_for(load<w>(lse + i));
+      const auto overlap = load<w>(delta + i);
+      for (Index at = i; at < t.keys * t.ld; at += t.ld) {
+        const auto probability = weight_of(load<w>(t.scores + at) - shift);
+        store<w>(t.scores + at, probability);
+        store<w>(gradients + at, probability * (load<w>(gradients + at) - overlap));
+      }
+    }
+  }
+};
+
+// Multiplies each column of a matrix by its own factor.
+struct ScaleColumns {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(Index rows, Index columns, T* x, Index ld, const T* factors) {
+    constexpr int w = Bytes / bytes_of<T>;
+    for (Index i = 0; i < rows; ++i) {
+      for (Index j = 0; j < columns; j += w) store<w>(x + i * ld + j, load<w>(x + i * ld + j) * load<w>(factors + j));
+    }
+  }
+};
+
+}  // namespace typeshard::detail::cpu::attention

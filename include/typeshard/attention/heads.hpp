@@ -1,0 +1,89 @@
+// Views one axis of a mesh as two, so that any number of ranks can share whole attention heads.
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "typeshard/tensor/redistribute.hpp"
+
+namespace typeshard {
+
+/// The two axes that an attention layer makes of its own. The first splits the KV heads. Ranks along the second hold
+/// the same KV heads, and split their query heads.
+struct kv_axis : Axis<"kv"> {};
+struct group_axis : Axis<"group"> {};
+
+namespace detail {
+
+// The size of `group_axis` that leaves the busiest rank the fewest heads' weights; of equals, the one with fewest
+// copies.
+constexpr Index kv_copies(Index ranks, Index kv_heads, Index group) {
+  Index best = 1;
+  Index least = INT64_MAX;
+  for (Index copies = 1; copies <= ranks; ++copies) {
+    if (ranks % copies != 0) continue;
+    // A query head has its part of Q and of the output; a KV head has K and V.
+    const Index load = ceil_div(kv_heads, ranks / copies) * (ceil_div(group, copies) + 1);
+    if (load < least) best = copies;
+    least = min(least, load);
+  }
+  return best;
+}
+
+// The same piece on another view, which may mark it Partial.
+[[gnu::noinline]] inline Released on_view(const base::Handle& x, const MeshHandle& view, Packed placements,
+                                          Combine combine, const CallSite& site) {
+  return Released{move_now(array_of(x), &device_mesh_of(view), placements, combine, site).release()};
+}
+
+// Mesh M with axis number At as two.
+template <AnyMesh M, int At, class Axes = std::make_index_sequence<to_size(MeshTraits<M>::grid.layout.axes + 1)>>
+struct HeadView;
+
+template <AnyMesh M, int At, std::size_t... N>
+struct HeadView<M, At, std::index_sequence<N...>> {
+  template <int A>
+  using axis = std::conditional_t<
+      A == At, kv_axis,
+      std::conditional_t<A == At + 1, group_axis, typename MeshTraits<M>::template axis<(A > At ? A - 1 : A)>>>;
+  using type = Mesh<typename M::device_type, axis<static_cast<int>(N)>...>;
+
+  static type of(const M& mesh, Index kv_heads, Index group, const CallSite& site) {
+    const Layout& given = device_mesh_of(mesh).grid().layout;
+    Grid grid = MeshTraits<type>::grid;
+    for (int a = 0; a < given.axes; ++a) grid.layout.size[a > At ? a + 1 : a] = given.size[a];
+    grid.layout.size[At + 1] = kv_copies(given.size[At], kv_heads, group);
+    grid.layout.size[At] /= grid.layout.size[At + 1];
+    return type(view_as(device_mesh_of(mesh), grid, site));
+  }
+
+  // x is Replicate on the axis, and so is the result on both.
+  template <AnyTensor X>
+  static auto enter(const X& x, const type& view, const CallSite& site) {
+    using Result = typename Build<typename X::element_type, type, Carried<X, type, true>>::type;
+    return Result(on_view(x, view, packed<Carried<X, type, true>>, nullptr, site));
+  }
+
+  // x is Partial on both axes, and so is the result on the one.
+  template <AnyTensor X>
+  static auto leave(const X& x, const M& mesh, const CallSite& site) {
+    using Result = typename Build<typename X::element_type, M, Carried<X, M, false>>::type;
+    constexpr Combine combine = combine_for<X>();
+    return Result(on_view(x, mesh, packed<Carried<X, M, false>>, combine, site));
+  }
+
+ private:
+  static constexpr Layout carried(const Layout& x, const Layout& grid, bool is_entering) {
+    Layout layout = with_shape(grid, x.dtype, extents_of(x));
+    for (int a = 0; a < layout.axes; ++a) layout.placement[a] = x.placement[a <= At ? a : a + (is_entering ? -1 : 1)];
+    return layout;
+  }
+
+  template <class X, class To, bool IsEntering>
+  struct Carried {
+    static constexpr InferResult outcome = carried(Traits<X>::declared, MeshTraits<To>::grid.layout, IsEntering);
+  };
+};
+
+}  // namespace detail
+}  // namespace typeshard

@@ -1,0 +1,107 @@
+// The placement rules of attention and RoPE.
+#pragma once
+
+#include <cstdint>
+
+#include "typeshard/sharding/operations.hpp"
+
+namespace typeshard::detail {
+
+// The dimensions of q. Keys and values lack the group.
+namespace attention_dim {
+inline constexpr int batch = 0, tokens = 1, heads = 2, group = 3, features = 4;
+}
+
+enum class Tokens : std::uint8_t { whole, may_be_split };
+
+}  // namespace typeshard::detail
+
+namespace typeshard::detail::rules {
+
+constexpr Status check_positions(const Layout& positions) {
+  if (is_floating(positions.dtype)) return refuse_floating(positions.dtype);
+  return positions.dims == 1 ? Status{} : refuse_dims(positions, 1);
+}
+
+constexpr Status check_attention(const Layout& q, const Layout& k, const Layout& v, Tokens tokens) {
+  int dims = 5;
+  for (const Layout* x : {&q, &k, &v}) {
+    if (x->dims != dims) return {rule::attention_dims, {{Label::dimensions, x->dims}, {Label::expected, dims}}};
+    if (!is_floating(x->dtype)) return refuse_integer(x->dtype);
+    if (x->dtype != q.dtype) return refuse_elements(q.dtype, x->dtype);
+    const Mask axes = axes_splitting(*x, bit(attention_dim::tokens));
+    if (axes != 0 && tokens == Tokens::whole) return refuse_placement(rule::split_tokens, *x, first_of(axes));
+    dims = 4;
+  }
+  return {};
+}
+
+// Labels 0 to 4 are q's dimensions, and 5 is the values' length.
+constexpr Pattern attention_pattern(const Layout& q, const Layout& k, const Layout& v, Tokens tokens) {
+  Pattern pattern;
+  pattern.dtype = q.dtype;
+  pattern.add(q, Role::opaque, 0);
+  pattern.add(k, Role::opaque, 0).label[3] = 4;
+  pattern.add(v, Role::opaque, 0).label[3] = 5;
+  pattern.whole = bit(4) | bit(5) | (tokens == Tokens::whole ? bit(attention_dim::tokens) : 0);
+  pattern.keep(0, 4);
+  pattern.keep(5, 6);
+  return pattern;
+}
+
+constexpr Aligned attention(const Layout& q, const Layout& k, const Layout& v, Tokens tokens) {
+  if (const Status status = check_attention(q, k, v, tokens); !status.ok()) return status;
+  return attention_pattern(q, k, v, tokens);
+}
+
+constexpr Aligned attention(const Layout& q, const Layout& k, const Layout& v, const Layout& positions, Tokens tokens) {
+  if (const Status status = check_attention(q, k, v, tokens); !status.ok()) return status;
+  if (const Status status = check_positions(positions); !status.ok()) return status;
+  Pattern pattern = attention_pattern(q, k, v, tokens);
+  pattern.add(positions, Role::opaque, attention_dim::tokens);
+  return pattern;
+}
+
+// The cache is [batch, capacity, kv_heads, head_dim]. It is written, so unlike an operand it cannot be sliced to fit.
+constexpr Aligned cached_attention(const Layout& q, const Layout& k, const Layout& v, const Layout& cache) {
+  if (const Status status = check_attention(q, k, v, Tokens::whole); !status.ok()) return status;
+  if (!mixes(q.dtype, cache.dtype)) return refuse_elements(q.dtype, cache.dtype);
+  Pattern pattern = attention_pattern(q, k, v, Tokens::whole);
+  Operand& stored = pattern.add(cache, Role::opaque, 0);
+  stored.label[attention_dim::tokens] = 6;
+  stored.label[3] = 4;
+  pattern.whole |= bit(6);
+  const Aligned aligned(pattern);
+  if (!aligned.outcome.ok()) return aligned;
+  const Layout needed = fitted_layout(aligned.pattern, aligned.agreed, 3);
+  for (int a = 0; a < cache.axes; ++a) {
+    if (needed.placement[a] != cache.placement[a]) return refuse_placements(rule::cache_placement, cache, needed, a);
+  }
+  return aligned;
+}
+
+// positions [tokens] give a table [tokens, 2, head_dim].
+constexpr InferResult rope_rotation(const Layout& positions, Index head_dim) {
+  if (const Status status = check_positions(positions); !status.ok()) return status;
+  if (const InferResult outcome = pointwise(positions, Role::opaque, false); !outcome.ok()) return outcome;
+  const Layout table = with_shape(positions, DType::f32, {3, {positions.extent[0], 2, head_dim}});
+  if (!is_within_limit(table.extent, table.dims)) return Status{rule::too_large, {{Label::extent, head_dim}}};
+  return table;
+}
+
+// x is [batch, tokens, ..., head_dim].
+constexpr Aligned rope(const Layout& x, const Layout& table) {
+  if (!is_floating(x.dtype)) return refuse_integer(x.dtype);
+  if (x.dims < 3) return refuse_dims(x, 3);
+  Pattern pattern;
+  pattern.dtype = x.dtype;
+  pattern.add(x, Role::factor, 0);
+  Operand& rotation = pattern.add(table, Role::opaque, attention_dim::tokens);
+  rotation.label[1] = x.dims;
+  rotation.label[2] = x.dims - 1;
+  pattern.whole = bit(x.dims - 1) | bit(x.dims);
+  pattern.keep(0, x.dims);
+  return pattern;
+}
+
+}  // namespace typeshard::detail::rules

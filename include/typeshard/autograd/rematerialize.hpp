@@ -1,0 +1,55 @@
+// Decides which results the backward pass makes again instead of having them saved. All ranks decide alike.
+#pragma once
+
+#include "typeshard/autograd/sums.hpp"
+
+namespace typeshard::detail::autograd {
+
+inline bool is_restorable(const GradNode* step) {
+  return step != nullptr && (step->fsdp_hook || step->is_rematerialized);
+}
+
+// The steps of a chain are repeated by recursion, and their results are all alive at once.
+inline bool ends_long_chain(const GradNode* step) {
+  constexpr int longest = 16;
+  int length = 0;
+  for (; step != nullptr && step->is_rematerialized && length < longest; step = step->edges[0].source.get()) ++length;
+  return length == longest;
+}
+
+// Equal for two views of one order of ranks if they cut a tensor alike, whatever they call their axes.
+inline Digest cuts_of(const Layout& layout) {
+  Digest cuts = 0;
+  Index stride = 1;
+  for (int a = layout.axes - 1; a >= 0; stride *= layout.size[a--]) {
+    const Placement& p = layout.placement[a];
+    if (!p.is_shard() || layout.size[a] == 1) continue;
+    cuts = mix_index(mix_index(mix_index(mix_index(cuts, p.dim), p.order), layout.size[a]), stride);
+  }
+  return mix_index(cuts, stride);
+}
+
+inline bool stays_in_place(const TensorImpl& x, const TensorImpl& result) {
+  if (&x.mesh == &result.mesh) return !communicates(x.layout, result.layout);
+  return partial_axes(result.layout) == 0 && cuts_of(x.layout) == cuts_of(result.layout) &&
+         x.mesh.order() == result.mesh.order();
+}
+
+// A cheap function of what is saved anyway; a gather under SavePieces; or another form of a value that is not saved,
+// which saving would keep after all. x is the first operand.
+inline bool is_worth_repeating(const Derivative& about, const TensorImpl& x, const TensorImpl& result) {
+  using Of = Derivative::Of;
+  const GradNode* source = origin_of(x);
+  // A chain of them would all be made again at once.
+  if (about.repeat != nullptr) return source == nullptr || !source->is_rematerialized;
+  if (partial_axes(x.layout) != 0) return false;
+  if (about.operation == Of::move && &x.mesh == &result.mesh && x.rank().gradients().saves_pieces &&
+      group_size(x.layout, shard_axes(x.layout) & ~shard_axes(result.layout)) > 1) {
+    return true;
+  }
+  if (!is_restorable(source) || ends_long_chain(source)) return false;
+  if (about.operation == Of::move) return stays_in_place(x, result);
+  return about.operation == Of::cast || about.operation == Of::reshape || about.operation == Of::transpose;
+}
+
+}  // namespace typeshard::detail::autograd

@@ -1,0 +1,146 @@
+// Copies of host memory. Large ones are shared out among a rank's threads, or written past the cache.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "typeshard/backend/cpu/simd_isa.hpp"
+#include "typeshard/backend/cpu/team.hpp"
+#include "typeshard/core/loops.hpp"
+
+namespace typeshard::detail::cpu {
+
+// Copies element by element, the two innermost loops in tiles, so that a transposition uses whole cache lines.
+inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
+  constexpr Index tile = 16;
+  const int inner = copy.dims - 1;
+  const int outer = inner > 0 ? inner - 1 : 0;
+  const Index rows = inner > 0 ? copy.count[outer] : 1;
+  Cursor<2> at(copy, outer);
+  do {
+    for (Index top = 0; top < rows; top += tile) {
+      for (Index left = 0; left < copy.count[inner]; left += tile) {
+        for (Index row = top; row < min(top + tile, rows); ++row) {
+          const std::byte* source = from + (at[0] + row * copy.stride[outer][0]) * size;
+          std::byte* target = to + (at[1] + row * copy.stride[outer][1]) * size;
+          for (Index i = left; i < min(left + tile, copy.count[inner]); ++i) {
+            const std::byte* element = source + i * copy.stride[inner][0] * size;
+            std::byte* slot = target + i * copy.stride[inner][1] * size;
+            // Constant sizes become single moves.
+            if (size == 4) {
+              std::memcpy(slot, element, 4);
+            } else if (size == 2) {
+              std::memcpy(slot, element, 2);
+            } else {
+              std::memcpy(slot, element, 8);
+            }
+          }
+        }
+      }
+    }
+  } while (at.next());
+}
+
+// Elements are 2, 4 or 8 bytes in `size`.
+[[gnu::noinline]] inline void copy_on_host(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
+  if (is_one_run(copy)) {
+    const Index bytes = copy.dims == 0 ? size : copy.count[0] * size;
+    // Between the sizes of the caches, memcpy is faster in pieces than with the method that it would choose.
+    const Index most = bytes < Index{8} << 20 ? Index{256} << 10 : bytes;
+    for (Index at = 0; at < bytes; at += most) {
+      std::memcpy(to + copy.offset[1] * size + at, from + copy.offset[0] * size + at, to_size(min(most, bytes - at)));
+    }
+    return;
+  }
+  const Index total = copy.size();
+  if (total > 1 && !has_dense_rows(copy)) {
+    copy_scattered(copy, size, from, to);
+    return;
+  }
+  for_each_run(copy, 0, total, [=](Index source, Index target, Index count) {
+    std::memcpy(to + target * size, from + source * size, to_size(count * size));
+  });
+}
+
+// Moving less takes no longer than handing it to another thread.
+inline constexpr Index least_share_bytes = Index{64} << 10;
+
+// In elements of 2, 4 or 8 bytes.
+constexpr Index least_share_of(Index size) { return least_share_bytes >> (size / 4 + 1); }
+
+// Cuts the longest loop. Threads get 16 of its steps at a time if it has that many for each, so that a transposition
+// keeps its tiles.
+TYPESHARD_COLD inline void share_copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
+  int cut = 0;
+  for (int d = 1; d < copy.dims && copy.count[cut] < 16 * Index{team_size()}; ++d) {
+    if (copy.count[d] > copy.count[cut]) cut = d;
+  }
+  const Index steps = ceil_div(least_share_of(size), copy.size() / copy.count[cut]);
+  const Index tile = copy.count[cut] < 16 * Index{team_size()} ? 1 : 16;
+  in_parallel(copy.count[cut], ceil_div(steps, tile) * tile, [&](Index begin, Index end) {
+    Copy part = copy;
+    part.count[cut] = end - begin;
+    copy_on_host(part, size, from + begin * copy.stride[cut][0] * size, to + begin * copy.stride[cut][1] * size);
+  });
+}
+
+inline void copy_on_team(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
+  if (current_team != nullptr && copy.size() * size >= 2 * least_share_bytes) return share_copy(copy, size, from, to);
+  copy_on_host(copy, size, from, to);
+}
+
+inline void copy_on_team(const std::byte* from, std::byte* to, Index bytes) {
+  in_parallel(bytes, least_share_bytes,
+              [=](Index begin, Index end) { std::memcpy(to + begin, from + begin, to_size(end - begin)); });
+}
+
+// The processor's own prefetcher stops at the end of each page.
+inline void prefetch_next_page([[maybe_unused]] const std::byte* from, [[maybe_unused]] Index bytes) {
+#ifdef __x86_64__
+  for (Index at = 0; at < bytes; at += 64) asm("prefetcht1 {4096(%0)|[%0 + 4096]}" : : "r"(from + at));
+#endif
+}
+
+#ifdef __x86_64__
+// One store for a line lets four times as many lines be under way.
+TYPESHARD_AVX512 inline void stream_lines(const std::byte* from, std::byte* to, Index bytes) {
+  using Line = long long __attribute__((vector_size(64)));
+  for (Index at = 0; at < bytes; at += 64) {
+    Line line;
+    std::memcpy(&line, from + at, sizeof line);
+    asm volatile("vmovntdq {%1, %0|%0, %1}" : "=m"(*reinterpret_cast<Line*>(to + at)) : "v"(line));
+  }
+}
+
+inline void stream_quarters(const std::byte* from, std::byte* to, Index bytes) {
+  using Quarter = long long __attribute__((vector_size(16)));
+  for (Index at = 0; at < bytes; at += 16) {
+    Quarter quarter;
+    std::memcpy(&quarter, from + at, sizeof quarter);
+    asm volatile("movntdq {%1, %0|%0, %1}" : "=m"(*reinterpret_cast<Quarter*>(to + at)) : "x"(quarter));
+  }
+}
+#endif
+
+// For results too large for the cache: whole lines go straight to memory, which saves reading them first.
+[[gnu::noinline]] inline void copy_past_cache(const std::byte* from, std::byte* to, Index bytes) {
+  Index done = 0;
+#ifdef __x86_64__
+  const Index head = min(static_cast<Index>(-reinterpret_cast<std::uintptr_t>(to) % 64), bytes);
+  const Index body = (bytes - head) / 64 * 64;
+  if (head > 0) std::memcpy(to, from, to_size(head));
+  (best_isa() == Isa::avx512 ? stream_lines : stream_quarters)(from + head, to + head, body);
+  done = head + body;
+#endif
+  if (done < bytes) std::memcpy(to + done, from + done, to_size(bytes - done));
+}
+
+// Other threads see those copies only after this.
+inline void finish_copies_past_cache() {
+#ifdef __x86_64__
+  asm volatile("sfence" ::: "memory");
+#endif
+}
+
+}  // namespace typeshard::detail::cpu

@@ -1,0 +1,166 @@
+// The general matrix product: B is packed a block at a time into the second-level cache, and A's rows pass over it.
+#pragma once
+
+#include <concepts>
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/backend/cpu/gemm_pack.hpp"
+#include "typeshard/backend/cpu/gemm_problem.hpp"
+#include "typeshard/backend/cpu/gemm_tile.hpp"
+#include "typeshard/core/element.hpp"
+#include "typeshard/core/index.hpp"
+#include "typeshard/core/loops.hpp"
+
+namespace typeshard::detail::cpu {
+
+// With `Paired`, both operands are [m or n, k], and two bf16 that are neighbours along k are handled as one float.
+template <Order A, Order B, Floating X, Floating W, bool Paired = false>
+class BlockedProduct {
+  using T = Wide<X>;
+  // What B is read as, and how many of its elements that holds.
+  using Unit = std::conditional_t<Paired, float, W>;
+  static constexpr Index per_unit = Paired ? 2 : 1;
+  // The kernel reads A one element at a time, so it gains nothing from packing unless the type or the order is wrong.
+  static constexpr bool packs_a = A == Order::k_first || Half<X> || Paired;
+  static constexpr Index block_bytes = 320 << 10;
+  static constexpr Index most_depth = 1024;
+
+ public:
+  static constexpr Sharing sharing{A == Order::k_first ? line_of<T> : tile_rows, widest_panel<T>, packs_a ? 24 : 4};
+
+  // A block of A has enough rows to repay the packing of B, and beyond that at most 2^21 elements.
+  explicit BlockedProduct(const Gemm<X, W>& g)
+      : g_(g),
+        k_(g.k / per_unit),
+        block_depth_(even_block(k_, most_depth, line_of<T>)),
+        block_columns_(
+            even_block(g.n, min(1024, block_bytes / bytes_of<T> / block_depth_) & -widest_panel<T>, widest_panel<T>)),
+        block_rows_(even_block(g.m, max(384, min(2048, (Index{1} << 21) / k_)), tile_rows)) {}
+
+  [[nodiscard]] Index scratch_elements() const {
+    return a_offset() + (packs_a ? block_rows_ * padded_stride<T>(k_) : 0);
+  }
+
+  void run(Isa isa, T* workspace) const {
+    for (Index i = 0; i < g_.m; i += block_rows_) {
+      const Index rows = min(block_rows_, g_.m - i);
+      const X* first = element_at<A>(g_.a, g_.lda, i, 0);
+      const T* a = workspace + a_offset();
+      if constexpr (Paired) {
+        copy_block(isa, rows, g_.k, first, g_.lda, reinterpret_cast<bf16*>(workspace + a_offset()),
+                   2 * padded_stride<T>(k_));
+      } else if constexpr (packs_a) {
+        pack<A, Order::k_last>(isa, rows, k_, first, g_.lda, workspace + a_offset(), padded_stride<T>(k_));
+      } else {
+        a = first;
+      }
+      for (Index j = 0; j < g_.n; j += block_columns_) {
+        for (Index p = 0; p < k_; p += block_depth_) multiply_block(isa, workspace, a, i, rows, j, p);
+      }
+    }
+  }
+
+ private:
+  // Workspace holds a block of B, its bias, the sums that cannot go straight to C, and perhaps a block of A.
+  [[nodiscard]] Index bias_offset() const { return block_depth_ * block_columns_; }
+  [[nodiscard]] Index sums_offset() const { return bias_offset() + block_columns_; }
+  [[nodiscard]] Index a_offset() const {
+    return sums_offset() + (k_ > block_depth_ ? block_rows_ : tile_rows) * block_columns_;
+  }
+
+  [[nodiscard]] const Unit* b_at(Index j, Index p) const {
+    return reinterpret_cast<const Unit*>(element_at<B>(g_.b, g_.ldb, j, p * per_unit));
+  }
+
+  // Spreads the block that follows (j, p) over `work` steps along k.
+  [[nodiscard]] Lookahead lookahead_after(Index j, Index p, Index work) const {
+    p += block_depth_;
+    if (p >= k_) {
+      p = 0;
+      j += block_columns_;
+    }
+    if (j >= g_.n) return {block_depth_};
+    const Index columns = min(block_columns_, g_.n - j);
+    const Index depth = min(block_depth_, k_ - p);
+    const Index rows = B == Order::k_last ? columns : depth;
+    const Index row_bytes = (B == Order::k_last ? depth : columns) * bytes_of<Unit>;
+    const Index steps = rows * ceil_div(row_bytes, Lookahead::lines_per_step * cache_line);
+    return {max(4, work / steps), reinterpret_cast<const char*>(b_at(j, p)), rows, row_bytes, g_.ldb * bytes_of<W>};
+  }
+
+  void multiply_block(Isa isa, T* workspace, const T* a, Index i, Index rows, Index j, Index p) const {
+    const Index width = panel_width<T>(isa);
+    const Index columns = min(block_columns_, g_.n - j);
+    const Index depth = min(block_depth_, k_ - p);
+    const Index dealt = B == Order::k_first ? columns & -width : 0;
+    if constexpr (B == Order::k_first) dispatch_on<SplitRows>(isa, depth, dealt, b_at(j, p), g_.ldb, workspace);
+    for (Index c = dealt; c < columns; c += width) {
+      const Index count = min(width, columns - c);
+      if (count < width) fill_zero(workspace + c * depth, width * depth);
+      pack<B, Order::k_first>(isa, count, depth, b_at(j + c, p), g_.ldb / per_unit, workspace + c * depth, width);
+    }
+    T* bias = workspace + bias_offset();
+    start_sums(isa, g_, i, j, 1, columns, bias, 1, block_columns_);
+
+    const Index lda = packs_a ? padded_stride<T>(k_) : g_.lda;
+    Lookahead lookahead = lookahead_after(j, p, ceil_div(rows, tile_rows) * ceil_div(columns, width) * depth);
+    for (Index r = 0; r < rows; r += tile_rows) {
+      for (Index c = 0; c < columns; c += width) {
+        T* sums = workspace + sums_offset() + (k_ > block_depth_ ? r * block_columns_ : 0) + c * tile_rows;
+        Tile<T> tile{.rows = min(tile_rows, rows - r),
+                     .depth = depth,
+                     .a = a + r * lda + p,
+                     .lda = lda,
+                     .panel = workspace + c * depth,
+                     .addend = p == 0 ? bias + c : sums,
+                     .addend_ld = p == 0 ? 0 : width,
+                     .out = sums,
+                     .out_ld = width};
+        multiply_tile(isa, tile, lookahead, g_.c + (i + r) * g_.ldc + j + c, min(width, columns - c), p);
+      }
+    }
+  }
+
+  // `tile` is set to work in workspace memory. A whole tile of the sums' own type is read from C and written to it
+  // directly. A copy of `tile` would wait for the stores of the tile before it.
+  void multiply_tile(Isa isa, Tile<T>& tile, Lookahead& lookahead, X* result, Index columns, Index p) const {
+    const Index width = tile.out_ld;
+    bool copies_in = p == 0 && g_.accumulate;
+    bool copies_out = p + tile.depth == k_;
+    if constexpr (!Half<X>) {
+      if (tile.rows == tile_rows && columns == width) {
+        if (std::exchange(copies_in, false)) {
+          tile.addend = result;
+          tile.addend_ld = g_.ldc;
+        }
+        if (std::exchange(copies_out, false)) {
+          tile.out = result;
+          tile.out_ld = g_.ldc;
+        }
+      }
+    }
+    if (copies_in) {
+      fill_zero(tile.out, tile_rows * width);
+      copy_block(isa, tile.rows, columns, static_cast<const X*>(result), g_.ldc, tile.out, width);
+      tile.addend = tile.out;
+      tile.addend_ld = width;
+    }
+    if constexpr (Paired) {
+#ifdef __x86_64__
+      run_avx512<MultiplyTile<true>>(&std::as_const(tile), &lookahead);
+#endif
+    } else {
+      dispatch_on<MultiplyTile<false>>(isa, &std::as_const(tile), &lookahead);
+    }
+    if (copies_out) copy_block(isa, tile.rows, columns, static_cast<const T*>(tile.out), width, result, g_.ldc);
+  }
+
+  const Gemm<X, W>& g_;
+  Index k_;
+  Index block_depth_;
+  Index block_columns_;
+  Index block_rows_;
+};
+
+}  // namespace typeshard::detail::cpu

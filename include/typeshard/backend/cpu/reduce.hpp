@@ -1,0 +1,152 @@
+// Kernels that reduce a dimension to one value, or to its largest few.
+#pragma once
+
+#include "typeshard/backend/cpu/fold.hpp"
+#include "typeshard/backend/cpu/shares.hpp"
+#include "typeshard/core/device.hpp"
+#include "typeshard/core/kernel_arguments.hpp"
+
+namespace typeshard::detail::cpu {
+
+// Folds `count` vectors that lie `stride` elements apart; the last has `last` lanes, the others `active`.
+// Blocks are folded pairwise, so that a sum's error grows with the logarithm of its length.
+template <Reduction Op, int W, Element T>
+TYPESHARD_INLINE Vec<Wide<T>, W> fold_vectors(const T* x, Index count, Index stride, Index active, Index last) {
+  using V = Vec<Wide<T>, W>;
+  constexpr Index block = 32;
+  V pending[64];
+  int depth = 0;
+  for (Index first = 0, blocks = 1; first < count; first += block, ++blocks) {
+    V total = broadcast<W>(identity<Op, T>);
+    for (Index i = first; i < min(first + block, count); ++i) {
+      total = fold<Op>(total, load_next<W>(x + i * stride, i + 1 < count ? active : last, identity<Op, T>));
+    }
+    for (Index carries = blocks; carries % 2 == 0; carries /= 2) total = fold<Op>(pending[--depth], total);
+    pending[depth++] = total;
+  }
+  V total = broadcast<W>(identity<Op, T>);
+  while (depth > 0) total = fold<Op>(pending[--depth], total);
+  return total;
+}
+
+template <Reduction Op, int W, Element T>
+TYPESHARD_INLINE Wide<T> fold_row(const T* x, Index length) {
+  return fold_lanes<Op>(fold_vectors<Op, W>(x, ceil_div(length, W), W, W, (length - 1) % W + 1));
+}
+
+template <Reduction Op>
+struct FoldRow {
+  template <int Bytes, Element T>
+  TYPESHARD_INLINE static Wide<T> run(const T* x, Index length) {
+    return fold_row<Op, width<Bytes, T>>(x, length);
+  }
+};
+
+// Folds the first `columns` columns of `length` rows, which lie `stride` elements apart.
+template <Reduction Op>
+struct FoldColumns {
+  template <int Bytes, Element T>
+  TYPESHARD_INLINE static void run(Index length, Index columns, Index stride, T* out, const T* x,
+                                   [[maybe_unused]] Wide<T> divisor) {
+    constexpr int w = width<Bytes, T>;
+    for (Index i = 0; i < columns; i += w) {
+      auto total = fold_vectors<Op, w>(length > 0 ? x + i : x, length, stride, columns - i, columns - i);
+      if constexpr (Floating<T>) total /= divisor;
+      store_next<w>(out + i, columns - i, total);
+    }
+  }
+};
+
+template <Reduction Op, Element T>
+Wide<T> fold_long_row(const T* x, Index length) {
+  if (length <= least_share) return dispatch<FoldRow<Op>>(x, length);
+  const Chunks<Wide<T>> parts(length,
+                              [x](Index first, Index count) { return dispatch<FoldRow<Op>>(x + first, count); });
+  return dispatch<FoldRow<Op>>(+parts.results, parts.count);
+}
+
+// Keeps the best k of what it is offered, in a heap whose top is the worst of them. <algorithm> has no way to replace
+// a heap's top in one pass.
+template <class T>
+class Best {
+ public:
+  Best(Candidate<T>* heap, Index k) : heap_(heap), k_(k) {
+    for (Index i = 0; i < k; ++i) heap[i] = {T{}, -1};
+  }
+
+  void offer(const Candidate<T>& candidate) {
+    if (candidate.beats(heap_[0])) replace_top(candidate, k_);
+  }
+
+  // Best first.
+  void sort() {
+    for (Index size = k_ - 1; size > 0; --size) {
+      const Candidate<T> last = heap_[size];
+      heap_[size] = heap_[0];
+      replace_top(last, size);
+    }
+  }
+
+ private:
+  void replace_top(const Candidate<T>& candidate, Index size) {
+    Index hole = 0;
+    for (Index child = 1; child < size; hole = child, child = 2 * child + 1) {
+      if (child + 1 < size && heap_[child].beats(heap_[child + 1])) ++child;
+      if (!candidate.beats(heap_[child])) break;
+      heap_[hole] = heap_[child];
+    }
+    heap_[hole] = candidate;
+  }
+
+  Candidate<T>* heap_;
+  Index k_;
+};
+
+struct ReduceKernels {
+  // Reduces x [outer, length, inner] along its middle, and divides by `divisor`.
+  template <Reduction Op, Element T>
+  static void reduce(Queue& /*queue*/, Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
+    if (inner == 1) {
+      return share_rows(outer, length,
+                        [=](Index o) { out[o] = static_cast<T>(fold_long_row<Op>(x + o * length, length) / divisor); });
+    }
+    in_parallel(outer * inner, 32 * ceil_div(least_share, 32 * max(length, 1)), [=](Index begin, Index end) {
+      for (Index columns = 0; begin < end; begin += columns) {
+        const Index column = begin % inner;
+        columns = min(inner - column, end - begin);
+        const T* from = length > 0 ? x + (begin - column) * length + column : x;
+        dispatch<FoldColumns<Op>>(length, columns, inner, out + begin, from, divisor);
+      }
+    });
+  }
+
+  // The best k of each row, in order, with their indices in the whole row.
+  template <Element T>
+  static void best_of_rows(Queue& /*queue*/, const Rows& rows, Index k, Candidate<Wide<T>>* out, const T* x) {
+    if (k == 0) return;
+    share_rows(rows.count, 4 * rows.length, [=](Index row) {
+      Best<Wide<T>> best(out + row * k, k);
+      for (Index i = 0; i < rows.length; ++i) best.offer({x[row * rows.length + i], rows.offset + i});
+      best.sort();
+    });
+  }
+
+  // Merges candidates [parts, rows, k]. `merged` has room for [rows, k].
+  template <Element T>
+  static void best_of_parts(Queue& /*queue*/, Index rows, Index k, const Parts<Candidate<Wide<T>>>& parts,
+                            Candidate<Wide<T>>* merged, T* values, Index* indices) {
+    for (Index row = 0; row < rows && k > 0; ++row) {
+      Best<Wide<T>> best(merged + row * k, k);
+      for (Index part = 0; part < parts.count; ++part) {
+        for (Index i = 0; i < k; ++i) best.offer(parts.data[(part * rows + row) * k + i]);
+      }
+      best.sort();
+      for (Index i = row * k; i < (row + 1) * k; ++i) {
+        values[i] = static_cast<T>(merged[i].value);
+        indices[i] = merged[i].index;
+      }
+    }
+  }
+};
+
+}  // namespace typeshard::detail::cpu

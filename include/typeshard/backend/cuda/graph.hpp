@@ -1,0 +1,150 @@
+// Captures a step's work on the device once, to be replayed without the cost of launching its parts.
+#pragma once
+
+#include <concepts>
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "typeshard/comm/nccl/transport.hpp"
+#include "typeshard/tensor/mesh.hpp"
+
+namespace typeshard {
+namespace detail::gpu {
+
+// A graph replays fixed addresses, so what its step allocated is never given to anyone else while it exists.
+class GraphMemory final : public Allocator {
+ public:
+  explicit GraphMemory(Queue& queue) : pool_(queue) { pool_.pin(true); }
+
+  // The graph has gone, so nothing needs the blocks that are free, or will be.
+  void unpin() {
+    is_unpinned_ = true;
+    pool_.pin(false);
+    pool_.trim();
+  }
+
+  void* allocate(std::size_t bytes) override {
+    void* data = pool_.allocate(bytes);
+    if (data != nullptr) bytes_in_use_ += static_cast<Index>(bytes);
+    return data;
+  }
+
+  // The step's results may outlive the graph; the last of them all takes the memory with it.
+  void deallocate(void* data, std::size_t bytes) noexcept override {
+    pool_.deallocate(data, bytes);
+    if (is_unpinned_) pool_.trim();
+    bytes_in_use_ -= static_cast<Index>(bytes);
+    if (bytes_in_use_ == 0) delete this;
+  }
+
+  Index bytes_in_use() const { return bytes_in_use_; }
+
+ private:
+  Pool pool_;
+  Index bytes_in_use_ = 0;
+  bool is_unpinned_ = false;
+};
+
+class CapturedStep {
+ public:
+  TYPESHARD_COLD CapturedStep(Rank& rank, std::function<void()> step, const CallSite& site)
+      : rank_(Ref<Rank>::share(rank)), step_(std::move(step)) {
+    rank.require_current(site);
+    DeviceQueue& queue = device_of(rank.queue());
+    queue.refuse_if_recording("capture another");
+    if (queue.stream() == cudaStreamLegacy) fail(site, {"CUDA cannot capture the legacy stream; adopt another"});
+    transport_of(rank).join();
+    queue.wait();
+
+    recording_ = queue.recordings().add(queue.stream());
+    auto unanchored = std::make_unique<GraphMemory>(queue);
+    const Capturing capturing(rank, *recording_, *unanchored);
+    anchor_ = std::make_unique<Workspace>(rank, 1, site);
+    memory_.reset(unanchored.release());
+    const Index others_before = rank.memory().bytes_in_use - memory_->bytes_in_use();
+    const Traffic before = rank.traffic();
+    recording_->begin();
+    step_();
+    transport_of(rank).join();
+    recording_->end();
+    // Nothing has moved yet.
+    traffic_ = {rank.traffic().collectives - before.collectives, rank.traffic().bytes_received - before.bytes_received};
+    rank.traffic() = before;
+    if (rank.memory().bytes_in_use - memory_->bytes_in_use() < others_before) {
+      fail_on(rank.index(), site,
+              "typeshard: the step let go of a tensor that was made before it, which a replay would still read; "
+              "update it with redistribute_into instead of assigning to it",
+              "");
+    }
+  }
+
+  void replay(const CallSite& site) const {
+    rank_->require_current(site);
+    device_of(rank_->queue()).refuse_if_recording("replay another");
+    transport_of(*rank_).replay(*recording_);
+    rank_->traffic().collectives += traffic_.collectives;
+    rank_->traffic().bytes_received += traffic_.bytes_received;
+  }
+
+ private:
+  class Capturing {
+   public:
+    Capturing(Rank& rank, Recording& recording, Allocator& memory) : rank_(rank), recording_(recording) {
+      device_of(rank.queue()).set_recording(&recording);
+      usual_ = rank.exchange_allocator(&memory);
+    }
+    Capturing(const Capturing&) = delete;
+    Capturing& operator=(const Capturing&) = delete;
+    ~Capturing() {
+      recording_.discard();
+      transport_of(rank_).forget_pending();
+      rank_.exchange_allocator(usual_);
+      device_of(rank_.queue()).set_recording(nullptr);
+    }
+
+   private:
+    Rank& rank_;
+    Recording& recording_;
+    Allocator* usual_;
+  };
+
+  struct Unpin {
+    void operator()(GraphMemory* memory) const { memory->unpin(); }
+  };
+
+  Ref<Rank> rank_;
+  // Kept for the tensors that it holds.
+  std::function<void()> step_;
+  // The graph's own share in its memory.
+  std::unique_ptr<Workspace> anchor_;
+  std::unique_ptr<GraphMemory, Unpin> memory_;
+  std::shared_ptr<Recording> recording_;
+  Traffic traffic_;
+};
+
+}  // namespace detail::gpu
+
+/// One rank's part of a step, as a CUDA graph. Copies share it.
+class CudaGraph {
+ public:
+  /// Calls `step()` once and records its work instead of running it. The step must not copy from or to the host.
+  /// Tensors that it makes and keeps are rewritten by every replay. Those that it reads must stay alive and in place:
+  /// call `mutable_local()` before the capture on any that will be written between replays. Every rank of the step's
+  /// collectives must capture and replay alike.
+  template <detail::AnyAxis... Axes, std::invocable Step>
+  CudaGraph(const Mesh<Cuda, Axes...>& mesh, Step step, detail::SourceLocation where = {})
+      : step_(std::make_shared<detail::gpu::CapturedStep>(device_mesh_of(mesh).rank(), std::move(step),
+                                                          detail::CallSite{"CudaGraph", where})) {}
+  CudaGraph(const CudaGraph&) = default;
+  CudaGraph& operator=(const CudaGraph&) = default;
+  ~CudaGraph() = default;
+
+  /// Queues the step's work, with the scalars and keys that it had when it was captured.
+  void replay(detail::SourceLocation where = {}) const { step_->replay({"replay()", where}); }
+
+ private:
+  std::shared_ptr<const detail::gpu::CapturedStep> step_;
+};
+
+}  // namespace typeshard

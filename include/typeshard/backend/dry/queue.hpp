@@ -1,0 +1,164 @@
+// The device that holds no data, and its queue, which only keeps accounts of memory, work and time.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+#include "typeshard/attention/visible_pairs.hpp"
+#include "typeshard/backend/dry/hardware.hpp"
+#include "typeshard/backend/dry/ledger.hpp"
+#include "typeshard/core/device.hpp"
+#include "typeshard/core/kernel_arguments.hpp"
+
+namespace typeshard {
+
+/// The device of dry runs. Its tensors have shapes and placements but no elements: whatever is read back is 0.
+struct Dry {
+  static constexpr const char* device_name = "dry";
+};
+
+namespace detail {
+
+template <>
+inline constexpr bool holds_data<Dry> = false;
+
+namespace dry {
+
+class DryQueue final : public Queue {
+ public:
+  explicit DryQueue(const Hardware& hardware) : hardware_(hardware) {}
+
+  void* allocate(std::size_t bytes) override {
+    const std::lock_guard lock(mutex_);
+    return ledger_.open(static_cast<Index>(bytes));
+  }
+
+  void deallocate(void* data, std::size_t /*bytes*/) noexcept override {
+    const std::lock_guard lock(mutex_);
+    ledger_.close(data);
+  }
+
+  void label(const void* data, Holding kind) override {
+    const std::lock_guard lock(mutex_);
+    ledger_.label(data, kind);
+  }
+
+  void begin_pass() override {
+    const std::lock_guard lock(mutex_);
+    ledger_.take_recent_peak();
+    pass_start_ = now_;
+    pass_bytes_ = ledger_.in_use();
+    pass_activations_ = ledger_.activations();
+  }
+
+  void end_pass(Index stage, Index micro_batch, bool is_backward) override {
+    const std::lock_guard lock(mutex_);
+    passes_.push_back({stage, micro_batch, is_backward, now_ - pass_start_, ledger_.take_recent_peak() - pass_bytes_,
+                       ledger_.activations() - pass_activations_});
+  }
+
+  bool is_host() const override { return false; }
+  bool holds_data() const override { return false; }
+
+  void copy(const Copy& copy, Index size, const std::byte* /*from*/, std::byte* /*to*/) override {
+    stream(copy.size(), 2 * size);
+  }
+
+  void upload(const Copy& copy, Index size, const std::byte* /*host*/, std::byte* /*to*/) override {
+    // It may be a new mask, where an old one lay.
+    pairs_.forget();
+    stream(copy.size(), 2 * size);
+  }
+
+  void download(const std::byte* /*from*/, std::byte* host, Index bytes) override {
+    if (bytes > 0) std::memset(host, 0, to_size(bytes));
+    stream(bytes, 2);
+  }
+
+  void fill(std::byte* /*to*/, Index count, Index size, std::uint64_t /*pattern*/) override { stream(count, size); }
+
+  // A kernel that reads and writes `bytes_each` for each of `count` items, and is bound by that.
+  void stream(Index count, Index bytes_each) {
+    if (count > 0) compute(0, static_cast<double>(count) * static_cast<double>(bytes_each));
+  }
+
+  // A kernel that is bound by its arithmetic or by its memory traffic, whichever takes longer.
+  void compute(double flops, double bytes) {
+    const double seconds = hardware_.kernel_latency +
+                           std::max(flops / hardware_.flops_per_second, bytes / hardware_.memory_bytes_per_second);
+    flops_ += flops;
+    compute_seconds_ += seconds;
+    now_ += seconds;
+  }
+
+  // For the length of one kernel.
+  void use_workspace(Index bytes) {
+    const std::lock_guard lock(mutex_);
+    ledger_.visit(bytes);
+  }
+
+  // When the work given so far ends.
+  double now() const { return now_; }
+  void wait_until(double time) { now_ = std::max(now_, time); }
+
+  const Hardware& hardware() const { return hardware_; }
+  VisiblePairs& pairs() { return pairs_; }
+
+  void restart() {
+    const std::lock_guard lock(mutex_);
+    ledger_.restart();
+    flops_ = compute_seconds_ = 0;
+    start_ = now_;
+    passes_.clear();
+  }
+
+  // Without the traffic.
+  DryReport report() {
+    const std::lock_guard lock(mutex_);
+    return DryReport{ledger_.peak(), flops_, {}, now_ - start_, compute_seconds_, passes_};
+  }
+
+ private:
+  Hardware hardware_;
+  // The last handle to a tensor may die on any thread.
+  std::mutex mutex_;
+  Ledger ledger_;
+  VisiblePairs pairs_;
+  double flops_ = 0;
+  double compute_seconds_ = 0;
+  double start_ = 0;
+  double now_ = 0;
+  std::vector<PassCost> passes_;
+  double pass_start_ = 0;
+  Index pass_bytes_ = 0;
+  Index pass_activations_ = 0;
+};
+
+inline DryQueue& accounts(Queue& queue) { return static_cast<DryQueue&>(queue); }
+
+// A kernel that, for each of `count` items, touches one element of every buffer that is not null.
+template <class... T>
+void pass(Queue& queue, Index count, const T*... buffers) {
+  accounts(queue).stream(count, ((buffers != nullptr ? Index{sizeof(T)} : 0) + ...));
+}
+
+template <class... T>
+void pass(Queue& queue, const Rows& rows, const T*... buffers) {
+  pass(queue, rows.count * rows.length, buffers...);
+}
+
+}  // namespace dry
+
+template <>
+struct Backend<Dry> {
+  template <Element T, Reduction Op>
+  static void combine(std::byte* /*result*/, const std::byte* const* /*terms*/, int /*parts*/, Index /*first*/,
+                      Index /*count*/) {}
+};
+
+}  // namespace detail
+}  // namespace typeshard

@@ -1,0 +1,77 @@
+// What a dry run finds out about one rank.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "typeshard/core/index.hpp"
+
+namespace typeshard {
+
+/// The bytes of tensor memory in use at the moment when their total was greatest.
+struct PeakMemory {
+  /// Whatever was put in a `Parameters` list; under `fully_shard`, the shards.
+  Index parameters = 0;
+  /// Whole units of `fully_shard`, and their messages.
+  Index gathered_parameters = 0;
+  /// Of leaves, finished or on their way.
+  Index gradients = 0;
+  /// Moments and master weights.
+  Index optimizer_state = 0;
+  /// All other tensors, and their gradients.
+  Index activations = 0;
+  /// The workspace memory of kernels and transfers.
+  Index workspace = 0;
+
+  Index total() const {
+    return parameters + gathered_parameters + gradients + optimizer_state + activations + workspace;
+  }
+};
+
+/// The collectives over one axis, or over several at once. They are counted as in `mesh.traffic()`.
+struct AxisTraffic {
+  /// "tp", or "dp x cp".
+  std::string axes;
+  Index collectives = 0;
+  Index bytes_received = 0;
+  /// Estimates: how long they take, and how much of that is not hidden behind computing.
+  double seconds = 0;
+  double exposed_seconds = 0;
+};
+
+/// One pass of a `Pipeline`. Its seconds are what `PipelineSchedule::estimate` asks for.
+struct PassCost {
+  Index stage = 0;
+  Index micro_batch = 0;
+  bool is_backward = false;
+  double seconds = 0;
+  /// How far memory rose above where it started.
+  Index peak_bytes = 0;
+  /// The activations that it left behind; negative if it freed some.
+  Index kept_bytes = 0;
+};
+
+/// What one rank of a dry run has cost.
+struct DryReport {
+  PeakMemory peak;
+  /// Of matrix products and attention, where pairs under the causal mask do not count.
+  double flops = 0;
+  /// In the order of first use.
+  std::vector<AxisTraffic> traffic;
+  /// Estimates, for a rank whose peers never keep it waiting: the whole, and the part of it that kernels take.
+  double seconds = 0;
+  double compute_seconds = 0;
+  /// In the order run.
+  std::vector<PassCost> passes;
+
+  /// Zeros if nothing went over exactly those axes.
+  AxisTraffic over(std::string_view axes) const {
+    for (const AxisTraffic& entry : traffic) {
+      if (entry.axes == axes) return entry;
+    }
+    return AxisTraffic{std::string(axes)};
+  }
+};
+
+}  // namespace typeshard

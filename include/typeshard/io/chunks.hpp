@@ -1,0 +1,112 @@
+// Arranges a rank's piece of a tensor so that it can be written in the file's order, in few calls.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "typeshard/io/staging.hpp"
+#include "typeshard/train/shard_index.hpp"
+
+namespace typeshard::detail {
+
+// `order` lists x's dimensions in their new order, or is empty.
+TYPESHARD_COLD inline Array permuted(const Array& x, const std::vector<int>& order, const CallSite& site) {
+  if (std::ranges::is_sorted(order)) return x;
+  Layout layout = x->layout;
+  for (int d = 0; d < layout.dims; ++d) {
+    layout.extent[d] = x->layout.extent[order[to_size(d)]];
+    for (int a = 0; a < layout.axes; ++a) {
+      const Placement& p = x->layout.placement[a];
+      if (p.is_shard() && p.dim == order[to_size(d)]) layout.placement[a].dim = d;
+    }
+  }
+  Array y = allocate(x->mesh, layout, site);
+  const Strides from = row_major_strides(x->box);
+  const Strides to = row_major_strides(y->box);
+  Copy loops;
+  for (int d = 0; d < layout.dims; ++d) loops.nest(y->box.extent[d], {from.at[order[to_size(d)]], to.at[d]});
+  if (y->box.count > 0) copy(*x, *y, loops);
+  return y;
+}
+
+// One of `parts` nearly equal shares of `count` elements, none of them needlessly small.
+inline Range share_of(Index count, Index parts, Index part) {
+  const Index each = max(ceil_div(count, parts), Index{1} << 14);
+  const Index begin = min(part * each, count);
+  return {begin, min(each, count - begin)};
+}
+
+// Elements `range` of a copy from `source` into the dense window of a tensor.
+using VisitStretch = std::function<void(const Copy& loops, Range range, const Source& source)>;
+
+// The memory of `x`, as the elements from `base` on of something longer.
+inline Source source_at(const TensorImpl& x, Index base) {
+  return {x.layout.dtype, base + x.box.count, [&x, base](Index first, Index count, std::byte* out) {
+            x.rank().queue().download(x.data + (first - base) * x.element_size(), out, count * x.element_size());
+          }};
+}
+
+// The innermost split dimension, if it would take many small writes; otherwise 0.
+inline int dimension_of_short_runs(const Layout& layout) {
+  constexpr Index long_run_bytes = 65536;
+  constexpr Index few_runs = 64;
+  int d = layout.dims - 1;
+  while (d > 0 && group_size(layout, axes_splitting(layout, bit(d))) == 1) --d;
+  if (d <= 0) return 0;
+  const Box largest = box_of(layout, Coordinate{});
+  const Index run_bytes = product(largest.extent, d, layout.dims) * size_of(layout.dtype);
+  return run_bytes > 0 && run_bytes < long_run_bytes && product(largest.extent, 0, d) > few_runs ? d : 0;
+}
+
+// The ranks that split dimension `d` swap their parts of many rows for the whole of fewer, one slab at a time.
+TYPESHARD_COLD inline void for_each_slab(const TensorImpl& x, int d, const VisitStretch& visit, const CallSite& site) {
+  const Mask axes = axes_splitting(x.layout, bit(d));
+  const Box largest = box_of(x.layout, Coordinate{});
+  const Index most_rows = product(largest.extent, 0, d);
+  const Index own_rows = product(x.box.extent, 0, d);
+  const Index own_length = product(x.box.extent, d, x.box.dims);
+  const Index length = product(x.layout.extent, d, x.layout.dims);
+  const Index members = group_size(x.layout, axes);
+
+  // Every group uses the same layouts, so those with fewer rows send some that are ignored.
+  Extents shape{1 + x.layout.dims - d};
+  shape.at[0] = min(most_rows, members * max(staging_bytes / (length * x.element_size()), 1));
+  std::copy(x.layout.extent + d, x.layout.extent + x.layout.dims, shape.at + 1);
+  Layout parts = with_shape(x.mesh.grid().layout, x.layout.dtype, shape);
+  Layout whole = parts;
+  for (int a = 0; a < parts.axes; ++a) {
+    if (!has(axes, a)) continue;
+    parts.placement[a] = shard(1, x.layout.placement[a].order);
+    whole.placement[a] = shard(0, x.layout.placement[a].order);
+  }
+
+  Box rows = x.box;
+  rows.offset[d] = 0;
+  rows.extent[d] = x.layout.extent[d];
+  rows.count = own_rows * length;
+  const Copy loops = copy_between(rows, whole_box(x.layout));
+  const Range replica = replica_of(x);
+  const Array slab = allocate(x.mesh, parts, site);
+  for (Index top = 0; top < most_rows; top += shape.at[0]) {
+    const Index count = min(own_rows - top, shape.at[0]);
+    if (count > 0) copy(x, *slab, dense_copy(count * own_length, top * own_length));
+    const Array got = move_to(*slab, {x.mesh, whole}, site);
+    const Index held = max(min(got->box.extent[0], count - got->box.offset[0]), 0) * length;
+    const Index base = (top + got->box.offset[0]) * length;
+    const Range share = share_of(held, replica.extent, replica.offset);
+    visit(loops, {base + share.offset, share.extent}, source_at(*got, base));
+  }
+}
+
+// Collective over x's mesh, whose members between them visit each element of the window once.
+TYPESHARD_COLD inline void for_each_stretch(const TensorImpl& x, const Box& window, const VisitStretch& visit,
+                                            const CallSite& site) {
+  const int d = dimension_of_short_runs(x.layout);
+  if (d > 0 && window.count == whole_box(x.layout).count) return for_each_slab(x, d, visit, site);
+  const Copy loops = copy_between(x.box, window);
+  const Range replica = replica_of(x);
+  visit(loops, share_of(loops.size(), replica.extent, replica.offset), source_at(x, 0));
+}
+
+}  // namespace typeshard::detail

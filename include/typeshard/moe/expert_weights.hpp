@@ -1,0 +1,72 @@
+// The weights of SwiGLU experts, which a shared expert and routed ones hold alike.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/moe/grouped_ops.hpp"
+#include "typeshard/nn/gate_up.hpp"
+#include "typeshard/nn/linear.hpp"
+
+namespace typeshard::detail {
+
+// Whether the mesh has a layer's axes, and its features make whole blocks.
+template <class Pairs, Index Ffn, class... Axes>
+struct Definition<op::expert_layer<Pairs, Ffn, Axes...>> {
+  template <AnyMesh M>
+  static constexpr InferResult infer() {
+    const InferResult axes = Definition<op::axes<Axes...>>::template infer<M>();
+    return axes.ok() ? rules::whole_blocks(Ffn, Pairs::block) : axes;
+  }
+};
+
+// If the layer is refused it says so once, and its parameters keep quiet.
+template <class Inferred, Element T, AnyShape S, AnyMesh M, class... P>
+using ExpertParameter = std::conditional_t<Inferred::ok, TensorOn<T, S, M, P...>, RefusedTensor<T, M>>;
+
+// For sizes [experts, hidden, ffn] or [hidden, ffn].
+inline MlpExtents checked_mlp(const DeviceMesh& mesh, const Extents& sizes, Index block, const CallSite& site) {
+  require(rules::whole_blocks(sizes.at[sizes.dims - 1], block), mesh, site);
+  return MlpExtents(sizes, block);
+}
+
+template <class Shapes, PairLayout Pairs, AnyShape Sizes, AnyTensor GateUp, AnyTensor Down>
+struct ExpertWeights {
+  using pairs_type = Pairs;
+  using sizes_type = Sizes;
+  using gate_up_type = GateUp;
+  using down_type = Down;
+  using mesh_type = typename GateUp::mesh_type;
+
+  GateUp gate_up;
+  Down down;
+
+  ExpertWeights() = default;
+  ExpertWeights(GateUp first, Down second) : gate_up(std::move(first)), down(std::move(second)) {}
+
+  /// Zeros, to be loaded.
+  ExpertWeights(const mesh_type& mesh, const Sizes& sizes, SourceLocation where = {}) {
+    if constexpr (!Traits<GateUp>::is_refused) {
+      const MlpExtents shapes = checked_mlp(device_mesh_of(mesh), extents_of(sizes), Pairs::block, {"a layer", where});
+      gate_up = zeros_of<GateUp>(mesh, shapes.gate_up, where);
+      down = zeros_of<Down>(mesh, shapes.down, where);
+    }
+  }
+
+  /// Xavier-normal weights, with the same values on any mesh.
+  ExpertWeights(const mesh_type& mesh, const Sizes& sizes, Key key, SourceLocation where = {}) {
+    if constexpr (!Traits<GateUp>::is_refused) {
+      const Extents& given = extents_of(sizes);
+      const MlpExtents shapes = checked_mlp(device_mesh_of(mesh), given, Pairs::block, {"a layer", where});
+      gate_up = xavier_normal<GateUp>(mesh, shapes.gate_up, fans_of(given), key.fold(0), where);
+      down = xavier_normal<Down>(mesh, shapes.down, fans_of(given), key.fold(1), where);
+    }
+  }
+
+  void parameters(auto& list) const {
+    list.add(Shapes::gate_up_name, gate_up);
+    list.add("down.weight", down);
+  }
+};
+
+}  // namespace typeshard::detail

@@ -1,0 +1,194 @@
+// The router of a mixture of experts, and the two ways to keep the experts evenly loaded.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/moe/router_ops.hpp"
+#include "typeshard/nn/mlp.hpp"
+#include "typeshard/ops/networks.hpp"
+#include "typeshard/ops/reductions.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <>
+struct Definition<op::route> : Operation<op::route> {
+  static constexpr InferResult rule(const Layout& x, const Layout& weight) {
+    const Status status = rules::token_rows(x);
+    return status.ok() ? rules::linear(x, weight, nullptr, 1).outcome : status;
+  }
+};
+
+struct choose_experts {};
+struct weigh_experts {};
+struct count_choices {};
+struct imbalance {};
+
+template <>
+struct Definition<choose_experts> : Operation<choose_experts> {
+  static constexpr const char* name = "a router";
+  static constexpr InferResult rule(const Layout& scores, const Layout& /*bias*/,
+                                    std::type_identity<RouterOptions> /*o*/) {
+    return rules::with_last(scores, DType::i64, dyn);
+  }
+  template <class D, class T>
+  static Array run(const Invocation& call, const Typed<D, T>& scores, const Typed<D, T>& bias, const RouterOptions& o) {
+    return compute::choose_experts<D, T>(scores.array, bias.array, o, call);
+  }
+};
+
+template <>
+struct Definition<weigh_experts> : Operation<weigh_experts> {
+  static constexpr const char* name = "a router";
+  static constexpr InferResult rule(const Layout& scores, const Layout& /*ids*/,
+                                    std::type_identity<RouterOptions> /*o*/) {
+    return rules::with_last(scores, scores.dtype, dyn);
+  }
+  template <class D, class T>
+  static Array run(const Invocation& call, const Typed<D, T>& scores, const compute::Argument& ids,
+                   const RouterOptions& o) {
+    return compute::weigh_experts<D, T>(scores.array, ids.array, o, call);
+  }
+};
+
+template <>
+struct Definition<count_choices> : Operation<count_choices> {
+  static constexpr const char* name = "expert_load";
+  static constexpr InferResult rule(const Layout& scores, const Layout& ids) { return rules::expert_load(scores, ids); }
+  template <class D, class T>
+  static Array run(const Invocation& call, const Typed<D, T>& scores, const Typed<D, Index>& ids) {
+    return compute::expert_load<D>(scores.array, ids.array, call);
+  }
+};
+
+template <>
+struct Definition<imbalance> : Operation<imbalance> {
+  static constexpr const char* name = "balance_loss";
+  static constexpr InferResult rule(const Layout& scores, const Layout& /*load*/, const Layout& /*ids*/) {
+    return rules::without_last(scores);
+  }
+  template <class D, class T>
+  static Array run(const Invocation& call, const Typed<D, T>& scores, const compute::Argument& load,
+                   const compute::Argument& ids) {
+    return compute::imbalance<D, T>(scores.array, load.array, compute::last_extent(*ids.array), call);
+  }
+};
+
+template <>
+struct Definition<op::with_loss> : Operation<op::with_loss> {
+  static constexpr const char* name = "with_loss";
+  static constexpr InferResult rule(const Layout& x, const Layout& loss, std::type_identity<double> /*weight*/ = {}) {
+    if (loss.dims != 0) return Status{rule::loss_is_scalar, {{Label::dimensions, loss.dims}}};
+    if (!is_floating(x.dtype)) return rules::refuse_integer(x.dtype);
+    if (loss.dtype != x.dtype) return rules::refuse_elements(x.dtype, loss.dtype);
+    return x;
+  }
+  template <class D, class T>
+  static Array run(const Invocation& call, const Typed<D, T>& x, const Typed<D, T>& loss, double weight) {
+    return compute::with_loss<T>(x.array, loss.array, weight, call);
+  }
+};
+
+template <AnyTensor X>
+auto replicated(const X& x, SourceLocation where) {
+  return placed_like<TensorOn<typename X::element_type, Shape<>, typename X::mesh_type>>(x, where);
+}
+
+}  // namespace detail
+
+/// What a router has decided. All three lie like its input, and the floating ones are float, or double for doubles.
+template <detail::AnyTensor Ids, detail::AnyTensor Weights, detail::AnyTensor All>
+struct Routing {
+  /// `Index` [tokens..., top_k], best first; the lower number wins a tie.
+  Ids experts;
+  /// [tokens..., top_k], from the unbiased scores, with the scaling factor in them.
+  Weights weights;
+  /// [tokens..., experts], unbiased.
+  All scores;
+};
+
+/// Chooses each token's experts from x [tokens..., Hidden], whose tokens may be split in any way. Its weight is
+/// replicated, and its logits are computed in fp32 or wider. No communication.
+template <Element T, Index Count, Index Hidden, detail::AnyMesh M>
+class TopKRouter {
+ public:
+  using weight_type = TensorOn<T, Shape<Count, Hidden>, M>;
+  using bias_type = TensorOn<detail::Wide<T>, Shape<Count>, M>;
+
+  weight_type weight;
+  /// Added to the scores for choosing only. It has no gradient, and may be an empty handle.
+  bias_type bias;
+  RouterOptions options;
+
+  TopKRouter() = default;
+  TopKRouter(weight_type w, bias_type selection_bias, const RouterOptions& settings)
+      : weight(std::move(w)), bias(std::move(selection_bias)), options(settings) {}
+
+  /// Xavier-normal weights and a bias of zeros, for sizes [experts, hidden].
+  TopKRouter(const M& mesh, const Shape<Count, Hidden>& sizes, Key key, const RouterOptions& settings,
+             detail::SourceLocation where = {})
+      : weight(detail::xavier_normal<weight_type>(mesh, sizes, key, where)),
+        bias(detail::initial_bias<bias_type>(mesh, sizes, WithBias::yes, where)),
+        options(settings) {
+    detail::compute::require_router(options, extents_of(sizes).at[0], device_mesh_of(mesh), {"a router", where});
+  }
+
+  void parameters(auto& list) const {
+    list.add("weight", weight);
+    list.buffer("bias", bias);
+  }
+
+  template <detail::AnyTensor X>
+  auto operator()(const X& x, detail::SourceLocation where = {}) const {
+    using Inferred = detail::Infer<op::route, X, weight_type>;
+    if constexpr (Inferred::ok) {
+      const auto logits = linear(cast<detail::Wide<T>>(x, where), weight, where);
+      auto scores = options.scores == RouterScores::softmax ? softmax<-1>(logits, where) : sigmoid(logits, where);
+      auto ids = detail::perform<detail::choose_experts>(where, scores, bias, options);
+      auto weights = detail::perform<detail::weigh_experts>(where, scores, ids, options);
+      return Routing<decltype(ids), decltype(weights), decltype(scores)>{std::move(ids), std::move(weights),
+                                                                         std::move(scores)};
+    } else {
+      detail::Reason<Inferred>::raise();
+      using Refused = detail::RefusedTensor<T, M>;
+      return Routing<Refused, Refused, Refused>{};
+    }
+  }
+
+  /// Lowers the bias of each expert whose `load` is above the mean by `rate`, and raises those below. `load` is
+  /// `expert_load`, or a sum of those over micro-batches. One all-reduce if that is Partial.
+  template <Index Extent, class... P>
+  void update_bias(const Tensor<Index, Shape<Extent>, M, P...>& load, double rate,
+                   detail::SourceLocation where = {}) const {
+    detail::compute::nudge_bias<typename M::device_type, detail::Wide<T>>(
+        array_of(bias), array_of(detail::replicated(load, where)), rate, {"update_bias", where});
+  }
+};
+
+/// How many tokens have chosen each expert, as `Index` [experts]; Partial along the axes that split the tokens. No
+/// communication.
+template <class Ids, class Weights, class All>
+auto expert_load(const Routing<Ids, Weights, All>& routing, detail::SourceLocation where = {}) {
+  return detail::perform<detail::count_choices>(where, routing.scores, routing.experts);
+}
+
+/// The number of experts times the sum, over them, of the share of all choices times the mean normalised score: 1 when
+/// either is even. Both are over the tokens of all ranks, by two small all-reduces, and the result is replicated.
+template <class Ids, class Weights, class All>
+auto balance_loss(const Routing<Ids, Weights, All>& routing, detail::SourceLocation where = {}) {
+  const auto load = detail::replicated(expert_load(routing, where), where);
+  return detail::replicated(
+      sum(detail::perform<detail::imbalance>(where, routing.scores, load, routing.experts), where), where);
+}
+
+/// `x` itself; but a backward pass that goes through the result also adds `weight` times the gradient of the scalar
+/// `loss`. So a block can have a balancing loss without returning it, in a pipeline or `recompute` too. Like the main
+/// loss, it gets the loss scale and micro-batch weight of `Pipeline::train`, and the `scale` of `backward`.
+template <detail::AnyTensor X, detail::AnyTensor Loss>
+auto with_loss(const X& x, const Loss& loss, double weight, detail::SourceLocation where = {}) {
+  return detail::perform<op::with_loss>(where, x, loss, weight);
+}
+
+}  // namespace typeshard

@@ -1,0 +1,227 @@
+// Loads and saves quantised tensors as safetensors: values [..., K] in F8_E4M3, and scales [..., K / 32] in F8_E8M0.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "typeshard/io/safetensors.hpp"
+#include "typeshard/io/saved_tensors.hpp"
+#include "typeshard/io/sharded_file.hpp"
+#include "typeshard/quant/tensor.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <class... P>
+struct Definition<op::quantized<op::load<void, P...>>> {
+  template <AnyMesh M, AnyShape S>
+  static constexpr InferResult infer() {
+    return as_quantized(declare<M, P...>(rules::decoded_type, declared_extents<S>, S::is_local));
+  }
+};
+
+namespace mx {
+
+// Bounds the host memory that loading from, or saving to, a file takes beside the piece itself.
+inline constexpr Index staged_blocks = Index{1} << 16;
+
+inline std::string scale_name(const std::string& name) { return name + "_scale"; }
+
+// The blocks of a piece, as runs of the stored scales.
+inline StoredRuns block_runs(const StoredTensor& scales, const Layout& layout, const Box& box) {
+  const std::size_t dims = to_size(layout.dims - 1);
+  return {scales, {layout.extent, dims}, {box.offset, dims}, {box.extent, dims}};
+}
+
+TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::string& name, const TensorSpec& plan,
+                                        const CallSite& site) {
+  OpScope scope = scope_of(plan, site);
+  scope.add_argument(mix_text(0, name.c_str()));
+  const Layout layout = checked_layout(plan, site);
+  require(rules::quantize(layout).status, plan.mesh, site);
+  const StoredTensor& values = files.entry(name);
+  if (values.dtype.name != "F8_E4M3") {
+    throw_tensor_error(values.file, name,
+                       "is stored as " + std::string(values.dtype.name) +
+                           "; expected F8_E4M3. To round it, load it in its own type and call quantize");
+  }
+  const StoredTensor& scales = files.entry(scale_name(name));
+  // Writers older than the format's own type for scales store the same bytes as U8.
+  if (scales.dtype.name != "F8_E8M0" && scales.dtype.name != "U8") {
+    throw_tensor_error(scales.file, scales.name,
+                       "is stored as " + std::string(scales.dtype.name) + "; expected F8_E8M0 or U8");
+  }
+  const std::span<const Index> shape(layout.extent, to_size(layout.dims));
+  if (!splits_stored_shape(shape, values.shape)) {
+    throw_tensor_error(values.file, name, "has shape " + list_text(values.shape) + "; expected " + list_text(shape));
+  }
+  Array result = allocate_blocks(plan.mesh, layout, own_box(plan.mesh, layout), site);
+  const StoredRuns runs = block_runs(scales, result->layout, result->box);
+  if (!plan.mesh.rank().queue().holds_data()) return result;
+
+  const InputFile value_file(values.file);
+  const InputFile scale_file(scales.file);
+  require_unchanged(value_file, values);
+  require_unchanged(scale_file, scales);
+  const Index most = min(staged_blocks, runs.length());
+  std::vector<std::uint8_t> bytes(to_size(most * block_bytes));
+  std::vector<Block> blocks;
+  std::byte* out = result->data;
+  const auto flush = [&] {
+    const Index size = std::ssize(blocks) * block_bytes;
+    if (scope.wants_data(layout))
+      scope.add_data({&plan.mesh, replica_axes(layout)}, hash_bytes(blocks.data(), size), site);
+    if (size > 0)
+      plan.mesh.rank().queue().upload(dense_copy(size), 1, reinterpret_cast<std::byte*>(blocks.data()), out);
+    out += size;
+    blocks.clear();
+  };
+  for (Index run = 0; run < runs.count(); ++run) {
+    for (Index done = 0; done < runs.length(); done += most) {
+      const Index first = runs.start(run) + done;
+      const Index count = min(most, runs.length() - done);
+      std::uint8_t* scale = bytes.data() + count * block_values;
+      value_file.read(values.position + first * block_values, count * block_values, bytes.data());
+      scale_file.read(scales.position + first, count, scale);
+      for (Index b = 0; b < count; ++b) {
+        std::copy_n(bytes.data() + b * block_values, block_values, blocks.emplace_back().values);
+        blocks.back().scale = scale[b];
+      }
+      if (std::ssize(blocks) >= staged_blocks) flush();
+    }
+  }
+  flush();
+  return created(scope, std::move(result), site);
+}
+
+struct NamedBlocks {
+  std::string name;
+  Array array;
+};
+
+// `positions` has two entries for each tensor: that of its values, and that of its scales.
+TYPESHARD_COLD inline FileLayout lay_out_blocks(std::span<const NamedBlocks> tensors, const std::string& file) {
+  Json header = new_header();
+  FileLayout layout;
+  const auto add = [&](const std::string& name, const char* type, const std::vector<Index>& shape) {
+    // This checks the name and the shape. The writer's own types are all wider than a byte.
+    const Index bytes = add_header_entry(header, {name, DType::bf16, shape}, layout.data_bytes, file) / 2;
+    header[name]["dtype"] = type;
+    header[name]["data_offsets"][1] = layout.data_bytes + bytes;
+    layout.positions.push_back(std::exchange(layout.data_bytes, layout.data_bytes + bytes));
+  };
+  for (const auto& [name, array] : tensors) {
+    const std::vector<Index> blocks(array->layout.extent, array->layout.extent + array->layout.dims - 1);
+    std::vector<Index> values = blocks;
+    values.back() *= block_values;
+    add(name, "F8_E4M3", values);
+    add(scale_name(name), "F8_E8M0", blocks);
+  }
+  layout.header = framed_header(header, file);
+  return layout;
+}
+
+// Replicas share the work. The positions count from the start of the file.
+TYPESHARD_COLD inline void write_blocks(const TensorImpl& x, const OutputFile& file, Index values, Index scales) {
+  Layout layout = x.layout;
+  layout.extent[layout.dims - 1] = 1;
+  const Copy loops = copy_between(own_box(x.mesh, layout), whole_box(layout));
+  const Range replica = replica_of(x);
+  const Range share = share_of(loops.size(), replica.extent, replica.offset);
+  for (Index first = share.offset; first < share.offset + share.extent; first += staged_blocks) {
+    const Index count = min(staged_blocks, share.offset + share.extent - first);
+    const Mxfp8Bytes bytes = download_blocks(x, first, count);
+    for_each_run(loops, first, first + count, [&](Index from, Index to, Index blocks) {
+      file.write(values + to * block_values, &bytes.values[to_size((from - first) * block_values)],
+                 blocks * block_values);
+      file.write(scales + to, &bytes.scales[to_size(from - first)], blocks);
+    });
+  }
+}
+
+TYPESHARD_COLD inline void save_blocks(const DeviceMesh& mesh, std::span<const NamedBlocks> tensors,
+                                       const std::string& path, const CallSite& site) {
+  mesh.rank().require_current(site);
+  if (!mesh.rank().queue().holds_data()) fail(site, {"a dry run holds no data, so it has nothing to save"});
+  require_same(mesh, path, "path", site);
+  FileLayout layout;
+  together(mesh, site, [&] { layout = lay_out_blocks(tensors, path); });
+  require_same(mesh, layout.header.substr(8), "names and shapes, in the same order", site);
+  SavedTensors saved(mesh, site);
+  for (const auto& [name, array] : tensors) saved.add(name, *array);
+  saved.verify();
+  const Index start = std::ssize(layout.header);
+  std::optional<ReplacementFile> target;
+  together(mesh, site, [&] {
+    if (mesh.index() != 0) return;
+    OutputFile file(target.emplace(path).temporary_path(), 0, path);
+    file.resize(start + layout.data_bytes);
+    file.write(0, layout.header.data(), start);
+    file.finish();
+  });
+  const std::string temporary = text_of_first(mesh, target ? target->temporary_path() : "", site);
+  together(mesh, site, [&] {
+    OutputFile file(temporary, 0, path);
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      write_blocks(*tensors[i].array, file, start + layout.positions[2 * i], start + layout.positions[2 * i + 1]);
+    }
+    file.finish();
+  });
+  together(mesh, site, [&] {
+    if (target) target->commit();
+  });
+}
+
+}  // namespace mx
+}  // namespace detail
+
+/// The stored tensors `name` and `name + "_scale"` as one quantised tensor; each rank reads only its own piece.
+/// `shape` is [..., blocks, 32], and may split the stored dimensions further. No communication.
+template <class... P, detail::AnyMesh M, detail::AnyShape S>
+auto load_mxfp8(const M& mesh, const S& shape, const Safetensors& files, const std::string& name,
+                detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::quantized<op::load<void, P...>>, M, S>;
+  if constexpr (Inferred::ok) {
+    const detail::TensorSpec plan{device_mesh_of(mesh), detail::rules::decoded_type, extents_of(shape),
+                                  detail::packed<Inferred>};
+    return detail::BuildQuantized<M, Inferred>(
+        detail::mx::load_blocks(files_of(files), name, plan, {"load_mxfp8", where}));
+  } else {
+    detail::Reason<Inferred>::raise();
+    return detail::RefusedQuantized<M>();
+  }
+}
+
+/// Collects quantised tensors, and writes them whole into one safetensors file without gathering any.
+class Mxfp8Writer {
+ public:
+  template <detail::AnyMesh M>
+  explicit Mxfp8Writer(const M& mesh) : mesh_(mesh) {}
+
+  /// `x` lies on the writer's mesh, and every rank adds the same tensors in the same order. No communication.
+  template <detail::QuantizedTensor Q>
+    requires detail::AnyMesh<typename Q::mesh_type>
+  void add(const std::string& name, const Q& x, detail::SourceLocation where = {}) {
+    const detail::CallSite site{"add", where};
+    const detail::DeviceMesh& mesh = usable(array_of(x), site).mesh;
+    if (&mesh != &device_mesh_of(mesh_)) refuse_meshes(device_mesh_of(mesh_), mesh, site);
+    tensors_.push_back({name, array_of(x)});
+  }
+
+  /// Collective over the mesh, whose ranks must share a file system. The file appears complete or not at all, and a
+  /// failure is thrown on every rank.
+  void write(const std::filesystem::path& path, detail::SourceLocation where = {}) const {
+    detail::mx::save_blocks(device_mesh_of(mesh_), tensors_, path.string(), {"Mxfp8Writer::write", where});
+  }
+
+ private:
+  detail::MeshHandle mesh_;
+  std::vector<detail::mx::NamedBlocks> tensors_;
+};
+
+}  // namespace typeshard

@@ -1,0 +1,129 @@
+// Finds the part of a large group that one rank's exchange involves, without looking at the other members.
+#pragma once
+
+#include <cstdint>
+
+#include "typeshard/core/fixed_array.hpp"
+#include "typeshard/runtime/device_mesh.hpp"
+
+namespace typeshard::detail {
+
+// A rank, those that it sends to or receives from, theirs, and so on. Circles do not overlap and all their members find
+// the same one, so each can exchange as a group of its own. Members go by their index in the group over `axes`.
+class ConnectedPeers {
+ public:
+  // Meeting so few costs less than a communicator for each circle would.
+  static constexpr Index small_group = 64;
+
+  // The whole group, until it is narrowed.
+  explicit ConnectedPeers(Index members) : group_(members), size_(members) {}
+
+  // For the exchange from `from` on `source` to `to` on `target`. Nothing changes where members have so many peers that
+  // the search would take longer than listing everyone. All ask the first member that, and so decide alike.
+  TYPESHARD_COLD void narrow(const DeviceMesh& source, const Layout& from, Mask axes, const DeviceMesh& target,
+                             const Layout& to) {
+    if (group_ <= small_group) return;
+    Search search{*this, source, target, from, to, axes};
+    marks_.grow_to(to_size(group_ / 64 + 1));
+    size_ = 0;
+    search.steps_left = group_;
+    search.add_peers(0);
+    const bool is_cheap = search.steps_left >= 0 && size_ * (group_ - search.steps_left) <= 16 * group_;
+    for (Index i = 0; i < size_; ++i) marks_[found_[to_size(i)] / 64] = 0;
+    size_ = is_cheap ? 0 : group_;
+    if (!is_cheap) return;
+    search.steps_left = max_elements;
+    add(index_in_group(from, axes, source.coordinate()));
+    for (Index i = 0; i < size_ && size_ < group_; ++i) search.add_peers(static_cast<Index>(found_[to_size(i)]));
+  }
+
+  Index size() const { return size_; }
+
+  // The first member from `index` on. There is one.
+  Index next(Index index) const {
+    if (size_ == group_) return index;
+    std::uint64_t rest = marks_[to_size(index / 64)] >> (index % 64);
+    for (; rest == 0; rest = marks_[to_size(index / 64)]) index += 64 - index % 64;
+    return index + __builtin_ctzll(rest);
+  }
+
+ private:
+  struct Search {
+    ConnectedPeers& circle;
+    const DeviceMesh &source, &target;
+    const Layout &from, &to;
+    Mask axes;
+    Index steps_left = 0;
+    // Pieces of `*side` that overlap `box` are being looked for; only coordinates along `free` vary.
+    const Layout* side = nullptr;
+    Mask free = 0;
+    Box box{};
+    Coordinate at{};
+
+    TYPESHARD_COLD void add_peers(Index member) {
+      const Coordinate own = group_member(from, axes, source.coordinate(), member);
+      side = &from;
+      free = axes;
+      box = box_of(to, target.coordinate_of_rank(source.rank_at(own)));
+      at = own;
+      if (box.count > 0) descend(0, 0, {0, from.extent[0]});
+      side = &to;
+      free = &source == &target ? axes : ~Mask{0};
+      box = box_of(from, own);
+      at = &source == &target ? own : Coordinate{};
+      if (box.count > 0) descend(0, 0, {0, from.extent[0]});
+    }
+
+    // The axes before place `level` of dimension d's chain have left `range` of it, which overlaps the box.
+    TYPESHARD_COLD void descend(int d, int level, Range range) {
+      if (d == side->dims) return add_replicas();
+      const Chain chain = chain_of(*side, d);
+      if (level == chain.length) return descend(d + 1, 0, {0, d + 1 < side->dims ? side->extent[d + 1] : 0});
+      const int a = chain.axis[level];
+      const Index chunk = ceil_div(range.extent, side->size[a]);
+      Index first = max(box.offset[d] - range.offset, 0) / chunk;
+      Index end = ceil_div(min(box.offset[d] + box.extent[d] - range.offset, range.extent), chunk);
+      if (!has(free, a)) {
+        first = max(first, at.at[a]);
+        end = min(end, at.at[a] + 1);
+      }
+      for (; first < end && steps_left >= 0; ++first) {
+        at.at[a] = first;
+        descend(d, level + 1, piece_of(range, side->size[a], first));
+      }
+    }
+
+    // Those in the group that have the piece at `at`. Another view has it in each of its copies.
+    void add_replicas() {
+      const DeviceMesh& view = side == &from ? source : target;
+      const Mask replicas = free & ~shard_axes(*side);
+      const Index each = group_size(*side, replicas);
+      const Index copies = &view == &source ? 1 : static_cast<Index>(view.order().size()) / view.size();
+      const int self = source.rank_at(source.coordinate());
+      for (Index i = 0; i < copies * each && --steps_left >= 0; ++i) {
+        const Index copy = &view == &source ? source.copy_of_rank(self) : i / each;
+        const Index place = index_in_group(*side, ~Mask{0}, group_member(*side, replicas, at, i % each));
+        const int rank = view.order()[to_size(copy * view.size() + place)];
+        const Index member = index_in_group(from, axes, source.coordinate_of_rank(rank));
+        if (source.rank_at(group_member(from, axes, source.coordinate(), member)) == rank) circle.add(member);
+      }
+    }
+  };
+
+  TYPESHARD_COLD void add(Index member) {
+    std::uint64_t& word = marks_[to_size(member / 64)];
+    const std::uint64_t mark = std::uint64_t{1} << (member % 64);
+    if ((word & mark) != 0) return;
+    word |= mark;
+    if (to_size(size_) == found_.size()) found_.grow_to(2 * found_.size() + 16);
+    found_[to_size(size_++)] = to_size(member);
+  }
+
+  Index group_;
+  Index size_;
+  // A bit for each member of the group, and the members of the circle in the order found.
+  FixedArray<std::uint64_t> marks_;
+  FixedArray<std::uint64_t> found_;
+};
+
+}  // namespace typeshard::detail

@@ -1,0 +1,102 @@
+// What the ranks of a pipeline do, as plain data.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "typeshard/core/error.hpp"
+
+namespace typeshard {
+
+/// Stage k lies on rank `k % ranks`, so each rank has `virtual_stages` of them.
+struct PipelineSize {
+  Index ranks = 1;
+  Index virtual_stages = 1;
+  Index micro_batches = 1;
+
+  Index stages() const { return ranks * virtual_stages; }
+  friend bool operator==(const PipelineSize&, const PipelineSize&) = default;
+};
+
+/// One micro-batch going through one stage, forward or backward. The default is no pass.
+struct PipelinePass {
+  Index stage = -1;
+  Index micro_batch = 0;
+  bool is_backward = false;
+
+  explicit operator bool() const { return stage != -1; }
+  friend bool operator==(const PipelinePass&, const PipelinePass&) = default;
+};
+
+/// Either a pass to run, or one exchange with one neighbour, which ends only once both have come to it.
+struct PipelineAction {
+  PipelinePass run{};
+  /// The passes whose results leave and arrive. One may be left out.
+  PipelinePass sent{};
+  PipelinePass received{};
+
+  friend bool operator==(const PipelineAction&, const PipelineAction&) = default;
+};
+
+/// `F2.5` or `B2.5` for stage 2 and micro-batch 5.
+inline std::string to_string(const PipelinePass& pass) {
+  return detail::join({pass.is_backward ? "B" : "F", pass.stage, ".", pass.micro_batch});
+}
+
+/// A pass, or an exchange such as `(>F0.1 <B1.0)`, which sends the result of the first and receives that of the second.
+inline std::string to_string(const PipelineAction& action) {
+  std::string traffic = action.sent ? ">" + to_string(action.sent) : "";
+  if (action.received) detail::append(traffic, {action.sent ? " <" : "<", to_string(action.received)});
+  if (!action.run) return "(" + traffic + ")";
+  return traffic.empty() ? to_string(action.run) : detail::join({to_string(action.run), "(", traffic, ")"});
+}
+
+namespace detail::pipeline {
+
+// For each rank, in order.
+using Actions = std::vector<std::vector<PipelineAction>>;
+
+inline constexpr Index max_passes = Index{1} << 19;
+
+TYPESHARD_COLD inline void check_size(const PipelineSize& size, const CallSite& site) {
+  const auto require_some = [&](const char* name, Index count) {
+    if (count < 1) fail(site, {"a pipeline's ", name, " must be 1 or more, but is ", count});
+  };
+  require_some("ranks", size.ranks);
+  require_some("virtual_stages", size.virtual_stages);
+  require_some("micro_batches", size.micro_batches);
+  if (max_passes / size.ranks / size.virtual_stages < size.micro_batches) {
+    fail(site, {"a pipeline's ranks x virtual_stages x micro_batches is at most ", max_passes, "; given ", size.ranks,
+                " x ", size.virtual_stages, " x ", size.micro_batches});
+  }
+}
+
+inline std::size_t count_of(const PipelineSize& size) { return to_size(2 * size.stages() * size.micro_batches); }
+
+// Forward passes get the lower half of the numbers.
+inline std::size_t number_of(const PipelineSize& size, const PipelinePass& pass) {
+  return to_size(((pass.is_backward ? size.stages() : 0) + pass.stage) * size.micro_batches + pass.micro_batch);
+}
+
+inline PipelinePass pass_numbered(const PipelineSize& size, std::size_t number) {
+  const Index row = static_cast<Index>(number) / size.micro_batches;
+  return PipelinePass{row % size.stages(), static_cast<Index>(number) % size.micro_batches, row >= size.stages()};
+}
+
+// The same pass that many stages on in its direction, if there is such a stage.
+inline PipelinePass along(const PipelineSize& size, PipelinePass pass, Index steps) {
+  pass.stage += pass.is_backward ? -steps : steps;
+  return pass.stage >= 0 && pass.stage < size.stages() ? pass : PipelinePass{};
+}
+
+inline PipelinePass consumer_of(const PipelineSize& size, const PipelinePass& pass) { return along(size, pass, 1); }
+inline PipelinePass producer_for(const PipelineSize& size, const PipelinePass& pass) { return along(size, pass, -1); }
+inline Index rank_of(const PipelineSize& size, const PipelinePass& pass) { return pass.stage % size.ranks; }
+
+inline Index peer_in(const PipelineSize& size, const PipelineAction& exchange) {
+  return rank_of(size, exchange.sent ? consumer_of(size, exchange.sent) : exchange.received);
+}
+
+}  // namespace detail::pipeline
+}  // namespace typeshard
