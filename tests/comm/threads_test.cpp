@@ -255,7 +255,7 @@ TEST_CASE("a rank that returns counts once, so the launch goes on watching the o
   world.mark_returned(0);
   std::atomic<bool> is_watching{true};
   std::thread watcher([&] {
-    world.report_if_held_up();
+    world.report_if_stuck();
     is_watching = false;
   });
   std::this_thread::sleep_for(std::chrono::milliseconds(50));

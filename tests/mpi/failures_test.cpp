@@ -19,15 +19,15 @@ void gather(const M& mesh, Index count) {
   to_vector(tabulate<Shard<0>>(mesh, Shape<dyn>{count}, [](Index i) { return static_cast<float>(i); }));
 }
 
-// Every rank but `spared` gets from `body` the very message that a launch on threads ends with.
+// Every rank but `exempt` gets from `body` the very message that a launch on threads ends with.
 template <class M>
-void check_as_on_threads(const support::Sizes& sizes, const char* words, int spared, void (*body)(const M&)) {
+void check_as_on_threads(const support::Sizes& sizes, const char* text, int exempt, void (*body)(const M&)) {
   const std::string expected = error_of([&] { launch<M>(sizes, body); });
-  CHECK(mentions(expected, words));
+  CHECK(mentions(expected, text));
   for (const char* hosts : {"aaaaaa", "aabbcc", "abcdef"}) {
     const OnCluster cluster({hosts});
     support::on_mesh<M>(sizes, [&](const M& mesh) {
-      CHECK(error_of([&] { body(mesh); }) == (mesh.rank() == spared ? "(no error)" : expected));
+      CHECK(error_of([&] { body(mesh); }) == (mesh.rank() == exempt ? "(no error)" : expected));
     });
   }
 }

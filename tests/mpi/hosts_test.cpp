@@ -1,4 +1,4 @@
-// Collectives between processes that pretend to lie on several hosts: their values, their bits and their messages.
+// Collectives between processes on simulated hosts: their values, their bits and their messages.
 #include <cmath>
 #include <cstddef>
 #include <map>

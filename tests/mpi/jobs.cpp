@@ -102,7 +102,7 @@ void adopt_beside_own_messages() {
   {
     const Three mesh = mpi::adopt<Three>(reversed);
     require(mesh.rank() == self, "ranks are in the communicator's order");
-    // A slow rank makes the others send notices.
+    // A slow rank makes the others send control messages.
     if (self == 0) std::this_thread::sleep_for(std::chrono::milliseconds(300));
     gather(mesh);
   }
@@ -312,7 +312,7 @@ int MPI_Iprobe(int rank, int tag, MPI_Comm comm, int* found, MPI_Status* status)
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 int MPI_Finalize() {
-  if (!detail::mpi::holds(MPI_Is_thread_main)) std::abort();
+  if (!detail::mpi::query_flag(MPI_Is_thread_main)) std::abort();
   return PMPI_Finalize();
 }
 

@@ -1,4 +1,4 @@
-// Puts a test's mesh on the first processes of the job, which may pretend to lie on several hosts.
+// Puts a test's mesh on the first processes of the job, which may simulate several hosts.
 #pragma once
 
 #include <doctest/doctest.h>
@@ -14,7 +14,7 @@ namespace support {
 inline int process() { return typeshard::detail::mpi::rank_in(MPI_COMM_WORLD); }
 inline int processes() { return typeshard::detail::mpi::count_ranks(MPI_COMM_WORLD); }
 
-// How the meshes of `on_mesh` are carried.
+// The simulated cluster on which `on_mesh` runs.
 struct Cluster {
   // A letter for each process names its host. Empty leaves them where they are.
   std::string hosts;
@@ -23,7 +23,7 @@ struct Cluster {
   double timeout = 120;
 };
 
-// For the meshes made during its life.
+// Applies `cluster` to the meshes made in its scope.
 class OnCluster {
  public:
   explicit OnCluster(const Cluster& cluster);

@@ -1,4 +1,4 @@
-// Finds where ranks that disagree on a tensor first differed, from each one's list of the operations that led to it.
+// Finds the first operation at which ranks diverged, from each rank's list of the ancestors of a tensor.
 #pragma once
 
 #include <cstddef>
@@ -11,10 +11,10 @@
 
 namespace typeshard::detail {
 
-// Starts each entry of a rank's list, which follows what the rank called, oldest first.
+// A rank's text describes its call and then lists the ancestors, oldest first. This character starts each entry.
 inline constexpr char ancestor_mark[] = "\x1e";
 
-// `holders` members of the collective should list this digest. A digest of 0 stands for what has been forgotten.
+// `holders` members of the collective should list this digest. A digest of 0 stands for entries dropped from the log.
 TYPESHARD_COLD inline void append_ancestor(std::string& list, Digest digest, Index holders, const CallSite& site) {
   append(list, {ancestor_mark, static_cast<Index>(digest >> 1U), " ", holders, " ", site.operation, " at ",
                 site.where.file, ":", site.where.line, " (digest ", static_cast<Index>(digest % 1000000), ")"});
@@ -26,7 +26,7 @@ class Divergence {
   TYPESHARD_COLD Divergence(std::string* texts, std::size_t ranks) : counts_(split(texts, ranks) * 2 + 1) {
     for (std::size_t rank = 0; rank < ranks; ++rank) {
       for (Entry entry(texts[rank]); entry.read();) {
-        is_cut_short_ = is_cut_short_ || entry.digest == 0;
+        is_truncated_ = is_truncated_ || entry.digest == 0;
         Count& count = count_of(entry.digest);
         if (count.last_holder != rank + 1) ++count.holders;
         count.last_holder = rank + 1;
@@ -34,19 +34,19 @@ class Divergence {
     }
   }
 
-  // Whether the true place may lie before the oldest operation that some rank remembers.
-  bool is_cut_short() const { return is_cut_short_; }
+  // Whether the divergence may predate the oldest operation in some rank's log.
+  bool is_truncated() const { return is_truncated_; }
 
-  // The oldest operation in a rank's list that not all have who should; null if there is none.
+  // The oldest operation in a rank's list that fewer ranks list than should; null if there is none.
   TYPESHARD_COLD const char* first_in(const std::string& text) {
     const char* found = nullptr;
-    // Until the lists meet, an entry may only be one that the others have forgotten.
-    bool is_sure = !is_cut_short_;
+    // Before the first common entry, a missing one may only have been dropped from the other ranks' logs.
+    bool is_sure = !is_truncated_;
     for (Entry entry(text); entry.read();) {
       if (entry.digest == 0) continue;
       const bool differs = count_of(entry.digest).holders < entry.holders;
-      if (differs && is_sure) return entry.words;
-      if (differs && found == nullptr) found = entry.words;
+      if (differs && is_sure) return entry.description;
+      if (differs && found == nullptr) found = entry.description;
       is_sure = is_sure || !differs;
     }
     return found;
@@ -65,14 +65,14 @@ class Divergence {
     TYPESHARD_COLD bool read() {
       at += std::strlen(at);
       if (at == end) return false;
-      digest = std::strtoll(++at, &words, 10);
-      holders = std::strtoll(words, &words, 10);
+      digest = std::strtoll(++at, &description, 10);
+      holders = std::strtoll(description, &description, 10);
       return true;
     }
 
     const char* at;
     const char* end;
-    char* words = nullptr;
+    char* description = nullptr;
     Index digest = 0;
     Index holders = 0;
   };
@@ -94,7 +94,7 @@ class Divergence {
   }
 
   FixedArray<Count> counts_;
-  bool is_cut_short_ = false;
+  bool is_truncated_ = false;
 };
 
 }  // namespace typeshard::detail

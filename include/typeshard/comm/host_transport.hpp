@@ -1,4 +1,4 @@
-// Start and wait for transports of host memory, whose collectives block: overlapped ones run on a thread of their own.
+// The base of host-memory transports, whose collectives block: asynchronous ones run on a worker thread.
 #pragma once
 
 #include <condition_variable>
@@ -15,11 +15,11 @@
 
 namespace typeshard::detail {
 
-// A derived class calls stop() before its members go.
+// A derived class calls stop() before its members are destroyed.
 class HostTransport : public Transport {
  public:
   [[gnu::noinline]] Ticket start(const Call& call, Overlap overlap) final {
-    if (overlap == Overlap::with_compute && may_use_thread()) return hand_over(call);
+    if (overlap == Overlap::with_compute && may_use_thread()) return enqueue(call);
     wait(started_);
     perform(call);
     return 0;
@@ -29,7 +29,7 @@ class HostTransport : public Transport {
     if (ticket > awaited_) await_worker(ticket);
   }
 
-  // Finishes what was started.
+  // Finishes the queued collectives, and joins the worker.
   TYPESHARD_COLD void stop() {
     if (!worker_.joinable()) return;
     {
@@ -42,12 +42,12 @@ class HostTransport : public Transport {
   }
 
  protected:
-  // Carries out a collective of two or more members. Only one thread is in here at a time.
+  // Runs a collective of two or more members. Only one thread calls this at a time.
   virtual void run(const Call& call) = 0;
-  // If not, a collective is finished as soon as it is started.
+  // If false, every collective finishes before `start` returns.
   virtual bool may_use_thread() const { return true; }
-  // Does what the worker may not, on the thread that waits for it. Returns whether to be called again soon.
-  virtual bool attend() noexcept { return false; }
+  // Runs on the waiting thread, for calls that the worker may not make. Returns whether to be called again soon.
+  virtual bool progress() noexcept { return false; }
 
  private:
   void perform(const Call& call) {
@@ -60,23 +60,23 @@ class HostTransport : public Transport {
     }
   }
 
-  TYPESHARD_COLD Ticket hand_over(const Call& call) {
-    // The worker lends nothing, and must find nothing lent.
-    settle();
+  TYPESHARD_COLD Ticket enqueue(const Call& call) {
+    // The worker never defers a release, and must find none outstanding.
+    await_peer_reads();
     if (!worker_.joinable())
       worker_ = std::thread(Task{[](void* self, int) { static_cast<HostTransport*>(self)->work(); }, this, 0});
     {
       const std::lock_guard lock(mutex_);
       track_ = {current_track.launch, current_track.rank, true};
-      if (started_ - finished_ == backlog_.size()) widen_backlog();
+      if (started_ - finished_ == backlog_.size()) grow_backlog();
       backlog_[started_++ % backlog_.size()] = call;
     }
     changed_.notify_all();
     return started_;
   }
 
-  // In a ring twice as long, a call's place is the same or one old length further, so both get it.
-  void widen_backlog() {
+  // In a ring twice as long, a call's index is the same or one old length further, so it is copied to both.
+  void grow_backlog() {
     const std::size_t length = backlog_.size();
     backlog_.grow_to(2 * length);
     for (std::size_t i = 0; i < length; ++i) backlog_[length + i] = backlog_[i];
@@ -94,7 +94,7 @@ class HostTransport : public Transport {
     const Traced traced = started_wait_span(backlog_[(ticket - 1) % backlog_.size()]);
     flush_trace();
     while (finished_ < ticket && !failure_) {
-      if (attend()) {
+      if (progress()) {
         changed_.wait_for(lock, std::chrono::milliseconds(1));
       } else {
         changed_.wait(lock);
@@ -122,14 +122,14 @@ class HostTransport : public Transport {
     }
   }
 
-  // The rank's own thread alone writes these.
+  // Only the rank's thread writes these three.
   Ticket started_ = 0;
   Ticket awaited_ = 0;
   std::thread worker_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  // A ring of the calls from `finished_` to `started_`.
+  // A ring buffer of the calls from `finished_` to `started_`.
   FixedArray<Call> backlog_{2};
   Ticket finished_ = 0;
   Track track_;

@@ -1,4 +1,4 @@
-// What a trace says of collectives, and of waiting for them.
+// Trace spans for collectives, and for waiting on them.
 #pragma once
 
 #include <string>
@@ -8,22 +8,11 @@
 
 namespace typeshard::detail {
 
-// As `Traffic` counts them.
-inline Index bytes_received_by(const Transfer& transfer) {
-  Index elements = 0;
-  for (const Member& member : transfer.members) elements += &member == &transfer.own() ? 0 : member.incoming.size();
-  if (reduces(transfer.kind)) {
-    const auto members = static_cast<Index>(transfer.members.size());
-    elements = elements_reduced(transfer.kind, transfer.own().needed.count, members, transfer.self);
-  }
-  return elements * transfer.element_size;
-}
-
 TYPESHARD_COLD inline bool begin_collective(const Call& call) {
   const Transfer& t = *call.transfer;
   if (current_track.launch == 0 || t.kind == Collective::none) return false;
-  // The hosts of a device's ranks talk, and carry its data where nothing else can. Its own span has the bytes.
-  if (call.serves != nullptr || t.from.axes == 0) return begin_span("wait", "hosts meet", call.site.where);
+  // A host-side collective that synchronises or stages data for a device. The device collective's span has the bytes.
+  if (call.on_behalf_of != nullptr || t.from.axes == 0) return begin_span("wait", "hosts meet", call.site.where);
   const std::string arguments =
       join({",\"bytes_received\":", bytes_received_by(t), ",\"ranks\":", static_cast<Index>(t.members.size()),
             json_member("over", {describe_axes(t.axes, t.from_names)}),
@@ -34,7 +23,7 @@ TYPESHARD_COLD inline bool begin_collective(const Call& call) {
 
 inline Traced collective_span(const Call& call) { return Traced(is_tracing() && begin_collective(call)); }
 
-// `peer` is -1 if it is no one rank.
+// `peer` is -1 if the wait is not for one particular rank.
 TYPESHARD_COLD inline bool begin_peer_wait(const Call& call, int peer) {
   return begin_span("wait", peer < 0 ? "wait for peers" : join({"wait for rank ", peer}).c_str(), call.site.where);
 }

@@ -10,7 +10,7 @@ namespace typeshard::detail {
 
 using Digest = std::uint64_t;
 
-// One-to-one in each argument, so that a change to a single word always shows. The offset keeps small words, such as
+// Bijective in each argument, so changing one word always changes the digest. The offset keeps small words, such as
 // ranks, from mapping to small digests, which the next word could cancel.
 constexpr Digest mix(Digest digest, Digest word) {
   const Digest product = ((digest ^ word) + 0xd1b54a32d192ed03U) * 0x9e3779b97f4a7c15U;
@@ -28,7 +28,7 @@ inline Digest mix_bytes(Digest digest, const void* data, Index bytes) {
   return digest;
 }
 
-// For tensors' data. Independent chains keep the multiplier busy, so that it runs at the speed of memory.
+// Hashes tensor data. Independent chains keep the multiplier busy, so the hash runs at memory bandwidth.
 [[gnu::noinline]] inline Digest hash_bytes(const void* data, Index bytes) {
   constexpr Index lanes = 8;
   const auto* first = static_cast<const char*>(data);

@@ -1,4 +1,4 @@
-// A one-word shared pointer, which takes far less code for each type than std::shared_ptr.
+// An intrusive shared pointer, which compiles to far less code for each type than std::shared_ptr.
 #pragma once
 
 #include <atomic>
@@ -11,12 +11,7 @@ namespace typeshard::detail {
 // The base of what a Ref points to. A new object starts with the one reference that Ref's constructor takes over.
 class Counted {
  public:
-  Counted() = default;
-  Counted(const Counted&) = delete;
-  Counted& operator=(const Counted&) = delete;
-  ~Counted() = default;
-
-  // Whether it has more than so many holders.
+  // Whether the reference count exceeds `known`.
   bool is_shared(int known = 1) const { return references_.load(std::memory_order_acquire) > known; }
 
  private:
@@ -25,11 +20,11 @@ class Counted {
   std::atomic<int> references_{1};
 };
 
-// Lets a Ref own an object whose type, and whose code, only some programs need.
+// A type-erased base: lets a Ref own an object whose type, and whose code, only some programs need.
 struct Erased : Counted {
   virtual ~Erased() = default;
 
-  // With all its passes, g++ would compile every destructor that this might call.
+  // Out of line, or g++ would devirtualize the call and compile every destructor that it might reach.
   [[gnu::noinline]] static void dispose(Erased* object) { delete object; }
 };
 
@@ -50,7 +45,7 @@ class Ref {
 
   static Ref share(T& object) { return Ref(retained(&object)); }
 
-  // Gives up the reference, for the constructor to take over again.
+  // Returns the pointer without dropping the reference, which Ref's constructor can take over again.
   T* release() { return std::exchange(object_, nullptr); }
 
   constexpr void swap(Ref& other) noexcept { std::swap(object_, other.object_); }
@@ -60,7 +55,7 @@ class Ref {
   constexpr explicit operator bool() const { return object_ != nullptr; }
 
  private:
-  // The only holder cannot race with anyone, which saves the atomic write.
+  // A sole owner cannot race with anyone, so it skips the atomic decrement.
   [[gnu::noinline]] static void drop(T* object) {
     if (object->Counted::is_shared() && object->references_.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
     if constexpr (requires { T::dispose(object); }) {

@@ -6,7 +6,7 @@
 
 namespace typeshard::detail {
 
-// No system clock halts for SIGSTOP, a frozen container or a debugger. So a waiter reads this one at least every
+// No system clock halts for SIGSTOP, a frozen container or a debugger. So callers read the stopwatch at least every
 // `interval` seconds, and a longer gap between two readings counts as one interval.
 class Stopwatch {
  public:

@@ -1,4 +1,4 @@
-// What all of the library's threads have in common: how they start, how they are told apart, and how they wait.
+// Thread basics: the entry point, a cheap thread id, and spin-waiting.
 #pragma once
 
 // The clocks come with <condition_variable>. All of <chrono> would add a twentieth to a small program's build time.
@@ -17,26 +17,26 @@ struct Task {
   void operator()() const { function(owner, index); }
 };
 
-// Differs between living threads. Every operation asks, so where it can this reads a register instead of making a call.
+// Unique among live threads. Every operation reads it, so where possible it comes from a register, not from a call.
 #if defined(__linux__) && (defined(__x86_64__) || defined(__aarch64__))
-using ThreadMark = std::uintptr_t;
+using ThreadId = std::uintptr_t;
 
-inline ThreadMark this_thread_mark() {
-  ThreadMark mark = 0;
+inline ThreadId current_thread_id() {
+  ThreadId id = 0;
 #ifdef __x86_64__
-  asm("mov {%%fs:0, %0|%0, fs:0}" : "=r"(mark));
+  asm("mov {%%fs:0, %0|%0, fs:0}" : "=r"(id));
 #else
-  asm("mrs %0, tpidr_el0" : "=r"(mark));
+  asm("mrs %0, tpidr_el0" : "=r"(id));
 #endif
-  return mark;
+  return id;
 }
 #else
-using ThreadMark = std::thread::id;
+using ThreadId = std::thread::id;
 
-inline ThreadMark this_thread_mark() { return std::this_thread::get_id(); }
+inline ThreadId current_thread_id() { return std::this_thread::get_id(); }
 #endif
 
-inline const ThreadMark no_thread{};
+inline const ThreadId no_thread{};
 
 inline void relax_processor() {
 #if defined(__x86_64__) || defined(__i386__)
@@ -48,22 +48,21 @@ inline void relax_processor() {
 
 inline void prefetch_for_writing(const void* line) {
 #ifdef __x86_64__
-  // The builtin asks only to read, unless the whole program is compiled for a newer processor.
+  // __builtin_prefetch emits a read prefetch unless the whole program is compiled for a newer processor.
   asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(line)));
 #else
   __builtin_prefetch(line, 1);
 #endif
 }
 
-// A waiting thread spins for some 0.1 ms, then yields, and then sleeps.
+// A waiting thread spins for about 0.1 ms, then yields, and then sleeps.
 inline constexpr int spins_before_yielding = 4000;
 
-// A virtual machine can take milliseconds to wake a core, and overlap_work the waker falls asleep in its turn. So a
-// thread whose core no other needs keeps it for longer than that.
+// A virtual machine can take milliseconds to wake a core, and meanwhile the waking thread falls asleep too. So a thread
+// with a core to itself yields for longer than that before it sleeps.
 inline constexpr int microseconds_awake = 20000;
 inline thread_local bool has_own_core = false;
 
-// The yielding part of a wait.
 class SpinWait {
  public:
   // Returns false once it is time to sleep.

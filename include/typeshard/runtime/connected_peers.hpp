@@ -8,28 +8,28 @@
 
 namespace typeshard::detail {
 
-// A rank, those that it sends to or receives from, theirs, and so on. Circles do not overlap and all their members find
-// the same one, so each can exchange as a group of its own. Members go by their index in the group over `axes`.
+// A rank's connected component in the graph of who sends to whom. Components are disjoint and all members of one find
+// the same set, so each can exchange as its own group. Members are numbered by their index in the group over `axes`.
 class ConnectedPeers {
  public:
-  // Meeting so few costs less than a communicator for each circle would.
+  // Up to this size, synchronising the whole group costs less than a communicator for each component.
   static constexpr Index small_group = 64;
 
-  // The whole group, until it is narrowed.
+  // Starts as the whole group.
   explicit ConnectedPeers(Index members) : group_(members), size_(members) {}
 
-  // For the exchange from `from` on `source` to `to` on `target`. Nothing changes where members have so many peers that
-  // the search would take longer than listing everyone. All ask the first member that, and so decide alike.
+  // Finds the component for the exchange from `from` on `source` to `to` on `target`. Keeps the whole group if the
+  // search would take longer than listing everyone. All ranks estimate that from member 0, so all decide alike.
   TYPESHARD_COLD void narrow(const DeviceMesh& source, const Layout& from, Mask axes, const DeviceMesh& target,
                              const Layout& to) {
     if (group_ <= small_group) return;
     Search search{*this, source, target, from, to, axes};
-    marks_.grow_to(to_size(group_ / 64 + 1));
+    visited_.grow_to(to_size(group_ / 64 + 1));
     size_ = 0;
     search.steps_left = group_;
     search.add_peers(0);
     const bool is_cheap = search.steps_left >= 0 && size_ * (group_ - search.steps_left) <= 16 * group_;
-    for (Index i = 0; i < size_; ++i) marks_[found_[to_size(i)] / 64] = 0;
+    for (Index i = 0; i < size_; ++i) visited_[found_[to_size(i)] / 64] = 0;
     size_ = is_cheap ? 0 : group_;
     if (!is_cheap) return;
     search.steps_left = max_elements;
@@ -39,22 +39,22 @@ class ConnectedPeers {
 
   Index size() const { return size_; }
 
-  // The first member from `index` on. There is one.
+  // The first member of the component at or after `index`, which must exist.
   Index next(Index index) const {
     if (size_ == group_) return index;
-    std::uint64_t rest = marks_[to_size(index / 64)] >> (index % 64);
-    for (; rest == 0; rest = marks_[to_size(index / 64)]) index += 64 - index % 64;
+    std::uint64_t rest = visited_[to_size(index / 64)] >> (index % 64);
+    for (; rest == 0; rest = visited_[to_size(index / 64)]) index += 64 - index % 64;
     return index + __builtin_ctzll(rest);
   }
 
  private:
   struct Search {
-    ConnectedPeers& circle;
+    ConnectedPeers& component;
     const DeviceMesh &source, &target;
     const Layout &from, &to;
     Mask axes;
     Index steps_left = 0;
-    // Pieces of `*side` that overlap `box` are being looked for; only coordinates along `free` vary.
+    // The search is for pieces of `*side` that overlap `box`; only coordinates along `free` vary.
     const Layout* side = nullptr;
     Mask free = 0;
     Box box{};
@@ -74,7 +74,7 @@ class ConnectedPeers {
       if (box.count > 0) descend(0, 0, {0, from.extent[0]});
     }
 
-    // The axes before place `level` of dimension d's chain have left `range` of it, which overlaps the box.
+    // `range` is the part of dimension d selected by the first `level` axes that shard it. It overlaps `box`.
     TYPESHARD_COLD void descend(int d, int level, Range range) {
       if (d == side->dims) return add_replicas();
       const Chain chain = chain_of(*side, d);
@@ -93,7 +93,7 @@ class ConnectedPeers {
       }
     }
 
-    // Those in the group that have the piece at `at`. Another view has it in each of its copies.
+    // Adds the group's members that hold the piece at `at`. In another view, every copy of the mesh holds that piece.
     void add_replicas() {
       const DeviceMesh& view = side == &from ? source : target;
       const Mask replicas = free & ~shard_axes(*side);
@@ -105,24 +105,24 @@ class ConnectedPeers {
         const Index place = index_in_group(*side, ~Mask{0}, group_member(*side, replicas, at, i % each));
         const int rank = view.order()[to_size(copy * view.size() + place)];
         const Index member = index_in_group(from, axes, source.coordinate_of_rank(rank));
-        if (source.rank_at(group_member(from, axes, source.coordinate(), member)) == rank) circle.add(member);
+        if (source.rank_at(group_member(from, axes, source.coordinate(), member)) == rank) component.add(member);
       }
     }
   };
 
   TYPESHARD_COLD void add(Index member) {
-    std::uint64_t& word = marks_[to_size(member / 64)];
-    const std::uint64_t mark = std::uint64_t{1} << (member % 64);
-    if ((word & mark) != 0) return;
-    word |= mark;
+    std::uint64_t& word = visited_[to_size(member / 64)];
+    const std::uint64_t flag = std::uint64_t{1} << (member % 64);
+    if ((word & flag) != 0) return;
+    word |= flag;
     if (to_size(size_) == found_.size()) found_.grow_to(2 * found_.size() + 16);
     found_[to_size(size_++)] = to_size(member);
   }
 
   Index group_;
   Index size_;
-  // A bit for each member of the group, and the members of the circle in the order found.
-  FixedArray<std::uint64_t> marks_;
+  // A bit for each member of the group, and the members of the component in the order found.
+  FixedArray<std::uint64_t> visited_;
   FixedArray<std::uint64_t> found_;
 };
 

@@ -16,16 +16,16 @@ namespace typeshard::detail {
 
 class Rank;
 
-// The axes of a mesh type, or, with every size known, of a mesh.
+// A mesh's axis names and sizes. For a mesh type, sizes may be `dyn`.
 struct Grid {
   Layout layout;  // of a replicated scalar
   AxisNames names;
 };
 
-// The launch's ranks in one view's order, and where each of them is in that.
+// The launch's ranks in one view's order, and the inverse permutation.
 struct RankOrder : Counted {
-  // `listed` has one copy of a mesh of `size` ranks after another, each row-major. The copies are put in the order of
-  // their first ranks, so that two ways to reach one view give one device_mesh.
+  // `listed` has one copy of a mesh of `size` ranks after another, each row-major. The copies are sorted by their first
+  // ranks, so that two ways to reach one view give the same DeviceMesh.
   TYPESHARD_COLD RankOrder(const std::vector<int>& listed, Index size) : ranks(listed), position(listed) {
     invert();
     for (std::size_t first = 0, next = 0; first < listed.size(); ++first) {
@@ -46,7 +46,7 @@ struct RankOrder : Counted {
   Ref<RankOrder> next_shared;
 };
 
-// Lets the threads of a launch keep one of each order between them, instead of one each.
+// Interns RankOrders, so that the threads of a launch share one instance of each.
 class SharedOrders {
  public:
   TYPESHARD_COLD Ref<RankOrder> share(Ref<RankOrder> order) {
@@ -87,22 +87,22 @@ class DeviceMesh {
   // The same on every rank.
   Digest digest() const { return digest_; }
 
-  // Numbers the tensors that were made on it from each rank's own piece.
-  Index count_source_of_pieces() const { return sources_of_pieces_++; }
+  // Numbers the tensors made on this mesh from each rank's own data, such as by from_local.
+  Index count_source_of_pieces() const { return local_sources_++; }
 
-  // The launch's number for a member of our copy.
+  // The global rank at `at` in this rank's copy of the mesh.
   int rank_at(const Coordinate& at) const {
     return order_[to_size(first_ + index_in_group(grid_.layout, ~Mask{0}, at))];
   }
 
-  // Of any rank of the launch, within its own copy.
+  // The coordinate of any global rank within its own copy of the mesh.
   Coordinate coordinate_of_rank(int rank) const {
     return coordinate_of(grid_.layout.size, grid_.layout.axes, position_[to_size(rank)] % size_);
   }
 
   Index copy_of_rank(int rank) const { return position_[to_size(rank)] / size_; }
 
-  // Whether each copy lies within one of `outer`. Every backward pass asks again, so a yes is remembered.
+  // Whether each copy of this mesh lies within one copy of `outer`. Every backward pass asks, so a yes is cached.
   bool lies_within(const DeviceMesh& outer) const {
     if (this == &outer || size_ > outer.size_) return this == &outer;
     for (std::size_t i = 0; i < order_.size() && outer_ != &outer; ++i) {
@@ -112,7 +112,7 @@ class DeviceMesh {
     return true;
   }
 
-  // The order of the view whose axes are these of ours.
+  // The rank order of the submesh that keeps `axes`, in that order.
   TYPESHARD_COLD std::vector<int> order_along(const int* axes, int count) const {
     Mask dropped = ~Mask{0};
     Index kept_size = 1;
@@ -152,7 +152,7 @@ class DeviceMesh {
   Coordinate coordinate_;
   Digest digest_ = 0;
   mutable const DeviceMesh* outer_ = nullptr;
-  mutable Index sources_of_pieces_ = 0;
+  mutable Index local_sources_ = 0;
 };
 
 }  // namespace typeshard::detail

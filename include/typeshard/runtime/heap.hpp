@@ -1,5 +1,5 @@
-// Cuts large blocks of host memory from regions of huge pages, and joins them again, so that what one size frees
-// serves any other without a page fault.
+// A best-fit allocator for large host blocks: splits huge-page regions and coalesces free blocks, so that freed memory
+// serves any other size without a page fault.
 #pragma once
 
 #include <cstddef>
@@ -20,7 +20,7 @@ inline int size_class_of(std::size_t bytes) {
   return 8 * shift + static_cast<int>(lines >> shift);
 }
 
-// Blocks start on a page, since streams that are a little out of step within their pages slow each other down.
+// Blocks are page-aligned, since memory streams at slightly different page offsets slow each other down.
 class Heap {
  public:
   static constexpr std::size_t least_block = std::size_t{64} << 10U;
@@ -30,19 +30,19 @@ class Heap {
   Heap& operator=(const Heap&) = delete;
   ~Heap() { trim(); }
 
-  // Null if the system has no room.
+  // Null if the system is out of memory.
   TYPESHARD_COLD void* allocate(std::size_t bytes) {
     const std::size_t size = (bytes + sizeof(Span) + page - 1) / page * page;
     Span* span = best_fit(size);
     if (span == nullptr) span = add_region(size);
     if (span == nullptr) return nullptr;
-    unlist(*span);
+    remove_from_free_list(*span);
     if (span->size > size) {
       Span& rest = *new (bytes_of(span) + size) Span{span->size - size, span, span->above};
       if (rest.above != nullptr) rest.above->below = &rest;
       span->above = &rest;
       span->size = size;
-      list(rest);
+      add_to_free_list(rest);
     }
     return span + 1;
   }
@@ -50,15 +50,15 @@ class Heap {
   TYPESHARD_COLD void deallocate(void* data) noexcept {
     Span* span = static_cast<Span*>(data) - 1;
     if (span->above != nullptr && span->above->is_free()) {
-      unlist(*span->above);
-      absorb_next(*span);
+      remove_from_free_list(*span->above);
+      coalesce_with_next(*span);
     }
     if (span->below != nullptr && span->below->is_free()) {
       span = span->below;
-      unlist(*span);
-      absorb_next(*span);
+      remove_from_free_list(*span);
+      coalesce_with_next(*span);
     }
-    list(*span);
+    add_to_free_list(*span);
   }
 
   // Gives the regions that hold no block back to the system.
@@ -67,8 +67,8 @@ class Heap {
       while (Span* span = next) {
         next = span->next;
         if (span->below != nullptr || span->above != nullptr) continue;
-        unlist(*span);
-        held_ -= span->size + page;
+        remove_from_free_list(*span);
+        reserved_bytes_ -= span->size + page;
         system_.deallocate(bytes_of(span + 1) - page, span->size + page);
       }
     }
@@ -77,13 +77,13 @@ class Heap {
   Index system_allocations() const { return system_allocations_; }
 
  private:
-  // Lies just before its block, and counts in its size.
+  // The header just before a block. `size` includes the header.
   struct alignas(64) Span {
     std::size_t size;
-    // Its neighbours in the region.
+    // Adjacent spans in the region.
     Span* below;
     Span* above;
-    // In the list of its class: what points to it, and what follows.
+    // In the free list of its size class: the pointer that points to this span, and the next span.
     Span** link = nullptr;
     Span* next = nullptr;
 
@@ -91,12 +91,12 @@ class Heap {
   };
 
   static constexpr std::size_t page = 4096;
-  static constexpr Index least_region = Index{64} << 20;
-  static constexpr Index greatest_spare_region = Index{1} << 30;
+  static constexpr Index min_region_bytes = Index{64} << 20;
+  static constexpr Index max_growth_bytes = Index{1} << 30;
 
   static std::byte* bytes_of(Span* span) { return reinterpret_cast<std::byte*>(span); }
 
-  // Only a few of each class are looked at, so that the time does not grow with the number of blocks.
+  // Looks at only a few spans of each class, so that the time does not grow with the number of blocks.
   Span* best_fit(std::size_t size) const {
     for (int index = size_class_of(size); index < size_classes; ++index) {
       Span* best = nullptr;
@@ -111,7 +111,7 @@ class Heap {
 
   // Regions double, so there are few of them. The part that is never touched takes no memory.
   Span* add_region(std::size_t size) {
-    std::size_t bytes = to_size(min(max(2 * static_cast<Index>(held_), least_region), greatest_spare_region));
+    std::size_t bytes = to_size(min(max(2 * static_cast<Index>(reserved_bytes_), min_region_bytes), max_growth_bytes));
     trim();
     void* region = bytes > size + page ? system_.allocate(bytes) : nullptr;
     if (region == nullptr) {
@@ -120,26 +120,26 @@ class Heap {
     }
     if (region == nullptr) return nullptr;
     ++system_allocations_;
-    held_ += bytes;
+    reserved_bytes_ += bytes;
     Span* span = new (static_cast<std::byte*>(region) + page - sizeof(Span)) Span{bytes - page, nullptr, nullptr};
-    list(*span);
+    add_to_free_list(*span);
     return span;
   }
 
-  TYPESHARD_COLD void list(Span& span) {
+  TYPESHARD_COLD void add_to_free_list(Span& span) {
     span.link = &free_[size_class_of(span.size)];
     span.next = *span.link;
     if (span.next != nullptr) span.next->link = &span.next;
     *span.link = &span;
   }
 
-  static void unlist(Span& span) {
+  static void remove_from_free_list(Span& span) {
     *span.link = span.next;
     if (span.next != nullptr) span.next->link = span.link;
     span.link = nullptr;
   }
 
-  static void absorb_next(Span& span) {
+  static void coalesce_with_next(Span& span) {
     span.size += span.above->size;
     span.above = span.above->above;
     if (span.above != nullptr) span.above->below = &span;
@@ -147,7 +147,7 @@ class Heap {
 
   Allocator& system_;
   Span* free_[size_classes] = {};
-  std::size_t held_ = 0;
+  std::size_t reserved_bytes_ = 0;
   Index system_allocations_ = 0;
 };
 

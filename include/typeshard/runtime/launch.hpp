@@ -1,4 +1,4 @@
-// Runs a function on one thread for each rank, and brings the first failure back to the caller.
+// Runs a function on one thread for each rank, and rethrows the first failure in the caller.
 #pragma once
 
 #include <atomic>
@@ -20,7 +20,7 @@ namespace typeshard::detail {
 
 inline constexpr Index max_threads = 4096;
 
-// The user's function, without its type.
+// The user's function, type-erased.
 struct Body {
   void (*call)(void* function, const DeviceMesh& mesh);
   void* function;
@@ -34,31 +34,30 @@ TYPESHARD_COLD inline Grid sized_grid(Grid declared, const Index* sizes, int cou
   return declared;
 }
 
-// The mesh of a whole launch.
+// The mesh of all the launch's ranks, in rank order.
 TYPESHARD_COLD inline const DeviceMesh& arrange_in_order(Rank& rank, const Grid& grid) {
   std::vector<int> order(to_size(group_size(grid.layout, ~Mask{0})));
   for (std::size_t i = 0; i < order.size(); ++i) order[i] = static_cast<int>(i);
-  return rank.first_mesh(grid, order);
+  return rank.intern_mesh(grid, order);
 }
 
-// A rank's place in a launch.
 struct RankInfo {
   int index;
   const Grid& grid;
   const LaunchOptions& options;
   const CallSite& site;
-  // Common to all the ranks if they share an address space, and else null.
-  std::mutex* neighbours = nullptr;
+  // Shared by all ranks if they are threads of one process, and else null.
+  std::mutex* process_mutex = nullptr;
 };
 
-// Makes a rank on some device, given the launch's transport of host memory.
-using MakeRank = Ref<Rank> (*)(const RankInfo& seat, std::unique_ptr<Transport> host);
+// Makes a rank on some device, given the launch's host-memory transport.
+using MakeRank = Ref<Rank> (*)(const RankInfo& info, std::unique_ptr<Transport> host);
 
-// A device whose memory that transport cannot carry specialises this.
+// A device whose memory the host transport cannot access specialises this.
 template <Device D>
-TYPESHARD_COLD Ref<Rank> make_rank(const RankInfo& seat, std::unique_ptr<Transport> host) {
-  auto* rank = new Rank(seat.index, seat.options.check, Backend<D>::make_queue(), std::move(host));
-  rank->allow_rounding(seat.options.bf16_products);
+TYPESHARD_COLD Ref<Rank> make_rank(const RankInfo& info, std::unique_ptr<Transport> host) {
+  auto* rank = new Rank(info.index, info.options.check, Backend<D>::make_queue(), std::move(host));
+  rank->allow_rounding(info.options.bf16_products);
   return Ref<Rank>(rank);
 }
 
@@ -81,15 +80,15 @@ class ThreadLaunch {
       try {
         threads[to_size(index)] = std::thread(Task{run_task, &launch, index});
       } catch (const std::exception& error) {
-        launch.record(failure_of(join({"typeshard: cannot start rank ", index, ": ", error.what()})), index);
+        launch.record_failure(failure_of(join({"typeshard: cannot start rank ", index, ": ", error.what()})), index);
         break;
       }
     }
-    if (started == ranks) launch.world_.report_if_held_up();
+    if (started == ranks) launch.world_.report_if_stuck();
     for (std::thread& thread : threads) {
       if (thread.joinable()) thread.join();
     }
-    if (launch.escaped_) std::rethrow_exception(launch.world_.first_failure());
+    if (launch.has_failed_) std::rethrow_exception(launch.world_.first_failure());
   }
 
  private:
@@ -110,28 +109,28 @@ class ThreadLaunch {
   static void run_task(void* launch, int index) { static_cast<ThreadLaunch*>(launch)->run_rank(index); }
 
   TYPESHARD_COLD void run_rank(int index) {
-    const TracedRank traced(traced_as_, index, grid_, site_);
+    const TracedRank traced(trace_id_, index, grid_, site_);
     Ref<Rank> rank;
     try {
-      if (computes_on_host_) cores_.move_to_home(index);
+      if (computes_on_host_) cores_.bind_rank(index);
       const cpu::Team team(team_size_, cores_.suffice());
-      rank = make_({index, grid_, options_, site_, &neighbours_},
+      rank = make_({index, grid_, options_, site_, &process_mutex_},
                    std::unique_ptr<Transport>(new ThreadTransport(world_, index)));
-      rank->keep();
+      rank->bind_to_thread();
       rank->share_orders(orders_);
       body_.call(body_.function, arrange_in_order(*rank, grid_));
       rank->transport().finish();
     } catch (...) {
-      record(std::current_exception(), index);
+      record_failure(std::current_exception(), index);
     }
     if (rank) rank->close();
     world_.mark_returned(index);
   }
 
-  TYPESHARD_COLD void record(const std::exception_ptr& failure, int index) {
+  TYPESHARD_COLD void record_failure(const std::exception_ptr& failure, int index) {
     trace_failure(message_of(failure));
     world_.fail(failure, join({"typeshard: rank ", index, " failed: ", message_of(failure)}));
-    escaped_ = true;
+    has_failed_ = true;
   }
 
   bool computes_on_host_;
@@ -142,11 +141,11 @@ class ThreadLaunch {
   const LaunchOptions& options_;
   const CallSite& site_;
   MakeRank make_;
-  std::mutex neighbours_;
+  std::mutex process_mutex_;
   SharedOrders orders_;
   Body body_;
-  Index traced_as_ = TraceFile::admit_launch();
-  std::atomic<bool> escaped_{false};
+  Index trace_id_ = TraceFile::admit_launch();
+  std::atomic<bool> has_failed_{false};
 };
 
 }  // namespace typeshard::detail

@@ -1,4 +1,4 @@
-// A rank's tensor memory. During a launch, the rank's own thread gets and frees it with no lock and no atomic write.
+// A rank's tensor memory, which during a launch the rank's thread allocates and frees with no lock or atomic write.
 #pragma once
 
 #include <atomic>
@@ -27,8 +27,8 @@ struct MemoryUse {
 
 namespace detail {
 
-// The memory of dead objects of one type, for the next ones. Any of it can go to `delete`, but whatever is given must
-// have been taken, or the list would grow without bound.
+// Recycles the memory of objects of one type. A block from `take` may also go to `delete`, but `give` must get only
+// blocks from `take`, or the list would grow without bound.
 class FreeList {
  public:
   FreeList() = default;
@@ -75,54 +75,56 @@ struct Block {
 
 class Memory;
 
-// A block that arrays share. It keeps its rank alive, and may die on any thread.
+// A block that arrays share. It keeps its rank alive, and may be destroyed on any thread.
 struct Storage : Counted {
   inline Storage(Memory& owner, const Block& memory, Access kind);
   static inline void dispose(Storage* storage) noexcept;
-  // Whoever would write in place asks this first, so it also waits for the peers to which the block is lent.
+  // Every in-place write calls this first, so it also waits for peers that are still reading the block.
   inline bool is_shared(int known = 1) const;
 
   Access access;
   Memory& home;
   Block block;
-  // The last started transfer that reads it.
+  // The last asynchronous transfer that reads the block.
   Ticket reader = 0;
   // Keeps memory that another library owns alive.
   Ref<Erased> fsdp_hook;
-  Storage* next_returned = nullptr;
+  Storage* next_deferred = nullptr;
 };
 
-// Between `keep` and `let_go`, a launch holds the rank. Storage then needs no reference to it, and another thread
-// frees nothing itself, but leaves that to the rank's. At other times, everything takes the lock.
+// Between `bind_to_thread` and `unbind`, the launch keeps the rank alive. Storage then holds no reference to the rank,
+// and other threads defer their frees to the rank's thread. At other times, everything takes the lock.
 class Memory : public Erased {
  public:
-  // Before the first allocation.
-  void keep() {
-    if (stored_ == 0) keeper_.store(this_thread_mark(), std::memory_order_relaxed);
+  // Call before the first allocation.
+  void bind_to_thread() {
+    if (live_storages_ == 0) bound_thread_.store(current_thread_id(), std::memory_order_relaxed);
   }
 
-  bool is_kept_here() const { return keeper_.load(std::memory_order_relaxed) == this_thread_mark(); }
+  bool is_kept_here() const { return bound_thread_.load(std::memory_order_relaxed) == current_thread_id(); }
 
-  // Peers may read it until `end_loan`, or until the next collective has finished.
-  void note_loan(const Storage& storage) { lent_ = &storage; }
+  // Peers may go on reading `storage` until `await_readers_of`, or until the next collective has finished.
+  void defer_release(const Storage& storage) { read_by_peers_ = &storage; }
 
-  // Taken from on the rank's own thread, and given to only where is_kept_here(), so that a launch holds it.
-  FreeList& spare_nodes() { return spare_nodes_; }
+  // Call `take` on the rank's thread, and `give` only if is_bound_to_this_thread(), when the rank is sure to be alive.
+  FreeList& spare_nodes() { return impl_free_list_; }
 
-  // For a while only, and without keeping it alive. Returns the one that it replaces.
+  Allocator* allocator() const { return allocator_; }
+
+  // Installs `allocator` temporarily, without owning it. Returns the previous one.
   Allocator* exchange_allocator(Allocator* allocator) { return std::exchange(allocator_, allocator); }
 
   TYPESHARD_COLD MemoryUse memory() {
     const std::lock_guard lock(mutex_);
-    if (is_kept_here()) free_returned();
+    if (is_kept_here()) free_deferred();
     use_.system_allocations = pool_.system_allocations();
     return use_;
   }
 
-  // On the rank's own thread.
+  // Call on the rank's own thread.
   [[gnu::noinline]] void deallocate(const Block& block) noexcept {
     if (block.source == nullptr) return;
-    const bool locks = !is_kept();
+    const bool locks = !is_bound();
     if (locks) mutex_.lock();
     free(block);
     if (locks) mutex_.unlock();
@@ -131,30 +133,30 @@ class Memory : public Erased {
  protected:
   explicit Memory(std::unique_ptr<Queue> queue) : queue_(std::move(queue)), pool_(*queue_, queue_->is_host()) {}
 
-  virtual void await_borrowers() noexcept = 0;
+  virtual void await_peer_reads() noexcept = 0;
 
-  // Null data means that there is no room.
+  // Null data means out of memory.
   Block try_to_allocate(Index bytes) {
-    if (!is_kept() || allocator_ != &pool_ || returned_.load(std::memory_order_relaxed) != nullptr) {
+    if (!is_bound() || allocator_ != &pool_ || deferred_frees_.load(std::memory_order_relaxed) != nullptr) {
       return allocate_under_lock(bytes);
     }
-    return counted(pool_.allocate(to_size(bytes)), bytes);
+    return track(pool_.allocate(to_size(bytes)), bytes);
   }
 
-  void* room_for_storage() { return spare_storage_.take(sizeof(Storage)); }
+  void* allocate_storage_object() { return storage_free_list_.take(sizeof(Storage)); }
 
-  // Null is the pool.
+  // Null selects the pool.
   TYPESHARD_COLD void use_allocator(Allocator* allocator) {
     allocator_ = allocator != nullptr ? allocator : &pool_;
     const std::lock_guard lock(mutex_);
     pool_.trim();
   }
 
-  TYPESHARD_COLD void let_go() {
+  TYPESHARD_COLD void unbind() {
     const std::lock_guard lock(mutex_);
-    free_returned();
-    for (Index i = 0; is_kept() && i < stored_; ++i) Ref<Erased>::share(*this).release();
-    keeper_.store(no_thread, std::memory_order_relaxed);
+    free_deferred();
+    for (Index i = 0; is_bound() && i < live_storages_; ++i) Ref<Erased>::share(*this).release();
+    bound_thread_.store(no_thread, std::memory_order_relaxed);
     pool_.trim();
   }
 
@@ -163,9 +165,9 @@ class Memory : public Erased {
  private:
   friend Storage;
 
-  bool is_kept() const { return keeper_.load(std::memory_order_relaxed) != no_thread; }
+  bool is_bound() const { return bound_thread_.load(std::memory_order_relaxed) != no_thread; }
 
-  Block counted(void* data, Index bytes) {
+  Block track(void* data, Index bytes) {
     if (data == nullptr) return {};
     use_.bytes_in_use += bytes;
     use_.peak_bytes = max(use_.peak_bytes, use_.bytes_in_use);
@@ -174,9 +176,9 @@ class Memory : public Erased {
 
   [[gnu::noinline]] Block allocate_under_lock(Index bytes) {
     const std::lock_guard lock(mutex_);
-    free_returned();
+    free_deferred();
     try {
-      return counted(allocator_->allocate(to_size(bytes)), bytes);
+      return track(allocator_->allocate(to_size(bytes)), bytes);
     } catch (const std::bad_alloc&) {
       return {};
     }
@@ -191,55 +193,55 @@ class Memory : public Erased {
     }
   }
 
-  void end_loan(const Storage* storage) noexcept {
-    if (storage != lent_) return;
-    lent_ = nullptr;
-    await_borrowers();
+  void await_readers_of(const Storage* storage) noexcept {
+    if (storage != read_by_peers_) return;
+    read_by_peers_ = nullptr;
+    await_peer_reads();
   }
 
-  [[gnu::noinline]] void retire(Storage* storage) noexcept {
-    end_loan(storage);
+  [[gnu::noinline]] void destroy(Storage* storage) noexcept {
+    await_readers_of(storage);
     free(storage->block);
-    --stored_;
-    if (is_kept()) {
-      spare_storage_.give(storage);
+    --live_storages_;
+    if (is_bound()) {
+      storage_free_list_.give(storage);
     } else {
       delete storage;
     }
   }
 
-  TYPESHARD_COLD void free_returned() {
-    Storage* next = returned_.load(std::memory_order_relaxed);
-    returned_.store(nullptr, std::memory_order_relaxed);
-    while (next != nullptr) retire(std::exchange(next, next->next_returned));
+  TYPESHARD_COLD void free_deferred() {
+    Storage* next = deferred_frees_.load(std::memory_order_relaxed);
+    deferred_frees_.store(nullptr, std::memory_order_relaxed);
+    while (next != nullptr) destroy(std::exchange(next, next->next_deferred));
   }
 
-  [[gnu::noinline]] void enrol_under_lock() {
+  [[gnu::noinline]] void register_under_lock() {
     const std::lock_guard lock(mutex_);
-    ++stored_;
+    ++live_storages_;
     Ref<Erased>::share(*this).release();
   }
 
-  [[gnu::noinline]] void take_back(Storage* storage) noexcept {
+  [[gnu::noinline]] void destroy_under_lock(Storage* storage) noexcept {
     // Dropped after the lock, since it may be the last reference.
     Ref<Erased> reference;
     const std::lock_guard lock(mutex_);
-    if (is_kept()) {
-      storage->next_returned = returned_.load(std::memory_order_relaxed);
-      returned_.store(storage, std::memory_order_relaxed);
+    if (is_bound()) {
+      storage->next_deferred = deferred_frees_.load(std::memory_order_relaxed);
+      deferred_frees_.store(storage, std::memory_order_relaxed);
     } else {
       reference = Ref<Erased>(this);
-      retire(storage);
+      destroy(storage);
     }
   }
 
-  std::atomic<ThreadMark> keeper_{no_thread};
+  std::atomic<ThreadId> bound_thread_{no_thread};
   // Written under the lock.
-  std::atomic<Storage*> returned_{nullptr};
-  Index stored_ = 0;
-  const Storage* lent_ = nullptr;
-  FreeList spare_storage_;
-  FreeList spare_nodes_;
+  std::atomic<Storage*> deferred_frees_{nullptr};
+  Index live_storages_ = 0;
+  const Storage* read_by_peers_ = nullptr;
+  FreeList storage_free_list_;
+  FreeList impl_free_list_;
   MemoryUse use_;
   Allocator* allocator_ = &pool_;
   Pool pool_;
@@ -247,25 +249,25 @@ class Memory : public Erased {
 };
 
 Storage::Storage(Memory& owner, const Block& memory, Access kind) : access(kind), home(owner), block(memory) {
-  if (home.is_kept()) {
-    ++home.stored_;
+  if (home.is_bound()) {
+    ++home.live_storages_;
   } else {
-    home.enrol_under_lock();
+    home.register_under_lock();
   }
 }
 
 bool Storage::is_shared(int known) const {
-  home.end_loan(this);
+  home.await_readers_of(this);
   return Counted::is_shared(known);
 }
 
 void Storage::dispose(Storage* storage) noexcept {
-  // First, and outside the lock, since a fsdp_hook may free tensors of its own.
+  // First, and outside the lock, since the external owner may free tensors of its own.
   if (storage->fsdp_hook) storage->fsdp_hook = {};
   if (storage->home.is_kept_here()) {
-    storage->home.retire(storage);
+    storage->home.destroy(storage);
   } else {
-    storage->home.take_back(storage);
+    storage->home.destroy_under_lock(storage);
   }
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdlib>
-#include <string>
 
 #include "typeshard/core/error.hpp"
 
@@ -60,7 +59,7 @@ struct LaunchOptions {
 
 namespace detail {
 
-// Anything longer than a year is a year, which keeps clocks from overflowing.
+// Caps the timeout at a year, which keeps clocks from overflowing.
 inline double checked_timeout(const LaunchOptions& options) {
   if (!(options.timeout > 0)) fail({"LaunchOptions::timeout is a positive number of seconds"});
   return options.timeout < 3.2e7 ? options.timeout : 3.2e7;

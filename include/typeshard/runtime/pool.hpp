@@ -1,4 +1,4 @@
-// A rank's default allocator, which keeps freed blocks so that a repeated step never goes to the system.
+// A rank's default caching allocator, which keeps freed blocks so that a repeated step never goes to the system.
 #pragma once
 
 #include <cstddef>
@@ -40,27 +40,25 @@ class PoolRegistry {
   ~PoolRegistry() = default;
 };
 
-// Sizes are rounded up to their class. The lists are kept apart from the blocks, which may be on a device. Large blocks
-// of host memory come from a heap instead.
+// Sizes are rounded up to their class. Free lists are stored outside the blocks, which may be device memory. Large host
+// blocks come from a Heap instead.
 class Pool final : public Allocator {
  public:
   explicit Pool(Allocator& system, bool is_host = false)
       : system_(system), heap_from_(is_host && !guards_blocks ? Heap::least_block : ~std::size_t{0}), heap_(system) {}
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
   ~Pool() override {
     if (registry_ != nullptr) registry_->remove(*this);
     is_pinned_ = false;
     trim();
   }
 
-  // Lets other threads call `trim` and `idle_bytes`. Before the first allocation, and not for host memory.
+  // Lets other threads call `trim` and `idle_bytes`. Call before the first allocation, and only for device memory.
   void share(PoolRegistry& registry) {
     registry_ = &registry;
     heap_from_ = 0;
   }
 
-  // While it is pinned, `trim` does nothing: a CUDA graph goes on using the blocks that its step has freed.
+  // While the pool is pinned, `trim` does nothing: a CUDA graph goes on using the blocks that its step has freed.
   void pin(bool is_pinned) { is_pinned_ = is_pinned; }
 
   void* allocate(std::size_t bytes) override {
@@ -82,14 +80,14 @@ class Pool final : public Allocator {
     for (int index = 0; index < size_classes; ++index) {
       while (const Link* link = free_[index]) {
         free_[index] = link->next;
-        expose(link->data, size_of_class(index), index);
+        set_bounds(link->data, size_of_class(index), index);
         system_.deallocate(link->data, size_of_class(index));
         delete link;
       }
     }
   }
 
-  // In free blocks, apart from the heap's.
+  // The bytes in cached free blocks, not counting the heap's.
   TYPESHARD_COLD std::size_t idle_bytes() {
     const std::lock_guard lock(mutex_);
     std::size_t bytes = 0;
@@ -102,7 +100,7 @@ class Pool final : public Allocator {
   Index system_allocations() const { return system_allocations_ + heap_.system_allocations(); }
 
  private:
-  // Every block in use has a spare link, so that freeing it cannot fail.
+  // `unused_links_` holds one for every block in use, so that freeing cannot fail.
   struct Link {
     void* data;
     Link* next;
@@ -113,7 +111,8 @@ class Pool final : public Allocator {
     return 64 * to_size(lines);
   }
 
-  static void expose([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes, [[maybe_unused]] int index) {
+  // Tells AddressSanitizer that only the first `bytes` of the block may be used.
+  static void set_bounds([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes, [[maybe_unused]] int index) {
 #ifdef TYPESHARD_EXACT_BLOCKS
     ASAN_POISON_MEMORY_REGION(data, size_of_class(index));
     ASAN_UNPOISON_MEMORY_REGION(data, bytes);
@@ -123,17 +122,17 @@ class Pool final : public Allocator {
   void* take(int index, std::size_t bytes) {
     Link* link = free_[index];
     free_[index] = link->next;
-    link->next = spare_;
-    spare_ = link;
-    expose(link->data, bytes, index);
+    link->next = unused_links_;
+    unused_links_ = link;
+    set_bounds(link->data, bytes, index);
     return link->data;
   }
 
   void give(void* data, std::size_t bytes) noexcept {
     const int index = size_class_of(bytes);
-    expose(data, 0, index);
-    Link* link = spare_;
-    spare_ = link->next;
+    set_bounds(data, 0, index);
+    Link* link = unused_links_;
+    unused_links_ = link->next;
     *link = {data, free_[index]};
     free_[index] = link;
   }
@@ -154,23 +153,23 @@ class Pool final : public Allocator {
   }
 
   TYPESHARD_COLD void* grow(int index, std::size_t bytes) {
-    std::unique_ptr<Link> link(new Link{nullptr, spare_});
+    std::unique_ptr<Link> link(new Link{nullptr, unused_links_});
     void* data = system_.allocate(size_of_class(index));
     if (data == nullptr) {
       trim();
       data = system_.allocate(size_of_class(index));
     }
     if (data == nullptr) return nullptr;
-    spare_ = link.release();
+    unused_links_ = link.release();
     ++system_allocations_;
-    expose(data, bytes, index);
+    set_bounds(data, bytes, index);
     return data;
   }
 
   Allocator& system_;
-  // 0 in a shared pool, so that the others pay no second test for its lock.
+  // 0 in a shared pool, so that unshared pools need no second test to skip the lock.
   std::size_t heap_from_;
-  Link* spare_ = nullptr;
+  Link* unused_links_ = nullptr;
   Link* free_[size_classes] = {};
   Heap heap_;
   Index system_allocations_ = 0;

@@ -1,4 +1,4 @@
-// What one rank holds of an array, as text.
+// Prints one rank's piece of an array.
 #pragma once
 
 #include <cstdint>
@@ -22,13 +22,13 @@ class ValuePrinter {
   }
 
  private:
-  static constexpr Index most_values = 256;
-  static constexpr Index longest_side = 16;
+  static constexpr Index max_values = 256;
+  static constexpr Index max_extent = 16;
 
   explicit ValuePrinter(const TensorImpl& x) : x_(x) {
-    if (shown() == x.box.count && x.box.count <= most_values) return;
+    if (shown() == x.box.count && x.box.count <= max_values) return;
     edge_ = 3;
-    while (shown() > most_values) --edge_;
+    while (shown() > max_values) --edge_;
   }
 
   Index shown() const {
@@ -66,7 +66,7 @@ class ValuePrinter {
   static std::string real(double number) {
     char text[32];
     std::snprintf(text, sizeof text, "%g", number);
-    // Whatever the locale, commas part the values.
+    // Commas separate the values, so the decimal mark is a point in every locale.
     for (char* at = text; *at != '\0'; ++at) *at = *at == ',' ? '.' : *at;
     return text;
   }
@@ -99,8 +99,8 @@ class ValuePrinter {
   }
 
   const TensorImpl& x_;
-  // How many are shown at each end of a dimension.
-  Index edge_ = longest_side / 2;
+  // How many elements are shown at each end of a dimension.
+  Index edge_ = max_extent / 2;
   std::size_t width_ = 0;
   std::string out_;
 };
@@ -119,7 +119,7 @@ TYPESHARD_COLD inline std::string describe_holding(const TensorImpl& x) {
   return join({"rank ", x.mesh.index(), "'s term, one of ", terms, ", of ", part});
 }
 
-// Asks nothing of other ranks.
+// Does not communicate.
 TYPESHARD_COLD inline std::string print(const TensorImpl& x) {
   const std::string layout = describe(x.layout, x.mesh.names());
   if (x.is_away()) return layout + (x.shard != nullptr ? ", split by fully_shard and not gathered" : ", a stale view");

@@ -1,4 +1,4 @@
-// All-to-alls in which each rank sends each other a number of rows that depends on data.
+// All-to-all with data-dependent row counts, as MPI_Alltoallv.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 
 namespace typeshard::detail {
 
-// How many rows this rank exchanges with each of those that differ from it only along `axes`.
+// How many rows this rank exchanges with each member of its group over `axes`.
 struct RaggedRoutes {
   enum class Way : std::uint8_t { out, back };
 
@@ -29,7 +29,7 @@ struct RaggedRoutes {
 
   Coordinate member(Index i) const { return group_member(mesh->grid().layout, axes, mesh->coordinate(), i); }
 
-  // How many this rank gets; on the way back, as many as it sent.
+  // The number of rows that this rank receives; on the way back, as many as it sent.
   Index arriving(Way way) const {
     Index total = 0;
     for (const RaggedLane& lane : lanes) total += way == Way::out ? lane.received : lane.sent;
@@ -37,8 +37,8 @@ struct RaggedRoutes {
   }
 };
 
-// A started exchange of the rows of a rank-local matrix, which lie by member, as do those that arrive. It counts as
-// one collective, keeps its buffers, and waits rather than let go of them early.
+// An asynchronous exchange of the rows of a rank-local matrix. Sent and received rows are ordered by member. Counts as
+// one collective and owns its buffers; the destructor waits for completion.
 class RaggedExchange {
  public:
   [[gnu::noinline]] RaggedExchange(const RaggedRoutes& routes, RaggedRoutes::Way way, Array sent, Overlap overlap,
@@ -58,12 +58,8 @@ class RaggedExchange {
   RaggedExchange(const RaggedExchange&) = delete;
   RaggedExchange& operator=(const RaggedExchange&) = delete;
 
-  // A failure is not lost here: the transport throws it again at the next collective.
   ~RaggedExchange() {
-    try {
-      if (ticket_ != 0) rank_.transport().wait(ticket_);
-    } catch (...) {  // NOLINT(bugprone-empty-catch)
-    }
+    if (ticket_ != 0) rank_.transport().wait_noexcept(ticket_);
   }
 
   Array wait() {
@@ -73,7 +69,7 @@ class RaggedExchange {
   }
 
  private:
-  // What is exchanged with each member, in elements: a tenth of the size of a `Member`.
+  // The ranges exchanged with each member, in elements. A `Run` is a tenth of the size of a `Member`.
   struct Runs final : MemberSource {
     struct Run {
       int rank;

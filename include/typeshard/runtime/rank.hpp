@@ -1,4 +1,4 @@
-// Everything that one rank of one launch owns. Meshes and tensors keep it alive, and nothing else is shared.
+// The state that one rank of a launch owns, kept alive by its meshes and tensors and shared with no other rank.
 #pragma once
 
 #include <atomic>
@@ -47,25 +47,23 @@ struct Gradients {
   Ref<Erased> tape;
   bool is_on = true;
   bool saves_pieces = false;
-  // Inside either run of a function that was given to recompute: the number of the first array that it made. Else -1.
+  // During either run of a function given to recompute: the number of the first array that it made. Else -1.
   Index recomputed_from = -1;
   // The depth of accumulate_grad.
   int accumulating = 0;
   // What the backward pass under way multiplies its loss by: the loss scale times the micro-batch's weight.
   double loss_weight = 1;
-  // From these, FSDP learns the order of its units.
+  // FSDP learns the order of its units from these two.
   Erased* last_gathered = nullptr;
   Index units_gathered = 0;
 };
 
 class Rank final : public Memory {
  public:
-  // Belongs to the thread that makes it.
+  // The rank belongs to the constructing thread.
   Rank(int index, bool checks, std::unique_ptr<Queue> queue, std::unique_ptr<Transport> transport)
       : Memory(std::move(queue)), index_(index), checks_(checks), transport_(std::move(transport)) {}
-  Rank(const Rank&) = delete;
-  Rank& operator=(const Rank&) = delete;
-  // The transport goes first, since a call that is still being compared describes itself from the views.
+  // The transport is destroyed first, since a call that is still being compared reads the mesh views for its message.
   TYPESHARD_COLD ~Rank() override { transport_.reset(); }
 
   int index() const { return index_; }
@@ -77,24 +75,24 @@ class Rank final : public Memory {
   Transport& transport() const { return *transport_; }
   Traffic& traffic() { return traffic_; }
   ScheduleCache& schedules() { return schedules_; }
-  // What placement rules have answered, once one has been asked.
-  Ref<Erased>& answers() { return answers_; }
-  // The kernels of users' operations that have passed the test of their signature.
+  // The cached results of placement rules. Null until first use.
+  Ref<Erased>& answers() { return sharding_cache_; }
+  // The kernels of users' operations that have passed their signature check.
   Ref<Erased>& checked_kernels() { return checked_kernels_; }
   Gradients& gradients() { return gradients_; }
   OpScope*& op_scope() { return op_scope_; }
-  // Whether anything would compare a lineage: other ranks, or a recomputed function's other run.
+  // Whether lineage is ever compared: with other ranks, or with a recomputed function's other run.
   bool keeps_lineage() const { return has_peers_ || gradients_.recomputed_from >= 0; }
   LineageLog& log() const { return *log_; }
-  // For another device of the same rank, so that tensors keep their lineage between the two.
+  // Shares the log of this rank on another device, so that tensors keep their lineage between the two.
   void share_log_of(const Rank& rank) { log_ = rank.log_; }
   Index arrays_made() const { return arrays_made_; }
   Index count_array() { return arrays_made_++; }
 
-  bool is_current() const { return owner_.load(std::memory_order_relaxed) == this_thread_mark(); }
+  bool is_current() const { return owner_.load(std::memory_order_relaxed) == current_thread_id(); }
 
   void require_current(const CallSite& site) const {
-    if (!is_current()) fail_as_stranger(site);
+    if (!is_current()) fail_on_wrong_thread(site);
   }
 
   // Ends the launch for this rank, once its started collectives have finished.
@@ -103,20 +101,20 @@ class Rank final : public Memory {
     orders_ = nullptr;
     transport_.reset();
     owner_.store(no_thread);
-    let_go();
+    unbind();
   }
 
-  // With the other threads of the launch, until `close`.
+  // Interns rank orders with the launch's other threads, until `close`.
   void share_orders(SharedOrders& orders) { orders_ = &orders; }
 
-  // A further view of the launch's ranks.
+  // Another view of the launch's ranks, which tensors may be redistributed to and from.
   const DeviceMesh& arrange(const Grid& grid, const std::vector<int>& order) {
     schedules_.allow_views();
-    return first_mesh(grid, order);
+    return intern_mesh(grid, order);
   }
 
-  // The view of `mesh` whose axes are these of its own; with null, the same ranks in the same order. Only the first
-  // call takes time in proportion to the launch.
+  // The submesh of `mesh` that keeps `axes`; if that is null, the same ranks in the same order. Only the first call
+  // takes time proportional to the world size.
   TYPESHARD_COLD const DeviceMesh& derive(const DeviceMesh& mesh, const Grid& grid, const int* axes) {
     Digest key = mix_index(mesh.digest(), grid.layout.axes);
     for (int a = 0; a < grid.layout.axes; ++a) {
@@ -132,31 +130,31 @@ class Rank final : public Memory {
     return view;
   }
 
-  // Like `arrange`, for a mesh that tensors move to from no other. Equal ones are one object, and are compared by
-  // address.
-  TYPESHARD_COLD const DeviceMesh& first_mesh(const Grid& grid, const std::vector<int>& order) {
+  // Like `make_view`, but does not compile in redistribution between views. Equal meshes are one object, and are
+  // compared by address.
+  TYPESHARD_COLD const DeviceMesh& intern_mesh(const Grid& grid, const std::vector<int>& order) {
     has_peers_ = order.size() > 1 && queue_->holds_data();
     if (!log_) log_ = Ref<LineageLog>(new LineageLog(has_peers_));
     Ref<RankOrder> own(new RankOrder(order, group_size(grid.layout, ~Mask{0})));
     Ref<View> view(new View(*this, grid, orders_ != nullptr ? orders_->share(std::move(own)) : std::move(own)));
     for (const View* known = views_.get(); known != nullptr; known = known->next.get()) {
-      if (known->device_mesh.digest() == view->device_mesh.digest()) return known->device_mesh;
+      if (known->mesh.digest() == view->mesh.digest()) return known->mesh;
     }
     view->next = std::move(views_);
     views_ = std::move(view);
-    return views_->device_mesh;
+    return views_->mesh;
   }
 
-  // The mesh of this rank alone, with no axes, on which rank-local tensors lie.
+  // The mesh of only this rank, with no axes, which rank-local tensors use.
   const DeviceMesh& alone() {
-    if (alone_ == nullptr) alone_ = &first_mesh(Grid{}, views_->device_mesh.order());
+    if (alone_ == nullptr) alone_ = &intern_mesh(Grid{}, views_->mesh.order());
     return *alone_;
   }
 
   // Earlier allocators stay alive for the blocks that they gave out.
   void set_allocator(std::shared_ptr<Allocator> allocator) {
     use_allocator(allocator.get());
-    adopted_ = Ref<Erased>(new KeptAllocator(std::move(allocator), adopted_));
+    user_allocators_ = Ref<Erased>(new KeptAllocator(std::move(allocator), user_allocators_));
   }
 
   Block allocate(Index bytes, const CallSite& site) {
@@ -166,9 +164,8 @@ class Rank final : public Memory {
     return block;
   }
 
-  // With no block.
   Ref<Storage> empty_storage(Access access) {
-    return Ref<Storage>(new (room_for_storage()) Storage(*this, {}, access));
+    return Ref<Storage>(new (allocate_storage_object()) Storage(*this, {}, access));
   }
 
   // Uninitialised.
@@ -179,12 +176,12 @@ class Rank final : public Memory {
   }
 
  private:
-  // A transport that has gone has waited for them.
-  void await_borrowers() noexcept override {
-    if (transport_) transport_->settle();
+  // A destroyed transport has already waited for its peers.
+  void await_peer_reads() noexcept override {
+    if (transport_) transport_->await_peer_reads();
   }
 
-  // Behind a base, so that only a program that sets an allocator compiles std::shared_ptr.
+  // Type-erased, so that only a program that sets an allocator compiles std::shared_ptr.
   struct KeptAllocator : Erased {
     KeptAllocator(std::shared_ptr<Allocator> own, Ref<Erased> before)
         : allocator(std::move(own)), earlier(std::move(before)) {}
@@ -194,8 +191,8 @@ class Rank final : public Memory {
   };
 
   struct Derived : Erased {
-    Derived(Digest recipe, const DeviceMesh& result, Ref<Erased> rest)
-        : key(recipe), view(result), next(std::move(rest)) {}
+    Derived(Digest digest, const DeviceMesh& result, Ref<Erased> rest)
+        : key(digest), view(result), next(std::move(rest)) {}
 
     Digest key;
     const DeviceMesh& view;
@@ -203,13 +200,13 @@ class Rank final : public Memory {
   };
 
   struct View : Counted {
-    View(Rank& rank, const Grid& grid, Ref<RankOrder> order) : device_mesh(rank, rank.index_, grid, std::move(order)) {}
+    View(Rank& rank, const Grid& grid, Ref<RankOrder> order) : mesh(rank, rank.index_, grid, std::move(order)) {}
 
-    DeviceMesh device_mesh;
+    DeviceMesh mesh;
     Ref<View> next;
   };
 
-  [[noreturn]] TYPESHARD_COLD void fail_as_stranger(const CallSite& site) const {
+  [[noreturn]] TYPESHARD_COLD void fail_on_wrong_thread(const CallSite& site) const {
     if (owner_.load() == no_thread) {
       fail(site,
            {"a tensor or mesh of rank ", index_, " was used after its launch ended; take values out with to_vector"});
@@ -226,8 +223,8 @@ class Rank final : public Memory {
   bool checks_;
   bool may_round_ = false;
   bool has_peers_ = false;
-  std::atomic<ThreadMark> owner_{this_thread_mark()};
-  // Before the transport, whose calls point to it.
+  std::atomic<ThreadId> owner_{current_thread_id()};
+  // Declared before the transport, whose calls point to the log.
   Ref<LineageLog> log_;
   OpScope* op_scope_ = nullptr;
   std::unique_ptr<Transport> transport_;
@@ -239,12 +236,12 @@ class Rank final : public Memory {
   ScheduleCache schedules_;
   Gradients gradients_;
   Index arrays_made_ = 0;
-  Ref<Erased> answers_;
+  Ref<Erased> sharding_cache_;
   Ref<Erased> checked_kernels_;
-  Ref<Erased> adopted_;
+  Ref<Erased> user_allocators_;
 };
 
-// Throws what a rule refused, in the words of the compile error.
+// Throws if a placement rule failed, with the text of the compile error.
 inline void require(const Status& status, const DeviceMesh& mesh, const CallSite& site) {
   if (!status.ok()) refuse(mesh.rank().index(), site, status, mesh.names());
 }

@@ -14,13 +14,13 @@ struct Request {
   const Layout& layout;
   // Needed if the source is Partial.
   Combine combine = nullptr;
-  // Tells apart transfers of equal layouts that mean different things.
+  // Distinguishes transfers of equal layouts that mean different things.
   Digest purpose = 0;
-  // The source is a user's tensor, which nothing writes without asking whether its storage is shared.
-  bool may_lend = false;
+  // Allows `Call::defers_release`: the source is a user's tensor, and every write to it asks Storage::is_shared first.
+  bool may_defer_release = false;
 };
 
-// A started redistribution. It keeps its buffers, and waits rather than let go of them early.
+// An asynchronous redistribution. Owns its buffers; the destructor waits for completion.
 class AsyncWork {
  public:
   AsyncWork() = default;
@@ -29,7 +29,7 @@ class AsyncWork {
     AsyncWork old(std::move(*this));
     source_ = std::move(other.source_);
     middle_ = std::move(other.middle_);
-    scratch_ = std::move(other.scratch_);
+    workspace_ = std::move(other.workspace_);
     result_ = std::move(other.result_);
     schedule_ = std::move(other.schedule_);
     ticket_ = other.ticket_;
@@ -58,7 +58,7 @@ class AsyncWork {
     } else {
       result_ = allocate(request.mesh, request.layout, schedule.box(), site);
     }
-    // Its user could write it while the transfer goes on.
+    // Copy a source that the user could write during the transfer.
     if (overlap == Overlap::with_compute && x.is_watched() && schedule.count() > 0 && !source_) {
       source_ = snapshot(x, site)->storage;
       data = source_->block.data;
@@ -68,22 +68,22 @@ class AsyncWork {
       if (!source_) source_ = x.storage;
       schedule_ = Ref<Schedule>::share(schedule);
     }
-    const bool lends = request.may_lend && overlap == Overlap::none && schedule.count() == 1 &&
-                       schedule.stage(0).transfer.members.size() > 1 && x.storage->access == Access::ours &&
-                       x.shard == nullptr && rank.is_kept_here() && rank.queue().is_host();
-    start(schedule, data, request, overlap, lends, site);
-    if (lends) rank.note_loan(*x.storage);
+    const bool defers = request.may_defer_release && overlap == Overlap::none && schedule.count() == 1 &&
+                        schedule.stage(0).transfer.members.size() > 1 && x.storage->access == Access::ours &&
+                        x.shard == nullptr && rank.is_kept_here() && rank.queue().is_host();
+    start(schedule, data, request, overlap, defers, site);
+    if (defers) rank.defer_release(*x.storage);
     if (source_) source_->reader = ticket_ != 0 ? ticket_ : source_->reader;
   }
 
-  // Its contents are not there until `wait`.
+  // Holds valid data only after `wait`.
   const Array& result() const { return result_; }
 
   Array wait(const CallSite& site) {
     if (ticket_ != 0 || !result_) usable(result_, site).rank().transport().wait(ticket_);
     source_ = {};
     middle_ = {};
-    scratch_ = {};
+    workspace_ = {};
     return std::move(result_);
   }
 
@@ -94,10 +94,10 @@ class AsyncWork {
     return first < second + to_size(b.bytes()) && second < first + to_size(a.bytes());
   }
 
-  void start(const Schedule& schedule, const std::byte* data, const Request& request, Overlap overlap, bool lends,
+  void start(const Schedule& schedule, const std::byte* data, const Request& request, Overlap overlap, bool defers,
              const CallSite& site) {
     Rank& rank = result_->rank();
-    std::byte* workspace = rank.queue().is_host() ? nullptr : make_scratch(rank, schedule, site);
+    std::byte* workspace = rank.queue().is_host() ? nullptr : make_workspace(rank, schedule, site);
     for (int i = 0; i < schedule.count(); ++i) {
       const Stage& stage = schedule.stage(i);
       const TensorImpl& target = i + 1 < schedule.count() ? *middle_ : *result_;
@@ -107,7 +107,7 @@ class AsyncWork {
         rank.queue().copy(stage.transfer.own().incoming, target.element_size(), data, target.data);
       } else {
         const Digest signature = stage.transfer.signature + request.purpose;
-        Call call{&stage.transfer, data, target.data, request.combine, signature, site, nullptr, workspace, lends};
+        Call call{&stage.transfer, data, target.data, request.combine, signature, site, nullptr, workspace, defers};
         OpScope::sign(call, rank);
         ticket_ = rank.transport().start(call, overlap);
       }
@@ -117,28 +117,24 @@ class AsyncWork {
     }
   }
 
-  // The stages run one after another, so they share it.
-  [[gnu::noinline]] std::byte* make_scratch(Rank& rank, const Schedule& schedule, const CallSite& site) {
+  // The stages run one after another, so they share one workspace.
+  [[gnu::noinline]] std::byte* make_workspace(Rank& rank, const Schedule& schedule, const CallSite& site) {
     Index bytes = 0;
     for (int i = 0; i < schedule.count(); ++i) {
       bytes = max(bytes, rank.transport().scratch_bytes(schedule.stage(i).transfer));
     }
     if (bytes == 0) return nullptr;
-    scratch_ = make_storage(rank, bytes, site);
-    return scratch_->block.data;
+    workspace_ = make_storage(rank, bytes, site);
+    return workspace_->block.data;
   }
 
-  // A failure is not lost here: the transport throws it again at the next collective.
   TYPESHARD_COLD void abandon() noexcept {
-    try {
-      if (result_->rank().is_current()) result_->rank().transport().wait(ticket_);
-    } catch (...) {  // NOLINT(bugprone-empty-catch)
-    }
+    if (result_->rank().is_current()) result_->rank().transport().wait_noexcept(ticket_);
   }
 
   Ref<Storage> source_;
   Array middle_;
-  Ref<Storage> scratch_;
+  Ref<Storage> workspace_;
   Array result_;
   Ref<Schedule> schedule_;
   Ticket ticket_ = 0;
@@ -149,8 +145,7 @@ class AsyncWork {
   return AsyncWork(x, request, into, Overlap::none, site).wait(site);
 }
 
-// Every member's `bytes` of x's memory, a multiple of 4, one after another in the order of the group over `axes`.
-// Members of one group give equally many.
+// All-gathers the raw bytes of x over `axes`, in group order. All members give the same number, a multiple of 4.
 [[gnu::noinline]] inline Array gather_bytes(const TensorImpl& x, Mask axes, Digest purpose, const CallSite& site) {
   const Layout& grid = x.mesh.grid().layout;
   const Layout whole = with_shape(grid, DType::i32, {2, {group_size(grid, axes), x.bytes() / 4}});

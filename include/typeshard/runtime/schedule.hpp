@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <utility>
 
 #include "typeshard/comm/transport.hpp"
 #include "typeshard/core/ref.hpp"
@@ -14,7 +13,7 @@ namespace typeshard::detail {
 
 struct Stage {
   Transfer transfer;
-  // What the result buffer holds. Where the transfer does not cover it, it is padded with the identity.
+  // The result buffer's box. If `pads`, the transfer does not cover it, so it is filled with the reduction's identity.
   Box box;
   bool pads = false;
   Index bytes_received = 0;
@@ -24,20 +23,20 @@ struct Stage {
 class StepMembers final : public MemberSource {
  public:
   TYPESHARD_COLD StepMembers(const DeviceMesh& source, const Step& step, const DeviceMesh* target,
-                             const ConnectedPeers& circle)
+                             const ConnectedPeers& component)
       : source_(source),
         target_(target),
         step_(step),
-        chosen_(to_size(circle.size() < group_size(step.from, step.axes) ? circle.size() : 0)),
+        chosen_(to_size(component.size() < group_size(step.from, step.axes) ? component.size() : 0)),
         own_needed_(needed_at(source.coordinate())) {
     Index next = 0;
     for (int& index : chosen_) {
-      index = static_cast<int>(circle.next(next));
+      index = static_cast<int>(component.next(next));
       next = index + 1;
     }
   }
 
-  // Ours, among the members.
+  // This rank's index among the members.
   std::size_t self() const {
     const Index own = index_in_group(step_.from, step_.axes, source_.coordinate());
     std::size_t before = 0;
@@ -59,7 +58,7 @@ class StepMembers final : public MemberSource {
                         chosen_.size() > 0 ? chosen_[i] : static_cast<Index>(i));
   }
 
-  // In another view, the first rank along a Partial axis takes the value.
+  // If the target view is Partial, the first rank along the Partial axes takes the whole value.
   [[gnu::noinline]] Box needed_at(const Coordinate& at) const {
     if (target_ == nullptr) return needed_box(step_, at);
     const Coordinate there = target_->coordinate_of_rank(source_.rank_at(at));
@@ -71,15 +70,15 @@ class StepMembers final : public MemberSource {
   const DeviceMesh& source_;
   const DeviceMesh* target_;
   Step step_;
-  // The indices in the group of those that take part; empty if all do.
+  // The group indices of the ranks that take part; empty if all do.
   FixedArray<int> chosen_;
   Box own_needed_;
 };
 
-// No stages means that the result is the source.
+// This rank's transfers for one redistribution. No stages means that the result is the source.
 class Schedule : public Counted {
  public:
-  // Code that only a program with views, or with large meshes, has compiled.
+  // Called through pointers, so that only a program with views, or with large meshes, compiles that code.
   struct Extras {
     void (Schedule::*cross_views)();
     decltype(&ConnectedPeers::narrow) narrow;
@@ -116,15 +115,15 @@ class Schedule : public Counted {
   friend class ScheduleCache;
 
   // `box` is what the result buffer holds. Returns whether any member needs what it does not hold.
-  TYPESHARD_COLD bool add_stage(const Step& step, const DeviceMesh* other_view, const ConnectedPeers& circle,
+  TYPESHARD_COLD bool add_stage(const Step& step, const DeviceMesh* other_view, const ConnectedPeers& component,
                                 const Box& box) {
     Stage& stage = stages_[count_++];
     Transfer& transfer = stage.transfer;
-    auto* members = new StepMembers(source_, step, other_view, circle);
+    auto* members = new StepMembers(source_, step, other_view, component);
     const std::size_t self = members->self();
     const bool stores =
-        stores_all_members_ || is_worth_storing(circle.size(), static_cast<Index>(source_.order().size()));
-    transfer = {step.kind, size_of(step.from.dtype), Members(members, to_size(circle.size()), self, stores),
+        stores_all_members_ || is_worth_storing(component.size(), static_cast<Index>(source_.order().size()));
+    transfer = {step.kind, size_of(step.from.dtype), Members(members, to_size(component.size()), self, stores),
                 static_cast<int>(self)};
     transfer.signature = mix_layout(mix_layout(mix(mix(1, source_.digest()), target_.digest()), from_), to_);
     transfer.axes = step.axes;
@@ -137,14 +136,14 @@ class Schedule : public Counted {
 
     Index covered = 0;
     bool is_lacking = false;
-    for (const Member& member : std::as_const(transfer.members)) {
+    for (const Member& member : transfer.members) {
       transfer.group = mix_index(transfer.group, member.rank);
       covered += member.incoming.size();
       is_lacking = is_lacking || !contains(member.held, member.needed);
     }
     const Member& own = transfer.own();
     const Index received = reduces(step.kind)
-                               ? elements_reduced(step.kind, own.needed.count, circle.size(), transfer.self)
+                               ? elements_reduced(step.kind, own.needed.count, component.size(), transfer.self)
                                : covered - own.incoming.size();
     stage.box = box;
     stage.pads = covered < box.count;
@@ -153,14 +152,14 @@ class Schedule : public Counted {
   }
 
   TYPESHARD_COLD void add(const Step& step, const Extras& extras) {
-    ConnectedPeers circle(group_size(step.from, step.axes));
+    ConnectedPeers component(group_size(step.from, step.axes));
     if (step.kind == Collective::exchange && extras.narrow != nullptr) {
-      (circle.*extras.narrow)(source_, step.from, step.axes, source_, step.to);
+      (component.*extras.narrow)(source_, step.from, step.axes, source_, step.to);
     }
-    add_stage(step, nullptr, circle, box_of(step.to, source_.coordinate()));
+    add_stage(step, nullptr, component, box_of(step.to, source_.coordinate()));
   }
 
-  // Terms that do not carry over as they are get reduced.
+  // Partial terms are reduced unless they are already valid terms in the target view.
   TYPESHARD_COLD void cross_views() {
     Layout from = without_trivial_axes(from_);
     const Layout to = without_trivial_axes(to_);
@@ -171,9 +170,9 @@ class Schedule : public Counted {
       from = step.to;
     }
     const Mask axes = shard_axes(from);
-    ConnectedPeers circle(group_size(from, axes));
-    circle.narrow(source_, from, axes, target_, to);
-    if (add_stage({Collective::exchange, axes, from, to}, &target_, circle, box_)) return;
+    ConnectedPeers component(group_size(from, axes));
+    component.narrow(source_, from, axes, target_, to);
+    if (add_stage({Collective::exchange, axes, from, to}, &target_, component, box_)) return;
     const Stage& stage = stages_[--count_];
     add_stage({Collective::none, 0, from, to}, &target_, ConnectedPeers(1), box_);
     if (!stage.pads && stage.transfer.own().held.count == box_.count) --count_;
@@ -208,13 +207,13 @@ class Schedule : public Counted {
   Stage stages_[2];
 };
 
-// Keeps the most recently used few of each hash, so that run-time sizes cannot make it grow without bound.
+// A set-associative LRU cache, so that run-time sizes cannot make it grow without bound.
 class ScheduleCache {
  public:
   void allow_views() { extras_.cross_views = &Schedule::cross_views; }
   // All ranks of a launch call this before their first transfer, or none does.
   void allow_circles() { extras_.narrow = &ConnectedPeers::narrow; }
-  // For a rank that has its process to itself, where a list of all ranks takes little memory and saves time.
+  // For one rank per process, where a list of all ranks takes little memory and saves time.
   void store_all_members() { extras_.stores_all_members = true; }
 
   // The reference lasts until the next call.
@@ -228,7 +227,7 @@ class ScheduleCache {
   }
 
  private:
-  // The two have one shape. This is on the path of every collective, so it is cheaper than a full digest.
+  // `from` and `to` have the same shape. Every collective runs this, so it is cheaper than a full digest.
   static std::size_t set_of(const Layout& from, const Layout& to) {
     auto key = static_cast<Digest>(from.dtype);
     for (int d = 0; d < from.dims; ++d) key = key * 1021 + to_size(from.extent[d]);

@@ -1,4 +1,4 @@
-// What a trace says of launches, their failures, and operations' results.
+// Trace events for launches, their failures, and operations' results.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace typeshard::detail {
 
-// One rank's part of a launch, on the thread that runs it. Does nothing for launch 0.
+// The trace span of one rank's launch, on the thread that runs it. Launch 0 means that tracing is off.
 class TracedRank {
  public:
   TYPESHARD_COLD TracedRank(Index launch, int rank, const Grid& grid, const CallSite& site) : before_(current_track) {
@@ -47,7 +47,7 @@ TYPESHARD_COLD inline void end_with_result(Traced& traced, const TensorImpl* y) 
       join({json_member("result", {describe(y->layout, y->mesh.names())}), ",\"local_bytes\":", y->bytes()}));
 }
 
-// Ends an operation's span with what it made.
+// Ends an operation's span, and records its result's layout and size.
 inline void trace_result(Traced& traced, const TensorImpl* y) {
   if (traced.is_open()) end_with_result(traced, y);
 }

@@ -1,4 +1,4 @@
-// Copies of host memory. Large ones are shared out among a rank's threads, or written past the cache.
+// Copies of host memory, which if large are split among a rank's threads or use non-temporal stores.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 
 namespace typeshard::detail::cpu {
 
-// Copies element by element, the two innermost loops in tiles, so that a transposition uses whole cache lines.
+// Copies element by element, the two innermost loops in tiles, so that a transpose uses whole cache lines.
 inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
   constexpr Index tile = 16;
   const int inner = copy.dims - 1;
@@ -42,11 +42,11 @@ inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, 
   } while (at.next());
 }
 
-// Elements are 2, 4 or 8 bytes in `size`.
+// `size` is the element size: 2, 4 or 8 bytes.
 [[gnu::noinline]] inline void copy_on_host(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
   if (is_one_run(copy)) {
     const Index bytes = copy.dims == 0 ? size : copy.count[0] * size;
-    // Between the sizes of the caches, memcpy is faster in pieces than with the method that it would choose.
+    // For sizes between those of the caches, memcpy is faster in chunks than with the method that it would choose.
     const Index most = bytes < Index{8} << 20 ? Index{256} << 10 : bytes;
     for (Index at = 0; at < bytes; at += most) {
       std::memcpy(to + copy.offset[1] * size + at, from + copy.offset[0] * size + at, to_size(min(most, bytes - at)));
@@ -63,20 +63,20 @@ inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, 
   });
 }
 
-// Moving less takes no longer than handing it to another thread.
-inline constexpr Index least_share_bytes = Index{64} << 10;
+// Copying less takes no longer than handing it to another thread.
+inline constexpr Index min_grain_bytes = Index{64} << 10;
 
-// In elements of 2, 4 or 8 bytes.
-constexpr Index least_share_of(Index size) { return least_share_bytes >> (size / 4 + 1); }
+// The grain in elements of `size` 2, 4 or 8 bytes.
+constexpr Index grain_for(Index size) { return min_grain_bytes >> (size / 4 + 1); }
 
-// Cuts the longest loop. Threads get 16 of its steps at a time if it has that many for each, so that a transposition
-// keeps its tiles.
-TYPESHARD_COLD inline void share_copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
+// Splits the longest loop. If it has 16 steps for each thread, the grain is a multiple of 16, so that a transpose keeps
+// its tiles.
+TYPESHARD_COLD inline void parallel_copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
   int cut = 0;
   for (int d = 1; d < copy.dims && copy.count[cut] < 16 * Index{team_size()}; ++d) {
     if (copy.count[d] > copy.count[cut]) cut = d;
   }
-  const Index steps = ceil_div(least_share_of(size), copy.size() / copy.count[cut]);
+  const Index steps = ceil_div(grain_for(size), copy.size() / copy.count[cut]);
   const Index tile = copy.count[cut] < 16 * Index{team_size()} ? 1 : 16;
   in_parallel(copy.count[cut], ceil_div(steps, tile) * tile, [&](Index begin, Index end) {
     Copy part = copy;
@@ -86,12 +86,12 @@ TYPESHARD_COLD inline void share_copy(const Copy& copy, Index size, const std::b
 }
 
 inline void copy_on_team(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
-  if (current_team != nullptr && copy.size() * size >= 2 * least_share_bytes) return share_copy(copy, size, from, to);
+  if (current_team != nullptr && copy.size() * size >= 2 * min_grain_bytes) return parallel_copy(copy, size, from, to);
   copy_on_host(copy, size, from, to);
 }
 
 inline void copy_on_team(const std::byte* from, std::byte* to, Index bytes) {
-  in_parallel(bytes, least_share_bytes,
+  in_parallel(bytes, min_grain_bytes,
               [=](Index begin, Index end) { std::memcpy(to + begin, from + begin, to_size(end - begin)); });
 }
 
@@ -103,8 +103,8 @@ inline void prefetch_next_page([[maybe_unused]] const std::byte* from, [[maybe_u
 }
 
 #ifdef __x86_64__
-// One store for a line lets four times as many lines be under way.
-TYPESHARD_AVX512 inline void stream_lines(const std::byte* from, std::byte* to, Index bytes) {
+// One store for each cache line lets four times as many lines be in flight.
+TYPESHARD_AVX512 inline void copy_non_temporal_avx512(const std::byte* from, std::byte* to, Index bytes) {
   using Line = long long __attribute__((vector_size(64)));
   for (Index at = 0; at < bytes; at += 64) {
     Line line;
@@ -113,7 +113,7 @@ TYPESHARD_AVX512 inline void stream_lines(const std::byte* from, std::byte* to, 
   }
 }
 
-inline void stream_quarters(const std::byte* from, std::byte* to, Index bytes) {
+inline void copy_non_temporal_sse2(const std::byte* from, std::byte* to, Index bytes) {
   using Quarter = long long __attribute__((vector_size(16)));
   for (Index at = 0; at < bytes; at += 16) {
     Quarter quarter;
@@ -124,19 +124,19 @@ inline void stream_quarters(const std::byte* from, std::byte* to, Index bytes) {
 #endif
 
 // For results too large for the cache: whole lines go straight to memory, which saves reading them first.
-[[gnu::noinline]] inline void copy_past_cache(const std::byte* from, std::byte* to, Index bytes) {
+[[gnu::noinline]] inline void copy_non_temporal(const std::byte* from, std::byte* to, Index bytes) {
   Index done = 0;
 #ifdef __x86_64__
   const Index head = min(static_cast<Index>(-reinterpret_cast<std::uintptr_t>(to) % 64), bytes);
   const Index body = (bytes - head) / 64 * 64;
   if (head > 0) std::memcpy(to, from, to_size(head));
-  (best_isa() == Isa::avx512 ? stream_lines : stream_quarters)(from + head, to + head, body);
+  (best_isa() == Isa::avx512 ? copy_non_temporal_avx512 : copy_non_temporal_sse2)(from + head, to + head, body);
   done = head + body;
 #endif
   if (done < bytes) std::memcpy(to + done, from + done, to_size(bytes - done));
 }
 
-// Other threads see those copies only after this.
+// Other threads see non-temporal stores only after this.
 inline void finish_copies_past_cache() {
 #ifdef __x86_64__
   asm volatile("sfence" ::: "memory");

@@ -3,7 +3,6 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <string>
 #include <thread>
 
 #ifdef __linux__
@@ -17,7 +16,7 @@ namespace typeshard::detail::cpu {
 
 #ifdef __linux__
 
-// A small file of the kernel's. One that cannot be read is empty.
+// A small file in /sys or /proc. One that cannot be read is empty.
 struct SystemFile {
   TYPESHARD_COLD explicit SystemFile(std::initializer_list<Word> path) {
     if (std::FILE* file = std::fopen(join(path).c_str(), "re")) {
@@ -42,8 +41,8 @@ struct SystemFile {
   char text[4096] = {};
 };
 
-// Ranks get whole nodes, never single cores, and only where that loads every allowed node alike. So programs that share
-// a machine cannot pile up anywhere, and the scheduler still balances within a node.
+// Binds ranks to whole NUMA nodes, never single cores, and only where that loads every allowed node equally. So
+// programs that share a machine cannot pile up anywhere, and the scheduler still balances within a node.
 class Cores {
  public:
   Cores(Index ranks, Index threads) : Cores(ranks, threads, allowed(), "") {}
@@ -55,31 +54,33 @@ class Cores {
     if (!suffice_ || ranks == 1) return;
     find_nodes(mask, root);
     const auto nodes = static_cast<Index>(nodes_.size());
-    Index homes = max(nodes, 1);
-    while (nodes % homes != 0 || ranks % homes != 0) --homes;
-    if (homes == 1) return;
+    Index domains = max(nodes, 1);
+    while (nodes % domains != 0 || ranks % domains != 0) --domains;
+    if (domains == 1) return;
     Index fewest = count;
     Index most = 0;
-    for (Index home = 0; home < homes; ++home) {
-      const cpu_set_t cores = cores_of(home, homes);
+    for (Index domain = 0; domain < domains; ++domain) {
+      const cpu_set_t cores = cores_of(domain, domains);
       fewest = min(fewest, CPU_COUNT(&cores));
       most = max(most, CPU_COUNT(&cores));
     }
-    // A few lone threads are better left to gather where they can share a cache.
+    // A few single-threaded ranks are better left unbound, so that they can share a cache.
     if (threads == 1 && ranks <= fewest) return;
-    if (ranks / homes * threads <= fewest && 4 * fewest >= 3 * most) homes_ = homes;
+    if (ranks / domains * threads <= fewest && 4 * fewest >= 3 * most) domains_ = domains;
   }
 
   // Whether every thread can have a core.
   bool suffice() const { return suffice_; }
 
-  // Neighbouring ranks share a home. It is empty if ranks are left where they are.
-  cpu_set_t home_of(Index rank) const { return homes_ > 0 ? cores_of(rank * homes_ / ranks_, homes_) : cpu_set_t{}; }
+  // Adjacent ranks share a NUMA domain. The mask is empty if ranks are not bound.
+  cpu_set_t home_of(Index rank) const {
+    return domains_ > 0 ? cores_of(rank * domains_ / ranks_, domains_) : cpu_set_t{};
+  }
 
-  // Threads that the caller starts later inherit its home, and the memory that they touch first lies there.
-  TYPESHARD_COLD void move_to_home(Index rank) const {
-    const cpu_set_t home = home_of(rank);
-    if (homes_ > 0) sched_setaffinity(0, sizeof home, &home);
+  // Threads that the caller starts later inherit the affinity, so the pages that they touch first are local.
+  TYPESHARD_COLD void bind_rank(Index rank) const {
+    const cpu_set_t domain = home_of(rank);
+    if (domains_ > 0) sched_setaffinity(0, sizeof domain, &domain);
   }
 
  private:
@@ -88,14 +89,14 @@ class Cores {
     Index socket;
   };
 
-  // This reflects a cgroup's cpuset too. It is empty on a machine of more cores than the type holds.
+  // Reflects a cgroup's cpuset too. Empty on a machine with more cores than cpu_set_t holds.
   static cpu_set_t allowed() {
     cpu_set_t mask{};
     sched_getaffinity(0, sizeof mask, &mask);
     return mask;
   }
 
-  // How many cores' time the process's cgroups grant, in either version of them.
+  // The CPU quota, in cores, of the process's cgroups, v1 or v2.
   TYPESHARD_COLD static Index quota(const char* root) {
     Index cores = max_ranks;
     const auto limit = [&](Index time, Index period) {
@@ -115,7 +116,7 @@ class Cores {
     return cores;
   }
 
-  // Those with an allowed core, socket by socket.
+  // Lists the NUMA nodes that have an allowed core, sorted by socket.
   TYPESHARD_COLD void find_nodes(const cpu_set_t& mask, const char* root) {
     const cpu_set_t online = SystemFile({root, "/sys/devices/system/node/online"}).list();
     for (int n = 0; n < CPU_SETSIZE; ++n) {
@@ -133,17 +134,17 @@ class Cores {
     }
   }
 
-  TYPESHARD_COLD cpu_set_t cores_of(Index home, Index homes) const {
-    const Index each = static_cast<Index>(nodes_.size()) / homes;
+  TYPESHARD_COLD cpu_set_t cores_of(Index domain, Index domains) const {
+    const Index each = static_cast<Index>(nodes_.size()) / domains;
     cpu_set_t cores{};
-    for (Index n = home * each; n < (home + 1) * each; ++n) CPU_OR(&cores, &cores, &nodes_[to_size(n)].cores);
+    for (Index n = domain * each; n < (domain + 1) * each; ++n) CPU_OR(&cores, &cores, &nodes_[to_size(n)].cores);
     return cores;
   }
 
   Index ranks_;
   bool suffice_ = false;
   FixedArray<Node> nodes_;
-  Index homes_ = 0;
+  Index domains_ = 0;
 };
 
 #else
@@ -153,7 +154,7 @@ class Cores {
   Cores(Index ranks, Index threads) : suffice_(ranks * threads <= Index{std::thread::hardware_concurrency()}) {}
 
   bool suffice() const { return suffice_; }
-  void move_to_home(Index /*rank*/) const {}
+  void bind_rank(Index /*rank*/) const {}
 
  private:
   bool suffice_;

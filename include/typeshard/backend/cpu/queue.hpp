@@ -1,4 +1,4 @@
-// The CPU's memory and copies. Its queue does everything at once, on the rank's own threads.
+// The CPU's Queue, which allocates, copies and fills synchronously, on the rank's own threads.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +16,7 @@
 
 namespace typeshard::detail::cpu {
 
-// In a program with no other device, g++ would otherwise guess these at every virtual call, and inline them there.
+// The methods are noinline: in a CPU-only program, g++ would otherwise devirtualize and inline them at every call.
 class HostQueue final : public Queue {
  public:
   [[gnu::noinline]] void* allocate(std::size_t bytes) override {
@@ -45,9 +45,9 @@ class HostQueue final : public Queue {
     copy_on_team(from, host, bytes);
   }
 
-  // Doubles what is filled, up to a block that stays in the cache.
+  // Repeatedly doubles the filled prefix, up to a block that stays in the cache.
   [[gnu::noinline]] void fill(std::byte* to, Index count, Index size, std::uint64_t pattern) override {
-    in_parallel(count * size, least_share_bytes, [=](Index begin, Index end) {
+    in_parallel(count * size, min_grain_bytes, [=](Index begin, Index end) {
       std::memcpy(to + begin, &pattern, to_size(size));
       for (Index filled = size, step = 0; begin + filled < end; filled += step) {
         step = min(min(filled, 16384), end - begin - filled);

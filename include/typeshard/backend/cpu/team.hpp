@@ -1,4 +1,4 @@
-// The threads of one rank, and the loop that kernels share out among them.
+// A rank's intra-op thread pool, and the parallel loop that kernels run on it.
 #pragma once
 
 #include <atomic>
@@ -42,7 +42,7 @@ inline void set_floating_point_mode([[maybe_unused]] std::uint64_t mode) {
 
 class Team;
 
-// The team that this thread leads. Null on a thread that works alone, and inside a shared loop.
+// The team that this thread leads. Null on a thread that works alone, and inside a parallel loop.
 inline thread_local Team* current_team = nullptr;
 
 // The thread that makes a team leads it, and destroys it.
@@ -58,44 +58,42 @@ class Team {
       try {
         worker(i).thread = std::thread(Task{work, this, i});
       } catch (const std::exception& error) {
-        dismiss();
+        join_workers();
         fail({"cannot start thread ", i + 2, " of a rank's ", threads, ": ", error.what()});
       }
     }
     current_team = threads > 1 ? this : nullptr;
   }
-  Team(const Team&) = delete;
-  Team& operator=(const Team&) = delete;
   TYPESHARD_COLD ~Team() {
     current_team = outer_;
-    dismiss();
+    join_workers();
   }
 
   int size() const { return static_cast<int>(workers_.size()) + 1; }
 
   [[gnu::noinline]] void run(Index count, Index grain, Part part, const void* body) {
     const Index grains = ceil_div(count, grain);
-    const int helpers = static_cast<int>(min(size(), grains)) - 1;
-    const Index each = grains / (helpers + 1);
-    const Index longer = grains % (helpers + 1);
+    const int used_workers = static_cast<int>(min(size(), grains)) - 1;
+    const Index each = grains / (used_workers + 1);
+    const Index longer = grains % (used_workers + 1);
     const Job first{part, body, 0, (each + (longer > 0 ? 1 : 0)) * grain, floating_point_mode()};
     Job job = first;
-    for (int i = 0; i < helpers; ++i) {
+    for (int i = 0; i < used_workers; ++i) {
       job.begin = job.end;
       job.end = min(job.begin + (each + (longer > i + 1 ? 1 : 0)) * grain, count);
       worker(i).job = job;
       worker(i).state.store(posted, std::memory_order_release);
     }
-    // As a write, this either comes before a sleeper's own, which then sees its job, or sees that sleeper.
+    // A read-modify-write: it precedes a sleeper's increment, and the sleeper sees its job, or it sees the sleeper.
     if (workers_asleep_.count.fetch_add(0) > 0) wake(workers_asleep_);
 
     current_team = nullptr;
-    attempt(first);
-    // A worker that is still waking, or has lost its core, is not waited for.
-    for (int i = 0; i < helpers; ++i) {
-      if (worker(i).state.load(std::memory_order_relaxed) == posted && claim(worker(i), idle)) attempt(worker(i).job);
+    run_job(first);
+    // Take back the job of a worker that is still waking, or has been preempted.
+    for (int i = 0; i < used_workers; ++i) {
+      if (worker(i).state.load(std::memory_order_relaxed) == posted && claim(worker(i), idle)) run_job(worker(i).job);
     }
-    for (int i = 0; i < helpers; ++i) await(worker(i), idle, leader_asleep_);
+    for (int i = 0; i < used_workers; ++i) await(worker(i), idle, leader_asleep_);
     current_team = this;
     if (failure_) rethrow();
   }
@@ -140,14 +138,14 @@ class Team {
       if (!claim(own, taken)) continue;
       if (own.job.part == nullptr) return;
       if (own.job.mode != floating_point_mode()) set_floating_point_mode(own.job.mode);
-      team.attempt(own.job);
+      team.run_job(own.job);
       own.state.store(idle);
       if (team.leader_asleep_.count.load() > 0) team.wake(team.leader_asleep_);
     }
   }
 
-  // Keeps the failure that one thread would have met first.
-  [[gnu::noinline]] void attempt(const Job& job) noexcept {
+  // Keeps the exception that a serial loop would have thrown first.
+  [[gnu::noinline]] void run_job(const Job& job) noexcept {
     try {
       job.part(job.body, job.begin, job.end);
     } catch (...) {
@@ -165,13 +163,13 @@ class Team {
       if (worker.state.load(std::memory_order_acquire) == state) return;
       relax_processor();
     }
-    for (SpinWait vigil; worker.state.load(std::memory_order_acquire) != state;) {
-      if (!vigil.yield()) return sleep(worker, state, sleepers);
+    for (SpinWait spin; worker.state.load(std::memory_order_acquire) != state;) {
+      if (!spin.yield()) return sleep(worker, state, sleepers);
     }
   }
 
   TYPESHARD_COLD void sleep(const Worker& worker, State state, Sleepers& sleepers) {
-    // One sleep only: a worker whose job the leader has taken back must spin again, or it would miss every short one.
+    // A worker sleeps only once: if the leader took its job back, it must spin again, or it would miss every short job.
     std::unique_lock lock(mutex_);
     ++sleepers.count;
     while (worker.state.load() != state) {
@@ -186,7 +184,7 @@ class Team {
     sleepers.signal.notify_all();
   }
 
-  TYPESHARD_COLD void dismiss() {
+  TYPESHARD_COLD void join_workers() {
     for (Worker& other : workers_) {
       other.job.part = nullptr;
       other.state.store(posted);
@@ -207,7 +205,7 @@ class Team {
   Index failed_at_ = 0;
 };
 
-// How many threads `in_parallel` would use here: the rank's, or 1 inside a shared loop.
+// How many threads `in_parallel` would use here: the rank's, or 1 inside a parallel loop.
 inline int team_size() { return current_team != nullptr ? current_team->size() : 1; }
 
 // Out of line, so that each body is compiled once.

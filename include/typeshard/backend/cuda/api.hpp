@@ -1,4 +1,4 @@
-// The CUDA runtime as we call it: failures become exceptions, and handles have owners.
+// Wrappers for the CUDA runtime: errors become exceptions, and handles have RAII owners.
 #pragma once
 
 #if __has_include(<cuda_runtime.h>)
@@ -25,7 +25,7 @@
 namespace typeshard::detail::gpu {
 
 [[noreturn]] TYPESHARD_COLD inline void fail_in_runtime(cudaError_t status, const char* doing) {
-  // The exception reports it, so the program's own next check should not.
+  // Clear the error, since the exception reports it and the program's own next check should not.
   cudaGetLastError();
   fail({"CUDA failed while ", doing, ": ", cudaGetErrorString(status), " (", cudaGetErrorName(status), ")"});
 }
@@ -41,12 +41,12 @@ inline bool is_done(cudaError_t status) {
   return true;
 }
 
-// Allocating, freeing and loading a kernel may wait for the device under a lock of the whole process. Where ranks are
-// threads, that would keep a peer from launching the collective that the device is waiting for. So such a rank sets
-// this to wait until its peers have launched all the collectives that it has.
+// Allocating, freeing and loading a kernel may wait for the device under a process-wide lock. Where ranks are threads,
+// that would keep a peer from launching the collective that the device is waiting for. So such a rank sets this to a
+// function that waits until its peers have launched every collective that it has launched.
 inline thread_local std::function<void()> peer_launch_barrier;
 
-// Before any such call.
+// Call before allocating, freeing or loading a kernel.
 inline void await_peer_launches() {
   if (peer_launch_barrier) peer_launch_barrier();
 }
@@ -72,7 +72,7 @@ using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
 using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 using Pinned = Owned<void*, cudaFreeHost>;
 
-// It does not synchronise with the legacy default stream. A lower priority runs first.
+// The stream does not synchronise with the legacy default stream. A lower `priority` runs first.
 inline OwnedStream make_stream(int priority = 0) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority), "creating a stream");
@@ -102,11 +102,11 @@ inline void record(cudaEvent_t event, cudaStream_t stream) {
   check(cudaEventRecord(event, stream), "recording an event");
 }
 
-inline void follow(cudaStream_t stream, cudaEvent_t event) {
+inline void stream_wait_event(cudaStream_t stream, cudaEvent_t event) {
   check(cudaStreamWaitEvent(stream, event, 0), "ordering two streams");
 }
 
-// Asks `is_ready(seconds waited)` until it says yes. A blocking call could not give up on work that will never end.
+// Polls `is_ready(seconds waited)` until it is true. A blocking call could not give up on hung work.
 template <std::predicate<double> Ready>
 void poll_until(Ready is_ready) {
   Stopwatch stopwatch;

@@ -1,4 +1,4 @@
-// The reduction of the terms that members of a group have sent us, and the casts around NCCL's sums in fp32.
+// Kernels that reduce the terms received from a group, and that cast around NCCL's fp32 sums.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 
 namespace typeshard::detail::gpu {
 
-// Terms are [parts, count], and are folded in order. 16-bit ones are summed in fp32 and rounded once.
+// Terms are [parts, count], and are reduced in order. 16-bit ones are summed in fp32 and rounded once.
 template <Element T>
 __global__ void combine_kernel(Reduction reduction, Index parts, Index count, T* out, const T* terms) {
   constexpr int w = lanes_for<T>;

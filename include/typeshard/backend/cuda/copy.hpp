@@ -1,4 +1,4 @@
-// Strided copies and fills of device memory. One launch moves all the boxes of an exchange.
+// Strided copies and fills of device memory, with one launch for all the boxes of an exchange.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 
 namespace typeshard::detail::gpu {
 
-// A copy, restated in the widest words that its addresses and strides allow.
+// A copy, vectorised to the widest words that its addresses and strides allow.
 struct WordCopy {
   Copy loops;
   Index words;
@@ -44,7 +44,7 @@ __device__ __forceinline__ void copy_words(const WordCopy& copy) {
   }
 }
 
-// The list is a parameter of the kernel, so it needs no upload, and a graph keeps it.
+// The list is a kernel parameter, so it needs no upload, and a CUDA graph captures it.
 template <int Capacity>
 __global__ void copy_kernel(const __grid_constant__ Pack<WordCopy, Capacity> copies) {
   const WordCopy& copy = copies.at[blockIdx.y];
@@ -67,24 +67,24 @@ void run_copies(cudaStream_t stream, std::span<const Copy> boxes, Index size, co
   run_blocks(stream, copy_kernel<Capacity>, grid, threads_for(longest), copies);
 }
 
-// A copy whose source is dense along one loop and whose target is dense along another, so that one of them would be
-// touched an element at a time.
+// A copy whose source is contiguous along one loop and whose target along another, so that a plain copy would be
+// uncoalesced on one side.
 struct Transposition {
   static constexpr int side = 64;
 
   // The other loops, each step of which is one matrix.
   Copy matrices;
-  // Of a matrix of the source.
+  // The shape of one source matrix.
   Index rows, columns;
   Index from_stride, to_stride;
 };
 
-// Squares go through shared memory, so that a warp both reads and writes neighbours.
+// Tiles go through shared memory, so that both reads and writes are coalesced.
 template <class Word>
 __global__ void transpose_kernel(const __grid_constant__ Transposition t, Index count, const Word* from, Word* to) {
   constexpr int side = Transposition::side;
   constexpr int step = block_threads / side;
-  // The padding spreads a column over all the banks.
+  // The padding avoids bank conflicts when reading a column.
   __shared__ Word tile[side][side + (sizeof(Word) == 2 ? 2 : 1)];
   const int across = static_cast<int>(threadIdx.x) % side;
   const int down = static_cast<int>(threadIdx.x) / side;
@@ -120,13 +120,13 @@ void transpose_words(cudaStream_t stream, const Transposition& t, const std::byt
              reinterpret_cast<const Word*>(from), reinterpret_cast<Word*>(to));
 }
 
-// False if the copy is no transposition of elements, or too thin for tiles to pay.
+// False if the copy is not a transpose, or is too thin for tiles to pay.
 inline bool try_transposing(cudaStream_t stream, const Copy& copy, Index size, const std::byte* from, std::byte* to) {
-  constexpr Index thinnest = 16;
+  constexpr Index min_side = 16;
   const int inner = copy.dims - 1;
   int dense = 0;
   while (dense < inner && copy.stride[dense][0] != 1) ++dense;
-  if (size == 1 || dense >= inner || copy.stride[inner][1] != 1 || min(copy.count[dense], copy.count[inner]) < thinnest)
+  if (size == 1 || dense >= inner || copy.stride[inner][1] != 1 || min(copy.count[dense], copy.count[inner]) < min_side)
     return false;
   Transposition t{dense_copy(1, copy.offset[0], copy.offset[1]), copy.count[inner], copy.count[dense],
                   copy.stride[inner][0], copy.stride[dense][1]};
@@ -141,7 +141,7 @@ inline bool try_transposing(cudaStream_t stream, const Copy& copy, Index size, c
 
 inline void copy_boxes(cudaStream_t stream, std::span<const Copy> boxes, Index size, const std::byte* from,
                        std::byte* to) {
-  // Long parameter lists slow a launch down, and end at 32764 bytes.
+  // Large kernel parameters slow a launch down, and are limited to 32764 bytes.
   constexpr std::size_t few = 8;
   constexpr std::size_t many = 128;
   if (boxes.empty() || (boxes.size() == 1 && try_transposing(stream, boxes[0], size, from, to))) return;

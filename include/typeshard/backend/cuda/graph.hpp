@@ -12,12 +12,12 @@
 namespace typeshard {
 namespace detail::gpu {
 
-// A graph replays fixed addresses, so what its step allocated is never given to anyone else while it exists.
+// A graph's private memory pool. A graph replays fixed addresses, so its blocks serve nobody else while it exists.
 class GraphMemory final : public Allocator {
  public:
   explicit GraphMemory(Queue& queue) : pool_(queue) { pool_.pin(true); }
 
-  // The graph has gone, so nothing needs the blocks that are free, or will be.
+  // Called when the graph is destroyed: from now on, free blocks go back to the system.
   void unpin() {
     is_unpinned_ = true;
     pool_.pin(false);
@@ -30,7 +30,7 @@ class GraphMemory final : public Allocator {
     return data;
   }
 
-  // The step's results may outlive the graph; the last of them all takes the memory with it.
+  // The step's results may outlive the graph, so the last deallocation destroys the pool.
   void deallocate(void* data, std::size_t bytes) noexcept override {
     pool_.deallocate(data, bytes);
     if (is_unpinned_) pool_.trim();
@@ -52,23 +52,23 @@ class CapturedStep {
       : rank_(Ref<Rank>::share(rank)), step_(std::move(step)) {
     rank.require_current(site);
     DeviceQueue& queue = device_of(rank.queue());
-    queue.refuse_if_recording("capture another");
+    queue.fail_if_capturing("capture another");
     if (queue.stream() == cudaStreamLegacy) fail(site, {"CUDA cannot capture the legacy stream; adopt another"});
     transport_of(rank).join();
     queue.wait();
 
-    recording_ = queue.recordings().add(queue.stream());
+    capture_ = queue.graphs().add(queue.stream());
     auto unanchored = std::make_unique<GraphMemory>(queue);
-    const Capturing capturing(rank, *recording_, *unanchored);
+    const CaptureScope capturing(rank, *capture_, *unanchored);
     anchor_ = std::make_unique<Workspace>(rank, 1, site);
     memory_.reset(unanchored.release());
     const Index others_before = rank.memory().bytes_in_use - memory_->bytes_in_use();
     const Traffic before = rank.traffic();
-    recording_->begin();
+    capture_->begin();
     step_();
     transport_of(rank).join();
-    recording_->end();
-    // Nothing has moved yet.
+    capture_->end();
+    // The capture has moved no data, so its traffic is counted at each replay instead.
     traffic_ = {rank.traffic().collectives - before.collectives, rank.traffic().bytes_received - before.bytes_received};
     rank.traffic() = before;
     if (rank.memory().bytes_in_use - memory_->bytes_in_use() < others_before) {
@@ -81,31 +81,31 @@ class CapturedStep {
 
   void replay(const CallSite& site) const {
     rank_->require_current(site);
-    device_of(rank_->queue()).refuse_if_recording("replay another");
-    transport_of(*rank_).replay(*recording_);
+    device_of(rank_->queue()).fail_if_capturing("replay another");
+    transport_of(*rank_).replay(*capture_);
     rank_->traffic().collectives += traffic_.collectives;
     rank_->traffic().bytes_received += traffic_.bytes_received;
   }
 
  private:
-  class Capturing {
+  class CaptureScope {
    public:
-    Capturing(Rank& rank, Recording& recording, Allocator& memory) : rank_(rank), recording_(recording) {
-      device_of(rank.queue()).set_recording(&recording);
+    CaptureScope(Rank& rank, CapturedGraph& capture, Allocator& memory) : rank_(rank), capture_(capture) {
+      device_of(rank.queue()).set_capture(&capture);
       usual_ = rank.exchange_allocator(&memory);
     }
-    Capturing(const Capturing&) = delete;
-    Capturing& operator=(const Capturing&) = delete;
-    ~Capturing() {
-      recording_.discard();
+    CaptureScope(const CaptureScope&) = delete;
+    CaptureScope& operator=(const CaptureScope&) = delete;
+    ~CaptureScope() {
+      capture_.discard();
       transport_of(rank_).forget_pending();
       rank_.exchange_allocator(usual_);
-      device_of(rank_.queue()).set_recording(nullptr);
+      device_of(rank_.queue()).set_capture(nullptr);
     }
 
    private:
     Rank& rank_;
-    Recording& recording_;
+    CapturedGraph& capture_;
     Allocator* usual_;
   };
 
@@ -114,12 +114,12 @@ class CapturedStep {
   };
 
   Ref<Rank> rank_;
-  // Kept for the tensors that it holds.
+  // Keeps the tensors that the step has captured alive.
   std::function<void()> step_;
-  // The graph's own share in its memory.
+  // A one-byte allocation that keeps `memory_` alive as long as the graph.
   std::unique_ptr<Workspace> anchor_;
   std::unique_ptr<GraphMemory, Unpin> memory_;
-  std::shared_ptr<Recording> recording_;
+  std::shared_ptr<CapturedGraph> capture_;
   Traffic traffic_;
 };
 

@@ -1,4 +1,4 @@
-// Orders a rank's stream with another library's, at the start and the end of the time for which they share memory.
+// Orders a rank's stream with another library's when the two start and stop sharing memory, as in DLPack.
 #pragma once
 
 #include "typeshard/backend/cuda/queue.hpp"
@@ -6,34 +6,34 @@
 
 namespace typeshard::detail::gpu {
 
-// The borrower's stream follows the owner's when the loan starts, and the owner's follows the borrower's when it ends,
-// since the owner may then reuse the memory. The host waits for neither stream.
+// At construction the consumer's stream waits for the producer's. At destruction the producer's waits for the
+// consumer's, since the producer may then reuse the memory. The host waits for neither stream.
 class Loan final : public Erased {
  public:
   static int device(Rank& rank) { return device_of(rank.queue()).device(); }
 
-  // `rank` outlives the loan. A per-thread stream is another one on the thread that ends the loan, but all of them are
-  // in order with the legacy stream.
-  Loan(Rank& rank, void* stream, bool is_ours)
+  // `rank` outlives this. cudaStreamPerThread would be another stream on the destroying thread, but all per-thread
+  // streams synchronise with the legacy stream, so that is used instead.
+  Loan(Rank& rank, void* stream, bool is_export)
       : queue_(device_of(rank.queue())),
         other_(stream == nullptr || stream == cudaStreamPerThread ? cudaStreamLegacy
                                                                   : static_cast<cudaStream_t>(stream)),
-        is_ours_(is_ours) {
-    queue_.refuse_if_recording("share memory with another library");
-    if (is_ours) queue_.compare_collectives();
-    const Selected selected(queue_.device());
+        is_export_(is_export) {
+    queue_.fail_if_capturing("share memory with another library");
+    if (is_export) queue_.compare_collectives();
+    const DeviceGuard guard(queue_.device());
     event_ = make_event();
-    record(event_.get(), is_ours ? queue_.stream() : other_);
-    follow(is_ours ? other_ : queue_.stream(), event_.get());
+    record(event_.get(), is_export ? queue_.stream() : other_);
+    stream_wait_event(is_export ? other_ : queue_.stream(), event_.get());
   }
 
   ~Loan() override {
-    const Selected selected(queue_.device());
+    const DeviceGuard guard(queue_.device());
     queue_.with_stream([this](cudaStream_t own) {
-      if (own == nullptr && !is_ours_) return;
-      if (cudaEventRecord(event_.get(), is_ours_ ? other_ : own) != cudaSuccess) return;
+      if (own == nullptr && !is_export_) return;
+      if (cudaEventRecord(event_.get(), is_export_ ? other_ : own) != cudaSuccess) return;
       if (own != nullptr) {
-        cudaStreamWaitEvent(is_ours_ ? own : other_, event_.get(), 0);
+        cudaStreamWaitEvent(is_export_ ? own : other_, event_.get(), 0);
       } else {
         poll_until([this](double /*waited*/) { return cudaEventQuery(event_.get()) != cudaErrorNotReady; });
       }
@@ -42,15 +42,15 @@ class Loan final : public Erased {
 
  private:
   // Events and the default stream are those of the thread's current device.
-  class Selected {
+  class DeviceGuard {
    public:
-    explicit Selected(int device) {
+    explicit DeviceGuard(int device) {
       if (cudaGetDevice(&before_) != cudaSuccess || before_ == device) before_ = -1;
       cudaSetDevice(device);
     }
-    Selected(const Selected&) = delete;
-    Selected& operator=(const Selected&) = delete;
-    ~Selected() {
+    DeviceGuard(const DeviceGuard&) = delete;
+    DeviceGuard& operator=(const DeviceGuard&) = delete;
+    ~DeviceGuard() {
       if (before_ >= 0) cudaSetDevice(before_);
     }
 
@@ -60,7 +60,7 @@ class Loan final : public Erased {
 
   DeviceQueue& queue_;
   cudaStream_t other_;
-  bool is_ours_;
+  bool is_export_;
   OwnedEvent event_;
 };
 

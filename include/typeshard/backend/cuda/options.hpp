@@ -16,9 +16,9 @@ struct Cuda {
   static constexpr const char* device_name = "cuda";
 };
 
-/// What a program lends to one rank for the length of a launch. None of it is ever aborted or destroyed.
+/// What a program supplies to one rank for the length of a launch. None of it is ever aborted or destroyed.
 struct CudaResources {
-  /// By default that of `stream`, or else the rank's number on its machine, modulo the number of GPUs.
+  /// By default that of `stream`, or else the local rank modulo the number of GPUs.
   int device = -1;
   /// The compute stream. Null makes a new one; the default stream is `cudaStreamLegacy`.
   cudaStream_t stream = nullptr;
@@ -34,7 +34,7 @@ struct CudaOptions {
   bool tf32 = false;
   /// Lets NCCL sum 16-bit values, rounding at every step, instead of summing them in fp32 and rounding once.
   bool nccl_rounding = false;
-  /// Called once on each rank's thread, before anything is made. All ranks must lend the same kinds of communicator.
+  /// Called once on each rank's thread, before anything is made. All ranks must supply the same kinds of communicator.
   std::function<CudaResources(int rank)> adopt{};
   /// Lets data between different GPUs go through host memory where NCCL cannot be used, instead of failing the launch.
   bool host_staging = false;

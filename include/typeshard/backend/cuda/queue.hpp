@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
+#include "typeshard/backend/cuda/captured_graph.hpp"
 #include "typeshard/backend/cuda/copy.hpp"
 #include "typeshard/backend/cuda/faults.hpp"
-#include "typeshard/backend/cuda/recording.hpp"
 #include "typeshard/backend/cuda/shared_gpu.hpp"
 #include "typeshard/backend/cuda/staging.hpp"
 #include "typeshard/core/device.hpp"
@@ -36,12 +36,10 @@ class DeviceQueue final : public Queue {
         stream_(adopted != nullptr ? adopted : own_stream_.get()),
         pool_(make_pool(device)),
         host_fault_(pin(sizeof(Fault))),
-        fault_(reinterpret_cast<Fault*>(allocate_for_good(sizeof(Fault)))) {
+        fault_(reinterpret_cast<Fault*>(allocate_persistent(sizeof(Fault)))) {
     clear_fault();
     shared_.add(*this);
   }
-  DeviceQueue(const DeviceQueue&) = delete;
-  DeviceQueue& operator=(const DeviceQueue&) = delete;
 
   TYPESHARD_COLD ~DeviceQueue() override {
     shared_.remove(*this);
@@ -54,8 +52,8 @@ class DeviceQueue final : public Queue {
   cudaStream_t stream() const { return stream_; }
   std::shared_ptr<Blas>& blas() { return blas_; }
 
-  // Within a process, NCCL may hand our pointers straight to a peer, and enabling peer access does not cover pools.
-  TYPESHARD_COLD void open_to(int peer) {
+  // Within a process, NCCL may hand our pointers straight to a peer, and cudaDeviceEnablePeerAccess omits pools.
+  TYPESHARD_COLD void enable_peer_access(int peer) {
     if (peer == device_ || !has_peer_access(peer, device_)) return;
     cudaMemAccessDesc access{};
     access.location.type = cudaMemLocationTypeDevice;
@@ -66,7 +64,7 @@ class DeviceQueue final : public Queue {
 
   // For one operation at a time, on the compute stream.
   std::byte* workspace() {
-    if (workspace_ == nullptr) workspace_ = allocate_for_good(workspace_bytes);
+    if (workspace_ == nullptr) workspace_ = allocate_persistent(workspace_bytes);
     return workspace_;
   }
 
@@ -77,13 +75,13 @@ class DeviceQueue final : public Queue {
     return try_to_allocate(bytes);
   }
 
-  // Returns to the driver what any rank of this process keeps idle on this GPU. A freed block serves another CUDA pool
-  // only once its stream has been seen to pass the free.
+  // Returns to the driver what any rank of this process has cached on this GPU. A freed block can serve another CUDA
+  // pool only after a synchronisation with its free.
   TYPESHARD_COLD void empty_caches() {
     shared_.for_each_pool([](Pool& pool) { pool.trim(); });
     std::vector<OwnedEvent> freed;
     shared_.for_each_queue([&](DeviceQueue& queue) {
-      const std::lock_guard lock(queue.freeing_);
+      const std::lock_guard lock(queue.free_mutex_);
       record(freed.emplace_back(make_event()).get(), queue.allocation_stream());
     });
     for (const OwnedEvent& event : freed) {
@@ -95,12 +93,12 @@ class DeviceQueue final : public Queue {
   }
 
   void deallocate(void* data, std::size_t /*bytes*/) noexcept override {
-    const std::lock_guard lock(freeing_);
+    const std::lock_guard lock(free_mutex_);
     cudaFreeAsync(data, allocation_stream());
   }
 
   bool is_host() const override { return false; }
-  bool can_download() const override { return recording_ == nullptr; }
+  bool can_download() const override { return capture_ == nullptr; }
 
   void copy(const Copy& copy, Index size, const std::byte* from, std::byte* to) override {
     if (copy.size() > 0) copy_boxes(stream_, {&copy, 1}, size, from, to);
@@ -111,26 +109,26 @@ class DeviceQueue final : public Queue {
   }
 
   void upload(const Copy& copy, Index size, const std::byte* host, std::byte* to) override {
-    refuse_if_recording("copy from the host");
+    fail_if_capturing("copy from the host");
     staging_.upload(copy, size, host, to, stream_, [this](auto query) { await(query); });
   }
 
   void download(const std::byte* from, std::byte* host, Index bytes) override {
-    // First, because a copy to pageable memory blocks, and could not give up.
+    // Wait first, because a copy to pageable memory blocks, and could not time out.
     wait();
     if (bytes == 0) return;
     check(cudaMemcpyAsync(host, from, to_size(bytes), cudaMemcpyDeviceToHost, stream_), "copying from the device");
-    drain(stream_);
+    synchronize(stream_);
   }
 
-  // Waits for the compute stream, and throws what its kernels found wrong.
+  // Waits for the compute stream, and throws any device-side assert that failed.
   void wait() {
-    refuse_if_recording("wait for the device or read from it");
+    fail_if_capturing("wait for the device or read from it");
     if (!guards_.empty()) {
       check(cudaMemcpyAsync(host_fault_.get(), fault_, sizeof(Fault), cudaMemcpyDeviceToHost, stream_),
             "copying from the device");
     }
-    drain(stream_);
+    synchronize(stream_);
     if (guards_.empty()) return;
     const Fault fault = *static_cast<const Fault*>(host_fault_.get());
     if (fault.guard == 0) return;
@@ -138,61 +136,61 @@ class DeviceQueue final : public Queue {
     guards_.raise(fault);
   }
 
-  // Waits only.
-  void drain(cudaStream_t stream) {
+  // Waits for `stream`, without checking device-side asserts.
+  void synchronize(cudaStream_t stream) {
     await([stream] { return cudaStreamQuery(stream); });
   }
 
   Alarm arm(const Guard& guard) { return {fault_, guards_.number_of(guard), guard.limit}; }
 
-  // Every wait first calls `compare()`, and then keeps calling `watch(seconds waited)`. Either throws to give up.
-  void set_watch(std::function<void()> compare, std::function<void(double)> watch) {
+  // Every wait first calls `compare()`, and then keeps calling `check_health(seconds waited)`. Either may throw.
+  void set_wait_hooks(std::function<void()> compare, std::function<void(double)> check_health) {
     compare_ = std::move(compare);
-    watch_ = std::move(watch);
+    check_health_ = std::move(check_health);
   }
 
-  // Before anyone may see a result: throws unless the peers agree on every collective so far. Waits only for hosts.
+  // Call before exposing a result: throws unless the peers agree on every collective so far. Waits only for hosts.
   void compare_collectives() const {
     if (compare_) compare_();
   }
 
-  Recordings& recordings() { return recordings_; }
-  // The one that is being made, or null.
-  Recording* recording() const { return recording_; }
+  GraphRegistry& graphs() { return graphs_; }
+  // The graph that is being captured, or null.
+  CapturedGraph* capture() const { return capture_; }
 
-  void set_recording(Recording* recording) {
-    if (!aside_) aside_ = make_stream();
-    recording != nullptr ? shared_.begin_capture() : shared_.end_capture();
-    const std::lock_guard lock(freeing_);
-    recording_ = recording;
+  void set_capture(CapturedGraph* capture) {
+    if (!side_stream_) side_stream_ = make_stream();
+    capture != nullptr ? shared_.begin_capture() : shared_.end_capture();
+    const std::lock_guard lock(free_mutex_);
+    capture_ = capture;
   }
 
   // Calls `action(compute stream)`, on any thread. During a capture, which began with the device idle, it gets null.
   template <std::invocable<cudaStream_t> Action>
   void with_stream(Action action) {
-    const std::lock_guard lock(freeing_);
-    action(recording_ != nullptr ? nullptr : stream_);
+    const std::lock_guard lock(free_mutex_);
+    action(capture_ != nullptr ? nullptr : stream_);
   }
 
-  void refuse_if_recording(const char* action) const {
-    if (recording_ != nullptr) fail({"a step that is being captured cannot ", action, "; do that outside the step"});
+  void fail_if_capturing(const char* action) const {
+    if (capture_ != nullptr) fail({"a step that is being captured cannot ", action, "; do that outside the step"});
   }
 
-  // Ends the launch. Tensors may outlive it, and with it an adopted stream, so they are freed on our own.
-  TYPESHARD_COLD void retire() noexcept {
-    set_watch(nullptr, nullptr);
+  // Ends the launch. Tensors may outlive the launch and an adopted stream, so later frees use our own stream.
+  TYPESHARD_COLD void shut_down() noexcept {
+    set_wait_hooks(nullptr, nullptr);
     bool is_busy = true;
     poll_until([&](double waited) {
       is_busy = cudaStreamQuery(stream_) == cudaErrorNotReady;
       return !is_busy || waited > 5;
     });
-    if (is_busy) abandon_to_stuck_stream();
+    if (is_busy) leak_for_stuck_stream();
     shared_.between_captures([this] {
       blas_.reset();
       staging_.clear();
       host_fault_.reset();
     });
-    const std::lock_guard lock(freeing_);
+    const std::lock_guard lock(free_mutex_);
     stream_ = own_stream_.get();
   }
 
@@ -211,8 +209,8 @@ class DeviceQueue final : public Queue {
   }
 
   // On a capturing stream, memory would belong to the graph. The capture began with the device idle, so nothing can be
-  // using what is freed overlap_work.
-  cudaStream_t allocation_stream() const { return recording_ != nullptr ? aside_.get() : stream_; }
+  // using what is freed during it.
+  cudaStream_t allocation_stream() const { return capture_ != nullptr ? side_stream_.get() : stream_; }
 
   void* try_to_allocate(std::size_t bytes) {
     void* data = nullptr;
@@ -222,11 +220,11 @@ class DeviceQueue final : public Queue {
       return nullptr;
     }
     check(status, "allocating device memory");
-    if (recording_ != nullptr) check(cudaStreamSynchronize(aside_.get()), "allocating device memory");
+    if (capture_ != nullptr) check(cudaStreamSynchronize(side_stream_.get()), "allocating device memory");
     return data;
   }
 
-  std::byte* allocate_for_good(Index bytes) {
+  std::byte* allocate_persistent(Index bytes) {
     void* data = DeviceQueue::allocate(to_size(bytes));
     if (data == nullptr) fail({"out of memory on GPU ", device_, ": no room for a workspace of ", bytes, " bytes"});
     return static_cast<std::byte*>(data);
@@ -241,15 +239,15 @@ class DeviceQueue final : public Queue {
     compare_collectives();
     poll_until([&](double waited) {
       const bool done = is_done(query());
-      // Even then: a collective that has failed may end with anything in its result.
-      if (watch_) watch_(done ? 0 : waited);
+      // Check even when done: a failed collective may end with garbage in its result.
+      if (check_health_) check_health_(done ? 0 : waited);
       return done;
     });
   }
 
   // A failed collective of an adopted communicator ends only when its owner aborts it. Releasing pinned memory or
-  // cuBLASLt would wait for that, so they are leaked; device memory goes once the stream moves.
-  TYPESHARD_COLD void abandon_to_stuck_stream() noexcept {
+  // cuBLASLt would wait for that, so they are leaked; device memory is freed once the stream moves.
+  TYPESHARD_COLD void leak_for_stuck_stream() noexcept {
     struct Leaked {
       std::shared_ptr<Blas> blas;
       Staging staging;
@@ -269,15 +267,15 @@ class DeviceQueue final : public Queue {
   bool tf32_;
   OwnedStream own_stream_;
   cudaStream_t stream_;
-  OwnedStream aside_;
-  // The last handle to a tensor may die on any thread.
-  std::mutex freeing_;
-  Recording* recording_ = nullptr;
-  Recordings recordings_;
+  OwnedStream side_stream_;
+  // The last handle to a tensor may be destroyed on any thread.
+  std::mutex free_mutex_;
+  CapturedGraph* capture_ = nullptr;
+  GraphRegistry graphs_;
   MemoryPool pool_;
   // Before `fault_`, whose allocation may wait.
   std::function<void()> compare_;
-  std::function<void(double)> watch_;
+  std::function<void(double)> check_health_;
   Pinned host_fault_;
   Fault* fault_;
   std::byte* workspace_ = nullptr;

@@ -1,4 +1,4 @@
-// What the ranks of one process that are on the same GPU must know of each other: their caches and their captures.
+// The memory pools and graph captures of all the ranks that share one GPU in one process.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,7 @@ class DeviceQueue;
 
 class SharedGpu final : public PoolRegistry {
  public:
-  // Never destroyed, since a tensor may die during static destruction.
+  // Never destroyed, since a tensor may be freed during static destruction.
   static SharedGpu& of(int device) {
     static auto* const mutex = new std::mutex;
     static auto* const all = new std::map<int, SharedGpu>;

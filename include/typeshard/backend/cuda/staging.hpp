@@ -13,7 +13,7 @@ namespace typeshard::detail::gpu {
 
 class Staging {
  public:
-  // `await(query)` waits until the query's answer is that the work is done.
+  // `await(query)` waits until `query()` returns cudaSuccess.
   template <class Await>
   void upload(const Copy& copy, Index size, const std::byte* host, std::byte* to, cudaStream_t stream, Await await) {
     for (Index begin = 0, total = copy.size(); begin < total;) {
@@ -42,7 +42,7 @@ class Staging {
     Index used = 0;
   };
 
-  // Room in the last chunk. The host waits only once every chunk is on its way.
+  // Reserves `bytes` in the last chunk. The host waits only if every chunk is in flight.
   template <class Await>
   std::byte* stage(Index bytes, Await await) {
     if (chunks_.empty() || chunks_.back().used + bytes > chunk_bytes) {

@@ -1,4 +1,4 @@
-// Where the ranks' GPUs are, and from that, how they exchange data.
+// Describes where the ranks' GPUs are, and chooses how they exchange data.
 #pragma once
 
 #include <cstddef>
@@ -18,9 +18,9 @@ enum class Link : std::uint8_t { nccl, device_copies, host_memory };
 // The same on every rank, so that all choose, or fail, alike.
 struct Topology {
   struct Gpu {
-    // Its machine and bus id, since processes may number it differently.
+    // A hash of the machine and bus id, since processes may number GPUs differently.
     Digest identity;
-    // The same with NCCL_HOSTID, by which NCCL takes one GPU for several.
+    // `identity` mixed with NCCL_HOSTID, which makes NCCL treat one GPU as several.
     Digest nccl_identity;
     int device;
   };
@@ -29,13 +29,13 @@ struct Topology {
   std::vector<Gpu> gpus;
   bool is_one_process = false;
   bool has_nccl = false;
-  bool lends_communicators = false;
+  bool adopts_communicators = false;
 
-  // One GPU has no faster way to lose, so only several must be allowed to go through the host.
+  // On a single GPU no faster path is lost, so only a job on several GPUs needs `host_staging`.
   TYPESHARD_COLD Link choose_link(bool host_staging, const CallSite& site) const {
-    if (lends_communicators && !has_nccl) fail(site, {"a communicator was lent, but this build has no NCCL"});
-    const std::string obstacle = obstacle_to_nccl();
-    if (gpus.size() > 1 && (obstacle.empty() || lends_communicators)) return Link::nccl;
+    if (adopts_communicators && !has_nccl) fail(site, {"a communicator was lent, but this build has no NCCL"});
+    const std::string obstacle = why_no_nccl();
+    if (gpus.size() > 1 && (obstacle.empty() || adopts_communicators)) return Link::nccl;
     if (const std::string cause = host_staging ? "" : cause_of_staging(); !cause.empty()) {
       fail(site, {"data between GPUs would go through host memory, which is slow: ", cause, ", and ", obstacle,
                   "; or use one GPU for all (CUDA_VISIBLE_DEVICES=0), or allow it with CudaOptions::host_staging"});
@@ -44,8 +44,8 @@ struct Topology {
   }
 
  private:
-  // With the way round it. Empty if there is none.
-  std::string obstacle_to_nccl() const {
+  // Why NCCL cannot be used, and the remedy. Empty if it can be used.
+  std::string why_no_nccl() const {
     if (!has_nccl) {
       return "this build has no NCCL (<nccl.h> was not found, or TYPESHARD_NO_NCCL is defined). Build with NCCL";
     }

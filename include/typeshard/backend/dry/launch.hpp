@@ -17,7 +17,7 @@ TYPESHARD_COLD inline Ref<Rank> make_dry_rank(int index, const Hardware& hardwar
   auto queue = std::make_unique<DryQueue>(hardware);
   auto transport = std::make_unique<DryTransport>(*queue);
   Ref<Rank> rank(new Rank(index, false, std::move(queue), std::move(transport)));
-  // A pool would hide the end of each block's life.
+  // Bypass the pool, which would hide when each block is freed.
   rank->exchange_allocator(&rank->queue());
   return rank;
 }
@@ -56,8 +56,8 @@ concept DryMesh = AnyMesh<M> && std::same_as<typename M::device_type, Dry>;
 
 // `launch` runs all the ranks of a Dry mesh, each on its own.
 template <>
-inline Ref<Rank> make_rank<Dry>(const RankInfo& seat, std::unique_ptr<Transport> /*host*/) {
-  return dry::make_dry_rank(seat.index, Hardware{});
+inline Ref<Rank> make_rank<Dry>(const RankInfo& info, std::unique_ptr<Transport> /*host*/) {
+  return dry::make_dry_rank(info.index, Hardware{});
 }
 
 }  // namespace detail

@@ -1,4 +1,4 @@
-// Hands out addresses with no memory behind them, and remembers what was in use at the peak.
+// Tracks a dry run's memory: hands out addresses with no memory behind them, and records what was live at the peak.
 #pragma once
 
 #include <cstdint>
@@ -11,14 +11,14 @@
 
 namespace typeshard::detail::dry {
 
-// A block may get its label long after the peak, so it is added to the peak's kinds only when it goes.
+// A block may be labelled long after the peak, so it is added to the peak's categories only when it is freed.
 class Ledger {
  public:
   // Null if the addresses have run out.
   void* open(Index bytes) {
     const Index address = blocks_.empty() ? first_address : blocks_.rbegin()->second.end;
     if (bytes > last_address - address) return nullptr;
-    blocks_.emplace_hint(blocks_.end(), address, Block{bytes, address + ceil_div(bytes, 64) * 64, ++opened_});
+    blocks_.emplace_hint(blocks_.end(), address, Block{bytes, address + ceil_div(bytes, 64) * 64, ++allocations_});
     in_use_ += bytes;
     activations_ += bytes;
     visit(0);
@@ -29,7 +29,7 @@ class Ledger {
     const auto block = blocks_.find(address_of(data));
     in_use_ -= block->second.bytes;
     if (block->second.kind == Holding::activations) activations_ -= block->second.bytes;
-    count(block->second, gone_);
+    count(block->second, freed_);
     blocks_.erase(block);
   }
 
@@ -42,29 +42,29 @@ class Ledger {
     activations_ -= block.bytes;
   }
 
-  // Workspace that comes and goes before anything else does.
+  // Accounts for a workspace that is allocated and freed at once.
   void visit(Index bytes) {
     recent_ = max(recent_, in_use_ + bytes);
-    if (in_use_ + bytes <= most_) return;
+    if (in_use_ + bytes <= peak_bytes_) return;
     restart();
-    most_ += bytes;
-    gone_.workspace = bytes;
+    peak_bytes_ += bytes;
+    freed_.workspace = bytes;
   }
 
-  // Makes this moment the peak.
+  // Resets the peak to the current usage.
   void restart() {
-    most_ = in_use_;
-    opened_at_peak_ = opened_;
-    gone_ = {};
+    peak_bytes_ = in_use_;
+    allocations_at_peak_ = allocations_;
+    freed_ = {};
   }
 
   Index in_use() const { return in_use_; }
   Index activations() const { return activations_; }
-  // The most in use since the last call.
+  // The peak since the last call.
   Index take_recent_peak() { return std::exchange(recent_, in_use_); }
 
   PeakMemory peak() const {
-    PeakMemory peak = gone_;
+    PeakMemory peak = freed_;
     for (const auto& entry : blocks_) count(entry.second, peak);
     return peak;
   }
@@ -86,17 +86,17 @@ class Ledger {
   void count(const Block& block, PeakMemory& peak) const {
     Index* const kinds[] = {&peak.activations, &peak.parameters,      &peak.gathered_parameters,
                             &peak.gradients,   &peak.optimizer_state, &peak.workspace};
-    if (block.number <= opened_at_peak_) *kinds[static_cast<int>(block.kind)] += block.bytes;
+    if (block.number <= allocations_at_peak_) *kinds[static_cast<int>(block.kind)] += block.bytes;
   }
 
   std::map<Index, Block> blocks_;
-  Index opened_ = 0;
+  Index allocations_ = 0;
   Index in_use_ = 0;
   Index activations_ = 0;
-  Index most_ = 0;
+  Index peak_bytes_ = 0;
   Index recent_ = 0;
-  Index opened_at_peak_ = 0;
-  PeakMemory gone_;
+  Index allocations_at_peak_ = 0;
+  PeakMemory freed_;
 };
 
 }  // namespace typeshard::detail::dry

@@ -1,4 +1,4 @@
-// What a dry run finds out about one rank.
+// The results of a dry run for one rank.
 #pragma once
 
 #include <string>
@@ -13,9 +13,9 @@ namespace typeshard {
 struct PeakMemory {
   /// Whatever was put in a `Parameters` list; under `fully_shard`, the shards.
   Index parameters = 0;
-  /// Whole units of `fully_shard`, and their messages.
+  /// Unsharded units of `fully_shard`, and their communication buffers.
   Index gathered_parameters = 0;
-  /// Of leaves, finished or on their way.
+  /// The gradients of leaf tensors, finished or in flight.
   Index gradients = 0;
   /// Moments and master weights.
   Index optimizer_state = 0;
@@ -35,7 +35,7 @@ struct AxisTraffic {
   std::string axes;
   Index collectives = 0;
   Index bytes_received = 0;
-  /// Estimates: how long they take, and how much of that is not hidden behind computing.
+  /// Estimates: the total time, and the part that is not overlapped with compute.
   double seconds = 0;
   double exposed_seconds = 0;
 };
@@ -59,7 +59,7 @@ struct DryReport {
   double flops = 0;
   /// In the order of first use.
   std::vector<AxisTraffic> traffic;
-  /// Estimates, for a rank whose peers never keep it waiting: the whole, and the part of it that kernels take.
+  /// Estimates, for a rank whose peers never keep it waiting: the total time, and the part that kernels take.
   double seconds = 0;
   double compute_seconds = 0;
   /// In the order run.

@@ -23,36 +23,26 @@ struct Load {
   void add(bool is_on_host, Index bytes) { (is_on_host ? within : between) += static_cast<double>(bytes); }
 };
 
-inline Index bytes_received(const Transfer& transfer) {
-  const auto members = static_cast<Index>(transfer.members.size());
-  const Index count = transfer.own().needed.count;
-  if (reduces(transfer.kind))
-    return elements_reduced(transfer.kind, count, members, transfer.self) * transfer.element_size;
-  Index total = -transfer.own().incoming.size();
-  for (const Member& member : transfer.members) total += member.incoming.size();
-  return total * transfer.element_size;
-}
-
-// Axes of one rank are left out, unless there are no others.
+// Axes of size 1 are left out, unless there are no others.
 inline std::string axes_name(const Transfer& transfer) {
   Mask axes = 0;
   for (int a = 0; a < max_axes; ++a) axes |= transfer.from.size[a] == 1 ? 0 : transfer.axes & bit(a);
   return describe_axes(axes != 0 ? axes : transfer.axes, transfer.from_names);
 }
 
-// The two kinds of link work at once. Gathers and reductions go by a tree's steps, and cross to a host only once, on
-// the ports of all its members together; in an exchange, every message goes straight to its peer. A reduction sends
-// `widening` times the bytes of its elements.
+// Intra-host and inter-host links work in parallel. Gathers and reductions take a tree's number of steps, and cross to
+// a host only once, over the ports of all its members together; in an exchange, every message goes straight to its
+// peer. A reduction sends `widening` times the bytes of its elements.
 inline double seconds_for(const Transfer& transfer, const Hardware& hardware, double widening) {
   const Member& own = transfer.own();
   const auto members = static_cast<double>(transfer.members.size());
   const bool is_direct = transfer.kind == Collective::exchange || transfer.kind == Collective::all_to_all;
-  double neighbours = 0;
+  double local_members = 0;
   Load in;
   Load out;
   for (const Member& member : transfer.members) {
     const bool is_on_host = member.rank / hardware.ranks_per_host == own.rank / hardware.ranks_per_host;
-    neighbours += is_on_host ? 1 : 0;
+    local_members += is_on_host ? 1 : 0;
     if (!is_direct || &member == &own) continue;
     in.add(is_on_host, member.incoming.size() * transfer.element_size);
     const Index sent = transfer.is_ragged() ? member.sent.extent : intersect(own.held, member.needed).count;
@@ -61,13 +51,13 @@ inline double seconds_for(const Transfer& transfer, const Hardware& hardware, do
   Load load{std::max(in.within, out.within), std::max(in.between, out.between)};
   double steps = 1;
   if (!is_direct) {
-    const double bytes = widening * static_cast<double>(bytes_received(transfer));
-    load.between = bytes * (members / neighbours - 1) / (members - 1);
+    const double bytes = widening * static_cast<double>(bytes_received_by(transfer));
+    load.between = bytes * (members / local_members - 1) / (members - 1);
     load.within = bytes - load.between;
     steps = static_cast<double>(std::bit_width(transfer.members.size() - 1));
     if (transfer.kind == Collective::all_reduce) steps *= 2;
   }
-  const bool leaves_host = is_direct ? load.between > 0 : neighbours < members;
+  const bool leaves_host = is_direct ? load.between > 0 : local_members < members;
   return steps * (leaves_host ? hardware.between_hosts : hardware.within_host).latency +
          std::max(load.within / hardware.within_host.bytes_per_second,
                   load.between / hardware.between_hosts.bytes_per_second);
@@ -111,10 +101,8 @@ class DryTransport final : public Transport {
   }
 
   std::vector<AxisTraffic> report() const {
-    std::vector<AxisTraffic> used;
-    for (const AxisTraffic& axis : axes_) {
-      if (axis.collectives > 0) used.push_back(axis);
-    }
+    std::vector<AxisTraffic> used = axes_;
+    std::erase_if(used, [](const AxisTraffic& axis) { return axis.collectives == 0; });
     return used;
   }
 
@@ -132,8 +120,8 @@ class DryTransport final : public Transport {
   };
 
   const Cost& cost_of(const Transfer& transfer) {
-    Digest key = mix_index(mix(transfer.signature, transfer.group), static_cast<Index>(transfer.kind));
-    key = mix_index(mix_index(key, transfer.own().held.count), transfer.own().needed.count);
+    const Digest key =
+        mix_index(mix_index(transfer.cache_key(), transfer.own().held.count), transfer.own().needed.count);
     const auto [known, is_new] = costs_.try_emplace(key);
     Cost& cost = known->second;
     if (!is_new || transfer.kind == Collective::none) return cost;
@@ -147,10 +135,10 @@ class DryTransport final : public Transport {
     if (hardware.is_gpu) {
       const gpu::TransferPlan plan(transfer, gpu::reducer_with_nccl(transfer, false));
       cost.scratch_bytes = plan.scratch_bytes();
-      // 16-bit terms travel as floats, and sums that are gathered afterwards do not.
+      // 16-bit terms are sent as fp32, but sums that are gathered afterwards are sent in 16 bits.
       if (plan.first.is_widened) widening = plan.second.kind == Collective::none ? 2 : 1.5;
     }
-    cost.bytes_received = bytes_received(transfer);
+    cost.bytes_received = bytes_received_by(transfer);
     cost.seconds = seconds_for(transfer, hardware, widening) +
                    2 * static_cast<double>(cost.scratch_bytes) / hardware.memory_bytes_per_second;
     return cost;

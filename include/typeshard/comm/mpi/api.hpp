@@ -1,4 +1,4 @@
-// MPI's C interface, its error codes as exceptions, and a wait that leaves the core to others.
+// MPI's C interface, with error codes as exceptions, and a backoff for polling.
 #pragma once
 
 #if !__has_include(<mpi.h>)
@@ -25,7 +25,7 @@
 
 namespace typeshard::detail::mpi {
 
-enum Tag : int { notice_tag = 1, vote_tag, data_tag, creation_tag };
+enum Tag : int { control_tag = 1, vote_tag, data_tag, creation_tag };
 
 [[noreturn]] TYPESHARD_COLD inline void fail_with_code(int code, const char* function) {
   char text[MPI_MAX_ERROR_STRING + 1] = {};
@@ -50,8 +50,8 @@ inline int count_ranks(MPI_Comm comm) {
   return size;
 }
 
-// For MPI_Initialized and its like.
-inline bool holds(int (*query)(int*)) {
+// Calls a query such as MPI_Initialized.
+inline bool query_flag(int (*query)(int*)) {
   int flag = 0;
   query(&flag);
   return flag != 0;
@@ -66,7 +66,7 @@ inline bool is_complete(MPI_Request* requests, int count = 1) {
   return true;
 }
 
-// No process can wake another, so a long wait sleeps, for a small part of the time that it has already taken.
+// No process can wake another, so a long wait sleeps, for a small fraction of the time already waited.
 class Backoff {
  public:
   explicit Backoff(double awake_seconds = 2e-3) : awake_seconds_(awake_seconds) {}

@@ -1,24 +1,61 @@
-// Builds each collective from steps within hosts and steps across them, so that a link carries no byte twice.
+// Hierarchical collectives: steps within hosts and steps across them, so that no byte crosses a link twice.
 #pragma once
 
 #include <cstddef>
 #include <vector>
 
-#include "typeshard/comm/mpi/folds.hpp"
+#include "typeshard/backend/cpu/fold.hpp"
 #include "typeshard/comm/mpi/network.hpp"
 #include "typeshard/comm/mpi/node_groups.hpp"
 #include "typeshard/comm/mpi/shared_memory.hpp"
 
 namespace typeshard::detail::mpi {
 
+template <Floating To, Floating From>
+struct SumAs {
+  template <int Bytes>
+  TYPESHARD_INLINE static void run(To* result, const std::byte* const* terms, int parts, Index first, Index count) {
+    constexpr int w = cpu::width<Bytes, float>;
+    for (Index i = 0; i < count; i += w) {
+      auto total = cpu::load_next<w>(reinterpret_cast<const From*>(terms[0]) + first + i, count - i);
+      for (int part = 1; part < parts; ++part) {
+        total += cpu::load_next<w>(reinterpret_cast<const From*>(terms[part]) + first + i, count - i);
+      }
+      cpu::store_next<w>(result + i, count - i, total);
+    }
+  }
+
+  // A `Combine` that also takes a single term.
+  static void combine(std::byte* result, const std::byte* const* terms, int parts, Index first, Index count) {
+    cpu::dispatch<SumAs>(reinterpret_cast<To*>(result), terms, parts, first, count);
+  }
+};
+
+struct TwoLevelReduction {
+  LocalReduction within;
+  Combine across;
+};
+
+// A node group's sum of 16-bit terms is sent as fp32, so that the total is rounded once. Single terms are not widened.
+inline TwoLevelReduction two_level_reduction(const Call& call, const NodeGroups& nodes) {
+  const Layout& from = call.transfer->from;
+  const Index size = call.transfer->element_size;
+  if (size != 2 || reduction_of(from) != Reduction::sum || nodes.largest == 1) {
+    return {{nodes.local.size() > 1 ? call.combine : nullptr, size}, call.combine};
+  }
+  if (from.dtype == DType::bf16) return {{SumAs<float, bf16>::combine, 4}, SumAs<bf16, float>::combine};
+  return {{SumAs<float, f16>::combine, 4}, SumAs<f16, float>::combine};
+}
+
 class Collectives {
  public:
-  Collectives(SharedMemory& shared, Network& network) : shared_(shared), network_(network), crews_(shared.segment()) {}
+  Collectives(SharedMemory& shared, Network& network)
+      : shared_(shared), network_(network), node_groups_(shared.segment()) {}
 
   void run(const Call& call) {
     const Transfer& transfer = *call.transfer;
-    const NodeGroups& hosts = crews_.by_host(transfer);
-    // Within one host, the first round of data checks this.
+    const NodeGroups& hosts = node_groups_.by_host(transfer);
+    // On a single host, the first shared-memory round checks agreement.
     if (hosts.count() > 1) network_.agree(call, hosts.all);
     if (reduces(transfer.kind)) {
       reduce(call, hosts);
@@ -32,11 +69,11 @@ class Collectives {
   }
 
  private:
-  // Up to here, summing everything on every rank costs less than a second round.
+  // Up to this size, summing everything on every rank costs less than a second round.
   static constexpr Index single_hop_bytes = 16384;
-  static constexpr std::size_t remembered_transfers = 64;
+  static constexpr std::size_t cached_transfers = 64;
 
-  struct Remembered {
+  struct CachedPortions {
     Digest key = 0;
     std::vector<Portion> portions;
   };
@@ -46,14 +83,14 @@ class Collectives {
     return members.is_computed() ? all_of(members[m].incoming) : all_of(members.stored(m).incoming);
   }
 
-  // Gives every member all of `portions_`. Ours lies on `side`.
+  // All-gathers `portions_`. This rank's portion is in the buffer that `side` names.
   void gather(const Call& call, const NodeGroups& hosts, Side side) {
     const Portion& own = portions_[hosts.all.self];
-    const std::vector<std::size_t>& neighbours = hosts.members[hosts.own];
-    routes_.reset(neighbours.size(), true);
+    const std::vector<std::size_t>& local_members = hosts.members[hosts.own];
+    routes_.reset(local_members.size(), true);
     routes_.common.add(own, side);
-    for (std::size_t i = 0; i < neighbours.size(); ++i) {
-      if (i != hosts.local.self) routes_.in[i].add(portions_[neighbours[i]], Side::result);
+    for (std::size_t i = 0; i < local_members.size(); ++i) {
+      if (i != hosts.local.self) routes_.in[i].add(portions_[local_members[i]], Side::result);
     }
     const bool is_placed = side == Side::result;
     shared_.exchange(call, hosts.local, routes_, is_placed ? call.result : call.source,
@@ -61,15 +98,15 @@ class Collectives {
     if (hosts.count() > 1) gather_across(call, hosts);
   }
 
-  // Each rail gathers its share of every host's portions, and then hands that to its neighbours.
+  // Each rail gathers its share of every host's portions, and then broadcasts that within its host.
   [[gnu::noinline]] void gather_across(const Call& call, const NodeGroups& hosts) {
     const std::size_t own_rail = hosts.local.self;
     if (own_rail < hosts.rails) {
       routes_.reset(hosts.count(), true);
       Index longest = 0;
       for (std::size_t m = 0; m < portions_.size(); ++m) {
-        if (hosts.place_of[m] % hosts.rails != own_rail) continue;
-        Stream& stream = hosts.crew_of[m] == hosts.own ? routes_.common : routes_.in[hosts.crew_of[m]];
+        if (hosts.local_rank_of[m] % hosts.rails != own_rail) continue;
+        ElementStream& stream = hosts.node_of[m] == hosts.own ? routes_.common : routes_.in[hosts.node_of[m]];
         stream.add(portions_[m], Side::result);
         longest = max(longest, stream.left());
       }
@@ -77,17 +114,17 @@ class Collectives {
     }
     routes_.reset(hosts.local.size(), true);
     for (std::size_t m = 0; m < portions_.size(); ++m) {
-      if (hosts.crew_of[m] == hosts.own) continue;
-      const std::size_t rail = hosts.place_of[m] % hosts.rails;
+      if (hosts.node_of[m] == hosts.own) continue;
+      const std::size_t rail = hosts.local_rank_of[m] % hosts.rails;
       (rail == own_rail ? routes_.common : routes_.in[rail]).add(portions_[m], Side::result);
     }
     shared_.exchange(call, hosts.local, routes_, call.result, nullptr);
   }
 
-  // What each member needs of our source. Intersecting the boxes again would be a tenth of a small collective.
+  // What each member needs of our source. Cached, since intersecting the boxes costs a tenth of a small collective.
   const std::vector<Portion>& outgoing(const Transfer& transfer) {
-    const Digest key = mix_index(mix(transfer.signature, transfer.group), static_cast<Index>(transfer.kind));
-    Remembered& entry = transfer.is_ragged() ? ragged_ : recent_[key % remembered_transfers];
+    const Digest key = transfer.cache_key();
+    CachedPortions& entry = transfer.is_ragged() ? ragged_ : recent_[key % cached_transfers];
     if (entry.key == key) return entry.portions;
     entry.portions.clear();
     for (const Member& member : transfer.members) {
@@ -100,22 +137,22 @@ class Collectives {
 
   void exchange(const Call& call, const NodeGroups& hosts) {
     const Transfer& transfer = *call.transfer;
-    const std::vector<std::size_t>& neighbours = hosts.members[hosts.own];
-    routes_.reset(neighbours.size(), false);
-    for (std::size_t i = 0; i < neighbours.size(); ++i) {
+    const std::vector<std::size_t>& local_members = hosts.members[hosts.own];
+    routes_.reset(local_members.size(), false);
+    for (std::size_t i = 0; i < local_members.size(); ++i) {
       if (i == hosts.local.self) continue;
-      routes_.out[i].add(outgoing(transfer)[neighbours[i]], Side::source);
-      routes_.in[i].add(incoming(transfer, neighbours[i]), Side::result);
+      routes_.out[i].add(outgoing(transfer)[local_members[i]], Side::source);
+      routes_.in[i].add(incoming(transfer, local_members[i]), Side::result);
     }
     shared_.exchange(call, hosts.local, routes_, call.source, &transfer.own().incoming);
     if (hosts.count() > 1) exchange_across(call, hosts);
   }
 
-  // The first member of its host that needs the same box, and receives it for all of those.
+  // The first member on `member`'s host that needs the same box. It receives the box for all that do.
   static std::size_t receiver_for(const Transfer& transfer, const NodeGroups& hosts, std::size_t member) {
     if (transfer.kind == Collective::all_to_all) return member;
     const Box needed = transfer.members[member].needed;
-    for (const std::size_t other : hosts.members[hosts.crew_of[member]]) {
+    for (const std::size_t other : hosts.members[hosts.node_of[member]]) {
       if (coincide(transfer.members[other].needed, needed)) return other;
     }
     return member;
@@ -126,7 +163,7 @@ class Collectives {
     const std::size_t receiver = receiver_for(transfer, hosts, hosts.all.self);
     routes_.reset(hosts.all.size(), false);
     for (std::size_t m = 0; m < hosts.all.size(); ++m) {
-      if (hosts.crew_of[m] == hosts.own) continue;
+      if (hosts.node_of[m] == hosts.own) continue;
       const Portion& out = outgoing(transfer)[m];
       if (out.range.extent > 0 && receiver_for(transfer, hosts, m) == m) routes_.out[m].add(out, Side::source);
       if (receiver == hosts.all.self) routes_.in[m].add(incoming(transfer, m), Side::result);
@@ -139,9 +176,9 @@ class Collectives {
       sharers += coincide(transfer.members[m].needed, transfer.own().needed) ? 1 : 0;
     }
     routes_.reset(hosts.local.size(), true);
-    Stream& stream = receiver == hosts.all.self ? routes_.common : routes_.in[hosts.place_of[receiver]];
+    ElementStream& stream = receiver == hosts.all.self ? routes_.common : routes_.in[hosts.local_rank_of[receiver]];
     for (std::size_t m = 0; m < hosts.all.size() && sharers > 1; ++m) {
-      if (hosts.crew_of[m] != hosts.own) stream.add(incoming(transfer, m), Side::result);
+      if (hosts.node_of[m] != hosts.own) stream.add(incoming(transfer, m), Side::result);
     }
     shared_.exchange(call, hosts.local, routes_, call.result, nullptr);
   }
@@ -150,16 +187,16 @@ class Collectives {
   // reductions promise neither that nor fp32 for 16-bit terms, and their maximum loses NaNs.
   void reduce(const Call& call, const NodeGroups& hosts) {
     const Transfer& transfer = *call.transfer;
-    const NodeGroups& crews = crews_.for_sums(transfer);
+    const NodeGroups& nodes = node_groups_.for_sums(transfer);
     const Portion whole = all_of(transfer.own().incoming);
-    const auto members = static_cast<Index>(crews.all.size());
+    const auto members = static_cast<Index>(nodes.all.size());
     const Index size = transfer.element_size;
     const bool to_all = transfer.kind == Collective::all_reduce;
-    if (to_all && crews.count() == 1 && (members == 2 || whole.range.extent * size <= single_hop_bytes / members)) {
-      routes_.reset(crews.all.size(), true);
+    if (to_all && nodes.count() == 1 && (members == 2 || whole.range.extent * size <= single_hop_bytes / members)) {
+      routes_.reset(nodes.all.size(), true);
       routes_.common.add(whole, Side::source);
-      routes_.out[crews.all.self].add(whole, Side::source);
-      return shared_.reduce(call, crews.all, routes_, {call.combine, size}, call.result);
+      routes_.out[nodes.all.self].add(whole, Side::source);
+      return shared_.reduce(call, nodes.all, routes_, {call.combine, size}, call.result);
     }
 
     if (to_all) {
@@ -168,65 +205,66 @@ class Collectives {
     } else {
       portions_ = outgoing(transfer);
     }
-    std::byte* result = call.result + portions_[crews.all.self].range.offset * size;
-    if (crews.count() == 1) {
+    std::byte* result = call.result + portions_[nodes.all.self].range.offset * size;
+    if (nodes.count() == 1) {
       routes_.reset(portions_.size(), false);
       for (std::size_t m = 0; m < portions_.size(); ++m) routes_.out[m].add(portions_[m], Side::source);
-      shared_.reduce(call, crews.all, routes_, {call.combine, size}, result);
+      shared_.reduce(call, nodes.all, routes_, {call.combine, size}, result);
     } else {
-      // Nothing has been checked yet if all are on one host, and a member that disagrees would be waiting there.
+      // On one host agreement is still unchecked, and a member that disagrees would be waiting in shared memory.
       if (hosts.count() == 1) {
         routes_.reset(hosts.all.size(), true);
         shared_.exchange(call, hosts.all, routes_, nullptr, nullptr);
       }
-      reduce_across(call, crews, result);
+      reduce_across(call, nodes, result);
     }
     if (to_all) gather(call, hosts, Side::result);
   }
 
-  // Sums each member's portion into its `result`, a slice at a time: its agent in every crew sums that crew's terms,
-  // and it sums what the agents send.
-  [[gnu::noinline]] void reduce_across(const Call& call, const NodeGroups& crews, std::byte* result) {
-    const Folds folds = folds_of(call, crews);
-    const Index wide = folds.within.result_size;
-    const std::size_t self = crews.all.self;
-    const Index lane = network_.lane(crews.count() * ((crews.largest + crews.rails - 1) / crews.rails), wide);
+  // Reduces each member's portion into its `result`, chunk by chunk: the member's proxy in every node group reduces
+  // that group's terms, and the member reduces what the proxies send.
+  [[gnu::noinline]] void reduce_across(const Call& call, const NodeGroups& nodes, std::byte* result) {
+    const TwoLevelReduction reduction = two_level_reduction(call, nodes);
+    const Index wide = reduction.within.result_size;
+    const std::size_t self = nodes.all.self;
+    const Index chunk =
+        network_.chunk_elements(nodes.count() * ((nodes.largest + nodes.rails - 1) / nodes.rails), wide);
     Index longest = 0;
     for (const Portion& portion : portions_) longest = max(longest, portion.range.extent);
-    terms_.resize(crews.count());
-    for (Index first = 0; first < longest; first += lane) {
+    terms_.resize(nodes.count());
+    for (Index first = 0; first < longest; first += chunk) {
       const auto slice_of = [&](std::size_t member) {
         const Range& range = portions_[member].range;
-        return Portion{portions_[member].loops, {range.offset + first, max(min(lane, range.extent - first), 0)}};
+        return Portion{portions_[member].loops, {range.offset + first, max(min(chunk, range.extent - first), 0)}};
       };
       const Index count = slice_of(self).range.extent;
-      routes_.reset(crews.local.size(), false);
+      routes_.reset(nodes.local.size(), false);
       network_.out().clear();
       network_.in().clear();
       for (std::size_t m = 0; m < portions_.size(); ++m) {
         const Portion slice = slice_of(m);
-        const std::size_t agent = crews.agent_in(crews.own, m);
-        routes_.out[crews.place_of[agent]].add(slice, Side::source);
-        network_.out().add(agent == self ? slice.range.extent * wide : 0);
-        network_.in().add(crews.agent_in(crews.crew_of[m], self) == m ? count * wide : 0);
+        const std::size_t proxy = nodes.proxy_in(nodes.own, m);
+        routes_.out[nodes.local_rank_of[proxy]].add(slice, Side::source);
+        network_.out().add(proxy == self ? slice.range.extent * wide : 0);
+        network_.in().add(nodes.proxy_in(nodes.node_of[m], self) == m ? count * wide : 0);
       }
-      shared_.reduce(call, crews.local, routes_, folds.within, network_.out().at(0));
-      network_.all_to_all(call, crews.all);
+      shared_.reduce(call, nodes.local, routes_, reduction.within, network_.out().at(0));
+      network_.all_to_all(call, nodes.all);
       if (count == 0) continue;
-      for (std::size_t crew = 0; crew < crews.count(); ++crew) {
-        terms_[crew] = network_.in().at(crews.agent_in(crew, self));
+      for (std::size_t node = 0; node < nodes.count(); ++node) {
+        terms_[node] = network_.in().at(nodes.proxy_in(node, self));
       }
-      folds.across(result + first * call.transfer->element_size, terms_.data(), static_cast<int>(crews.count()), 0,
-                   count);
+      reduction.across(result + first * call.transfer->element_size, terms_.data(), static_cast<int>(nodes.count()), 0,
+                       count);
     }
   }
 
   SharedMemory& shared_;
   Network& network_;
-  NodeGroupCache crews_;
+  NodeGroupCache node_groups_;
   Routes routes_;
-  Remembered recent_[remembered_transfers];
-  Remembered ragged_;
+  CachedPortions recent_[cached_transfers];
+  CachedPortions ragged_;
   // By member: what it contributes to a gather, or what it sums.
   std::vector<Portion> portions_;
   std::vector<const std::byte*> terms_;

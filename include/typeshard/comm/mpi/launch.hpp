@@ -6,8 +6,6 @@
 #include <exception>
 #include <memory>
 #include <optional>
-#include <string>
-#include <utility>
 
 #include "typeshard/backend/cpu/simd_isa.hpp"
 #include "typeshard/comm/mpi/startup.hpp"
@@ -17,7 +15,7 @@
 
 namespace typeshard::detail::mpi {
 
-// A mesh that is about to be put on processes. `make` alone knows the device.
+// A mesh to be launched on processes. Only `make` knows the device.
 struct LaunchSpec {
   Grid grid;
   const LaunchOptions& options;
@@ -56,8 +54,8 @@ TYPESHARD_COLD inline std::shared_ptr<World> open_world(MPI_Comm comm, const Lau
             join({"mesh of ", ranks, ranks == 1 ? " rank, " : " ranks, ", count_ranks(comm),
                   count_ranks(comm) == 1 ? " process" : " processes"}));
   }
-  // The calls that set a communicator up block, so they are made only once everyone has come.
-  Startup::instance().await_everyone(comm, timeout, site);
+  // The calls that create a communicator block, so they are made only once every process has arrived.
+  Startup::instance().rendezvous(comm, timeout, site);
   if (mesh.computes_on_host) require_one_instruction_set(comm, site);
   // Unlike a duplicate, a split copies none of the program's attributes.
   MPI_Comm own = MPI_COMM_NULL;
@@ -75,13 +73,13 @@ TYPESHARD_COLD inline Ref<Rank> seat_rank(const std::shared_ptr<World>& world, c
 
 inline int team_size_of(const LaunchSpec& mesh) { return mesh.computes_on_host ? checked_threads(mesh.options) : 1; }
 
-// The launcher has placed the process, so its threads stay wherever that allows.
+// The launcher has set the process's affinity, so the threads are not bound further.
 inline std::unique_ptr<cpu::Team> start_team(int threads) {
   return std::make_unique<cpu::Team>(threads, cpu::Cores(1, threads).suffice());
 }
 
-// An adopted mesh has no end at which to dismiss a team, so the thread keeps one: that of its latest mesh. A thread
-// that is a rank of a launch already keeps the team of that.
+// An adopted mesh has no end at which to join a team, so the thread keeps the team of its latest mesh. A thread that is
+// already a rank of a launch keeps that launch's team.
 TYPESHARD_COLD inline void keep_team(int threads) {
   thread_local std::unique_ptr<cpu::Team> kept;
   if (cpu::team_size() == threads || cpu::current_team != kept.get()) return;
@@ -95,9 +93,7 @@ TYPESHARD_COLD inline void keep_team(int threads) {
   std::fputs(join({"typeshard: rank ", rank, " failed: ", message_of(failure), "\n"}).c_str(), stderr);
   // Gives the launcher time to pass the message on.
   std::this_thread::sleep_for(std::chrono::milliseconds(100));
-  int ended = 0;
-  MPI_Finalized(&ended);
-  if (ended == 0) MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
+  if (!query_flag(MPI_Finalized)) MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
   std::_Exit(EXIT_FAILURE);
 }
 
@@ -106,14 +102,14 @@ TYPESHARD_COLD inline void run_job(const LaunchSpec& mesh, Body body) {
   Startup::instance().initialise(checked_timeout(mesh.options), mesh.site);
   const std::shared_ptr<World> world = open_world(MPI_COMM_WORLD, mesh);
   const int index = rank_in(world->comm);
-  // Outlives a failure, since its leaving would have the others report its absence instead of the cause.
+  // Outside the try block: destroying the rank would make the others report its absence instead of the cause.
   Ref<Rank> rank;
   std::optional<TracedRank> traced;
   try {
     traced.emplace(admit_job(), index, mesh.grid, mesh.site);
     const std::unique_ptr<cpu::Team> team = start_team(threads);
     rank = seat_rank(world, mesh);
-    rank->keep();
+    rank->bind_to_thread();
     body.call(body.function, arrange_in_order(*rank, mesh.grid));
     rank->transport().finish();
   } catch (...) {

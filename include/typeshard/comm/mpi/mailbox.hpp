@@ -1,4 +1,4 @@
-// The notices by which ranks learn why a peer keeps them waiting. A collective that goes well sends none.
+// Control messages, by which ranks detect deadlocks and report failures. A healthy collective sends none.
 #pragma once
 
 #include <cstdint>
@@ -11,68 +11,68 @@
 
 namespace typeshard::detail::mpi {
 
-// How many signals one rank has sent to another, through shared memory and through MPI.
-struct Signals {
+// How many messages one rank has sent to another, through shared memory and through MPI.
+struct MessageCounts {
   Digest shared = 0;
   Digest network = 0;
 
-  bool cover(const Signals& needed) const { return shared >= needed.shared && network >= needed.network; }
+  bool at_least(const MessageCounts& needed) const { return shared >= needed.shared && network >= needed.network; }
 };
 
-struct Notice {
+struct ControlHeader {
   enum class Kind : std::int32_t {
-    probe,     // the sender needs `signals` from the receiver, and `origin` waits for the sender, `hops` ranks back
-    question,  // what is the receiver doing?
-    answer,    // the text says what
-    status,    // the launch has failed, as the text says
-    farewell,  // the sender's last message: it has sent the receiver `signals` in all
+    probe,  // the sender needs `counts` from the receiver, and `origin` waits for the sender, `hops` ranks back
+    status_request,  // asks what the receiver is waiting in
+    status_reply,    // the text describes the sender's call
+    failure,         // the launch has failed; the text is the error
+    leave,           // the sender's last message; `counts` is all that it has sent the receiver
   };
 
   Kind kind = Kind::probe;
   std::int32_t origin = 0;
   Index hops = 0;
-  // Which of its waits the rank that asked was in.
+  // The sequence number of the asking rank's wait.
   Digest wait = 0;
-  Signals signals{};
+  MessageCounts counts{};
 };
 
-struct Letter {
+struct ControlMessage {
   int sender = 0;
-  Notice notice;
+  ControlHeader header;
   std::string text;
 };
 
-// Never blocks. Notices from one rank arrive in the order sent.
+// Never blocks. Messages from one rank arrive in the order sent.
 class Mailbox {
  public:
   explicit Mailbox(MPI_Comm comm) : comm_(comm) {}
 
-  TYPESHARD_COLD void send(int rank, const Notice& notice, const std::string& text = {}) {
+  TYPESHARD_COLD void send(int rank, const ControlHeader& header, const std::string& text = {}) {
     Outgoing& out = outgoing_.emplace_back();
-    out.bytes.assign(reinterpret_cast<const char*>(&notice), sizeof notice).append(text);
-    check(MPI_Isend(out.bytes.data(), static_cast<int>(out.bytes.size()), MPI_BYTE, rank, notice_tag, comm_,
+    out.bytes.assign(reinterpret_cast<const char*>(&header), sizeof header).append(text);
+    check(MPI_Isend(out.bytes.data(), static_cast<int>(out.bytes.size()), MPI_BYTE, rank, control_tag, comm_,
                     &out.request),
           "MPI_Isend");
   }
 
-  // Also lets MPI advance the program's own messages, which a peer may be blocked on.
-  TYPESHARD_COLD bool receive(Letter& letter) {
+  // Also lets MPI progress the program's own messages, which a peer may be blocked on.
+  TYPESHARD_COLD bool receive(ControlMessage& message) {
     int found = 0;
     MPI_Status status;
-    check(MPI_Iprobe(MPI_ANY_SOURCE, notice_tag, comm_, &found, &status), "MPI_Iprobe");
+    check(MPI_Iprobe(MPI_ANY_SOURCE, control_tag, comm_, &found, &status), "MPI_Iprobe");
     if (found == 0) return false;
     int count = 0;
     check(MPI_Get_count(&status, MPI_BYTE, &count), "MPI_Get_count");
-    letter.sender = status.MPI_SOURCE;
-    letter.text.resize(to_size(count));
-    check(MPI_Recv(letter.text.data(), count, MPI_BYTE, letter.sender, notice_tag, comm_, MPI_STATUS_IGNORE),
+    message.sender = status.MPI_SOURCE;
+    message.text.resize(to_size(count));
+    check(MPI_Recv(message.text.data(), count, MPI_BYTE, message.sender, control_tag, comm_, MPI_STATUS_IGNORE),
           "MPI_Recv");
-    std::memcpy(static_cast<void*>(&letter.notice), letter.text.data(), sizeof letter.notice);
-    letter.text.erase(0, sizeof letter.notice);
+    std::memcpy(static_cast<void*>(&message.header), message.text.data(), sizeof message.header);
+    message.text.erase(0, sizeof message.header);
     return true;
   }
 
-  // Returns whether everything has gone out.
+  // Returns whether all sends have completed.
   TYPESHARD_COLD bool flush() {
     outgoing_.remove_if([](Outgoing& out) { return is_complete(&out.request); });
     return outgoing_.empty();

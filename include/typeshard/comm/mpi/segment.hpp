@@ -7,7 +7,6 @@
 
 #include <chrono>
 #include <cstddef>
-#include <string>
 #include <vector>
 
 #include "typeshard/comm/mpi/api.hpp"
@@ -15,29 +14,29 @@
 
 namespace typeshard::detail::mpi {
 
-// One zeroed region for each rank of the host. It is no MPI window, since freeing one waits for every rank, and a
-// rank that is unwinding must not wait.
+// One zeroed region for each rank of the host. Not an MPI window, since freeing one waits for every rank, and a rank
+// that is unwinding must not wait.
 class Segment {
  public:
-  // Collective. Ranks of different `domain` count as different hosts, as do all those of a host that has no shared
-  // memory to spare. A region has `bytes_per_peer` for each rank of the host, and then `bytes`.
+  // Collective. Ranks of different `domain` count as different hosts, as do all ranks of a machine that is out of
+  // shared memory. A region has `bytes_per_peer` for each rank of the host, and then `bytes`.
   TYPESHARD_COLD Segment(MPI_Comm comm, int domain, Index bytes_per_peer, Index bytes)
-      : places_(to_size(count_ranks(comm))) {
-    MPI_Comm node = MPI_COMM_NULL;
+      : locations_(to_size(count_ranks(comm))) {
+    MPI_Comm machine = MPI_COMM_NULL;
     MPI_Comm host = MPI_COMM_NULL;
-    check(MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node), "MPI_Comm_split_type");
-    check(MPI_Comm_split(node, domain, 0, &host), "MPI_Comm_split");
-    ranks_on_node_ = count_ranks(node);
+    check(MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine), "MPI_Comm_split_type");
+    check(MPI_Comm_split(machine, domain, 0, &host), "MPI_Comm_split");
+    ranks_on_machine_ = count_ranks(machine);
     const Index page = sysconf(_SC_PAGESIZE);
     region_bytes_ = ceil_div(count_ranks(host) * bytes_per_peer + bytes, page) * page;
-    Place own{rank_in(comm), 0};
+    Location own{rank_in(comm), 0};
     if (count_ranks(host) > 1 && map(host)) {
       own.index = rank_in(host);
       check(MPI_Bcast(&own.host, 1, MPI_INT, 0, host), "MPI_Bcast");
     }
-    check(MPI_Allgather(&own, 2, MPI_INT, places_.data(), 2, MPI_INT, comm), "MPI_Allgather");
+    check(MPI_Allgather(&own, 2, MPI_INT, locations_.data(), 2, MPI_INT, comm), "MPI_Allgather");
     MPI_Comm_free(&host);
-    MPI_Comm_free(&node);
+    MPI_Comm_free(&machine);
   }
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
@@ -48,17 +47,17 @@ class Segment {
     data_ = nullptr;
   }
 
-  // A host is named by its first rank.
-  int host_of(int rank) const { return places_[to_size(rank)].host; }
-  int index_on_host(int rank) const { return places_[to_size(rank)].index; }
+  // A host's id is its first rank.
+  int host_of(int rank) const { return locations_[to_size(rank)].host; }
+  int index_on_host(int rank) const { return locations_[to_size(rank)].index; }
   int ranks_on_host() const { return regions_; }
-  // Those that compete for this machine's cores.
-  int ranks_on_node() const { return ranks_on_node_; }
+  // The ranks that compete for this machine's cores.
+  int ranks_on_machine() const { return ranks_on_machine_; }
 
   std::byte* region_of(int rank) const { return data_ + index_on_host(rank) * region_bytes_; }
 
  private:
-  struct Place {
+  struct Location {
     int host;
     int index;
   };
@@ -79,7 +78,7 @@ class Segment {
     }
     int mapped = data != MAP_FAILED ? 1 : 0;
     const int code = MPI_Allreduce(MPI_IN_PLACE, &mapped, 1, MPI_INT, MPI_MIN, host);
-    // With its name gone, the memory cannot outlive the job, however that ends.
+    // Once unlinked, the memory cannot outlive the job, however that ends.
     if (file >= 0 && index == 0) shm_unlink(name_of_key(key).c_str());
     if (file >= 0) close(file);
     if (code == MPI_SUCCESS && mapped != 0) {
@@ -92,7 +91,7 @@ class Segment {
     return data_ != nullptr;
   }
 
-  // Taking the pages now puts them near their writer, and a full file system shows here instead of as a bus error.
+  // Allocating the pages now puts them near their writer, and a full file system fails here instead of by SIGBUS.
   bool reserve([[maybe_unused]] int file, [[maybe_unused]] int index) const {
 #ifdef __linux__
     return posix_fallocate(file, index * region_bytes_, region_bytes_) == 0;
@@ -101,10 +100,10 @@ class Segment {
 #endif
   }
 
-  std::vector<Place> places_;
+  std::vector<Location> locations_;
   std::byte* data_ = nullptr;
   int regions_ = 1;
-  int ranks_on_node_ = 1;
+  int ranks_on_machine_ = 1;
   Index region_bytes_ = 0;
 };
 

@@ -15,23 +15,23 @@
 
 namespace typeshard::detail::mpi {
 
-// How the terms of a reduction become its result, whose elements may be of another size.
-struct Fold {
+// How the terms of a reduction are combined, and the size of a result element, which may differ from a term's.
+struct LocalReduction {
   // Null for one term that is only copied.
   Combine combine = nullptr;
   Index result_size = 0;
 };
 
-// A rank alternates between two buffers, so it never waits for its readers at the end of a round, and a small
-// collective is a single hop. Calls no MPI.
+// Double-buffered, so a rank never waits for its readers at the end of a round, and a small collective is a single hop.
+// Makes no MPI calls.
 class SharedMemory {
-  // Written by one rank for one peer. They count the rounds that the two have had, which both must take in one order.
-  struct Line {
+  // Written by one rank for one peer. Counts the rounds between the two, which both must run in the same order.
+  struct PeerFlags {
     struct Signal {
       std::atomic<Digest> round;
       Digest signature;
       LineageSum lineage;
-      // Half of its digest, so that both signals share a cache line.
+      // Half of the group's digest, so that both signals share a cache line.
       std::uint32_t group;
       std::uint8_t buffer;
       bool more;
@@ -44,24 +44,24 @@ class SharedMemory {
 
  public:
   // Collective. `buffer_bytes` is a multiple of 64.
-  TYPESHARD_COLD SharedMemory(MPI_Comm comm, DeadlockDetector& watch, int domain, Index buffer_bytes)
-      : segment_(comm, domain, sizeof(Line) + 2 * spare_per_peer, 2 * buffer_bytes),
-        watch_(watch),
+  TYPESHARD_COLD SharedMemory(MPI_Comm comm, DeadlockDetector& detector, int domain, Index buffer_bytes)
+      : segment_(comm, domain, sizeof(PeerFlags) + 2 * padding_per_peer, 2 * buffer_bytes),
+        detector_(detector),
         rank_(rank_in(comm)),
-        buffer_bytes_(buffer_bytes + spare_per_peer * segment_.ranks_on_host()),
+        buffer_bytes_(buffer_bytes + padding_per_peer * segment_.ranks_on_host()),
         common_bytes_(buffer_bytes),
         inbox_(to_size(segment_.ranks_on_host())),
         terms_(inbox_.size()) {
-    watch.share_host_with(segment_.ranks_on_node());
+    detector.share_host_with(segment_.ranks_on_machine());
   }
 
   Segment& segment() { return segment_; }
 
-  // Sends `routes.out` from `source` and receives `routes.in` into the call's result. `own`, if given, is copied
-  // between the two overlap_work, a part in each round, while that part of the source is in the cache.
-  void exchange(const Call& call, const ProcessGroup& party, Routes& routes, const std::byte* source, const Copy* own) {
+  // Sends `routes.out` from `source` and receives `routes.in` into the call's result. `own`, if given, is the local
+  // copy from source to result: each round does the part of it whose source is in the cache.
+  void exchange(const Call& call, const ProcessGroup& group, Routes& routes, const std::byte* source, const Copy* own) {
     const Index size = call.transfer->element_size;
-    const Index lane = lane_bytes(party, routes);
+    const Index slot = slot_bytes(group, routes);
     const Index own_count = own != nullptr ? own->size() : 0;
     Index copied = 0;
     const auto copy_own = [&](Index end) {
@@ -75,53 +75,54 @@ class SharedMemory {
       }
       copied = end;
     };
-    for (bool more = party.size() > 1; more;) {
-      more = post(call, party, routes, source, lane);
-      copy_own(min(copied + lane / size, own_count));
-      more = meet(call, party, routes, lane) || more;
-      for (std::size_t step = 1, i = party.self; step < party.size(); ++step) {
-        i = i + 1 == party.size() ? 0 : i + 1;
-        routes.in[i].unpack(lane / size, size, inbox_[i], call.result);
+    for (bool more = group.size() > 1; more;) {
+      more = post(call, group, routes, source, slot);
+      copy_own(min(copied + slot / size, own_count));
+      more = await_posts(call, group, routes, slot) || more;
+      for (std::size_t step = 1, i = group.self; step < group.size(); ++step) {
+        i = i + 1 == group.size() ? 0 : i + 1;
+        routes.in[i].unpack(slot / size, size, inbox_[i], call.result);
       }
-      release(party);
+      release(group);
     }
     copy_own(own_count);
   }
 
-  // Every rank sends each other the part of its term that the other sums. Ours is `routes.out[party.self]`, and its
-  // sum goes densely to `result`.
-  void reduce(const Call& call, const ProcessGroup& party, Routes& routes, const Fold& fold, std::byte* result) {
+  // A reduce-scatter: every rank sends each peer the part of its term that the peer reduces. This rank's part is
+  // `routes.out[group.self]`, and its sum is written contiguously to `result`.
+  void reduce(const Call& call, const ProcessGroup& group, Routes& routes, const LocalReduction& reduction,
+              std::byte* result) {
     const Index size = call.transfer->element_size;
-    const int parts = static_cast<int>(party.size());
-    Stream& own = routes.out[party.self];
-    if (fold.combine == nullptr) {
+    const int parts = static_cast<int>(group.size());
+    ElementStream& own = routes.out[group.self];
+    if (reduction.combine == nullptr) {
       own.pack(own.left(), size, call.source, result);
       return;
     }
     const auto sum = [&](Index most) {
       const Index summed = own.advance(most, [&](Index at, Index done, Index count) {
-        for (std::size_t i = 0; i < party.size(); ++i) {
-          terms_[i] = i == party.self ? call.source + at * size : inbox_[i] + done * size;
+        for (std::size_t i = 0; i < group.size(); ++i) {
+          terms_[i] = i == group.self ? call.source + at * size : inbox_[i] + done * size;
         }
-        cpu::in_parallel(count, cpu::least_share_of(size), [&](Index begin, Index end) {
-          fold.combine(result + (done + begin) * fold.result_size, terms_.data(), parts, begin, end - begin);
+        cpu::in_parallel(count, cpu::grain_for(size), [&](Index begin, Index end) {
+          reduction.combine(result + (done + begin) * reduction.result_size, terms_.data(), parts, begin, end - begin);
         });
       });
-      result += summed * fold.result_size;
+      result += summed * reduction.result_size;
     };
     if (parts == 1) return sum(own.left());
-    const Index lane = lane_bytes(party, routes);
+    const Index slot = slot_bytes(group, routes);
     for (bool more = true; more;) {
-      more = post(call, party, routes, call.source, lane);
-      more = meet(call, party, routes, lane) || more;
-      sum(lane / size);
-      release(party);
+      more = post(call, group, routes, call.source, slot);
+      more = await_posts(call, group, routes, slot) || more;
+      sum(slot / size);
+      release(group);
     }
   }
 
  private:
-  // Leaves every peer a lane of a cache line at least, however many they are.
-  static constexpr Index spare_per_peer = 64;
+  // Gives every peer a slot of at least one cache line, however many peers there are.
+  static constexpr Index padding_per_peer = 64;
   static constexpr Index small_round_bytes = 8192;
 
   struct Reader {
@@ -129,41 +130,41 @@ class SharedMemory {
     Digest round;
   };
 
-  Index lane_bytes(const ProcessGroup& party, const Routes& routes) const {
-    if (routes.is_common || party.size() <= 2) return common_bytes_;
-    return buffer_bytes_ / static_cast<Index>(party.size() - 1) / 64 * 64;
+  Index slot_bytes(const ProcessGroup& group, const Routes& routes) const {
+    if (routes.is_common || group.size() <= 2) return common_bytes_;
+    return buffer_bytes_ / static_cast<Index>(group.size() - 1) / 64 * 64;
   }
 
-  static Index lane_offset(const Routes& routes, Index lane, std::size_t writer, std::size_t reader) {
-    return routes.is_common ? 0 : lane * static_cast<Index>(reader > writer ? reader - 1 : reader);
+  static Index slot_offset(const Routes& routes, Index slot, std::size_t writer, std::size_t reader) {
+    return routes.is_common ? 0 : slot * static_cast<Index>(reader > writer ? reader - 1 : reader);
   }
 
-  Line& line(int writer, int reader) const {
-    return reinterpret_cast<Line*>(segment_.region_of(writer))[segment_.index_on_host(reader)];
+  PeerFlags& flags_of(int writer, int reader) const {
+    return reinterpret_cast<PeerFlags*>(segment_.region_of(writer))[segment_.index_on_host(reader)];
   }
 
   std::byte* buffer(int writer, std::uint32_t which) const {
-    return segment_.region_of(writer) + Index{sizeof(Line)} * segment_.ranks_on_host() + which * buffer_bytes_;
+    return segment_.region_of(writer) + Index{sizeof(PeerFlags)} * segment_.ranks_on_host() + which * buffer_bytes_;
   }
 
   // Returns whether we have more to send.
-  bool post(const Call& call, const ProcessGroup& party, Routes& routes, const std::byte* source, Index lane) {
+  bool post(const Call& call, const ProcessGroup& group, Routes& routes, const std::byte* source, Index slot) {
     const Index size = call.transfer->element_size;
     current_ ^= 1U;
     await_readers(call);
     std::byte* out = buffer(rank_, current_);
-    posted_bytes_ = size * routes.common.pack(lane / size, size, source, out);
+    posted_bytes_ = size * routes.common.pack(slot / size, size, source, out);
     bool more = routes.common.left() > 0;
-    for (std::size_t i = 0; i < party.size() && !routes.is_common; ++i) {
-      if (i == party.self) continue;
-      const Index offset = lane_offset(routes, lane, party.self, i);
-      posted_bytes_ = offset + size * routes.out[i].pack(lane / size, size, source, out + offset);
+    for (std::size_t i = 0; i < group.size() && !routes.is_common; ++i) {
+      if (i == group.self) continue;
+      const Index offset = slot_offset(routes, slot, group.self, i);
+      posted_bytes_ = offset + size * routes.out[i].pack(slot / size, size, source, out + offset);
       more = more || routes.out[i].left() > 0;
     }
-    for (const int peer : party.ranks) {
+    for (const int peer : group.ranks) {
       if (peer == rank_) continue;
-      const Digest round = ++watch_.sent_to(peer).shared;
-      Line::Signal& signal = line(rank_, peer).signals[round % 2];
+      const Digest round = ++detector_.sent_to(peer).shared;
+      PeerFlags::Signal& signal = flags_of(rank_, peer).signals[round % 2];
       signal.group = static_cast<std::uint32_t>(call.transfer->group);
       signal.lineage = call.lineage;
       signal.signature = call.signature;
@@ -178,51 +179,52 @@ class SharedMemory {
   // A reader that has joined a later round with us has finished, which is the usual case and costs no cache miss.
   void await_readers(const Call& call) {
     for (const Reader& reader : readers_[current_]) {
-      if (watch_.sent_to(reader.rank).shared > reader.round) continue;
-      const std::atomic<Digest>& read = line(reader.rank, rank_).rounds_read;
-      watch_.await(call, {}, [&] { return read.load(std::memory_order_acquire) >= reader.round; });
+      if (detector_.sent_to(reader.rank).shared > reader.round) continue;
+      const std::atomic<Digest>& read = flags_of(reader.rank, rank_).rounds_read;
+      detector_.await(call, {}, [&] { return read.load(std::memory_order_acquire) >= reader.round; });
     }
     readers_[current_].clear();
   }
 
   // Waits for every peer's post, and checks it. Returns whether any has more to send.
-  bool meet(const Call& call, const ProcessGroup& party, const Routes& routes, Index lane) {
+  bool await_posts(const Call& call, const ProcessGroup& group, const Routes& routes, Index slot) {
     bool more = false;
     bool agreed = true;
     LineageSum lineage = call.lineage;
-    for (std::size_t i = 0; i < party.size(); ++i) {
-      if (i == party.self) continue;
-      const int peer = party.ranks[i];
-      const Digest round = watch_.sent_to(peer).shared;
-      const Line::Signal& signal = line(peer, rank_).signals[round % 2];
-      watch_.await(call, {peer, {round, 0}}, [&] { return signal.round.load(std::memory_order_acquire) == round; });
-      if (signal.group != static_cast<std::uint32_t>(call.transfer->group)) watch_.give_up(call, absence_text);
+    for (std::size_t i = 0; i < group.size(); ++i) {
+      if (i == group.self) continue;
+      const int peer = group.ranks[i];
+      const Digest round = detector_.sent_to(peer).shared;
+      const PeerFlags::Signal& signal = flags_of(peer, rank_).signals[round % 2];
+      detector_.await(call, {peer, {round, 0}}, [&] { return signal.round.load(std::memory_order_acquire) == round; });
+      if (signal.group != static_cast<std::uint32_t>(call.transfer->group)) detector_.give_up(call, absence_text);
       agreed = agreed && signal.signature == call.signature;
       lineage += signal.lineage;
       more = more || signal.more;
-      inbox_[i] = buffer(peer, signal.buffer) + lane_offset(routes, lane, i, party.self);
+      inbox_[i] = buffer(peer, signal.buffer) + slot_offset(routes, slot, i, group.self);
     }
-    // Members on several hosts have added theirs up already.
-    agreed = agreed && (lineage.agrees() || party.size() < call.transfer->members.size());
-    if (!agreed) watch_.give_up(call, disagreement_text);
+    // A transfer that spans hosts has already summed its lineages, in Network::agree.
+    agreed = agreed && (lineage.agrees() || group.size() < call.transfer->members.size());
+    if (!agreed) detector_.give_up(call, disagreement_text);
     if (posted_bytes_ <= small_round_bytes) claim_next_buffer();
     return more;
   }
 
-  // The peers have finished with it. Taking it out of their caches now saves the next small round a hop.
+  // The peers have finished with the next buffer. Taking its cache lines back now saves the next small round a hop.
   void claim_next_buffer() const {
     const std::byte* next = buffer(rank_, current_ ^ 1U);
     for (Index at = 0; at < posted_bytes_; at += 64) prefetch_for_writing(next + at);
   }
 
-  void release(const ProcessGroup& party) {
-    for (const int peer : party.ranks) {
-      if (peer != rank_) line(rank_, peer).rounds_read.store(watch_.sent_to(peer).shared, std::memory_order_release);
+  void release(const ProcessGroup& group) {
+    for (const int peer : group.ranks) {
+      if (peer == rank_) continue;
+      flags_of(rank_, peer).rounds_read.store(detector_.sent_to(peer).shared, std::memory_order_release);
     }
   }
 
   Segment segment_;
-  DeadlockDetector& watch_;
+  DeadlockDetector& detector_;
   int rank_;
   Index buffer_bytes_;
   Index common_bytes_;

@@ -1,4 +1,4 @@
-// Starts MPI, and meets the other processes, in ways that a timeout can end although MPI can cancel neither.
+// MPI initialisation and the first rendezvous, each with a timeout although MPI can cancel neither.
 #pragma once
 
 #include <unistd.h>
@@ -24,23 +24,23 @@ class Startup {
     return *startup;
   }
 
-  // MPI can be initialised only once, so it stays until the process exits. After a timeout, it may be called again.
+  // MPI can be initialised only once, so it stays until the process exits. May be called again after a timeout.
   TYPESHARD_COLD void initialise(double timeout_seconds, const CallSite& site) {
     const std::lock_guard lock(mutex_);
     if (!initialised_.valid()) {
-      if (holds(MPI_Initialized)) return;
+      if (query_flag(MPI_Initialized)) return;
       start_main_thread();
     }
-    for (Backoff patience; !is_initialised(); patience.pause()) {
-      if (patience.seconds() < timeout_seconds + grace_seconds) continue;
+    for (Backoff backoff; !is_initialised(); backoff.pause()) {
+      if (backoff.seconds() < timeout_seconds + grace_seconds) continue;
       fail_on(-1, site, timeout_text, "MPI cannot start, since not every process of the job has made the call");
     }
     check(initialised_.get(), "MPI_Init_thread");
   }
 
-  // Returns on all processes of `comm`, or throws on all. A barrier that one has given up on still completes for a
-  // late one, so a vote follows it. Each process starts both whatever happens, which keeps a retry in step.
-  TYPESHARD_COLD void await_everyone(MPI_Comm comm, double timeout_seconds, const CallSite& site) {
+  // Returns on all processes of `comm`, or throws on all. A barrier that one process has given up on still completes
+  // for a late one, so a vote follows it. Each process always starts both, which keeps a retry in step.
+  TYPESHARD_COLD void rendezvous(MPI_Comm comm, double timeout_seconds, const CallSite& site) {
     std::list<Rendezvous> one(1);
     Rendezvous& own = one.front();
     check(MPI_Ibarrier(comm, &own.requests[0]), "MPI_Ibarrier");
@@ -60,10 +60,10 @@ class Startup {
   }
 
  private:
-  // For what takes MPI a moment even when every process is there.
+  // Allows for the time that MPI takes even when every process has arrived.
   static constexpr double grace_seconds = 5;
 
-  // MPI may write to it for as long as its requests are pending.
+  // MPI may write to this for as long as its requests are pending.
   struct Rendezvous {
     MPI_Request requests[2] = {MPI_REQUEST_NULL, MPI_REQUEST_NULL};
     int vote = 0;
@@ -71,8 +71,8 @@ class Startup {
   };
 
   static bool completes(MPI_Request* requests, int count, double seconds) {
-    for (Backoff patience; !is_complete(requests, count); patience.pause()) {
-      if (patience.seconds() >= seconds) return false;
+    for (Backoff backoff; !is_complete(requests, count); backoff.pause()) {
+      if (backoff.seconds() >= seconds) return false;
     }
     return true;
   }
@@ -88,7 +88,7 @@ class Startup {
       int provided = 0;
       code.set_value(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided));
       exiting.wait();
-      if (!holds(MPI_Finalized) && has_everyone_come()) MPI_Finalize();
+      if (!query_flag(MPI_Finalized) && have_all_arrived()) MPI_Finalize();
     });
 #ifdef __GLIBC__
     // Finalising waits for every process, and the others may be waiting for one that exits with an error.
@@ -98,8 +98,8 @@ class Startup {
 #endif
   }
 
-  // If not, finalising would wait for ever, whereas exiting without it makes the launcher end the job.
-  bool has_everyone_come() {
+  // If some have not, MPI_Finalize would hang, whereas exiting without it makes the launcher end the job.
+  bool have_all_arrived() {
     const std::lock_guard lock(mutex_);
     return std::all_of(abandoned_.begin(), abandoned_.end(),
                        [](Rendezvous& left) { return completes(left.requests, 2, grace_seconds); });

@@ -13,7 +13,7 @@
 
 namespace typeshard::detail::mpi {
 
-// Some of the elements of a copy, counted in row-major order, which is the same for sender and receiver.
+// A range of a copy's elements, counted in row-major order, which is the same for sender and receiver.
 struct Portion {
   Copy loops;
   Range range;
@@ -21,37 +21,37 @@ struct Portion {
 
 inline Portion all_of(const Copy& loops) { return {loops, {0, loops.size()}}; }
 
-// Which of a copy's two buffers a stream lies in.
+// Whether a portion is addressed by its copy's source offsets or by its result offsets.
 enum class Side : bool { source, result };
 
-class Stream {
+class ElementStream {
  public:
   void clear() {
-    legs_.clear();
+    entries_.clear();
     next_ = 0;
     left_ = 0;
   }
 
   void add(const Portion& portion, Side side) {
     if (portion.range.extent == 0) return;
-    legs_.push_back({portion, side});
+    entries_.push_back({portion, side});
     left_ += portion.range.extent;
   }
 
   Index left() const { return left_; }
 
-  // Moves on by at most `most` elements, and returns how many. Calls visit(offset in the buffer, elements that this
+  // Advances by at most `most` elements, and returns how many. Calls visit(offset in the buffer, elements that this
   // call has visited so far, count) on each contiguous run.
   template <std::invocable<Index, Index, Index> Visit>
   Index advance(Index most, Visit visit) {
     const Index total = min(most, left_);
     for (Index done = 0; done < total;) {
-      Leg& leg = legs_[next_];
-      Range& range = leg.portion.range;
+      Entry& entry = entries_[next_];
+      Range& range = entry.portion.range;
       const Index taken = min(range.extent, total - done);
       Index visited = done;
-      for_each_run(leg.portion.loops, range.offset, range.offset + taken, [&](Index from, Index to, Index count) {
-        visit(leg.side == Side::source ? from : to, visited, count);
+      for_each_run(entry.portion.loops, range.offset, range.offset + taken, [&](Index from, Index to, Index count) {
+        visit(entry.side == Side::source ? from : to, visited, count);
         visited += count;
       });
       done += taken;
@@ -73,7 +73,7 @@ class Stream {
   }
 
  private:
-  struct Leg {
+  struct Entry {
     Portion portion;
     Side side;
   };
@@ -87,18 +87,18 @@ class Stream {
     }
   }
 
-  std::vector<Leg> legs_;
+  std::vector<Entry> entries_;
   std::size_t next_ = 0;
   Index left_ = 0;
 };
 
-// One step of a collective, by each rank's place among those that take part. Reused, so that it seldom allocates.
+// What one step of a collective sends and receives, by group rank. Reused, so that it seldom allocates.
 struct Routes {
-  std::vector<Stream> out;
-  std::vector<Stream> in;
-  // If set, everyone is sent `common`, and `out` is not read for them.
+  std::vector<ElementStream> out;
+  std::vector<ElementStream> in;
+  // If set, `common` is sent to every peer instead of `out`.
   bool is_common = false;
-  Stream common;
+  ElementStream common;
 
   void reset(std::size_t ranks, bool sends_common) {
     if (out.size() < ranks) grow(ranks);

@@ -6,7 +6,6 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <string>
 
 #include "typeshard/core/trace.hpp"
 
@@ -15,11 +14,11 @@ namespace typeshard::detail::mpi {
 // The trace has one process for all the meshes of a job, and a track for each rank of MPI_COMM_WORLD.
 inline constexpr Index traced_job = 1;
 
-// Locks are advisory, so these bytes are only names: the first for writing, and one for each process that is there.
+// Locks are advisory, so these offsets only name locks: one for writing, and one for each live process.
 inline constexpr Index writing_byte = 0;
-inline constexpr Index first_seat_byte = 1;
+inline constexpr Index first_slot_byte = 1;
 
-// A length of 0 has no end.
+// A length of 0 extends to infinity.
 inline struct flock byte_lock(int type, Index first, Index length) {
   struct flock lock{};
   lock.l_type = static_cast<short>(type);
@@ -37,28 +36,28 @@ TYPESHARD_COLD inline bool lock_trace(std::FILE* file, bool is_taken) {
   return true;
 }
 
-TYPESHARD_COLD inline bool join_trace(std::FILE* file, Index& origin, Index& seat) {
-  // What a buffer remembered of the file would be stale after another process's write.
+TYPESHARD_COLD inline bool join_trace(std::FILE* file, Index& origin, Index& slot) {
+  // Unbuffered, since a buffer would be stale after another process's write.
   std::setvbuf(file, nullptr, _IONBF, 0);
-  auto others = byte_lock(F_WRLCK, first_seat_byte, 0);
+  auto others = byte_lock(F_WRLCK, first_slot_byte, 0);
   if (!lock_trace(file, true) || fcntl(fileno(file), F_GETLK, &others) != 0) return false;
   if (others.l_type == F_UNLCK) {
-    // Only a regular file can be cut, and no other needs to be.
+    // Only a regular file can be truncated, and no other needs to be.
     if (ftruncate(fileno(file), 0) != 0 && errno != EINVAL) return false;
   } else if (char text[128] = {}; std::fgets(text, sizeof text, file) != nullptr) {
     origin = std::strtoll(text + std::strlen(TraceFile::opening), nullptr, 10);
   }
-  for (seat = 0;; ++seat) {
-    auto own = byte_lock(F_WRLCK, first_seat_byte + seat, 1);
+  for (slot = 0;; ++slot) {
+    auto own = byte_lock(F_WRLCK, first_slot_byte + slot, 1);
     if (fcntl(fileno(file), F_SETLK, &own) == 0) return true;
     if (errno != EACCES && errno != EAGAIN) return false;
   }
 }
 
-TYPESHARD_COLD inline std::FILE* open_trace(const char* path, Index& origin, Index& seat) {
+TYPESHARD_COLD inline std::FILE* open_trace(const char* path, Index& origin, Index& slot) {
   const int descriptor = ::open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   std::FILE* file = descriptor < 0 ? nullptr : fdopen(descriptor, "r+");
-  if (file == nullptr || join_trace(file, origin, seat)) return file;
+  if (file == nullptr || join_trace(file, origin, slot)) return file;
   const int cause = errno;
   std::fclose(file);
   errno = cause;

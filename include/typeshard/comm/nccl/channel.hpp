@@ -1,4 +1,4 @@
-// How the hosts of a group talk before their devices do: through the launch's transport of host memory.
+// Host-side collectives between GPU ranks, for bootstrap and consistency checks, over the launch's host transport.
 #pragma once
 
 #include <concepts>
@@ -15,8 +15,8 @@
 
 namespace typeshard::detail::gpu {
 
-// Ranks of the launch, in order, and our place among them.
-struct Group {
+// Global ranks, in order, and this rank's index among them.
+struct ProcessGroup {
   std::vector<int> ranks;
   int self = 0;
   Digest digest = 0;
@@ -27,81 +27,81 @@ struct Group {
   }
 };
 
-inline Group group_of(const Transfer& transfer) {
-  Group group{{}, transfer.self};
+inline ProcessGroup group_of(const Transfer& transfer) {
+  ProcessGroup group{{}, transfer.self};
   for (const Member& member : transfer.members) group.add(member.rank);
   return group;
 }
 
 // The ranks of the launch's mesh that differ from `rank` only along `axes`.
-inline Group group_along(const Layout& mesh, Mask axes, int rank) {
+inline ProcessGroup group_along(const Layout& mesh, Mask axes, int rank) {
   const Coordinate at = coordinate_of(mesh.size, mesh.axes, rank);
-  Group group{{}, static_cast<int>(index_in_group(mesh, axes, at))};
+  ProcessGroup group{{}, static_cast<int>(index_in_group(mesh, axes, at))};
   for (Index i = 0; i < group_size(mesh, axes); ++i) {
     group.add(static_cast<int>(index_in_group(mesh, ~Mask{0}, group_member(mesh, axes, at, i))));
   }
   return group;
 }
 
-// Why the hosts talk: members must give one signature, and a failure names the call.
+// Identifies a host-side collective: all members must give the same signature, and an error names the call.
 struct CallTag {
   Digest signature;
   CallSite site;
   const Call* call = nullptr;
 };
 
-inline CallTag occasion_of(const Call& call) { return {call.signature, call.site, &call}; }
+inline CallTag tag_of(const Call& call) { return {call.signature, call.site, &call}; }
 
-// A collective, or all those of a graph in one group, for the hosts to compare at any later time.
+// A consistency check that the hosts can run later, of one collective or of all that a CUDA graph has in one group.
 struct Comparison {
   // Also keeps the call's transfer alive.
-  std::shared_ptr<const Group> group;
+  std::shared_ptr<const ProcessGroup> group;
   Call call;
   Digest signature;
 
-  CallTag occasion() const { return {signature, call.site, &call}; }
+  CallTag tag() const { return {signature, call.site, &call}; }
 };
 
-// Every exchange is a collective of the host's transport, which reports ranks that disagree, fail or never come.
-// It waits for other hosts, never for a device.
-class Channel final : public Transport {
+// Every exchange is a collective of the host transport, which reports ranks that disagree, fail or never arrive. Waits
+// for other hosts, never for a device.
+class HostChannel final : public Transport {
  public:
   using Word = std::uint64_t;
 
-  explicit Channel(std::unique_ptr<Transport> host) : host_(std::move(host)) {}
+  explicit HostChannel(std::unique_ptr<Transport> host) : host_(std::move(host)) {}
 
   Ticket start(const Call& call, Overlap overlap) override {
     Ticket ticket = 0;
-    noting_failure([&] { ticket = host_->start(call, overlap); });
+    record_if_throws([&] { ticket = host_->start(call, overlap); });
     return ticket;
   }
 
   void wait(Ticket ticket) override {
-    noting_failure([&] { host_->wait(ticket); });
+    record_if_throws([&] { host_->wait(ticket); });
   }
 
   void poll() override {
-    noting_failure([&] { host_->poll(); });
+    record_if_throws([&] { host_->poll(); });
   }
 
   void finish() override { host_->finish(); }
 
-  // Whether the rank has been told of a failure. One in the background may be known to nobody yet.
+  // Whether a call on this channel has thrown. A background comparison may have failed without that.
   bool has_thrown() const { return has_thrown_; }
 
-  // For another thread, which may only poll it.
+  // For another thread, which may only call `poll`.
   Transport& host() const { return *host_; }
 
-  // Like `meet`, on the thread that the host's transport keeps for overlapped collectives. It does them in order, so
-  // a comparison that has ended vouches for all that any member started before it, in whatever group.
+  // Like `barrier`, but on the host transport's worker thread. The worker runs calls in order, so a finished comparison
+  // implies that all that any member started before it have passed, in whatever group.
   void start_comparison(Comparison comparison) {
     if (started_.size() == max_started) {
       wait(started_.front().ticket);
       started_.pop_front();
     }
-    Gathering& gathering = gathering_of(*comparison.group, 1);
+    CachedAllGather& cached = cached_all_gather(*comparison.group, 1);
     Started& entry = started_.emplace_back(Started{std::move(comparison)});
-    const Call call = call_for(gathering.transfer, &nothing_, gathering.unread.data(), entry.comparison.occasion());
+    const Call call = call_for(cached.transfer, &dummy_, cached.discarded.data(), entry.comparison.tag());
     entry.ticket = start(call, Overlap::with_compute);
     if (entry.ticket == 0) started_.clear();
   }
@@ -112,28 +112,28 @@ class Channel final : public Transport {
     started_.clear();
   }
 
-  // Every member's words, in order.
-  std::vector<Word> all_gather(const Group& group, std::span<const Word> own, const CallTag& occasion) {
+  // Returns every member's words, in group order.
+  std::vector<Word> all_gather(const ProcessGroup& group, std::span<const Word> own, const CallTag& tag) {
     std::vector<Word> all(own.size() * group.ranks.size());
-    run(gathering_of(group, static_cast<Index>(own.size())).transfer, own.data(), all.data(), occasion);
+    run(cached_all_gather(group, static_cast<Index>(own.size())).transfer, own.data(), all.data(), tag);
     return all;
   }
 
   // An equal share of `sent` goes to each member.
-  std::vector<Word> all_to_all(const Group& group, std::span<const Word> sent, const CallTag& occasion) {
+  std::vector<Word> all_to_all(const ProcessGroup& group, std::span<const Word> sent, const CallTag& tag) {
     std::vector<Word> received(sent.size());
     run(make_transfer(group, Collective::all_to_all, static_cast<Index>(sent.size())), sent.data(), received.data(),
-        occasion);
+        tag);
     return received;
   }
 
-  void meet(const Group& group, const CallTag& occasion) { all_gather(group, {&nothing_, 1}, occasion); }
+  void barrier(const ProcessGroup& group, const CallTag& tag) { all_gather(group, {&dummy_, 1}, tag); }
 
  private:
-  struct Gathering {
+  struct CachedAllGather {
     Transfer transfer;
-    // The result of every started comparison.
-    std::vector<Word> unread;
+    // The result buffer of every asynchronous comparison.
+    std::vector<Word> discarded;
   };
 
   struct Started {
@@ -145,7 +145,7 @@ class Channel final : public Transport {
   static constexpr std::size_t max_started = 1024;
 
   template <std::invocable Action>
-  void noting_failure(Action action) {
+  void record_if_throws(Action action) {
     try {
       action();
     } catch (...) {
@@ -154,52 +154,55 @@ class Channel final : public Transport {
     }
   }
 
-  // Of a matrix in which each member holds one row.
-  static Transfer make_transfer(const Group& group, Collective kind, Index words) {
+  // A transfer of a matrix in which each member holds one row.
+  static Transfer make_transfer(const ProcessGroup& group, Collective kind, Index words) {
     const auto members = static_cast<Index>(group.ranks.size());
     const Index share = kind == Collective::all_gather ? words : words / members;
-    Transfer transfer{kind, sizeof(Word), {}, group.self, group.digest};
+    const auto needed_by = [&](Index i) {
+      return Box{2, members * share, {0, kind == Collective::all_gather ? 0 : i * share}, {members, share}};
+    };
+    std::vector<Member> list;
+    for (Index i = 0; i < members; ++i) {
+      const Box held{2, words, {i, 0}, {1, words}};
+      list.push_back({group.ranks[to_size(i)], held, needed_by(i), copy_between(held, needed_by(group.self))});
+    }
+    Transfer transfer{kind, sizeof(Word), std::move(list), group.self, group.digest};
     transfer.signature = mix_index(mix_index(group.digest, static_cast<Index>(kind)), words);
     transfer.from = transfer.to = Layout{DType::u64, 2, 0, {members, words}};
-    for (Index i = 0; i < members; ++i) {
-      const Box needed{2, members * share, {0, kind == Collective::all_gather ? 0 : i * share}, {members, share}};
-      transfer.members.push_back({group.ranks[to_size(i)], Box{2, words, {i, 0}, {1, words}}, needed, {}});
-    }
-    for (Member& member : transfer.members) member.incoming = copy_between(member.held, transfer.own().needed);
     return transfer;
   }
 
-  Gathering& gathering_of(const Group& group, Index words) {
-    Gathering& gathering = gatherings_[mix_index(group.digest, words)];
-    if (gathering.unread.empty()) {
-      gathering = {make_transfer(group, Collective::all_gather, words), std::vector<Word>(group.ranks.size())};
+  CachedAllGather& cached_all_gather(const ProcessGroup& group, Index words) {
+    CachedAllGather& cached = all_gathers_[mix_index(group.digest, words)];
+    if (cached.discarded.empty()) {
+      cached = {make_transfer(group, Collective::all_gather, words), std::vector<Word>(group.ranks.size())};
     }
-    return gathering;
+    return cached;
   }
 
-  // Starts as the call that it serves, so that the transport compares all else that members must agree on in that.
-  static Call call_for(const Transfer& transfer, const Word* source, Word* result, const CallTag& occasion) {
-    Call call = occasion.call != nullptr ? *occasion.call : Call{};
+  // Starts from a copy of the tagged call, so that the host transport also compares that call's lineage.
+  static Call call_for(const Transfer& transfer, const Word* source, Word* result, const CallTag& tag) {
+    Call call = tag.call != nullptr ? *tag.call : Call{};
     call.transfer = &transfer;
     call.source = reinterpret_cast<const std::byte*>(source);
     call.result = reinterpret_cast<std::byte*>(result);
-    call.signature = mix(transfer.signature, occasion.signature);
-    call.site = occasion.site;
-    call.serves = occasion.call;
-    call.lends_source = false;
+    call.signature = mix(transfer.signature, tag.signature);
+    call.site = tag.site;
+    call.on_behalf_of = tag.call;
+    call.defers_release = false;
     return call;
   }
 
-  void run(const Transfer& transfer, const Word* source, Word* result, const CallTag& occasion) {
+  void run(const Transfer& transfer, const Word* source, Word* result, const CallTag& tag) {
     await_comparisons();
-    wait(start(call_for(transfer, source, result, occasion), Overlap::none));
+    wait(start(call_for(transfer, source, result, tag), Overlap::none));
   }
 
-  Word nothing_ = 0;
-  std::map<Digest, Gathering> gatherings_;
+  Word dummy_ = 0;
+  std::map<Digest, CachedAllGather> all_gathers_;
   std::deque<Started> started_;
   bool has_thrown_ = false;
-  // Last, so that its thread stops before what it reads goes.
+  // Last, so that its worker thread stops before the members that it reads are destroyed.
   std::unique_ptr<Transport> host_;
 };
 

@@ -1,4 +1,4 @@
-// A rank's NCCL communicators, one for each group that it is in: made, split off or adopted; watched; and released.
+// Creates, splits, adopts, monitors and frees a rank's NCCL communicators, one for each of its groups.
 #pragma once
 
 #include <nccl.h>
@@ -8,69 +8,66 @@
 #include <cstring>
 #include <deque>
 #include <string>
-#include <vector>
 
+#include "typeshard/backend/cuda/captured_graph.hpp"
 #include "typeshard/backend/cuda/options.hpp"
-#include "typeshard/backend/cuda/recording.hpp"
 #include "typeshard/comm/nccl/channel.hpp"
 #include "typeshard/comm/nccl/watchdog.hpp"
 
 namespace typeshard::detail::gpu {
 
-// Ours block, since NCCL starts a thread for every collective of one that does not. The watchdog aborts them.
+// We create blocking ones, as NCCL starts a thread for each non-blocking collective. The watchdog aborts them.
 class Communicators {
  public:
-  Communicators(Channel& channel, Recordings& recordings, int rank, int device, double timeout)
-      : channel_(channel), recordings_(recordings), rank_(rank), watchdog_(channel.host(), rank, device, timeout) {}
-  Communicators(const Communicators&) = delete;
-  Communicators& operator=(const Communicators&) = delete;
+  Communicators(HostChannel& channel, GraphRegistry& graphs, int rank, int device, double timeout)
+      : channel_(channel), graphs_(graphs), rank_(rank), watchdog_(channel.host(), rank, device, timeout) {}
   ~Communicators() { abort(); }
 
-  // Splitting takes every rank of the parent, and a collective takes only those of its group; so it is done now, for
-  // every set of axes. A program that lends only its axes gets no communicator that it does not use.
-  TYPESHARD_COLD void connect(const Layout& mesh, const CudaResources& lent, int device, const CallSite& site) {
+  // ncclCommSplit needs every rank of the parent, while a collective involves only its group; so all sets of axes are
+  // split off now. A program that supplies only per-axis communicators gets no others until it uses them.
+  TYPESHARD_COLD void connect(const Layout& mesh, const CudaResources& adopted, int device, const CallSite& site) {
     require_version(site);
     Mask real = 0;
     for (int a = 0; a < mesh.axes; ++a) {
       if (mesh.size[a] > 1) real |= bit(a);
-      if (!lent.axes.empty()) adopt(lent.axes[to_size(a)], group_along(mesh, bit(a), rank_), device, site);
+      if (!adopted.axes.empty()) adopt(adopted.axes[to_size(a)], group_along(mesh, bit(a), rank_), device, site);
     }
-    const Group everyone = group_along(mesh, real, rank_);
-    const bool lends_axes = !entries_.empty();
-    adopt(lent.world, everyone, device, site);
-    if (lends_axes && lent.world == nullptr) return;
-    // An adopted parent could not be aborted if a rank never came to split it.
-    channel_.meet(everyone, {0, site});
+    const ProcessGroup everyone = group_along(mesh, real, rank_);
+    const bool adopts_axes = !entries_.empty();
+    adopt(adopted.world, everyone, device, site);
+    if (adopts_axes && adopted.world == nullptr) return;
+    // An adopted parent could not be aborted if a rank never arrived to split it.
+    channel_.barrier(everyone, {0, site});
     ncclComm_t world = of(everyone, {0, site});
     for (Mask axes = 1; axes < real; ++axes) {
       if ((axes & ~real) != 0) continue;
-      const Group group = group_along(mesh, axes, rank_);
+      const ProcessGroup group = group_along(mesh, axes, rank_);
       if (find(group) == nullptr) split(world, group);
     }
   }
 
-  // A group that has none yet, as in a refactored mesh, makes it now. All its members are here.
-  ncclComm_t of(const Group& group, const CallTag& occasion) {
+  // Creates the communicator if the group has none yet, as in a refactored mesh. All members make this call.
+  ncclComm_t of(const ProcessGroup& group, const CallTag& tag) {
     const Entry* entry = find(group);
-    return entry != nullptr ? entry->comm : create(group, occasion);
+    return entry != nullptr ? entry->comm : create(group, tag);
   }
 
-  bool is_adopted(const Group& group) const {
+  bool is_adopted(const ProcessGroup& group) const {
     const Entry* entry = find(group);
-    return entry != nullptr && !entry->is_ours;
+    return entry != nullptr && !entry->is_owned;
   }
 
-  // Runs `enqueue`, which puts collectives on `stream`, under the watchdog's eye. The stream is null in a capture.
+  // Runs `enqueue`, which puts collectives on `stream`, monitored by the watchdog. The stream is null in a capture.
   template <std::invocable Enqueue>
   void launch(cudaStream_t stream, Enqueue enqueue) {
     throw_if_failed();
-    const Watchdog::Inside inside(watchdog_);
+    const Watchdog::CallScope scope(watchdog_);
     enqueue();
     if (stream != nullptr) watchdog_.record_end(stream);
   }
 
-  // A communicator that does not block may still be at work, even after ncclSuccess: NCCL 2.23 answers so for named
-  // collectives, and every version for a split. An adopted one may be such, and NCCL_COMM_BLOCKING=0 makes ours so.
+  // A non-blocking communicator may still be busy after ncclSuccess: in NCCL 2.23 for built-in collectives, and in
+  // every version for a split. Adopted ones may be non-blocking, and NCCL_COMM_BLOCKING=0 makes ours so.
   void complete(ncclResult_t result, ncclComm_t comm, const char* doing) {
     if (result == ncclSuccess && comm != nullptr) result = ncclInProgress;
     poll_until([&](double waited) {
@@ -85,7 +82,7 @@ class Communicators {
     if (watchdog_.has_failed()) throw_failure();
   }
 
-  void watch(double waited) {
+  void check_health(double waited) {
     throw_if_failed();
     for (const Entry& entry : entries_) {
       const ncclResult_t state = watchdog_.state_of(entry.comm);
@@ -96,29 +93,29 @@ class Communicators {
     if (watchdog_.is_overdue(waited)) stop_with(watchdog_.timeout_message());
   }
 
-  // Children go before their parent. Peers may still be at work, for however long.
+  // Destroys children before their parent. There is no timeout, since peers may still be working.
   TYPESHARD_COLD void finish() {
     watchdog_.disable_timeout();
-    recordings_.release();
+    graphs_.release();
     for (std::size_t left = entries_.size(); left > 0; --left) {
       const Entry& entry = entries_[left - 1];
-      if (entry.is_ours) launch(nullptr, [&] { complete(ncclCommFinalize(entry.comm), entry.comm, "finishing"); });
+      if (entry.is_owned) launch(nullptr, [&] { complete(ncclCommFinalize(entry.comm), entry.comm, "finishing"); });
     }
     if (!watchdog_.release()) throw_failure();
     for (; !entries_.empty(); entries_.pop_back()) {
-      if (entries_.back().is_ours) ncclCommDestroy(entries_.back().comm);
+      if (entries_.back().is_owned) ncclCommDestroy(entries_.back().comm);
     }
   }
 
  private:
   struct Entry {
     Digest group;
-    bool is_ours;
+    bool is_owned;
     // NCCL may write this later, from a thread of its own, so entries never move.
     ncclComm_t comm = nullptr;
   };
 
-  // Before that, an abort frees at once, even within a group.
+  // In older versions, ncclCommAbort frees at once, even within a group call.
   static void require_version(const CallSite& site) {
     int version = 0;
     ncclGetVersion(&version);
@@ -134,14 +131,14 @@ class Communicators {
     return config;
   }
 
-  const Entry* find(const Group& group) const {
+  const Entry* find(const ProcessGroup& group) const {
     for (const Entry& entry : entries_) {
       if (entry.group == group.digest) return &entry;
     }
     return nullptr;
   }
 
-  TYPESHARD_COLD void adopt(ncclComm_t comm, const Group& group, int device, const CallSite& site) {
+  TYPESHARD_COLD void adopt(ncclComm_t comm, const ProcessGroup& group, int device, const CallSite& site) {
     if (comm == nullptr) return;
     int count = 0;
     int place = 0;
@@ -157,16 +154,16 @@ class Communicators {
     entries_.push_back({group.digest, false, comm});
   }
 
-  TYPESHARD_COLD ncclComm_t create(const Group& group, const CallTag& occasion) {
+  TYPESHARD_COLD ncclComm_t create(const ProcessGroup& group, const CallTag& tag) {
     ncclUniqueId id{};
     if (group.self == 0) complete(ncclGetUniqueId(&id), nullptr, "making an id");
-    Channel::Word words[sizeof id / sizeof(Channel::Word)];
+    HostChannel::Word words[sizeof id / sizeof(HostChannel::Word)];
     std::memcpy(words, &id, sizeof id);
-    std::memcpy(&id, channel_.all_gather(group, words, occasion).data(), sizeof id);
+    std::memcpy(&id, channel_.all_gather(group, words, tag).data(), sizeof id);
     Entry& entry = entries_.emplace_back(Entry{group.digest, true});
     ncclConfig_t config = blocking();
     launch(nullptr, [&] {
-      // In a group, the handle comes at once and the wait for the peers at its end, where the watchdog can abort it.
+      // In a group call the handle comes at once, and ncclGroupEnd waits for peers, which the watchdog can abort.
       ncclGroupStart();
       const ncclResult_t result =
           ncclCommInitRankConfig(&entry.comm, static_cast<int>(group.ranks.size()), id, group.self, &config);
@@ -178,7 +175,7 @@ class Communicators {
   }
 
   // Aborting the parent also ends a split.
-  TYPESHARD_COLD void split(ncclComm_t parent, const Group& group) {
+  TYPESHARD_COLD void split(ncclComm_t parent, const ProcessGroup& group) {
     Entry& entry = entries_.emplace_back(Entry{group.digest, true});
     ncclConfig_t config = blocking();
     launch(nullptr, [&] {
@@ -201,13 +198,13 @@ class Communicators {
     if (watchdog_.is_overdue(waited)) stop_with(watchdog_.timeout_message());
   }
 
-  // Every later collective and wait throws the same.
+  // Every later collective and wait throws the same error.
   [[noreturn]] TYPESHARD_COLD void stop_with(const std::string& message) {
     watchdog_.fail(message);
     throw_failure();
   }
 
-  // What the hosts know comes first: an error of NCCL is often the result of a peer's abort.
+  // The host transport's error takes precedence: an NCCL error is often the result of a peer's abort.
   [[noreturn]] TYPESHARD_COLD void throw_failure() {
     abort();
     channel_.poll();
@@ -215,12 +212,12 @@ class Communicators {
   }
 
   TYPESHARD_COLD void abort() noexcept {
-    recordings_.release();
+    graphs_.release();
     watchdog_.abort();
   }
 
-  Channel& channel_;
-  Recordings& recordings_;
+  HostChannel& channel_;
+  GraphRegistry& graphs_;
   int rank_;
   std::deque<Entry> entries_;
   Watchdog watchdog_;

@@ -1,5 +1,5 @@
-// Turns a transfer into what devices can carry: boxes packed into runs, runs delivered, and runs unpacked or combined.
-// Dry runs read it too, so it needs no CUDA.
+// Plans a transfer between GPUs: pack boxes into contiguous runs, communicate them, and unpack or reduce them. Dry runs
+// use this too, so it needs no CUDA.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 
 namespace typeshard::detail::gpu {
 
-// Who reduces: our own kernel, from terms that were sent to it; or NCCL, from the terms as they are or widened to fp32.
+// What reduces: our own kernel, after the terms are sent to it; or NCCL, on the terms as they are or widened to fp32.
 enum class Reducer : std::uint8_t { kernel, nccl, nccl_in_fp32 };
 
 // Whether other groups compute the same sums, along an axis on which the result is replicated.
@@ -34,28 +34,28 @@ inline Reducer reducer_with_nccl(const Transfer& transfer, bool may_round) {
   return size_of(type) == 2 ? Reducer::nccl_in_fp32 : Reducer::nccl;
 }
 
-// One run of elements to each member, and one from each. All members have the same kind. Unless that is `exchange`,
-// runs are equally long and follow one another, or are all the same run where the collective has only one.
-struct Delivery {
+// One communication step: a contiguous run to each member, and one from each. All members have the same kind. Unless
+// that is `exchange`, the runs are equal and adjacent, or are all the same run where the collective has only one.
+struct CommOp {
   Collective kind = Collective::none;
   std::vector<Range> sent{};
   std::vector<Range> received{};
-  // Between any two members; for an exchange among many, an upper bound.
+  // The longest run between any two members; for an exchange among many, an upper bound.
   Index longest = 0;
-  // Its elements are floats, though the tensor's have 16 bits.
+  // The elements are sent as fp32, though the tensor's have 16 bits.
   bool is_widened = false;
   bool is_second = false;
 };
 
-// The boxes of a buffer, as runs: where they lie already, or else in workspace memory.
+// The boxes of a buffer as contiguous runs: in place if possible, or else staged in the workspace.
 struct Runs {
   std::vector<Range> ranges;
-  // Between the buffer and workspace memory; none if the runs are in place.
+  // The copies between the buffer and the workspace; none if the runs are in place.
   std::vector<Copy> boxes;
   Index staged = 0;
 };
 
-// In each copy, side `buffer` is the tensor's memory and the other is dense.
+// In each copy, side `buffer` is the tensor's memory and the other side is contiguous.
 inline Runs runs_of(const std::vector<Copy>& boxes, int buffer, bool must_adjoin) {
   Runs runs;
   bool in_place = true;
@@ -82,15 +82,15 @@ struct TransferPlan {
     }
     const std::vector<Member>& members = transfer.members;
     const Member& own = transfer.own();
-    bool need_alike = true;
-    for (const Member& to : members) need_alike = need_alike && coincide(to.needed, own.needed);
-    const bool is_even = measure(transfer, need_alike);
+    bool need_same_box = true;
+    for (const Member& to : members) need_same_box = need_same_box && coincide(to.needed, own.needed);
+    const bool is_even = measure(transfer, need_same_box);
     if (first.longest == 0) return;
-    first.kind = kind_for(transfer.kind, is_even, need_alike, reducer == Reducer::nccl);
+    first.kind = kind_for(transfer.kind, is_even, need_same_box, reducer == Reducer::nccl);
 
     std::vector<Copy> boxes;
     boxes.reserve(members.size());
-    for (std::size_t i = 0; i < (need_alike ? 1 : members.size()); ++i) {
+    for (std::size_t i = 0; i < (need_same_box ? 1 : members.size()); ++i) {
       boxes.push_back(copy_between(own.held, intersect(own.held, members[i].needed)));
     }
     if (reducer == Reducer::nccl_in_fp32 && reduces(transfer.kind) && is_worth_padding(boxes)) {
@@ -118,20 +118,20 @@ struct TransferPlan {
   Index scratch_bytes() const { return incoming_offset() + incoming.staged * size_; }
 
   Runs outgoing;
-  Delivery first;
+  CommOp first;
   Runs incoming;
   // The part of the result that we reduce ourselves from the incoming runs, or round from NCCL's sums in fp32.
   Range combined;
-  // Passes the reduced parts round, within the result.
-  Delivery second{.is_second = true};
+  // All-gathers the reduced parts, in place in the result.
+  CommOp second{.is_second = true};
 
  private:
-  // Sets `first.longest`, and returns whether all runs are equal. In a named collective a run's length is a factor of
-  // the sender's times one of the receiver's, and the first member has the largest of both, so its runs tell.
-  bool measure(const Transfer& transfer, bool need_alike) {
+  // Sets `first.longest`, and returns whether all runs are equal. In a built-in collective a run's length is a sender's
+  // factor times a receiver's, and member 0 has the largest of both, so its runs are enough to check.
+  bool measure(const Transfer& transfer, bool need_same_box) {
     constexpr std::size_t few_members = 64;
     const std::vector<Member>& members = transfer.members;
-    const bool is_irregular = transfer.kind == Collective::exchange && !need_alike;
+    const bool is_irregular = transfer.kind == Collective::exchange && !need_same_box;
     if (is_irregular && members.size() > few_members) {
       first.longest = largest_overlap(transfer);
       return false;
@@ -147,10 +147,10 @@ struct TransferPlan {
     return shortest == first.longest;
   }
 
-  static Collective kind_for(Collective wanted, bool is_even, bool need_alike, bool carrier_reduces) {
+  static Collective kind_for(Collective wanted, bool is_even, bool need_same_box, bool backend_reduces) {
     if (!is_even) return Collective::exchange;
-    if (reduces(wanted) && carrier_reduces) return need_alike ? Collective::all_reduce : Collective::reduce_scatter;
-    return need_alike ? Collective::all_gather : Collective::all_to_all;
+    if (reduces(wanted) && backend_reduces) return need_same_box ? Collective::all_reduce : Collective::reduce_scatter;
+    return need_same_box ? Collective::all_gather : Collective::all_to_all;
   }
 
   void take_runs(const Transfer& transfer) {
@@ -169,10 +169,10 @@ struct TransferPlan {
     return static_cast<Index>(boxes.size()) * first.longest <= 2 * total;
   }
 
-  // The boxes are widened into workspace memory, each with room for the longest, and NCCL reduces them in place. An
-  // all-reduce, which has one box, gathers its sums after rounding them if the bytes saved are worth a second launch.
+  // Widens the boxes into the workspace, each padded to the longest, for NCCL to reduce in place. An all-reduce, which
+  // has one box, becomes a reduce-scatter and a 16-bit all-gather if the bytes saved are worth a second launch.
   void plan_widening(const Transfer& transfer, const std::vector<Copy>& boxes) {
-    constexpr Index least_split = Index{1} << 18;
+    constexpr Index min_split_elements = Index{1} << 18;
     const auto members = static_cast<Index>(transfer.members.size());
     size_ = sizeof(float);
     first.is_widened = true;
@@ -180,7 +180,7 @@ struct TransferPlan {
     for (std::size_t i = 0; i < boxes.size(); ++i) add_widened(boxes[i], static_cast<Index>(i) * first.longest);
     combined = {0, transfer.own().needed.count};
 
-    const bool splits = boxes.size() == 1 && combined.extent >= least_split && combined.extent % members == 0;
+    const bool splits = boxes.size() == 1 && combined.extent >= min_split_elements && combined.extent % members == 0;
     if (splits) {
       second.kind = Collective::all_gather;
       first.longest = second.longest = combined.extent / members;
@@ -194,7 +194,7 @@ struct TransferPlan {
     first.received.assign(to_size(members), first.sent[to_size(transfer.self)]);
   }
 
-  // Runs that follow each other on both sides become one.
+  // Merges runs that are adjacent in both the source and the workspace.
   void add_widened(Copy box, Index offset) {
     if (box.size() == 0) return;
     box.offset[1] = offset;
@@ -213,7 +213,7 @@ struct TransferPlan {
     const auto members = static_cast<Index>(transfer.members.size());
     const Range all{0, transfer.own().needed.count};
     combined = all;
-    // Two members receive no more by each reducing everything, nor do any number for a single element.
+    // Two-shot all-reduce, except for two members or one element, where reducing everything receives no more.
     if (first.kind == Collective::all_gather && members > 2 && all.extent > 1) {
       const bool is_even = all.extent % members == 0;
       const Range whole = first.sent[0];
@@ -232,7 +232,7 @@ struct TransferPlan {
     incoming.staged = members * combined.extent;
   }
 
-  // Of an element in workspace memory.
+  // The size of an element in the workspace.
   Index size_;
 };
 

@@ -1,4 +1,4 @@
-// Collectives of device memory: packs, delivers, and unpacks or combines, in order with the compute stream.
+// The transport for GPU memory: packs, communicates, and unpacks or reduces, ordered with the compute stream.
 #pragma once
 
 #include <cstdio>
@@ -18,84 +18,82 @@
 
 namespace typeshard::detail::gpu {
 
-// Overlapped collectives run on the communication stream, and others on the compute stream once those have ended. So
+// Asynchronous collectives run on the communication stream, and others on the compute stream once those have ended. So
 // a rank has one launch order across all its communicators, which NCCL needs in order not to deadlock.
 class DeviceTransport final : public Transport {
  public:
-  DeviceTransport(DeviceQueue& queue, std::unique_ptr<Channel> channel, bool is_process)
+  DeviceTransport(DeviceQueue& queue, std::unique_ptr<HostChannel> channel, bool is_process)
       : queue_(queue),
         channel_(std::move(channel)),
         is_process_(is_process),
         stream_(make_stream(highest_priority())) {}
-  DeviceTransport(const DeviceTransport&) = delete;
-  DeviceTransport& operator=(const DeviceTransport&) = delete;
 
   TYPESHARD_COLD ~DeviceTransport() override {
     if (cpu_rank_) cpu_rank_->close();
-    if (carrier_) complete_quietly();
-    carrier_.reset();
+    if (backend_) complete_quietly();
+    backend_.reset();
     if (!pending_.empty()) cudaStreamWaitEvent(queue_.stream(), pending_.back().get(), 0);
-    queue_.retire();
+    queue_.shut_down();
   }
 
-  Channel& channel() const { return *channel_; }
+  HostChannel& channel() const { return *channel_; }
 
-  void set_carrier(std::unique_ptr<CommBackend> carrier) {
-    carrier_ = std::move(carrier);
+  void set_backend(std::unique_ptr<CommBackend> backend) {
+    backend_ = std::move(backend);
     const auto compare = [this] {
       channel_->await_comparisons();
-      // Without a background thread, a comparison that failed has left nothing to wait for.
+      // Without a worker thread, a failed comparison leaves nothing to wait for, so poll for its error.
       if (channel_->has_thrown()) poll();
     };
-    queue_.set_watch(compare, [this](double waited) {
-      carrier_->watch(waited);
+    queue_.set_wait_hooks(compare, [this](double waited) {
+      backend_->check_health(waited);
       poll();
     });
   }
 
-  // Asked after every collective: whether the program's own allocator is in use, which may call cudaFree at any time.
+  // `is_adopted` says whether the program's own allocator, which may call cudaFree at any time, is in use.
   void set_allocator_test(std::function<bool()> is_adopted) { has_adopted_allocator_ = std::move(is_adopted); }
 
-  // The same rank as a CPU, whose collectives go through `channel()`. Empty until it is asked for.
+  // This rank on the CPU, whose collectives go through `channel()`. Null until first use.
   Ref<Rank>& cpu_rank() { return cpu_rank_; }
 
   Index scratch_bytes(const Transfer& transfer) override {
-    return transfer.members.size() > 1 ? route_of(transfer)->itinerary.scratch_bytes() : 0;
+    return transfer.members.size() > 1 ? plan_for(transfer)->plan.scratch_bytes() : 0;
   }
 
   Ticket start(const Call& call, Overlap overlap) override {
-    // A graph that is cut at each delivery cannot leave work on a second stream.
-    if (overlap == Overlap::none || (queue_.recording() != nullptr && !carrier_->is_capturable())) {
+    // A capture that is split at each collective cannot leave work on a second stream.
+    if (overlap == Overlap::none || (queue_.capture() != nullptr && !backend_->is_capturable())) {
       join();
       perform(call, queue_.stream());
       return 0;
     }
-    if (spare_.empty()) spare_.push_back(make_event());
-    cudaEvent_t event = spare_.back().get();
+    if (free_events_.empty()) free_events_.push_back(make_event());
+    cudaEvent_t event = free_events_.back().get();
     record(event, queue_.stream());
-    follow(stream_.get(), event);
+    stream_wait_event(stream_.get(), event);
     perform(call, stream_.get());
     record(event, stream_.get());
-    pending_.push_back(std::move(spare_.back()));
-    spare_.pop_back();
+    pending_.push_back(std::move(free_events_.back()));
+    free_events_.pop_back();
     return awaited_ + pending_.size();
   }
 
   void wait(Ticket ticket) override {
     if (ticket <= awaited_) return;
-    follow(queue_.stream(), pending_[ticket - awaited_ - 1].get());
+    stream_wait_event(queue_.stream(), pending_[ticket - awaited_ - 1].get());
     for (; awaited_ < ticket; ++awaited_) {
-      spare_.push_back(std::move(pending_.front()));
+      free_events_.push_back(std::move(pending_.front()));
       pending_.pop_front();
     }
   }
 
-  // Puts the compute stream after every collective that has been started.
+  // Makes the compute stream wait for every collective that has been started.
   void join() { wait(awaited_ + pending_.size()); }
 
-  void replay(const Recording& recording) {
+  void replay(const CapturedGraph& capture) {
     join();
-    carrier_->replay(recording);
+    backend_->replay(capture);
     if (has_adopted_allocator_()) await_peer_launches();
   }
 
@@ -108,30 +106,30 @@ class DeviceTransport final : public Transport {
   void poll() override { channel_->poll(); }
 
   TYPESHARD_COLD void finish() override {
-    // A disagreement found in the background has been thrown by no rank yet.
+    // A mismatch found in the background may not have been thrown by any rank yet.
     if (!channel_->has_thrown()) channel_->await_comparisons();
     try {
       poll();
     } catch (const Error&) {
-      // The failure is another rank's to report, or one that this rank's function has dealt with.
+      // Another rank reports this failure, or this rank's function has already handled it.
       return;
     }
     join();
     queue_.wait();
     channel_->finish();
-    carrier_->finish();
+    backend_->finish();
   }
 
  private:
-  struct Route {
+  struct CachedPlan {
     Transfer transfer;
-    Group group;
-    TransferPlan itinerary;
+    ProcessGroup group;
+    TransferPlan plan;
   };
 
-  static constexpr std::size_t max_routes = 1024;
+  static constexpr std::size_t max_plans = 1024;
 
-  // Lets communication take its few processors while a long kernel still has blocks to run.
+  // Lets communication kernels get their few SMs while a long kernel still has blocks to run.
   static int highest_priority() {
     int least = 0;
     int greatest = 0;
@@ -139,31 +137,31 @@ class DeviceTransport final : public Transport {
     return greatest;
   }
 
-  // A mesh that no launch owns ends without `finish`, and its peers still need the collectives that it has started.
-  // A disagreement that no wait has thrown can only be printed.
+  // An adopted mesh ends without `finish`, and its peers still need the collectives that it has started. A mismatch
+  // that no wait has thrown can only be printed.
   TYPESHARD_COLD void complete_quietly() noexcept {
     bool is_unreported = is_process_ && !channel_->has_thrown() && std::uncaught_exceptions() == 0;
     try {
       channel_->await_comparisons();
       is_unreported = false;
       join();
-      queue_.drain(queue_.stream());
+      queue_.synchronize(queue_.stream());
     } catch (const std::exception& error) {
       if (is_unreported) std::fprintf(stderr, "%s\n", error.what());
     }
   }
 
-  // Shared, because a recording keeps those that it uses, as does a comparison that is under way.
-  std::shared_ptr<const Route> route_of(const Transfer& transfer) {
+  // A shared_ptr, because captured graphs and pending comparisons keep the plans that they use.
+  std::shared_ptr<const CachedPlan> plan_for(const Transfer& transfer) {
     if (transfer.is_ragged()) {
-      return std::make_shared<const Route>(
-          Route{transfer, group_of(transfer), TransferPlan(transfer, Reducer::kernel)});
+      return std::make_shared<const CachedPlan>(
+          CachedPlan{transfer, group_of(transfer), TransferPlan(transfer, Reducer::kernel)});
     }
-    const Digest key = mix_index(mix(transfer.signature, transfer.group), static_cast<Index>(transfer.kind));
-    if (const auto known = routes_.find(key); known != routes_.end()) return known->second;
-    if (routes_.size() == max_routes) routes_.clear();
-    const TransferPlan itinerary(transfer, carrier_->reducer(transfer));
-    return routes_[key] = std::make_shared<const Route>(Route{transfer, group_of(transfer), itinerary});
+    const Digest key = transfer.cache_key();
+    if (const auto known = plans_.find(key); known != plans_.end()) return known->second;
+    if (plans_.size() == max_plans) plans_.clear();
+    const TransferPlan plan(transfer, backend_->reducer(transfer));
+    return plans_[key] = std::make_shared<const CachedPlan>(CachedPlan{transfer, group_of(transfer), plan});
   }
 
   void perform(Call call, cudaStream_t stream) {
@@ -173,56 +171,56 @@ class DeviceTransport final : public Transport {
       return;
     }
     const Traced traced = collective_span(call);
-    const std::shared_ptr<const Route> route = route_of(*call.transfer);
-    call.transfer = &route->transfer;
-    const TransferPlan& plan = route->itinerary;
-    const std::shared_ptr<const Group> group(route, &route->group);
-    if (Recording* recording = queue_.recording()) recording->note_collective({group, call, call.signature});
+    const std::shared_ptr<const CachedPlan> cached = plan_for(*call.transfer);
+    call.transfer = &cached->transfer;
+    const TransferPlan& plan = cached->plan;
+    const std::shared_ptr<const ProcessGroup> group(cached, &cached->group);
+    if (CapturedGraph* capture = queue_.capture()) capture->note_collective({group, call, call.signature});
     if (plan.first.kind == Collective::none) {
-      carrier_->compare({call, group, plan.first, nullptr, nullptr, stream});
+      backend_->compare({call, group, plan.first, nullptr, nullptr, stream});
       return;
     }
 
-    const Layout& layout = route->transfer.from;
+    const Layout& layout = cached->transfer.from;
     std::byte* combined = call.result + plan.combined.offset * size;
     if (plan.first.is_widened) {
       const DeviceTransfer sums{call, group, plan.first, call.workspace, call.workspace, stream};
       widen_terms(stream, layout.dtype, plan.outgoing.boxes, call.source, call.workspace);
-      deliver(sums);
+      execute(sums);
       narrow_sums(stream, layout.dtype, plan.combined.extent, combined, sums.received(0));
     } else {
       const std::byte* from = plan.outgoing.staged > 0 ? call.workspace : call.source;
       std::byte* to = plan.incoming.staged > 0 ? call.workspace + plan.incoming_offset() : call.result;
       copy_boxes(stream, plan.outgoing.boxes, size, call.source, call.workspace);
-      deliver({call, group, plan.first, from, to, stream});
+      execute({call, group, plan.first, from, to, stream});
       copy_boxes(stream, plan.incoming.boxes, size, to, call.result);
       combine_terms(stream, layout.dtype, reduction_of(layout), static_cast<Index>(group->ranks.size()),
                     plan.combined.extent, combined, to);
     }
-    if (plan.second.kind != Collective::none) deliver({call, group, plan.second, call.result, call.result, stream});
+    if (plan.second.kind != Collective::none) execute({call, group, plan.second, call.result, call.result, stream});
     if (has_adopted_allocator_()) await_peer_launches();
   }
 
-  void deliver(const DeviceTransfer& shipment) {
-    if (queue_.recording() == nullptr || carrier_->is_capturable()) {
-      carrier_->deliver(shipment);
+  void execute(const DeviceTransfer& transfer) {
+    if (queue_.capture() == nullptr || backend_->is_capturable()) {
+      backend_->execute(transfer);
     } else {
-      queue_.recording()->interrupt([this, shipment] { carrier_->deliver(shipment); });
+      queue_.capture()->add_host_step([this, transfer] { backend_->execute(transfer); });
     }
   }
 
   DeviceQueue& queue_;
-  std::unique_ptr<Channel> channel_;
+  std::unique_ptr<HostChannel> channel_;
   bool is_process_;
   std::function<bool()> has_adopted_allocator_;
   OwnedStream stream_;
-  std::unique_ptr<CommBackend> carrier_;
+  std::unique_ptr<CommBackend> backend_;
   Ref<Rank> cpu_rank_;
-  std::map<Digest, std::shared_ptr<const Route>> routes_;
-  // The ends of the collectives after ticket `awaited_`.
+  std::map<Digest, std::shared_ptr<const CachedPlan>> plans_;
+  // The end events of the collectives after ticket `awaited_`.
   std::deque<OwnedEvent> pending_;
   Ticket awaited_ = 0;
-  std::vector<OwnedEvent> spare_;
+  std::vector<OwnedEvent> free_events_;
 };
 
 inline DeviceTransport& transport_of(Rank& rank) { return static_cast<DeviceTransport&>(rank.transport()); }

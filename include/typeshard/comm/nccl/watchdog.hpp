@@ -18,17 +18,17 @@
 
 namespace typeshard::detail::gpu {
 
-// The rank's own thread cannot always do it. Behind a collective that never ends, it blocks in any launch once CUDA's
-// queue or NCCL's work FIFO is full, and in any synchronisation of the program's own.
+// The rank's own thread cannot always abort. Behind a hung collective, it blocks in any launch once CUDA's queue or
+// NCCL's work FIFO is full, and in any synchronisation that the program makes.
 class Watchdog {
  public:
   // Marks the time for which the rank's thread is inside NCCL, where it may wait for a peer.
-  class Inside {
+  class CallScope {
    public:
-    explicit Inside(Watchdog& watchdog) : watchdog_(watchdog) { ++watchdog_.crossings_; }
-    Inside(const Inside&) = delete;
-    Inside& operator=(const Inside&) = delete;
-    ~Inside() { ++watchdog_.crossings_; }
+    explicit CallScope(Watchdog& watchdog) : watchdog_(watchdog) { ++watchdog_.transitions_; }
+    CallScope(const CallScope&) = delete;
+    CallScope& operator=(const CallScope&) = delete;
+    ~CallScope() { ++watchdog_.transitions_; }
 
    private:
     Watchdog& watchdog_;
@@ -36,8 +36,6 @@ class Watchdog {
 
   Watchdog(Transport& host, int rank, int device, double timeout)
       : host_(host), rank_(rank), timeout_(timeout), thread_([this, device] { run(device); }) {}
-  Watchdog(const Watchdog&) = delete;
-  Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog() { abort(); }
 
   void add(ncclComm_t comm) {
@@ -45,20 +43,20 @@ class Watchdog {
     if (comm != nullptr) comms_.push_back(comm);
   }
 
-  // Leaves the communicators to the caller, unless it has begun to abort them.
+  // Hands the communicators back to the caller, or returns false if the watchdog has begun to abort them.
   bool release() {
     const std::lock_guard lock(mutex_);
     if (!has_failed()) comms_.clear();
     return !has_failed();
   }
 
-  // After each collective. They all have one order, so the last stands for the others.
+  // Call after each collective. They run in one order, so one event for the latest covers them all.
   void record_end(cudaStream_t stream) {
     record(end_.get(), stream);
     is_pending_ = true;
   }
 
-  // Lets the thread rest if the last collective has ended.
+  // Lets the watchdog idle if the last collective has ended.
   void check_end() {
     if (is_pending_ && cudaEventQuery(end_.get()) == cudaSuccess) is_pending_ = false;
   }
@@ -66,17 +64,17 @@ class Watchdog {
   void disable_timeout() { has_timeout_ = false; }
   bool is_overdue(double waited) const { return has_timeout_ && waited > timeout_; }
 
-  // Under the lock, because asking a non-blocking communicator also joins its thread.
+  // Under the lock, because querying a non-blocking communicator also joins its thread.
   ncclResult_t state_of(ncclComm_t comm) {
     const std::lock_guard lock(mutex_);
-    return ask(comm);
+    return async_error(comm);
   }
 
   bool has_failed() const { return has_failed_.load(); }
-  // Once `has_failed`.
+  // Valid once `has_failed`.
   const std::string& failure() const { return failure_; }
 
-  // Keeps the first.
+  // Keeps only the first failure.
   TYPESHARD_COLD void fail(const std::string& message) {
     const std::lock_guard lock(mutex_);
     fail_locked(message);
@@ -92,7 +90,7 @@ class Watchdog {
                  detail.empty() ? "" : "\n  ", detail});
   }
 
-  // Aborts and frees the communicators. The rank's thread has destroyed its graphs, and makes no more calls of NCCL.
+  // Aborts and frees the communicators. The rank's thread has destroyed its graphs, and makes no more NCCL calls.
   TYPESHARD_COLD void abort() noexcept {
     if (!thread_.joinable()) return;
     {
@@ -106,7 +104,7 @@ class Watchdog {
  private:
   static constexpr std::chrono::duration<double> tick{0.05};
 
-  static ncclResult_t ask(ncclComm_t comm) {
+  static ncclResult_t async_error(ncclComm_t comm) {
     ncclResult_t state = ncclSuccess;
     const ncclResult_t asked = ncclCommGetAsyncError(comm, &state);
     return asked != ncclSuccess ? asked : state;
@@ -118,31 +116,31 @@ class Watchdog {
     has_failed_ = true;
   }
 
-  // Within a group, ncclCommAbort only raises the flags at which kernels, proxies and connections give up, and
-  // ncclGroupEnd frees. So a thread that is blocked inside NCCL gets out while its communicator is still there.
+  // Within a group call, ncclCommAbort only sets the flags that stop kernels, proxies and connections, and ncclGroupEnd
+  // frees. So a thread that is blocked inside NCCL returns while its communicator still exists.
   TYPESHARD_COLD void run(int device) noexcept {
     cudaSetDevice(device);
     // Otherwise a query here would break a capture that the program has begun in the global mode.
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
     std::unique_lock lock(mutex_);
-    watch(lock);
+    monitor(lock);
     ncclGroupStart();
     for (ncclComm_t comm : std::exchange(comms_, {})) ncclCommAbort(comm);
     wake_.wait(lock, [this] { return may_free_; });
-    // A split that was under way leaves one more.
+    // A split that was in progress adds one more communicator.
     for (ncclComm_t comm : comms_) ncclCommAbort(comm);
     ncclGroupEnd();
   }
 
-  // It counts ticks, so time for which the process is suspended does not count.
-  TYPESHARD_COLD void watch(std::unique_lock<std::mutex>& lock) {
+  // Counts ticks instead of reading a clock, so time for which the process is suspended does not count.
+  TYPESHARD_COLD void monitor(std::unique_lock<std::mutex>& lock) {
     std::uint64_t seen = 0;
     double waited = 0;
     while (!has_failed() && !wake_.wait_for(lock, tick, [this] { return may_free_; })) {
-      const std::uint64_t crossings = crossings_.load();
-      waited = std::exchange(seen, crossings) == crossings ? waited + tick.count() : 0;
-      const bool is_inside = crossings % 2 == 1;
+      const std::uint64_t transitions = transitions_.load();
+      waited = std::exchange(seen, transitions) == transitions ? waited + tick.count() : 0;
+      const bool is_inside = transitions % 2 == 1;
       if (!is_inside && !is_pending_) continue;
       look_for_errors();
       if (has_failed() || !is_overdue(waited)) continue;
@@ -159,7 +157,7 @@ class Watchdog {
       fail_locked(error.what());
     }
     for (ncclComm_t comm : comms_) {
-      const ncclResult_t state = ask(comm);
+      const ncclResult_t state = async_error(comm);
       if (state != ncclSuccess && state != ncclInProgress)
         fail_locked(error_message(state, comm, "running a collective"));
     }
@@ -170,7 +168,7 @@ class Watchdog {
   double timeout_;
   OwnedEvent end_ = make_event();
   // How often the rank's thread has entered or left NCCL.
-  std::atomic<std::uint64_t> crossings_{0};
+  std::atomic<std::uint64_t> transitions_{0};
   std::atomic<bool> is_pending_{false};
   std::atomic<bool> has_timeout_{true};
   std::atomic<bool> has_failed_{false};

@@ -1,5 +1,5 @@
-// Collectives between threads: each rank copies or reduces straight from its peers' buffers into its own result.
-// Where all need the same result and no cache holds it, each instead writes its share into everybody's.
+// Collectives between threads, in which each rank copies or reduces straight from its peers' buffers. If all ranks need
+// the same result and it exceeds the cache, each instead writes its part into every rank's result.
 #pragma once
 
 #include <cstdint>
@@ -16,35 +16,33 @@ namespace typeshard::detail {
 class ThreadTransport final : public HostTransport {
  public:
   ThreadTransport(ThreadWorld& world, int rank) : world_(world), rank_(rank) {}
-  ThreadTransport(const ThreadTransport&) = delete;
-  ThreadTransport& operator=(const ThreadTransport&) = delete;
   ~ThreadTransport() override {
     stop();
-    settle();
+    await_peer_reads();
   }
 
   void poll() override { world_.throw_if_failed(); }
 
   void finish() override {
     stop();
-    settle();
+    await_peer_reads();
     world_.mark_returned(rank_);
   }
 
-  [[gnu::noinline]] void settle() noexcept override {
-    if (!is_lending_) return;
+  [[gnu::noinline]] void await_peer_reads() noexcept override {
+    if (!is_release_deferred_) return;
     try {
-      end_loan(turn_);
+      await_deferred_release(parity_);
     } catch (...) {
-      // The next collective throws it again.
+      // The next collective throws the error again.
       world_.await_readers();
     }
   }
 
  private:
-  static constexpr Index beyond_cache_bytes = Index{16} << 20;
-  // Short enough that the fetches for the next ones are under way while this one is written.
-  static constexpr Index stretch_bytes = 512;
+  static constexpr Index non_temporal_bytes = Index{16} << 20;
+  // Short enough that the next chunks are being prefetched while one is written.
+  static constexpr Index chunk_bytes = 512;
 
   struct Group {
     Digest id;
@@ -53,10 +51,10 @@ class ThreadTransport final : public HostTransport {
 
   // What each member has posted for this round, and in which of its two posts.
   struct Posted : Counted {
-    explicit Posted(std::size_t members) : data(members), turns(members) {}
+    explicit Posted(std::size_t members) : data(members), parities(members) {}
 
     FixedArray<const std::byte*> data;
-    FixedArray<std::byte> turns;
+    FixedArray<std::byte> parities;
   };
 
   void run(const Call& call) override {
@@ -64,16 +62,16 @@ class ThreadTransport final : public HostTransport {
       world_.throw_if_failed();
       const Transfer& transfer = *call.transfer;
       post(call, call.source);
-      const bool is_large = is_streamed(transfer);
+      const bool is_large = is_non_temporal(transfer);
       if (is_large) {
-        stream(call);
+        run_non_temporal(call);
       } else if (reduces(transfer.kind)) {
         reduce(call);
       } else {
         gather(call);
       }
-      // Peers may be writing a large result, and reading the result of an all-reduce in shares.
-      release(call, call.lends_source && !is_large && !is_reduced_in_shares(transfer));
+      // Peers may still be writing a large result, or reading the result of a two-shot all-reduce.
+      release(call, call.defers_release && !is_large && !is_two_shot(transfer));
     } catch (...) {
       abandon();
       throw;
@@ -82,10 +80,10 @@ class ThreadTransport final : public HostTransport {
 
   void gather(const Call& call) {
     const Transfer& transfer = *call.transfer;
-    // Our own part needs nobody, so it fills the wait for the others.
+    // The local copy needs no peer, so it overlaps the wait for the others.
     cpu::copy_on_team(transfer.own().incoming, transfer.element_size, call.source, call.result);
-    meet(call);
-    // Starting from our neighbour spreads the readers over the sources.
+    await_posts(call);
+    // Starting from the next rank spreads the readers over the sources.
     const std::size_t count = transfer.members.size();
     for (std::size_t step = 1, i = to_size(transfer.self); step < count; ++step) {
       i = i + 1 == count ? 0 : i + 1;
@@ -95,55 +93,56 @@ class ThreadTransport final : public HostTransport {
     }
   }
 
-  // Short runs would leave several ranks writing to one cache line. The members of an all-gather or an all-reduce need
-  // the same, so they all answer alike.
-  static bool is_streamed(const Transfer& transfer) {
-    if (transfer.own().needed.count * transfer.element_size < beyond_cache_bytes) return false;
+  // With short rows, several ranks would write to one cache line. All members of an all-gather or an all-reduce need
+  // the same box, so they all decide alike.
+  static bool is_non_temporal(const Transfer& transfer) {
+    if (transfer.own().needed.count * transfer.element_size < non_temporal_bytes) return false;
     const Copy first = transfer.members[0].incoming;
-    return has_dense_rows(first) && first.count[first.dims - 1] * transfer.element_size >= stretch_bytes;
+    return has_dense_rows(first) && first.count[first.dims - 1] * transfer.element_size >= chunk_bytes;
   }
 
-  static bool is_for_all(const Transfer& transfer) {
+  static bool has_common_result(const Transfer& transfer) {
     return transfer.kind == Collective::all_gather || transfer.kind == Collective::all_reduce;
   }
 
-  // Reads every byte from memory once, and writes past the cache.
-  TYPESHARD_COLD void stream(const Call& call) {
+  // Reads every byte from memory once, and bypasses the cache when writing.
+  TYPESHARD_COLD void run_non_temporal(const Call& call) {
     const Transfer& transfer = *call.transfer;
     const int members = static_cast<int>(transfer.members.size());
-    meet(call);
+    await_posts(call);
     for (int i = 0; i < members; ++i) {
-      if (i != transfer.self && (is_for_all(transfer) || reduces(transfer.kind))) continue;
+      if (i != transfer.self && (has_common_result(transfer) || reduces(transfer.kind))) continue;
       const Copy incoming = transfer.members[to_size(i)].incoming;
       const Range all{0, incoming.size()};
-      deliver(call, i, incoming, transfer.kind == Collective::all_reduce ? piece_of(all, members, i) : all, true);
+      process_part(call, i, incoming, transfer.kind == Collective::all_reduce ? piece_of(all, members, i) : all, true);
     }
   }
 
-  // Streams, or else reduces into our result, a share of what comes from one member.
-  [[gnu::noinline]] void deliver(const Call& call, int source, const Copy& incoming, Range share, bool streams) const {
+  // Handles elements `part` of member `source`: with non-temporal stores, or else by reducing into our result.
+  [[gnu::noinline]] void process_part(const Call& call, int source, const Copy& incoming, Range part,
+                                      bool non_temporal) const {
     const Transfer& transfer = *call.transfer;
-    cpu::in_parallel(share.extent, cpu::least_share_of(transfer.element_size), [&](Index begin, Index end) {
+    cpu::in_parallel(part.extent, cpu::grain_for(transfer.element_size), [&](Index begin, Index end) {
       const auto visit = [&](Index from, Index to, Index count) {
-        if (streams) return stream_run(call, source, from, to, count);
+        if (non_temporal) return store_non_temporal(call, source, from, to, count);
         call.combine(call.result + to * transfer.element_size, posted_->data.begin(),
                      static_cast<int>(transfer.members.size()), from, count);
       };
-      for_each_run(incoming, share.offset + begin, share.offset + end, visit);
-      if (streams) cpu::finish_copies_past_cache();
+      for_each_run(incoming, part.offset + begin, part.offset + end, visit);
+      if (non_temporal) cpu::finish_copies_past_cache();
     });
   }
 
-  [[gnu::noinline]] void stream_run(const Call& call, int source, Index from, Index to, Index count) const {
+  [[gnu::noinline]] void store_non_temporal(const Call& call, int source, Index from, Index to, Index count) const {
     const Members& members = call.transfer->members;
     const std::byte* const* posted = posted_->data.begin();
     const Index size = call.transfer->element_size;
-    alignas(64) std::byte sums[stretch_bytes];
-    const Index most = stretch_bytes / size;
-    // Chunks end where cache lines do.
+    alignas(64) std::byte sums[chunk_bytes];
+    const Index most = chunk_bytes / size;
+    // Chunks end at cache line boundaries.
     auto skew = static_cast<Index>(reinterpret_cast<std::uintptr_t>(call.result + to * size) % 64);
     for (Index n = 0; count > 0; from += n, to += n, count -= n, skew = 0) {
-      n = min(skew == 0 ? most : (stretch_bytes - skew) / size, count);
+      n = min(skew == 0 ? most : (chunk_bytes - skew) / size, count);
       const std::byte* values = posted[source] + from * size;
       const bool is_sum = reduces(call.transfer->kind);
       for (std::size_t i = 0; i < members.size(); ++i) {
@@ -153,17 +152,17 @@ class ThreadTransport final : public HostTransport {
         call.combine(sums, posted, static_cast<int>(members.size()), from, n);
         values = sums;
       }
-      cpu::copy_past_cache(values, call.result + to * size, n * size);
-      for (std::size_t i = 0; is_for_all(*call.transfer) && i < members.size(); ++i) {
+      cpu::copy_non_temporal(values, call.result + to * size, n * size);
+      for (std::size_t i = 0; has_common_result(*call.transfer) && i < members.size(); ++i) {
         const int peer = members.rank(i);
         if (peer == rank_) continue;
-        cpu::copy_past_cache(values, world_.slot(peer).call_of(stamp_).result + to * size, n * size);
+        cpu::copy_non_temporal(values, world_.slot(peer).call_of(stamp_).result + to * size, n * size);
       }
     }
   }
 
-  // Two members read no more by each reducing everything, which saves a round.
-  static bool is_reduced_in_shares(const Transfer& transfer) {
+  // A reduce-scatter, then an all-gather. Two members read no more by each reducing everything, which saves a round.
+  static bool is_two_shot(const Transfer& transfer) {
     return transfer.kind == Collective::all_reduce && transfer.members.size() > 2;
   }
 
@@ -172,14 +171,14 @@ class ThreadTransport final : public HostTransport {
     const Index size = transfer.element_size;
     const int members = static_cast<int>(transfer.members.size());
     const Range all{0, transfer.own().needed.count};
-    const bool in_shares = is_reduced_in_shares(transfer);
-    const Range share = in_shares ? piece_of(all, members, transfer.self) : all;
-    meet(call);
-    deliver(call, transfer.self, transfer.own().incoming, share, false);
-    if (!in_shares) return;
+    const bool two_shot = is_two_shot(transfer);
+    const Range part = two_shot ? piece_of(all, members, transfer.self) : all;
+    await_posts(call);
+    process_part(call, transfer.self, transfer.own().incoming, part, false);
+    if (!two_shot) return;
     release(call, false);
     post(call, call.result);
-    meet(call);
+    await_posts(call);
     for (int i = 0; i < members; ++i) {
       const Range other = piece_of(all, members, i);
       if (i == transfer.self) continue;
@@ -199,12 +198,12 @@ class ThreadTransport final : public HostTransport {
     stamp_ = mix(id, ++groups_[g].rounds);
     data_ = data;
 
-    turn_ ^= 1U;
-    ThreadWorld::Post& own = world_.slot(rank_).posts[turn_];
+    parity_ ^= 1U;
+    ThreadWorld::Post& own = world_.slot(rank_).posts[parity_];
     own.signature = call.signature;
     own.data = data;
     own.lineage = call.lineage;
-    world_.slot(rank_).calls[turn_] = &call;
+    world_.slot(rank_).calls[parity_] = &call;
     own.stamp.store(stamp_);
     world_.notify();
   }
@@ -215,17 +214,17 @@ class ThreadTransport final : public HostTransport {
     return slot;
   }
 
-  // In a large group a rank has the room only while it copies, so that thousands that wait do not all hold it.
-  TYPESHARD_COLD void make_room(const Call& call) {
+  // In a large group the list exists only while the rank copies, so that thousands of waiting ranks do not hold one.
+  TYPESHARD_COLD void allocate_posted(const Call& call) {
     const Members& members = call.transfer->members;
     for (std::size_t i = 0; i < members.size() && members.is_computed(); ++i) await_post(call, members.rank(i));
     posted_ = Ref<Posted>(new Posted(members.size()));
   }
 
-  // Waits for every member's post, and leaves us free to use what they posted.
-  void meet(const Call& call) {
+  // Waits for every member's post, and checks that the calls agree. The posted buffers may then be read.
+  void await_posts(const Call& call) {
     const Members& members = call.transfer->members;
-    if (members.is_computed() || !posted_ || posted_->data.size() < members.size()) make_room(call);
+    if (members.is_computed() || !posted_ || posted_->data.size() < members.size()) allocate_posted(call);
     const Posted& posted = *posted_;
     bool agreed = true;
     LineageSum lineage = call.lineage;
@@ -234,11 +233,11 @@ class ThreadTransport final : public HostTransport {
       posted.data[i] = data_;
       if (peer == rank_) continue;
       const ThreadWorld::Slot& slot = await_post(call, peer);
-      const std::size_t turn = slot.turn_of(stamp_);
-      agreed = agreed && slot.posts[turn].signature == call.signature;
-      lineage += slot.posts[turn].lineage;
-      posted.data[i] = slot.posts[turn].data;
-      posted.turns[i] = static_cast<std::byte>(turn);
+      const std::size_t parity = slot.parity_of(stamp_);
+      agreed = agreed && slot.posts[parity].signature == call.signature;
+      lineage += slot.posts[parity].lineage;
+      posted.data[i] = slot.posts[parity].data;
+      posted.parities[i] = static_cast<std::byte>(parity);
     }
     // Either a failing peer sees this flag and waits for us, or we see its failure.
     world_.slot(rank_).reading.store(true);
@@ -246,44 +245,44 @@ class ThreadTransport final : public HostTransport {
     if (!agreed || !lineage.agrees()) report_disagreement(members);
   }
 
-  // A rank that lends its source does not wait to be released, which makes its collective a single hop.
-  [[gnu::noinline]] void release(const Call& call, bool lends) {
+  // With `defers`, the rank does not wait for its peers to release its source, so the collective is a single hop.
+  [[gnu::noinline]] void release(const Call& call, bool defers) {
     const Transfer& transfer = *call.transfer;
     ThreadWorld::Slot& own = world_.slot(rank_);
     own.reading.store(false, std::memory_order_release);
     for (std::size_t i = 0; i < transfer.members.size(); ++i) {
       const int peer = transfer.members.rank(i);
       if (peer == rank_) continue;
-      world_.slot(peer).releases[static_cast<std::size_t>(posted_->turns[i])].fetch_add(1);
-      ++releases_[turn_];
+      world_.slot(peer).releases[static_cast<std::size_t>(posted_->parities[i])].fetch_add(1);
+      ++releases_[parity_];
     }
     if (transfer.members.is_computed()) posted_ = {};
     world_.notify();
-    // Peers that have come to this round have finished with the last.
-    if (!lends || lent_to_ != transfer.group) end_loan(turn_ ^ 1U);
-    if (lends) {
-      lent_to_ = transfer.group;
-      is_lending_ = true;
+    // Peers that have joined this round have finished with the previous one.
+    if (!defers || deferred_group_ != transfer.group) await_deferred_release(parity_ ^ 1U);
+    if (defers) {
+      deferred_group_ = transfer.group;
+      is_release_deferred_ = true;
       return;
     }
-    world_.await(rank_, {&own.releases[turn_], releases_[turn_], -1, &call});
-    // The peers have finished with our posts. Taking them out of their caches now lets the next one out sooner.
+    world_.await(rank_, {&own.releases[parity_], releases_[parity_], -1, &call});
+    // The peers have finished with our posts. Taking the cache line back now makes the next post faster.
     prefetch_for_writing(own.posts);
   }
 
-  [[gnu::noinline]] void end_loan(std::size_t turn) {
-    if (!is_lending_) return;
-    is_lending_ = false;
-    world_.await(rank_, {&world_.slot(rank_).releases[turn], releases_[turn]});
+  [[gnu::noinline]] void await_deferred_release(std::size_t parity) {
+    if (!is_release_deferred_) return;
+    is_release_deferred_ = false;
+    world_.await(rank_, {&world_.slot(rank_).releases[parity], releases_[parity]});
   }
 
   [[noreturn]] TYPESHARD_COLD void report_disagreement(const Members& members) {
     Index ranks = 0;
     for (const Member& member : members) ranks = max(ranks, member.rank + 1);
-    const FixedArray<std::string> doing(to_size(ranks));
+    const FixedArray<std::string> statuses(to_size(ranks));
     for (const Member& member : members)
-      append(doing[to_size(member.rank)], {describe(world_.slot(member.rank).call_of(stamp_))});
-    throw Error(list_ranks(disagreement_text, doing.begin(), doing.size()));
+      append(statuses[to_size(member.rank)], {describe(world_.slot(member.rank).call_of(stamp_))});
+    throw Error(list_ranks(disagreement_text, statuses.begin(), statuses.size()));
   }
 
   TYPESHARD_COLD void abandon() {
@@ -297,12 +296,12 @@ class ThreadTransport final : public HostTransport {
   FixedArray<Group> groups_;
   Digest stamp_ = 0;
   const std::byte* data_ = nullptr;
-  // Which of our posts is the latest, and how often each must have been released.
-  std::size_t turn_ = 0;
+  // Which of our two posts is the latest, and the release count that each must reach.
+  std::size_t parity_ = 0;
   Digest releases_[2] = {};
   // Whether peers may still be reading the source of the last finished round, and their group.
-  bool is_lending_ = false;
-  Digest lent_to_ = 0;
+  bool is_release_deferred_ = false;
+  Digest deferred_group_ = 0;
   Ref<Posted> posted_;
 };
 

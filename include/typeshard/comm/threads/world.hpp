@@ -34,12 +34,12 @@ TYPESHARD_COLD inline std::exception_ptr failure_of(const std::string& message) 
 
 class ThreadWorld {
  public:
-  // What a rank is waiting to see. `peer` is who will write it, or -1 if that is sure to happen.
+  // A wait until `*word == value`. `peer` is the rank that will write it, or -1 if the write is sure to happen.
   struct Condition {
     const std::atomic<Digest>* word = nullptr;
     Digest value = 0;
     int peer = -1;
-    // Null if it has been left already.
+    // Null if the waiting rank has already returned from the call.
     const Call* call = nullptr;
     // A second place where the value may appear.
     const std::atomic<Digest>* or_word = word;
@@ -48,25 +48,25 @@ class ThreadWorld {
   };
 
   struct Post {
-    // Names the round that the other fields belong to. They stay until every peer has released them.
+    // Identifies the round that the other fields belong to. They stay valid until every peer has released them.
     std::atomic<Digest> stamp{0};
     Digest signature = 0;
     const std::byte* data = nullptr;
     LineageSum lineage;
   };
 
-  // A rank is in one collective at a time, so one slot serves all its groups. It uses the two posts in turn, since
-  // peers may still be reading the last. Processors fetch cache lines in pairs.
+  // A rank is in one collective at a time, so one slot serves all its groups. The two posts alternate, since peers may
+  // still be reading the previous one. Aligned to 128 because processors fetch cache lines in pairs.
   struct Slot {
-    std::size_t turn_of(Digest stamp) const { return posts[1].stamp.load() == stamp ? 1 : 0; }
-    const Post& post_of(Digest stamp) const { return posts[turn_of(stamp)]; }
-    const Call& call_of(Digest stamp) const { return *calls[turn_of(stamp)]; }
+    std::size_t parity_of(Digest stamp) const { return posts[1].stamp.load() == stamp ? 1 : 0; }
+    const Post& post_of(Digest stamp) const { return posts[parity_of(stamp)]; }
+    const Call& call_of(Digest stamp) const { return *calls[parity_of(stamp)]; }
 
     alignas(128) Post posts[2];
     alignas(128) std::atomic<Digest> releases[2] = {};
     // Set while this rank reads or writes its peers' memory.
     alignas(128) std::atomic<bool> reading{false};
-    // Of the posts, which fill their cache line. Each lasts as long, unless the round succeeds and the source is lent.
+    // Outside Post, which fills its cache line. Valid as long as the post, unless a successful round defers release.
     const Call* calls[2] = {};
 
     // Guarded by the mutex.
@@ -119,37 +119,37 @@ class ThreadWorld {
     const std::lock_guard lock(mutex_);
     if (slot(rank).returned) return;
     slot(rank).returned = true;
-    if (++returned_ == slots_.size()) settled_.notify_one();
+    if (++returned_ == slots_.size()) done_.notify_one();
     for (Slot& other : slots_) {
       if (other.asleep_until.peer == rank) other.wake.notify_one();
     }
   }
 
   // A thread cannot be stopped from outside. If one keeps a failed launch from ending, at least say what failed.
-  TYPESHARD_COLD void report_if_held_up() {
+  TYPESHARD_COLD void report_if_stuck() {
     std::unique_lock lock(mutex_);
-    while (returned_ < slots_.size() && !failure_) settled_.wait(lock);
+    while (returned_ < slots_.size() && !failure_) done_.wait(lock);
     const auto deadline = std::chrono::steady_clock::now() + grace;
     while (returned_ < slots_.size()) {
-      if (settled_.wait_until(lock, deadline) == std::cv_status::no_timeout || returned_ == slots_.size()) continue;
+      if (done_.wait_until(lock, deadline) == std::cv_status::no_timeout || returned_ == slots_.size()) continue;
       std::fprintf(stderr, "%s\ntypeshard: launch is waiting for %zu of its ranks to return\n", message_.c_str(),
                    slots_.size() - returned_);
       return;
     }
   }
 
-  // Once every thread has been joined.
+  // Valid once every thread has been joined.
   const std::exception_ptr& first_failure() const { return failure_; }
 
  private:
   TYPESHARD_COLD void yield_then_sleep(int rank, const Condition& condition) {
-    for (SpinWait vigil; vigil.yield();) {
+    for (SpinWait spin; spin.yield();) {
       if (condition.is_met()) return;
     }
     flush_trace();
     // A suspension uses up one interval of the timeout.
     const double interval = timeout_ < 32 ? timeout_ / 32 : 1;
-    const std::chrono::microseconds nap(static_cast<Index>(interval * 1e6));
+    const std::chrono::microseconds sleep_time(static_cast<Index>(interval * 1e6));
     Stopwatch waited(interval);
     std::unique_lock lock(mutex_);
     Slot& own = slot(rank);
@@ -163,7 +163,7 @@ class ThreadWorld {
       } else if (waited.seconds() > timeout_) {
         give_up(rank, timeout_text);
       } else {
-        own.wake.wait_until(lock, std::chrono::steady_clock::now() + nap);
+        own.wake.wait_until(lock, std::chrono::steady_clock::now() + sleep_time);
       }
     }
     --sleepers_;
@@ -171,7 +171,7 @@ class ThreadWorld {
     if (!condition.is_met()) throw Error(message_);
   }
 
-  // Exact, not a guess: a sleeping rank posts nothing while we hold the mutex.
+  // Deadlock detection. Exact, since a sleeping rank posts nothing while we hold the mutex.
   bool is_stuck(int rank) {
     int at = rank;
     for (std::size_t hops = 0; hops < slots_.size(); ++hops) {
@@ -186,27 +186,27 @@ class ThreadWorld {
   TYPESHARD_COLD void give_up(int rank, const char* reason) {
     if (failure_) return;
     const Condition& own = slot(rank).asleep_until;
-    // From here on no member leaves the round, unless the one that we gave up on has just come.
+    // From here on no member leaves the round, unless the peer that we gave up on has just arrived.
     failed_.store(true);
     const bool may_have_left = own.is_met();
-    const FixedArray<std::string> doing(slots_.size());
+    const FixedArray<std::string> statuses(slots_.size());
     for (std::size_t r = 0; r < slots_.size(); ++r) {
       const Slot& other = slots_[r];
       if (other.returned) {
-        append(doing[r], {"returned without making the call"});
+        append(statuses[r], {"returned without making the call"});
       } else if (other.asleep_until.call != nullptr) {
-        append(doing[r], {describe(*other.asleep_until.call)});
+        append(statuses[r], {describe(*other.asleep_until.call)});
       }
     }
     const Members& members = own.call->transfer->members;
     for (std::size_t i = 0; i < members.size(); ++i) {
       const Post& post = slot(members.rank(i)).post_of(own.value);
-      std::string& text = doing[to_size(members.rank(i))];
+      std::string& text = statuses[to_size(members.rank(i))];
       if (!text.empty() || may_have_left) continue;
       append(text, {post.stamp.load() == own.value ? Word(describe(slot(members.rank(i)).call_of(own.value)))
                                                    : Word("has not arrived")});
     }
-    const std::string message = list_ranks(reason, doing.begin(), doing.size());
+    const std::string message = list_ranks(reason, statuses.begin(), statuses.size());
     fail_locked(failure_of(message), message);
   }
 
@@ -215,7 +215,7 @@ class ThreadWorld {
     failure_ = failure;
     append(message_, {message});
     failed_.store(true);
-    settled_.notify_one();
+    done_.notify_one();
     for (Slot& other : slots_) other.wake.notify_one();
   }
 
@@ -244,7 +244,7 @@ class ThreadWorld {
   std::exception_ptr failure_;
   std::string message_;
   std::size_t returned_ = 0;
-  std::condition_variable settled_;
+  std::condition_variable done_;
 };
 
 }  // namespace typeshard::detail

@@ -1,4 +1,4 @@
-// A step's work as CUDA graphs, with whatever the host must do between them.
+// A captured step: CUDA graphs, with whatever the host must do between them.
 #pragma once
 
 #include <functional>
@@ -13,9 +13,9 @@
 namespace typeshard::detail::gpu {
 
 // There is one graph, unless ranks exchange by copies: a capture cannot wait for an event of another rank's capture.
-class Recording {
+class CapturedGraph {
  public:
-  explicit Recording(cudaStream_t stream) : stream_(stream) {}
+  explicit CapturedGraph(cudaStream_t stream) : stream_(stream) {}
 
   // The relaxed mode lets the step grow its pools, and other threads allocate. It does not let them synchronise the
   // device: see SharedGpu::between_captures.
@@ -44,16 +44,16 @@ class Recording {
     cudaGetLastError();
   }
 
-  // Nothing can be replayed afterwards.
+  // Destroys the graphs, so nothing can be replayed afterwards.
   void release() noexcept {
     discard();
     for (Part& part : parts_) part.graph.reset();
   }
 
   // Every replay calls `action` at this point of the step.
-  void interrupt(std::function<void()> action) {
+  void add_host_step(std::function<void()> action) {
     end();
-    parts_.back().then = std::move(action);
+    parts_.back().host_step = std::move(action);
     begin();
   }
 
@@ -65,13 +65,13 @@ class Recording {
     if (!is_new) all.call.lineage += collective.call.lineage;
   }
 
-  // One for each group, of all the collectives that the step has in it.
+  // One for each process group, covering all the step's collectives in that group.
   const std::vector<Comparison>& comparisons() const { return comparisons_; }
 
   void launch() const {
     for (const Part& part : parts_) {
       check(cudaGraphLaunch(part.graph.get(), stream_), "launching a graph");
-      if (part.then) part.then();
+      if (part.host_step) part.host_step();
     }
   }
 
@@ -80,7 +80,7 @@ class Recording {
 
   struct Part {
     Executable graph;
-    std::function<void()> then;
+    std::function<void()> host_step;
   };
 
   cudaStream_t stream_;
@@ -90,24 +90,24 @@ class Recording {
   std::map<Digest, std::size_t> groups_;
 };
 
-// Those of one rank. NCCL can neither end nor abort a communicator while a graph that uses it exists: it waits.
-class Recordings {
+// A rank's captured graphs. NCCL blocks in destroying or aborting a communicator while a graph that uses it exists.
+class GraphRegistry {
  public:
-  std::shared_ptr<Recording> add(cudaStream_t stream) {
-    std::erase_if(all_, [](const std::weak_ptr<Recording>& entry) { return entry.expired(); });
-    auto recording = std::make_shared<Recording>(stream);
-    all_.push_back(recording);
-    return recording;
+  std::shared_ptr<CapturedGraph> add(cudaStream_t stream) {
+    std::erase_if(all_, [](const std::weak_ptr<CapturedGraph>& entry) { return entry.expired(); });
+    auto capture = std::make_shared<CapturedGraph>(stream);
+    all_.push_back(capture);
+    return capture;
   }
 
   void release() noexcept {
-    for (const std::weak_ptr<Recording>& entry : all_) {
-      if (const std::shared_ptr<Recording> recording = entry.lock()) recording->release();
+    for (const std::weak_ptr<CapturedGraph>& entry : all_) {
+      if (const std::shared_ptr<CapturedGraph> capture = entry.lock()) capture->release();
     }
   }
 
  private:
-  std::vector<std::weak_ptr<Recording>> all_;
+  std::vector<std::weak_ptr<CapturedGraph>> all_;
 };
 
 }  // namespace typeshard::detail::gpu
