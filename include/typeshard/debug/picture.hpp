@@ -1,6 +1,7 @@
-// What a drawing shows, before it is text or SVG.
+// The contents of a drawing, independent of whether it is rendered as text or as SVG.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -15,13 +16,13 @@ struct Cell {
 
   Kind kind = Kind::omitted;
   std::string text = "...";
-  // The first few that it stands for, which give it its colours.
+  // The first few ranks of the cell, which choose its colours.
   std::vector<Index> ranks{};
 };
 
 struct Heading {
   std::string text;
-  // In proportion to its share of the tensor; 0 for the least room that will do.
+  // Proportional to the row's or column's share of the tensor; 0 for the smallest size that fits the text.
   double weight = 0;
 };
 
@@ -32,7 +33,7 @@ struct Table {
   std::vector<Heading> columns{};
   std::vector<std::vector<Cell>> cells{};
   std::string note{};
-  // Otherwise it goes beside the one before, where there is room for that.
+  // If false, the table goes beside the previous one where there is room.
   bool starts_line = false;
 };
 
@@ -41,14 +42,11 @@ struct Picture {
   std::vector<std::string> legend;
 
   void explain(const std::string& sentence) {
-    for (const std::string& known : legend) {
-      if (known == sentence) return;
-    }
-    legend.push_back(sentence);
+    if (std::ranges::find(legend, sentence) == legend.end()) legend.push_back(sentence);
   }
 };
 
-// Users' names may hold anything. What is no printable character becomes a question mark.
+// Replaces each byte that is not part of a printable character with '?', since users' names may hold anything.
 inline std::string printable(const std::string& text) {
   std::string out;
   for (std::size_t at = 0; at < text.size();) {

@@ -1,4 +1,4 @@
-// Draws a picture as SVG, with a colour for each rank. It brings its own background, so it reads on any page.
+// Renders a Picture as SVG, with a colour for each rank and a background of its own, so that it is legible on any page.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace typeshard::detail::draw {
 
-// Lengths are whole pixels, which no locale writes with a comma.
+// Lengths are whole pixels, so that no locale can put a decimal comma in them.
 class Svg {
  public:
   static std::string of(const Picture& picture) {
@@ -31,8 +31,8 @@ class Svg {
   static constexpr Index between = 20;
   static constexpr Index line = 16;
   static constexpr Index padding = 6;
-  // Between the sheets of a cell that several ranks hold.
-  static constexpr Index stagger = 4;
+  // The offset between the stacked rectangles of a cell that several ranks hold.
+  static constexpr Index stack_offset = 4;
   static constexpr Index least_width = 64;
   static constexpr Index usual_height = 104;
   static constexpr Index page_width = 900;
@@ -40,7 +40,7 @@ class Svg {
   static constexpr const char* dark_style =
       "@media (prefers-color-scheme: dark) { .page { fill: #161b22 } .label { fill: #e6edf3 } }";
 
-  // Characters of three bytes or more may be twice as wide.
+  // In pixels. UTF-8 characters of three bytes or more count as two columns.
   static Index width_of(const std::string& text) {
     Index columns = 0;
     for (const char c : printable(text)) {
@@ -50,9 +50,9 @@ class Svg {
     return ceil_div(columns * 73, 10);
   }
 
-  static Index depth_of(const Cell& cell) { return stagger * max(static_cast<Index>(cell.ranks.size()) - 1, 0); }
+  static Index depth_of(const Cell& cell) { return stack_offset * max(static_cast<Index>(cell.ranks.size()) - 1, 0); }
 
-  // Chunks `sizes` towards their headings' proportions, until they add up to at least `total`.
+  // Grows `sizes` towards their headings' proportions, until they add up to at least `total`.
   static void scale(std::vector<Index>& sizes, const std::vector<Heading>& headings, Index total) {
     double sum = 0;
     double heaviest = 0;
@@ -82,11 +82,11 @@ class Svg {
                                        "#ffb3c1", "#c9cfa0", "#c2c6ff", "#e3c3a8", "#cfeeff"};
     const Index depth = depth_of(cell);
     const bool is_filled = cell.kind == Cell::Kind::held || cell.kind == Cell::Kind::terms;
-    for (auto sheet = static_cast<Index>(cell.ranks.size()) - 1; sheet >= 0; --sheet) {
+    for (auto layer = static_cast<Index>(cell.ranks.size()) - 1; layer >= 0; --layer) {
       append(body_,
-             {"<rect x=\"", x + sheet * stagger, "\" y=\"", y + depth - sheet * stagger, "\" width=\"", width - depth,
-              "\" height=\"", height - depth, "\" fill=\"",
-              is_filled ? colours[to_size(cell.ranks[to_size(sheet)]) % std::size(colours)] : "none",
+             {"<rect x=\"", x + layer * stack_offset, "\" y=\"", y + depth - layer * stack_offset, "\" width=\"",
+              width - depth, "\" height=\"", height - depth, "\" fill=\"",
+              is_filled ? colours[to_size(cell.ranks[to_size(layer)]) % std::size(colours)] : "none",
               R"(" stroke="#6e7781")", cell.kind == Cell::Kind::terms ? R"( stroke-dasharray="4 2")" : "", "/>\n"});
     }
     write(x + (width - depth) / 2, y + (height + depth) / 2 + 4,
@@ -155,10 +155,10 @@ class Svg {
   }
 
   std::string body_;
-  // Where the next table goes.
+  // The position of the next table.
   Index left_ = border;
   Index top_ = border;
-  // Of all that has been drawn.
+  // The bounds of everything drawn so far.
   Index right_ = border;
   Index bottom_ = 0;
 };

@@ -1,4 +1,4 @@
-// Turns layouts into tables of who holds what, and routes into tables of who gets what from whom.
+// Builds the tables of a Picture: which rank holds which piece, and what each rank receives in a redistribution.
 #pragma once
 
 #include <concepts>
@@ -18,7 +18,7 @@ inline constexpr Index most_columns = 16;
 inline constexpr Index most_colours = 3;
 inline constexpr Index omitted = -1;
 
-// Which of `count` things to show: all, or the first ones, `omitted` and the last.
+// The indices to show out of `count`: all of them, or else the first few, `omitted` and the last.
 inline std::vector<Index> selection(Index count, Index most) {
   std::vector<Index> chosen;
   chosen.reserve(to_size(most));
@@ -38,7 +38,7 @@ std::string list(Index count, Index most, const char* gap, Item item) {
 
 inline Index rank_at(const Layout& layout, const Coordinate& at) { return index_in_group(layout, ~Mask{0}, at); }
 
-// `0 + 1 + 2`: the ranks whose terms meet along `axes`.
+// `0 + 1 + 2`: the ranks whose terms are reduced along `axes`.
 inline std::string terms_of(const Layout& layout, Mask axes, const Coordinate& at) {
   const Reduction reduction = reduction_of(layout);
   const Index count = group_size(layout, axes);
@@ -67,13 +67,13 @@ inline Cell holders(const Layout& layout, const Coordinate& at) {
           first_members(layout, has_terms ? terms : copies, at)};
 }
 
-// A part of the tensor that is cut only along some dimensions, and where its holders are along the axes that cut those.
+// A row or column of a table: a slice along some dimensions, and its holders' coordinates on the axes that split those.
 struct Band {
   Box box;
   Coordinate at;
 };
 
-// Those that are not empty, in the tensor's order.
+// The non-empty slices along `dims`, in the tensor's order.
 inline std::vector<Band> bands_of(const Layout& layout, Mask dims) {
   std::vector<Band> bands(1, Band{whole_box(layout), {}});
   for (int d = 0; d < layout.dims; ++d) {
@@ -94,7 +94,7 @@ inline std::vector<Band> bands_of(const Layout& layout, Mask dims) {
   return bands;
 }
 
-// The last dimension that is split goes across, unless it is the first of several.
+// The dimension shown as columns: the last split one, unless that is the first of several dimensions.
 inline Mask dims_across(const Layout& layout) {
   for (int d = layout.dims - 1; d > 0; --d) {
     if (group_size(layout, axes_splitting(layout, bit(d))) > 1) return bit(d);
@@ -164,7 +164,7 @@ inline void add_layout(Picture& picture, const std::string& name, const Layout& 
   }
 }
 
-// The parts of what one rank has after a step.
+// One cell for each part of the piece that the rank at `at` has after `step`, naming the part's source.
 inline std::vector<Cell> sources(const Step& step, const Coordinate& at) {
   const Layout& from = step.from;
   const Box needed = needed_box(step, at);
@@ -174,20 +174,20 @@ inline std::vector<Cell> sources(const Step& step, const Coordinate& at) {
                      first_members(from, step.axes, at)});
   }
   if (needed.count == 0 || reduces(step.kind)) return cells;
-  std::vector<Coordinate> givers;
+  std::vector<Coordinate> senders;
   for (Index i = 0; i < group_size(from, step.axes); ++i) {
     const Coordinate member = group_member(from, step.axes, at, i);
-    if (intersect(needed, box_of(from, member)).count > 0) givers.push_back(member);
+    if (intersect(needed, box_of(from, member)).count > 0) senders.push_back(member);
   }
-  for (const Index i : selection(static_cast<Index>(givers.size()), most_columns / 2)) {
+  for (const Index i : selection(static_cast<Index>(senders.size()), most_columns / 2)) {
     Cell& cell = cells.emplace_back();
     if (i == omitted) continue;
-    const Index giver = rank_at(from, givers[to_size(i)]);
-    const std::string part = describe_box(intersect(needed, box_of(from, givers[to_size(i)])), from);
-    const bool is_own = giver == rank_at(from, at);
+    const Index sender = rank_at(from, senders[to_size(i)]);
+    const std::string part = describe_box(intersect(needed, box_of(from, senders[to_size(i)])), from);
+    const bool is_own = sender == rank_at(from, at);
     cell.kind = is_own ? Cell::Kind::kept : Cell::Kind::held;
-    cell.text = is_own ? part + " stays" : join({part, " from ", giver});
-    cell.ranks.push_back(giver);
+    cell.text = is_own ? part + " stays" : join({part, " from ", sender});
+    cell.ranks.push_back(sender);
   }
   return cells;
 }

@@ -1,4 +1,4 @@
-// Draws a picture for a terminal, in plain characters.
+// Renders a Picture as plain text, for a terminal.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The checksum of the checkpoint format. It must never change.
+// The checksum of the checkpoint format, which must never change.
 #pragma once
 
 #include <cstddef>
@@ -11,11 +11,11 @@
 
 namespace typeshard::detail {
 
-// A sum modulo 2^64 of one term for each element, so that the sums of any pieces add up to that of the whole.
+// A sum modulo 2^64 of one hash for each element, so that the checksums of any pieces add up to the whole tensor's.
 using Checksum = std::uint64_t;
 
-// SplitMix64's output for this index, from the element's bits as the seed. It is one-to-one in them, so a change to
-// a single element always shows.
+// SplitMix64's output number `index`, seeded with the element's bits. It is one-to-one in `bits`, so a change to a
+// single element always changes the checksum.
 constexpr Checksum checksum_term(std::uint64_t bits, Index index) {
   std::uint64_t z = bits + static_cast<std::uint64_t>(index + 1) * 0x9e3779b97f4a7c15U;
   z = (z ^ (z >> 30U)) * 0xbf58476d1ce4e5b9U;
@@ -34,7 +34,7 @@ Checksum checksum_of(const void* data, Index first, Index count) {
   return sum;
 }
 
-// Of `count` elements of 2, 4 or 8 bytes, the first of which has index `first` in its whole tensor.
+// Elements have `size` bytes: 2, 4 or 8. `first` is the index of data[0] in the whole tensor.
 inline Checksum checksum_of(const void* data, Index size, Index first, Index count) {
   if (size == 2) return checksum_of<std::uint16_t>(data, first, count);
   return size == 4 ? checksum_of<std::uint32_t>(data, first, count) : checksum_of<std::uint64_t>(data, first, count);
@@ -44,7 +44,7 @@ inline Checksum checksum_of(std::string_view text) {
   return checksum_of<std::uint8_t>(text.data(), 0, static_cast<Index>(text.size()));
 }
 
-// Many JSON readers would round a number of 64 bits.
+// For storing 64-bit values in JSON, where many readers would round them as numbers.
 inline std::string hexadecimal(std::uint64_t value) {
   std::string text(16, '0');
   for (std::size_t i = 16; i-- > 0; value >>= 4U) text[i] = "0123456789abcdef"[value % 16];

@@ -1,4 +1,4 @@
-// Arranges a rank's piece of a tensor so that it can be written in the file's order, in few calls.
+// Splits a rank's piece of a tensor into chunks that can be written in the file's order, in few system calls.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace typeshard::detail {
 
-// `order` lists x's dimensions in their new order, or is empty.
+// `order` lists x's dimensions in their new order; if it is empty, x is returned.
 TYPESHARD_COLD inline Array permuted(const Array& x, const std::vector<int>& order, const CallSite& site) {
   if (std::ranges::is_sorted(order)) return x;
   Layout layout = x->layout;
@@ -30,24 +30,24 @@ TYPESHARD_COLD inline Array permuted(const Array& x, const std::vector<int>& ord
   return y;
 }
 
-// One of `parts` nearly equal shares of `count` elements, none of them needlessly small.
+// Range number `part` of `count` elements divided into `parts`. Ranges have a minimum size, so the last may be empty.
 inline Range share_of(Index count, Index parts, Index part) {
   const Index each = max(ceil_div(count, parts), Index{1} << 14);
   const Index begin = min(part * each, count);
   return {begin, min(each, count - begin)};
 }
 
-// Elements `range` of a copy from `source` into the dense window of a tensor.
-using VisitStretch = std::function<void(const Copy& loops, Range range, const Source& source)>;
+// `loops` copies from `source` into the stored box of a tensor; the callee handles only the elements in `range`.
+using VisitChunk = std::function<void(const Copy& loops, Range range, const Source& source)>;
 
-// The memory of `x`, as the elements from `base` on of something longer.
+// A Source whose elements from index `base` on are x's local data.
 inline Source source_at(const TensorImpl& x, Index base) {
   return {x.layout.dtype, base + x.box.count, [&x, base](Index first, Index count, std::byte* out) {
             x.rank().queue().download(x.data + (first - base) * x.element_size(), out, count * x.element_size());
           }};
 }
 
-// The innermost split dimension, if it would take many small writes; otherwise 0.
+// The innermost split dimension, if writing pieces split along it would take many small writes; otherwise 0.
 inline int dimension_of_short_runs(const Layout& layout) {
   constexpr Index long_run_bytes = 65536;
   constexpr Index few_runs = 64;
@@ -59,8 +59,8 @@ inline int dimension_of_short_runs(const Layout& layout) {
   return run_bytes > 0 && run_bytes < long_run_bytes && product(largest.extent, 0, d) > few_runs ? d : 0;
 }
 
-// The ranks that split dimension `d` swap their parts of many rows for the whole of fewer, one slab at a time.
-TYPESHARD_COLD inline void for_each_slab(const TensorImpl& x, int d, const VisitStretch& visit, const CallSite& site) {
+// The ranks that split dimension `d` trade their parts of many rows for fewer whole rows, by one all-to-all a slab.
+TYPESHARD_COLD inline void for_each_slab(const TensorImpl& x, int d, const VisitChunk& visit, const CallSite& site) {
   const Mask axes = axes_splitting(x.layout, bit(d));
   const Box largest = box_of(x.layout, Coordinate{});
   const Index most_rows = product(largest.extent, 0, d);
@@ -69,7 +69,7 @@ TYPESHARD_COLD inline void for_each_slab(const TensorImpl& x, int d, const Visit
   const Index length = product(x.layout.extent, d, x.layout.dims);
   const Index members = group_size(x.layout, axes);
 
-  // Every group uses the same layouts, so those with fewer rows send some that are ignored.
+  // Every group must use the same layouts, so groups with fewer rows send padding rows that are ignored.
   Extents shape{1 + x.layout.dims - d};
   shape.at[0] = min(most_rows, members * max(staging_bytes / (length * x.element_size()), 1));
   std::copy(x.layout.extent + d, x.layout.extent + x.layout.dims, shape.at + 1);
@@ -99,9 +99,9 @@ TYPESHARD_COLD inline void for_each_slab(const TensorImpl& x, int d, const Visit
   }
 }
 
-// Collective over x's mesh, whose members between them visit each element of the window once.
-TYPESHARD_COLD inline void for_each_stretch(const TensorImpl& x, const Box& window, const VisitStretch& visit,
-                                            const CallSite& site) {
+// Collective over x's mesh. Each element of `window` is visited on exactly one rank.
+TYPESHARD_COLD inline void for_each_chunk(const TensorImpl& x, const Box& window, const VisitChunk& visit,
+                                          const CallSite& site) {
   const int d = dimension_of_short_runs(x.layout);
   if (d > 0 && window.count == whole_box(x.layout).count) return for_each_slab(x, d, visit, site);
   const Copy loops = copy_between(x.box, window);

@@ -1,4 +1,4 @@
-// Reads parts of files, and replaces files whole, with errors that name them.
+// POSIX file I/O (positioned reads and writes, locks, atomic replacement), with errors that name the file.
 #pragma once
 
 #include <fcntl.h>
@@ -29,7 +29,7 @@ namespace typeshard::detail {
   throw_file_error(file, problem + (": " + std::generic_category().message(code)));
 }
 
-// Text from a file may be huge or hold control characters; a message must not.
+// Makes text from a file safe for an error message: truncated, and without control characters.
 inline std::string printable(std::string_view text) {
   constexpr std::size_t limit = 240;
   std::string shown(text.substr(0, limit));
@@ -63,7 +63,7 @@ class FileDescriptor {
   int number_ = -1;
 };
 
-// Tells a file from another one that has since taken its name.
+// Detects that a file has been modified, or replaced by another of the same name.
 struct FileVersion {
   ino_t inode = 0;
   Index size = 0;
@@ -118,10 +118,10 @@ class InputFile {
   FileVersion version_;
 };
 
-// A file that several ranks may have open at once, each writing its own parts.
+// Several ranks may have the file open at once, each writing its own byte ranges.
 class OutputFile {
  public:
-  // `flags` adds to O_WRONLY. Messages call a temporary file by the name that it will get.
+  // `flags` is added to O_WRONLY. `known_as` replaces `path` in messages: a temporary file's final name.
   OutputFile(const std::string& path, int flags, const std::string& known_as = "")
       : path_(known_as.empty() ? path : known_as) {
     if (descriptor_.open(path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | flags)) return;
@@ -152,22 +152,20 @@ class OutputFile {
   FileDescriptor descriptor_;
 };
 
-// An exclusive lock, which ends with its process. Its file exists while it is held, and after the holder was killed.
-// NFS can lock only a file that is open for writing, and under SMB a lock on the data would keep the other ranks out.
+// An exclusive lock, released when its process exits. The lock file exists while the lock is held, and stays if the
+// holder is killed. It is separate from the data because NFS can lock only a file that is open for writing, and under
+// SMB a lock on the data would keep the other ranks out.
 class LockFile {
  public:
-  LockFile() = default;
-  LockFile(const LockFile&) = delete;
-  LockFile& operator=(const LockFile&) = delete;
   ~LockFile() { unlock(); }
 
-  // False if another holds it. `known_as` names what it guards, in errors.
+  // Returns false if the lock is already held. `known_as` names the guarded file in errors.
   bool try_lock(const std::string& path, const std::string& known_as) {
     for (struct stat named{}, opened{};;) {
       const bool is_new = descriptor_.open(path, O_WRONLY | O_CREAT | O_EXCL);
       if (!is_new && errno != EEXIST) throw_errno(known_as, "cannot be created");
       if (!is_new && !descriptor_.open(path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK)) {
-        // A link is what `cp -rs` makes of another folder's lock.
+        // `cp -rs` turns another folder's lock file into a symbolic link.
         if (errno == ENOENT || (errno == ELOOP && ::unlink(path.c_str()) == 0)) continue;
         return false;
       }
@@ -192,8 +190,8 @@ class LockFile {
   FileDescriptor descriptor_;
 };
 
-// Until commit() succeeds, the path keeps its old contents. The new ones go in through an OutputFile. A symbolic link
-// is replaced too: what it points to may be a base model, or a blob of the Hugging Face cache.
+// Replaces a file atomically: write `temporary_path()` through an OutputFile, then `commit()`. A symbolic link is
+// replaced rather than followed, since it may point to a base model or a blob of the Hugging Face cache.
 class ReplacementFile {
  public:
   explicit ReplacementFile(std::string path) : path_(std::move(path)) {
@@ -207,7 +205,7 @@ class ReplacementFile {
     const fs::path target = folder == "/dev" || folder.starts_with("/proc/") ? fs::canonical(path_, ignored) : "";
     target_ = target.empty() ? path_ : target.string();
 
-    // The name follows from the target's, so that the next write of that file removes what a killed one left.
+    // The temporary name is derived from the target's, so that the next write removes what a killed write left.
     fs::path stem = target_;
     stem.replace_filename(".typeshard-" + hexadecimal(checksum_of(stem.filename().string())));
     std::string name;
@@ -218,13 +216,11 @@ class ReplacementFile {
     if (!descriptor_.open(name, O_WRONLY | O_CREAT | O_EXCL)) throw_errno(path_, "cannot be created");
     temporary_ = name;
   }
-  ReplacementFile(const ReplacementFile&) = delete;
-  ReplacementFile& operator=(const ReplacementFile&) = delete;
   ~ReplacementFile() {
     if (!temporary_.empty()) ::unlink(temporary_.c_str());
   }
 
-  // Of the file that is being written, in the target's folder.
+  // In the same folder as the target.
   const std::string& temporary_path() const { return temporary_; }
 
   void commit() {

@@ -1,8 +1,7 @@
-// Fills a tensor that already exists from a stored one of another device_mesh: fused, transposed, or only a part.
+// load_into: fills an existing tensor from a stored one that may be fused, transposed, or only a part of it.
 #pragma once
 
 #include <cstddef>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -12,17 +11,17 @@
 
 namespace typeshard {
 
-/// Says that a stored tensor is `length` long in one dimension, and that what is wanted starts at `first` there.
+/// Selects the slice that starts at index `first` of a stored tensor whose `dimension` has `length` indices.
 struct StoredWithin {
   int dimension = 0;
   Index first = 0;
-  /// `dyn` if all of the stored tensor is wanted.
+  /// `dyn` to load the whole stored tensor.
   Index length = dyn;
 };
 
 namespace detail {
 
-// The runs of a copy whose buffer 0 is a stored tensor, and whose buffer 1 is dense.
+// The contiguous runs of a Copy from a stored tensor into a dense buffer.
 class StridedRuns {
  public:
   explicit StridedRuns(const Copy& copy) : copy_(copy), outer_(copy.dims - (has_dense_rows(copy) ? 1 : 0)) {}
@@ -36,8 +35,8 @@ class StridedRuns {
   int outer_;
 };
 
-// One rank's reading of one stored tensor.
-class PieceLoad {
+// Loads this rank's piece of one stored tensor.
+class PieceLoader {
  public:
   using Read = void (*)(const TensorFiles& files, const std::string& name, const StridedRuns& runs, std::byte* out);
 
@@ -46,17 +45,17 @@ class PieceLoad {
     files.read(name, runs, reinterpret_cast<T*>(out));
   }
 
-  PieceLoad(const Array& x, const TensorFiles& files, const std::string& name, Read read, const CallSite& site)
+  PieceLoader(const Array& x, const TensorFiles& files, const std::string& name, Read read, const CallSite& site)
       : x_(target_of(x, site)), files_(files), name_(name), read_(read), site_(site) {}
 
   TYPESHARD_COLD void run(const StoredAs& form, const StoredWithin& within) {
     const Box window = stored_window(x_, form, join({"typeshard: ", in_quotes(name_), " cannot be loaded: "}), site_);
-    const Copy loops = own_elements(window, form, locate(window, form, within));
-    // A rank with an empty piece must refuse a wrong element type like the others.
+    const Copy loops = copy_to_piece(window, form, locate(window, form, within));
+    // A rank with an empty piece must throw on a wrong element type, as the other ranks do.
     read_(files_, name_, StridedRuns(dense_copy(0)), nullptr);
     prepare_write(x_, site_);
     OpScope scope(x_.rank(), site_);
-    // Ranks that hold none of a part need not load it.
+    // For a partial load the name stays out of the lineage, since ranks that hold none of that part may skip the call.
     if (window.count == whole_box(x_.layout).count) {
       scope.add_argument(mix_text(mix_index(0, within.first), name_.c_str()));
     } else {
@@ -72,7 +71,7 @@ class PieceLoad {
  private:
   static constexpr Index staged_elements = Index{1} << 17;
 
-  struct Place {
+  struct Location {
     Strides strides;
     Index first = 0;
   };
@@ -82,12 +81,12 @@ class PieceLoad {
     return *autograd::stored(x);
   }
 
-  // Where the window lies in the stored tensor.
-  Place locate(const Box& window, const StoredAs& form, const StoredWithin& within) const {
+  // Checks the stored shape, and returns the window's offset and strides in the stored tensor.
+  Location locate(const Box& window, const StoredAs& form, const StoredWithin& within) const {
     const StoredTensor& stored = files_.entry(name_);
     std::vector<Index> shape = form.shape;
     if (shape.empty()) shape.assign(window.extent, window.extent + window.dims);
-    Place place{row_major_strides(window)};
+    Location location{row_major_strides(window)};
     if (within.length != dyn) {
       const int d = within.dimension;
       if (d < 0 || d >= std::ssize(shape) || within.first < 0 || within.length < 0 ||
@@ -99,36 +98,37 @@ class PieceLoad {
       const Index own = std::exchange(shape[to_size(d)], within.length);
       if (shape == stored.shape && window.count > 0) {
         const Index inner = product(shape.data(), d + 1, static_cast<int>(shape.size()));
-        for (Index& stride : place.strides.at) stride = stride >= own * inner ? stride / own * within.length : stride;
-        place.first = within.first * inner;
+        for (Index& stride : location.strides.at)
+          stride = stride >= own * inner ? stride / own * within.length : stride;
+        location.first = within.first * inner;
       }
     }
     const bool may_merge = form.shape.empty() && within.length == dyn;
     if (may_merge ? !splits_stored_shape(shape, stored.shape) : shape != stored.shape) {
       throw_tensor_error(stored.file, name_, "has shape " + list_text(stored.shape) + "; expected " + list_text(shape));
     }
-    return place;
+    return location;
   }
 
-  // From the stored tensor to this rank's piece, in the order of the file.
-  Copy own_elements(const Box& window, const StoredAs& form, const Place& place) const {
+  // The Copy from the stored tensor to this rank's piece, in the file's order.
+  Copy copy_to_piece(const Box& window, const StoredAs& form, const Location& location) const {
     const Strides in_piece = row_major_strides(x_.box);
     Copy loops;
-    loops.offset[0] = place.first;
+    loops.offset[0] = location.first;
     for (int at = 0; at < window.dims; ++at) {
       const int d = dimension_at(form, at);
       const Index begin = max(window.offset[at], x_.box.offset[d]);
       const Index end = min(window.offset[at] + window.extent[at], x_.box.offset[d] + x_.box.extent[d]);
       if (end <= begin) return dense_copy(0);
-      loops.nest(end - begin, {place.strides.at[at], in_piece.at[d]});
-      loops.offset[0] += (begin - window.offset[at]) * place.strides.at[at];
+      loops.nest(end - begin, {location.strides.at[at], in_piece.at[d]});
+      loops.offset[0] += (begin - window.offset[at]) * location.strides.at[at];
       loops.offset[1] += (begin - x_.box.offset[d]) * in_piece.at[d];
     }
     return loops;
   }
 
   void transfer(const Copy& loops) {
-    // `gather` packs the elements as the file orders them, and `scatter` takes them from there.
+    // `gather` packs the elements in the file's order, and `scatter` copies them from there into the piece.
     Copy gather{.offset = {loops.offset[0], 0}};
     Copy scatter{.offset = {0, loops.offset[1]}};
     for (int d = 0; d < loops.dims; ++d) {
@@ -173,20 +173,20 @@ class PieceLoad {
   Read read_;
   CallSite site_;
   std::vector<std::byte> staging_;
-  // Of what has been read.
+  // Hash of the bytes read so far, by which replicas are compared.
   Digest digest_ = 0;
 };
 
 }  // namespace detail
 
-/// Overwrites `x`, or the part of it that `form` keeps, with the stored tensor `name`, or the part of that which
-/// `within` gives. Each rank reads only its own piece, or under `fully_shard` its shard, and makes no second copy of
+/// Overwrites `x`, or the part of it that `form` selects, with the stored tensor `name`, or the slice of it that
+/// `within` selects. Each rank reads only its own piece, or under `fully_shard` its shard, and makes no second copy of
 /// it. `x` is Shard or Replicate. No communication.
 template <detail::MeshTensor X>
 void load_into(const X& x, const Safetensors& files, const std::string& name, const StoredAs& form = {},
                const StoredWithin& within = {}, detail::SourceLocation where = {}) {
-  detail::PieceLoad(array_of(x), files_of(files), name, detail::PieceLoad::read_as<typename X::element_type>,
-                    {"load_into", where})
+  detail::PieceLoader(array_of(x), files_of(files), name, detail::PieceLoader::read_as<typename X::element_type>,
+                      {"load_into", where})
       .run(form, within);
 }
 

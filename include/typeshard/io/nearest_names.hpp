@@ -1,9 +1,8 @@
-// Suggests what a name that was not found may have meant.
+// Looks up a stored tensor by name, and suggests similar names if it is missing.
 #pragma once
 
 #include <algorithm>
 #include <numeric>
-#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -26,31 +25,23 @@ inline std::size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-// At most three, best first.
-inline std::vector<std::string> nearest_names(std::string_view wanted, std::span<const std::string> names) {
+// `file` names the tensors' origin in the error, which lists the three nearest names.
+inline const StoredTensor& find_tensor(const StoredTensors& tensors, const std::string& file, std::string_view wanted) {
+  if (const auto found = tensors.find(wanted); found != tensors.end()) return found->second;
   constexpr std::size_t compared = 160;
   std::vector<std::pair<std::size_t, std::string_view>> ranked;
-  for (const std::string_view name : names) {
+  for (const auto& named : tensors) {
+    const std::string_view name = named.first;
     // Checkpoints of one model often differ only by a prefix such as "transformer.".
     const bool prefixed = name.ends_with(wanted) || wanted.ends_with(name);
     ranked.emplace_back(prefixed ? 0 : edit_distance(wanted.substr(0, compared), name.substr(0, compared)), name);
   }
-  std::vector<std::string> nearest;
-  while (nearest.size() < 3 && !ranked.empty()) {
-    const auto best = std::ranges::min_element(ranked);
-    nearest.emplace_back(best->second);
-    ranked.erase(best);
-  }
-  return nearest;
-}
-
-[[noreturn]] inline void refuse_missing_tensor(const std::string& file, std::string_view name,
-                                               std::span<const std::string> names) {
+  std::ranges::sort(ranked);
   std::string nearest;
-  for (const std::string& other : nearest_names(name, names)) {
-    nearest.append(nearest.empty() ? "" : ", ").append(in_quotes(other));
-  }
-  throw_tensor_error(file, name, "is missing; " + (nearest.empty() ? "there are none" : "the nearest are " + nearest));
+  for (std::size_t i = 0; i < 3 && i < ranked.size(); ++i)
+    append(nearest, {i > 0 ? ", " : "", in_quotes(ranked[i].second)});
+  throw_tensor_error(file, wanted,
+                     "is missing; " + (nearest.empty() ? "there are none" : "the nearest are " + nearest));
 }
 
 }  // namespace typeshard::detail

@@ -34,7 +34,7 @@ template <Element T>
     files.read(name, shape, {box.offset, shape.size()}, {box.extent, shape.size()}, reinterpret_cast<T*>(host));
   };
   using Read = decltype(read);
-  // A rank with an empty piece reads nothing, but must refuse a wrong name or shape like the others.
+  // A rank with an empty piece reads nothing, but must throw on a wrong name or shape, as the other ranks do.
   if (!shape.empty()) read(Box{plan.shape.dims}, nullptr);
   return make_filled(
       plan,
@@ -43,7 +43,6 @@ template <Element T>
       {"load", where});
 }
 
-// A view of a whole tensor in host memory, and its name.
 struct NamedView : TensorToWrite {
   template <class T, Index... E>
   NamedView(std::string key, const View<T, Shape<E...>>& view)
@@ -63,9 +62,9 @@ class Safetensors {
 
   std::vector<std::string> names() const { return files_->names(); }
   bool contains(const std::string& name) const { return files_->contains(name); }
-  /// As stored.
+  /// The shape in the file.
   std::vector<Index> shape(const std::string& name) const { return files_->entry(name).shape; }
-  /// As the format spells it: "F32", "BF16", "I64" and so on.
+  /// The safetensors dtype: "F32", "BF16", "I64" and so on.
   std::string element(const std::string& name) const { return std::string(files_->entry(name).dtype.name); }
 
   /// Indices [first, first + count) of a tensor's first dimension, converted as by `load`, in host memory.
@@ -83,7 +82,7 @@ class Safetensors {
     return values;
   }
 
-  /// Tensor data read so far, by all the ranks that share this object.
+  /// Bytes of tensor data read so far, by all the ranks that share this object.
   Index bytes_read() const { return files_->bytes_read(); }
 
  private:

@@ -1,4 +1,4 @@
-// Reads the header of one safetensors file, and checks it against itself and against the file's size.
+// Parses and validates the header of one safetensors file.
 #pragma once
 
 #include <algorithm>
@@ -30,13 +30,13 @@ inline std::string read_header_text(const InputFile& file) {
   }
   std::uint64_t length = 0;
   file.read(0, header_length_bytes, &length);
-  const std::string claim = "its header is said to have " + std::to_string(length) + " bytes, but ";
+  const std::string stated = "its header is said to have " + std::to_string(length) + " bytes, but ";
   if (std::cmp_greater(length, max_json_bytes)) {
-    throw_file_error(file.path(), claim + "the limit is " + std::to_string(max_json_bytes));
+    throw_file_error(file.path(), stated + "the limit is " + std::to_string(max_json_bytes));
   }
   const Index rest = file.size() - header_length_bytes;
   if (std::cmp_greater(length, rest)) {
-    throw_file_error(file.path(), "is truncated: " + claim + "only " + std::to_string(rest) + " follow");
+    throw_file_error(file.path(), "is truncated: " + stated + "only " + std::to_string(rest) + " follow");
   }
   return file.read_text(header_length_bytes, static_cast<Index>(length));
 }
@@ -84,7 +84,7 @@ inline void check_header_metadata(const InputFile& file, const Json& metadata) {
                    "expected '__metadata__' to map strings to strings, but found " + describe_json(metadata));
 }
 
-// In order of position, the tensors must cover the data exactly.
+// `tensors`, sorted by position, must cover the data section without gaps or overlaps.
 inline void check_data_coverage(const InputFile& file, const std::vector<StoredTensor>& tensors, Index data_bytes) {
   Index covered = 0;
   const StoredTensor* previous = nullptr;
@@ -92,14 +92,13 @@ inline void check_data_coverage(const InputFile& file, const std::vector<StoredT
     if (tensor.position != covered) {
       const std::string cause = tensor.position > covered ? "leaves a gap" : "overlaps " + in_quotes(previous->name);
       throw_tensor_error(file.path(), tensor.name,
-                         cause + ": it starts at byte " + std::to_string(tensor.position) + " of the data; expected " +
-                             std::to_string(covered));
+                         join({cause, ": it starts at byte ", tensor.position, " of the data; expected ", covered}));
     }
     covered += tensor.bytes;
     if (covered > data_bytes) {
-      throw_tensor_error(file.path(), tensor.name,
-                         "is truncated: it ends at byte " + std::to_string(covered) +
-                             " of the data, but the file has " + std::to_string(data_bytes));
+      throw_tensor_error(
+          file.path(), tensor.name,
+          join({"is truncated: it ends at byte ", covered, " of the data, but the file has ", data_bytes}));
     }
     previous = &tensor;
   }
@@ -110,7 +109,7 @@ inline void check_data_coverage(const InputFile& file, const std::vector<StoredT
   }
 }
 
-inline std::vector<StoredTensor> read_safetensors_header(const std::string& path) {
+inline StoredTensors read_safetensors_header(const std::string& path) {
   const InputFile file(path);
   std::string text = read_header_text(file);
   const Index data_start = header_length_bytes + static_cast<Index>(text.size());
@@ -126,8 +125,12 @@ inline std::vector<StoredTensor> read_safetensors_header(const std::string& path
   }
   std::ranges::sort(tensors, {}, [](const StoredTensor& tensor) { return std::pair(tensor.position, tensor.bytes); });
   check_data_coverage(file, tensors, file.size() - data_start);
-  for (StoredTensor& tensor : tensors) tensor.position += data_start;
-  return tensors;
+  StoredTensors by_name;
+  for (StoredTensor& tensor : tensors) {
+    tensor.position += data_start;
+    by_name[tensor.name] = std::move(tensor);
+  }
+  return by_name;
 }
 
 }  // namespace typeshard::detail

@@ -1,11 +1,9 @@
 // Writes whole tensors from host memory to one safetensors file.
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "typeshard/core/element.hpp"
@@ -21,7 +19,7 @@ struct TensorToWrite {
   DType dtype = DType::f32;
   std::vector<Index> shape;
   const void* data = nullptr;  // dense and row-major
-  // In place of `dtype`, for a tensor that is copied from a file and may have any type of the format.
+  // Overrides `dtype` for a tensor that is copied from another file, and so may have any safetensors type.
   StoredType copied_type{};
 
   StoredType type() const { return copied_type.bits > 0 ? copied_type : stored_type_of(dtype); }
@@ -49,14 +47,14 @@ inline Index add_header_entry(Json& header, const TensorToWrite& tensor, Index p
   return bytes;
 }
 
-// With the metadata that transformers asks for.
+// An empty header, but for the metadata that transformers requires.
 inline Json new_header() {
   Json header;
   header["__metadata__"]["format"] = "pt";
   return header;
 }
 
-// Its length, and its text padded to 8 bytes.
+// The bytes that precede the data: the header's length, then its text padded to a multiple of 8.
 inline std::string framed_header(const Json& header, const std::string& file) {
   std::string text = header.dump();
   text.append((8 - text.size() % 8) % 8, ' ');
@@ -67,11 +65,10 @@ inline std::string framed_header(const Json& header, const std::string& file) {
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
 }
 
-// Where everything lies in a file that is about to be written.
+// The header and the tensors' offsets of a file that is about to be written.
 struct FileLayout {
-  // All that comes before the data.
   std::string header;
-  // Of each tensor, from the start of the data.
+  // Each tensor's offset from the start of the data.
   std::vector<Index> positions;
   Index data_bytes = 0;
 };

@@ -1,4 +1,4 @@
-// Compares how the ranks made the tensors that they are about to save, and their replicas, of which a file holds one.
+// Checks before a save that the ranks agree on each tensor's lineage and on its replicas, of which only one is stored.
 #pragma once
 
 #include <string>

@@ -1,7 +1,6 @@
-// Writes one safetensors file from all the ranks of a mesh, each putting its pieces where the whole tensors have them.
+// Writes one safetensors file from all the ranks of a mesh, each writing its own pieces in place.
 #pragma once
 
-#include <iterator>
 #include <map>
 #include <memory>
 #include <optional>
@@ -16,9 +15,9 @@
 
 namespace typeshard::detail {
 
-// One tensor of the file, and where this rank's piece of it comes from.
-struct Outgoing {
-  Outgoing(std::string stored_name, Array value)
+// One tensor of the file, with this rank's piece of it.
+struct ShardToWrite {
+  ShardToWrite(std::string stored_name, Array value)
       : name(std::move(stored_name)),
         array(std::move(value)),
         dtype(array->layout.dtype),
@@ -29,53 +28,62 @@ struct Outgoing {
   Array array;
   DType dtype;
   Extents shape;
-  // The array's dimensions in the order in which they are stored; empty for their own.
+  // The array's dimensions in stored order; empty if they are not permuted.
   std::vector<int> order;
-  // What is stored of the array, in that order of dimensions.
+  // The box of the permuted array that is stored.
   Box window;
-  // Others, on the same mesh, that follow it along one dimension of `shape`.
-  std::vector<Outgoing> appended;
+  // Tensors on the same mesh that are concatenated to this one, along dimension `appended_along` of `shape`.
+  std::vector<ShardToWrite> appended;
   int appended_along = 0;
 };
 
-inline Extents stored_shape(const Outgoing& tensor) {
+// Collective. Returns every rank's `own`, concatenated in mesh order.
+inline std::vector<Checksum> all_gather_checksums(const DeviceMesh& mesh, const std::vector<Checksum>& own,
+                                                  const CallSite& site) {
+  std::vector<Checksum> all(own.size() * to_size(mesh.size()));
+  all_gather_on_host(mesh, own.data(), std::ssize(own) * 8, all.data(), site);
+  return all;
+}
+
+inline Extents stored_shape(const ShardToWrite& tensor) {
   Extents shape = tensor.shape;
-  for (const Outgoing& next : tensor.appended) shape.at[tensor.appended_along] += next.shape.at[tensor.appended_along];
+  for (const ShardToWrite& next : tensor.appended)
+    shape.at[tensor.appended_along] += next.shape.at[tensor.appended_along];
   return shape;
 }
 
-// A tensor that goes from another file into this one, byte for byte. Only the mesh's first member has that file open.
+// A tensor that is copied from another file, byte for byte. Only the mesh's rank 0 has that file open.
 struct CopiedTensor {
   std::string name;
   StoredTensor source;
   std::shared_ptr<const InputFile> file;
 };
 
-// The first member calls `create`, and once all know that it has, all call `write`.
+// The mesh's rank 0 calls `create`; after a barrier, every rank calls `write`.
 class ShardedFile {
  public:
-  // Collective. `known_as` names the file in messages. Every member gives the same `copies`.
-  TYPESHARD_COLD ShardedFile(const DeviceMesh& mesh, std::vector<Outgoing> tensors, const std::string& known_as,
+  // Collective. `known_as` names the file in messages. Every rank passes the same `copies`.
+  TYPESHARD_COLD ShardedFile(const DeviceMesh& mesh, std::vector<ShardToWrite> tensors, const std::string& known_as,
                              const CallSite& site, std::vector<CopiedTensor> copies = {})
       : mesh_(mesh),
         site_(site),
-        own_(std::move(tensors)),
+        tensors_(std::move(tensors)),
         copies_(std::move(copies)),
-        roster_(mesh, claims_of(own_), site) {
+        shard_index_(mesh, shards_of(tensors_), site) {
     if (!mesh.rank().queue().holds_data()) fail(site, {"a dry run holds no data, so it has nothing to save"});
     std::vector<TensorToWrite> all;
-    for (const auto& [name, entry] : roster_.entries()) {
-      numbers_[name] = all.size();
+    for (const auto& [name, entry] : shard_index_.entries()) {
+      index_of_[name] = all.size();
       all.push_back({name, entry.dtype, {entry.shape.at, entry.shape.at + entry.shape.dims}});
     }
     for (const CopiedTensor& copy : copies_)
       all.push_back({copy.name, {}, copy.source.shape, nullptr, copy.source.dtype});
-    // Every rank has the same list, and so the same error.
+    // Every rank has the same list, so if this throws, it throws on all ranks.
     layout_ = lay_out_file(all, known_as);
     SavedTensors saved(mesh, site);
-    for (const Outgoing& tensor : own_) {
+    for (const ShardToWrite& tensor : tensors_) {
       saved.add(tensor.name, *tensor.array);
-      for (const Outgoing& next : tensor.appended) saved.add(tensor.name, *next.array);
+      for (const ShardToWrite& next : tensor.appended) saved.add(tensor.name, *next.array);
     }
     saved.verify();
   }
@@ -91,56 +99,57 @@ class ShardedFile {
 
   // Collective. Returns, once the file is on the disk, the checksum of each tensor. A failure is thrown on all ranks.
   TYPESHARD_COLD std::map<std::string, Checksum> write(const std::string& path, const std::string& known_as) const {
-    // For each tensor, what this rank wrote of it; then what it would have, had its copy been the owner.
-    const std::size_t count = numbers_.size();
+    // First half: checksums of what this rank writes. Second half: of its pieces of tensors that another submesh owns.
+    const std::size_t count = index_of_.size();
     std::vector<Checksum> sums(2 * count);
-    // By name, so that the ranks' collectives come in one order.
-    std::map<std::string, const Outgoing*> sorted;
-    for (const Outgoing& tensor : own_) sorted[tensor.name] = &tensor;
+    // Sorted by name, so that all ranks run their collectives in the same order.
+    std::map<std::string, const ShardToWrite*> sorted;
+    for (const ShardToWrite& tensor : tensors_) sorted[tensor.name] = &tensor;
 
-    Attempt attempt(mesh_, site_);
+    DeferredError deferred(mesh_, site_);
     std::optional<OutputFile> file;
-    attempt.run([&] { file.emplace(path, 0, known_as); });
+    deferred.run([&] { file.emplace(path, 0, known_as); });
     for (const auto& named : sorted) {
-      const Outgoing& tensor = *named.second;
-      const bool is_owner = roster_.owns(claim_of(tensor));
+      const ShardToWrite& tensor = *named.second;
+      const bool is_owner = shard_index_.owns(shard_of(tensor));
       const OutputFile* out = is_owner && file ? &*file : nullptr;
-      Checksum& sum = sums[numbers_.at(tensor.name) + (is_owner ? 0 : count)];
+      Checksum& sum = sums[index_of_.at(tensor.name) + (is_owner ? 0 : count)];
       const auto row_of = [&](const Extents& shape) { return product(shape.at, tensor.appended_along, shape.dims); };
       Rows rows{0, row_of(tensor.shape), row_of(stored_shape(tensor))};
-      sum = write_part(tensor, rows, out, attempt);
-      for (const Outgoing& next : tensor.appended) {
+      sum = write_part(tensor, rows, out, deferred);
+      for (const ShardToWrite& next : tensor.appended) {
         rows.offset += std::exchange(rows.length, row_of(next.shape));
-        sum += write_part(next, rows, out, attempt);
+        sum += write_part(next, rows, out, deferred);
       }
     }
-    if (mesh_.index() == 0) attempt.run([&] { write_copies(*file); });
-    attempt.run([&] { file->finish(); });
-    attempt.settle();
+    if (mesh_.index() == 0) deferred.run([&] { write_copies(*file); });
+    deferred.run([&] { file->finish(); });
+    deferred.throw_on_all_ranks();
     return checked_totals(sums);
   }
 
  private:
-  // A part of a stored tensor has `length` elements from `offset` on in each row of `whole_length`.
+  // One concatenated part fills `length` elements, from `offset` on, of each stored row of `whole_length` elements.
   struct Rows {
     Index offset, length, whole_length;
   };
 
-  static ShardEntry claim_of(const Outgoing& tensor) {
+  static ShardEntry shard_of(const ShardToWrite& tensor) {
     return {tensor.name, tensor.array.get(), tensor.dtype, stored_shape(tensor)};
   }
 
-  static std::vector<ShardEntry> claims_of(const std::vector<Outgoing>& tensors) {
-    std::vector<ShardEntry> claims;
-    claims.reserve(tensors.size());
-    for (const Outgoing& tensor : tensors) claims.push_back(claim_of(tensor));
-    return claims;
+  static std::vector<ShardEntry> shards_of(const std::vector<ShardToWrite>& tensors) {
+    std::vector<ShardEntry> shards;
+    shards.reserve(tensors.size());
+    for (const ShardToWrite& tensor : tensors) shards.push_back(shard_of(tensor));
+    return shards;
   }
 
-  // Without a file, it only takes the checksum.
-  Checksum write_part(const Outgoing& part, const Rows& rows, const OutputFile* file, Attempt& attempt) const {
+  // With a null `file`, only computes the checksum.
+  Checksum write_part(const ShardToWrite& part, const Rows& rows, const OutputFile* file,
+                      DeferredError& deferred) const {
     const Index size = size_of(part.dtype);
-    const Index position = std::ssize(header()) + layout_.positions[numbers_.at(part.name)];
+    const Index position = std::ssize(header()) + layout_.positions[index_of_.at(part.name)];
     Checksum sum = 0;
     const auto put = [&](Index first, Index left, const std::byte* in) {
       for (Index count = 0; left > 0; first += count, left -= count, in += count * size) {
@@ -151,16 +160,16 @@ class ShardedFile {
       }
     };
     const auto visit = [&](const Copy& loops, Range range, const Source& source) {
-      attempt.run(
+      deferred.run(
           [&] { stream_elements(loops, range.offset, range.offset + range.extent, source, {part.dtype, put}); });
     };
-    for_each_stretch(*permuted(part.array, part.order, site_), part.window, visit, site_);
+    for_each_chunk(*permuted(part.array, part.order, site_), part.window, visit, site_);
     return sum;
   }
 
   void write_copies(const OutputFile& file) const {
-    for (std::size_t number = numbers_.size(); const CopiedTensor& copy : copies_) {
-      const Index position = std::ssize(header()) + layout_.positions[number++];
+    for (std::size_t slot = index_of_.size(); const CopiedTensor& copy : copies_) {
+      const Index position = std::ssize(header()) + layout_.positions[slot++];
       for (Index at = 0; at < copy.source.bytes; at += staging_bytes) {
         const std::string bytes =
             copy.file->read_text(copy.source.position + at, min(staging_bytes, copy.source.bytes - at));
@@ -169,27 +178,26 @@ class ShardedFile {
     }
   }
 
-  // Only one copy of a tensor is stored, so copies that differ would be lost.
+  // Sums the ranks' checksums. Throws if two submeshes hold different values under one name, since only one is stored.
   std::map<std::string, Checksum> checked_totals(const std::vector<Checksum>& sums) const {
-    std::vector<Checksum> all(sums.size() * to_size(mesh_.size()));
-    gather_on_host(mesh_, sums.data(), std::ssize(sums) * 8, all.data(), site_);
+    const std::vector<Checksum> all = all_gather_checksums(mesh_, sums, site_);
     std::map<std::string, Checksum> totals;
-    for (const auto& [name, number] : numbers_) {
+    for (const auto& [name, slot] : index_of_) {
       Checksum& total = totals[name];
-      for (std::size_t at = number; at < all.size(); at += sums.size()) total += all[at];
+      for (std::size_t at = slot; at < all.size(); at += sums.size()) total += all[at];
     }
     together(mesh_, site_, [&] {
-      for (const Outgoing& tensor : own_) {
-        if (roster_.owns(claim_of(tensor))) continue;
+      for (const ShardToWrite& tensor : tensors_) {
+        if (shard_index_.owns(shard_of(tensor))) continue;
         const DeviceMesh& view = tensor.array->mesh;
         Checksum total = 0;
         for (Index member = 0; member < mesh_.size(); ++member) {
-          if (view.copy_of_rank(rank_of_member(mesh_, member)) != view.copy_of_rank(view.rank().index())) continue;
-          total += all[to_size(member) * sums.size() + numbers_.size() + numbers_.at(tensor.name)];
+          if (view.copy_of_rank(global_rank(mesh_, member)) != view.copy_of_rank(view.rank().index())) continue;
+          total += all[to_size(member) * sums.size() + index_of_.size() + index_of_.at(tensor.name)];
         }
         if (total == totals.at(tensor.name)) continue;
         fail({"tensors with one name must be replicas, but '", tensor.name, "' has one value on rank ",
-              roster_.entries().at(tensor.name).first_rank, " and another on mesh ", view.describe(),
+              shard_index_.entries().at(tensor.name).first_rank, " and another on mesh ", view.describe(),
               "; give each stage's layers their names in the whole model"});
       }
     });
@@ -198,17 +206,17 @@ class ShardedFile {
 
   const DeviceMesh& mesh_;
   CallSite site_;
-  std::vector<Outgoing> own_;
+  std::vector<ShardToWrite> tensors_;
   std::vector<CopiedTensor> copies_;
-  ShardIndex roster_;
-  std::map<std::string, std::size_t> numbers_;
+  ShardIndex shard_index_;
+  std::map<std::string, std::size_t> index_of_;
   FileLayout layout_;
 };
 
-// Collective: ranks that write one file must be given one path.
+// Collective. Throws on every rank unless all pass the same `text`, such as the path of a shared file.
 TYPESHARD_COLD inline void require_same(const DeviceMesh& mesh, const std::string& text, const char* what,
                                         const CallSite& site) {
-  const Texts texts = gather_texts(mesh, text, site);
+  const GatheredStrings texts = all_gather_strings(mesh, text, site);
   if (texts.distinct.size() == 1) return;
   fail(site, {"every rank must give the same ", what, ", but one gave ", in_quotes(texts.distinct[0]), " and another ",
               in_quotes(texts.distinct[1])});

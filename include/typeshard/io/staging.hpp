@@ -30,7 +30,7 @@ void narrow_block(const double* from, Index count, std::byte* to) {
   }
 }
 
-// The types are equal, or both floating.
+// `source` and `target` are the same type, or both floating.
 inline void convert_elements(DType source, const std::byte* from, DType target, std::byte* to, Index count) {
   if (source == target) {
     std::memcpy(to, from, to_size(count * size_of(source)));
@@ -48,7 +48,7 @@ inline void convert_elements(DType source, const std::byte* from, DType target, 
   }
 }
 
-// A dense run of elements somewhere else, and how to get or put `count` of them from element `first` on.
+// A dense array in a file or on a device. `get` and `put` transfer `count` elements, from index `first` on.
 struct Source {
   DType dtype;
   Index count;
@@ -60,7 +60,7 @@ struct Target {
   std::function<void(Index first, Index count, const std::byte* in)> put;
 };
 
-// Whether the gaps between a copy's runs cost less to read than to skip.
+// Whether reading through the gaps between a copy's runs is cheaper than skipping them.
 inline bool has_small_gaps(const Copy& copy, Index size) {
   constexpr Index small_gap = 16384;
   const bool is_dense = has_dense_rows(copy);
@@ -68,7 +68,7 @@ inline bool has_small_gaps(const Copy& copy, Index size) {
   return outer >= 0 && (copy.stride[outer][0] - (is_dense ? copy.count[outer + 1] : 1)) * size <= small_gap;
 }
 
-// Carries out elements [begin, end) of a copy whose runs ascend on both sides. Neighbouring runs share a call.
+// Copies elements [begin, end) of `copy`, whose runs must ascend on both sides. Adjacent runs share one get or put.
 inline void stream_elements(const Copy& copy, Index begin, Index end, const Source& source, const Target& target) {
   if (begin >= end) return;
   const Index in_size = size_of(source.dtype);

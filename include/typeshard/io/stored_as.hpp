@@ -1,4 +1,4 @@
-// How a tensor in memory differs from its form in a file that another program reads or wrote.
+// StoredAs: how a tensor in memory differs from its form in another program's file.
 #pragma once
 
 #include <iterator>
@@ -11,7 +11,7 @@
 
 namespace typeshard {
 
-/// How a tensor is rearranged on its way into a file: by these steps, in this order. Each may be left out.
+/// How a tensor is rearranged when it is stored: by these optional steps, in this order.
 struct StoredAs {
   struct Part {
     int dimension = 0;
@@ -23,33 +23,33 @@ struct StoredAs {
   std::vector<Part> parts{};
   /// The dimensions in their new order: `{1, 0}` transposes a matrix.
   std::vector<int> order{};
-  /// What remains, with consecutive dimensions merged.
+  /// The final shape, which may merge consecutive dimensions.
   std::vector<Index> shape{};
 };
 
 namespace detail {
 
-inline int dimension_at(const StoredAs& form, int place) {
-  return form.order.empty() ? place : form.order[to_size(place)];
+inline int dimension_at(const StoredAs& form, int position) {
+  return form.order.empty() ? position : form.order[to_size(position)];
 }
 
-// The elements of x that `form` keeps, with the dimensions in the file's order. `refusal` opens any message.
-TYPESHARD_COLD inline Box stored_window(const TensorImpl& x, const StoredAs& form, const std::string& refusal,
+// The box of x that `form` selects, with its dimensions in the file's order. `error_prefix` starts any error message.
+TYPESHARD_COLD inline Box stored_window(const TensorImpl& x, const StoredAs& form, const std::string& error_prefix,
                                         const CallSite& site) {
   const Layout& layout = x.layout;
   const auto require = [&](bool holds, const std::string& problem) {
-    if (!holds) fail_on(x.rank().index(), site, refusal + problem, describe(layout, x.mesh.names()));
+    if (!holds) fail_on(x.rank().index(), site, error_prefix + problem, describe(layout, x.mesh.names()));
   };
   require(partial_axes(layout) == 0, "it is Partial; redistribute it first");
 
   Box part = whole_box(layout);
-  Mask cut = 0;
+  Mask sliced = 0;
   for (const StoredAs::Part& p : form.parts) {
-    require(p.dimension >= 0 && p.dimension < layout.dims && !has(cut, p.dimension),
+    require(p.dimension >= 0 && p.dimension < layout.dims && !has(sliced, p.dimension),
             join({"a part names dimension ", p.dimension, ", which it lacks or which another part has named"}));
     require(p.first >= 0 && p.count >= 0 && p.count <= layout.extent[p.dimension] - p.first,
             join({"dimension ", p.dimension, " has no ", p.count, " indices from ", p.first}));
-    cut |= bit(p.dimension);
+    sliced |= bit(p.dimension);
     part.offset[p.dimension] = p.first;
     part.extent[p.dimension] = p.count;
   }
@@ -64,9 +64,9 @@ TYPESHARD_COLD inline Box stored_window(const TensorImpl& x, const StoredAs& for
     window.extent[d] = part.extent[dimension_at(form, d)];
   }
 
-  const std::span<const Index> left(window.extent, to_size(layout.dims));
-  require(form.shape.empty() || splits_stored_shape(left, form.shape),
-          "merging dimensions of " + list_text(left) + " cannot give " + list_text(form.shape));
+  const std::span<const Index> selected(window.extent, to_size(layout.dims));
+  require(form.shape.empty() || splits_stored_shape(selected, form.shape),
+          "merging dimensions of " + list_text(selected) + " cannot give " + list_text(form.shape));
   return window;
 }
 

@@ -27,7 +27,7 @@ inline bool splits_stored_shape(std::span<const Index> logical, std::span<const 
   return false;
 }
 
-// A box as equally long contiguous runs of elements, each as long as it can be.
+// Describes a box of a stored tensor as maximal contiguous runs of elements, all of one length.
 class StoredRuns {
  public:
   StoredRuns(const StoredTensor& tensor, std::span<const Index> shape, std::span<const Index> offset,
@@ -85,7 +85,7 @@ void convert_stored(const StoredTensor& tensor, const char* bytes, Index count, 
     From value;
     std::memcpy(&value, bytes + to_size(i) * sizeof(From), sizeof(From));
     if constexpr (Integer<To>) {
-      // Unary plus turns the character types, which the comparisons refuse, into plain integers.
+      // Unary plus promotes the character types, which std::cmp_less rejects, to plain integers.
       if (std::cmp_less(value, +lowest<To>) || std::cmp_greater(value, +highest<To>)) {
         throw_tensor_error(tensor.file, tensor.name,
                            "holds " + std::to_string(value) + ", which does not fit " + name_of(dtype_of<To>));
@@ -123,7 +123,7 @@ inline void require_unchanged(const InputFile& file, const StoredTensor& tensor)
   throw_tensor_error(tensor.file, tensor.name, "cannot be read: the file has changed since it was opened");
 }
 
-// Returns the number of bytes that it read.
+// Returns the number of bytes read.
 template <Element T, class Runs>
 Index read_stored_runs(const StoredTensor& tensor, const Runs& runs, T* out) {
   const auto convert_to_out = stored_converter<T>(tensor);

@@ -2,7 +2,8 @@
 #pragma once
 
 #include <bit>
-#include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -43,6 +44,8 @@ struct StoredTensor {
   FileVersion version;
 };
 
+using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
+
 [[noreturn]] inline void throw_tensor_error(const std::string& file, std::string_view name,
                                             const std::string& problem) {
   throw_file_error(file, "tensor " + in_quotes(name) + ' ' + problem);
@@ -54,7 +57,8 @@ inline std::string list_text(std::span<const Index> values) {
   return text + ']';
 }
 
-// Nothing if an extent is negative or the product is too large. A zero does not excuse the others, as strides omit it.
+// Empty if an extent is negative or the product is too large. Zero extents are skipped in the overflow check, since
+// strides are products of the other extents.
 inline std::optional<Index> checked_element_count(std::span<const Index> shape) {
   Index product = 1;
   bool empty = false;

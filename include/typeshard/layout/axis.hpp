@@ -9,7 +9,7 @@
 namespace typeshard {
 namespace detail {
 
-// Of fixed capacity, because nvcc cannot deduce a string type that is templated on its length.
+// The capacity is fixed because nvcc cannot deduce a string type that is templated on its length.
 struct AxisName {
   static constexpr std::size_t capacity = 32;
   char text[capacity] = {};

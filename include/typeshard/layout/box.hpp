@@ -7,7 +7,7 @@
 
 namespace typeshard::detail {
 
-// A rank's place along each axis.
+// A rank's index along each mesh axis.
 struct Coordinate {
   Index at[max_axes] = {};
 };
@@ -22,7 +22,7 @@ struct Coordinate {
   return coordinate;
 }
 
-// The ranks that differ from one another only along `axes` form a group, numbered row-major too.
+// The ranks whose coordinates differ only along `axes` form a group, within which they are numbered row-major.
 constexpr Index group_size(const Layout& layout, Mask axes) {
   Index total = 1;
   for (int a = 0; a < layout.axes; ++a) total *= has(axes, a) ? layout.size[a] : 1;
@@ -59,7 +59,7 @@ constexpr Range piece_of(Range whole, Index parts, Index index) {
   return {whole.offset + begin, min(chunk, whole.extent - begin)};
 }
 
-// A block of a tensor, in global indices. `count` is kept apart so that a box of no dimensions can be empty.
+// A block of a tensor, in global indices. `count` is stored so that a box of zero dimensions can be empty.
 struct Box {
   int dims = 0;
   Index count = 0;
@@ -76,14 +76,14 @@ constexpr Box whole_box(const Layout& layout) {
   return box;
 }
 
-// A piece as a tensor of its own, on no mesh.
+// The layout of a piece taken as a tensor of its own, with no mesh axes.
 constexpr Layout local_layout(DType dtype, const Box& piece) {
   Layout layout{dtype, piece.dims};
   for (int d = 0; d < piece.dims; ++d) layout.extent[d] = piece.extent[d];
   return layout;
 }
 
-// As in PyTorch, an empty range sits at the end of its dimension.
+// The piece of the rank at `coordinate`. As in PyTorch, an empty range has the dimension's extent as its offset.
 [[gnu::noinline]] constexpr Box box_of(const Layout& layout, const Coordinate& coordinate) {
   Box box{layout.dims, 1};
   for (int d = 0; d < layout.dims; ++d) {
@@ -126,7 +126,7 @@ constexpr Strides row_major_strides(const Box& box) {
   return strides;
 }
 
-// Copies what two boxes share, from a dense buffer that holds `from` into one that holds `to`.
+// Copies the intersection of two boxes, from a dense buffer that holds `from` into one that holds `to`.
 [[gnu::noinline]] constexpr Copy copy_between(const Box& from, const Box& to) {
   const Box shared = intersect(from, to);
   if (shared.count == 0) return dense_copy(0);

@@ -1,4 +1,4 @@
-// Layouts as text, for messages and printing.
+// Formats layouts as text, for error messages and printing.
 #pragma once
 
 #include <string>

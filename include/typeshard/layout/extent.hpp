@@ -1,4 +1,4 @@
-// Sizes that remember whether they measure a whole tensor or one rank's piece.
+// Global and Local: sizes whose type says whether they measure a whole tensor or one rank's piece.
 #pragma once
 
 #include <compare>
@@ -12,7 +12,7 @@
 namespace typeshard {
 namespace detail {
 
-// Refuses a value that is no size, or that contradicts the static one.
+// Throws if `value` is negative, or differs from a static `declared` extent.
 constexpr Index checked_extent(Index declared, Index value, const CallSite& site) {
   if (value < 0) fail(site, {"a size cannot be negative: given ", value});
   if (declared != dyn && declared != value) {

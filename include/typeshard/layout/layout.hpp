@@ -1,5 +1,4 @@
-// What a tensor's type says, as a value: the same code reads it at compile time, where sizes may be dyn, and at run
-// time.
+// Layout: a tensor's element type, shape and placements as a value, for compile time (with dyn sizes) and run time.
 #pragma once
 
 #include <cstdint>
@@ -30,7 +29,7 @@ struct Placement {
 constexpr Placement shard(int dim, int order = 0) { return {Placement::Kind::shard, Reduction::sum, dim, order}; }
 constexpr Placement partial(Reduction reduction) { return {Placement::Kind::partial, reduction, 0, 0}; }
 
-// Bit a stands for mesh axis a; other masks hold dimensions in the same way.
+// A set of mesh axes, or of tensor dimensions: bit i stands for number i.
 using Mask = unsigned;
 constexpr Mask bit(int i) { return 1U << static_cast<unsigned>(i); }
 constexpr bool has(Mask mask, int i) { return (mask & bit(i)) != 0; }
@@ -60,7 +59,7 @@ struct Layout {
 struct Extents {
   int dims = 0;
   Index at[max_dims] = {};
-  // Of a shape type that has already given a compile error.
+  // Set if the shape's type has already caused a compile error, so that no second error follows.
   bool is_refused = false;
 };
 
@@ -100,7 +99,7 @@ constexpr int common_prefix(const Chain& a, const Chain& b) {
   return n;
 }
 
-// Turns any orders into 0, 1, 2... within each dimension; mesh order breaks ties.
+// Normalises the `order` fields to 0, 1, 2... within each dimension; mesh order breaks ties.
 [[gnu::noinline]] constexpr void renumber(Layout& layout) {
   int orders[max_axes] = {};
   for (int a = 0; a < layout.axes; ++a) {
@@ -113,7 +112,7 @@ constexpr int common_prefix(const Chain& a, const Chain& b) {
   for (int a = 0; a < layout.axes; ++a) layout.placement[a].order = orders[a];
 }
 
-// The canonical Depth of `Shard<Dim, Depth>`: the least that spells the axis's place in its chain.
+// The canonical Depth of `Shard<Dim, Depth>`: the smallest that gives the axis its position in the shard order.
 constexpr int depth_of(const Layout& layout, int axis) {
   const Placement& p = layout.placement[axis];
   if (p.order == 0) return 0;
@@ -123,14 +122,14 @@ constexpr int depth_of(const Layout& layout, int axis) {
   return depth;
 }
 
-// A layout whose orders are Depths again, ready for one placement to be replaced by a spelled one.
+// Converts each `order` back to a Depth, so that one placement can be replaced by a user's `Shard<Dim, Depth>`.
 constexpr Layout as_spelled(const Layout& layout) {
   Layout spelled = layout;
   for (int a = 0; a < layout.axes; ++a) spelled.placement[a].order = depth_of(layout, a);
   return spelled;
 }
 
-// Makes an axis that splits nothing yet the last to split `dim`.
+// Makes `axis`, which must not be Shard yet, the innermost axis that splits `dim`.
 constexpr void split_innermost(Layout& layout, int axis, int dim) {
   layout.placement[axis] = shard(dim, chain_of(layout, dim).length);
 }
@@ -163,13 +162,13 @@ constexpr Mask axes_splitting(const Layout& layout, Mask dims) {
 // Dimensions [begin, end).
 constexpr Mask dim_range(int begin, int end) { return bit(end) - bit(begin); }
 
-// All of a layout's Partial axes have one kind.
+// All the Partial axes of a layout have the same reduction.
 constexpr Reduction reduction_of(const Layout& layout) {
   const Mask axes = partial_axes(layout);
   return axes == 0 ? Reduction::sum : layout.placement[first_of(axes)].reduction;
 }
 
-// The dimensions that may broadcast: asked of a type's layout, since a dynamic extent never does.
+// The dimensions that may broadcast. Pass the layout of the tensor's type, since a dyn extent never broadcasts.
 constexpr Mask unit_dims(const Layout& layout) {
   Mask dims = 0;
   for (int d = 0; d < layout.dims; ++d) dims |= layout.extent[d] == 1 ? bit(d) : 0;
@@ -186,7 +185,7 @@ constexpr Index product(const Index* extents, int begin, int end) {
   return total;
 }
 
-// Whether every product of some of the known extents is safe to compute.
+// Whether no product of the known extents can exceed max_elements.
 constexpr bool is_within_limit(const Index* extents, int dims) {
   double total = 1;
   for (int d = 0; d < dims; ++d) total *= extents[d] > 0 ? static_cast<double>(extents[d]) : 1;
@@ -200,7 +199,7 @@ constexpr bool is_static(const Layout& layout) {
   return product(layout.extent, 0, layout.dims) != dyn && product(layout.size, 0, layout.axes) != dyn;
 }
 
-// Small enough to be a template argument. The Depth is the canonical one.
+// One placement as an integer, for use as a template argument. A Shard is encoded with its canonical Depth.
 TYPESHARD_COLD constexpr Index encode_placement(const Layout& layout, int axis) {
   const Placement& p = layout.placement[axis];
   if (p.kind == Placement::Kind::shard) return 4 + p.dim + max_dims * depth_of(layout, axis);
@@ -212,7 +211,7 @@ constexpr Placement decode_placement(Index code) {
   return code == 0 ? Placement{} : partial(static_cast<Reduction>(code - 1));
 }
 
-// All of a layout's placements in one word, which is how a type hands them to code that is not a template.
+// All of a layout's placements in one integer, which typed code passes to code that is not a template.
 enum class Packed : std::uint64_t {};
 
 constexpr Packed pack_placements(const Layout& layout) {

@@ -1,4 +1,4 @@
-// The types that say how a tensor lies along one mesh axis.
+// Shard, Replicate and Partial: the placements of a tensor along one mesh axis.
 #pragma once
 
 #include <concepts>
@@ -8,7 +8,7 @@
 
 namespace typeshard {
 
-/// The reductions that a `Partial` can be waiting for.
+/// The reductions that can be pending in a `Partial`.
 struct Sum {};
 struct Max {};
 struct Min {};
@@ -39,7 +39,7 @@ struct Partial {};
 
 namespace detail {
 
-// How a placement was written: its value, and its axis if it named one.
+// A placement type's `value`, and the `axis` that it names with `On`, or void.
 template <class P>
 struct Spelling {};
 

@@ -15,7 +15,7 @@
 namespace typeshard {
 namespace detail {
 
-// Fills in `declared` from either its dynamic extents or all of them.
+// `given` holds either the dyn extents of `declared` or all of its extents.
 [[gnu::noinline]] constexpr Extents checked_extents(Extents declared, const Index* given, int count,
                                                     const CallSite& site) {
   for (int d = 0, next = 0; d < declared.dims; ++d) {
@@ -39,7 +39,7 @@ constexpr Index size_for_shape(E size) {
   return static_cast<Index>(size);
 }
 
-// A variadic constructor has no room for a defaulted location, so its first argument carries it.
+// A variadic constructor cannot have a defaulted SourceLocation parameter, so its first argument captures the location.
 template <bool IsLocal>
 struct FirstExtent {
   Index value;
@@ -59,14 +59,14 @@ constexpr Extents make_extents() {
   return extents;
 }
 
-// Asserting in the class itself would leave it unusable on clang, and bring more errors.
+// A static_assert in the class itself would leave the class unusable on clang, and cause more errors.
 template <bool Fits, bool AreSizes>
 auto require_extents() {
   static_assert(Fits, "typeshard: a tensor has at most 6 dimensions; merge some of them");
   static_assert(AreSizes, "typeshard: a size cannot be negative; write dyn for one known only at run time");
 }
 
-// Marks extents that are known to fit the type.
+// A constructor tag for extents that are known to match the type.
 struct Unchecked {};
 
 // The part of a shape that does not depend on its type.
@@ -94,7 +94,7 @@ class BasicShape : public ShapeValue {
   static constexpr bool is_local = IsLocal;
   static constexpr int dims = sizeof...(E);
 
-  // A static extent becomes dyn implicitly, and the other way explicitly, checked. These are two constructors because
+  // Static extents convert to dyn implicitly; the reverse is explicit and checked. These are two constructors because
   // g++ 12 drops explicit(bool) from an inherited one.
   template <Index... Other>
     requires(sizeof...(Other) == sizeof...(E) && ((E == dyn || E == Other) && ...))
@@ -119,7 +119,7 @@ class BasicShape : public ShapeValue {
 
   constexpr Index size() const { return product(extents_.at, 0, declared.dims); }
 
-  // Plain numbers, for code that handles any count of dimensions.
+  // For code that handles any number of dimensions.
   constexpr std::array<Index, sizeof...(E)> to_array() const {
     std::array<Index, sizeof...(E)> plain{};
     for (std::size_t d = 0; d < plain.size(); ++d) plain[d] = extents_.at[d];
@@ -127,7 +127,7 @@ class BasicShape : public ShapeValue {
   }
 
  protected:
-  // The shapes spell their constructors out, because g++ drops the user's line from an error in an inherited one.
+  // Shape and LocalShape define their own constructors: g++ omits the user's line from an error in an inherited one.
   constexpr BasicShape(const Index* given, int count, SourceLocation where)
       : ShapeValue(declared, given, count, IsLocal ? "LocalShape" : "Shape", where) {}
   constexpr explicit BasicShape(std::integral_constant<int, 0>) : ShapeValue(declared) {}
@@ -180,7 +180,7 @@ inline constexpr bool is_shape<LocalShape<E...>> = true;
 template <class S>
 concept AnyShape = is_shape<S>;
 
-// What a shape's type says, with dyn for the rest.
+// The static extents of a shape type, with dyn for the others.
 template <class S>
 inline constexpr Extents declared_extents;
 template <template <Index...> class Kind, Index... E>

@@ -11,7 +11,7 @@ namespace typeshard::detail {
 inline constexpr const char* not_row_major =
     "the data is not contiguous and row-major; make a contiguous copy, or reverse the dimensions of column-major data";
 
-// A stride that is never stepped over may be anything.
+// The stride of a dimension of extent 1, or of an empty tensor, may be anything.
 constexpr bool is_row_major(const Index* extents, const Index* strides, int dims) {
   if (product(extents, 0, dims) == 0) return true;
   for (int d = 0; d < dims; ++d) {

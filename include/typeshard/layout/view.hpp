@@ -1,4 +1,4 @@
-// Borrowed row-major memory, with its shape and its device in its type.
+// View: non-owning row-major memory, with its shape and device in its type.
 #pragma once
 
 #include <concepts>
@@ -30,7 +30,7 @@ struct ViewedMemory : Erased {
        "local() again"});
 }
 
-// Both a kernel's result and its operand lead here, and give one error.
+// A shared helper, so that wrong indices on both a kernel's result and its operand give a single compile error.
 template <int Given, int Dimensions>
 auto refuse_indices() {
   static_assert(
@@ -57,7 +57,7 @@ class View {
   View(T* data, const S& shape, detail::Ref<detail::ViewedMemory> memory)
       : data_(data), shape_(shape), memory_(std::move(memory)) {}
 
-  /// Adds const, or forgets static extents.
+  /// Adds const, or makes static extents dyn.
   template <class U, std::convertible_to<S> Other>
     requires(std::same_as<U, T> || std::same_as<const U, T>)
   constexpr View(const View<U, Other, D>& other)
@@ -84,14 +84,14 @@ class View {
   {
     return data_ + size();
   }
-  /// By position in memory.
+  /// Indexes by position in memory.
   template <std::integral Int>
   constexpr T& operator[](Int position) const
     requires on_host
   {
     return data()[checked(static_cast<Index>(position), size())];
   }
-  /// By one index for each dimension, counted from the view's own first element.
+  /// Takes one index for each dimension, counted from the view's own first element.
   template <std::integral... Int>
   constexpr T& operator()(Int... indices) const
     requires(on_host && sizeof...(Int) == S::dims)
@@ -122,7 +122,7 @@ class View {
 
   T* data_;
   S shape_;
-  // Empty unless it is a tensor's.
+  // Null unless this is a view of a tensor.
   detail::Ref<detail::ViewedMemory> memory_;
 };
 

@@ -1,7 +1,6 @@
-// Walks a model's `parameters` members down to its tensors.
+// Visits every tensor of a model, by calling its `parameters` members recursively.
 #pragma once
 
-#include <concepts>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -19,7 +18,7 @@ concept Optional = requires(const X& part) {
   *part;
 };
 
-// Anything else is refused in our words, once it is listed.
+// Deliberately wide, so that `add` can reject a type that is not a model with the library's own message.
 template <class X>
 concept Listable = std::is_class_v<X> || std::is_pointer_v<X> || std::is_array_v<X>;
 
@@ -33,9 +32,9 @@ struct Definition<op::parameter> {
   }
 };
 
-// `Self` has `take<Device, Element, IsTrained>(name, handle, site)`, and says whether it `needs_names`.
+// `Self` provides `take<Device, Element, IsTrained>(name, handle, site)` and the constant `needs_names`.
 template <class Self>
-class Listing {
+class ParameterVisitor {
  public:
   template <Listable Part>
   void add(std::string_view name, const Part& part, SourceLocation where = {}) {
@@ -62,9 +61,9 @@ class Listing {
 
  private:
   friend Self;
-  Listing() = default;
+  ParameterVisitor() = default;
 
-  // Adds a name to the path for a while.
+  // Appends a name to the dotted path until the end of the scope.
   class Scope {
    public:
     Scope(std::string& path, std::string_view name) : path_(path), length_(path.size()) {

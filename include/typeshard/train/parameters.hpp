@@ -1,56 +1,54 @@
-// A model's tensors by name: the one list that optimizers, FSDP and checkpoints all work from.
+// Parameters: a model's tensors by name, as used by optimizers, FSDP and checkpoints.
 #pragma once
 
 #include <concepts>
 #include <cstddef>
 #include <string>
-#include <string_view>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "typeshard/sharding/errors.hpp"
-// After the rules, so that a compile error shows a short chain of includes.
+// Included after the error messages, so that a compile error shows a short chain of includes.
 #include "typeshard/autograd/engine.hpp"
 #include "typeshard/train/listing.hpp"
 
 namespace typeshard {
 namespace detail {
 
-// The one reference to a tensor that all lists, optimizers and ties share, so that any other is the program's.
-class HeldHandle : public Counted {
+// The library's single reference to a parameter, shared by all lists, optimizers and tied weights. Any other reference
+// to the tensor therefore belongs to the program.
+class SharedHandle : public Counted {
  public:
-  static Ref<HeldHandle> of(const Array& x) {
-    return x->held != nullptr ? Ref<HeldHandle>::share(static_cast<HeldHandle&>(*x->held))
-                              : Ref<HeldHandle>(new HeldHandle(x));
+  static Ref<SharedHandle> of(const Array& x) {
+    return x->held != nullptr ? Ref<SharedHandle>::share(static_cast<SharedHandle&>(*x->held))
+                              : Ref<SharedHandle>(new SharedHandle(x));
   }
-  HeldHandle(const HeldHandle&) = delete;
-  HeldHandle& operator=(const HeldHandle&) = delete;
-  ~HeldHandle() { handle->held = nullptr; }
+  ~SharedHandle() { handle->held = nullptr; }
 
   const Array handle;
 
  private:
-  explicit HeldHandle(Array x) : handle(std::move(x)) { handle->held = this; }
+  explicit SharedHandle(Array x) : handle(std::move(x)) { handle->held = this; }
 };
 
 struct Listed {
   std::string name;
   // The other names of a tied weight.
   std::vector<std::string> aliases;
-  Ref<HeldHandle> held;
-  // Of each member of the model that was listed with this tensor.
+  Ref<SharedHandle> held;
+  // One for each data member of the model that was listed with this tensor.
   std::vector<Ref<Binding>> members;
-  // Switches tracking on. Null for a buffer.
+  // Turns on requires_grad. Null for a buffer.
   void (*track)(const Array& x, const CallSite& site) = nullptr;
 
-  // The model's own.
+  // The tensor that the model holds.
   const Array& handle() const { return held->handle; }
   bool is_trained() const { return track != nullptr; }
   bool is_frozen() const { return handle()->is_frozen; }
-  // Write it only after `prepare_write`.
+  // The tensor that has the data: under FSDP, the shard. Call `prepare_write` before writing it.
   const Array& value() const { return autograd::stored(handle()); }
-  // In the layout of `value()`, or empty if none has arrived. Assigning an empty array forgets it.
+  // Has the layout of `value()`, or is empty if there is no gradient yet. Assigning an empty array frees the gradient.
   Array& gradient(const CallSite& site) const {
     autograd::GradNode& leaf = autograd::finished_leaf(*value(), site);
     if (leaf.is_blank && leaf.gradient && leaf.gradient->version == 0) leaf.gradient = {};
@@ -64,7 +62,7 @@ struct Listed {
 /// `list.add(name, part)` for each tensor, layer, or range or pointer of those, and `list.buffer(name, tensor)` for
 /// what is saved but not trained. Names join with dots. Empty handles are left out, and a tensor that is listed twice
 /// counts once. The list shares the model's handles, so it does not see one that is assigned later.
-class Parameters : public detail::Listing<Parameters> {
+class Parameters : public detail::ParameterVisitor<Parameters> {
  public:
   Parameters() = default;
 
@@ -81,7 +79,7 @@ class Parameters : public detail::Listing<Parameters> {
     return all;
   }
 
-  /// Those for which `keep(name)` is true, such as the ones to train, or to decay.
+  /// The tensors for which `keep(name)` is true, such as those to train, or to decay.
   template <std::predicate<const std::string&> Keep>
   Parameters filter(Keep keep) const {
     Parameters kept;
@@ -91,28 +89,28 @@ class Parameters : public detail::Listing<Parameters> {
     return kept;
   }
 
-  /// Switches tracking on for all but the buffers, frozen or not.
+  /// Makes every parameter require gradients, frozen or not. Buffers are left alone.
   void requires_grad(detail::SourceLocation where = {}) const {
     for (const detail::Listed& entry : entries_) {
       if (entry.is_trained()) entry.track(entry.handle(), {"requires_grad", where});
     }
   }
 
-  /// Switches tracking off, and frees the gradients. Optimizers leave them alone until `requires_grad()`.
+  /// Stops computing gradients, and frees them. Optimizers skip these parameters until `requires_grad()`.
   void freeze(detail::SourceLocation where = {}) const {
     for (const detail::Listed& entry : entries_) {
       if (entry.is_trained() || entry.value()->origin) detail::autograd::freeze(entry.handle(), {"freeze", where});
     }
   }
 
-  /// Forgets every gradient, and frees its memory.
+  /// Frees every gradient.
   void zero_grad(detail::SourceLocation where = {}) const {
     for (const detail::Listed& entry : entries_)
       detail::autograd::forget_gradient(entry.handle(), {"zero_grad", where});
   }
 
  private:
-  friend class detail::Listing<Parameters>;
+  friend class detail::ParameterVisitor<Parameters>;
   friend const std::vector<detail::Listed>& entries_of(const Parameters& list) { return list.entries_; }
 
   static constexpr bool needs_names = true;
@@ -120,7 +118,7 @@ class Parameters : public detail::Listing<Parameters> {
   template <detail::Device D, Element T, bool IsTrained>
   void take(const std::string& name, const detail::base::Handle& x, const detail::CallSite& site) {
     described(array_of(x), site);
-    detail::Listed entry{name, {}, detail::HeldHandle::of(array_of(x)), {binding_of(x)}};
+    detail::Listed entry{name, {}, detail::SharedHandle::of(array_of(x)), {binding_of(x)}};
     if constexpr (IsTrained && detail::Floating<T>) entry.track = detail::autograd::track<D, T>;
     insert(entry, site);
     label(*entry.value(), detail::Holding::parameters);

@@ -1,4 +1,4 @@
-// Works out, from the names that each rank lists, which tensors a mesh holds and who answers for each.
+// ShardIndex: from the names that each rank lists, finds which tensors a mesh holds and which submesh owns each.
 #pragma once
 
 #include <cstring>
@@ -11,7 +11,7 @@
 
 namespace typeshard::detail {
 
-// A tensor that this rank has a piece of, and what it is known as.
+// A named tensor of which this rank has a piece.
 struct ShardEntry {
   std::string name;
   const TensorImpl* array = nullptr;
@@ -19,40 +19,40 @@ struct ShardEntry {
   Extents shape;
 };
 
-// Which of the members that hold the same piece this rank is.
+// This rank's index (`offset`) among the ranks that hold the same piece of x, and their number (`extent`).
 inline Range replica_of(const TensorImpl& x) {
   const Mask axes = axes_of(x.layout, Placement::Kind::replicate);
   return {index_in_group(x.layout, axes, x.mesh.coordinate()), group_size(x.layout, axes)};
 }
 
-// Tensors may lie on any views within the mesh. Where several copies of a view list one name, as the stages of a
-// pipeline do for a tied weight, they hold replicas, and the copy with the mesh's first such member owns the tensor.
+// Tensors may be on any views of the mesh. If several submeshes list one name, as pipeline stages do for a tied weight,
+// they hold replicas, and the submesh of the first rank that lists the name owns the tensor.
 class ShardIndex {
  public:
   struct Entry {
     DType dtype = DType::f32;
     Extents shape;
-    // Of the view, and of the layout on it.
+    // Digest of the tensor's mesh and layout.
     Digest placement = 0;
-    // In the launch.
+    // The global rank of the first rank that lists the name.
     int first_rank = 0;
-    // How many list it.
+    // The number of ranks that list the name.
     Index ranks = 0;
   };
   using Entries = std::map<std::string, Entry>;
 
   // Collective. Lists that contradict each other are an error on every rank.
-  TYPESHARD_COLD ShardIndex(const DeviceMesh& mesh, const std::vector<ShardEntry>& claims, const CallSite& site) {
+  TYPESHARD_COLD ShardIndex(const DeviceMesh& mesh, const std::vector<ShardEntry>& shards, const CallSite& site) {
     std::string own;
-    for (const ShardEntry& claim : claims) write(own, claim);
-    const Texts texts = gather_texts(mesh, std::move(own), site);
+    for (const ShardEntry& shard : shards) write(own, shard);
+    const GatheredStrings texts = all_gather_strings(mesh, std::move(own), site);
     together(mesh, site, [&] {
       std::vector<Entries> lists;
       std::vector<Index> listers(texts.distinct.size());
       std::vector<int> list_of_rank(mesh.order().size(), -1);
       for (Index member = 0; member < mesh.size(); ++member) {
         const std::size_t kind = texts.of_member[to_size(member)];
-        const int rank = rank_of_member(mesh, member);
+        const int rank = global_rank(mesh, member);
         list_of_rank[to_size(rank)] = static_cast<int>(kind);
         if (kind == lists.size()) merge(lists.emplace_back(read(texts.distinct[kind], rank)));
         ++listers[kind];
@@ -60,38 +60,38 @@ class ShardIndex {
       for (std::size_t kind = 0; kind < lists.size(); ++kind) {
         for (const auto& named : lists[kind]) entries_.at(named.first).ranks += listers[kind];
       }
-      for (const ShardEntry& claim : claims) {
-        if (&claim.array->rank() != &mesh.rank()) refuse_meshes(mesh, claim.array->mesh, site);
-        require_peers(claim, lists, list_of_rank);
+      for (const ShardEntry& shard : shards) {
+        if (&shard.array->rank() != &mesh.rank()) refuse_meshes(mesh, shard.array->mesh, site);
+        require_peers(shard, lists, list_of_rank);
       }
     });
   }
 
-  // Of all ranks.
+  // The tensors of all ranks.
   const Entries& entries() const { return entries_; }
 
-  // Whether this rank is in the copy that owns the tensor.
-  bool owns(const ShardEntry& claim) const {
-    const Entry& entry = entries_.at(claim.name);
-    const DeviceMesh& view = claim.array->mesh;
+  // Whether this rank is in the submesh that owns the tensor.
+  bool owns(const ShardEntry& shard) const {
+    const Entry& entry = entries_.at(shard.name);
+    const DeviceMesh& view = shard.array->mesh;
     return view.copy_of_rank(entry.first_rank) == view.copy_of_rank(view.rank().index());
   }
 
   // Whether ranks outside the tensor's own mesh list its name too.
-  bool has_copies(const ShardEntry& claim) const { return entries_.at(claim.name).ranks > claim.array->mesh.size(); }
+  bool has_copies(const ShardEntry& shard) const { return entries_.at(shard.name).ranks > shard.array->mesh.size(); }
 
  private:
   static constexpr std::size_t words = 4 + max_dims;
 
-  static Digest placement_of(const ShardEntry& claim) {
-    return mix_layout(claim.array->mesh.digest(), claim.array->layout);
+  static Digest placement_of(const ShardEntry& shard) {
+    return mix_layout(shard.array->mesh.digest(), shard.array->layout);
   }
 
-  static void write(std::string& out, const ShardEntry& claim) {
-    Index record[words] = {static_cast<Index>(claim.name.size()), static_cast<Index>(placement_of(claim)),
-                           static_cast<Index>(claim.dtype), claim.shape.dims};
-    for (int d = 0; d < claim.shape.dims; ++d) record[4 + d] = claim.shape.at[d];
-    out.append(reinterpret_cast<const char*>(record), sizeof record).append(claim.name);
+  static void write(std::string& out, const ShardEntry& shard) {
+    Index record[words] = {static_cast<Index>(shard.name.size()), static_cast<Index>(placement_of(shard)),
+                           static_cast<Index>(shard.dtype), shard.shape.dims};
+    for (int d = 0; d < shard.shape.dims; ++d) record[4 + d] = shard.shape.at[d];
+    out.append(reinterpret_cast<const char*>(record), sizeof record).append(shard.name);
   }
 
   static Entries read(const std::string& text, int rank) {
@@ -122,21 +122,21 @@ class ShardIndex {
     }
   }
 
-  static void require_peers(const ShardEntry& claim, const std::vector<Entries>& lists,
+  static void require_peers(const ShardEntry& shard, const std::vector<Entries>& lists,
                             const std::vector<int>& list_of_rank) {
-    const DeviceMesh& view = claim.array->mesh;
+    const DeviceMesh& view = shard.array->mesh;
     for (Index member = 0, checked = -1; member < view.size(); ++member) {
-      const int peer = rank_of_member(view, member);
+      const int peer = global_rank(view, member);
       const int kind = list_of_rank[to_size(peer)];
       if (kind < 0) {
-        fail({"'", claim.name, "' lies on mesh ", view.describe(), ", but rank ", peer,
+        fail({"'", shard.name, "' lies on mesh ", view.describe(), ", but rank ", peer,
               " is not in the mesh that was given; pass the whole mesh"});
       }
       if (std::exchange(checked, kind) == kind) continue;
-      const auto found = lists[to_size(kind)].find(claim.name);
+      const auto found = lists[to_size(kind)].find(shard.name);
       const bool is_listed = found != lists[to_size(kind)].end();
-      if (is_listed && found->second.placement == placement_of(claim)) continue;
-      fail({"every rank of a tensor's mesh must list it alike: '", claim.name, "' lies on mesh ", view.describe(),
+      if (is_listed && found->second.placement == placement_of(shard)) continue;
+      fail({"every rank of a tensor's mesh must list it alike: '", shard.name, "' lies on mesh ", view.describe(),
             ", but rank ", peer, is_listed ? " places it differently" : " does not list it"});
     }
   }

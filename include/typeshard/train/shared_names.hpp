@@ -1,4 +1,4 @@
-// Checks that the submeshes which list one name, and so claim to hold one parameter, have the same gradient for it.
+// Checks that submeshes which list the same parameter name, and so hold replicas, have the same gradient.
 #pragma once
 
 #include <cstddef>
@@ -11,22 +11,22 @@
 
 namespace typeshard::detail {
 
-// What a rank, or a whole copy of a submesh, has for one name. It has no padding, as its bytes are sent.
+// One parameter's gradient on a rank, or on a whole submesh. The struct has no padding, since its bytes are sent.
 struct GradientSummary {
   double squares = 0;
-  // As in `Step`.
+  // These two are copied from the parameter's leaf GradNode.
   Digest tie = 0;
   Index pipeline_rank = -1;
-  // The first rank of the copy.
+  // The global rank of the submesh's first rank.
   Index copy = 0;
   Index has_gradient = 0;
   Index is_16_bit = 0;
 };
 
-// By name, and then by copy.
+// By name, and then by submesh.
 using GradientSummaries = std::map<std::string, std::map<Index, GradientSummary>>;
 
-// Each name, a 0, and its summary.
+// Serialises each shared parameter as its name, a NUL and its GradientSummary.
 TYPESHARD_COLD inline std::string summarize_shared(const DeviceMesh& mesh, const std::vector<Trained>& parameters,
                                                    AddSquares add, const CallSite& site) {
   Queue& queue = mesh.rank().queue();
@@ -35,7 +35,7 @@ TYPESHARD_COLD inline std::string summarize_shared(const DeviceMesh& mesh, const
   for (const Trained& parameter : parameters) {
     if (!parameter.has_copies) continue;
     const TensorImpl& value = *parameter.listed.value();
-    GradientSummary own{.copy = rank_of_member(value.mesh, 0), .is_16_bit = value.element_size() == 2 ? 1 : 0};
+    GradientSummary own{.copy = global_rank(value.mesh, 0), .is_16_bit = value.element_size() == 2 ? 1 : 0};
     if (const Array gradient = parameter.gradient(site)) {
       own.has_gradient = 1;
       own.tie = parameter.leaf()->tie;
@@ -51,7 +51,7 @@ TYPESHARD_COLD inline std::string summarize_shared(const DeviceMesh& mesh, const
   return text;
 }
 
-TYPESHARD_COLD inline GradientSummaries merge_summaries(const Texts& texts) {
+TYPESHARD_COLD inline GradientSummaries merge_summaries(const GatheredStrings& texts) {
   GradientSummaries all;
   for (const std::size_t kind : texts.of_member) {
     const std::string& text = texts.distinct[kind];
@@ -68,20 +68,20 @@ TYPESHARD_COLD inline GradientSummaries merge_summaries(const Texts& texts) {
 }
 
 inline bool are_replicas(const GradientSummary& a, const GradientSummary& b) {
-  // Two stages' own parts of a gradient are not its sum, even if they are equal.
+  // Untied gradients on two stages are each only a part of the sum, so they are wrong even if they are equal.
   if (a.pipeline_rank != b.pipeline_rank && (a.tie == 0 || a.tie != b.tie)) return false;
-  // Copies that are placed differently round differently.
+  // Replicas with different placements round differently.
   const double tolerance = a.is_16_bit != 0 ? 0x1p-6 : 0x1p-14;
   return a.has_gradient == b.has_gradient &&
          __builtin_fabs(a.squares - b.squares) <= tolerance * (a.squares + b.squares);
 }
 
-// Collective, and not counted as traffic. The gradients are finite.
+// Collective, and not counted as traffic. The gradients must be finite.
 TYPESHARD_COLD inline void compare_shared_names(const DeviceMesh& mesh, std::vector<Trained>& parameters,
                                                 AddSquares add, const CallSite& site) {
   const Traffic traffic = mesh.rank().traffic();
   const GradientSummaries all =
-      merge_summaries(gather_texts(mesh, summarize_shared(mesh, parameters, add, site), site));
+      merge_summaries(all_gather_strings(mesh, summarize_shared(mesh, parameters, add, site), site));
   mesh.rank().traffic() = traffic;
   for (const auto& [name, copies] : all) {
     const GradientSummary& first = copies.begin()->second;
@@ -96,7 +96,7 @@ TYPESHARD_COLD inline void compare_shared_names(const DeviceMesh& mesh, std::vec
   }
   for (Trained& parameter : parameters) {
     if (!parameter.has_copies || !parameter.gradient(site)) continue;
-    // Zeros show nothing, as behind a layer that starts at 0.
+    // All-zero gradients, as behind a zero-initialised layer, prove nothing, so they are compared again next step.
     const GradientSummary& first = all.at(parameter.listed.name).begin()->second;
     if (first.squares > 0 || first.tie != 0) parameter.compared = parameter.source();
   }

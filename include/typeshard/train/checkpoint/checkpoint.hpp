@@ -1,8 +1,7 @@
-// Saves and restores a training run, on any mesh.
+// Checkpoint: saves a training run, and restores it on any mesh.
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -13,16 +12,16 @@
 namespace typeshard {
 namespace detail {
 
-// Per-parameter counts go through the same writer as everything else.
-TYPESHARD_COLD inline std::vector<Outgoing> tensors_of(const OptimizerState& optimizer, const CallSite& site) {
-  std::vector<Outgoing> tensors;
+// The optimizer's state as named tensors. Each parameter's step count becomes a scalar tensor.
+TYPESHARD_COLD inline std::vector<ShardToWrite> tensors_of(const OptimizerState& optimizer, const CallSite& site) {
+  std::vector<ShardToWrite> tensors;
   for (std::size_t i = 0; i < optimizer.parameters.size(); ++i) {
     const Listed& listed = optimizer.parameters[i].listed;
     const ParameterState& state = optimizer.states[i];
     const Array steps = allocate_count(listed.value()->mesh, site);
     steps->rank().queue().fill(steps->data, 1, sizeof state.steps, static_cast<std::uint64_t>(state.steps));
-    tensors.emplace_back(listed.name + (listed.is_frozen() && state.is_empty() ? frozen_ending : steps_ending), steps);
-    if (state.master) tensors.emplace_back(listed.name + master_ending, state.master);
+    tensors.emplace_back(listed.name + (listed.is_frozen() && state.is_empty() ? frozen_suffix : steps_suffix), steps);
+    if (state.master) tensors.emplace_back(listed.name + master_suffix, state.master);
     for (int k = 0; k < 2; ++k) {
       if (state.moments[k]) tensors.emplace_back(listed.name + '.' + optimizer.moment_names[k], state.moments[k]);
     }
@@ -35,8 +34,8 @@ TYPESHARD_COLD inline void save_checkpoint(const DeviceMesh& mesh, const std::fi
                                            const TrainingProgress& progress, const CallSite& site) {
   Manifest manifest{0, progress};
   std::string progress_text;
-  std::vector<Outgoing> weights;
-  std::vector<Outgoing> states;
+  std::vector<ShardToWrite> weights;
+  std::vector<ShardToWrite> states;
   together(mesh, site, [&] {
     progress_text = progress_json(progress).dump();
     for (const Listed& listed : entries_of(model)) {
@@ -45,7 +44,7 @@ TYPESHARD_COLD inline void save_checkpoint(const DeviceMesh& mesh, const std::fi
     }
     if (optimizer == nullptr) return;
     const OptimizerState state = state_of(*optimizer, site);
-    places_in(model, state);
+    indices_in(model, state);
     manifest.method = state.method;
     manifest.optimizer_steps = state.steps;
     states = tensors_of(state, site);
@@ -57,8 +56,8 @@ TYPESHARD_COLD inline void save_checkpoint(const DeviceMesh& mesh, const std::fi
   const auto path_of = [&](const char* role) { return (folder / data_file_name(manifest.generation, role)).string(); };
 
   std::optional<FolderTransaction> transaction;
-  // Before the others hear of the outcome, so that they find the folder as it will stay.
-  const auto on_first = [&](const auto& work) {
+  // On failure, rolls back before the other ranks learn of it, so that they see the folder in its final state.
+  const auto on_rank_0 = [&](const auto& work) {
     together(mesh, site, [&] {
       try {
         if (mesh.index() == 0) work();
@@ -68,7 +67,7 @@ TYPESHARD_COLD inline void save_checkpoint(const DeviceMesh& mesh, const std::fi
       }
     });
   };
-  on_first([&] {
+  on_rank_0([&] {
     transaction.emplace(folder).begin();
     manifest.generation = transaction->generation();
     model_file.create({path_of(model_role), O_CREAT | O_EXCL});
@@ -82,7 +81,7 @@ TYPESHARD_COLD inline void save_checkpoint(const DeviceMesh& mesh, const std::fi
   };
   manifest.model = write(model_file, model_role);
   if (optimizer != nullptr) manifest.optimizer = write(optimizer_file, optimizer_role);
-  on_first([&] {
+  on_rank_0([&] {
     transaction->commit(manifest);
     transaction.reset();
   });
@@ -90,16 +89,16 @@ TYPESHARD_COLD inline void save_checkpoint(const DeviceMesh& mesh, const std::fi
 
 }  // namespace detail
 
-/// The checkpoint in a folder that all ranks of a mesh can see. The tensors may lie on any views of the mesh; copies of
-/// a view that list the same name hold replicas. Every member is collective over the mesh, gathers no tensor, and
+/// The checkpoint in a folder that all ranks of a mesh can see. The tensors may be on any views of the mesh; submeshes
+/// that list the same name hold replicas. Every member function is collective over the mesh, gathers no tensor, and
 /// throws on all ranks if it fails on one.
 class Checkpoint {
  public:
-  /// Touches nothing yet.
+  /// Does no I/O.
   template <detail::AnyMesh M>
   Checkpoint(const M& mesh, std::filesystem::path folder) : mesh_(mesh), folder_(std::move(folder)) {}
 
-  /// Whether a save has ever finished there. A damaged checkpoint exists, and `load` says what is wrong with it.
+  /// Whether a save has ever finished in the folder. True for a damaged checkpoint, whose fault `load` reports.
   bool exists(detail::SourceLocation where = {}) const {
     const detail::CallSite site{"Checkpoint::exists", where};
     const detail::DeviceMesh& mesh = enter(site);
@@ -108,7 +107,7 @@ class Checkpoint {
     return !text_of_first(mesh, found ? "found" : "", site).empty();
   }
 
-  /// Makes the folder if need be, and replaces its checkpoint in one step; other files in it stay. Tensors that are
+  /// Creates the folder if needed, and replaces its checkpoint atomically; other files in it stay. Tensors that are
   /// split into short rows take an all-to-all for each 2 MiB.
   void save(const Parameters& model, Optimizer& optimizer, const TrainingProgress& progress = {},
             detail::SourceLocation where = {}) const {
@@ -123,28 +122,28 @@ class Checkpoint {
     save_checkpoint(enter(site), folder_, model, nullptr, progress, site);
   }
 
-  /// Overwrites the model's tensors and the optimizer's state, but not its options, once every name, shape and checksum
-  /// has been found right. Floating types convert.
+  /// Checks every name, shape and checksum, and then overwrites the model's tensors and the optimizer's state, but not
+  /// its options. Floating types convert.
   TrainingProgress load(const Parameters& model, Optimizer& optimizer, detail::SourceLocation where = {}) const {
     const detail::CallSite site{"Checkpoint::load", where};
     const detail::Traced traced = detail::operation_span(site);
-    return detail::CheckpointLoad(enter(site), folder_, true, site).into(model, &optimizer);
+    return detail::CheckpointLoader(enter(site), folder_, true, site).into(model, &optimizer);
   }
 
-  /// The model alone; the optimizer's file is not opened.
+  /// Loads only the model; the optimizer's file is not opened.
   TrainingProgress load(const Parameters& model, detail::SourceLocation where = {}) const {
     const detail::CallSite site{"Checkpoint::load", where};
     const detail::Traced traced = detail::operation_span(site);
-    return detail::CheckpointLoad(enter(site), folder_, false, site).into(model, nullptr);
+    return detail::CheckpointLoader(enter(site), folder_, false, site).into(model, nullptr);
   }
 
   /// Checks every byte of every file, and loads nothing.
   TrainingProgress verify(detail::SourceLocation where = {}) const {
     const detail::CallSite site{"Checkpoint::verify", where};
-    return detail::CheckpointLoad(enter(site), folder_, true, site).verify();
+    return detail::CheckpointLoader(enter(site), folder_, true, site).verify();
   }
 
-  /// The safetensors file of the model's tensors, from which `load<T, P...>` can take single ones.
+  /// The safetensors file of the model's tensors, from which `load<T, P...>` can read single tensors.
   std::filesystem::path model_file(detail::SourceLocation where = {}) const {
     const detail::CallSite site{"Checkpoint::model_file", where};
     return folder_ / detail::data_file_name(read_manifest(enter(site), folder_, site).generation, detail::model_role);

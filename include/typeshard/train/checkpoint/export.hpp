@@ -20,21 +20,21 @@ namespace typeshard {
 
 namespace detail {
 
-TYPESHARD_COLD inline Outgoing rearranged(const std::string& name, const Array& x, DType dtype, const StoredAs& form,
-                                          const CallSite& site) {
+TYPESHARD_COLD inline ShardToWrite rearranged(const std::string& name, const Array& x, DType dtype,
+                                              const StoredAs& form, const CallSite& site) {
   described(x, site);
-  Outgoing tensor(name, autograd::stored(x));
-  const std::string refusal = join({"typeshard: ", in_quotes(name), " cannot be stored: "});
-  tensor.window = stored_window(*tensor.array, form, refusal, site);
+  ShardToWrite tensor(name, autograd::stored(x));
+  const std::string error_prefix = join({"typeshard: ", in_quotes(name), " cannot be stored: "});
+  tensor.window = stored_window(*tensor.array, form, error_prefix, site);
   if (dtype != tensor.dtype && !(is_floating(dtype) && is_floating(tensor.dtype))) {
     fail_on(x->rank().index(), site,
-            join({refusal, "only floating types convert, and it was asked for as ", name_of(dtype)}),
+            join({error_prefix, "only floating types convert, and it was asked for as ", name_of(dtype)}),
             describe(tensor.array->layout, tensor.array->mesh.names()));
   }
   tensor.dtype = dtype;
   tensor.order = form.order;
-  const std::span<const Index> left(tensor.window.extent, to_size(tensor.window.dims));
-  const std::span<const Index> shape = form.shape.empty() ? left : std::span<const Index>(form.shape);
+  const std::span<const Index> selected(tensor.window.extent, to_size(tensor.window.dims));
+  const std::span<const Index> shape = form.shape.empty() ? selected : std::span<const Index>(form.shape);
   tensor.shape = {static_cast<int>(shape.size())};
   std::ranges::copy(shape, tensor.shape.at);
   return tensor;
@@ -45,7 +45,7 @@ TYPESHARD_COLD inline Outgoing rearranged(const std::string& name, const Array& 
 /// Collects sharded tensors, and writes them whole into one safetensors file without gathering any.
 class SafetensorsWriter {
  public:
-  /// The tensors may lie on any views of `mesh`; copies of a view that add the same name must hold the same value.
+  /// The tensors may be on any views of `mesh`; submeshes that add the same name must hold the same value.
   template <detail::AnyMesh M>
   explicit SafetensorsWriter(const M& mesh) : mesh_(mesh) {}
 
@@ -58,8 +58,8 @@ class SafetensorsWriter {
     tensors_.push_back(detail::rearranged(name, array_of(x), detail::dtype_of<Stored>, form, {"add", where}));
   }
 
-  /// Lengthens what was added last by `x`, along a dimension of the stored shape: Q, K and V as one matrix. `x` lies on
-  /// the same mesh, and is stored in the same type.
+  /// Concatenates `x` to the tensor added last, along a dimension of the stored shape, as for a fused QKV matrix. `x`
+  /// must be on the same mesh, and is stored in the same type.
   template <detail::MeshTensor X>
   void append(int dimension, const X& x, const StoredAs& form = {}, detail::SourceLocation where = {}) {
     join(dimension, array_of(x), form, {"append", where});
@@ -107,8 +107,8 @@ class SafetensorsWriter {
  private:
   TYPESHARD_COLD void join(int dimension, const detail::Array& x, const StoredAs& form, const detail::CallSite& site) {
     if (tensors_.empty()) detail::fail(site, {"there is nothing to append to; call add first"});
-    detail::Outgoing& first = tensors_.back();
-    detail::Outgoing next = detail::rearranged(first.name, x, first.dtype, form, site);
+    detail::ShardToWrite& first = tensors_.back();
+    detail::ShardToWrite next = detail::rearranged(first.name, x, first.dtype, form, site);
     if (&next.array->mesh != &first.array->mesh) refuse_meshes(first.array->mesh, next.array->mesh, site);
     bool fits = dimension >= 0 && dimension < first.shape.dims && next.shape.dims == first.shape.dims &&
                 (first.appended.empty() || dimension == first.appended_along);
@@ -124,7 +124,7 @@ class SafetensorsWriter {
   }
 
   detail::MeshHandle mesh_;
-  std::vector<detail::Outgoing> tensors_;
+  std::vector<detail::ShardToWrite> tensors_;
   std::vector<detail::CopiedTensor> copies_;
   std::map<std::string, std::shared_ptr<const detail::InputFile>> open_files_;
 };

@@ -1,7 +1,6 @@
 // Reads one safetensors file of a checkpoint: checks it against the manifest, and fills pieces from it.
 #pragma once
 
-#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,7 +12,7 @@
 
 namespace typeshard::detail {
 
-// It stays open, so that what was verified is what is read.
+// The file stays open, so that the bytes that were verified are the bytes that are read.
 class CheckpointFile {
  public:
   TYPESHARD_COLD CheckpointFile(const std::string& path, FileRecord record)
@@ -26,57 +25,52 @@ class CheckpointFile {
     if (checksum_of(file_.read_text(0, record_.header_bytes)) != record_.header) {
       throw_file_error(path, "is damaged: the checksum of its header does not match");
     }
-    for (StoredTensor& tensor : read_safetensors_header(path)) {
-      if (!record_.tensors.contains(tensor.name)) throw_tensor_error(path, tensor.name, "is not in the manifest");
+    tensors_ = read_safetensors_header(path);
+    for (const auto& [name, tensor] : tensors_) {
+      if (!record_.tensors.contains(name)) throw_tensor_error(path, name, "is not in the manifest");
       dtype_of_stored(tensor);
-      tensors_[tensor.name] = std::move(tensor);
     }
   }
 
-  const StoredTensor* find(const std::string& name) const {
-    const auto found = tensors_.find(name);
-    return found != tensors_.end() ? &found->second : nullptr;
-  }
+  bool contains(const std::string& name) const { return tensors_.contains(name); }
 
-  // The tensor `name`, which must be fit to fill `x`.
+  // The tensor `name`. Throws unless it has x's shape, and an element type that converts to x's.
   TYPESHARD_COLD const StoredTensor& source_for(const std::string& name, const TensorImpl& x) const {
-    const StoredTensor* tensor = find(name);
-    if (tensor == nullptr) refuse_missing(name);
+    const StoredTensor& tensor = find_tensor(tensors_, file_.path(), name);
     const std::span<const Index> shape(x.layout.extent, to_size(x.layout.dims));
-    if (!std::ranges::equal(shape, tensor->shape)) {
-      throw_tensor_error(tensor->file, name,
-                         "has shape " + list_text(tensor->shape) + ", but the model's has " + list_text(shape));
+    if (!std::ranges::equal(shape, tensor.shape)) {
+      throw_tensor_error(tensor.file, name,
+                         "has shape " + list_text(tensor.shape) + ", but the model's has " + list_text(shape));
     }
-    const DType stored = dtype_of_stored(*tensor);
+    const DType stored = dtype_of_stored(tensor);
     if (stored != x.layout.dtype && !(is_floating(stored) && is_floating(x.layout.dtype))) {
-      throw_tensor_error(tensor->file, name,
+      throw_tensor_error(tensor.file, name,
                          join({"holds ", name_of(stored), ", but the model's holds ", name_of(x.layout.dtype)}));
     }
-    return *tensor;
+    return tensor;
   }
 
-  // Nothing that was saved may be dropped in silence, unless its name has this ending.
-  TYPESHARD_COLD void require_all_in(const ShardIndex& roster, const char* optional_ending) const {
+  // Throws if no rank loads a saved tensor, unless its name ends in `optional_suffix`.
+  TYPESHARD_COLD void require_all_in(const ShardIndex& shard_index, const char* optional_suffix) const {
     for (const auto& named : tensors_) {
-      if (roster.entries().contains(named.first)) continue;
-      if (optional_ending != nullptr && named.first.ends_with(optional_ending)) continue;
+      if (shard_index.entries().contains(named.first)) continue;
+      if (optional_suffix != nullptr && named.first.ends_with(optional_suffix)) continue;
       throw_tensor_error(file_.path(), named.first,
                          "was saved, but no rank has a place for it; to load only some tensors, call load_into for "
                          "each, on Safetensors(checkpoint.model_file())");
     }
   }
 
-  // Collective. Each member reads an equal share of every tensor, whatever piece it will load.
+  // Collective. Each rank checksums an equal range of every tensor, regardless of which piece it will load.
   TYPESHARD_COLD void verify(const DeviceMesh& mesh, const CallSite& site) const {
     std::vector<Checksum> sums;
     together(mesh, site, [&] {
       for (const auto& named : tensors_) {
-        // Small tensors have few shares, which go to different members.
+        // A small tensor has few non-empty ranges; rotating spreads those over the ranks.
         sums.push_back(sum_of_share(named.second, mesh.size(), (mesh.index() + std::ssize(sums)) % mesh.size()));
       }
     });
-    std::vector<Checksum> all(sums.size() * to_size(mesh.size()));
-    gather_on_host(mesh, sums.data(), std::ssize(sums) * 8, all.data(), site);
+    const std::vector<Checksum> all = all_gather_checksums(mesh, sums, site);
     std::size_t number = 0;
     for (const auto& named : tensors_) {
       Checksum total = 0;
@@ -107,13 +101,6 @@ class CheckpointFile {
     return path;
   }
 
-  [[noreturn]] void refuse_missing(const std::string& name) const {
-    std::vector<std::string> names;
-    names.reserve(tensors_.size());
-    for (const auto& named : tensors_) names.push_back(named.first);
-    refuse_missing_tensor(file_.path(), name, names);
-  }
-
   Source source_of(const StoredTensor& tensor) const {
     const Index size = tensor.dtype.bits / 8;
     return {dtype_of_stored(tensor), tensor.bytes / size,
@@ -135,7 +122,7 @@ class CheckpointFile {
 
   InputFile file_;
   FileRecord record_;
-  std::map<std::string, StoredTensor> tensors_;
+  StoredTensors tensors_;
 };
 
 }  // namespace typeshard::detail

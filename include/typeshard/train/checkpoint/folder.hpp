@@ -1,4 +1,4 @@
-// Replaces the checkpoint in a folder in one step, and removes only what it has made itself.
+// Replaces the checkpoint in a folder atomically, and deletes only files that a save created.
 #pragma once
 
 #include <algorithm>
@@ -13,12 +13,12 @@
 
 namespace typeshard::detail {
 
-// Exists during a save, and after one that was killed. It lists the files of the old and of the new generation, a line
-// for each, of which those that the manifest does not name may go.
+// The journal exists during a save, and after a killed one. It lists the data files of the old and the new generation,
+// one a line. A listed file that the manifest does not name may be deleted.
 inline constexpr const char* journal_name = ".typeshard-saving";
-inline constexpr const char* draft_name = ".typeshard-checkpoint.new";
+inline constexpr const char* new_manifest_name = ".typeshard-checkpoint.new";
 
-// An error other than absence counts as presence, so that it is met again and reported.
+// An error other than "not found" counts as present, so that opening the file reports that error.
 inline bool is_present(const std::filesystem::path& path) {
   std::error_code ignored;
   return std::filesystem::symlink_status(path, ignored).type() != std::filesystem::file_type::not_found;
@@ -42,8 +42,8 @@ TYPESHARD_COLD inline std::vector<std::string> read_journal(const std::filesyste
   return names;
 }
 
-// Data files without their manifest count, unless they are what a killed save left: starting afresh would hide the
-// loss.
+// Data files without a manifest count as a damaged checkpoint, since starting afresh would hide the loss, unless a
+// killed save left them.
 TYPESHARD_COLD inline bool holds_checkpoint(const std::filesystem::path& folder) {
   if (is_present(folder / manifest_name)) return true;
   const std::vector<std::string> unfinished = read_journal(folder);
@@ -55,34 +55,31 @@ TYPESHARD_COLD inline bool holds_checkpoint(const std::filesystem::path& folder)
   return false;
 }
 
-// One save, as the mesh's first rank sees it. Until `commit` renames the manifest, the folder's checkpoint is the old
-// one.
+// One save, run by the mesh's rank 0. The folder holds the old checkpoint until `commit` renames the new manifest.
 class FolderTransaction {
  public:
   TYPESHARD_COLD explicit FolderTransaction(std::filesystem::path folder) : folder_(std::move(folder)) {
     open_folder();
     find_current();
-    tidy();
+    clean_up();
     generation_ = current_.value_or(0) + 1;
     while (is_present(folder_ / data_file_name(generation_, model_role)) ||
            is_present(folder_ / data_file_name(generation_, optimizer_role))) {
       ++generation_;
     }
   }
-  FolderTransaction(const FolderTransaction&) = delete;
-  FolderTransaction& operator=(const FolderTransaction&) = delete;
 
-  // The next save tries again.
+  // If the cleanup fails, the next save retries it.
   ~FolderTransaction() {
     try {
-      tidy();
+      clean_up();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     }
   }
 
   Index generation() const { return generation_; }
 
-  // Before the first data file is created.
+  // Writes the journal. Call it before creating any data file.
   TYPESHARD_COLD void begin() {
     std::string journal;
     for (const char* role : {model_role, optimizer_role}) append(journal, {data_file_name(generation_, role), "\n"});
@@ -92,9 +89,10 @@ class FolderTransaction {
   }
 
   TYPESHARD_COLD void commit(const Manifest& manifest) {
-    write_whole(draft_name, manifest_text(manifest));
+    write_whole(new_manifest_name, manifest_text(manifest));
     const std::string target = (folder_ / manifest_name).string();
-    if (std::rename((folder_ / draft_name).c_str(), target.c_str()) != 0) throw_errno(target, "cannot be written");
+    if (std::rename((folder_ / new_manifest_name).c_str(), target.c_str()) != 0)
+      throw_errno(target, "cannot be written");
     adopt(manifest);
     sync();
   }
@@ -133,14 +131,14 @@ class FolderTransaction {
     if (!manifest.method.empty()) kept_.push_back(data_file_name(manifest.generation, optimizer_role));
   }
 
-  void tidy() const {
+  void clean_up() const {
     if (!is_present(folder_ / journal_name)) return;
-    // The rename must reach the disk before the old files leave it.
+    // The manifest's rename must reach the disk before the old files are deleted.
     sync();
     for (const std::string& name : read_journal(folder_)) {
       if (current_ && std::ranges::find(kept_, name) == kept_.end()) ::unlink((folder_ / name).c_str());
     }
-    ::unlink((folder_ / draft_name).c_str());
+    ::unlink((folder_ / new_manifest_name).c_str());
     ::unlink((folder_ / journal_name).c_str());
   }
 
@@ -151,7 +149,7 @@ class FolderTransaction {
     sync();
   }
 
-  // Some file systems have no such thing for a folder.
+  // Some file systems cannot fsync a directory, and return EINVAL.
   void sync() const {
     if (::fsync(descriptor_.number()) != 0 && errno != EINVAL) throw_errno(folder_.string(), "cannot be written");
   }
@@ -159,7 +157,7 @@ class FolderTransaction {
   std::filesystem::path folder_;
   FileDescriptor descriptor_;
   LockFile lock_;
-  // The manifest's generation, 0 if there is none, and unknown if it is damaged; and its files.
+  // The current manifest's generation (0 if there is no manifest, empty if it is damaged), and the files that it names.
   std::optional<Index> current_;
   std::vector<std::string> kept_;
   Index generation_ = 0;

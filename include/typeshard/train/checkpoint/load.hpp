@@ -5,7 +5,6 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "typeshard/train/checkpoint/file.hpp"
@@ -13,28 +12,28 @@
 
 namespace typeshard::detail {
 
-// What the optimizer's file adds to a parameter's name, besides the names of the moments.
-inline constexpr const char* steps_ending = ".step";
-inline constexpr const char* master_ending = ".master";
-// In place of the steps, and also 0, for a frozen parameter that has no state.
-inline constexpr const char* frozen_ending = ".frozen";
+// Suffixes of a parameter's name in the optimizer's file. The moments' names are suffixes too.
+inline constexpr const char* steps_suffix = ".step";
+inline constexpr const char* master_suffix = ".master";
+// Replaces ".step" for a frozen parameter that has no state. Its value is 0.
+inline constexpr const char* frozen_suffix = ".frozen";
 
-// A replicated 64-bit scalar.
+// Allocates a replicated int64 scalar.
 inline Array allocate_count(const DeviceMesh& mesh, const CallSite& site) {
   return allocate(mesh, with_shape(mesh.grid().layout, DType::i64, {}), site);
 }
 
-// For each of an optimizer's parameters, its place in the model's list.
-TYPESHARD_COLD inline std::vector<std::size_t> places_in(const Parameters& model, const OptimizerState& optimizer) {
+// For each of the optimizer's parameters, its index in the model's list.
+TYPESHARD_COLD inline std::vector<std::size_t> indices_in(const Parameters& model, const OptimizerState& optimizer) {
   std::map<const TensorImpl*, std::size_t> by_handle;
   for (const Listed& listed : entries_of(model)) by_handle.emplace(listed.handle().get(), by_handle.size());
-  std::vector<std::size_t> places;
+  std::vector<std::size_t> indices;
   for (const Trained& parameter : optimizer.parameters) {
     const auto found = by_handle.find(parameter.listed.handle().get());
     if (found == by_handle.end()) fail({"the optimizer trains '", parameter.listed.name, "', which the model lacks"});
-    places.push_back(found->second);
+    indices.push_back(found->second);
   }
-  return places;
+  return indices;
 }
 
 // Collective.
@@ -47,17 +46,17 @@ TYPESHARD_COLD inline Manifest read_manifest(const DeviceMesh& mesh, const std::
     if (!is_present(path)) throw_file_error(path.string(), "is missing from the checkpoint");
     manifest = ManifestReader(path).read();
   });
-  if (gather_texts(mesh, manifest_text(manifest), site).distinct.size() > 1) {
+  if (all_gather_strings(mesh, manifest_text(manifest), site).distinct.size() > 1) {
     throw_file_error(folder.string(), "holds different checkpoints for different ranks, or is being saved into");
   }
   return manifest;
 }
 
-// All members are collective.
-class CheckpointLoad {
+// All public member functions are collective.
+class CheckpointLoader {
  public:
-  TYPESHARD_COLD CheckpointLoad(const DeviceMesh& mesh, const std::filesystem::path& folder, bool with_optimizer,
-                                const CallSite& site)
+  TYPESHARD_COLD CheckpointLoader(const DeviceMesh& mesh, const std::filesystem::path& folder, bool with_optimizer,
+                                  const CallSite& site)
       : mesh_(mesh), site_(site), folder_(folder), manifest_(read_manifest(mesh, folder, site)) {
     together(mesh, site, [&] {
       model_.emplace((folder / data_file_name(manifest_.generation, model_role)).string(), manifest_.model);
@@ -76,11 +75,12 @@ class CheckpointLoad {
     std::optional<OptimizerState> state;
     together(mesh_, site_, [&] {
       if (optimizer != nullptr) require_method(state.emplace(state_of(*optimizer, site_)).method);
+      // plan_state relies on the model's reads coming first, in the model's order.
       for (const Listed& listed : entries_of(model)) plan(*model_, name_in(*model_, listed, ""), listed.value());
-      if (state) plan_state(*state, places_in(model, *state));
+      if (state) plan_state(*state, indices_in(model, *state));
     });
-    model_->require_all_in(ShardIndex(mesh_, claims_on(*model_), site_), nullptr);
-    if (optimizer_) optimizer_->require_all_in(ShardIndex(mesh_, claims_on(*optimizer_), site_), master_ending);
+    model_->require_all_in(ShardIndex(mesh_, shards_[&*model_], site_), nullptr);
+    if (optimizer_) optimizer_->require_all_in(ShardIndex(mesh_, shards_[&*optimizer_], site_), master_suffix);
     verify();
     together(mesh_, site_, [&] {
       for (const Read& read : reads_) prepare_write(*read.array, site_);
@@ -93,7 +93,7 @@ class CheckpointLoad {
         throw Error(join({error.what(), "; it had passed its checks, so the model is now partly overwritten"}));
       }
     });
-    // All ranks have checked the same file, so what the tensors were before no longer counts.
+    // All ranks have verified the same file, so each tensor's earlier lineage is dropped.
     for (const Read& read : reads_) {
       OpScope(mesh_.rank(), site_, mix_text(0, read.tensor->name.c_str())).finish(*read.array);
       note_written(*read.array);
@@ -121,27 +121,27 @@ class CheckpointLoad {
   }
 
   // A tied weight was saved under whichever of its names came first.
-  static std::string name_in(const CheckpointFile& file, const Listed& listed, const std::string& ending) {
+  static std::string name_in(const CheckpointFile& file, const Listed& listed, const std::string& suffix) {
     for (const std::string& alias : listed.aliases) {
-      if (file.find(listed.name + ending) == nullptr && file.find(alias + ending) != nullptr) return alias + ending;
+      if (!file.contains(listed.name + suffix) && file.contains(alias + suffix)) return alias + suffix;
     }
-    return listed.name + ending;
+    return listed.name + suffix;
   }
 
   void plan(const CheckpointFile& file, const std::string& name, const Array& x) {
     reads_.push_back({&file, &file.source_for(name, usable(x, site_)), x});
-    claims_.emplace_back(&file, ShardEntry{name, x.get(), x->layout.dtype, extents_of(x->layout)});
+    shards_[&file].push_back({name, x.get(), x->layout.dtype, extents_of(x->layout)});
   }
 
-  // The first reads are the model's, in its order. Across element types, the most precise value goes where it fits.
-  void plan_state(const OptimizerState& optimizer, const std::vector<std::size_t>& places) {
+  // Master weights, and weights that were saved in another dtype, load from the saved master if there is one.
+  void plan_state(const OptimizerState& optimizer, const std::vector<std::size_t>& indices) {
     const CheckpointFile& file = *optimizer_;
-    for (std::size_t i = 0; i < places.size(); ++i) {
+    for (std::size_t i = 0; i < indices.size(); ++i) {
       const Listed& listed = optimizer.parameters[i].listed;
       ParameterState& state = optimizer.states[i];
-      const std::string frozen = name_in(file, listed, frozen_ending);
-      const bool was_frozen = file.find(frozen) != nullptr;
-      plan(file, was_frozen ? frozen : name_in(file, listed, steps_ending),
+      const std::string frozen = name_in(file, listed, frozen_suffix);
+      const bool was_frozen = file.contains(frozen);
+      plan(file, was_frozen ? frozen : name_in(file, listed, steps_suffix),
            counts_.emplace_back(allocate_count(listed.value()->mesh, site_)));
       if (was_frozen) {
         stateless_.push_back(&state);
@@ -153,21 +153,13 @@ class CheckpointLoad {
         if (state.moments[k])
           plan(file, name_in(file, listed, join({".", optimizer.moment_names[k]})), state.moments[k]);
       }
-      const Read weight = reads_[places[i]];
-      const std::string master = name_in(file, listed, master_ending);
+      const Read weight = reads_[indices[i]];
+      const std::string master = name_in(file, listed, master_suffix);
       Read precise = weight;
-      if (file.find(master) != nullptr) precise = {&file, &file.source_for(master, *weight.array), weight.array};
-      if (CheckpointFile::dtype_of_stored(*weight.tensor) != weight.array->layout.dtype) reads_[places[i]] = precise;
+      if (file.contains(master)) precise = {&file, &file.source_for(master, *weight.array), weight.array};
+      if (CheckpointFile::dtype_of_stored(*weight.tensor) != weight.array->layout.dtype) reads_[indices[i]] = precise;
       if (state.master) reads_.push_back({precise.file, precise.tensor, state.master});
     }
-  }
-
-  std::vector<ShardEntry> claims_on(const CheckpointFile& file) const {
-    std::vector<ShardEntry> claims;
-    for (const auto& [source, claim] : claims_) {
-      if (source == &file) claims.push_back(claim);
-    }
-    return claims;
   }
 
   const DeviceMesh& mesh_;
@@ -177,10 +169,11 @@ class CheckpointLoad {
   std::optional<CheckpointFile> model_;
   std::optional<CheckpointFile> optimizer_;
   std::vector<Read> reads_;
-  std::vector<std::pair<const CheckpointFile*, ShardEntry>> claims_;
-  // Of each parameter's steps.
+  // The tensors that this rank loads from each file.
+  std::map<const CheckpointFile*, std::vector<ShardEntry>> shards_;
+  // Each parameter's step count.
   std::vector<Array> counts_;
-  // Of the parameters that were saved without any.
+  // The states to reset, because their parameters were saved without state.
   std::vector<ParameterState*> stateless_;
 };
 

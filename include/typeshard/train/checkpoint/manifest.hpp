@@ -1,4 +1,4 @@
-// The small JSON file that makes a set of safetensors files a checkpoint, and vouches for every byte of them.
+// Reads and writes a checkpoint's manifest: the JSON file that names its safetensors files and holds their checksums.
 #pragma once
 
 #include <charconv>
@@ -13,7 +13,7 @@
 
 namespace typeshard {
 
-/// Where a run has got to. Every rank gives the same.
+/// How far a training run has got. Every rank passes the same value.
 struct TrainingProgress {
   Index step = 0;
   Key key{0};
@@ -31,7 +31,7 @@ inline constexpr const char* manifest_name = "typeshard-checkpoint.json";
 inline constexpr Index max_generation = Index{1} << 52;
 inline constexpr std::size_t max_progress_bytes = std::size_t{1} << 20U;
 
-// The files of one save.
+// Each role is part of a data file's name, and a key of the manifest.
 inline constexpr const char* model_role = "model";
 inline constexpr const char* optimizer_role = "optimiser";
 
@@ -47,7 +47,7 @@ struct FileRecord {
 };
 
 struct Manifest {
-  // Counts the saves into a folder, so that a new one never writes a file of the last.
+  // Counts the saves into a folder, so that a new save never overwrites a file of the previous one.
   Index generation = 0;
   TrainingProgress progress{};
   FileRecord model{};
@@ -57,15 +57,12 @@ struct Manifest {
   FileRecord optimizer{};
 };
 
-// As `manifest_text` stores it, which it refuses here if it could not.
+// The manifest's "progress" object. Throws if it is too large or not UTF-8.
 TYPESHARD_COLD inline Json progress_json(const TrainingProgress& progress) {
-  Json json = Json::object();
-  json["step"] = progress.step;
-  json["key"] = hexadecimal(progress.key.seed());
-  Json& counters = json["counters"] = Json::object();
-  for (const auto& [name, value] : progress.counters) counters[name] = value;
-  Json& notes = json["notes"] = Json::object();
-  for (const auto& [name, value] : progress.notes) notes[name] = value;
+  Json json = {{"step", progress.step},
+               {"key", hexadecimal(progress.key.seed())},
+               {"counters", progress.counters},
+               {"notes", progress.notes}};
   try {
     const std::size_t bytes = json.dump().size();
     if (bytes <= max_progress_bytes) return json;
@@ -78,18 +75,15 @@ TYPESHARD_COLD inline Json progress_json(const TrainingProgress& progress) {
 
 TYPESHARD_COLD inline std::string manifest_text(const Manifest& manifest) {
   const auto record = [&](const FileRecord& file, const char* role) {
-    Json json = Json::object();
-    json["file"] = data_file_name(manifest.generation, role);
-    json["bytes"] = file.bytes;
-    json["header_bytes"] = file.header_bytes;
-    json["header"] = hexadecimal(file.header);
+    Json json = {{"file", data_file_name(manifest.generation, role)},
+                 {"bytes", file.bytes},
+                 {"header_bytes", file.header_bytes},
+                 {"header", hexadecimal(file.header)}};
     Json& tensors = json["tensors"] = Json::object();
     for (const auto& [name, sum] : file.tensors) tensors[name] = hexadecimal(sum);
     return json;
   };
-  Json json = Json::object();
-  json["version"] = checkpoint_version;
-  json["generation"] = manifest.generation;
+  Json json = {{"version", checkpoint_version}, {"generation", manifest.generation}};
   json["progress"] = progress_json(manifest.progress);
   json[model_role] = record(manifest.model, model_role);
   if (!manifest.method.empty()) {
@@ -97,7 +91,7 @@ TYPESHARD_COLD inline std::string manifest_text(const Manifest& manifest) {
     optimizer["method"] = manifest.method;
     optimizer["steps"] = manifest.optimizer_steps;
   }
-  // Of the values and not of their spelling, so that an editor or Git may change the line ends.
+  // The checksum covers the compact dump and not the file's bytes, so that an editor or Git may change the line ends.
   json["checksum"] = hexadecimal(checksum_of(json.dump()));
   return json.dump(1) + '\n';
 }
@@ -111,12 +105,11 @@ class ManifestReader {
       throw_file_error(path_.string(), "is damaged: its checksum does not match");
   }
 
-  bool is_from_later_release() const { return number(json_, "version") > checkpoint_version; }
-
   void require_known_version() const {
-    if (!is_from_later_release()) return;
-    throw_file_error(path_.string(), join({"has format version ", number(json_, "version"),
-                                           ", but this release knows only up to ", checkpoint_version}));
+    const Index version = number(json_, "version");
+    if (version <= checkpoint_version) return;
+    throw_file_error(path_.string(), join({"has format version ", version, ", but this release knows only up to ",
+                                           checkpoint_version}));
   }
 
   TYPESHARD_COLD Manifest read() const {

@@ -1,4 +1,4 @@
-// Adam with decoupled weight decay.
+// AdamW: Adam with decoupled weight decay.
 #pragma once
 
 #include "typeshard/train/optim/optimizer.hpp"
@@ -46,7 +46,7 @@ struct AdamWMethod {
   }
 
  private:
-  // The maths libraries of two hosts may round `pow` differently, and their replicas would drift apart.
+  // Not std::pow, which two hosts' maths libraries may round differently, so that their replicas would drift apart.
   static double power(double base, Index exponent) {
     double result = 1;
     for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 == 1 ? base : 1;
@@ -56,7 +56,7 @@ struct AdamWMethod {
 
 }  // namespace detail
 
-/// `AdamW optimizer(mesh, model, {.learning_rate = 3e-4})`. It keeps two moments, split like their parameter.
+/// `AdamW optimizer(mesh, model, {.learning_rate = 3e-4})`. It keeps two moments, sharded like their parameter.
 class AdamW final : public detail::OptimizerBy<detail::AdamWMethod> {
  public:
   using OptimizerBy::OptimizerBy;

@@ -1,6 +1,7 @@
-// What all optimizers share: groups of parameters, state that is sharded like them, and the course of a step.
+// The base of all optimizers: parameter groups, state that is sharded like the parameters, and `step`.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <utility>
 #include <vector>
@@ -9,17 +10,17 @@
 
 namespace typeshard {
 
-/// How one step treats the gradients. It leaves the stored ones as they are.
+/// How one step scales the gradients. The stored gradients are not modified.
 struct StepOptions {
   /// Clips by the global norm.
   double max_norm = detail::highest<double>;
-  /// What the loss was multiplied by, to keep `f16` gradients in range. They are divided by it first.
+  /// The factor by which the loss was multiplied to keep `f16` gradients in range. Gradients are divided by it first.
   double loss_scale = 1;
 };
 
-/// What a step found. It is the same on every rank.
+/// The result of a step, the same on every rank.
 struct StepReport {
-  /// Of all the gradients as one vector, before clipping.
+  /// The norm of all the gradients as one vector, before clipping.
   double grad_norm = 0;
   /// False if a gradient was not finite, or no rank had one, in which case no weight and no state has changed.
   bool applied = false;
@@ -29,10 +30,10 @@ class Optimizer;
 
 namespace detail {
 
-// What an optimizer keeps for one parameter. The arrays have its layout, and are made when they are first needed.
+// One parameter's optimizer state. The arrays have the parameter's layout, and are allocated on first use.
 struct ParameterState {
   std::size_t group = 0;
-  // Those in which it had a gradient.
+  // The number of steps in which the parameter had a gradient.
   Index steps = 0;
   Array master{};
   Array moments[2]{};
@@ -40,11 +41,11 @@ struct ParameterState {
   bool is_empty() const { return steps == 0 && !master && !moments[0]; }
 };
 
-// An optimizer as a checkpoint sees it.
+// The parts of an optimizer that a checkpoint saves and loads.
 struct OptimizerState {
   Optimizer& owner;
   const char* method;
-  // PyTorch's.
+  // As PyTorch names them.
   const char* const* moment_names;
   const std::vector<Trained>& parameters;
   std::vector<ParameterState>& states;
@@ -79,7 +80,7 @@ class Optimizer {
         detail::global_norm(mesh(), parameters_, add_squares_, site, first_problem(options, site));
     const double norm = found.value / options.loss_scale;
     if (!found.has_gradient || !__builtin_isfinite(norm)) return {norm, false};
-    // Whatever can fail comes before the first weight changes.
+    // Everything that can throw runs before the first weight changes.
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
       if (!parameters_[i].gradient(site)) continue;
       make_state(i, site);
@@ -93,7 +94,7 @@ class Optimizer {
     return {norm, true};
   }
 
-  /// Forgets the parameters' gradients, and frees their memory.
+  /// Frees the parameters' gradients.
   void zero_grad(detail::SourceLocation where = {}) const {
     const detail::CallSite site{"zero_grad", where};
     mesh().rank().require_current(site);
@@ -101,7 +102,7 @@ class Optimizer {
       detail::autograd::forget_gradient(parameter.listed.handle(), site);
   }
 
-  /// Of every group.
+  /// Sets the rate of every parameter group.
   virtual void set_learning_rate(double rate) = 0;
 
   /// How many steps have been applied.
@@ -114,8 +115,8 @@ class Optimizer {
 
   const detail::DeviceMesh& mesh() const { return device_mesh_of(mesh_); }
 
-  // Collective. After an error the optimizer is as it was.
-  TYPESHARD_COLD void enrol(const Parameters& list, std::size_t group, const detail::CallSite& site) {
+  // Collective. If it throws, the optimizer is unchanged.
+  TYPESHARD_COLD void add_parameters(const Parameters& list, std::size_t group, const detail::CallSite& site) {
     mesh().rank().require_current(site);
     std::vector<detail::Trained> all = parameters_;
     detail::together(mesh(), site, [&] {
@@ -140,7 +141,7 @@ class Optimizer {
   Index steps_ = 0;
 
  private:
-  // Makes all the state that a step would, with the masters up to date. A frozen parameter gets no new state.
+  // Allocates all the state that a step would, and updates the master weights. A frozen parameter gets no new state.
   friend detail::OptimizerState state_of(Optimizer& optimizer, const detail::CallSite& site) {
     optimizer.mesh().rank().require_current(site);
     for (std::size_t i = 0; i < optimizer.parameters_.size(); ++i) {
@@ -154,30 +155,28 @@ class Optimizer {
     optimizer.make_state(i, site);
   }
 
-  // Refuses bad ones, and returns their digest.
+  // Validates the options of every group, and returns their digest.
   virtual detail::Digest checked_options(const detail::CallSite& site) const = 0;
   virtual int moments_of(std::size_t group) const = 0;
   virtual void update(double scale, const detail::CallSite& site) = 0;
   virtual detail::OptimizerState refreshed_state() = 0;
 
-  // The ranks have just agreed on all that went into it, which no later error need look through.
+  // The step has just compared all its inputs across ranks, so the lineage keeps only its digests, not their history.
   static void note_updated(detail::TensorImpl& x) {
     x.lineage = {.digests = merged(x.lineage.digests, {1, 1}), .local = x.lineage.local};
     note_written(x);
   }
 
   bool trains(const detail::TensorImpl* x) const {
-    bool found = false;
-    for (const detail::Trained& parameter : parameters_) found = found || parameter.listed.handle().get() == x;
-    return found;
+    return std::ranges::any_of(parameters_, [&](const detail::Trained& p) { return p.listed.handle().get() == x; });
   }
 
-  // Whether the model has let go of the parameter, or holds a tensor in its place that nothing would train.
+  // Whether the model has dropped the parameter, or replaced it by a tensor that this optimizer does not train.
   bool is_replaced(const detail::Trained& parameter, const detail::CallSite& site) const {
     const detail::Listed& listed = parameter.listed;
     const bool is_held = listed.handle()->is_shared();
     const bool has_gradient = static_cast<bool>(parameter.gradient(site));
-    // A program may go on with its own copy of the one handle that it listed.
+    // A program that listed one handle may keep training through its own copy of that handle.
     if (is_held && has_gradient && listed.members.size() == 1) return false;
     for (const detail::Ref<detail::Binding>& member : listed.members) {
       if (member->node != listed.handle().get() && !trains(member->node)) return true;
@@ -185,7 +184,7 @@ class Optimizer {
     return !is_held && !has_gradient;
   }
 
-  // Why this rank cannot step, or nothing.
+  // The reason why this rank cannot step, or an empty string.
   std::string first_problem(const StepOptions& options, const detail::CallSite& site) const {
     for (const detail::Trained& parameter : parameters_) {
       if (parameter.leaf() == nullptr) continue;
@@ -207,10 +206,8 @@ class Optimizer {
     if (!listed.is_frozen() && listed.value()->storage->access == detail::Access::read_only) {
       detail::fail({"'", listed.name, "' borrows const memory, so it cannot be trained; clone it"});
     }
-    for (const detail::Trained& known : parameters_) {
-      if (known.listed.handle().get() != listed.handle().get()) continue;
+    if (trains(listed.handle().get()))
       detail::fail({"'", listed.name, "' is already in another group of this optimizer"});
-    }
   }
 
   void make_state(std::size_t i, const detail::CallSite& site) {
@@ -238,7 +235,8 @@ class Optimizer {
 
 namespace detail {
 
-// Refuses as it is passed, because g++ drops the user's line from an error in an inherited constructor.
+// Raises the error in an argument's conversion: g++ omits the user's line from an error in an inherited
+// constructor.
 struct NotAMesh {
   template <Listable Model>
     requires(!AnyMesh<Model>)
@@ -254,8 +252,8 @@ class OptimizerBy : public Optimizer {
  public:
   using Options = typename Method::Options;
 
-  /// The parameters become group 0, and are tracked unless they are frozen. They may lie on any views of `ranks`;
-  /// copies of a view that list the same name hold replicas. Collective over `ranks`.
+  /// The parameters become group 0, and require gradients unless they are frozen. They may be on any views of `ranks`;
+  /// submeshes that list the same name hold replicas. Collective over `ranks`.
   template <AnyMesh M>
   OptimizerBy(const M& ranks, const Parameters& parameters, const Options& settings = {}, SourceLocation where = {})
       : Optimizer(ranks, add_squares<typename M::device_type>), run_(run_updates<typename M::device_type, Rule>) {
@@ -264,16 +262,16 @@ class OptimizerBy : public Optimizer {
 
   explicit OptimizerBy(NotAMesh model, const Options& settings = {});
 
-  /// More parameters, with options of their own; returns the group's number. Collective, even if a rank adds none.
+  /// Adds a parameter group with its own options, and returns its number. Collective, even if a rank adds none.
   std::size_t add_group(const Parameters& parameters, const Options& settings, SourceLocation where = {}) {
     const CallSite site{Method::name, where};
     Method::check(settings, site);
-    enrol(parameters, groups_.size(), site);
+    add_parameters(parameters, groups_.size(), site);
     groups_.push_back(settings);
     return groups_.size() - 1;
   }
 
-  /// May be changed between steps, on all ranks alike.
+  /// A group's options. They may be changed between steps, identically on all ranks.
   Options& options(std::size_t group = 0, SourceLocation where = {}) {
     if (group < groups_.size()) return groups_[group];
     fail({"options", where},

@@ -1,4 +1,4 @@
-// What the ranks of a pipeline do, as plain data.
+// The actions of a pipeline schedule, as plain data: forward passes, backward passes and send/recv exchanges.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 
 namespace typeshard {
 
-/// Stage k lies on rank `k % ranks`, so each rank has `virtual_stages` of them.
+/// Stage k is on rank `k % ranks`, so each rank has `virtual_stages` stages.
 struct PipelineSize {
   Index ranks = 1;
   Index virtual_stages = 1;
@@ -29,10 +29,10 @@ struct PipelinePass {
   friend bool operator==(const PipelinePass&, const PipelinePass&) = default;
 };
 
-/// Either a pass to run, or one exchange with one neighbour, which ends only once both have come to it.
+/// Either a pass to run, or one send/recv exchange with a neighbour, which ends only once both ranks have reached it.
 struct PipelineAction {
   PipelinePass run{};
-  /// The passes whose results leave and arrive. One may be left out.
+  /// The passes whose results are sent and received. One of the two may be empty.
   PipelinePass sent{};
   PipelinePass received{};
 
@@ -54,7 +54,7 @@ inline std::string to_string(const PipelineAction& action) {
 
 namespace detail::pipeline {
 
-// For each rank, in order.
+// Each rank's actions, in execution order.
 using Actions = std::vector<std::vector<PipelineAction>>;
 
 inline constexpr Index max_passes = Index{1} << 19;
@@ -72,19 +72,19 @@ TYPESHARD_COLD inline void check_size(const PipelineSize& size, const CallSite& 
   }
 }
 
-inline std::size_t count_of(const PipelineSize& size) { return to_size(2 * size.stages() * size.micro_batches); }
+inline std::size_t pass_count(const PipelineSize& size) { return to_size(2 * size.stages() * size.micro_batches); }
 
-// Forward passes get the lower half of the numbers.
-inline std::size_t number_of(const PipelineSize& size, const PipelinePass& pass) {
+// A unique index below `pass_count`. Forward passes have the lower half.
+inline std::size_t pass_index(const PipelineSize& size, const PipelinePass& pass) {
   return to_size(((pass.is_backward ? size.stages() : 0) + pass.stage) * size.micro_batches + pass.micro_batch);
 }
 
-inline PipelinePass pass_numbered(const PipelineSize& size, std::size_t number) {
+inline PipelinePass pass_at(const PipelineSize& size, std::size_t number) {
   const Index row = static_cast<Index>(number) / size.micro_batches;
   return PipelinePass{row % size.stages(), static_cast<Index>(number) % size.micro_batches, row >= size.stages()};
 }
 
-// The same pass that many stages on in its direction, if there is such a stage.
+// The same micro-batch's pass `steps` stages further in its direction, or no pass if there is no such stage.
 inline PipelinePass along(const PipelineSize& size, PipelinePass pass, Index steps) {
   pass.stage += pass.is_backward ? -steps : steps;
   return pass.stage >= 0 && pass.stage < size.stages() ? pass : PipelinePass{};

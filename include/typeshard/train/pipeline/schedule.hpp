@@ -14,12 +14,12 @@
 namespace typeshard {
 namespace detail::pipeline {
 
-// By the number of a pass, or of a forward pass only: when it runs. In one tick a rank runs at most one forward and
-// then one backward pass, and their results are there for the next tick.
+// The tick in which each pass runs, by `pass_index`; a forward-only schedule has just the first half. In one tick a
+// rank runs at most one forward and then one backward pass, whose results are available in the next tick.
 using Ticks = std::vector<Index>;
 
-// Each result leaves at the end of its tick, together with what comes the other way. All ranks take their links in one
-// order, so no exchange waits for a later one.
+// Builds the actions. Each result is sent at the end of its tick, in one exchange with any result that comes the other
+// way. All ranks serve their links in the same order, so no exchange waits for a later one.
 TYPESHARD_COLD inline Actions with_exchanges(const PipelineSize& size, const Ticks& ticks) {
   constexpr Index slots = 5;
   struct Event {
@@ -28,7 +28,7 @@ TYPESHARD_COLD inline Actions with_exchanges(const PipelineSize& size, const Tic
   };
   std::vector<std::vector<Event>> events(to_size(size.ranks));
   for (std::size_t n = 0; n < ticks.size(); ++n) {
-    const PipelinePass pass = pass_numbered(size, n);
+    const PipelinePass pass = pass_at(size, n);
     const PipelinePass consumer = consumer_of(size, pass);
     std::vector<Event>& own = events[to_size(rank_of(size, pass))];
     own.push_back({ticks[n] * slots + (pass.is_backward ? 1 : 0), {pass}});
@@ -55,40 +55,40 @@ TYPESHARD_COLD inline Actions with_exchanges(const PipelineSize& size, const Tic
   return actions;
 }
 
-// Parts whose sizes differ by at most one, the larger ones first.
+// The start of part `index`, when `total` is divided into parts whose sizes differ by at most one, larger ones first.
 inline Index start_of_part(Index total, Index parts, Index index) {
   return total / parts * index + min(index, total % parts);
 }
 
-// Neighbours are out of step by one pass, so a result crosses with the one that comes back.
-TYPESHARD_COLD inline Ticks alternating_ticks(const PipelineSize& size) {
-  Ticks ticks(count_of(size));
+// 1F1B. Neighbouring ranks are offset by one pass, so that an activation and a gradient share each exchange.
+TYPESHARD_COLD inline Ticks one_f_one_b_ticks(const PipelineSize& size) {
+  Ticks ticks(pass_count(size));
   for (std::size_t n = 0; n < ticks.size(); ++n) {
-    const PipelinePass pass = pass_numbered(size, n);
+    const PipelinePass pass = pass_at(size, n);
     ticks[n] = 2 * pass.micro_batch + (pass.is_backward ? 2 * size.ranks - 1 - pass.stage : pass.stage);
   }
   return ticks;
 }
 
-// Micro-batches go round the ranks in groups that are large enough to keep them all busy. The ranks are in step, so
-// that the link from the last to the first holds nobody up, whatever a pass costs.
+// Interleaved 1F1B. Micro-batches go through the stages in groups large enough to keep every rank busy. The ranks run
+// in lockstep, so that the link from the last rank to the first delays nobody, whatever a pass costs.
 TYPESHARD_COLD inline Ticks interleaved_ticks(const PipelineSize& size, bool has_backward) {
-  const auto [ranks, laps, micro_batches] = size;
+  const auto [ranks, chunks, micro_batches] = size;
   const Index groups = max(micro_batches / ranks, 1);
-  const Index delay = (laps - 1) * max(ceil_div(micro_batches, groups), ranks) + 2 * (ranks - 1);
-  Ticks ticks(count_of(size) / (has_backward ? 1 : 2));
+  const Index delay = (chunks - 1) * max(ceil_div(micro_batches, groups), ranks) + 2 * (ranks - 1);
+  Ticks ticks(pass_count(size) / (has_backward ? 1 : 2));
   for (Index group = 0; group < groups; ++group) {
     const Index first = start_of_part(micro_batches, groups, group);
     const Index count = start_of_part(micro_batches, groups, group + 1) - first;
-    const Index lap_time = max(count, ranks);
+    const Index chunk_time = max(count, ranks);
     for (Index stage = 0; stage < size.stages(); ++stage) {
       const Index rank = stage % ranks;
-      const Index lap = stage / ranks;
+      const Index chunk = stage / ranks;
       for (Index i = 0; i < count; ++i) {
-        const Index start = first * laps + i;
-        ticks[number_of(size, {stage, first + i})] = start + lap * lap_time + rank;
+        const Index start = first * chunks + i;
+        ticks[pass_index(size, {stage, first + i})] = start + chunk * chunk_time + rank;
         if (!has_backward) continue;
-        ticks[number_of(size, {stage, first + i, true})] = start + (laps - 1 - lap) * lap_time + delay - rank;
+        ticks[pass_index(size, {stage, first + i, true})] = start + (chunks - 1 - chunk) * chunk_time + delay - rank;
       }
     }
   }
@@ -97,9 +97,9 @@ TYPESHARD_COLD inline Ticks interleaved_ticks(const PipelineSize& size, bool has
 
 }  // namespace detail::pipeline
 
-/// What a schedule takes, given what its actions take.
+/// The estimated cost of a schedule, from the costs of its actions.
 struct PipelineEstimate {
-  /// Until the last rank is done.
+  /// The time at which the last rank finishes.
   double time = 0;
   /// The share of the ranks' time that is not spent in passes.
   double bubble = 0;
@@ -108,8 +108,8 @@ struct PipelineEstimate {
 /// What each rank of a pipeline does in one step. Every schedule that exists is complete, and free of deadlock.
 class PipelineSchedule {
  public:
-  /// From one list for each rank. If the lists hold only passes, the exchanges are put in. Throws if something is
-  /// missing, repeated or out of order, or if ranks would wait for each other.
+  /// Takes one list of actions for each rank. If the lists hold only passes, the exchanges are inserted. Throws if an
+  /// action is missing, repeated or out of order, or if the ranks would deadlock.
   PipelineSchedule(const PipelineSize& size, std::vector<std::vector<PipelineAction>> actions,
                    detail::SourceLocation where = {})
       : size_(size), actions_(std::move(actions)) {
@@ -120,11 +120,11 @@ class PipelineSchedule {
   static PipelineSchedule one_f_one_b(const PipelineSize& size, detail::SourceLocation where = {}) {
     using namespace detail::pipeline;
     check_size(size, {"PipelineSchedule", where});
-    const Ticks ticks = size.virtual_stages == 1 ? alternating_ticks(size) : interleaved_ticks(size, true);
+    const Ticks ticks = size.virtual_stages == 1 ? one_f_one_b_ticks(size) : interleaved_ticks(size, true);
     return PipelineSchedule(size, with_exchanges(size, ticks), where);
   }
 
-  /// For evaluation.
+  /// The schedule that `evaluate` runs.
   static PipelineSchedule forward_only(const PipelineSize& size, detail::SourceLocation where = {}) {
     using namespace detail::pipeline;
     check_size(size, {"PipelineSchedule", where});
@@ -155,13 +155,13 @@ class PipelineSchedule {
     return has_backward_ ? most : 1;
   }
 
-  /// Plays the schedule with `cost(action)` for each pass, and for each exchange as either of its ranks lists it. No
-  /// exchange is taken to overlap a pass.
+  /// Simulates the schedule, with `cost(action)` for each pass, and for each exchange as one of its two ranks lists it.
+  /// Exchanges are assumed not to overlap passes.
   template <std::invocable<const PipelineAction&> Cost>
   PipelineEstimate estimate(const Cost& cost, detail::SourceLocation where = {}) const {
-    const detail::pipeline::ScheduleSimulator played(size_, actions_, cost, {"estimate", where});
-    const double all = played.time() * static_cast<double>(size_.ranks);
-    return PipelineEstimate{played.time(), all > played.work() ? 1 - played.work() / all : 0};
+    const detail::pipeline::ScheduleSimulator simulation(size_, actions_, cost, {"estimate", where});
+    const double all = simulation.time() * static_cast<double>(size_.ranks);
+    return PipelineEstimate{simulation.time(), all > simulation.work() ? 1 - simulation.work() / all : 0};
   }
 
  private:
@@ -175,12 +175,11 @@ class PipelineSchedule {
         has_backward_ = has_backward_ || (action.run && action.run.is_backward);
       }
     }
-    Inspection(size_, has_exchanges, site).run(actions_);
-    const ScheduleSimulator played(size_, actions_, [](const PipelineAction&) { return 1.0; }, site);
+    ScheduleValidator(size_, has_exchanges, site).run(actions_, has_backward_);
+    const ScheduleSimulator simulation(size_, actions_, [](const PipelineAction&) { return 1.0; }, site);
     if (has_exchanges || size_.ranks == 1) return;
-    Ticks ticks(count_of(size_) / (has_backward_ ? 1 : 2));
-    for (std::size_t n = 0; n < ticks.size(); ++n)
-      ticks[n] = static_cast<Index>(played.end_of(pass_numbered(size_, n)));
+    Ticks ticks(pass_count(size_) / (has_backward_ ? 1 : 2));
+    for (std::size_t n = 0; n < ticks.size(); ++n) ticks[n] = static_cast<Index>(simulation.end_of(pass_at(size_, n)));
     actions_ = with_exchanges(size_, ticks);
   }
 

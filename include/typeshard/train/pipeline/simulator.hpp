@@ -1,39 +1,36 @@
-// Checks a pipeline's actions, and plays them on paper as the transports would: that finds deadlocks, and the time.
+// Validates a pipeline schedule, and simulates it to find deadlocks and its running time.
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "typeshard/train/pipeline/actions.hpp"
 
 namespace typeshard::detail::pipeline {
 
-// What can be told from each rank's list alone.
-class Inspection {
+// The checks that need no simulation: each pass runs exactly once, on its own rank, after its input.
+class ScheduleValidator {
  public:
-  // Without `has_exchanges`, results are taken to reach other ranks by themselves.
-  Inspection(const PipelineSize& size, bool has_exchanges, const CallSite& site)
-      : size_(size), has_exchanges_(has_exchanges), site_(site), marks_(count_of(size)) {}
+  // Without `has_exchanges`, results are assumed to reach other ranks implicitly.
+  ScheduleValidator(const PipelineSize& size, bool has_exchanges, const CallSite& site)
+      : size_(size), has_exchanges_(has_exchanges), site_(site), marks_(pass_count(size)) {}
 
-  TYPESHARD_COLD void run(const Actions& actions) {
+  TYPESHARD_COLD void run(const Actions& actions, bool has_backward) {
     if (actions.size() != to_size(size_.ranks)) {
       fail(site_, {"a schedule has one list of actions for each of its ", size_.ranks, " ranks; given ",
                    static_cast<Index>(actions.size())});
     }
-    bool has_backward = false;
     for (rank_ = 0; rank_ < size_.ranks; ++rank_) {
       for (const PipelineAction& action : actions[to_size(rank_)]) {
         action_ = action;
-        inspect();
-        has_backward = has_backward || (action.run && action.run.is_backward);
+        validate();
       }
     }
     for (std::size_t n = 0; n < marks_.size() / (has_backward ? 1 : 2); ++n) {
-      if ((marks_[n] & was_run) == 0) fail(site_, {"the schedule leaves out ", to_string(pass_numbered(size_, n))});
+      if ((marks_[n] & was_run) == 0) fail(site_, {"the schedule leaves out ", to_string(pass_at(size_, n))});
     }
   }
 
@@ -47,14 +44,16 @@ class Inspection {
   }
 
   bool is_ours(const PipelinePass& pass) const { return pass && rank_of(size_, pass) == rank_; }
-  bool is_marked(const PipelinePass& pass, unsigned mark) const { return (marks_[number_of(size_, pass)] & mark) != 0; }
+  bool is_marked(const PipelinePass& pass, unsigned mark) const {
+    return (marks_[pass_index(size_, pass)] & mark) != 0;
+  }
 
   void mark_once(const PipelinePass& pass, unsigned mark) {
     require(!is_marked(pass, mark), "repeats an earlier one");
-    marks_[number_of(size_, pass)] |= mark;
+    marks_[pass_index(size_, pass)] |= mark;
   }
 
-  void inspect() {
+  void validate() {
     const auto& [pass, sent, received] = action_;
     require(static_cast<bool>(pass) != (sent || received), "must be either a pass or an exchange");
     for (const PipelinePass& named : {pass, sent, received}) {
@@ -62,7 +61,7 @@ class Inspection {
                          named.micro_batch < size_.micro_batches),
               "names a stage or a micro-batch that does not exist");
     }
-    if (pass) inspect_pass(pass);
+    if (pass) validate_pass(pass);
     if (sent) {
       const PipelinePass consumer = consumer_of(size_, sent);
       require(is_ours(sent) && is_marked(sent, was_run), "sends a result that this rank has not computed yet");
@@ -76,7 +75,7 @@ class Inspection {
     }
   }
 
-  void inspect_pass(const PipelinePass& pass) {
+  void validate_pass(const PipelinePass& pass) {
     require(is_ours(pass), "is of another rank's stage; stage k lies on rank k % ranks");
     require(!pass.is_backward || is_marked({pass.stage, pass.micro_batch}, was_run), "comes before its forward pass");
     if (const PipelinePass input = producer_for(size_, pass); input && (has_exchanges_ || is_ours(input))) {
@@ -93,14 +92,14 @@ class Inspection {
   PipelineAction action_;
 };
 
-// A rank's collectives run in the order started, and a transport may block in any of them. So here a rank stays in an
-// exchange until its peer is in the same one; a real run waits for less, never for more.
+// A rank's collectives run in the order started, and a transport may block in any of them. So the simulation blocks a
+// rank in each exchange until its peer reaches the same one; a real run may wait less, but never more.
 class ScheduleSimulator {
  public:
-  // The actions have passed inspection. It takes time in proportion to their number.
+  // The actions must have passed ScheduleValidator. Runs in time linear in their number.
   template <std::invocable<const PipelineAction&> Cost>
   ScheduleSimulator(const PipelineSize& size, const Actions& actions, const Cost& cost, const CallSite& site)
-      : size_(size), actions_(actions), ends_(count_of(size), not_yet), ranks_(actions.size()) {
+      : size_(size), actions_(actions), ends_(pass_count(size), not_yet), ranks_(actions.size()) {
     for (Index rank = 0; rank < size.ranks; ++rank) ready_.push_back(rank);
     while (!ready_.empty()) {
       const Index rank = ready_.back();
@@ -108,15 +107,19 @@ class ScheduleSimulator {
       for (const PipelineAction* action = next_of(rank); action != nullptr && can_do(*action); action = next_of(rank)) {
         const double seconds = cost(*action);
         if (!(seconds >= 0)) fail(site, {"the cost of ", to_string(*action), " must be 0 or more"});
-        (this->*(action->run ? &ScheduleSimulator::run : &ScheduleSimulator::exchange))(rank, *action, seconds);
+        if (action->run) {
+          run(rank, *action, seconds);
+        } else {
+          exchange(rank, *action, seconds);
+        }
       }
     }
     require_finished(site);
   }
 
-  double end_of(const PipelinePass& pass) const { return ends_[number_of(size_, pass)]; }
+  double end_of(const PipelinePass& pass) const { return ends_[pass_index(size_, pass)]; }
   double time() const { return time_; }
-  // In passes, of all ranks together.
+  // The time spent in passes, summed over all ranks.
   double work() const { return work_; }
 
  private:
@@ -146,16 +149,14 @@ class ScheduleSimulator {
     return other != nullptr && is_same(other->sent, action.received) && is_same(other->received, action.sent);
   }
 
-  static double later(double a, double b) { return a < b ? b : a; }
-
   void advance(Index rank, double end) {
     ranks_[to_size(rank)] = {ranks_[to_size(rank)].done + 1, end};
-    time_ = later(time_, end);
+    time_ = std::max(time_, end);
   }
 
   void run(Index rank, const PipelineAction& action, double seconds) {
-    const double end = later(ranks_[to_size(rank)].clock, arrival_for(action.run)) + seconds;
-    ends_[number_of(size_, action.run)] = end;
+    const double end = std::max(ranks_[to_size(rank)].clock, arrival_for(action.run)) + seconds;
+    ends_[pass_index(size_, action.run)] = end;
     work_ += seconds;
     advance(rank, end);
     if (const PipelinePass next = consumer_of(size_, action.run)) ready_.push_back(rank_of(size_, next));
@@ -163,7 +164,7 @@ class ScheduleSimulator {
 
   void exchange(Index rank, const PipelineAction& action, double seconds) {
     const Index peer = peer_in(size_, action);
-    const double end = later(ranks_[to_size(rank)].clock, ranks_[to_size(peer)].clock) + seconds;
+    const double end = std::max(ranks_[to_size(rank)].clock, ranks_[to_size(peer)].clock) + seconds;
     advance(rank, end);
     advance(peer, end);
     ready_.push_back(peer);
@@ -187,7 +188,7 @@ class ScheduleSimulator {
   const Actions& actions_;
   std::vector<double> ends_;
   std::vector<Progress> ranks_;
-  // Those that may be able to go on.
+  // Ranks that may be unblocked.
   std::vector<Index> ready_;
   double time_ = 0;
   double work_ = 0;

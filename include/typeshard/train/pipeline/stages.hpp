@@ -1,4 +1,4 @@
-// What a pipeline asks of a model, the rule by which its stages must agree, and the call of its typed members.
+// Checks the types of a user's `stages` object, and adapts it to the pipeline's untyped interface.
 #pragma once
 
 #include <concepts>
@@ -15,11 +15,11 @@ template <class Stages>
 concept HasInput = requires(Stages& stages, const MicroBatch& batch) { stages.input(batch); } &&
                    MeshTensor<std::remove_cvref_t<decltype(std::declval<Stages&>().input(MicroBatch{}))>>;
 
-// The type of every boundary.
+// The type of the activations that pass between stages.
 template <HasInput Stages>
-using Boundary = std::remove_cvref_t<decltype(std::declval<Stages&>().input(MicroBatch{}))>;
+using Activation = std::remove_cvref_t<decltype(std::declval<Stages&>().input(MicroBatch{}))>;
 
-// These are void where there is no such call.
+// The call_* functions return void if `Stages` has no matching member.
 template <class Stages, class X>
 auto call_layer(Stages& stages, Index layer, const X& x, const MicroBatch& batch) {
   if constexpr (requires { stages.layer(layer, x, batch); }) return stages.layer(layer, x, batch);
@@ -36,15 +36,15 @@ auto call_shape(Stages& stages, [[maybe_unused]] Index layer, const MicroBatch& 
     return stages.shape(layer, batch);
   } else if constexpr (requires { stages.shape(batch); }) {
     return stages.shape(batch);
-  } else if constexpr (std::default_initializable<typename Boundary<Stages>::shape_type>) {
-    using S = typename Boundary<Stages>::shape_type;
+  } else if constexpr (std::default_initializable<typename Activation<Stages>::shape_type>) {
+    using S = typename Activation<Stages>::shape_type;
     if constexpr (product(declared_extents<S>.at, 0, S::dims) != dyn) return S{};
   }
 }
 
-// Stands for what the members of a model return, so that errors name those types and not the model's.
+// The return types of a model's members, so that compile errors name those types and not the model's.
 template <class Stages>
-struct Results {
+struct StageTypes {
   using input = void;
   using layer = void;
   using loss = void;
@@ -52,14 +52,14 @@ struct Results {
 };
 
 template <HasInput Stages>
-struct Results<Stages> {
-  using input = Boundary<Stages>;
+struct StageTypes<Stages> {
+  using input = Activation<Stages>;
   using layer = decltype(call_layer(std::declval<Stages&>(), 0, std::declval<input>(), {}));
   using loss = decltype(call_loss(std::declval<Stages&>(), std::declval<input>(), {}));
   using shape = decltype(call_shape(std::declval<Stages&>(), 0, {}));
 };
 
-// Whether tensors on `Stage` lie within one stage of `Whole`.
+// Whether mesh `Stage` has only axes of mesh `Whole`, and not the pipeline axis `A`.
 template <class Whole, class A, class Stage>
 inline constexpr bool is_stage_of = false;
 template <class Whole, class A, class D, class... Axes>
@@ -83,15 +83,16 @@ Mesh<D, Axes...> view_like(std::type_identity<Mesh<D, Axes...>> /*type*/, const 
 }
 
 template <HasInput Stages>
-class TypedWork final : public Work {
-  using X = Boundary<Stages>;
-  using Loss = typename Results<Stages>::loss;
+class TypedStages final : public UntypedStages {
+  using X = Activation<Stages>;
+  using Loss = typename StageTypes<Stages>::loss;
   using D = typename X::device_type;
 
  public:
   using wide_type = Wide<typename Loss::element_type>;
 
-  TypedWork(Stages& stages, const DeviceMesh& mesh, const CallSite& site) : stages_(stages), mesh_(mesh), site_(site) {
+  TypedStages(Stages& stages, const DeviceMesh& mesh, const CallSite& site)
+      : stages_(stages), mesh_(mesh), site_(site) {
     autograd::engine_for<D, wide_type>(mesh.rank());
   }
 
@@ -165,7 +166,7 @@ struct Definition<op::pipeline<A>> {
 };
 
 template <AnyAxis A, AnyMesh M, class R>
-using StagesJudgement =
+using InferStages =
     Infer<op::pipeline<A>, typename R::input, M, typename R::layer, typename R::loss, typename R::shape>;
 
 }  // namespace typeshard::detail

@@ -1,4 +1,4 @@
-// Carries out one rank's actions of a pipeline's step, on untyped arrays.
+// Runs one rank's actions of a pipeline step, on untyped arrays.
 #pragma once
 
 #include <cstddef>
@@ -19,51 +19,50 @@ struct MicroBatch {
 
 namespace detail::pipeline {
 
-// The user's model, without its types.
-class Work {
+// The user's `stages` object, type-erased.
+class UntypedStages {
  public:
-  // Of what enters that layer, or the loss.
+  // The layout of that layer's input; past the last layer, of the loss's input.
   virtual Layout layout(Index layer, const MicroBatch& batch) = 0;
   virtual double weight(const MicroBatch& batch) = 0;
   virtual Array input(const MicroBatch& batch) = 0;
   virtual Array layer(Index layer, Array x, const MicroBatch& batch) = 0;
   virtual Array loss(Array x, const MicroBatch& batch) = 0;
 
-  // These two are for the element types of the boundary and of the loss.
+  // Virtual because they depend on the element types of the activations and of the loss.
   virtual void track(const Array& x, const CallSite& site) = 0;
   virtual void backward(const Array& loss, const CallSite& site) = 0;
 
  protected:
-  ~Work() = default;
+  ~UntypedStages() = default;
 };
 
-// What a step needs to know besides its schedule.
-struct Plan {
-  // Along the pipeline's axis; and the mesh of what crosses a boundary.
-  const DeviceMesh& line;
+struct StepConfig {
+  // The pipeline axis alone; and the mesh of the activations between stages.
+  const DeviceMesh& pp_mesh;
   const DeviceMesh& boundary;
   // The first layer of each stage, and then the number of layers.
   const std::vector<Index>& starts;
   Index rows = 0;
   double loss_scale = 1;
-  // Float or double: that in which losses are added up.
+  // The type in which losses are summed: float or double.
   DType wide = DType::f32;
   CallSite site;
 };
 
 class StepRunner {
  public:
-  StepRunner(const PipelineSchedule& schedule, const Plan& plan, Work& work)
+  StepRunner(const PipelineSchedule& schedule, const StepConfig& config, UntypedStages& model)
       : schedule_(schedule),
         size_(schedule.size()),
-        plan_(plan),
-        site_(plan.site),
-        work_(work),
-        engine_(autograd::Engine::of(plan.line.rank())),
+        config_(config),
+        site_(config.site),
+        model_(model),
+        engine_(autograd::Engine::of(config.pp_mesh.rank())),
         slots_(to_size(size_.virtual_stages * size_.micro_batches)) {
-    if (plan.rows < 0) fail(site_, {"a batch has 0 or more rows; given ", plan.rows});
+    if (config.rows < 0) fail(site_, {"a batch has 0 or more rows; given ", config.rows});
     for (Index i = 0; i < size_.micro_batches; ++i) {
-      const double weight = batch(i).rows > 0 ? work.weight(batch(i)) : 0;
+      const double weight = batch(i).rows > 0 ? model.weight(batch(i)) : 0;
       if (!(weight >= 0) || !__builtin_isfinite(weight)) {
         fail(site_, {"the weight of micro-batch ", i, " must be finite, and 0 or more"});
       }
@@ -74,16 +73,16 @@ class StepRunner {
 
   bool is_empty() const { return total_weight_ == 0; }
 
-  // An exchange overlaps the next pass, unless that needs what it brings. It has ended before the pass after that, so
-  // that memory does not depend on timing.
+  // An exchange overlaps the next pass, unless that pass needs the received tensor. It is awaited before the pass after
+  // that, so that peak memory does not depend on timing.
   void operator()() {
-    Queue& queue = plan_.line.rank().queue();
-    for (const PipelineAction& action : schedule_.actions(plan_.line.index())) {
+    Queue& queue = config_.pp_mesh.rank().queue();
+    for (const PipelineAction& action : schedule_.actions(config_.pp_mesh.index())) {
       if (!action.run) start(action);
       if (!counts(action.run)) continue;
       if (slot_of(action.run).input(action.run)) await(slot_of(action.run).arrives_with);
       const Assigned<autograd::PipelineContext> weighted(
-          engine_.pipeline(), {share(action.run), plan_.loss_scale, static_cast<int>(plan_.line.index())});
+          engine_.pipeline(), {share(action.run), config_.loss_scale, static_cast<int>(config_.pp_mesh.index())});
       queue.begin_pass();
       if (action.run.is_backward) {
         backward(action.run);
@@ -96,41 +95,41 @@ class StepRunner {
     await(started_);
   }
 
-  // The weighted mean, from the last rank of the line. One all-gather, for which the host waits.
+  // The weighted mean loss, from the last pipeline rank. One all-gather, for which the host waits.
   double loss() {
     if (is_empty()) return __builtin_nan("");
-    const Index bytes = size_of(plan_.wide);
-    Queue& queue = plan_.line.rank().queue();
-    const Array own = allocate_bytes(plan_.line, bytes, site_);
+    const Index bytes = size_of(config_.wide);
+    Queue& queue = config_.pp_mesh.rank().queue();
+    const Array own = allocate_bytes(config_.pp_mesh, bytes, site_);
     if (loss_) {
       const Array whole = move_to(*loss_, sums().request(loss_->mesh, autograd::whole_layout(loss_->layout), 0), site_);
       queue.copy(dense_copy(1), bytes, whole->data, own->data);
     } else {
       queue.fill(own->data, 1, bytes, 0);
     }
-    // Ranks that were given other batches or layers have computed something else.
-    Digest purpose = mix_index(argument_bits(plan_.loss_scale), plan_.rows);
-    for (const Index first : plan_.starts) purpose = mix_index(purpose, first);
-    for (const double weight : weights_) purpose = mix(purpose, argument_bits(weight));
-    const Array all = gather_bytes(*own, bit(0), purpose, site_);
+    // The digest makes the collective fail if ranks were given different batches or layers.
+    Digest tag = mix_index(argument_bits(config_.loss_scale), config_.rows);
+    for (const Index first : config_.starts) tag = mix_index(tag, first);
+    for (const double weight : weights_) tag = mix(tag, argument_bits(weight));
+    const Array all = gather_bytes(*own, bit(0), tag, site_);
     float narrow = 0;
     double wide = 0;
     auto* target =
-        plan_.wide == DType::f64 ? reinterpret_cast<std::byte*>(&wide) : reinterpret_cast<std::byte*>(&narrow);
+        config_.wide == DType::f64 ? reinterpret_cast<std::byte*>(&wide) : reinterpret_cast<std::byte*>(&narrow);
     queue.download(all->data + (size_.ranks - 1) * bytes, target, bytes);
     return wide + static_cast<double>(narrow);
   }
 
  private:
-  // A micro-batch in one of this rank's stages.
+  // The state of one micro-batch in one of this rank's stages.
   struct Slot {
     Array x;
-    // Stands for the result on the tape. It has no memory, unless it is the loss.
+    // The stage's output, as the root of its backward pass. It has no data, unless it is the loss.
     Array root;
     Array y;
     Array dy;
     Array dx;
-    // The number of exchanges that had been started with the one that brings x, or dy.
+    // The value of `started_` just after the exchange that receives x or dy was started.
     std::size_t arrives_with = 0;
 
     Array& input(const PipelinePass& pass) { return pass.is_backward ? dy : x; }
@@ -138,53 +137,52 @@ class StepRunner {
   };
 
   const autograd::Sums& sums() const { return engine_.sums(); }
-  // Every rank leaves out the micro-batches that add nothing to the loss, and whose own mean would be 0 / 0.
+  // Every rank skips micro-batches of weight 0, which add nothing to the loss, and whose own mean would be 0 / 0.
   bool counts(const PipelinePass& pass) const { return pass && weights_[to_size(pass.micro_batch)] > 0; }
   double share(const PipelinePass& pass) const { return weights_[to_size(pass.micro_batch)] / total_weight_; }
   bool is_last(const PipelinePass& pass) const { return pass.stage + 1 == size_.stages(); }
 
   MicroBatch batch(Index index) const {
-    const Index offset = start_of_part(plan_.rows, size_.micro_batches, index);
-    return MicroBatch{index, offset, start_of_part(plan_.rows, size_.micro_batches, index + 1) - offset};
+    const Index offset = start_of_part(config_.rows, size_.micro_batches, index);
+    return MicroBatch{index, offset, start_of_part(config_.rows, size_.micro_batches, index + 1) - offset};
   }
 
   Slot& slot_of(const PipelinePass& pass) {
     return slots_[to_size(pass.stage / size_.ranks * size_.micro_batches + pass.micro_batch)];
   }
 
-  // Of the pass's result.
   Layout layout_after(const PipelinePass& pass) const {
-    return work_.layout(plan_.starts[to_size(pass.stage + (pass.is_backward ? 0 : 1))], batch(pass.micro_batch));
+    return model_.layout(config_.starts[to_size(pass.stage + (pass.is_backward ? 0 : 1))], batch(pass.micro_batch));
   }
 
-  P2pBuffer parcel(Array array, const PipelinePass& pass) const {
-    return P2pBuffer{std::move(array), static_cast<Index>(number_of(size_, pass))};
+  P2pBuffer p2p_buffer(Array array, const PipelinePass& pass) const {
+    return P2pBuffer{std::move(array), static_cast<Index>(pass_index(size_, pass))};
   }
 
   void start(const PipelineAction& action) {
     P2pBuffer out;
     P2pBuffer in;
-    if (counts(action.sent)) out = parcel(std::move(slot_of(action.sent).result(action.sent)), action.sent);
+    if (counts(action.sent)) out = p2p_buffer(std::move(slot_of(action.sent).result(action.sent)), action.sent);
     if (counts(action.received)) {
       const PipelinePass consumer = consumer_of(size_, action.received);
-      in = parcel(allocate(plan_.boundary, layout_after(action.received), site_), action.received);
+      in = p2p_buffer(allocate(config_.boundary, layout_after(action.received), site_), action.received);
       slot_of(consumer).input(consumer) = in.array;
       slot_of(consumer).arrives_with = started_ + 1;
     }
     if (!out.array && !in.array) return;
-    passages_.push_back(start_exchange(plan_.line, schedule_.peer(action), out, std::move(in), site_));
+    exchanges_.push_back(start_exchange(config_.pp_mesh, schedule_.peer(action), out, std::move(in), site_));
     ++started_;
   }
 
   void await(std::size_t exchanges) {
-    const std::size_t first = started_ - passages_.size();
+    const std::size_t first = started_ - exchanges_.size();
     for (std::size_t i = 0; first + i < exchanges; ++i) {
-      if (passages_[i].is_pending()) passages_[i].wait();
+      if (exchanges_[i].is_pending()) exchanges_[i].wait();
     }
-    if (exchanges == started_) passages_.clear();
+    if (exchanges == started_) exchanges_.clear();
   }
 
-  void hand_on(const PipelinePass& pass, Array result) {
+  void pass_result_on(const PipelinePass& pass, Array result) {
     const PipelinePass consumer = consumer_of(size_, pass);
     (size_.ranks == 1 ? slot_of(consumer).input(consumer) : slot_of(pass).result(pass)) = std::move(result);
   }
@@ -193,51 +191,51 @@ class StepRunner {
     Slot& slot = slot_of(pass);
     const MicroBatch rows = batch(pass.micro_batch);
     const bool trains = schedule_.has_backward();
-    Array x = pass.stage == 0 ? work_.input(rows) : std::move(slot.x);
+    Array x = pass.stage == 0 ? model_.input(rows) : std::move(slot.x);
     if (trains && pass.stage > 0) {
-      work_.track(x, site_);
+      model_.track(x, site_);
       autograd::origin_of(*x)->is_finished_at_once = true;
-      slot.x = hollow(*x);
+      slot.x = without_data(*x);
     }
-    for (Index i = plan_.starts[to_size(pass.stage)]; i < plan_.starts[to_size(pass.stage + 1)]; ++i) {
-      x = work_.layer(i, std::move(x), rows);
+    for (Index i = config_.starts[to_size(pass.stage)]; i < config_.starts[to_size(pass.stage + 1)]; ++i) {
+      x = model_.layer(i, std::move(x), rows);
     }
-    if (is_last(pass)) x = work_.loss(std::move(x), rows);
+    if (is_last(pass)) x = model_.loss(std::move(x), rows);
     const TensorImpl& y = usable(x, site_);
-    if (trains) slot.root = is_last(pass) ? x : hollow(y);
+    if (trains) slot.root = is_last(pass) ? x : without_data(y);
     Array value = reinterpret(y, y.mesh, y.layout, y.box, site_);
     if (is_last(pass)) return add_loss(value, share(pass));
-    require_stated(y, pass);
-    hand_on(pass, std::move(value));
+    require_declared_shape(y, pass);
+    pass_result_on(pass, std::move(value));
   }
 
-  // The backward pass needs a boundary's place on the tape. Its memory stays only if an operation has saved it.
-  static Array hollow(const TensorImpl& x) {
+  // A handle with x's grad node and no data, so that x's memory stays only if an operation has saved it for backward.
+  static Array without_data(const TensorImpl& x) {
     Array copy(new TensorImpl(x.mesh, x.layout, x.box, {}, nullptr));
     copy->origin = x.origin;
     copy->version = x.version;
     return copy;
   }
 
-  void require_stated(const TensorImpl& y, const PipelinePass& pass) const {
-    if (&y.mesh != &plan_.boundary) refuse_meshes(y.mesh, plan_.boundary, site_);
-    const Layout stated = layout_after(pass);
-    if (rules::same_tensor(y.layout, stated).ok()) return;
+  void require_declared_shape(const TensorImpl& y, const PipelinePass& pass) const {
+    if (&y.mesh != &config_.boundary) refuse_meshes(y.mesh, config_.boundary, site_);
+    const Layout declared = layout_after(pass);
+    if (rules::same_tensor(y.layout, declared).ok()) return;
     fail_on(y.rank().index(), site_, rule::stage_shape.text,
             join({"stage ", pass.stage, " gave ", describe(y.layout, y.mesh.names()), " for micro-batch ",
-                  pass.micro_batch, ", but shape() says ", describe_extents(stated.extent, stated.dims)}));
+                  pass.micro_batch, ", but shape() says ", describe_extents(declared.extent, declared.dims)}));
   }
 
   void add_loss(const Array& loss, double factor) {
     const Unrecorded unrecorded(loss->rank());
-    const Array term = sums().scale(sums().convert(loss, plan_.wide, site_), factor, site_);
+    const Array term = sums().scale(sums().convert(loss, config_.wide, site_), factor, site_);
     loss_ = sums().add(std::move(loss_), term, site_);
   }
 
   void backward(const PipelinePass& pass) {
     Slot slot = std::exchange(slot_of(pass), {});
     if (is_last(pass)) {
-      work_.backward(slot.root, site_);
+      model_.backward(slot.root, site_);
     } else if (const autograd::GradNode* root = autograd::origin_of(*slot.root); root != nullptr && root->collects()) {
       engine_.backward(*slot.root, std::move(slot.dy), site_);
     }
@@ -247,45 +245,45 @@ class StepRunner {
       dx = allocate(slot.x->mesh, slot.x->layout, site_);
       fill_identity(*dx, Reduction::sum);
     }
-    // A handle of its own: a parameter may have been given the same one.
-    hand_on(pass, alias(*dx, dx->mesh, dx->layout, dx->box));
+    // Sends an alias, since the same array may also be a parameter's gradient.
+    pass_result_on(pass, alias(*dx, dx->mesh, dx->layout, dx->box));
   }
 
   const PipelineSchedule& schedule_;
   PipelineSize size_;
-  Plan plan_;
+  StepConfig config_;
   CallSite site_;
-  Work& work_;
+  UntypedStages& model_;
   autograd::Engine& engine_;
   std::vector<double> weights_;
   double total_weight_ = 0;
   std::vector<Slot> slots_;
-  // The last ones that were started.
-  std::vector<SendRecv> passages_;
+  // The most recently started exchanges.
+  std::vector<SendRecv> exchanges_;
   std::size_t started_ = 0;
   Array loss_;
 };
 
 // Runs a step, and returns its loss.
-[[gnu::noinline]] inline double run_step(const PipelineSchedule& schedule, const Plan& plan,
-                                         const std::vector<Tie>& ties, Work& work) {
-  Rank& rank = plan.line.rank();
-  StepRunner runner(schedule, plan, work);
+[[gnu::noinline]] inline double run_step(const PipelineSchedule& schedule, const StepConfig& config,
+                                         const std::vector<TiedParameter>& ties, UntypedStages& model) {
+  Rank& rank = config.pp_mesh.rank();
+  StepRunner runner(schedule, config, model);
   if (!schedule.has_backward()) {
     const Unrecorded unrecorded(rank);
     runner();
     return runner.loss();
   }
-  if (!(plan.loss_scale > 0) || !__builtin_isfinite(plan.loss_scale)) {
-    fail(plan.site, {"loss_scale must be positive and finite"});
+  if (!(config.loss_scale > 0) || !__builtin_isfinite(config.loss_scale)) {
+    fail(config.site, {"loss_scale must be positive and finite"});
   }
-  if (!rank.gradients().is_on) fail(plan.site, {"a pipeline cannot train inside NoGrad; call evaluate"});
+  if (!rank.gradients().is_on) fail(config.site, {"a pipeline cannot train inside NoGrad; call evaluate"});
   if (rank.gradients().accumulating > 0) {
-    fail(plan.site, {"a pipeline finishes its gradients itself, so it cannot train inside accumulate_grad; its "
-                     "steps add up until zero_grad"});
+    fail(config.site, {"a pipeline finishes its gradients itself, so it cannot train inside accumulate_grad; its "
+                       "steps add up until zero_grad"});
   }
   if (runner.is_empty()) return runner.loss();
-  TiedGradients tied(plan.line, ties, plan.site);
+  TiedGradients tied(config.pp_mesh, ties, config.site);
   autograd::Engine::of(rank).accumulate(rank, runner);
   tied.sum();
   return runner.loss();
