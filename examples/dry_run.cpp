@@ -1,4 +1,4 @@
-// Tells what finetune would cost on any number of GPUs, or searches for a layout, from a model's config.json alone.
+// Estimates what finetune would cost on any number of GPUs, or searches for a layout, from a model's config.json alone.
 #include <CLI/CLI.hpp>
 #include <cctype>
 #include <cmath>
@@ -19,7 +19,7 @@ using namespace planning;
 
 constexpr Index most_ranks = Index{1} << 16;
 
-// Round figures for one core, among others that share its memory.
+// Rough figures for one CPU core that shares memory bandwidth with others.
 constexpr Hardware cpu_cores{.is_gpu = false,
                              .flops_per_second = 50e9,
                              .memory_bytes_per_second = 10e9,
@@ -124,7 +124,7 @@ Settings llama_3_70b() {
   return model;
 }
 
-// Without the weights, a config that says that they are quantised still gives the model's shape.
+// A quantised checkpoint is accepted, since only the model's shape is needed.
 Settings shape_of(const std::string& name) {
   constexpr Needs only_config{.weights = false};
   Settings model = read_settings(find_model(name, only_config), only_config);
@@ -132,7 +132,7 @@ Settings shape_of(const std::string& name) {
   return model;
 }
 
-// --ranks fills in dp.
+// The layout from the flags. Without --dp, --ranks determines dp.
 TrainingOptions whole_layout(const Arguments& given, bool has_dp) {
   TrainingOptions layout = given.layout;
   const Index others = layout.pp * layout.cp * layout.tp;
@@ -149,7 +149,7 @@ TrainingOptions whole_layout(const Arguments& given, bool has_dp) {
 
 void report(const Job& job, const TrainingOptions& layout, std::optional<Index> rank, Index memory) {
   const Estimate found = estimate(job, layout);
-  const DryReport chosen = rank ? second_step(job, layout, *rank) : found.fullest;
+  const DryReport chosen = rank ? second_step(job, layout, *rank) : found.peak_report;
   print_job(job, ranks_of(layout));
   std::printf("Layout: %s\nRank %s%s:\n", flags_of(layout).c_str(), std::to_string(rank.value_or(found.rank)).c_str(),
               rank ? "" : ", which needs the most memory");
@@ -161,7 +161,7 @@ void report(const Job& job, const TrainingOptions& layout, std::optional<Index> 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  // One process does it all.
+  // Under a launcher, only the first process runs.
   if (!example::is_first_process()) return 0;
   Arguments given;
   CLI::App app("Runs finetune's step with no data, as one rank of a mesh of any size, and tells what it would cost.");
@@ -175,12 +175,12 @@ int main(int argc, char** argv) try {
   job.hardware = given.hardware();
   if (given.searches) {
     job.rows = given.rows.value_or(given.ranks);
-    const Question question{given.ranks, memory, given.top, given.layout,
-                            [&](const std::string& flag) { return app.count(flag) > 0; }};
+    const SearchOptions options{given.ranks, memory, given.top, given.layout,
+                                [&](const std::string& flag) { return app.count(flag) > 0; }};
     print_job(job, given.ranks);
     std::fflush(stdout);
-    const Findings findings = Search(job, question).run();
-    print_findings(job, findings, memory);
+    const SearchResult outcome = Search(job, options).run();
+    print_search_result(job, outcome, memory);
   } else {
     const TrainingOptions layout = whole_layout(given, app.count("--dp") > 0);
     job.rows = given.rows.value_or(layout.dp * layout.pipeline_size().micro_batches);

@@ -22,8 +22,8 @@ namespace {
 
 using namespace lm;
 
-// A trainer without its family and precision, so that what follows is compiled once.
-struct Learner {
+// A Trainer with its family and precision type-erased, so that the training loop is compiled once.
+struct AnyTrainer {
   Parameters parameters;
   Optimizer& optimizer;
   std::function<void(const Weights&)> load;
@@ -32,7 +32,7 @@ struct Learner {
   std::function<void(Writer&, const Names&)> store;
 };
 
-// It refers to `tokens`.
+// The result refers to the memory of `tokens`.
 Batch batch_of(const Tokens& tokens) {
   const Matrix shape{tokens.shape.rows, tokens.shape.length};
   Batch batch{tokens.shape.rows, tokens.shape.length, View{tokens.ids.data(), shape}};
@@ -42,13 +42,13 @@ Batch batch_of(const Tokens& tokens) {
 
 Group group_of(const auto& mesh) {
   return {mesh.rank(), [mesh](const std::string& own) {
-            auto all = typeshard::detail::gather_texts(device_mesh_of(mesh), own,
-                                                       {"finetune", typeshard::detail::SourceLocation{}});
+            auto all = typeshard::detail::all_gather_strings(device_mesh_of(mesh), own,
+                                                             {"finetune", typeshard::detail::SourceLocation{}});
             return RankStrings{std::move(all.distinct), std::move(all.of_member)};
           }};
 }
 
-// The figures that dry_run predicts.
+// Prints the figures that dry_run predicts.
 void print_costs(const auto& mesh, const Traffic& before) {
   const Traffic now = mesh.traffic();
   std::fprintf(stderr, "rank %d: the last step took %s collectives and %s bytes; peak memory %s bytes\n", mesh.rank(),
@@ -60,14 +60,14 @@ void print_costs(const auto& mesh, const Traffic& before) {
 template <class M>
 class TrainingLoop {
  public:
-  TrainingLoop(const M& mesh, const Group& ranks, FinetuneJob& job, RunState& run, const Learner& learner)
+  TrainingLoop(const M& mesh, const Group& ranks, FinetuneJob& job, RunState& run, const AnyTrainer& any_trainer)
       : mesh_(mesh),
         job_(job),
         run_(run),
-        learner_(learner),
-        saver_(mesh, ranks, job, learner.store),
-        divergence_(job.settings.vocabulary, [&](const Tokens& tokens) { return learner.evaluate(batch_of(tokens)); }) {
-  }
+        trainer_(any_trainer),
+        saver_(mesh, ranks, job, any_trainer.store),
+        divergence_(job.settings.vocabulary,
+                    [&](const Tokens& tokens) { return any_trainer.evaluate(batch_of(tokens)); }) {}
 
   void operator()() {
     load();
@@ -100,19 +100,19 @@ class TrainingLoop {
     }
     if (!has_output()) say("note: without --output, this run saves only if it is interrupted");
     for (const std::string& note : run_.notes) say("note: " + note);
-    learner_.optimizer.set_learning_rate(run_.learning_rate);
+    trainer_.optimizer.set_learning_rate(run_.learning_rate);
     const std::string& resume = job_.arguments.resume;
     if (resume.empty()) {
       example::StatusLine status;
       if (mesh_.rank() == 0) status.show("loading the weights", false);
-      learner_.load(job_.weights);
+      trainer_.load(job_.weights);
       return status.clear();
     }
-    if (Checkpoint(mesh_, find_checkpoint(resume)).load(learner_.parameters, learner_.optimizer) != run_.resumed()) {
+    if (Checkpoint(mesh_, find_checkpoint(resume)).load(trainer_.parameters, trainer_.optimizer) != run_.resumed()) {
       throw Error("typeshard: another job has saved into '" + resume + "' while this one was starting; start it again");
     }
     say("resuming after step " + std::to_string(step()));
-    // Nothing vouches for the model beside a checkpoint: a kill, or a copy that was cut short, can leave an older one.
+    // The model beside a checkpoint has no checksum, and a kill or an interrupted copy can leave an older one there.
     if (has_output() && is_resumed_in_place(saver_.folder(), resume)) saver_.export_model();
   }
 
@@ -123,7 +123,7 @@ class TrainingLoop {
     while (step() < run_.last_step) {
       run_.advance(tokens);
       const Traffic before = mesh_.traffic();
-      const StepResult result = learner_.step(batch_of(tokens));
+      const StepResult result = trainer_.step(batch_of(tokens));
       line.report(step(), result.loss, std::ssize(tokens.ids));
       if (job_.arguments.prints_costs && step() == run_.last_step) print_costs(mesh_, before);
       if (tokens.ids.empty()) {
@@ -133,7 +133,7 @@ class TrainingLoop {
         divergence_.after_step(step(), std::move(tokens), result.loss, result.applied, !saver_.folder().empty());
       }
       tokens = read_ahead();
-      // A signal may reach only some of the processes, so they agree on it.
+      // A signal may reach only some of the processes, so the ranks decide collectively.
       if (example::should_stop(mesh_)) return true;
       const bool is_due = has_output() && run_.save_every > 0 && step() % run_.save_every == 0;
       if (is_due && step() < run_.last_step) save();
@@ -141,7 +141,7 @@ class TrainingLoop {
     return false;
   }
 
-  // A file of batches that has been replaced or removed ends the run as a signal does, so that its work is saved.
+  // If the file of batches was replaced or removed, the run ends as on a signal, so that its work is saved.
   Tokens read_ahead() {
     try {
       if (step() < run_.last_step) return run_.next_batch(*job_.corpus);
@@ -154,13 +154,13 @@ class TrainingLoop {
 
   void save() {
     divergence_.before_save();
-    saver_.save(learner_.parameters, learner_.optimizer, run_.progress());
+    saver_.save(trainer_.parameters, trainer_.optimizer, run_.progress());
   }
 
   const M& mesh_;
   const FinetuneJob& job_;
   RunState& run_;
-  const Learner& learner_;
+  const AnyTrainer& trainer_;
   Saver<M> saver_;
   DivergenceCheck divergence_;
   std::string data_error_;
@@ -175,13 +175,13 @@ void finetune(const World<Device>& world, FinetuneJob& job) {
   }
   RunState run = job.start(ranks);
   with_trainer(world, job.settings, job.training, [&](auto& trainer) {
-    const Learner learner{trainer.model(),
-                          trainer.optimizer(),
-                          [&](const Weights& weights) { trainer.model().load(weights); },
-                          [&](const Batch& batch) { return trainer.step(batch); },
-                          [&](const Batch& batch) { return trainer.evaluate(batch); },
-                          [&](Writer& writer, const Names& names) { trainer.model().stored(writer, names); }};
-    TrainingLoop<World<Device>>(world, ranks, job, run, learner)();
+    const AnyTrainer any_trainer{trainer.model(),
+                                 trainer.optimizer(),
+                                 [&](const Weights& weights) { trainer.model().load(weights); },
+                                 [&](const Batch& batch) { return trainer.step(batch); },
+                                 [&](const Batch& batch) { return trainer.evaluate(batch); },
+                                 [&](Writer& writer, const Names& names) { trainer.model().stored(writer, names); }};
+    TrainingLoop<World<Device>>(world, ranks, job, run, any_trainer)();
   });
 }
 
@@ -219,7 +219,7 @@ void add_options(CLI::App& app, FinetuneArguments& arguments) {
   app.add_flag("--costs", arguments.prints_costs, "Show each rank's traffic in the last step, and its peak memory");
 }
 
-// dry_run shares these flags, and has no use for the difference between a default and a given value.
+// Records which flags were given. They are not optionals, because dry_run shares them and has no use for that.
 void note_given_flags(const CLI::App& app, FinetuneArguments& arguments) {
   TrainingOptions& training = arguments.training;
   if (app.count("--bf16") > 0) arguments.run.bf16 = training.bf16;

@@ -26,7 +26,7 @@ using XPencils = Tensor<double, Points, Ranks, Shard<1>, Shard<2>>;
 using YPencils = Tensor<double, Points, Ranks, Shard<0>, Shard<2>>;
 using ZPencils = Tensor<double, Points, Ranks, Shard<0>, Shard<1>>;
 
-// Of sine wave `mode`, from one of n points to the next.
+// The phase step of sine wave `mode` between neighbouring points, out of n.
 double phase(Index mode, Index n) { return std::numbers::pi * double(mode + 1) / double(n + 1); }
 
 // The orthonormal sine transform along y or z, which is its own inverse. A program for large grids would call an FFT.
@@ -63,7 +63,7 @@ struct TridiagonalSolve {
     double* ratio = ratios.data();
     for (Index j = 0; j < ny; ++j) {
       for (Index k = 0; k < nz; ++k) {
-        // Which waves a line belongs to depends on where the piece lies in the whole.
+        // A line's wave numbers depend on the piece's offset in the whole grid.
         const double along_y = phase(f.template offset<1>() + j, f.template global_extent<1>().value());
         const double along_z = phase(f.template offset<2>() + k, f.template global_extent<2>().value());
         const double diagonal = 6 - 2 * std::cos(along_y) - 2 * std::cos(along_z);

@@ -1,5 +1,5 @@
-// A DeepSeek-style layer whose shared expert is tensor-parallel on the fused grouped path: the declaration that once
-// broke such a layer, which does not compile here, and the right one against an unsharded reference.
+// Compares a DeepSeek-style layer, whose shared expert is tensor-parallel and fused, with an unsharded reference.
+// It also shows that passing a global size for a local one, which once broke such a layer, does not compile.
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cmath>
@@ -16,7 +16,7 @@ namespace {
 
 using namespace typeshard;
 
-// Attention's view of the ranks, and the experts'.
+// Attention's mesh has dp and tp; the experts' mesh has ep.
 struct dp : Axis<"dp"> {};
 struct tp : Axis<"tp"> {};
 struct ep : Axis<"ep"> {};
@@ -33,8 +33,9 @@ constexpr RouterOptions routing{.top_k = 4, .scores = RouterScores::sigmoid, .no
 template <class Precision>
 constexpr double tolerance = std::same_as<Precision, FullPrecision> ? 1e-4 : 1e-2;
 
-// FC1 is a rank-local layer, so its outputs are this rank's. Times the TP size they are no longer twice FC2's inputs,
-// but only if TP is above 1. The product is a plain Index, which the layer refuses whatever TP is.
+// FC1 is a rank-local layer, so it takes this rank's output size. Multiplying that by the TP size is a bug that shows
+// only if TP is above 1, when it is no longer twice FC2's inputs. The product is a plain Index, which the layer rejects
+// at any TP.
 template <class M>
 void show_declarations(const M& mesh) {
   using D = typename M::device_type;
@@ -85,7 +86,7 @@ auto product(const X& x, const W& w) {
   }
 }
 
-// Every rank works out the whole layer by itself from plain operations, with every expert on every token.
+// Every rank computes the whole layer from plain operations, running every expert on every token.
 template <class Precision, class Layer, class X>
 Results run_unsharded(const Layer& layer, const X& input) {
   const auto mesh = input.mesh();
@@ -117,7 +118,7 @@ Results run_unsharded(const Layer& layer, const X& input) {
           to_vector(shared_down.grad())};
 }
 
-// Relative to the reference's largest value.
+// The largest error, relative to the reference's largest value.
 double gap(const std::vector<float>& got, const std::vector<float>& want) {
   double largest = 0;
   double worst = 0;

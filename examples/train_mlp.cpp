@@ -26,8 +26,8 @@ struct Arguments {
   Index save_every = 0;
 };
 
-// Two jobs would each replace the other's checkpoint.
-void claim_folder(const std::filesystem::path& folder, typeshard::detail::LockFile& lock) {
+// Without the lock, two jobs would each replace the other's checkpoint.
+void lock_folder(const std::filesystem::path& folder, typeshard::detail::LockFile& lock) {
   std::filesystem::create_directories(folder);
   const std::string file = (folder / ".train_mlp.lock").string();
   if (!lock.try_lock(file, file)) throw Error("typeshard: '" + folder.string() + "' is in use by another job");
@@ -43,7 +43,7 @@ void train(const M& mesh, const Arguments& arguments) {
     progress = checkpoint.load(trainer.network, trainer.optimizer);
     if (mesh.rank() == 0) std::cerr << "resuming after step " << progress.step << '\n';
   } else if (saves) {
-    // A folder that cannot be written should not wait for the end of the run to say so.
+    // Saving at the start reports an unwritable folder now, not at the end of the run.
     checkpoint.save(trainer.network, trainer.optimizer, progress);
   }
 
@@ -89,7 +89,7 @@ int main(int argc, char** argv) try {
   typeshard::detail::LockFile lock;
   if (!arguments.checkpoint.empty()) {
     example::catch_interrupts();
-    if (example::is_first_process()) claim_folder(arguments.checkpoint, lock);
+    if (example::is_first_process()) lock_folder(arguments.checkpoint, lock);
   }
 
   example::on_device(arguments.device, [&](auto device) {

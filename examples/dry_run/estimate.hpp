@@ -1,4 +1,4 @@
-// Runs finetune's own trainer on the Dry device, as one rank of each kind of stage, and adds those up to a step.
+// Estimates a training step: runs finetune's trainer on the Dry device, as one rank of each kind of pipeline stage.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,7 @@ namespace planning {
 
 using namespace lm;
 
-// All but the layout.
+// Everything about a training run but its layout.
 struct Job {
   Settings settings;
   Index rows = 0;
@@ -27,20 +27,20 @@ struct Job {
 
 inline Index ranks_of(const TrainingOptions& layout) { return layout.pp * layout.dp * layout.cp * layout.tp; }
 
-// Each takes about a tenth of a millisecond.
+// Bounds a dry run's time, since each pass takes about a tenth of a millisecond.
 inline void require_few_passes(const Job& job, const TrainingOptions& layout) {
   constexpr double most = 1e6;
-  const auto [ranks, laps, micro_batches] = layout.pipeline_size();
-  if (static_cast<double>(std::max(job.settings.layers, ranks * laps)) * static_cast<double>(micro_batches) <= most)
+  const auto [ranks, chunks, micro_batches] = layout.pipeline_size();
+  if (static_cast<double>(std::max(job.settings.layers, ranks * chunks)) * static_cast<double>(micro_batches) <= most)
     return;
   throw Error("typeshard: a dry run takes at most 1000000 passes, which is the layers or stages times --micro-batches");
 }
 
-// Calls `work(0)` to `work(count - 1)` on a few threads, and rethrows the first one's failure.
+// Calls `work(0)` to `work(count - 1)` on a few threads, and rethrows the exception with the lowest index.
 inline void in_parallel(std::size_t count, const std::function<void(std::size_t)>& work) {
   std::vector<std::exception_ptr> failures(count);
   std::atomic<std::size_t> next{0};
-  const auto take_turns = [&] {
+  const auto worker = [&] {
     for (std::size_t i = next++; i < count; i = next++) {
       try {
         work(i);
@@ -52,20 +52,20 @@ inline void in_parallel(std::size_t count, const std::function<void(std::size_t)
   std::vector<std::thread> helpers;
   const std::size_t cores = std::thread::hardware_concurrency();
   const std::size_t threads = std::min({count, cores, std::size_t{8}});
-  while (helpers.size() + 1 < threads) helpers.emplace_back(take_turns);
-  take_turns();
+  while (helpers.size() + 1 < threads) helpers.emplace_back(worker);
+  worker();
   for (std::thread& helper : helpers) helper.join();
   for (const std::exception_ptr& failure : failures) {
     if (failure) std::rethrow_exception(failure);
   }
 }
 
-// Takes a step on a batch of so many rows.
+// Runs one training step on a batch of `rows` sequences.
 using Step = std::function<void(Index rows)>;
 
-// Builds a trainer as that rank, and hands it to `script`.
-inline DryReport as_rank(const Job& job, const TrainingOptions& layout, Index rank,
-                         const std::function<void(const World<Dry>&, const Step&)>& script) {
+// Builds the trainer of rank `rank` on the Dry device, and calls `script` to run its steps.
+inline DryReport run_as_rank(const Job& job, const TrainingOptions& layout, Index rank,
+                             const std::function<void(const World<Dry>&, const Step&)>& script) {
   const auto run = [&](const World<Dry>& world) {
     with_trainer(world, job.settings, layout,
                  [&](auto& trainer) { script(world, [&](Index rows) { trainer.step(Batch{rows, job.length, {}}); }); });
@@ -73,14 +73,14 @@ inline DryReport as_rank(const Job& job, const TrainingOptions& layout, Index ra
   return dry_run<World<Dry>>(layout.sizes(), rank, run, job.hardware);
 }
 
-// What FSDP prefetches between virtual stages depends on the order of all the passes of the step before.
+// With virtual stages, what FSDP prefetches depends on the order of all the passes of the previous step.
 inline bool needs_whole_first_step(const TrainingOptions& layout) { return layout.fsdp && layout.virtual_stages > 1; }
 
-// A rank's second step: the first makes the optimizer's state, and teaches FSDP what to prefetch. The peak also covers
-// building the model.
+// Reports a rank's second step, since the first allocates the optimizer's state and records FSDP's prefetch order. The
+// peak memory also covers building the model.
 inline DryReport second_step(const Job& job, const TrainingOptions& layout, Index rank) {
   PeakMemory earlier;
-  DryReport report = as_rank(job, layout, rank, [&](const World<Dry>& world, const Step& step) {
+  DryReport report = run_as_rank(job, layout, rank, [&](const World<Dry>& world, const Step& step) {
     step(needs_whole_first_step(layout) ? job.rows : 1);
     earlier = dry_report(world).peak;
     restart_dry_report(world);
@@ -90,45 +90,46 @@ inline DryReport second_step(const Job& job, const TrainingOptions& layout, Inde
   return report;
 }
 
-// Places along pp that hold the same kinds of layer do the same work, and the first of them has the most in flight.
+// Groups the pipeline ranks that hold the same kinds of layer, and so do the same work. The first rank of each group
+// has the most micro-batches in flight.
 struct StageKinds {
   StageKinds(const Settings& model, TrainingOptions layout) {
     layout.micro_batches = 1;
     dry_run<Mesh<Dry, pp>>(layout.pp, 0, [&](const Mesh<Dry, pp>& line) {
       const Pipeline pipeline(line, pp{}, layout.pipeline(model.layers));
       std::map<std::vector<Index>, std::size_t> known;
-      for (Index place = 0; place < layout.pp; ++place) {
-        std::vector<Index> contents{place == 0 ? 1 : 0, place + 1 == layout.pp ? 1 : 0};
+      for (Index pp_rank = 0; pp_rank < layout.pp; ++pp_rank) {
+        std::vector<Index> contents{pp_rank == 0 ? 1 : 0, pp_rank + 1 == layout.pp ? 1 : 0};
         Index held = 0;
-        for (Index stage = place; stage < pipeline.stages(); stage += layout.pp) {
+        for (Index stage = pp_rank; stage < pipeline.stages(); stage += layout.pp) {
           const auto [first, count] = pipeline.layers_of(stage);
           contents.insert(contents.end(), {count, std::clamp<Index>(model.experts.dense_layers - first, 0, count)});
           held += count;
         }
         const auto [kind, is_new] = known.try_emplace(contents, firsts.size());
-        of_place.push_back(kind->second);
-        if (is_new) firsts.push_back(place);
+        of_pp_rank.push_back(kind->second);
+        if (is_new) firsts.push_back(pp_rank);
         if (is_new) layers += held;
       }
     });
   }
 
-  std::vector<std::size_t> of_place;
+  std::vector<std::size_t> of_pp_rank;
   std::vector<Index> firsts;
-  // That one place of each kind holds, together.
+  // The total layers on the groups' first ranks.
   Index layers = 0;
 };
 
 struct Estimate {
   TrainingOptions layout;
-  // The rank with the highest peak, among the first of each stage, whose pieces are the largest.
+  // The rank with the highest peak memory. Only each stage's first rank is tried, since its pieces are the largest.
   Index rank = 0;
-  DryReport fullest;
+  DryReport peak_report;
   double seconds = 0;
   double bubble = 0;
 };
 
-// What a rank's actions take, in the form that a schedule asks for.
+// The times of one rank's actions, for `PipelineSchedule::estimate`.
 class Timings {
  public:
   Timings(const DryReport& report, const PipelineSize& size)
@@ -136,22 +137,22 @@ class Timings {
     const AxisTraffic boundary = report.over("pp");
     rest_ = report.seconds - boundary.exposed_seconds;
     for (const PassCost& pass : report.passes) {
-      passes_[place_of({pass.stage, pass.micro_batch, pass.is_backward})] = pass.seconds;
+      passes_[index_of({pass.stage, pass.micro_batch, pass.is_backward})] = pass.seconds;
       rest_ -= pass.seconds;
     }
     exchanges_ = boundary.exposed_seconds;
   }
 
-  double of(const PipelinePass& pass) const { return passes_[place_of(pass)]; }
-  // Of all its exchanges with other stages, the part that no pass hides.
+  double of(const PipelinePass& pass) const { return passes_[index_of(pass)]; }
+  // The time of the rank's exchanges with other stages that no pass overlaps.
   double exchanges() const { return exchanges_; }
-  // Summing the gradients, and the optimizer.
+  // The time outside passes and exchanges: gradient reduction and the optimizer.
   double rest() const { return rest_; }
 
  private:
-  std::size_t place_of(const PipelinePass& pass) const {
-    const Index lap = pass.stage / size_.ranks;
-    return static_cast<std::size_t>(2 * (lap * size_.micro_batches + pass.micro_batch) + (pass.is_backward ? 1 : 0));
+  std::size_t index_of(const PipelinePass& pass) const {
+    const Index chunk = pass.stage / size_.ranks;
+    return static_cast<std::size_t>(2 * (chunk * size_.micro_batches + pass.micro_batch) + (pass.is_backward ? 1 : 0));
   }
 
   PipelineSize size_;
@@ -160,7 +161,7 @@ class Timings {
   double rest_ = 0;
 };
 
-// Each rank ran as if its neighbours were always ready. Playing the schedule with their times adds the waiting.
+// Each rank's dry run assumes that its neighbours are always ready; simulating the schedule adds the waiting.
 inline Estimate estimate(const Job& job, const TrainingOptions& layout, bool on_threads = true) {
   require_few_passes(job, layout);
   const StageKinds kinds(job.settings, layout);
@@ -181,16 +182,16 @@ inline Estimate estimate(const Job& job, const TrainingOptions& layout, bool on_
     const auto count = std::count_if(actions.begin(), actions.end(), [](const PipelineAction& a) { return !a.run; });
     if (count > 0) exchange = std::max(exchange, own.exchanges() / static_cast<double>(count));
     rest = std::max(rest, own.rest());
-    if (reports[i].peak.total() <= result.fullest.peak.total()) continue;
+    if (reports[i].peak.total() <= result.peak_report.peak.total()) continue;
     result.rank = kinds.firsts[i] * stage_ranks;
-    result.fullest = reports[i];
+    result.peak_report = reports[i];
   }
-  const PipelineEstimate played = schedule.estimate([&](const PipelineAction& action) {
+  const PipelineEstimate simulated = schedule.estimate([&](const PipelineAction& action) {
     if (!action.run) return exchange;
-    return timings[kinds.of_place[static_cast<std::size_t>(action.run.stage % layout.pp)]].of(action.run);
+    return timings[kinds.of_pp_rank[static_cast<std::size_t>(action.run.stage % layout.pp)]].of(action.run);
   });
-  result.seconds = played.time + rest;
-  result.bubble = layout.pp > 1 ? played.bubble * played.time / result.seconds : 0;
+  result.seconds = simulated.time + rest;
+  result.bubble = layout.pp > 1 ? simulated.bubble * simulated.time / result.seconds : 0;
   return result;
 }
 

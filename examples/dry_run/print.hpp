@@ -1,4 +1,4 @@
-// The program's output: what was counted, and apart from it, what was estimated.
+// Prints dry_run's results, with exact counts kept separate from estimates.
 #pragma once
 
 #include <cmath>
@@ -25,7 +25,7 @@ inline std::string in_bytes(Index bytes) {
 
 inline std::string in_seconds(double seconds) { return with_unit(seconds * 1e6, 1000, {"us", "ms", "s"}); }
 
-// As finetune takes them.
+// The layout as finetune's flags.
 inline std::string flags_of(const TrainingOptions& layout) {
   const std::pair<const char*, Index> counts[] = {{"pp", layout.pp},
                                                   {"dp", layout.dp},
@@ -108,24 +108,24 @@ inline void print_step(const Job& job, const Estimate& found) {
 }
 
 inline void print_fit(const Estimate& found, Index memory) {
-  const Index over = found.fullest.peak.total() - memory;
+  const Index over = found.peak_report.peak.total() - memory;
   std::printf("It %s %s by %s: rank %s needs %s.\n", over > 0 ? "misses" : "fits in", in_bytes(memory).c_str(),
               in_bytes(std::abs(over)).c_str(), std::to_string(found.rank).c_str(),
-              in_bytes(found.fullest.peak.total()).c_str());
+              in_bytes(found.peak_report.peak.total()).c_str());
 }
 
-inline void print_findings(const Job& job, const Findings& findings, Index memory) {
-  std::printf("Weighed %zu layouts, and gave %zu of them a whole dry run.\n\n", findings.considered, findings.run);
-  if (findings.fitting.empty()) {
+inline void print_search_result(const Job& job, const SearchResult& outcome, Index memory) {
+  std::printf("Weighed %zu layouts, and gave %zu of them a whole dry run.\n\n", outcome.considered, outcome.run);
+  if (outcome.fitting.empty()) {
     std::printf("No layout fits. The one that needs the least memory is\n  %s\n",
-                flags_of(findings.nearest.layout).c_str());
-    return print_fit(findings.nearest, memory);
+                flags_of(outcome.nearest.layout).c_str());
+    return print_fit(outcome.nearest, memory);
   }
   std::printf("The fastest that fit in %s, by estimate:\n%11s %10s %7s %12s  %s\n", in_bytes(memory).c_str(),
               "step time", "tokens/s", "bubble", "peak memory", "layout");
-  for (const Estimate& found : findings.fitting) {
+  for (const Estimate& found : outcome.fitting) {
     std::printf("%11s %10.0f %6.1f%% %12s  %s\n", in_seconds(found.seconds).c_str(), tokens_per_second(job, found),
-                100 * found.bubble, in_bytes(found.fullest.peak.total()).c_str(), flags_of(found.layout).c_str());
+                100 * found.bubble, in_bytes(found.peak_report.peak.total()).c_str(), flags_of(found.layout).c_str());
   }
 }
 

@@ -1,4 +1,4 @@
-// A quick guess at a layout's time and memory, from a dry run of three layers. It only orders the search's work.
+// A quick guess at a layout's time and memory, from a dry run of three layers; used only to order the search.
 #pragma once
 
 #include <algorithm>
@@ -13,8 +13,8 @@ struct Guess {
   double bytes = 0;
 };
 
-// One probe serves every number of stages, virtual stages and micro-batches that gives a stage this mesh and these
-// rows.
+// One probe serves all layouts with the same stage mesh and rows a micro-batch, whatever their number of stages,
+// virtual stages and micro-batches.
 class Probe {
  public:
   Probe(const Job& job, TrainingOptions layout, Index micro_rows) : job_(job) {
@@ -25,21 +25,21 @@ class Probe {
     layout.virtual_stages = 3;
     layout.micro_batches = 2;
     DryReport stepped;
-    const PeakMemory held = as_rank(small, layout, 0, [&](const World<Dry>& world, const Step& step) {
+    const PeakMemory held = run_as_rank(small, layout, 0, [&](const World<Dry>& world, const Step& step) {
                               restart_dry_report(world);
                               step(2 * micro_rows);
                               stepped = dry_report(world);
                               restart_dry_report(world);
                             }).peak;
 
-    // The stages are the embedding and a layer, a layer, and a layer and the head. The second micro-batch is typical.
+    // The three stages are embedding + layer, layer, and layer + head. Only the second micro-batch is steady-state.
     double rest = stepped.seconds;
     for (const PassCost& pass : stepped.passes) {
       rest -= pass.seconds;
       if (pass.micro_batch == 0) continue;
       Part& part = pass.stage == 0 ? first_ : (pass.stage == 1 ? layer_ : last_);
       part.seconds += pass.seconds;
-      part.passing = std::max(part.passing, real(pass.peak_bytes - std::max<Index>(pass.kept_bytes, 0)));
+      part.transient = std::max(part.transient, real(pass.peak_bytes - std::max<Index>(pass.kept_bytes, 0)));
       if (!pass.is_backward) part.kept = real(pass.kept_bytes);
     }
     const Settings& model = job.settings;
@@ -54,29 +54,30 @@ class Probe {
   }
 
   Guess guess(const TrainingOptions& layout) const {
-    const auto [ranks, laps, micro_batches] = layout.pipeline_size();
+    const auto [ranks, chunks, micro_batches] = layout.pipeline_size();
     const Index layers = job_.settings.layers;
-    const Index stages = ranks * laps;
+    const Index stages = ranks * chunks;
     Guess guess{layout};
     double busiest = 0;
     double heaviest = 0;
     const Index ends[] = {0, ranks - 1};
-    for (const Index place : ends) {
-      const bool is_first = place == 0;
-      const bool is_last = place + 1 == ranks;
-      const Index count = layers / stages * laps + (layers % stages + ranks - 1 - place) / ranks;
+    for (const Index pp_rank : ends) {
+      const bool is_first = pp_rank == 0;
+      const bool is_last = pp_rank + 1 == ranks;
+      const Index count = layers / stages * chunks + (layers % stages + ranks - 1 - pp_rank) / ranks;
       const double own = real(count);
       const double tables = is_first && is_last && !job_.settings.tied ? 2 : 1;
       const double weights = own * weights_ + tables * table_;
-      const Index after = ranks - 1 - place;
+      const Index after = ranks - 1 - pp_rank;
       const Index in_flight =
-          std::min(laps * micro_batches, laps == 1 ? after + 1 : (laps - 1) * ranks + 2 * after + 1);
-      const double kept = real(in_flight) * own / real(laps) * layer_.kept + (is_last ? last_.kept - layer_.kept : 0);
-      // Gradients add up in fp32. With one micro-batch, they come as activations go.
+          std::min(chunks * micro_batches, chunks == 1 ? after + 1 : (chunks - 1) * ranks + 2 * after + 1);
+      const double kept = real(in_flight) * own / real(chunks) * layer_.kept + (is_last ? last_.kept - layer_.kept : 0);
+      // Gradients accumulate in fp32. With one micro-batch, they are allocated as the activations are freed.
       const double gradients = layout.bf16 ? 2 * weights : weights;
       const double changing = micro_batches > 1 ? gradients + kept : std::max(gradients, kept);
-      const double passing = std::max({layer_.passing, is_first ? first_.passing : 0, is_last ? last_.passing : 0});
-      guess.bytes = std::max(guess.bytes, weights * (1 + state_per_byte_) + changing + passing + prefetched_);
+      const double transient =
+          std::max({layer_.transient, is_first ? first_.transient : 0, is_last ? last_.transient : 0});
+      guess.bytes = std::max(guess.bytes, weights * (1 + state_per_byte_) + changing + transient + prefetched_);
       busiest = std::max(busiest, own * layer_.seconds + (is_first ? first_.seconds - layer_.seconds : 0) +
                                       (is_last ? last_.seconds - layer_.seconds : 0));
       heaviest = std::max(heaviest, weights);
@@ -84,31 +85,32 @@ class Probe {
     const Hardware& hardware = job_.hardware;
     const NetworkLink& link =
         ranks_of(layout) > hardware.ranks_per_host ? hardware.between_hosts : hardware.within_host;
-    if (ranks > 1) busiest += 2 * real(laps) * (link.latency + boundary_ / link.bytes_per_second);
-    const double turns = real(laps == 1 ? micro_batches : std::max(micro_batches, ranks));
-    const double filling = real(laps == 1 ? ranks - 1 : std::min(micro_batches, ranks) - 1) / real(laps);
-    guess.seconds = (turns + filling) * busiest + heaviest * rest_per_byte_;
+    if (ranks > 1) busiest += 2 * real(chunks) * (link.latency + boundary_ / link.bytes_per_second);
+    const double rounds = real(chunks == 1 ? micro_batches : std::max(micro_batches, ranks));
+    const double filling = real(chunks == 1 ? ranks - 1 : std::min(micro_batches, ranks) - 1) / real(chunks);
+    guess.seconds = (rounds + filling) * busiest + heaviest * rest_per_byte_;
     return guess;
   }
 
  private:
-  // Of one micro-batch, forward and backward. `passing` is the memory that a pass needs besides what it keeps.
+  // The cost of one micro-batch, forward and backward. `kept` is the bytes saved for backward, and `transient` the
+  // bytes that a pass needs besides.
   struct Part {
     double seconds = 0;
     double kept = 0;
-    double passing = 0;
+    double transient = 0;
   };
 
   static double real(Index count) { return static_cast<double>(count); }
 
   const Job& job_;
   Part first_, layer_, last_;
-  // Bytes of one embedding table and of one layer's weights, as a rank keeps them.
+  // One rank's bytes of one embedding table, and of one layer's weights.
   double table_ = 0;
   double weights_ = 0;
   double prefetched_ = 0;
   double boundary_ = 0;
-  // For each byte of weights: the optimizer's bytes, and the seconds after the last pass.
+  // For each byte of weights: the bytes of optimizer state, and the seconds spent after the last pass.
   double state_per_byte_ = 0;
   double rest_per_byte_ = 0;
 };

@@ -31,7 +31,7 @@ constexpr Index ignored_label = -100;
   throw Error("typeshard: " + file.string() + ": " + problem);
 }
 
-// Of all the ids that it has been given, in their order.
+// The checksum of all the ids added so far, in order.
 struct RunningChecksum {
   Checksum sum = 0;
   Index count = 0;
@@ -43,14 +43,14 @@ struct RunningChecksum {
   std::string text() const { return " with checksum " + typeshard::detail::hexadecimal(sum); }
 };
 
-// The first place from `from` on where a word ends and cutting changes no token nearby; else the end of the text.
+// The first word boundary from `from` on at which a cut changes no nearby token; else the end of the text.
 std::size_t find_cut(const text::Tokenizer& tokenizer, std::string_view utf8, std::size_t from) {
   constexpr std::size_t context = 2048;
   constexpr const char* spaces = " \n";
   for (std::size_t at = from; at < utf8.size(); at += context) {
     at = utf8.find_first_of(spaces, utf8.find_first_not_of(spaces, at));
     if (at == std::string_view::npos) break;
-    // Some tokenizers join a line's end to the punctuation before it, so its other side is tried too.
+    // Some tokenizers join a newline to the punctuation before it, so a cut after the newline is tried too.
     for (const std::size_t cut : {at, at + 1}) {
       std::size_t begin = cut - context;
       std::size_t end = std::min(cut + context, utf8.size());
@@ -65,7 +65,7 @@ std::size_t find_cut(const text::Tokenizer& tokenizer, std::string_view utf8, st
   return utf8.size();
 }
 
-// Gives `take` the ids of `encode(utf8)` in parts, since the tokenizer needs some 30 bytes for each byte of its input.
+// Passes the ids of `encode(utf8)` to `take` in chunks, since the tokenizer needs some 30 bytes for each input byte.
 void encode_in_parts(const text::Tokenizer& tokenizer, std::string_view utf8,
                      const std::function<void(const std::vector<Index>&)>& take) {
   constexpr std::size_t part_bytes = std::size_t{1} << 18;
@@ -150,7 +150,7 @@ Corpus Corpus::of_batches(const fs::path& file, const Settings& model) {
   const typeshard::Safetensors& stored = corpus.batches_.emplace(file);
   const std::vector<Index> shape = shape_of_batches(file, stored, model);
   require_known_tensors(file, stored);
-  // Now, so that no bad id can end a run after hours.
+  // Checks every step up front, so that a bad id cannot end a run after hours.
   RunningChecksum checksum;
   bool has_target = !stored.contains(labels_name);
   for (Index step = 0; step < shape[0]; ++step) {
@@ -185,7 +185,7 @@ Index Corpus::token(Index index) const {
   return is_wide_ ? text_[2 * at] + Index{65536} * text_[2 * at + 1] : text_[at];
 }
 
-// Each starts with the last token of the one before, so that every token is a target.
+// The number of sequences left. Each starts with the last token of the previous one, so that every token is a target.
 Index Corpus::windows_from(Index offset, BatchShape shape) const {
   return typeshard::detail::ceil_div(std::max<Index>(tokens() - 1 - offset, 0), shape.length - 1);
 }
@@ -217,7 +217,7 @@ Tokens Corpus::batch_at(Index position, BatchShape shape) const {
   batch.next = position + 1;
   const std::vector<Index> ids = batches_->rows<Index>(input_ids, position, 1);
   if (!batches_->contains(labels_name)) return {shape, ids, {}, batch.next};
-  // A pipeline skips a micro-batch that has no target. Without such rows, the experts' loads do not depend on that.
+  // Drops rows with no target. A pipeline skips micro-batches without one, so such rows would skew the experts' loads.
   const std::vector<Index> labels = batches_->rows<Index>(labels_name, position, 1);
   for (Index first = 0; first < std::ssize(ids); first += shape.length) {
     const auto row = labels.begin() + first;

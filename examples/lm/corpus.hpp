@@ -19,19 +19,19 @@ struct BatchShape {
   Index length = 0;
 };
 
-/// Both are [rows, length]. Without `labels`, the targets are the ids.
+/// `ids` and `labels` are [rows, length]. Without `labels`, the targets are the ids.
 struct Tokens {
   BatchShape shape;
   std::vector<Index> ids{};
   std::vector<Index> labels{};
-  /// The position of the batch that follows.
+  /// The data position of the next batch.
   Index next = 0;
 };
 
-/// Making one checks all of its ids. Ranks may share it.
+/// The training data. Creating a Corpus checks all of its ids. Ranks may share one.
 ///
-/// A position in a text counts the tokens that have been targets, over all passes, and so keeps its meaning when the
-/// shape changes. A position in a file of batches counts steps.
+/// A position in a text counts the tokens that have been targets, over all epochs, and so keeps its meaning when the
+/// batch shape changes. A position in a file of batches counts steps.
 class Corpus {
  public:
   /// UTF-8, tokenized as one text with the tokenizer in `model_folder`.
@@ -41,23 +41,23 @@ class Corpus {
   /// safetensors with `input_ids` [steps, batch, sequence], perhaps `labels` of that shape, and nothing else.
   static Corpus of_batches(const std::filesystem::path& file, const Settings& model);
 
-  /// A file of batches has its own shape. A text has the one wanted, unless it is shorter than that.
+  /// A file of batches has its own shape. A text gives the shape `wanted`, unless it is shorter than one sequence.
   BatchShape shape(BatchShape wanted) const;
 
-  /// Until the first pass ends. A text starts again after that.
+  /// The steps until the first epoch ends. A text then repeats.
   Index steps_left(Index position, BatchShape shape) const;
   bool repeats() const { return !batches_; }
 
-  /// Of a run that has had this shape from its start.
+  /// The position after `steps` steps of a run that has always had this shape.
   Index position_after(Index steps, BatchShape shape) const;
 
   /// Rows in which every label is ignored are left out, so there may be none.
   Tokens batch_at(Index position, BatchShape shape) const;
 
-  /// The size and a checksum of the tokens, as words. Checkpoints store it, so its form must not change.
+  /// The size and a checksum of the tokens, as text. Checkpoints store it, so its format must not change.
   const std::string& fingerprint() const { return fingerprint_; }
 
-  /// The tokenizer's, for the user; empty if it has none.
+  /// The tokenizer's note for the user; empty if it has none.
   const std::string& note() const { return note_; }
 
  private:
@@ -73,7 +73,8 @@ class Corpus {
   std::string note_;
 };
 
-/// Processes that read one pipe would each get a part of it, or wait for ever for a writer that has left. Collective.
+/// Collective. Throws if several processes would read one pipe: each would get a part of it, or wait for ever for a
+/// writer that has exited.
 void require_unshared(const std::filesystem::path& file, const Group& processes);
 
 }  // namespace lm

@@ -1,4 +1,4 @@
-// Runs a model over one sequence as it grows, with a KV cache.
+// Incremental decoding of one sequence, with a KV cache.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@
 
 namespace lm {
 
-// Hides the family and the weights' type, so that the rest of a program is compiled once.
+// Type-erases the family and the weights' dtype, so that the rest of a program is compiled once.
 template <class M>
 class Decoder {
  public:
@@ -34,19 +34,19 @@ class Decoder {
   // Starts a new sequence.
   virtual void restart() = 0;
 
-  // With the types in which it holds them.
+  // The weights, with the dtypes in which the decoder holds them.
   virtual const Weights& weights() const = 0;
 
-  // Of one cached value in each layer, together.
+  // The size of one cache element, summed over the layers.
   virtual Index cache_bytes() const = 0;
 };
 
-// A long prompt goes through in parts, so that the activations of all ranks stay small beside the weights. Each part
-// reads every weight, so they are not made smaller than they need be; tensor cores want more rows than a CPU does.
+// Chunked prefill, which keeps the activations of all ranks small compared with the weights. Each chunk reads every
+// weight, so chunks are no smaller than necessary; tensor cores need more rows than a CPU does.
 //
-// Returns the logits of the last part. `on_part(end, logits)` sees each part's, which `each` must then ask for.
+// Returns the logits of the last chunk. `on_chunk(end, logits)` is called after each, and gets its logits if `each`.
 template <class M>
-auto read_prompt(const M& mesh, Decoder<M>& decoder, std::span<const Index> prompt, bool each, auto&& on_part) {
+auto read_prompt(const M& mesh, Decoder<M>& decoder, std::span<const Index> prompt, bool each, auto&& on_chunk) {
   using Wanted = typename Decoder<M>::Wanted;
   const Index length = std::ssize(prompt);
   const Index part = is_on_gpu<M> && !each ? 2048 : std::max<Index>(128, 512 / mesh.size());
@@ -55,12 +55,12 @@ auto read_prompt(const M& mesh, Decoder<M>& decoder, std::span<const Index> prom
     const Index end = std::min(begin + part, length);
     const Wanted wanted = end == length ? Wanted::last : Wanted::none;
     logits = decoder.extend({prompt.data() + begin, prompt.data() + end}, each ? Wanted::all : wanted);
-    on_part(end, logits);
+    on_chunk(end, logits);
   }
   return logits;
 }
 
-// The parts of a model whose weights have the type of `Parts`, and their caches.
+// The layers of a model whose weights have the dtype of `Parts`, and their KV caches.
 template <class Parts, class M>
 struct TypedLayers {
   using A = typename Parts::activation_type;
@@ -70,15 +70,15 @@ struct TypedLayers {
   Model<Parts> model;
   std::vector<decltype(model.blocks[0]->make_cache(1, 1))> caches;
 
-  TYPESHARD_COLD TypedLayers(const M& mesh, const Settings& settings, const Held& held, Index capacity)
+  TYPESHARD_COLD TypedLayers(const M& mesh, const Settings& settings, const LocalParts& held, Index capacity)
       : model(mesh, settings, held, [](const auto& /*part*/) {}), caches(model.blocks.size()) {
     for (std::size_t i = 0; i < caches.size(); ++i) {
       if (model.blocks[i]) caches[i] = model.blocks[i]->make_cache(1, capacity);
     }
   }
 
-  // The logits are fp32, since in 16 bits the likeliest tokens often tie. A GPU multiplies only a few fp32 rows at a
-  // time by a 16-bit weight without widening that.
+  // The logits are fp32, since in 16 bits the likeliest tokens often tie. They are computed a few rows at a time,
+  // because for more fp32 rows a GPU would convert the 16-bit weight to fp32.
   auto logits(const Hidden& x) const {
     if constexpr (std::same_as<A, float>) {
       return (*model.head)(x);
@@ -93,8 +93,8 @@ struct TypedLayers {
   }
 };
 
-// `Parts` and `Others` are one family's parts for different types of weights. The embedding, each block and the head
-// take the type that `Weights` gives them, or that of `Parts` if there are no others.
+// `Parts` and `Others` are one family's layers for different weight dtypes. The embedding, each block and the head take
+// the dtype that `Weights` gives them, or that of `Parts` if there are no others.
 template <class Parts, class M, class... Others>
 class DecoderOf final : public Decoder<M> {
  public:
@@ -141,7 +141,7 @@ class DecoderOf final : public Decoder<M> {
   }
 
   TYPESHARD_COLD void load(const Progress& progress) {
-    // The old weights make room first.
+    // Free the old weights first.
     layers_of<Parts>().reset();
     (layers_of<Others>().reset(), ...);
     cache_bytes_ = 0;
@@ -155,7 +155,7 @@ class DecoderOf final : public Decoder<M> {
   TYPESHARD_COLD void load_type(Reader& reader) {
     using A = typename P::activation_type;
     const auto fits = [](Stored type) { return sizeof...(Others) == 0 || type == stored_as<typename P::weight_type>; };
-    Held held{fits(weights_.types.embedding), fits(weights_.types.head)};
+    LocalParts held{fits(weights_.types.embedding), fits(weights_.types.head)};
     for (const Stored type : weights_.types.layers) held.layers.push_back(fits(type));
     const Index blocks = std::count(held.layers.begin(), held.layers.end(), true);
     if (blocks == 0 && !held.input && !held.output) return;
@@ -190,13 +190,13 @@ class DecoderOf final : public Decoder<M> {
     return x;
   }
 
-  // f16 ends at 65504. An infinity stays in the residual stream, and reaches later tokens through the cache. x is
-  // replicated, so all ranks agree without a collective.
+  // f16 overflows above 65504. An infinity stays in the residual stream, and reaches later tokens through the cache. x
+  // is replicated, so all ranks agree without a collective.
   bool has_overflowed(const Hidden& x) const {
     return computes_in_f16_ && !std::ranges::all_of(to_vector(x), [](float value) { return std::isfinite(value); });
   }
 
-  // `tokens` are the last of `tokens_`.
+  // Reloads the model in fp32, and replays the sequence. `tokens` are the end of `tokens_`.
   TYPESHARD_COLD Logits extend_in_fp32(std::span<const Index> tokens, Wanted wanted) {
     if constexpr (sizeof...(Others) == 0) {
       throw Error("typeshard: the model's activations overflow float16");
@@ -230,7 +230,7 @@ class DecoderOf final : public Decoder<M> {
 template <class F, class T, class M>
 using DecoderParts = typename F::template parts<T, std::conditional_t<is_on_gpu<M>, T, float>, M, float>;
 
-// For up to `capacity` tokens.
+// `capacity` is the most tokens that the KV cache holds.
 template <class M>
 std::unique_ptr<Decoder<M>> load_decoder(const M& mesh, const Settings& settings, const Weights& weights,
                                          Index capacity, const Progress& progress = {}) {

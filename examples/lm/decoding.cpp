@@ -1,4 +1,4 @@
-// Sorts the settings of transformers' GenerationConfig into those that we apply and those that we refuse.
+// Reads transformers' GenerationConfig: applies the supported settings, and rejects the others.
 #include "decoding.hpp"
 
 #include <algorithm>
@@ -17,7 +17,7 @@ using namespace config_values;
 
 constexpr const char* unsupported_decoding = "this way of decoding is not supported; remove the setting";
 
-// An id beyond the vocabulary is kept: it never comes up, and small test models often inherit one.
+// An id beyond the vocabulary is kept: it is never sampled, and small test models often inherit one.
 std::vector<Index> read_end_tokens(const JsonConfig& value) {
   std::vector<Index> tokens;
   const auto add = [&](const JsonConfig& token) { tokens.push_back(token.as<Index>()); };
@@ -29,7 +29,7 @@ std::vector<Index> read_end_tokens(const JsonConfig& value) {
   return tokens;
 }
 
-// Each setting comes with the value at which it does nothing.
+// Rejects each setting unless it has the paired value, at which it has no effect.
 void require_neutral(const JsonConfig& given, std::initializer_list<std::pair<const char*, double>> settings) {
   for (const auto& [key, neutral] : settings) {
     if (given.get(key, neutral) != neutral) given[key].refuse(unsupported_decoding);

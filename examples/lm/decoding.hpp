@@ -1,4 +1,4 @@
-// Reads how a model's makers would decode with it.
+// Reads a model's default decoding settings.
 #pragma once
 
 #include <filesystem>
@@ -8,7 +8,7 @@
 
 namespace lm {
 
-/// From generation_config.json, or from `config` in a folder without that, as older models have it.
+/// Reads generation_config.json, or `config` if the folder lacks that file, as older models do.
 DecodingSettings read_decoding(const std::filesystem::path& folder, const typeshard::JsonConfig& config, Family family);
 
 }  // namespace lm

@@ -12,12 +12,12 @@
 
 namespace lm {
 
-// The experts see the same ranks in another arrangement: ep splits the experts, and etp each one's features.
+// The experts use a second mesh of the same ranks: ep splits the experts, and etp each expert's features.
 struct ep : Axis<"ep"> {};
 struct etp : Axis<"etp"> {};
 
-// Experts are tensor-parallel as far as tp and the ranks that ep leaves allow. The rest hold replicas, along an axis
-// that is called dp so that FSDP splits those too.
+// etp is as large as tp and the ranks that ep leaves allow. The remaining ranks hold replicas, along an axis named dp
+// so that FSDP shards those too.
 template <class M>
 auto expert_mesh(const M& mesh, Index ranks) {
   const Index features = std::gcd(mesh.size(tp{}), mesh.size() / ranks);
@@ -31,12 +31,12 @@ auto expert_mesh(const M& mesh, Index ranks) {
 template <class T, class A, class M, class N = T>
 struct DeepSeek : Llama<T, A, M, N> {
   using Norm = RmsNorm<N, dyn, M>;
-  using Chooser = TopKRouter<N, dyn, dyn, M>;
+  using Router = TopKRouter<N, dyn, dyn, M>;
   using Routed = RoutedExperts<T, dyn, dyn, dyn, decltype(expert_mesh(std::declval<M>(), 1)), ep, etp>;
   using Shared = SharedExpert<T, dyn, dyn, M, tp>;
 
   // The first layers have no router, and their whole MLP is a shared expert.
-  using Layers = ResidualBlock<A, Norm, LatentAttention<T, A, M, N>, MixtureOfExperts<Chooser, Routed, Shared>>;
+  using Layers = ResidualBlock<A, Norm, LatentAttention<T, A, M, N>, MixtureOfExperts<Router, Routed, Shared>>;
 
   struct Block : Layers {
     using Layers::attention_norm, Layers::attention, Layers::mlp_norm, Layers::mlp;
@@ -63,8 +63,8 @@ struct DeepSeek : Llama<T, A, M, N> {
       mlp.experts = {expert_mesh(mesh, use_.ranks), Shape<dyn, dyn, dyn>{experts.routed, model.hidden, experts.ffn}};
     }
 
-    // Tokens that are split, as for training, travel to their experts. Replicated ones, as for decoding, stay where
-    // they are, and the routed experts' terms share the shared expert's all-reduce.
+    // Split tokens, as in training, are dispatched to their experts. Replicated tokens, as in decoding, do not move,
+    // and the routed experts' Partial result shares the shared expert's all-reduce.
     template <bool IsTraining = false, class X>
     X feed_forward(const X& x) const {
       using Sum = typename X::element_type;
@@ -76,8 +76,8 @@ struct DeepSeek : Llama<T, A, M, N> {
           routing.weights = with_loss(routing.weights, balance_loss(routing), use_.balance_loss);
         }
         if (use_.bias_rate > 0) {
-          // The count differs between the two runs of `recompute`, so it is kept out of what they compare.
-          const NoGrad aside(x.mesh());
+          // The load differs between the two runs of `recompute`, so NoGrad keeps it out of their comparison.
+          const NoGrad no_grad(x.mesh());
           load_ = load_.has_value() ? Load(load_ + expert_load(routing)) : expert_load(routing);
         }
       }
@@ -89,8 +89,8 @@ struct DeepSeek : Llama<T, A, M, N> {
       return feed_forward<true>(this->attend(x, rotation, mask));
     }
 
-    // After the optimizer's step. Only the signs of differences count, so it does no harm that `recompute` counts
-    // twice.
+    // Call it after the optimizer's step. The bias update uses only the signs of differences, so it does no harm that
+    // `recompute` counts each token twice.
     void end_step(bool was_applied) const {
       const Load load = std::exchange(load_, {});
       if (was_applied && load.has_value()) mlp.router.update_bias(load, use_.bias_rate);
@@ -113,12 +113,12 @@ struct DeepSeek : Llama<T, A, M, N> {
     struct Counts;
     template <class D, class... Axes>
     struct Counts<Mesh<D, Axes...>> : std::type_identity<TensorOn<Index, Vector, M, On<Axes, Partial<>>...>> {};
-    // Each rank's count of the choices that its tokens have made in this step.
+    // How many of this rank's tokens were routed to each expert in this step.
     using Load = typename Counts<M>::type;
 
     bool is_routed() const { return mlp.router.weight.has_value(); }
 
-    // The files have three matrices for each expert. `expert` picks one of several, unless it is -1.
+    // A checkpoint has three matrices for each expert. `expert` is its index, or -1 for a layer that is a single MLP.
     static void stored_mlp(auto& file, std::string_view name, const auto& layer, Index expert) {
       file.entry({name, "gate_proj.weight", 2, {.index = 0, .expert = expert}}, layer.gate_up);
       file.entry({name, "up_proj.weight", 2, {.index = 1, .expert = expert}}, layer.gate_up);

@@ -1,4 +1,4 @@
-// DeepSeek's latent attention, from the library's operations: keys and values come from one short vector a token.
+// DeepSeek's multi-head latent attention (MLA), in which keys and values come from one short latent vector a token.
 #pragma once
 
 #include <concepts>
@@ -11,7 +11,7 @@
 
 namespace lm {
 
-// tp splits the heads, however many there are. The projections into the latents are small, and every rank has them.
+// tp splits the heads, which need not divide evenly. The down-projections into the latents are small, and replicated.
 template <class T, class A, class M, class N>
 class LatentAttention {
   template <Index... E>
@@ -20,7 +20,7 @@ class LatentAttention {
   using ByHead = TensorOn<T, Shape<E...>, M, On<tp, Shard<HeadDim>>>;
 
  public:
-  // It holds the latents, which all heads share, and not the keys and values that they stand for.
+  // The cache holds the latents, which all heads share, instead of the keys and values.
   using Cache = KvCache<A, M>;
 
   LatentAttention(const M& mesh, const Settings& model)
@@ -46,9 +46,9 @@ class LatentAttention {
     if (model.output_bias) output_bias_ = zeros<T, On<tp, Replicate>>(mesh, Vector{hidden});
   }
 
-  // The result lies like x. Where tp splits the tokens it is the latents that are gathered, which are shorter than x.
+  // The result has x's placements. If tp splits the tokens, the latents are all-gathered, being shorter than x.
   template <class S, class... P>
-  auto operator()(const Tensor<A, S, M, P...>& x, const auto& rotation, auto& earlier) const {
+  auto operator()(const Tensor<A, S, M, P...>& x, const auto& rotation, auto& context) const {
     const auto q = linear(
         redistribute<tp, Replicate>(query_down_.has_value() ? query_norm_(project<1>(x, query_down_, query_bias_)) : x),
         query_up_);
@@ -56,7 +56,7 @@ class LatentAttention {
     // [batch, tokens, 1, ...]: all the heads share these.
     const auto [raw, k_rope] =
         split<3>(redistribute<tp, Replicate>(project<1>(x, latent_down_, latent_bias_)), sizes_.kv_rank);
-    const auto heads = attend(q_plain, rope(q_rope, rotation), latent_norm_(raw), rope(k_rope, rotation), earlier);
+    const auto heads = attend(q_plain, rope(q_rope, rotation), latent_norm_(raw), rope(k_rope, rotation), context);
     return redistribute<P...>(project<2>(heads, output_, output_bias_));
   }
 
@@ -95,8 +95,8 @@ class LatentAttention {
     return bias.has_value() ? linear<In>(x, weight, bias) : linear<In>(x, weight);
   }
 
-  // For whole sequences, each head gets keys and values of its own. Queries and results are [batch, tokens, heads,
-  // ...].
+  // For whole sequences: expands the latents into keys and values for each head. Queries and results are [batch,
+  // tokens, heads, ...].
   template <class S, class... P>
   auto attend(const Tensor<A, S, M, P...>& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope,
               const CausalMask& mask) const {
@@ -110,9 +110,8 @@ class LatentAttention {
     return reshape<P...>(y, Shape<dyn, dyn, dyn, dyn>{batch, tokens, heads, value_dims_});
   }
 
-  // With a cache, the queries go into the latents' space instead, and the results come out of it: the heads are then
-  // one group on one KV head. A head's rows of `latent_up_` make its keys and then its values, hence the zeros and the
-  // slice.
+  // With a cache: absorbs `latent_up_` into the queries and the results instead, so that all heads are one group on one
+  // KV head. A head's rows of `latent_up_` give its keys and then its values, hence the zero padding and the slice.
   auto attend(const auto& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope, Cache& cache) const {
     const auto [batch, tokens, heads, plain] = q_plain.shape().to_array();
     const auto padding =
@@ -129,14 +128,14 @@ class LatentAttention {
     }
   }
 
-  // x [batch, tokens, heads, kv_rank] through each head's own matrix, in one call. The weight is the left operand, so
-  // that it is x that is transposed.
+  // Multiplies x [batch, tokens, heads, kv_rank] by each head's matrix, in one batched matmul. The weight is the left
+  // operand, so that x is transposed and the weight is not.
   auto batched_by_head(const auto& x) const {
     const auto y = matmul(latent_up_, transpose<2, 3>(transpose<1, 2>(x)));
     return transpose<1, 2>(transpose<2, 3>(y));
   }
 
-  // The same with each head as one group of a grouped product, which takes 16-bit weights under fp32 activations.
+  // The same product as a grouped GEMM with a group for each head, which takes 16-bit weights with fp32 activations.
   auto grouped_by_head(const auto& x) const {
     const auto [batch, tokens, heads, rank] = x.shape().to_array();
     const auto own = to_local(transpose<0, 2>(x));

@@ -12,15 +12,15 @@
 
 namespace lm {
 
-/// One bad loss may only mean a hard batch. So the weights are judged on the first batch of this job, whose loss under
-/// the weights that it started from is known. All ranks see the same losses, and so decide alike.
+/// One bad loss may only mean a hard batch, so the weights are then evaluated on this job's first batch, whose initial
+/// loss is known. All ranks see the same losses, and so make the same decision.
 class DivergenceCheck {
  public:
   /// `evaluate` gives a batch's loss by a forward pass, and is collective.
   DivergenceCheck(Index vocabulary, std::function<double(const Tokens&)> evaluate)
       : uniform_loss_(std::log(static_cast<double>(vocabulary))), evaluate_(std::move(evaluate)) {}
 
-  /// `loss` is from before the update. A run that is not going to save may go on with a high one.
+  /// `loss` is from before the update. A run that will not save may continue with a high loss.
   void after_step(Index step, Tokens batch, double loss, bool was_applied, bool is_saving) {
     constexpr Index most_skipped = 10;
     step_ = step;
@@ -36,7 +36,7 @@ class DivergenceCheck {
     unchecked_ = std::move(batch);
   }
 
-  /// No loss has seen the last update yet, so this takes a forward pass.
+  /// Takes a forward pass, since no loss has been computed after the last update.
   void before_save() {
     require_an_update();
     if (!unchecked_) return;
@@ -54,7 +54,7 @@ class DivergenceCheck {
   // Activations that overflow in a norm become zeros, and every token then has the same score.
   bool is_uniform(double loss) const { return std::abs(loss - uniform_loss_) <= 2e-6 * uniform_loss_; }
 
-  // A model that has lost what it knew still learns how common each token is, and so does better than equal scores.
+  // A collapsed model still learns token frequencies and so beats the uniform loss; hence the halfway limit.
   bool is_bad(double loss) const {
     return !std::isfinite(loss) || loss > std::max(1.5 * first_loss_, (first_loss_ + uniform_loss_) / 2) ||
            (is_uniform(loss) && std::abs(first_loss_ - uniform_loss_) > 1e-3);

@@ -1,4 +1,4 @@
-// Works out the config of a fine-tuned model, and which tensors it takes over.
+// Builds the config of a fine-tuned model, and lists the tensors that are copied from the source model.
 #include "export.hpp"
 
 #include <algorithm>
@@ -31,12 +31,12 @@ ModelExport::ModelExport(const std::filesystem::path& source, const Settings& mo
                            ", which is no floating type that can be trained");
   }
   Json changes = Json::object();
-  // transformers 4 and 5 have different keys for it.
+  // transformers 4 and 5 have different keys for the dtype.
   if (config.contains("dtype")) changes["dtype"] = torch_name->second;
   if (config.contains("torch_dtype") || !config.contains("dtype")) changes["torch_dtype"] = torch_name->second;
   if (!model.tied || config.contains("tie_word_embeddings")) changes["tie_word_embeddings"] = model.tied;
   if (model.family == Family::deepseek_v3) {
-    // The modules that predict further tokens are stored as more layers, which many copies of the model lack.
+    // The multi-token prediction modules are stored as extra layers, which many copies of the model lack.
     const std::vector<std::string> names = weights.files.names();
     Index end = model.layers;
     const auto is_in_next = [&](const std::string& name) { return name.starts_with(weights.names.layer(end)); };
@@ -60,7 +60,7 @@ std::string ModelExport::config(const std::filesystem::path& earlier) const {
   }
   if (!config.is_object()) config = Json::parse(source_config_);
   config.update(Json::parse(changes_));
-  // It would send readers to a file of another name.
+  // This key would send readers to a weights file of another name.
   config.erase("transformers_weights");
   return config.dump(2) + '\n';
 }
@@ -70,7 +70,7 @@ std::map<std::string, std::string> untrained_tensors(const Weights& weights, con
   const Names output(model);
   std::map<std::string, std::string> sources;
   for (const std::string& name : weights.files.names()) {
-    // A tied table's second copy would keep its old values, and readers would take it for a head of its own.
+    // A tied embedding's second copy would keep its old values, and readers would take it for an untied head.
     if (trained.contains(name) || (model.tied && (name == "lm_head.weight" || name == output.embedding))) continue;
     const bool lacks_prefix = weights.names.body.empty() && name.starts_with(weights.names.layers);
     sources[lacks_prefix ? output.body + name : name] = name;

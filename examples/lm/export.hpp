@@ -1,4 +1,4 @@
-// What a fine-tuned model keeps of the one that it started from: the files beside the weights, and untrained tensors.
+// What a fine-tuned model copies from its source model: the config and tokenizer files, and untrained tensors.
 #pragma once
 
 #include <filesystem>
@@ -25,33 +25,33 @@ inline constexpr std::string_view companion_files[] = {"generation_config.json",
 
 std::string read_whole_file(const std::filesystem::path& file);
 
-/// It reads the source's small files at once, so that a save after hours does not depend on them.
+/// Reads the source's small files on construction, so that a save hours later does not depend on them.
 class ModelExport {
  public:
-  /// `bf16` is how the model is trained.
+  /// `bf16` says whether the model is trained in bf16.
   ModelExport(const std::filesystem::path& source, const Settings& model, const Weights& weights, bool bf16,
               bool keeps_dtypes);
 
-  /// The safetensors type in which a trained tensor is written, from the one that it has in the source.
+  /// The safetensors dtype in which to write a trained tensor whose dtype in the source is `stored`.
   std::string dtype(const std::string& stored) const { return dtype_.empty() ? stored : dtype_; }
 
-  /// config.json, with the keys that describe the new weights. The others come from `earlier`, if that file is given
-  /// and readable, and else from the source.
+  /// The output's config.json. The keys that describe the new weights are updated; the others come from the file
+  /// `earlier`, if that is given and readable, and else from the source.
   std::string config(const std::filesystem::path& earlier = {}) const;
 
-  /// Each one's name and bytes.
+  /// The contents of the source's `companion_files`, by name.
   const std::map<std::string, std::string>& companions() const { return companions_; }
 
  private:
-  // Both are JSON objects.
+  // These two are serialised JSON objects.
   std::string source_config_;
   std::string changes_;
-  // Empty if each tensor keeps its own.
+  // Empty if each tensor keeps its dtype.
   std::string dtype_;
   std::map<std::string, std::string> companions_;
 };
 
-/// The source's tensors that are copied as they are, by their names in the output. `trained` has the source's names.
+/// The tensors that are copied unchanged, as a map from output name to source name. `trained` holds source names.
 std::map<std::string, std::string> untrained_tensors(const Weights& weights, const Settings& model,
                                                      const std::set<std::string>& trained);
 

@@ -1,4 +1,4 @@
-// Takes the checksum of a model's weights, and picks out what matters of its config.
+// Computes the checksum of a model's weights, and selects the keys of its config that affect training.
 #include "fingerprint.hpp"
 
 #include <algorithm>
@@ -29,16 +29,16 @@ std::string weights_fingerprint(const typeshard::Safetensors& files, const Group
   const std::vector<std::size_t> copy_of = ranks.all_gather(hexadecimal(checksum_of(identity))).of_rank;
   const std::size_t own_copy = copy_of[to_size(ranks.rank)];
   const Index readers = std::count(copy_of.begin(), copy_of.end(), own_copy);
-  const Index own_turn = std::count(copy_of.begin(), copy_of.begin() + ranks.rank, own_copy);
+  const Index own_index = std::count(copy_of.begin(), copy_of.begin() + ranks.rank, own_copy);
 
   Checksum sum = 0;
-  Index turn = 0;
+  Index block_index = 0;
   std::vector<char> block;
   for (const std::string& name : names) {
     const StoredTensor& tensor = files_of(files).entry(name);
     const Checksum seed = checksum_of(name + ' ' + std::string(tensor.dtype.name) + list_text(tensor.shape));
     for (Index at = 0; at < tensor.bytes; at += block_bytes) {
-      if (turn++ % readers != own_turn) continue;
+      if (block_index++ % readers != own_index) continue;
       const InputFile file(tensor.file);
       require_unchanged(file, tensor);
       const Index bytes = std::min(block_bytes, tensor.bytes - at);
@@ -58,7 +58,7 @@ std::string weights_fingerprint(const typeshard::Safetensors& files, const Group
 
 std::string config_fingerprint(const std::filesystem::path& folder) {
   typeshard::detail::Json config = typeshard::detail::read_json(folder / "config.json");
-  // An output folder gets its own values for the first five. A tie shows in the checkpoint's tensors.
+  // finetune rewrites the first five in its output. Whether weights are tied shows in the checkpoint's tensors.
   for (const char* key :
        {"dtype", "torch_dtype", "tie_word_embeddings", "num_nextn_predict_layers", "transformers_weights",
         "_name_or_path", "transformers_version", "use_cache", "bos_token_id", "eos_token_id"}) {

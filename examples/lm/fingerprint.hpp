@@ -1,4 +1,4 @@
-// Tells one model from another of the same shapes. Checkpoints store both results, so their forms must not change.
+// Fingerprints that tell apart models of the same shapes; checkpoints store them, so their formats must not change.
 #pragma once
 
 #include <filesystem>
@@ -9,7 +9,7 @@
 
 namespace lm {
 
-/// A checksum of every tensor's name, type, shape and bytes, however they are shared out among files. Collective: ranks
+/// A checksum of every tensor's name, type, shape and bytes, however they are divided among files. Collective: ranks
 /// that see the same files each read a part.
 std::string weights_fingerprint(const typeshard::Safetensors& files, const Group& ranks);
 

@@ -1,4 +1,4 @@
-// GPT-2. It has the parts that llama.hpp explains, with learnt positions, LayerNorm and a GELU.
+// GPT-2: the structure that llama.hpp explains, with learnt position embeddings, LayerNorm and GELU.
 #pragma once
 
 #include "parts.hpp"
@@ -21,7 +21,7 @@ struct Gpt2 {
         : tokens(mesh, Matrix{model.vocabulary, model.hidden}),
           places(mesh, Matrix{model.max_positions, model.hidden}) {}
 
-    // Two pending sums add up to one, so a single reduction finishes both lookups.
+    // The sum of two Partial values is Partial, so a single reduction serves both lookups.
     auto operator()(const auto& ids, const auto& positions) const {
       return cast<A>(tokens(ids)) + cast<A>(places(positions));
     }
@@ -49,8 +49,8 @@ struct Gpt2 {
                  .mlp{mesh, Matrix{model.hidden, model.ffn}, WithBias::yes,
                       model.activation == Activation::gelu_erf ? GeluForm::erf : GeluForm::tanh}} {}
 
-    // The files have every matrix as [in, out], and Q, K and V side by side in one. A rank reads its own heads' columns
-    // from each third, where splitting the stored matrix would give rank 0 nothing but Q.
+    // A checkpoint stores every matrix as [in, out], and Q, K and V side by side in one. A rank reads its own heads'
+    // columns from each third; splitting the stored matrix directly would give rank 0 nothing but Q.
     void stored(auto& file) const {
       file.tensor("ln_1.weight", attention_norm.weight);
       file.tensor("ln_1.bias", attention_norm.bias);

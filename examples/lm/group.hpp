@@ -1,4 +1,4 @@
-// The ranks of a job, for code that exchanges a few strings and is compiled once for every device and mesh.
+// String collectives over a job's ranks, for code that is compiled once for all devices and meshes.
 #pragma once
 
 #include <cstddef>
@@ -11,9 +11,9 @@
 namespace lm {
 
 struct RankStrings {
-  /// In the order of the first rank that gave each.
+  /// The different strings, ordered by the first rank that sent each.
   std::vector<std::string> distinct;
-  /// For each rank, which of them it gave.
+  /// For each rank, the index of its string in `distinct`.
   std::vector<std::size_t> of_rank;
 };
 
@@ -22,7 +22,7 @@ struct Group {
   int rank = 0;
   std::function<RankStrings(const std::string&)> all_gather;
 
-  /// Rank 0's.
+  /// Returns rank 0's `text`.
   std::string broadcast(const std::string& text) const { return all_gather(rank == 0 ? text : "").distinct[0]; }
 
   void barrier() const { all_gather(""); }

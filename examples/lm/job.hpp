@@ -30,13 +30,13 @@ struct FinetuneArguments {
   RunFlags run;
 };
 
-/// The threads of a process share one.
+/// The threads of a process share one job.
 struct FinetuneJob {
   explicit FinetuneJob(const FinetuneArguments& given)
       : arguments(given),
         folder(find_model(given.model, {.tokenizer = given.text.has_value()})),
         settings(read_settings(folder)),
-        output(claim_output()),
+        output(lock_output()),
         run(given.run, given.resume, settings, given.training.pp),
         training(restored_options()),
         weights(folder, settings),
@@ -49,7 +49,7 @@ struct FinetuneJob {
                             : Corpus::of_batches(arguments.batches, settings);
   }
 
-  /// A rank's own copy of the run, once all ranks are known to have the same job. Collective.
+  /// Collective. Checks that all ranks have the same job, and returns this rank's own copy of the run state.
   RunState start(const Group& ranks) const {
     const auto shown = [](bool flag) { return flag ? "on" : "off"; };
     RunState own = run;
@@ -70,7 +70,7 @@ struct FinetuneJob {
   FinetuneArguments arguments;
   std::filesystem::path folder;
   Settings settings;
-  /// In the first process, for rank 0. It is locked before the checkpoint in it is read.
+  /// Set only in rank 0's process. Declared before `run`, so that the folder is locked before its checkpoint is read.
   std::optional<OutputFolder> output;
   RunState run;
   TrainingOptions training;
@@ -79,7 +79,7 @@ struct FinetuneJob {
   std::optional<Corpus> corpus;
 
  private:
-  std::optional<OutputFolder> claim_output() const {
+  std::optional<OutputFolder> lock_output() const {
     using Existing = OutputFolder::Existing;
     // Without --output, a run that is stopped saves where it was resumed from, if it can.
     const std::filesystem::path path = arguments.output.empty() ? arguments.resume : arguments.output;

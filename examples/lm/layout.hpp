@@ -1,4 +1,4 @@
-// The axes that the models know, and the few types that all families share.
+// The mesh axes, and the few types that all model families share.
 #pragma once
 
 #include <typeshard/transformer.hpp>
@@ -9,7 +9,7 @@ namespace lm {
 
 using namespace typeshard;
 
-// A model names only tp, so it runs on any mesh that has it. dp and cp split its input, and pp its parts.
+// A model names only tp, so it runs on any mesh that has that axis. dp and cp split its input, and pp its layers.
 struct pp : Axis<"pp"> {};
 struct dp : Axis<"dp"> {};
 struct cp : Axis<"cp"> {};
@@ -20,7 +20,7 @@ using Matrix = Shape<dyn, dyn>;
 
 constexpr WithBias bias_if(bool wanted) { return wanted ? WithBias::yes : WithBias::no; }
 
-// Looking up gives each rank's term of a sum, which the caller reduces into the placements that it wants.
+// A lookup is Partial on tp; the caller reduces it into the placements that it needs.
 template <class T, class M>
 using Table = VocabParallelEmbedding<T, dyn, dyn, M, tp, Partial<>>;
 

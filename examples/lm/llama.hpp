@@ -1,8 +1,7 @@
 // Llama, Qwen2 and Qwen3, which differ only in their settings.
 //
-// T is the weights' type, A the activations', and N that of the norms' and routers' weights. The parts are built as
-// zeros; `stored` then says under which names, and in which form, a Hugging Face checkpoint has their tensors, for
-// loading and for saving alike.
+// T is the weights' type, A the activations', and N that of the norms' and routers' weights. The layers are built as
+// zeros; `stored` maps their tensors to the names and forms of a Hugging Face checkpoint, for loading and for saving.
 #pragma once
 
 #include "parts.hpp"
@@ -15,7 +14,7 @@ struct Llama {
   using activation_type = A;
   using Norm = RmsNorm<N, dyn, M>;
 
-  // What every block needs to know of the tokens' positions in the whole sequence. It is worked out once a pass.
+  // The RoPE table for the tokens' global positions, computed once a pass for all blocks.
   static auto rotation(const Settings& model, const auto& positions) {
     return rope_rotation(positions, model.rope.dims, model.rope);
   }
@@ -35,7 +34,7 @@ struct Llama {
     void stored(auto& file) const { file.embedding(tokens.weight); }
   };
 
-  // The attention splits whole heads, whatever their number and that of the ranks.
+  // The attention is split by whole heads, whose number need not divide by the ranks.
   using Layers = ResidualBlock<A, Norm, SelfAttention<T, dyn, M, tp, N>, SwiGluMlp<T, dyn, dyn, M, tp>>;
 
   struct Block : Layers {
@@ -47,8 +46,8 @@ struct Llama {
                  .mlp_norm{mesh, Vector{model.hidden}, model.norm_eps},
                  .mlp{mesh, Matrix{model.hidden, model.ffn}, bias_if(model.mlp_bias)}} {}
 
-    // Here heads are dimensions, and so is the choice of gate or up, so that no split can cut one apart. The files have
-    // plain matrices. Biases and norms that the model lacks are empty handles, which are left out.
+    // In memory, heads and gate/up are dimensions, so that no split can cut one apart; a checkpoint has plain matrices.
+    // Biases and norms that the model lacks are empty handles, which are skipped.
     void stored(auto& file) const {
       file.tensor("input_layernorm.weight", attention_norm.weight);
       file.linear("self_attn.q_proj", attention.query.weight, attention.query.bias);

@@ -14,10 +14,10 @@
 namespace lm {
 
 // The parts of a model that a rank holds.
-struct Held {
+struct LocalParts {
   bool input = true;
   bool output = true;
-  // Empty for all.
+  // Empty if the rank holds all layers.
   std::vector<bool> layers{};
 };
 
@@ -28,9 +28,9 @@ struct Model {
   std::vector<std::optional<typename Parts::Block>> blocks;
   std::optional<typename Parts::Head> head;
 
-  // The weights are zeros until `load`, so this needs only config.json. `on_part` sees each part as soon as it is
-  // built: FSDP splits it then, and no rank ever holds them all whole.
-  TYPESHARD_COLD Model(const auto& mesh, const Settings& model, const Held& held, auto&& on_part)
+  // The weights are zeros until `load`, so this needs only config.json. `on_part` is called on each part as soon as it
+  // is built, so that FSDP can shard it before the next one is allocated.
+  TYPESHARD_COLD Model(const auto& mesh, const Settings& model, const LocalParts& held, auto&& on_part)
       : settings(model), blocks(static_cast<std::size_t>(model.layers)) {
     if (held.input) on_part(embed.emplace(mesh, model));
     for (std::size_t i = 0; i < blocks.size(); ++i) {
@@ -41,7 +41,7 @@ struct Model {
 
   Model(const auto& mesh, const Settings& model) : Model(mesh, model, {}, [](const auto& /*part*/) {}) {}
 
-  // A tied head without its embedding has a copy of the table, under the same names.
+  // If false, a tied head is on another rank than the embedding, and has a copy of the table under the same names.
   bool shares_table() const { return settings.tied && embed.has_value(); }
 
   void parameters(auto& list) const {
@@ -76,7 +76,7 @@ struct Model {
   }
 };
 
-// A family's parts, for any types.
+// Passes a family's class template as a type.
 template <template <class, class, class, class> class Parts>
 struct FamilyOf {
   template <class T, class A, class M, class N>

@@ -1,4 +1,4 @@
-// Guards an output folder, and replaces its model and its checkpoint together.
+// Locks an output folder, and replaces its model and its checkpoint as one transaction.
 #include "output.hpp"
 
 #include <algorithm>
@@ -19,8 +19,8 @@ using typeshard::Error;
 using typeshard::detail::is_present;
 
 constexpr const char* staging_name = ".finetune-saving";
-// In the staging folder. The first is written once the model is whole, and holds the manifest from before the save.
-// The second says that the files of another model are still to be removed.
+// Two marker files in the staging folder. The first is written once the staged model is complete, and holds the
+// checkpoint's manifest from before the save. The second means that another model's files are still to be removed.
 constexpr const char* old_manifest_name = ".old-manifest";
 constexpr const char* overwrite_mark_name = ".overwrite";
 
@@ -37,13 +37,13 @@ std::vector<std::string> names_in_folder(const fs::path& folder) {
   return names;
 }
 
-// Empty if there is none.
+// The text of the checkpoint's manifest; empty if there is none.
 std::string manifest_in(const fs::path& output) {
   const fs::path file = checkpoint_in(output) / typeshard::detail::manifest_name;
   return fs::is_regular_file(file) ? read_whole_file(file) : "";
 }
 
-// The weights in any of transformers' forms, an adapter that it would apply to them, or a file that describes them.
+// Whether the file is weights in any of transformers' formats, an adapter, a config or a companion file.
 bool is_model_file(const std::string& name) {
   const auto is_weights = [&](const std::string& stem, const std::string& ending) {
     return name == stem + ending || name == stem + ending + ".index.json" ||
@@ -98,7 +98,7 @@ fs::path make_unused_output() {
 
 OutputFolder::OutputFolder(fs::path folder, Existing existing)
     : folder_(std::move(folder)), overwrites_(existing == Existing::overwrite) {
-  claim();
+  create_and_lock();
   recover();
 
   const fs::path checkpoint = checkpoint_in(folder_);
@@ -124,11 +124,11 @@ OutputFolder::~OutputFolder() {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next job tries again
   }
   lock_.unlock();
-  // Only if it is still empty.
+  // rmdir removes the folder only if it is still empty.
   if (is_new_) ::rmdir(folder_.c_str());
 }
 
-void OutputFolder::claim() {
+void OutputFolder::create_and_lock() {
   std::error_code problem;
   is_new_ = fs::create_directories(folder_, problem);
   if (!problem && ::access(folder_.c_str(), R_OK | W_OK | X_OK) != 0) problem.assign(errno, std::generic_category());
@@ -151,20 +151,20 @@ void OutputFolder::recover() {
   }
   const fs::path checkpoint = checkpoint_in(folder_);
   if (is_real_folder(checkpoint)) {
-    // Opening one removes what the journal lists and the manifest does not.
-    const typeshard::detail::FolderTransaction tidying(checkpoint);
+    // Opening a transaction deletes the files that the journal lists and the manifest does not.
+    const typeshard::detail::FolderTransaction cleanup(checkpoint);
   }
 }
 
 void OutputFolder::stage(const ModelExport& model) {
-  // If it has been moved or removed since.
+  // The folder may have been moved or removed since it was locked.
   if (!is_present(folder_)) {
     lock_.unlock();
-    claim();
+    create_and_lock();
   }
   const fs::path staging = folder_ / staging_name;
   fs::create_directory(staging);
-  // The user may have edited these since an earlier save of this run.
+  // Existing files are kept, since the user may have edited them after an earlier save of this run.
   const auto is_kept = [&](const std::string& name) { return !overwrites_ && fs::is_regular_file(folder_ / name); };
   replace_file(staging / "config.json", model.config(is_kept("config.json") ? folder_ / "config.json" : ""));
   for (const auto& [name, bytes] : model.companions()) {
@@ -189,7 +189,7 @@ void OutputFolder::publish() {
   for (const std::string& name : names_in_folder(staging)) {
     if (is_model_file(name)) fs::rename(staging / name, folder_ / name);
   }
-  // The renames must reach the disk before the record of them leaves it. Some file systems cannot sync a folder.
+  // The renames must reach the disk before the staging folder is deleted. Some file systems cannot fsync a directory.
   typeshard::detail::FileDescriptor folder;
   if (folder.open(folder_.string(), O_RDONLY | O_DIRECTORY)) ::fsync(folder.number());
   fs::remove_all(staging);

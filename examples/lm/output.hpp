@@ -11,7 +11,7 @@ namespace lm {
 
 inline std::filesystem::path checkpoint_in(const std::filesystem::path& output) { return output / "checkpoint"; }
 
-/// Where a save puts the weights, until its checkpoint is safe too.
+/// Where a save puts the weights until its checkpoint is on disk too.
 std::filesystem::path staged_weights(const std::filesystem::path& output);
 
 /// The checkpoint of `folder`, which is an output folder or that checkpoint itself.
@@ -23,13 +23,13 @@ bool is_resumed_in_place(const std::filesystem::path& output, const std::filesys
 /// Whether `output` is the folder `model`, or one that its links lead into.
 bool holds_files_of(const std::filesystem::path& output, const std::filesystem::path& model);
 
-/// Makes a folder in the working folder, under a name that nothing had.
+/// Creates a folder with an unused name in the working directory.
 std::filesystem::path make_unused_output();
 
-/// One job's hold on its output folder. Only rank 0 has one.
+/// A job's locked output folder. Only rank 0 has one.
 ///
 /// A save writes the model into a hidden folder, then replaces the checkpoint, and then moves the model's files into
-/// place. If it is killed, the next job undoes it or completes it, by whether the checkpoint was replaced.
+/// place. After a kill, the next job completes the save if the checkpoint was replaced, and otherwise undoes it.
 class OutputFolder {
  public:
   /// What to do about a model or a checkpoint that is there already.
@@ -43,16 +43,16 @@ class OutputFolder {
 
   const std::filesystem::path& path() const { return folder_; }
 
-  /// Before the ranks write `staged_weights`.
+  /// Step 1 of a save, before the ranks write `staged_weights`.
   void stage(const ModelExport& model);
-  /// After that, and before they save the checkpoint.
+  /// Step 2, before the ranks save the checkpoint.
   void prepare_checkpoint() const;
-  /// Last. It replaces links, and never writes through one.
+  /// Step 3: moves the model into place. It replaces links, and never writes through one.
   void publish();
 
  private:
   // Makes the folder, and locks it.
-  void claim();
+  void create_and_lock();
   void recover();
 
   std::filesystem::path folder_;

@@ -1,4 +1,4 @@
-// Restores a run's settings and its place in the data, and refuses to resume it with other inputs.
+// Restores a run's settings and data position, and refuses to resume it with other inputs.
 #include "run_state.hpp"
 
 #include <algorithm>
@@ -53,7 +53,7 @@ bool was_trained_in_bf16(const fs::path& checkpoint) {
   return std::ranges::any_of(ManifestReader(checkpoint / manifest_name).read().optimizer.tensors, is_master);
 }
 
-// Of two JSON objects that differ.
+// Describes the first key at which two JSON objects differ; empty if there is none.
 std::string first_difference(const std::string& before, const std::string& now) {
   using typeshard::detail::Json;
   const Json old_config = Json::parse(before);
@@ -102,11 +102,11 @@ RunState::RunState(const RunFlags& flags, const fs::path& resume, const Settings
   balance_loss = setting("--balance-loss", "balance_loss_bits", flags.balance_loss, 0.0);
   bias_rate = setting("--bias-rate", "bias_rate_bits", flags.bias_rate, 0.0);
   save_every = setting<Index>("--save-every", "save_every", flags.save_every, 0);
-  // The balancing loss is that of each micro-batch. Without it, their number is only a matter of layout.
+  // The balancing loss is taken over each micro-batch. Without that loss, their number does not affect the result.
   micro_batches = balance_loss > 0 ? setting("--micro-batches", "micro_batches", flags.micro_batches, stages)
                                    : flags.micro_batches.value_or(stages);
 
-  // A run that was cut short goes on to its own last step.
+  // An interrupted run continues to its original last step.
   Index& last = progress_.counters[last_step_key];
   last = flags.steps.value_or(last > progress_.step ? last : -1);
   last_step = last;

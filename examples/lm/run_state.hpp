@@ -13,7 +13,7 @@
 
 namespace lm {
 
-/// Those that the command line gives.
+/// The settings given on the command line.
 struct RunFlags {
   std::optional<Index> rows;
   std::optional<Index> length;
@@ -27,7 +27,7 @@ struct RunFlags {
   std::optional<bool> keeps_dtypes;
 };
 
-/// What a run learns from and starts from, by their fingerprints.
+/// The fingerprints of a run's data and initial model.
 struct RunInputs {
   std::string data;
   std::string config;
@@ -36,21 +36,20 @@ struct RunInputs {
   bool is_own_output = false;
 };
 
-/// A setting is what its flag says, else what it was before the run was resumed, else its default.
+/// Each setting comes from its flag, else from the resumed checkpoint, else from its default.
 class RunState {
  public:
   /// `resume` is empty for a new run. `stages` is the default number of micro-batches.
   RunState(const RunFlags& flags, const std::filesystem::path& resume, const Settings& model, Index stages);
 
-  /// Refuses ranks that differ from each other, or from the run that is resumed, and finds the place in the data.
-  /// Collective.
+  /// Collective. Finds the data position. Throws if inputs differ between ranks, or from the resumed run's.
   void start(const Corpus& corpus, const RunInputs& inputs, const Group& ranks);
 
-  /// That of the next step, which `advance` then counts as taken.
+  /// The next step's batch. `advance` then counts that step as taken.
   Tokens next_batch(const Corpus& corpus) const;
   void advance(const Tokens& batch);
 
-  /// As the checkpoint had it; and as it is to be saved.
+  /// The progress in the resumed checkpoint, and the progress to save.
   const typeshard::TrainingProgress& resumed() const { return resumed_; }
   const typeshard::TrainingProgress& progress() const { return progress_; }
 

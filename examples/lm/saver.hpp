@@ -1,4 +1,4 @@
-// One rank's part in saving a fine-tuning run: the model for other programs, and the checkpoint.
+// Saves a fine-tuning run: the model in Hugging Face format, and the checkpoint.
 #pragma once
 
 #include <filesystem>
@@ -15,9 +15,9 @@
 
 namespace lm {
 
-// The transfer that saves. Layers that share a stored tensor come one after another.
+// The `transfer` of `Model::stored` for saving. Layers that are fused into one stored tensor arrive consecutively.
 struct Writer {
-  // Without one, it only lists the names.
+  // If null, the writer only collects the names.
   typeshard::SafetensorsWriter* file = nullptr;
   // The safetensors type of each name.
   std::map<std::string, std::string> dtypes{};
@@ -52,7 +52,7 @@ class Saver {
       dtypes_[output.names[i]] = job.model_export.dtype(job.weights.files.element(source.names[i]));
       own.append(source.names[i]).append("\n");
     }
-    // Each stage of a pipeline knows only its own.
+    // Each pipeline stage knows only its own names.
     std::set<std::string> trained;
     for (const std::string& list : ranks.all_gather(own).distinct) {
       std::istringstream lines(list);
@@ -67,7 +67,7 @@ class Saver {
   /// Empty if the job has none yet.
   const std::filesystem::path& folder() const { return folder_; }
 
-  /// The model alone, for a folder whose checkpoint has just been loaded.
+  /// Saves only the model, into a folder whose checkpoint has just been loaded.
   void export_model() const {
     stage();
     on_rank_0([&] { job_.output->publish(); });
@@ -103,7 +103,7 @@ class Saver {
   const Group& ranks_;
   FinetuneJob& job_;
   Store store_;
-  // It keeps the source's files open, which a save into the folder of --model replaces.
+  // Keeps the source's files open, since a save into the folder of --model replaces them.
   typeshard::SafetensorsWriter untrained_;
   std::map<std::string, std::string> dtypes_;
   std::filesystem::path folder_;

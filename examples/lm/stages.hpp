@@ -1,4 +1,4 @@
-// One step's work on a model, in the form that a pipeline runs. With one stage and one micro-batch it is a plain pass.
+// A model as the `stages` object of a Pipeline; with one stage and one micro-batch, a plain forward pass.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@ namespace lm {
 template <class Device>
 using World = Mesh<Device, pp, dp, cp, tp>;
 
-// What a model lies on.
+// The mesh of a model's tensors.
 template <class Device>
 using Stage = Mesh<Device, dp, cp, tp>;
 
@@ -22,13 +22,13 @@ struct Batch {
   Index rows = 0;
   Index length = 0;
   std::function<Index(Index row, Index position)> id;
-  // As in transformers: the target in place of that id, or -100 for none. Empty if the ids are the targets.
+  // As in transformers: the target at that position, or -100 for none. Empty if the ids are the targets.
   std::function<Index(Index row, Index position)> label{};
 };
 
 template <class M>
-Held held_in(const Pipeline<M, pp>& pipeline, Index layers) {
-  Held held{pipeline.is_first(), pipeline.is_last()};
+LocalParts local_parts(const Pipeline<M, pp>& pipeline, Index layers) {
+  LocalParts held{pipeline.is_first(), pipeline.is_last()};
   for (Index layer = 0; layer < layers; ++layer) held.layers.push_back(pipeline.holds(layer));
   return held;
 }
@@ -71,7 +71,7 @@ class Stages {
     return targets;
   }
 
-  // Under FSDP a part has its weights while it is `Gathered`. Without it, that does nothing.
+  // Under FSDP a part has its weights only while it is `Gathered`. Without FSDP, `Gathered` does nothing.
   Hidden input(const MicroBatch& part) const {
     const Gathered use(*model_.embed);
     return redistribute<tp, Shard<1>>((*model_.embed)(ids(batch_.id, part, 0), positions_));
@@ -87,13 +87,13 @@ class Stages {
 
   auto loss(const Hidden& x, const MicroBatch& part) const {
     const Gathered use(*model_.head);
-    // A tied table is in the embedding's unit, on a rank that has both.
+    // On a rank that has both, a tied head's weight is in the embedding's FSDP unit.
     const Gathered table(model_.head->scores);
     return cross_entropy((*model_.head)(x), ids(batch_.label ? batch_.label : batch_.id, part, 1));
   }
 
  private:
-  // The ids `ahead` of each position.
+  // The id `ahead` tokens after each position.
   Ids ids(const std::function<Index(Index, Index)>& id, const MicroBatch& part, Index ahead) const {
     return tabulate<On<dp, Shard<0>>, On<cp, Shard<1>>>(
         mesh_, Matrix{part.rows, batch_.length - 1},

@@ -1,4 +1,4 @@
-// One rank's share of training a model on next-token prediction. It reads no file and prints nothing.
+// One rank's trainer for next-token prediction, which reads no file and prints nothing.
 #pragma once
 
 #include <typeshard/pipeline.hpp>
@@ -22,7 +22,7 @@ class Trainer {
       : options_(options),
         mesh_(submesh<dp, cp, tp>(world)),
         pipeline_(world, pp{}, options.pipeline(settings.layers)),
-        model_(mesh_, options.applied_to(settings), held_in(pipeline_, settings.layers),
+        model_(mesh_, options.applied_to(settings), local_parts(pipeline_, settings.layers),
                [&](const auto& part) {
                  if (options.fsdp) fully_shard<dp>(part);
                }),
@@ -50,7 +50,7 @@ class Trainer {
   }
 
  private:
-  // Blocks that balance their experts do so over a whole step, of which they see one micro-batch at a time.
+  // Visits the blocks that accumulate their experts' loads over the micro-batches of a step.
   void for_stateful_blocks([[maybe_unused]] const auto& visit) const {
     if constexpr (requires { &Parts::Block::end_step; }) {
       for (const auto& block : model_.blocks) {

@@ -1,4 +1,4 @@
-// How a training run is laid out on its ranks, and the flags that say so.
+// The parallelism options of a training run, and their command-line flags.
 #pragma once
 
 #include <CLI/CLI.hpp>
@@ -22,7 +22,7 @@ struct TrainingOptions {
   bool recompute = false;
   bool bf16 = false;
 
-  // `most` ranks along one axis.
+  // `most` is the limit on the ranks along one axis.
   void add_to(CLI::App& app, Index most) {
     const CLI::Range ranks(Index{1}, most);
     app.add_option("--dp", dp, "Ranks that split the batch; under mpirun, all that the other axes leave")
@@ -51,7 +51,7 @@ struct TrainingOptions {
     app.add_flag("--bf16,!--no-bf16", bf16, "Compute in bf16, over fp32 master weights");
   }
 
-  // Of the axes of a `World`.
+  // The axis sizes of a `World`.
   std::vector<Index> sizes() const { return {pp, dp, cp, tp}; }
 
   Settings applied_to(const Settings& model) const { return using_experts(model, experts, dp * cp * tp); }

@@ -25,7 +25,7 @@ Index product(std::span<const Index> extents) {
   throw Error("typeshard: config.json contradicts the weights: it says " + claim + ", but " + fact);
 }
 
-// Older files store what is computed from the config: causal masks, positions, and RoPE's frequencies.
+// Older checkpoints store buffers that follow from the config: causal masks, positions, and RoPE's frequencies.
 bool is_derived(const std::string& name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name.ends_with("rotary_emb.inv_freq") ||
          name.ends_with("position_ids");
@@ -49,8 +49,8 @@ Index layer_of(const std::string& name, const Names& names) {
   return layer >= 0 && name.starts_with(names.layer(layer)) ? layer : -1;
 }
 
-// DeepSeek stores the modules that predict further tokens as more layers. Only speculative decoding uses them.
-bool predicts_further(const Weights& weights, Index layer) {
+// DeepSeek stores its multi-token prediction modules as extra layers. Only speculative decoding uses them.
+bool is_mtp_layer(const Weights& weights, Index layer) {
   const auto has = [&](const char* name) { return weights.files.contains(weights.names.layer(layer) + name); };
   return has("enorm.weight") || has("eh_proj.weight");
 }
@@ -67,7 +67,7 @@ Names names_in(const typeshard::Safetensors& files, const Settings& model) {
   return names;
 }
 
-// One size of the config, and a stored tensor whose dimension must have it, `times` over.
+// Throws unless `dimension` of the stored matrix `name` is `size * times`. `setting` is the config's key for `size`.
 void require_size(const Weights& weights, const std::string& setting, Index size, const std::string& name,
                   std::size_t dimension, Index times = 1) {
   const std::vector<Index> shape = weights.files.shape(name);
@@ -112,13 +112,13 @@ void require_layers(const Weights& weights, const Settings& model) {
     return found != names.end() && found->starts_with(prefix);
   };
   Index count = 0;
-  while (has_layer(count) && !predicts_further(weights, count)) ++count;
+  while (has_layer(count) && !is_mtp_layer(weights, count)) ++count;
   if (count == model.layers) return;
   contradiction((model.family == Family::gpt2 ? "n_layer is " : "num_hidden_layers is ") + std::to_string(model.layers),
                 "they have " + std::to_string(count) + " layers");
 }
 
-// `Reader` sees to the tensors inside the layers.
+// Throws on an unknown tensor outside the layers. `Reader` checks the tensors inside them.
 void require_all_known(const Weights& weights, const Settings& model) {
   const Names& names = weights.names;
   std::vector<std::string> known{names.embedding, head_weight, names.body + "norm.weight"};
@@ -128,7 +128,7 @@ void require_all_known(const Weights& weights, const Settings& model) {
   }
   for (const std::string& name : weights.files.names()) {
     const Index layer = layer_of(name, names);
-    if (layer >= 0 && (layer < model.layers || predicts_further(weights, layer))) continue;
+    if (layer >= 0 && (layer < model.layers || is_mtp_layer(weights, layer))) continue;
     if (is_derived(name) || is_other_head(name) || std::ranges::count(known, name) > 0) continue;
     throw Error(
         "typeshard: the weights have " + typeshard::detail::in_quotes(name) +

@@ -21,33 +21,34 @@ template <class T>
 inline constexpr Stored stored_as =
     std::same_as<T, typeshard::bf16> ? Stored::bf16 : (std::same_as<T, typeshard::f16> ? Stored::f16 : Stored::f32);
 
-/// For each part of a model, the narrowest type that holds its weights exactly. Norms and routers are left out: they
-/// are small, checkpoints often keep them in fp32 among 16-bit weights, and a decoder always does.
+/// For each part of a model, the narrowest dtype that holds its weights exactly. Norms and routers are left out: they
+/// are small, checkpoints often keep them in fp32 among 16-bit weights, and a decoder always holds them in fp32.
 struct PartTypes {
   Stored embedding = Stored::f32;
   std::vector<Stored> layers;
   Stored head = Stored::f32;
 };
 
-/// What the names of a model's tensors start with.
+/// The prefixes of a model's tensor names.
 struct Names {
-  /// As transformers writes a model that has a head.
+  /// The names that transformers writes for a model with a head.
   explicit Names(const Settings& model);
 
   std::string layer(Index number) const;
 
   std::string body;
   std::string layers;
-  /// In full. The two are the same if they are tied.
+  /// Full names, which are equal if the two are tied.
   std::string embedding;
   std::string head;
 };
 
-/// Opening them refuses a config that they contradict, before any memory is set aside for it. Ranks may share one.
+/// A model's weight files. Opening them throws if they contradict the config, before any weight is allocated. Ranks may
+/// share one object.
 struct Weights {
   Weights(const std::filesystem::path& folder, const Settings& model);
 
-  /// Gives every part that type, whatever the files have.
+  /// Sets every part's dtype, regardless of the files'.
   void convert_to(Stored type);
 
   typeshard::Safetensors files;
@@ -55,27 +56,27 @@ struct Weights {
   PartTypes types;
   /// The type of all the parts, or f32 if they differ.
   Stored stored = Stored::f32;
-  /// Of the weights, as a decoder holds them.
+  /// The size of the weights in a decoder's memory.
   Index bytes = 0;
   /// The tensors of heads for other tasks, such as a value head, on which the logits do not depend.
   std::vector<std::string> other_heads;
 };
 
-/// Whether the files hold a head as well as an embedding, and the two differ. Reads both if they do not.
+/// Whether the files hold a head as well as an embedding, and the two differ. If they are equal, both are read in full.
 bool has_own_head(const typeshard::Safetensors& files, const Settings& model);
 
 /// How a linear layer's weight [out..., in...] and bias [out...] become a matrix and a vector.
 struct LinearForm {
-  /// If not -1, only this index of the first dimension is meant.
+  /// If not -1, selects this index of the first dimension.
   Index index = -1;
   /// The matrix is [in, out].
   bool transposed = false;
-  /// If not -1, one more dimension comes before all those, and only this index of it is meant. Not with `transposed`.
+  /// If not -1, the tensors have a leading expert dimension, of which this index is selected. Not with `transposed`.
   Index expert = -1;
 };
 
-/// Which of the layers that are stored as one.
-struct Share {
+/// A layer's position among those that are fused into one stored tensor.
+struct FusedPart {
   Index number = 0;
   Index of = 1;
 };
@@ -85,25 +86,25 @@ struct Form {
   typeshard::StoredWithin within{};
 };
 
-/// Where a checkpoint has one tensor. It is a plain value, so that a model's list of them compiles to next to nothing.
+/// A tensor's name and form in a checkpoint. It is a plain value, so that a model's list of them is cheap to compile.
 struct Entry {
   std::string_view name;
   std::string_view suffix{};
   /// How many of a linear layer's dimensions are outputs; a bias has no others. 0 for a tensor that is stored as it is.
   int outputs = 0;
   LinearForm linear{};
-  Share share{};
+  FusedPart share{};
 
   std::string full_name(std::string_view prefix) const;
   Form form(std::span<const Index> shape) const;
 };
 
-/// What a part's `stored` member talks to. It calls `transfer(name, tensor, form)` for each tensor that has a value.
+/// The argument of a part's `stored` member. It calls `transfer(name, tensor, form)` for each tensor that has a value.
 template <class Transfer>
 class File {
  public:
-  /// `prefix` is `names.body` or a `names.layer(n)`. Without `with_head`, the head is the embedding, already dealt
-  /// with.
+  /// `prefix` is `names.body` or a `names.layer(n)`. `with_head` is false if the head shares the embedding's tensor,
+  /// which is transferred only once.
   File(Transfer& transfer, const Names& names, std::string prefix, bool with_head = true)
       : transfer_(transfer), names_(names), prefix_(std::move(prefix)), with_head_(with_head) {}
 
@@ -145,10 +146,10 @@ class File {
   bool with_head_;
 };
 
-/// Is told how much of how much is done. May be empty.
+/// A progress callback, which may be empty.
 using Progress = std::function<void(Index done, Index total)>;
 
-/// The transfer that loads. A rank reads only its own pieces.
+/// The `transfer` of `Model::stored` for loading. A rank reads only its own pieces.
 class Reader {
  public:
   explicit Reader(const Weights& weights, Progress progress = {});
@@ -161,7 +162,7 @@ class Reader {
     note(name);
   }
 
-  /// Refuses a tensor of this layer that has not been read, since leaving it out would change the result.
+  /// Throws if a stored tensor of this layer has not been read, since leaving it out would change the result.
   void require_all_read(Index layer) const;
 
  private:

@@ -1,4 +1,4 @@
-// Prints what a sharded computation holds, moves and costs. Every rank takes part, and rank 0 prints.
+// Prints a sharded computation's layouts, traffic and time; every rank takes part, and rank 0 prints.
 #pragma once
 
 #include <algorithm>
@@ -44,7 +44,7 @@ class Report {
     std::cout << (pieces.size() > 4 * dims ? " ...\n" : "\n");
   }
 
-  // What going from x's placements to y's takes.
+  // Prints the redistribution from x's placements to y's.
   template <class X, class Y>
   void plan(const X& x, const Y& /*y*/) const {
     if (mesh_.rank() == 0) std::cout << "    " << typeshard::plan<X, Y>(mesh_, x.shape()) << '\n';

@@ -1,4 +1,4 @@
-// Reads a setting that must be one of the names that we support.
+// Reads a config setting that must be one of a list of supported names.
 #pragma once
 
 #include <cstddef>

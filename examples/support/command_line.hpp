@@ -6,8 +6,8 @@
 
 namespace example {
 
-// Returns the status to exit with, after the help or a complaint has been printed. An unknown flag is the complaint
-// even if there are others, since a misspelling is the usual reason that a required one is missing.
+// Returns the exit status if the help or an error has been printed. An unknown flag is reported before other errors,
+// since a misspelling is the usual reason that a required flag is missing.
 inline std::optional<int> parse(CLI::App& app, int argc, char** argv) {
   try {
     app.parse(argc, argv);

@@ -1,4 +1,4 @@
-// Turns the ordinary ways of stopping a job into a request, so that a training run can end its step and save.
+// Turns termination signals into a flag, so that a training run can finish its step and save.
 #pragma once
 
 #include <poll.h>
@@ -18,8 +18,8 @@ namespace example {
 
 inline std::atomic<bool> interrupted{false};
 
-// SIGINT or SIGTERM for a second time is fatal. Not at once, since `timeout` and launchers send each signal twice: to
-// the process and to its group.
+// A second SIGINT or SIGTERM is fatal, unless it comes within 500 ms: `timeout` and launchers send each signal twice,
+// to the process and to its group.
 inline void on_interrupt(int signal) {
   static std::atomic<std::int64_t> first_milliseconds[2];
   interrupted = true;
@@ -33,8 +33,8 @@ inline void on_interrupt(int signal) {
   std::raise(signal);
 }
 
-// From now on these only ask to stop: Ctrl-C, `kill`, a closed terminal, a closed pipe, the warnings that schedulers
-// send and mpirun forwards, and the end of the allowed CPU time.
+// Makes these set `interrupted`: Ctrl-C, `kill`, a closed terminal, a closed pipe, the warnings that schedulers send
+// and mpirun forwards, and the CPU time limit.
 inline void catch_interrupts() {
   struct sigaction action{};
   action.sa_handler = on_interrupt;
@@ -47,8 +47,8 @@ inline void catch_interrupts() {
   }
 }
 
-// Waits until `stream` can take a line. False once the run is to stop: a reader that has stalled, as mpirun does while
-// it ends a job, must not hold up the save.
+// Waits until `stream` is writable. Returns false once interrupted: a stalled reader, such as mpirun while it ends a
+// job, must not delay the save.
 inline bool wait_for_reader(std::FILE* stream) {
   pollfd wanted{fileno(stream), POLLOUT, 0};
   while (::poll(&wanted, 1, 50) <= 0) {

@@ -1,4 +1,4 @@
-// Gives the examples their device, and their ranks: processes under `mpirun` or `srun`, and else threads.
+// Launches the examples on their device: as processes under `mpirun` or `srun`, and otherwise as threads.
 #pragma once
 
 #include <cstdlib>
@@ -28,8 +28,8 @@ inline Index from_environment(std::initializer_list<const char*> names) {
   return -1;
 }
 
-// By the launchers of Open MPI, MPICH, Intel MPI and MVAPICH, any that speaks PMIx, Cray's, and Slurm's `srun`; -1 if
-// none started this process. Slurm sets SLURM_PROCID in a batch script too, but the step's size only under `srun`.
+// The rank set by the launchers of Open MPI, MPICH, Intel MPI, MVAPICH, PMIx or Cray, or by Slurm's `srun`; -1 if none
+// started this process. Slurm sets SLURM_PROCID in a batch script too, but the step's size only under `srun`.
 inline Index launcher_rank() {
   const Index rank = from_environment(
       {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID", "ALPS_APP_PE"});
@@ -52,7 +52,7 @@ inline Index processes() {
     if (tasks > 0) return tasks > 1 ? tasks : 0;
     if (launcher_rank() < 0) return 0;
 #ifdef TYPESHARD_WITH_MPI
-    // PMIx tells the size only to MPI.
+    // Under PMIx, the world size is available only through MPI.
     namespace detail = typeshard::detail;
     detail::mpi::Startup::instance().initialise(detail::checked_timeout({}),
                                                 {"example::processes", detail::SourceLocation{}});

@@ -1,4 +1,4 @@
-// How far a training run has got.
+// Prints a training run's losses, speed and remaining time.
 #pragma once
 
 #include <cstdio>
@@ -16,7 +16,7 @@ class ProgressLine {
   // The run has done `first` of its `last` steps already. Give `is_shown` as true on one rank.
   ProgressLine(Index first, Index last, bool is_shown) : first_(first), last_(last), is_shown_(is_shown) {}
 
-  // Prints `step 1 loss 5.500900` on standard output, and moves the line on. `tokens` are those of this step.
+  // Prints `step 1 loss 5.500900` on standard output, and updates the status line. `tokens` counts this step's.
   void report(Index step, double loss, Index tokens) {
     if (!is_shown_ || !wait_for_reader(stdout)) return;
     status_.clear();

@@ -1,4 +1,4 @@
-// A line on standard error that says how far long work has got.
+// A progress line on standard error.
 #pragma once
 
 #include <sys/ioctl.h>

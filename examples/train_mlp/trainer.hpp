@@ -89,7 +89,7 @@ struct Trainer {
   Trainer(const M& ranks, Key key, bool with_fsdp)
       : mesh(ranks), network(ranks, key, with_fsdp), optimizer(ranks, network, {.learning_rate = 3e-3}) {}
 
-  // Learns from the batch of this number, and returns its loss. Each rank makes only its own tokens.
+  // Trains on batch `number`, and returns its loss. Each rank generates only its own tokens.
   float step(Key key, Index number) {
     const auto x = tabulate<Shard<0>, Shard<0>>(mesh, Shape<tokens, hidden>{},
                                                 [&](Index token, Index i) { return input(key, number, token, i); });
