@@ -20,25 +20,20 @@ void check_refused(const std::string& text, std::string_view line, std::string_v
   check_error([&] { parsed(text); }, {"config.json", line, cause});
 }
 
-std::string utf16(std::u16string_view text, bool big_endian) {
-  std::string bytes;
-  for (const unsigned unit : text) {
-    bytes += static_cast<char>(big_endian ? unit >> 8U : unit);
-    bytes += static_cast<char>(big_endian ? unit : unit >> 8U);
-  }
-  return bytes;
-}
-
-TEST_CASE("JSON is read from UTF-8 and UTF-16, with or without a byte-order mark") {
+TEST_CASE("JSON is read from UTF-8, with or without a byte-order mark") {
   const std::string expected = "a\xc3\xa9\xe2\x82\xac\xf0\x9f\x98\x80";
-  const std::u16string wide = u"{\r\n\"k\": \"a\u00e9\u20ac\U0001F600\"\r\n}\r\n";
-  const std::string narrow = "{\r\n\"k\": \"" + expected + "\"\r\n}\r\n";
-  for (const std::string& bytes : {narrow, "\xef\xbb\xbf" + narrow, utf16(wide, false), utf16(wide, true),
-                                   utf16(u"\ufeff" + wide, false), utf16(u"\ufeff" + wide, true)}) {
+  const std::string text = "{\r\n\"k\": \"" + expected + "\"\r\n}\r\n";
+  for (const std::string& bytes : {text, "\xef\xbb\xbf" + text}) {
     CHECK(json_field<std::string>(parsed(bytes), "k", "") == expected);
   }
-  check_refused(utf16(wide, false) + ' ', "", "neither UTF-8 nor UTF-16");
-  check_refused(utf16(u"[\n\"" + std::u16string(1, 0xd800) + u"\"]", false), "line 2", "UTF-8");
+}
+
+TEST_CASE("JSON in another encoding is refused with the fix") {
+  using namespace std::string_literals;
+  for (const std::string& utf16 : {"{\0}\0"s, "\0{\0}"s, "\xff\xfe{\0}\0"s, "\xfe\xff\0{\0}"s}) {
+    check_refused(utf16, "UTF-16", "must be saved as UTF-8");
+  }
+  check_refused("{\n\"k\": \"caf\xe9\"}", "line 2", "must be saved as UTF-8");
 }
 
 TEST_CASE("a JSON field is an integer only if it is a whole number") {
@@ -57,22 +52,24 @@ TEST_CASE("a JSON field is an integer only if it is a whole number") {
 }
 
 TEST_CASE("Python's NaN and Infinity are numbers outside strings and text inside them") {
-  const Json list = parsed(R"([null, NaN, "\\", "a\" NaN null", -Infinity, null, Infinity])");
+  const Json list = parsed(R"([null, NaN, "\\", "a\" NaN null", -Infinity, null, Infinity, "NaN", "\u0000"])");
   CHECK(list[0].is_null());
   CHECK(std::isnan(list[1].get<double>()));
   CHECK(list[3].get<std::string>() == "a\" NaN null");
   CHECK(list[4].get<double>() == -HUGE_VAL);
   CHECK(list[5].is_null());
   CHECK(list[6].get<double>() == HUGE_VAL);
+  CHECK((list[7].is_string() && list[8].is_string()));
 }
 
 TEST_CASE("broken JSON is refused with its line") {
   check_refused("", "line 1", "unexpected end of input");
   check_refused("{\r\n\"a\": NaN,\r\n\"b\": ,\r\n}", "line 3", "unexpected ','");
   check_refused("{\n\"a\": 1,\n\"a\": 2\n}", "line 3", "'a' appears twice");
+  check_refused(R"([{"a": {"a": 1, "b": [{}]}, "b": {}, "a": 2}])", "line 1", "'a' appears twice");
   check_refused("{\n\"a\": 1e999\n}", "line 2", "overflow");
   check_refused("{}\n{}", "line 2", "expected end of input");
-  check_refused(std::string("{}\n\0{}", 6), "line 2", "zero byte");
+  check_refused(std::string("{}\n\0{}", 6), "", "zero byte");
   check_refused("[\"" + std::string(100'000, 'x'), "line 1", "missing closing quote");
   check_refused("version 1\noid sha256:00\nsize 5\n", "", "Git LFS");
 }
@@ -86,6 +83,12 @@ TEST_CASE("JSON is refused past the limits on depth and size") {
   const std::string file = folder.write("big.json", "{}");
   std::filesystem::resize_file(file, 100'000'001);
   check_error([&] { read_json(file); }, {"big.json", "limit"});
+}
+
+TEST_CASE("many objects side by side are parsed in linear time") {
+  std::string text = "[";
+  for (int i = 0; i < 100'000; ++i) text += "{},";
+  CHECK(parsed(text + "{}]").size() == 100'001);
 }
 
 }  // namespace

@@ -1,59 +1,124 @@
-// Reads JSON files, such as a model's config.json, as Python, editors and Windows write them.
+// Parses JSON within fixed limits, and reads typed fields, with errors that name the file.
 #pragma once
 
+#if !__has_include(<nlohmann/json.hpp>)
+#error "typeshard: files need nlohmann-json; install it, and depend on typeshard-safetensors or typeshard::safetensors"
+#include <nlohmann-json>  // Stops g++, which is silent about a file that __has_include has missed.
+#endif
+
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <filesystem>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <sstream>
 #include <string>
 #include <string_view>
+#include <tuple>
+#include <vector>
 
 #include "typeshard/core/index.hpp"
 #include "typeshard/io/file.hpp"
-#include "typeshard/io/json_parser.hpp"
 
 namespace typeshard::detail {
 
-inline void append_utf8(std::string& text, std::uint32_t code) {
-  constexpr std::uint32_t leads[] = {0x00, 0xc0, 0xe0, 0xf0};
-  unsigned rest = 0;
-  for (const std::uint32_t bound : {0x80U, 0x800U, 0x10000U}) rest += code >= bound ? 1U : 0U;
-  text += static_cast<char>(leads[rest] | (code >> (6 * rest)));
-  while (rest-- > 0) text += static_cast<char>(0x80U | ((code >> (6 * rest)) & 0x3fU));
-}
+using Json = nlohmann::json;
 
-// JSON starts with an ASCII character, so UTF-16 shows in the first two bytes even without a byte-order mark.
-inline std::string json_as_utf8(std::string bytes, const std::string& file) {
-  if (bytes.size() < 2) return bytes;
-  const bool big_endian = bytes.starts_with("\xfe\xff") || bytes[0] == '\0';
-  if (!big_endian && !bytes.starts_with("\xff\xfe") && bytes[1] != '\0') return bytes;
-  if (bytes.size() % 2 != 0) throw_file_error(file, "is neither UTF-8 nor UTF-16 text");
+inline constexpr Index max_json_bytes = 100'000'000;
+inline constexpr Index max_json_values = 4'000'000;
+inline constexpr int max_json_depth = 64;
 
-  const auto unit = [&](std::size_t at) {
-    const std::uint32_t first = static_cast<unsigned char>(bytes[at]);
-    const std::uint32_t second = static_cast<unsigned char>(bytes[at + 1]);
-    return big_endian ? (first << 8U) | second : (second << 8U) | first;
-  };
-  std::string text;
-  for (std::size_t at = 0; at < bytes.size(); at += 2) {
-    std::uint32_t code = unit(at);
-    // Half a surrogate pair is passed on, for the parser to refuse with its line.
-    if ((code & 0xfc00U) == 0xd800U && at + 2 < bytes.size() && (unit(at + 2) & 0xfc00U) == 0xdc00U) {
-      at += 2;
-      code = 0x10000U + ((code & 0x3ffU) << 10U) + (unit(at) & 0x3ffU);
-    }
-    append_utf8(text, code);
+// Standard JSON in UTF-8, without duplicate keys. `origin` names the text in errors.
+inline Json parse_json(const std::string& text, const std::string& origin) {
+  // nlohmann-json would take a zero byte for the end of the text.
+  if (text.find('\0') != std::string::npos) {
+    throw_file_error(origin, "has a zero byte, as UTF-16 and binary files do; JSON must be saved as UTF-8");
   }
-  return text;
+  std::istringstream stream(text);
+  const auto refuse = [&](const std::string& problem) {
+    const Index consumed = stream.rdbuf()->pubseekoff(0, std::ios::cur, std::ios::in);
+    const Index line = 1 + std::count(text.begin(), text.begin() + max(consumed - 1, 0), '\n');
+    throw_file_error(origin, join({"line ", line, ": ", problem}));
+  };
+
+  using Event = Json::parse_event_t;
+  std::vector<std::set<std::string>> keys;
+  Index values = 0;
+  const auto check = [&](int depth, Event event, const Json& parsed) {
+    if (event == Event::object_start) keys.emplace_back();
+    if (event == Event::object_end) keys.pop_back();
+    if (event == Event::key && !keys.back().insert(parsed.get<std::string>()).second) {
+      refuse("the key " + in_quotes(parsed.get<std::string>()) + " appears twice");
+    }
+    const bool opens = event == Event::object_start || event == Event::array_start;
+    if (opens && depth >= max_json_depth) refuse(join({"nested more than ", max_json_depth, " deep, the limit"}));
+    if (opens || event == Event::value) ++values;
+    if (values > max_json_values) refuse(join({"more than ", max_json_values, " values, the limit"}));
+    return opens || event == Event::key;
+  };
+  try {
+    // This pass discards each value: with a callback, nlohmann-json takes quadratic time to keep many objects.
+    std::ignore = Json::parse(stream, check);
+  } catch (const Json::exception& error) {
+    // The message starts with nlohmann-json's own error number and position.
+    const std::string_view what = error.what();
+    const std::size_t colon = what.find(": ");
+    refuse(printable(what.substr((colon == std::string_view::npos ? what.find("] ") : colon) + 2)) +
+           (what.find("ill-formed UTF-8") == std::string_view::npos ? "" : "; JSON must be saved as UTF-8"));
+  }
+  return Json::parse(stream.seekg(0));
 }
 
-// Takes UTF-8 and UTF-16, NaN and Infinity. A whole number such as 768.0 or 7.68e2 comes back as an integer.
+// Python writes NaN and Infinity, which nlohmann-json cannot parse. Each becomes a string such as "\u0000NaN".
+inline std::string quote_non_finite(std::string_view text) {
+  std::string quoted;
+  std::size_t copied = 0;
+  bool in_string = false;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '"') in_string = !in_string;
+    if (in_string && c == '\\') ++at;
+    const std::string_view word = c == 'N' ? "NaN" : c == 'I' ? "Infinity" : c == '-' ? "-Infinity" : "";
+    if (in_string || word.empty() || at < copied || !text.substr(at).starts_with(word)) continue;
+    quoted.append(text.substr(copied, at - copied)).append(R"("\u0000)").append(word) += '"';
+    copied = at + word.size();
+  }
+  return quoted.append(text.substr(copied));
+}
+
+// Turns the strings of `quote_non_finite` back into numbers, and whole numbers such as 768.0 into integers.
+inline void convert_numbers(Json& value) {
+  if (value.is_structured()) {
+    for (Json& item : value) convert_numbers(item);
+  } else if (value.is_number_float()) {
+    const auto number = value.get<double>();
+    if (std::abs(number) < 0x1p53 && std::trunc(number) == number) value = static_cast<Index>(number);
+  } else if (const auto* text = value.get_ptr<const std::string*>(); text != nullptr && text->starts_with('\0')) {
+    const std::string word = text->substr(1);
+    if (word == "NaN" || word == "Infinity" || word == "-Infinity") value = std::strtod(word.c_str(), nullptr);
+  }
+}
+
+// A file as Python's json module writes it, such as a model's config.json.
 inline Json read_json(const std::filesystem::path& path) {
   const InputFile file(path.string());
   file.refuse_lfs_pointer();
   if (file.size() > max_json_bytes) {
-    throw_file_error(file.path(), "has " + std::to_string(file.size()) + " bytes, but the limit for JSON is " +
-                                      std::to_string(max_json_bytes));
+    throw_file_error(file.path(), join({"has ", file.size(), " bytes, but the limit for JSON is ", max_json_bytes}));
   }
-  return JsonParser::parse(json_as_utf8(file.read_text(0, file.size()), file.path()), file.path(), JsonDialect::python);
+  Json json = parse_json(quote_non_finite(file.read_text(0, file.size())), file.path());
+  convert_numbers(json);
+  return json;
+}
+
+// A short form of a value, for an error message.
+inline std::string describe_json(const Json& value) {
+  const double number = value.is_number_float() ? value.get<double>() : 0;
+  if (std::isnan(number)) return "NaN";
+  if (std::isinf(number)) return number > 0 ? "Infinity" : "-Infinity";
+  return printable(value.dump());
 }
 
 inline bool is_index(const Json& value) {
@@ -64,7 +129,7 @@ template <class T>
 concept JsonScalar =
     std::same_as<T, bool> || std::same_as<T, Index> || std::same_as<T, double> || std::same_as<T, std::string>;
 
-// What a T is called in errors, if `value` is not one; else null. Json::get would cut 768.5 to 768 without a word.
+// Null if `value` is a T, and else the name of T for an error. Json::get would silently truncate 768.5 to 768.
 template <JsonScalar T>
 const char* expected_instead(const Json* value) {
   const bool present = value != nullptr;

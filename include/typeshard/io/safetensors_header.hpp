@@ -111,9 +111,9 @@ inline void check_data_coverage(const InputFile& file, const std::vector<StoredT
 
 inline StoredTensors read_safetensors_header(const std::string& path) {
   const InputFile file(path);
-  std::string text = read_header_text(file);
+  const std::string text = read_header_text(file);
   const Index data_start = header_length_bytes + static_cast<Index>(text.size());
-  const Json header = JsonParser::parse(std::move(text), path + ": header", JsonDialect::strict);
+  const Json header = parse_json(text, path + ": header");
 
   std::vector<StoredTensor> tensors;
   for (const auto& [name, entry] : header.get_ref<const Json::object_t&>()) {

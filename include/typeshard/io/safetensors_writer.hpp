@@ -9,7 +9,7 @@
 #include "typeshard/core/element.hpp"
 #include "typeshard/core/index.hpp"
 #include "typeshard/io/file.hpp"
-#include "typeshard/io/json_parser.hpp"
+#include "typeshard/io/json.hpp"
 #include "typeshard/io/stored_tensor.hpp"
 
 namespace typeshard::detail {
