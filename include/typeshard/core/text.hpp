@@ -1,23 +1,29 @@
-// Tells the characters that JSON, XML and a terminal can show from the bytes that they cannot.
+// Makes users' text safe to write into JSON, XML or a terminal.
 #pragma once
+
+#include <clocale>
+#include <cwchar>
+#include <cwctype>
+#include <string>
 
 namespace typeshard::detail {
 
-// The length in bytes of the printable UTF-8 character at the start of a C string, or 0 if there is none.
-constexpr int printable_length(const char* text) {
-  const unsigned first = static_cast<unsigned char>(*text);
-  if (first < 0x80) return first >= 0x20 && first != 0x7f ? 1 : 0;
-  if (first < 0xc2 || first > 0xf4) return 0;
-  const int length = first < 0xe0 ? 2 : first < 0xf0 ? 3 : 4;
-  unsigned code = first & (0x7fU >> length);
-  for (int i = 1; i < length; ++i) {
-    const unsigned next = static_cast<unsigned char>(text[i]);
-    if (next >> 6 != 2) return 0;
-    code = code << 6 | (next & 0x3f);
+// Replaces each byte that is not part of a printable UTF-8 character with '?', except the control characters in `kept`.
+inline std::string replace_unprintable(std::string text, const wchar_t* kept = L"") {
+  static const locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);  // NOLINT(misc-misplaced-const)
+  locale_t previous = uselocale(utf8);
+  for (std::size_t at = 0; at < text.size();) {
+    wchar_t c = 0;
+    std::mbstate_t state{};
+    const std::size_t length = std::mbrtowc(&c, &text[at], text.size() - at, &state);
+    if (c != 0 && (std::iswprint(static_cast<std::wint_t>(c)) != 0 || std::wcschr(kept, c) != nullptr)) {
+      at += length;
+    } else {
+      text[at++] = '?';
+    }
   }
-  const unsigned least = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
-  const bool is_reserved = code >> 11 == 0x1b || (code | 1) == 0xffff;
-  return code >= least && code <= 0x10ffff && !is_reserved ? length : 0;
+  uselocale(previous);
+  return text;
 }
 
 }  // namespace typeshard::detail

@@ -1,8 +1,6 @@
 // Spans of a thread's time, as events of the Chrome trace format. Without a trace, a span is one branch.
 #pragma once
 
-#include <cstdio>
-#include <cstring>
 #include <string>
 
 #include "typeshard/core/error.hpp"
@@ -21,22 +19,14 @@ struct Track {
 
 inline thread_local Track current_track;
 
-// `,"key":"text"`. A byte that is no part of a character stands for the character of that number.
+// `,"key":"text"`, which is valid JSON whatever bytes the words hold.
 TYPESHARD_COLD inline std::string json_member(const char* key, std::initializer_list<Word> words) {
-  const std::string text = join(words);
   std::string out = join({",\"", key, "\":\""});
-  for (const char* at = text.c_str(); *at != '\0';) {
-    char character[8] = {};
-    if (const int length = *at == '"' || *at == '\\' ? 0 : printable_length(at); length > 0) {
-      std::memcpy(character, at, to_size(length));
-      at += length;
-    } else {
-      std::snprintf(character, sizeof character, "\\u%04x", static_cast<unsigned>(static_cast<unsigned char>(*at++)));
-    }
-    append(out, {character});
+  for (const char c : replace_unprintable(join(words), L"\n\t")) {
+    if (c == '"' || c == '\\' || c == '\n' || c == '\t') out += '\\';
+    out += c == '\n' ? 'n' : c == '\t' ? 't' : c;
   }
-  append(out, {"\""});
-  return out;
+  return out += '"';
 }
 
 // `arguments` are members, each after a comma. Returns whether this thread is traced.

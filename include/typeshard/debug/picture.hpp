@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "typeshard/core/index.hpp"
-#include "typeshard/core/text.hpp"
 
 namespace typeshard::detail::draw {
 
@@ -45,16 +44,5 @@ struct Picture {
     if (std::ranges::find(legend, sentence) == legend.end()) legend.push_back(sentence);
   }
 };
-
-// Replaces each byte that is not part of a printable character with '?', since users' names may hold anything.
-inline std::string printable(const std::string& text) {
-  std::string out;
-  for (std::size_t at = 0; at < text.size();) {
-    const std::size_t length = to_size(printable_length(text.c_str() + at));
-    out += length > 0 ? text.substr(at, length) : "?";
-    at += length > 0 ? length : 1;
-  }
-  return out;
-}
 
 }  // namespace typeshard::detail::draw

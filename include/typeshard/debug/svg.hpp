@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "typeshard/core/error.hpp"
+#include "typeshard/core/text.hpp"
 #include "typeshard/debug/picture.hpp"
 
 namespace typeshard::detail::draw {
@@ -43,7 +44,7 @@ class Svg {
   // In pixels. UTF-8 characters of three bytes or more count as two columns.
   static Index width_of(const std::string& text) {
     Index columns = 0;
-    for (const char c : printable(text)) {
+    for (const char c : replace_unprintable(text)) {
       const auto byte = static_cast<unsigned char>(c);
       columns += byte >= 0xe0 ? 2 : byte >> 6 == 2 ? 0 : 1;
     }
@@ -71,7 +72,7 @@ class Svg {
   void write(Index x, Index baseline, const char* attributes, const std::string& text) {
     if (text.empty()) return;
     append(body_, {"<text x=\"", x, "\" y=\"", baseline, "\" ", attributes, ">"});
-    for (const char c : printable(text)) {
+    for (const char c : replace_unprintable(text)) {
       body_ += c == '<' ? "&lt;" : c == '>' ? "&gt;" : c == '&' ? "&amp;" : std::string(1, c);
     }
     body_ += "</text>\n";

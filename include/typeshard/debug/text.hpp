@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "typeshard/core/text.hpp"
 #include "typeshard/debug/picture.hpp"
 
 namespace typeshard::detail::draw {
@@ -14,7 +15,7 @@ inline std::string padded(const std::string& text, std::size_t width) {
 }
 
 inline void add_line(std::string& out, const std::string& line) {
-  out += printable(line.substr(0, line.find_last_not_of(' ') + 1)) + '\n';
+  out += replace_unprintable(line.substr(0, line.find_last_not_of(' ') + 1)) + '\n';
 }
 
 inline void add_grid(std::string& out, const Table& table) {
