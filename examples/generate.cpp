@@ -5,6 +5,7 @@
 #include <exception>
 #include <fstream>
 #include <optional>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -32,7 +33,7 @@ struct Arguments {
   LaunchOptions launch;
   std::string device = "cpu";
   std::optional<std::string> prompt;
-  std::string token_ids;
+  std::vector<Index> token_ids;
   std::optional<Index> max_tokens;
   std::string dtype = "auto";
   bool warms_up = false;
@@ -73,7 +74,7 @@ struct Job {
     if (given.dtype == "bfloat16") weights.convert_to(Stored::bf16);
     if (given.dtype == "float16") weights.convert_to(Stored::f16);
     if (given.prompt) tokenizer.emplace(folder);
-    prompt = given.prompt ? tokenizer->encode(*given.prompt) : parse_ids(given.token_ids);
+    prompt = given.prompt ? tokenizer->encode(*given.prompt) : given.token_ids;
     require_prompt(prompt, settings);
     require_replaceable_by_logits(given.logits);
     max_tokens = given.max_tokens.value_or(default_max_tokens(settings.decoding, std::ssize(prompt)));
@@ -260,6 +261,14 @@ void generate(const M& mesh, const Job& job) {
                double(decoder->weights().bytes) / 1e6, double(cache) / 1e6, tensors, resident);
 }
 
+// CLI11 alone would read "" as 0, and "010" as 8.
+std::string decimal_id(const std::string& item) {
+  std::istringstream stream(item);
+  if (Index id = 0; stream >> id && (stream >> std::ws).eof()) return std::to_string(id);
+  throw CLI::ValidationError(typeshard::detail::in_quotes(item) +
+                             " is not a token id; give whole numbers such as 1,2,3");
+}
+
 TYPESHARD_COLD void describe(CLI::App& app, Arguments& arguments) {
   constexpr Index most = Index{1} << 31;
   app.description(
@@ -284,7 +293,9 @@ TYPESHARD_COLD void describe(CLI::App& app, Arguments& arguments) {
   auto* input = app.add_option_group("Prompt")->require_option(1);
   input->add_option_function<std::string>(
       "--prompt", [&](const std::string& given) { arguments.prompt = given; }, "Text, whose continuation is printed");
-  input->add_option("--token-ids", arguments.token_ids, "Ids such as 1,2,3; the new ones are printed in that form");
+  input->add_option("--token-ids", arguments.token_ids, "Ids such as 1,2,3; the new ones are printed in that form")
+      ->delimiter(',')
+      ->transform(decimal_id);
   app.add_option("--max-tokens", arguments.max_tokens,
                  "The most tokens to add; 64, or the model's own limit if that is less")
       ->check(CLI::Range(Index{0}, most));

@@ -1,8 +1,7 @@
-// Reads and checks lists of token ids.
+// Checks token ids against the model, and saves a prompt's logits.
 #include "prompt.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <string>
 
 #include "typeshard/core/error.hpp"
@@ -11,24 +10,6 @@
 namespace lm {
 
 using typeshard::Error;
-
-std::vector<Index> parse_ids(std::string_view list) {
-  constexpr const char* spaces = " \t\r\n";
-  std::vector<Index> ids;
-  if (list.find_first_not_of(spaces) == std::string_view::npos) return ids;
-  for (std::size_t begin = 0, end = 0; begin <= list.size(); begin = end + 1) {
-    end = std::min(list.find(',', begin), list.size());
-    std::string_view item = list.substr(begin, end - begin);
-    item.remove_prefix(std::min(item.find_first_not_of(spaces), item.size()));
-    item = item.substr(0, item.find_last_not_of(spaces) + 1);
-    const auto [stop, problem] = std::from_chars(item.data(), item.data() + item.size(), ids.emplace_back());
-    if (problem == std::errc() && stop == item.data() + item.size()) continue;
-    throw Error("typeshard: --token-ids takes whole numbers with commas between them, such as 1,2,3; item " +
-                std::to_string(ids.size()) + ", '" + std::string(item.substr(0, 40)) + "', is " +
-                (problem == std::errc::result_out_of_range ? "out of range" : "not one"));
-  }
-  return ids;
-}
 
 void require_in_vocabulary(const std::vector<Index>& ids, const Settings& model, const std::string& origin) {
   const auto outside = std::ranges::find_if(ids, [&](Index id) { return id < 0 || id >= model.vocabulary; });

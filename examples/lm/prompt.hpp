@@ -2,15 +2,12 @@
 #pragma once
 
 #include <filesystem>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "settings.hpp"
 
 namespace lm {
-
-/// Decimal ids with commas between them, and any spaces.
-std::vector<Index> parse_ids(std::string_view list);
 
 /// Refuses an id that the model lacks. `origin` names where the ids come from.
 void require_in_vocabulary(const std::vector<Index>& ids, const Settings& model, const std::string& origin);
