@@ -109,8 +109,12 @@ endforeach
 # For the examples' tokenizer.
 text_libraries = []
 library_folders = get_option('extra_headers') == '' ? [] : [fs.parent(get_option('extra_headers')) / 'lib']
-foreach name : get_option('tests') or get_option('examples') ? ['pcre2-8', 'utf8proc'] : []
+foreach name : get_option('tests') or get_option('examples') ? ['onig', 'utf8proc'] : []
   text_libraries += cpp.find_library(name, dirs: library_folders)
+endforeach
+# They may be shared libraries. The run path is absolute, since examples/run moves its programs.
+foreach folder : library_folders
+  text_libraries += declare_dependency(link_args: '-Wl,-rpath,' + folder)
 endforeach
 
 with_mpi = mpi.found() ? [mpi, declare_dependency(compile_args: '-DTYPESHARD_WITH_MPI')] : []
@@ -137,7 +141,7 @@ if has_cuda
     arguments: [nvcc_flags, '@EXTRA_ARGS@', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
   )
   # The loader may not know the toolkit's folder.
-  gpu_program = {'build_rpath': ':'.join([toolkit_libraries] + library_folders), 'link_language': 'cpp', 'build_by_default': false}
+  gpu_program = {'build_rpath': toolkit_libraries, 'link_language': 'cpp', 'build_by_default': false}
 endif
 
 foreach folder : ['tests', 'examples', 'bench']

@@ -220,29 +220,41 @@ need_dlpack() {
   need_header dlpack/dlpack.h libdlpack-dev dlpack
 }
 
-# need_library NAME HEADER DEBIAN_PACKAGE CONDA_PACKAGE: a C library, on the system or in .deps/include and .deps/lib.
+# need_library NAME HEADER DEBIAN_PACKAGES CONDA_PACKAGE: a C library, on the system or in .deps/include and .deps/lib.
 need_library() {
-  local compiler source files
+  local compiler source files packages
+  read -ra packages <<< "$3"
   [[ -f $deps/include/$2 ]] && return
   read -ra compiler <<< "$(compiler_command) ${CPPFLAGS:-} ${CXXFLAGS:-} ${LDFLAGS:-}"
   $uses_system && printf '#if !__has_include(<%s>)\n#error\n#endif\nint main() {}\n' "$2" |
     "${compiler[@]}" -x c++ - "-l$1" -o "$deps/locks/probe" > /dev/null 2>&1 && return
   if is_prepared "include/$2"; then
     source=$prepared files=("$source/lib/lib$1".*)
-  elif debian_unpack "$3"; then
+  elif debian_unpack "${packages[@]}"; then
     source=$deps/debian/usr files=("$source"/lib/*/"lib$1.a")
+    [[ -f ${files[0]} ]] || files=("$source"/lib/*/"lib$1.so"*)
   elif conda_install "conda-$4" "$4"; then
     source=$deps/conda-$4 files=("$source/lib/lib$1".*)
   else
     die "lib$1 is missing and could not be installed; install it (Debian: apt-get install $3)"
   fi
-  # The header comes last, since it marks the library as installed.
-  mkdir -p "$deps/lib" && cp -P "${files[@]}" "$deps/lib/" && cp "$source/include/$2" "$deps/include/"
+  copy_library "$source/include/$2" "${files[@]}"
 }
 
-need_text_libraries() {
-  need_library pcre2-8 pcre2.h libpcre2-dev pcre2 && need_library utf8proc utf8proc.h libutf8proc-dev libutf8proc
+# copy_library HEADER FILE...: the header comes last, since it marks the library as installed.
+copy_library() { mkdir -p "$deps/lib" && cp "${@:2}" "$deps/lib/" && cp "$1" "$deps/include/"; }
+
+# Debian 12's knows only Unicode 14, and the `tokenizers` package knows 16, so conda-forge's comes first.
+need_oniguruma() {
+  local folder=$deps/conda-oniguruma
+  if [[ ! -f $deps/include/oniguruma.h && ! -f $prepared/include/oniguruma.h ]] &&
+    conda_install conda-oniguruma --no-deps 'oniguruma>=6.9.10'; then
+    copy_library "$folder/include/oniguruma.h" "$folder"/lib/libonig.*
+  fi
+  need_library onig oniguruma.h 'libonig-dev libonig5' oniguruma
 }
+
+need_text_libraries() { need_oniguruma && need_library utf8proc utf8proc.h libutf8proc-dev libutf8proc; }
 
 # PyPI's Linux build of PyTorch brings gigabytes of CUDA libraries, so conda-forge's CPU build comes first.
 need_torch() {

@@ -12,8 +12,7 @@ foreach file : run_command(list_files, meson.current_source_dir(), '*.cpp', chec
   # The other programs need not wait for this library.
   source = fs.read(file)
   reads_models = source.contains('#include "lm/') or source.contains('#include "text/')
-  # examples/run moves the program, so a path relative to it would not find a shared library.
-  linked = reads_models ? {'link_with': model_files, 'build_rpath': ':'.join(library_folders)} : {}
+  linked = reads_models ? {'link_with': model_files} : {}
   executable(
     fs.stem(file),
     file,

@@ -12,6 +12,7 @@
 #include "../support/choice.hpp"
 #include "added_tokens.hpp"
 #include "bpe.hpp"
+#include "normalizer.hpp"
 #include "tokenizer_config.hpp"
 #include "unicode.hpp"
 #include "words.hpp"
@@ -172,9 +173,8 @@ std::vector<Index> Tokenizer::encode(std::string_view utf8, bool add_special) co
     tables.bpe.encode(word, ids);
     if (word.size() < 64 && seen.size() < 100'000) seen.try_emplace(std::string(word), begin, ids.size());
   };
-  const Matcher matcher(utf8.size());
   const auto on_token = [&](Id id) { ids.push_back(id); };
-  const auto on_text = [&](std::string_view piece) { tables.cutter.for_each_word(piece, matcher, on_word); };
+  const auto on_text = [&](std::string_view piece) { tables.cutter.for_each_word(piece, on_word); };
   tables.raw_tokens.split(utf8, on_token, [&](std::string_view piece) {
     const std::string normal = tables.form ? normalize(piece, *tables.form) : std::string();
     tables.normal_tokens.split(tables.form ? normal : piece, on_token, on_text);
@@ -223,12 +223,13 @@ std::string read_text(const std::filesystem::path& path) {
     if (bytes.append(block, 0, got).size() > max_text_bytes) refuse(too_large);
   }
   if (std::ferror(file.get()) != 0) refuse("cannot be read: " + std::generic_category().message(errno));
-  require_utf8(bytes, path.string() + ":");
   if (const std::size_t zero = bytes.find('\0'); zero != std::string::npos) {
-    refuse("is not UTF-8 text: byte " + std::to_string(zero) + " is zero, as in UTF-16 or in a binary file");
+    refuse("is not UTF-8 text: byte " + std::to_string(zero) +
+           " is zero, as in UTF-16 or in a binary file; convert it to UTF-8");
   }
+  require_utf8(bytes, path.string() + ":");
 
-  // As Python reads text.
+  // Drops a byte-order mark and turns CRLF and CR into LF, so that the ids do not depend on the editor.
   std::size_t kept = 0;
   char previous = '\0';
   for (const char byte : std::string_view(bytes).substr(bytes.starts_with("\xef\xbb\xbf") ? 3 : 0)) {

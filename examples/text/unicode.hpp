@@ -1,4 +1,4 @@
-// Reads UTF-8, and brings it into a normal form, with utf8proc.
+// Decodes, validates and classifies UTF-8 characters, with utf8proc.
 #pragma once
 
 #include <utf8proc.h>
@@ -9,12 +9,9 @@
 #include <iterator>
 #include <string>
 #include <string_view>
-#include <tuple>
-#include <vector>
 
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/index.hpp"
-#include "unicode_ages.hpp"
 
 namespace text::detail {
 
@@ -60,9 +57,8 @@ inline void require_utf8(std::string_view bytes, const std::string& what) {
   for (std::size_t at = 0; at < bytes.size();) {
     const std::size_t length = first_character(bytes.substr(at)).bytes;
     if (length == 0) {
-      const bool utf16 = bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff");
       throw typeshard::Error("typeshard: " + what + " is not UTF-8 at byte " + std::to_string(at) +
-                             (utf16 ? "; it looks like UTF-16, so save it as UTF-8" : ""));
+                             "; convert it to UTF-8");
     }
     at += length;
   }
@@ -81,62 +77,6 @@ inline bool is_word(std::int32_t code) {
   return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) || category == UTF8PROC_CATEGORY_PC ||
          within(0x200c, 0x200d) || within(0x24b6, 0x24e9) || within(0x1f130, 0x1f149) || within(0x1f150, 0x1f169) ||
          within(0x1f170, 0x1f189);
-}
-
-// NFD if neither is set.
-struct NormalForm {
-  bool composed = false;
-  bool compatible = false;
-};
-
-inline bool is_after_unicode_9(std::int32_t code) {
-  const CodeRange* range = std::ranges::lower_bound(after_unicode_9, code, {}, &CodeRange::last);
-  return range != std::end(after_unicode_9) && range->first <= code;
-}
-
-// Sorts each run of combining marks by class, and keeps the order of equals.
-inline void order_marks(std::vector<std::int32_t>& codes) {
-  std::vector<std::tuple<int, std::size_t, std::int32_t>> run;
-  for (std::size_t at = 0; at <= codes.size(); ++at) {
-    if (const int order = at < codes.size() ? utf8proc_get_property(codes[at])->combining_class : 0) {
-      run.emplace_back(order, at, codes[at]);
-      continue;
-    }
-    std::sort(run.begin(), run.end());
-    for (std::size_t i = 0; i < run.size(); ++i) codes[at - run.size() + i] = std::get<2>(run[i]);
-    run.clear();
-  }
-}
-
-// In steps, since utf8proc_map takes quadratic time to order a long run of marks.
-inline std::string normalize(std::string_view utf8, NormalForm form) {
-  if (std::ranges::all_of(utf8, [](char byte) { return static_cast<unsigned char>(byte) < 0x80; })) {
-    return std::string(utf8);
-  }
-  const auto decompose = static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (form.compatible ? UTF8PROC_COMPAT : 0));
-  const auto compose = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
-  std::string result;
-  std::vector<std::int32_t> codes;
-  const auto flush = [&] {
-    order_marks(codes);
-    if (form.composed) codes.resize(to_size(utf8proc_normalize_utf32(codes.data(), std::ssize(codes), compose)));
-    for (const std::int32_t code : codes) append_character(result, code);
-    codes.clear();
-  };
-  while (!utf8.empty()) {
-    const Character next = first_character(utf8);
-    utf8.remove_prefix(next.bytes);
-    // U+11A7 composes with nothing, but utf8proc would let a Hangul syllable before it swallow it.
-    if (next.code == 0x11a7 || is_after_unicode_9(next.code)) {
-      flush();
-      append_character(result, next.code);
-    } else {
-      std::int32_t parts[32];  // the longest decomposition has 18
-      codes.insert(codes.end(), parts, parts + utf8proc_decompose_char(next.code, parts, 32, decompose, nullptr));
-    }
-  }
-  flush();
-  return result;
 }
 
 }  // namespace text::detail

@@ -9,8 +9,11 @@
 
 #include "../support/choice.hpp"
 #include "pattern.hpp"
+#include "typeshard/io/config.hpp"
 
 namespace text::detail {
+
+using typeshard::JsonConfig;
 
 // What becomes of a pattern's matches.
 enum class Behavior { isolated, removed, merged_with_previous, merged_with_next, contiguous };
@@ -21,7 +24,7 @@ struct Split {
   bool invert = false;
 
   // Appends the pieces of `utf8` that are not empty.
-  void cut(std::string_view utf8, const Matcher& matcher, std::vector<std::string_view>& pieces) const {
+  void cut(std::string_view utf8, std::vector<std::string_view>& pieces) const {
     std::size_t begin = 0;
     std::size_t end = 0;
     bool was_match = false;
@@ -35,7 +38,7 @@ struct Split {
       end = to;
       was_match = is_match;
     };
-    pattern.for_each_match(utf8, matcher, [&](std::size_t first, std::size_t last) {
+    pattern.for_each_match(utf8, [&](std::size_t first, std::size_t last) {
       if (end < first) extend(first, invert);
       extend(last, !invert);
     });
@@ -60,11 +63,11 @@ class WordCutter {
 
   // Calls `visit(word)` in order.
   template <class F>
-  void for_each_word(std::string_view utf8, const Matcher& matcher, F&& visit) const {
+  void for_each_word(std::string_view utf8, F&& visit) const {
     std::vector<std::string_view> pieces{utf8};
     std::vector<std::string_view> words;
     for (const Split& split : splits_) {
-      for (const std::string_view piece : pieces) split.cut(piece, matcher, words);
+      for (const std::string_view piece : pieces) split.cut(piece, words);
       pieces.swap(words);
       words.clear();
     }
@@ -73,7 +76,7 @@ class WordCutter {
       if (add_prefix_space_ && !piece.starts_with(' ')) piece = spaced.assign(1, ' ').append(piece);
       words.clear();
       if (last_split_) {
-        last_split_->cut(piece, matcher, words);
+        last_split_->cut(piece, words);
       } else {
         words.push_back(piece);
       }
@@ -83,6 +86,21 @@ class WordCutter {
 
  private:
   static constexpr std::size_t max_splits = 64;
+  static constexpr std::size_t max_pattern_bytes = 65536;
+
+  static Pattern read_pattern(const JsonConfig& pattern) {
+    const bool is_regex = pattern["Regex"].is_set();
+    const JsonConfig source = pattern[is_regex ? "Regex" : "String"];
+    const auto text = source.as<std::string>();
+    if (text.size() > max_pattern_bytes) source.refuse("the limit is " + std::to_string(max_pattern_bytes) + " bytes");
+    // No limit of Oniguruma's covers the time to compile nested calls, which is exponential.
+    if (is_regex && text.find(R"(\g)") != std::string::npos) source.refuse(R"(calls with \g are not supported)");
+    try {
+      return Pattern(text, is_regex ? ONIG_SYNTAX_ONIGURUMA : ONIG_SYNTAX_ASIS);
+    } catch (const typeshard::Error& error) {
+      source.refuse(std::string("it is not a valid pattern: ") + error.what());
+    }
+  }
 
   void read(const JsonConfig& step) {
     const std::string type = example::choice(step["type"], {"Sequence", "Split", "Digits", "ByteLevel"});
@@ -90,20 +108,16 @@ class WordCutter {
     if (is_complete_) step["type"].refuse("no pre-tokenizer is supported after ByteLevel");
     if (splits_.size() > max_splits) step["type"].refuse("the limit is " + std::to_string(max_splits) + " splits");
     if (type == "Split") {
-      const JsonConfig regex = step["pattern"]["Regex"];
-      const JsonConfig source = regex.is_set() ? regex : step["pattern"]["String"];
-      const auto spelled = source.as<std::string>();
       const auto behavior = static_cast<Behavior>(example::choice_index(
           step["behavior"], {"Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"}));
-      splits_.push_back(
-          {{regex.is_set() ? spelled : literal_pattern(spelled), source}, behavior, step.get("invert", false)});
+      splits_.push_back({read_pattern(step["pattern"]), behavior, step.get("invert", false)});
     } else if (type == "Digits") {
-      splits_.push_back({{step.get<bool>("individual_digits") ? R"(\p{N})" : R"(\p{N}+)", step}});
+      splits_.push_back({Pattern(step.get<bool>("individual_digits") ? R"(\p{N})" : R"(\p{N}+)")});
     } else {
       is_complete_ = true;
       add_prefix_space_ = step.get<bool>("add_prefix_space");
       const char* gpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-      if (step.get("use_regex", true)) last_split_ = Split{{gpt2, step}};
+      if (step.get("use_regex", true)) last_split_ = Split{Pattern(gpt2)};
     }
   }
 

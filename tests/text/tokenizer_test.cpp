@@ -2,6 +2,7 @@
 #include "../../examples/text/tokenizer.hpp"
 
 #include <doctest/doctest.h>
+#include <oniguruma.h>
 
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -61,6 +62,8 @@ TEST_CASE("each pipeline gives the ids of the tokenizers package") {
   for (const json& one : expected["cases"]) {
     const Tokenizer tokenizer = patched(one["patch"]);
     for (std::size_t i = 0; i < expected["texts"].size(); ++i) {
+      // This text has characters of Unicode 15 and 16, which an older Oniguruma does not know.
+      if (ONIGURUMA_VERSION_INT < 60910 && expected["texts"][i].get<std::string>().starts_with("new:")) continue;
       INFO(one["name"].dump(), " on ", expected["texts"][i].dump());
       CHECK(json(tokenizer.encode(expected["texts"][i].get<std::string>())).dump() == one["ids"][i].dump());
     }
@@ -121,11 +124,11 @@ TEST_CASE("decoding never cuts a character, and replaces what cannot be one") {
   CHECK(decode(tokenizer, {-1, tokenizer.size()}).empty());
 }
 
-TEST_CASE("long words and long runs of marks come back whole") {
+TEST_CASE("long words come back whole, and runs of marks up to their limit") {
   const Tokenizer tokenizer = patched(R"({"normalizer": {"type": "NFD"}})");
-  const auto repeated = [](const std::string& piece) {
+  const auto repeated = [](const std::string& piece, int times) {
     std::string whole;
-    for (int i = 0; i < 20'000; ++i) whole += piece;
+    for (int i = 0; i < times; ++i) whole += piece;
     return whole;
   };
   const auto round_trip = [&](const std::string& utf8) {
@@ -133,8 +136,10 @@ TEST_CASE("long words and long runs of marks come back whole") {
     for (const Index id : tokenizer.encode(utf8)) bytes += tokenizer.bytes_of(id);
     return bytes;
   };
-  CHECK(round_trip(repeated("word")) == repeated("word"));
-  CHECK(round_trip(repeated("\u0301\u0323")) == repeated("\u0323") + repeated("\u0301"));
+  CHECK(round_trip(repeated("word", 20'000)) == repeated("word", 20'000));
+  const std::string marks = repeated("\u0301\u0323", 512);
+  CHECK(round_trip(marks) == repeated("\u0323", 512) + repeated("\u0301", 512));
+  check_error([&] { tokenizer.encode("a" + marks + "\u0301"); }, {"over 1024 combining marks"});
 }
 
 TEST_CASE("what would change the ids is refused by name") {
@@ -158,12 +163,17 @@ TEST_CASE("what would change the ids is refused by name") {
       {R"({"post_processor": {"type": "RobertaProcessing"}})", "RobertaProcessing"},
       {R"({"decoder": {"type": "WordPiece"}})", "'decoder.type'"}};
   for (const auto& one : cases) check_error([&] { patched(one.first).encode("QZQ"); }, {"tokenizer.json", one.second});
+}
 
-  for (const char* pattern : {R"(\w+)", R"(\p{Han})", "[a[b]]", "[a&&b]", "a{1,2}+", "a{,2}", "(?m).", "(*ANY)a"}) {
-    check_error([&] { splitting_on(pattern); }, {"pattern.Regex", "is not supported"});
+TEST_CASE("a pattern that is invalid, too long or too slow is refused") {
+  for (const char* pattern : {"(a", R"(\p{Nothing})"}) {
+    check_error([&] { splitting_on(pattern); }, {"pattern.Regex", "not a valid pattern"});
   }
-  check_error([] { splitting_on("(a"); }, {"pattern.Regex", "not a valid pattern"});
-  check_error([] { splitting_on("(?:a|aa|a+)+[bc]").encode(std::string(90, 'a')); }, {"cannot split this text"});
+  check_error([] { splitting_on(R"((a)\g<1>)"); }, {"pattern.Regex", "are not supported"});
+  check_error([] { splitting_on(std::string(65'537, 'a')); }, {"pattern.Regex", "the limit is 65536 bytes"});
+  check_error([] { splitting_on("(?:a|aa|a+)+[bc]").encode(std::string(90, 'a') + "-b"); }, {"cannot split this text"});
+  // \K makes this match start before the search does, which must still advance.
+  CHECK(!splitting_on(R"((?<=\Ka))").encode("aaa").empty());
 }
 
 TEST_CASE("text that is not UTF-8 is refused with its offset") {
@@ -180,8 +190,8 @@ TEST_CASE("a text file reads the same however it was saved") {
     CHECK(read(saved) == "\u00e9\n\nx\n");
   check_error([&] { read(""); }, {"a.txt: is empty"});
   check_error([&] { read("\ufeff"); }, {"a.txt: is empty"});
-  check_error([&] { read("\ufeffn\xe9!"); }, {"a.txt: is not UTF-8 at byte 4"});
-  check_error([&] { read({"\xff\xfex\0", 4}); }, {"UTF-16"});
+  check_error([&] { read("\ufeffn\xe9!"); }, {"a.txt: is not UTF-8 at byte 4", "convert it to UTF-8"});
+  check_error([&] { read({"\xff\xfex\0", 4}); }, {"UTF-16", "convert it to UTF-8"});
   check_error([&] { read({"x\0y\0", 4}); }, {"byte 1 is zero"});
   check_error([&] { text::read_text(folder / "none"); }, {"none: cannot be opened"});
   check_error([&] { text::read_text(folder.path()); }, {"cannot be read"});
