@@ -96,7 +96,7 @@ struct Job {
   Index new_tokens = 0;
 };
 
-// What the folder has that this run leaves aside.
+// Names the settings and tensors of the model's folder that this run ignores.
 TYPESHARD_COLD void print_notes(const Job& job) {
   const auto note = [](const std::string& text) { std::fprintf(stderr, "note: %s\n", text.c_str()); };
   if (job.settings.decoding.sample && job.sampling.temperature == 0 && !job.arguments.temperature) {
@@ -135,7 +135,7 @@ class Printer {
   const char* separator_ = "";
 };
 
-// Says how far some work has got, once it has proved to be long.
+// A progress line, shown once the work has taken half a second.
 class Status {
  public:
   Status(const char* work, const char* unit, bool is_shown) : work_(work), unit_(unit), is_shown_(is_shown) {}
@@ -224,7 +224,7 @@ void generate(const M& mesh, const Job& job) {
     if (made > 0) logits = decoder->extend({&tokens.back(), 1}, Decoder<M>::Wanted::last);
     tokens.push_back(sample(logits, job.sampling, Key{job.arguments.seed}.fold(made), {&tokens, 1})[0]);
     printer.add(tokens.back());
-    // A device that works ahead of the host has finished the prompt only now.
+    // A GPU runs asynchronously, so the prompt is known to be finished only now.
     if (made == 0) reading += lap(clock);
     steps = made;
     collectives = mesh.traffic().collectives - before;

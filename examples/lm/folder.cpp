@@ -48,7 +48,7 @@ bool is_hub_name(std::string_view name) {
 }
 
 // The first needed file that the folder lacks, or nothing. transformers would apply an adapter, so one is refused.
-std::string lacking(const fs::path& folder, Needs needs) {
+std::string missing_file(const fs::path& folder, Needs needs) {
   std::error_code ignored;
   const auto has = [&](const char* name) { return fs::exists(folder / name, ignored); };
   if (needs.weights && has("adapter_config.json")) {
@@ -86,7 +86,7 @@ fs::path find_model(const std::string& model, Needs needs) {
   const std::string shown = "typeshard: the model " + typeshard::detail::in_quotes(model);
   std::error_code ignored;
   if (fs::is_directory(model, ignored)) {
-    const std::string file = lacking(model, needs);
+    const std::string file = missing_file(model, needs);
     if (file.empty()) return model;
     const bool pickled = file == "model.safetensors" && fs::exists(fs::path(model) / "pytorch_model.bin", ignored);
     throw Error(shown + " has no " + file + (pickled ? "; pytorch_model.bin is not supported" : ""));
@@ -102,7 +102,7 @@ fs::path find_model(const std::string& model, Needs needs) {
   std::string problem = " is neither a folder nor in";
   if (is_name_part(revision)) {
     fs::path folder = cache / entry / "snapshots" / revision;
-    const std::string file = lacking(folder, needs);
+    const std::string file = missing_file(folder, needs);
     if (file.empty()) return folder;
     problem = " has no " + file + " in";
   }

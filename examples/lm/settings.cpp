@@ -111,10 +111,11 @@ void read_yarn(const JsonConfig& given, Settings& model) {
   rope.beta_fast = positive_unless_zero(given["beta_fast"], 32);
   rope.beta_slow = positive_unless_zero(given["beta_slow"], 1);
   rope.truncate = on_if_absent(given["truncate"]);
-  const double above = positive_unless_zero(given["mscale"], 0);
-  const double below = positive_unless_zero(given["mscale_all_dim"], 0);
-  const double usual = above > 0 && below > 0 ? magnitude(rope.factor, above) / magnitude(rope.factor, below)
-                                              : magnitude(rope.factor, 1);
+  const double mscale = positive_unless_zero(given["mscale"], 0);
+  const double mscale_all_dim = positive_unless_zero(given["mscale_all_dim"], 0);
+  const double usual = mscale > 0 && mscale_all_dim > 0
+                           ? magnitude(rope.factor, mscale) / magnitude(rope.factor, mscale_all_dim)
+                           : magnitude(rope.factor, 1);
   rope.attention_factor = positive(given["attention_factor"], usual);
 }
 
@@ -122,7 +123,7 @@ void read_yarn(const JsonConfig& given, Settings& model) {
 void read_rope(const JsonConfig& config, Settings& model) {
   const JsonConfig given = config[config["rope_scaling"].is_empty() ? "rope_parameters" : "rope_scaling"];
   const JsonConfig partial = either(given["partial_rotary_factor"], config["partial_rotary_factor"]);
-  if (partial.as(1.0) != 1) partial.refuse("turning only part of a head is not supported");
+  if (partial.as(1.0) != 1) partial.refuse("rotating only part of a head is not supported");
   if (given.is_set()) {
     given.for_each_key([](const std::string& key, const JsonConfig& value) {
       if (value.is_object() || key == "mrope_section") value.refuse("only one RoPE for the whole model is supported");
@@ -219,7 +220,7 @@ void read_llama(const JsonConfig& config, Settings& model) {
     model.value_dim = model.rope.dims = model.head_dim;
   }
   if (model.rope.dims % 2 != 0) {
-    config[deepseek ? "qk_rope_head_dim" : "head_dim"].refuse("RoPE turns pairs, but a head has " +
+    config[deepseek ? "qk_rope_head_dim" : "head_dim"].refuse("RoPE rotates pairs, but a head has " +
                                                               std::to_string(model.rope.dims) + " values");
   }
   model.output_bias = model.family != Family::qwen2 && config.get("attention_bias", false);

@@ -20,7 +20,7 @@ enum class Activation { gelu_erf, gelu_tanh, silu };
 
 /// YaRN's mscale options are already folded into `attention_factor`.
 struct RopeSettings : typeshard::RopeOptions {
-  Index dims = 0;  ///< how many of a head's values turn: all, the last ones under latent attention, or none in GPT-2
+  Index dims = 0;  ///< rotated values per head: all, the last ones under latent attention, or none in GPT-2
 };
 
 /// DeepSeek's latent attention. A query or key head is `plain_dims` values and then `rope.dims`.
@@ -44,11 +44,11 @@ struct ExpertSettings {
   double scale = 1;
 };
 
-/// What the command line says of the experts, rather than the model's files.
+/// The expert options that come from the command line, not from the model's files.
 struct ExpertUse {
-  Index ranks = 1;          ///< that share them out
-  double balance_loss = 0;  ///< the weight of each layer's
-  double bias_rate = 0;     ///< by which each step moves the selection bias
+  Index ranks = 1;          ///< the expert-parallel size
+  double balance_loss = 0;  ///< the weight of each layer's load-balancing loss
+  double bias_rate = 0;     ///< how far each step moves the selection bias
 };
 
 struct DropoutSettings {
@@ -57,7 +57,7 @@ struct DropoutSettings {
   double residual = 0;
 };
 
-/// How the model's makers would decode. None of it concerns training.
+/// The model's generation config. None of it concerns training.
 struct DecodingSettings {
   std::vector<Index> end_tokens;
   bool sample = false;
@@ -109,7 +109,7 @@ struct Settings {
 /// a head that differs from the embedding, the model is not tied, whatever its config says, as in transformers 5.
 Settings read_settings(const std::filesystem::path& folder, Needs needs = {});
 
-/// The model with that use of its experts, on `ranks` ranks that share each layer. Refuses a use that does not fit.
+/// `model` with `expert_use` set. Throws if it has no experts to use, or `use.ranks` does not divide `ranks`.
 Settings using_experts(Settings model, const ExpertUse& use, Index ranks);
 
 }  // namespace lm

@@ -18,11 +18,11 @@ struct AddedToken {
   bool single_word = false;
   bool strips_left = false;
   bool strips_right = false;
-  // It is found, so that no shorter token is, but is left in the text.
+  // Under `split_special_tokens`: a match hides shorter tokens, but is encoded as ordinary text.
   bool is_split = false;
 };
 
-// A tree of the tokens' bytes.
+// A trie of the tokens' bytes.
 class AddedTokens {
  public:
   void add(std::string_view content, AddedToken token) {

@@ -140,7 +140,7 @@ class Bpe {
     Id rank;
     Id id;
   };
-  // A link of a list. The first one's `previous` wraps round, and the last one's `next` is the count.
+  // A node of a doubly linked list. The first one's `previous` is SIZE_MAX, and the last one's `next` is the count.
   struct Symbol {
     Id id;
     std::size_t previous;

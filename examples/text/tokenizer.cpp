@@ -43,7 +43,7 @@ void read_normalizer(const JsonConfig& step, std::optional<NormalForm>& form) {
 
 namespace detail {
 
-// The ids that go round those of the text.
+// The special ids that the post-processor puts before and after the text's.
 struct Template {
   std::vector<Index> before;
   std::vector<Index> after;
@@ -74,24 +74,24 @@ struct Template {
 // unless a call asks for them.
 struct Tokenizer::Tables {
   Bpe bpe;
-  WordCutter cutter;
+  PreTokenizer pre_tokenizer;
   std::optional<NormalForm> form;
   // Found before and after normalising.
   AddedTokens raw_tokens;
   AddedTokens normal_tokens;
-  Template frame;
+  Template post_processor;
   std::vector<std::string> bytes;
   std::string note;
 
   Tables(const JsonConfig& file, const TokenizerConfig& config)
-      : bpe(file["model"]), cutter(file["pre_tokenizer"], config.add_prefix_space) {
+      : bpe(file["model"]), pre_tokenizer(file["pre_tokenizer"], config.add_prefix_space) {
     if (file["normalizer"].is_set()) read_normalizer(file["normalizer"], form);
-    if (file["post_processor"].is_set()) frame.read(file["post_processor"]);
+    if (file["post_processor"].is_set()) post_processor.read(file["post_processor"]);
     if (file["decoder"].is_set()) choice(file["decoder"]["type"], {"ByteLevel"});
     bpe.for_each_token([&](Id id, std::string token) { bytes_at(id) = std::move(token); });
     read_added_tokens(file["added_tokens"], config);
-    compare_with_template("add_eos_token", config.add_eos_token, !frame.after.empty());
-    compare_with_template("add_bos_token", config.add_bos_token, !frame.before.empty());
+    compare_with_template("add_eos_token", config.add_eos_token, !post_processor.after.empty());
+    compare_with_template("add_bos_token", config.add_bos_token, !post_processor.before.empty());
   }
 
   std::string& bytes_at(Id id) {
@@ -160,7 +160,7 @@ std::vector<Index> Tokenizer::encode(std::string_view utf8, bool add_special) co
   require_utf8(utf8, "the text");
   const Tables& tables = *tables_;
   std::vector<Index> ids;
-  if (add_special) ids = tables.frame.before;
+  if (add_special) ids = tables.post_processor.before;
 
   // Where in `ids` a word's tokens already stand. Most words of a long text have come before.
   std::unordered_map<std::string, std::pair<std::size_t, std::size_t>> seen;
@@ -174,13 +174,13 @@ std::vector<Index> Tokenizer::encode(std::string_view utf8, bool add_special) co
     if (word.size() < 64 && seen.size() < 100'000) seen.try_emplace(std::string(word), begin, ids.size());
   };
   const auto on_token = [&](Id id) { ids.push_back(id); };
-  const auto on_text = [&](std::string_view piece) { tables.cutter.for_each_word(piece, on_word); };
+  const auto on_text = [&](std::string_view piece) { tables.pre_tokenizer.for_each_word(piece, on_word); };
   tables.raw_tokens.split(utf8, on_token, [&](std::string_view piece) {
     const std::string normal = tables.form ? normalize(piece, *tables.form) : std::string();
     tables.normal_tokens.split(tables.form ? normal : piece, on_token, on_text);
   });
 
-  if (add_special) ids.insert(ids.end(), tables.frame.after.begin(), tables.frame.after.end());
+  if (add_special) ids.insert(ids.end(), tables.post_processor.after.begin(), tables.post_processor.after.end());
   return ids;
 }
 

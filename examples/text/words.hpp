@@ -53,9 +53,9 @@ struct Split {
   }
 };
 
-class WordCutter {
+class PreTokenizer {
  public:
-  WordCutter(const JsonConfig& config, std::optional<bool> add_prefix_space) {
+  PreTokenizer(const JsonConfig& config, std::optional<bool> add_prefix_space) {
     if (config.is_set()) read(config);
     if (!is_complete_) config.refuse("only byte-level BPE is supported, whose last pre-tokenizer is ByteLevel");
     add_prefix_space_ = add_prefix_space.value_or(add_prefix_space_);

@@ -174,7 +174,7 @@ TEST_CASE("what would change the result, or makes no sense, is refused by name")
       {"llama", R"("num_key_value_heads": 5)", "5 does not divide num_attention_heads"},
       {"llama", R"("num_attention_heads": 0)", "'num_attention_heads' is 0"},
       {"llama", R"("num_hidden_layers": 1e9)", "expected 1 to 4096"},
-      {"llama", R"("head_dim": 7)", "RoPE turns pairs"},
+      {"llama", R"("head_dim": 7)", "RoPE rotates pairs"},
       {"llama", R"("pad_token_id": 32000)", "pad_token_id"},
       {"llama", R"("eos_token_id": [1, "2"])", "eos_token_id[1]"},
       {"qwen2", R"("use_sliding_window": true)", "use_sliding_window"},

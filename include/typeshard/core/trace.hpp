@@ -9,12 +9,12 @@
 
 namespace typeshard::detail {
 
-// A line of the viewer, which shows a launch as a process. A thread of launch 0 is not traced.
+// A row in the trace viewer, which shows each launch as a process. Launch 0 means that the thread is not traced.
 struct Track {
   Index launch = 0;
   int rank = 0;
-  // Of the thread that carries out the rank's started collectives.
-  bool is_beside = false;
+  // True for the background thread that runs the rank's asynchronous collectives.
+  bool is_background = false;
 };
 
 inline thread_local Track current_track;
@@ -29,14 +29,14 @@ TYPESHARD_COLD inline std::string json_member(const char* key, std::initializer_
   return out += '"';
 }
 
-// `arguments` are members, each after a comma. Returns whether this thread is traced.
+// `arguments` are JSON members, each after a comma. Returns whether this thread is traced.
 TYPESHARD_COLD inline bool trace_event(char phase, const char* category, const char* name, const char* arguments) {
   const Track& track = current_track;
   if (track.launch == 0) return false;
   std::string fields;
   if (name != nullptr) append(fields, {R"(,"cat":")", category, "\"", json_member("name", {name})});
   if (*arguments != '\0') append(fields, {",\"args\":{", arguments + 1, "}"});
-  TraceFile::add(phase, track.launch, 2 * Index{track.rank} + (track.is_beside ? 2 : 1), fields);
+  TraceFile::add(phase, track.launch, 2 * Index{track.rank} + (track.is_background ? 2 : 1), fields);
   return true;
 }
 
@@ -49,7 +49,7 @@ TYPESHARD_COLD inline bool begin_span(const char* category, const char* name, co
 
 TYPESHARD_COLD inline void end_span() { trace_event('E', nullptr, nullptr, ""); }
 
-// Ends a span. That is an event apart from its beginning, so the trace of a killed run shows where each rank was.
+// Ends a span on scope exit. Begin and end are separate events, so a killed run's trace shows where each rank was.
 class Traced {
  public:
   explicit Traced(bool has_begun) : is_open_(has_begun) {}
@@ -85,7 +85,7 @@ inline void flush_trace() {
   if (is_tracing()) TraceFile::flush();
 }
 
-// Puts this thread on a track, and names that.
+// Assigns this thread to a track, and labels the track with its rank and `detail`.
 TYPESHARD_COLD inline void enter_track(const Track& track, const char* detail) {
   current_track = track;
   trace_event('M', "__metadata", "thread_name", json_member("name", {"rank ", track.rank, detail}).c_str());

@@ -14,26 +14,26 @@
 
 namespace typeshard::detail {
 
-// All that an operation looks at when there is no trace. It is set for good by the first launch that has one.
+// The only state that an operation reads when tracing is off. The first traced launch sets it, and nothing clears it.
 inline std::atomic<bool> has_traced{false};
 
 inline bool is_tracing() { return __builtin_expect(has_traced.load(std::memory_order_relaxed), false); }
 
-// It belongs to the process, not to a launch, so that all of a program's launches go into one trace.
+// One per process, not per launch, so that all of a program's launches go into one trace.
 class TraceFile {
  public:
-  // How several processes write one file. Both fail with errno set.
+  // Hooks that let several processes write one file. Both set errno when they fail.
   struct Sharing {
-    // Returns it locked. Unless others have it open, it is emptied; if they do, `origin` becomes theirs. Each gets a
-    // `seat` of its own.
-    std::FILE* (*open)(const char* path, Index& origin, Index& seat);
-    bool (*lock)(std::FILE* file, bool is_taken);
+    // Returns the file, locked. The first process to open it truncates it; the others read their time `origin` from
+    // it. Each gets a distinct `writer_index`.
+    std::FILE* (*open)(const char* path, Index& origin, Index& writer_index);
+    bool (*lock)(std::FILE* file, bool acquire);
   };
 
   static inline Sharing sharing{};
   // Viewers run out of memory not far beyond this.
   static inline Index max_bytes = Index{1} << 30;
-  // Is followed by the nanoseconds since 1970 from which times are counted.
+  // The start of the file. The time origin follows it, in nanoseconds since 1970.
   static constexpr const char* opening = R"([{"ph":"M","pid":1,"name":"clock","args":{"origin":)";
 
   // Never destroyed, since a rank may still run while the program exits.
@@ -42,8 +42,8 @@ class TraceFile {
     return *file;
   }
 
-  // Opens the file, unless it is the one that the last traced launch had. Returns a number that no other launch in it
-  // has, or 0 if no trace is asked for.
+  // Opens the file, unless an earlier launch did. Returns an id for the launch that is unique in the file, or 0 if
+  // TYPESHARD_TRACE is not set.
   TYPESHARD_COLD static Index admit_launch() {
     const char* path = std::getenv("TYPESHARD_TRACE");
     if (path == nullptr || *path == '\0') return 0;
@@ -76,7 +76,7 @@ class TraceFile {
  private:
   static constexpr std::size_t block_bytes = 1 << 16;
   static constexpr Index nanoseconds_between_writes = 50'000'000;
-  static constexpr Index launches_per_seat = 100'000;
+  static constexpr Index launches_per_writer = 100'000;
 
   template <class Clock>
   static Index nanoseconds() {
@@ -89,9 +89,9 @@ class TraceFile {
     path_.clear();
     // Hosts agree only on the time of day, and only the steady clock never goes back.
     Index origin = nanoseconds<std::chrono::system_clock>();
-    const Index lead = origin - nanoseconds<std::chrono::steady_clock>();
-    Index seat = 0;
-    file_ = sharing.open != nullptr ? sharing.open(path, origin, seat) : std::fopen(path, "w+");
+    const Index steady_to_system = origin - nanoseconds<std::chrono::steady_clock>();
+    Index writer_index = 0;
+    file_ = sharing.open != nullptr ? sharing.open(path, origin, writer_index) : std::fopen(path, "w+");
     if (file_ == nullptr || std::fseek(file_, 0, SEEK_END) != 0 ||
         !finish(std::ftell(file_) == 0 ? join({opening, origin, "}}\n]"}).c_str() : "")) {
       const char* cause = std::strerror(errno);
@@ -99,11 +99,11 @@ class TraceFile {
       fail({"TYPESHARD_TRACE names \"", path, "\", which cannot be written: ", cause});
     }
     append(path_, {path});
-    shift_ = lead - origin;
-    launches_ = 1 + seat * launches_per_seat;
+    shift_ = steady_to_system - origin;
+    launches_ = 1 + writer_index * launches_per_writer;
   }
 
-  // A trace that cannot go on is no reason to end the run.
+  // A failed write ends the trace, but not the run.
   TYPESHARD_COLD void write() {
     if (file_ != nullptr && !pending_.empty()) {
       append(pending_, {"\n]"});
@@ -119,7 +119,7 @@ class TraceFile {
     written_at_ = nanoseconds<std::chrono::steady_clock>();
   }
 
-  bool lock_file(bool is_taken) { return sharing.lock == nullptr || sharing.lock(file_, is_taken); }
+  bool lock_file(bool acquire) { return sharing.lock == nullptr || sharing.lock(file_, acquire); }
   bool finish(const char* text) { return std::fputs(text, file_) >= 0 && std::fflush(file_) == 0 && lock_file(false); }
 
   void close() {
@@ -127,7 +127,7 @@ class TraceFile {
     file_ = nullptr;
   }
 
-  // From the steady clock to the trace's.
+  // Added to the steady clock's time to give the trace's.
   std::atomic<Index> shift_{0};
   std::mutex mutex_;
   std::string path_;

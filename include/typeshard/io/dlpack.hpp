@@ -23,7 +23,7 @@
 
 namespace typeshard {
 
-/// The terms on which memory is shared through DLPack.
+/// How memory is shared through DLPack.
 struct DlpackOptions {
   /// The side that receives the memory will not write it.
   bool read_only = false;
@@ -37,12 +37,12 @@ namespace detail::dlpack {
 #ifdef DLPACK_MAJOR_VERSION
 using Newest = DLManagedTensorVersioned;
 
-inline void stamp(Newest& managed, bool is_read_only) {
+inline void set_version_and_flags(Newest& managed, bool is_read_only) {
   managed.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
   managed.flags = is_read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0;
 }
 
-// Under another major version, only the deleter is known to be where it was.
+// In another major version, the deleter is the only other field that is safe to read.
 inline bool is_flagged_read_only(const Newest& managed, int rank, const CallSite& site) {
   if (managed.version.major != DLPACK_MAJOR_VERSION) {
     fail_on(rank, site, "typeshard: the DLPack tensor is of another major version; ask its producer for ours",
@@ -54,7 +54,7 @@ inline bool is_flagged_read_only(const Newest& managed, int rank, const CallSite
 using Newest = DLManagedTensor;
 #endif
 
-inline void stamp(DLManagedTensor& /*managed*/, bool /*is_read_only*/) {}
+inline void set_version_and_flags(DLManagedTensor& /*managed*/, bool /*is_read_only*/) {}
 inline bool is_flagged_read_only(const DLManagedTensor& /*managed*/, int /*rank*/, const CallSite& /*site*/) {
   return false;
 }
@@ -105,23 +105,23 @@ DLDevice device_of(Rank& rank, const CallSite& site) {
   }
 }
 
-// Pinned memory is the host's. Managed memory is on every GPU, but the host could not tell when it may read it.
+// Pinned memory counts as host memory. Managed memory serves any GPU, but not the CPU, which has no stream to wait on.
 inline bool can_reach(DLDevice own, DLDevice memory) {
   if (own.device_type == kDLCPU) return memory.device_type == kDLCPU || memory.device_type == kDLCUDAHost;
   return memory.device_type == kDLCUDAManaged || (memory.device_type == kDLCUDA && memory.device_id == own.device_id);
 }
 
-// While this lives, the memory is lent. On the host there is no queued work to put in order.
+// On a GPU, the receiver's stream waits for the owner's now, and the reverse when the result is destroyed.
 template <Device D>
-Ref<Erased> start_loan([[maybe_unused]] Rank& rank, [[maybe_unused]] void* stream, [[maybe_unused]] bool is_ours) {
+Ref<Erased> start_loan([[maybe_unused]] Rank& rank, [[maybe_unused]] void* stream, [[maybe_unused]] bool is_export) {
   if constexpr (holds_data<D> && !std::same_as<D, Cpu>) {
-    return Ref<Erased>(new typename Backend<D>::Loan(rank, stream, is_ours));
+    return Ref<Erased>(new typename Backend<D>::Loan(rank, stream, is_export));
   } else {
     return {};
   }
 }
 
-// The array that borrows `given`, if that is this rank's piece.
+// An array over the memory of `given`. Throws unless that has the device, type and shape of this rank's piece.
 [[gnu::noinline]] inline Array borrow_piece(const DeviceMesh& mesh, const Layout& layout, const DLTensor& given,
                                             DLDevice own, Access access, const CallSite& site) {
   const auto refuse = [&](const std::string& text, const std::string& facts) {
@@ -156,7 +156,7 @@ Ref<Erased> start_loan([[maybe_unused]] Rank& rank, [[maybe_unused]] void* strea
   return borrowed(mesh, layout, box, data, access, site);
 }
 
-// The loan ends before the producer hears of it.
+// `loan` is destroyed first, so the streams are ordered before the producer's deleter runs.
 template <ManagedTensor Managed>
 struct Imported final : Erased {
   Imported(Owned<Managed> given, Ref<Erased> started) : managed(std::move(given)), loan(std::move(started)) {}
@@ -166,13 +166,13 @@ struct Imported final : Erased {
 };
 
 template <Device D, ManagedTensor Managed>
-[[gnu::noinline]] Array import_piece(const TensorSpec& plan, Owned<Managed> managed, const DlpackOptions& options,
+[[gnu::noinline]] Array import_piece(const TensorSpec& spec, Owned<Managed> managed, const DlpackOptions& options,
                                      const CallSite& site) {
-  const Layout layout = checked_layout(plan, site);
-  Rank& rank = plan.mesh.rank();
+  const Layout layout = checked_layout(spec, site);
+  Rank& rank = spec.mesh.rank();
   if (!managed) fail_on(rank.index(), site, "typeshard: the pointer to the DLPack tensor is null", "");
   const bool is_read_only = is_flagged_read_only(*managed, rank.index(), site) || options.read_only;
-  Array x = borrow_piece(plan.mesh, layout, managed->dl_tensor, device_of<D>(rank, site),
+  Array x = borrow_piece(spec.mesh, layout, managed->dl_tensor, device_of<D>(rank, site),
                          is_read_only ? Access::read_only : Access::exposed, site);
   Ref<Erased> loan = start_loan<D>(rank, options.stream, false);
   // Without a deleter, the description need not outlive this call.
@@ -181,7 +181,7 @@ template <Device D, ManagedTensor Managed>
   return x;
 }
 
-// It holds the storage, not the array, whose steps on the tape only their rank may let go of.
+// Holds the storage, not the array: the deleter may run on any thread, but only a rank may free its autograd nodes.
 template <ManagedTensor Managed>
 struct Exported {
   Managed managed{};
@@ -214,7 +214,7 @@ template <Device D, ManagedTensor Managed>
   exported->storage = node.storage;
   exported->loan = start_loan<D>(node.rank(), options.stream, true);
   Managed& managed = exported->managed;
-  stamp(managed, is_read_only);
+  set_version_and_flags(managed, is_read_only);
   managed.dl_tensor = {node.box.count > 0 ? node.data : nullptr,
                        device,
                        node.box.dims,
