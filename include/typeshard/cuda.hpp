@@ -3,8 +3,12 @@
 
 #include "typeshard/typeshard.hpp"
 
+#include "typeshard/attention/cuda.cuh"
 #include "typeshard/backend/cuda/access.hpp"
 #include "typeshard/backend/cuda/graph.hpp"
 #include "typeshard/backend/cuda/kernels.hpp"
 #include "typeshard/backend/cuda/launch.hpp"
+#include "typeshard/ops/softmax.cuh"
+#include "typeshard/ops/swiglu.cuh"
+#include "typeshard/ops/top_k.cuh"
 #include "typeshard/train/optim/cuda.cuh"

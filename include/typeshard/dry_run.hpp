@@ -3,5 +3,9 @@
 
 #include "typeshard/typeshard.hpp"
 
+#include "typeshard/attention/dry.hpp"
 #include "typeshard/backend/dry/kernels.hpp"
 #include "typeshard/backend/dry/launch.hpp"
+#include "typeshard/moe/dry.hpp"
+#include "typeshard/quant/dry.hpp"
+#include "typeshard/train/optim/dry.hpp"

@@ -4,9 +4,8 @@
 // These two first, so that compilers print the shortest chain of includes above an error.
 #include "typeshard/sharding/errors.hpp"
 
-#include "typeshard/ops/perform.hpp"
+#include "typeshard/ops/op.hpp"
 
-#include "typeshard/moe/cpu.hpp"
 #include "typeshard/moe/grouped.hpp"
 #include "typeshard/moe/router.hpp"
 #include "typeshard/moe/shared_expert.hpp"

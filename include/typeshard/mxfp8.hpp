@@ -4,9 +4,8 @@
 // These two first, so that compilers print the shortest chain of includes above an error.
 #include "typeshard/sharding/errors.hpp"
 
-#include "typeshard/ops/perform.hpp"
+#include "typeshard/ops/op.hpp"
 
-#include "typeshard/quant/cpu.hpp"
 #include "typeshard/quant/ops.hpp"
 #include "typeshard/typeshard.hpp"
 

@@ -4,13 +4,10 @@
 // These two first, so that compilers print the shortest chain of includes above an error.
 #include "typeshard/sharding/errors.hpp"
 
-#include "typeshard/ops/perform.hpp"
+#include "typeshard/ops/op.hpp"
 
 #include "typeshard/attention/attention.hpp"
-#include "typeshard/attention/cpu.hpp"
 #include "typeshard/attention/kv_cache.hpp"
-#include "typeshard/attention/rope.hpp"
-#include "typeshard/attention/rope_cpu.hpp"
 #include "typeshard/attention/self_attention.hpp"
 #include "typeshard/nn/embedding.hpp"
 #include "typeshard/nn/norm.hpp"

@@ -25,14 +25,14 @@ struct Apply {
     constexpr int width = Bytes / sizeof(T);
     for (T* at = values; at < values + count; at += width) {
       const auto x = load<width>(at);
-      if constexpr (F == Function::exp) store<width>(at, vexp(x));
-      if constexpr (F == Function::log) store<width>(at, vlog(x));
-      if constexpr (F == Function::sqrt) store<width>(at, vsqrt(x));
-      if constexpr (F == Function::tanh) store<width>(at, vtanh(x));
-      if constexpr (F == Function::sigmoid) store<width>(at, vsigmoid(x));
-      if constexpr (F == Function::silu) store<width>(at, vsilu(x));
-      if constexpr (F == Function::gelu) store<width>(at, vgelu(x));
-      if constexpr (F == Function::gelu_tanh) store<width>(at, vgelu_tanh(x));
+      if constexpr (F == Function::exp) store<width>(at, typeshard::detail::math::exp(x));
+      if constexpr (F == Function::log) store<width>(at, typeshard::detail::math::log(x));
+      if constexpr (F == Function::sqrt) store<width>(at, typeshard::detail::math::sqrt(x));
+      if constexpr (F == Function::tanh) store<width>(at, typeshard::detail::math::tanh(x));
+      if constexpr (F == Function::sigmoid) store<width>(at, typeshard::detail::math::sigmoid(x));
+      if constexpr (F == Function::silu) store<width>(at, typeshard::detail::math::silu(x));
+      if constexpr (F == Function::gelu) store<width>(at, typeshard::detail::math::gelu(x));
+      if constexpr (F == Function::gelu_tanh) store<width>(at, typeshard::detail::math::gelu_tanh(x));
     }
   }
 };

@@ -132,8 +132,7 @@ TEST_CASE("a batch of products is one call, at odd steps and with an operand reu
     const detail::Product<float, float> problem{
         3, 7, 5, a.local().data(), b.local().data(), nullptr, c.mutable_local().data()};
     const auto multiply = [&](Index a_step) {
-      detail::Kernels<Cuda>::product_batch<detail::Transpose::nn>(device_mesh_of(mesh).rank().queue(), problem, 4,
-                                                                  a_step, 35);
+      detail::Kernels<Cuda>::batched_gemm<Transpose::nn>(device_mesh_of(mesh).rank().queue(), problem, 4, a_step, 35);
     };
     multiply(15);
     check_close(c, matmul(to_cpu(a), to_cpu(b)), 1e-5);
@@ -183,8 +182,7 @@ TEST_CASE("the product that gives a weight's gradient reads its left operand tra
       const auto c = zeros<X, R>(mesh, Sides{3, 5});
       const detail::Product<X, W> problem{
           3, 5, 4, a.local().data(), b.local().data(), nullptr, c.mutable_local().data()};
-      detail::compute::multiply<Cuda, detail::Transpose::tn>(device_mesh_of(mesh).rank(), problem,
-                                                             {"outer", detail::SourceLocation{}});
+      detail::gemm<Cuda, Transpose::tn>(device_mesh_of(mesh).rank(), problem, {"outer", detail::SourceLocation{}});
       check_close(c, matmul(transpose<0, 1>(a), b), 0);
     };
     check(float{}, float{});

@@ -74,7 +74,8 @@ static_assert(!takes<RunningSum, Matrix<R, S1>> && !takes<RunningSum, Matrix<R, 
 static_assert(!takes<Positions, Pending> && !takes<Declared<"ab,ab->ab", Linearity::first>, Whole, Pending>);
 static_assert(takes<Declared<"ab->">, Whole> && !takes<Declared<"ab->c">, Whole> && !takes<Declared<"aa->a">, Whole>);
 static_assert(!takes<Declared<"ab">, Whole> && !takes<Declared<"ab->...">, Whole> && !takes<Declared<"ab->aa">, Whole>);
-static_assert(!takes<Declared<"ab->a,">, Whole> && !takes<Declared<"...abc->a">, Whole> && !takes<Declared<"">, Whole>);
+static_assert(!takes<Declared<"ab->a,c">, Whole> && !takes<Declared<"...abc->a">, Whole> &&
+              !takes<Declared<"">, Whole>);
 static_assert(!takes<Declared<"abc,def,g->abcdefg">, Batch<R, R>, Batch<R, R>, Vector<R, R>>);
 
 // A kernel could add the second operand to the sum, or to each term.

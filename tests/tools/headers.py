@@ -24,7 +24,7 @@ HEADERS = sorted(path.relative_to(INCLUDE).as_posix() for path in INCLUDE.rglob(
 COMMON = [
     "typeshard/io/json.hpp",
     "typeshard/autograd/engine.hpp",
-    "typeshard/ops/perform.hpp",
+    "typeshard/ops/op.hpp",
     "typeshard/compute/operands.hpp",
     "typeshard/runtime/array.hpp",
     "typeshard/backend/cuda/queue.hpp",

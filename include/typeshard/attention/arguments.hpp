@@ -1,17 +1,11 @@
-// The plain values that every device's attention and RoPE kernels take. None says anything about sharding.
+// The plain values that every device's attention kernels take. None says anything about sharding.
 #pragma once
 
 #include <cstdint>
 
-#include "typeshard/core/element.hpp"
-#include "typeshard/core/index.hpp"
+#include "typeshard/core/kernel.hpp"
 
-namespace typeshard {
-
-/// Which elements of a head RoPE turns together: i and i + head_dim / 2, as Llama does, or 2i and 2i + 1.
-enum class RopePairs : std::uint8_t { halves, adjacent };
-
-namespace detail {
+namespace typeshard::detail {
 
 // One contiguous vector for each sequence, token and head. Steps count elements.
 template <class T>
@@ -84,28 +78,9 @@ struct AttentionGradients {
   Wide<T>*dq, *dk, *dv;
 };
 
-// A table [tokens, 2, head_dim] holds each element's cosine, and the signed sine by which its partner is multiplied.
-struct Turn {
-  HeadCounts counts;
-  RopePairs pairs;
-  const float* table;
-  // -1 turns back, which is also the gradient.
-  float direction;
-};
+// Each device specialises this, in cpu.hpp, cuda.cuh and dry.hpp. `attend` and `differentiate` are given at least one
+// query, and values of at least one element; `differentiate` also at least one key.
+template <Device D>
+struct AttentionKernels;
 
-struct RopePair {
-  Index first, second;
-};
-
-TYPESHARD_HOST_DEVICE inline RopePair rope_pair(RopePairs pairs, Index pair, Index head_dim) {
-  return pairs == RopePairs::halves ? RopePair{pair, pair + head_dim / 2} : RopePair{2 * pair, 2 * pair + 1};
-}
-
-TYPESHARD_HOST_DEVICE inline void set_rotation(float* row, Index head_dim, RopePair pair, float cosine, float sine) {
-  row[pair.first] = row[pair.second] = cosine;
-  row[head_dim + pair.first] = -sine;
-  row[head_dim + pair.second] = sine;
-}
-
-}  // namespace detail
-}  // namespace typeshard
+}  // namespace typeshard::detail

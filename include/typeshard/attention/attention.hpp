@@ -4,8 +4,8 @@
 #include <concepts>
 #include <vector>
 
+#include "typeshard/attention/cpu.hpp"
 #include "typeshard/attention/ring.hpp"
-#include "typeshard/ops/perform.hpp"
 
 namespace typeshard {
 
@@ -37,56 +37,139 @@ class CausalMask {
   /// An empty handle. Using it throws.
   CausalMask() = default;
   CausalMask(const detail::MeshHandle& mesh, const std::vector<Index>& positions, detail::SourceLocation where = {})
-      : order_(detail::compute::order_from_host(device_mesh_of(mesh).rank(), positions.data(),
-                                                static_cast<Index>(positions.size()), {"CausalMask", where})) {}
+      : order_(detail::order_from_host(device_mesh_of(mesh).rank(), positions.data(),
+                                       static_cast<Index>(positions.size()), {"CausalMask", where})) {}
 
  private:
-  friend const detail::compute::TokenOrder* order_of(const CausalMask& mask) { return &mask.order_; }
+  friend const detail::TokenOrder& order_of(const CausalMask& mask) { return mask.order_; }
 
-  detail::compute::TokenOrder order_;
+  detail::TokenOrder order_;
 };
 
 namespace detail {
 
-struct Masked {
-  // Null for tokens in order.
-  const compute::TokenOrder* order;
+// Tokens that k and v both hold whole stay so, and need not go round a ring.
+[[gnu::noinline]] inline void slice_operands(OpCall& call, const Layout& result) {
+  const Mask tokens = bit(attention_dim::tokens);
+  const Mask ring = axes_splitting(call.given(1)->layout, tokens) | axes_splitting(call.given(2)->layout, tokens);
+  const Mask whole = axes_splitting(result, tokens | bit(attention_dim::group)) & ~ring;
+  for (int k = 0; k < 3; ++k) {
+    call.slice(k, with_placements(call.given(k)->layout, pack_placements(replicated_on(result, k > 0 ? whole : 0))));
+  }
+}
+
+// Returns each query's log-sum-exp, if anything needs it.
+template <Device D, Floating T>
+[[gnu::noinline]] Array ring_forward(OpCall& call, const Array& y, const TokenOrder& order,
+                                     const AttentionOptions& options) {
+  using V = Wide<T>;
+  KeyBlocks blocks(call.operand(1), call.operand(2), call.site);
+  Array lse;
+  if (call.is_recorded() || !blocks.is_last()) {
+    lse = allocate_flat(call.mesh, dtype_of<V>, product(y->box.extent, 0, attention_dim::features), call.site);
+  }
+  const Array running =
+      Half<T> && !blocks.is_last() ? allocate_flat(call.mesh, dtype_of<V>, y->box.count, call.site) : y;
+  do {
+    if (y->box.count == 0) continue;
+    const Attended<T> result{blocks.is_last() ? y->as<T>() : nullptr, running->as<V>(), lse ? lse->as<V>() : nullptr,
+                             blocks.hops() > 0};
+    attend<D>(call.rank(), blocks.against<T>(*call.operand(0), order, options), result, call.site);
+  } while (blocks.next());
+  return lse;
+}
+
+// `g` arrives without its outputs.
+template <Device D, Floating T>
+[[gnu::noinline]] void ring_backward(BackwardContext& grad, KeyBlocks& blocks, const TensorImpl& q,
+                                     AttentionGradients<T> g, const TokenOrder& order,
+                                     const AttentionOptions& options) {
+  using V = Wide<T>;
+  const auto wide_like = [&](const TensorImpl& x, bool zeros) {
+    Array room = allocate(x.mesh, as_type(x.layout, dtype_of<V>), x.box, grad.site());
+    if (zeros) fill_identity(*room, Reduction::sum);
+    return room;
+  };
+  const Array dq = wide_like(q, true);
+  RingGradient dk("the keys' gradient", grad);
+  RingGradient dv("the values' gradient", grad);
+  do {
+    const bool is_empty = product(q.box.extent, 0, attention_dim::features) == 0 || blocks.v().box.count == 0;
+    Array k_term = wide_like(blocks.k(), is_empty);
+    Array v_term = wide_like(blocks.v(), is_empty);
+    if (!is_empty) {
+      const Attention<T> problem = blocks.against<T>(q, order, options);
+      const Workspace workspace(q.rank(), AttentionKernels<D>::gradient_scratch_bytes(problem), grad.site());
+      g.dq = dq->as<V>();
+      g.dk = k_term->as<V>();
+      g.dv = v_term->as<V>();
+      AttentionKernels<D>::differentiate(q.rank().queue(), problem, g, workspace.data());
+    }
+    dk.add(blocks, std::move(k_term));
+    dv.add(blocks, std::move(v_term));
+  } while (blocks.next());
+  grad.accumulate_piece(0, dq);
+  grad.accumulate_piece(1, dk.finish());
+  grad.accumulate_piece(2, dv.finish());
+}
+
+// Its last operand is the tokens' positions, which may be absent.
+template <Tokens Split>
+struct AttentionOp {
+  static constexpr OpTraits traits{.partial_gradient = PartialGradient::kept};
+
   AttentionOptions options;
-};
+  // Of a CausalMask, if one was given.
+  TokenOrder mask{};
+  bool has_mask = false;
 
-template <class Op, Tokens Split>
-struct AttentionDefinition : Operation<Op> {
-  static constexpr InferResult rule(const Layout& q, const Layout& k, const Layout& v,
-                                    std::type_identity<Masked> /*mask*/ = {}) {
-    return rules::attention(q, k, v, Split).outcome;
+  // `forward` slices the operands itself.
+  static constexpr Aligned rule(const Layout& q, const Layout& k, const Layout& v, const Layout* positions = nullptr) {
+    const Aligned aligned = rules::attention(q, k, v, positions, Split);
+    return aligned.outcome.ok() ? Aligned(aligned.outcome) : aligned;
   }
-  static constexpr InferResult rule(const Layout& q, const Layout& k, const Layout& v, const Layout& positions,
-                                    std::type_identity<AttentionOptions> /*options*/ = {}) {
-    return rules::attention(q, k, v, positions, Split).outcome;
+  Digest digest(const OpCall& /*call*/) const {
+    return digest_of_arguments(options.scale, int{options.causal}, mask.on_host ? mask.on_host->digest : 0);
   }
-  template <class D, class T>
-  static Array run(const Invocation& call, const Typed<D, T>& q, const Typed<D, T>& k, const Typed<D, T>& v,
-                   const Masked& mask) {
-    return compute::attention<D, T>({q.array, k.array, v.array}, Split, mask.order, mask.options, call);
-  }
-  template <class D, class T, class Id>
-  static Array run(const Invocation& call, const Typed<D, T>& q, const Typed<D, T>& k, const Typed<D, T>& v,
-                   const Typed<D, Id>& positions, const AttentionOptions& options) {
-    return compute::attention_at<D, T, Id>({q.array, k.array, v.array}, Split, positions.array, options, call);
-  }
-};
 
-template <>
-struct Definition<op::attention> : AttentionDefinition<op::attention, Tokens::whole> {
-  static constexpr const char* name = "attention";
-};
+  template <Device D, Floating T, Integer Id>
+  auto forward(const Context<D>& ctx, Out<T> y, In<T> /*q*/, In<T> /*k*/, In<T> /*v*/, In<Id> positions) const {
+    OpCall& call = *ctx->call;
+    require_scale(options.scale, "attention's scale", call.mesh, call.site);
+    if (has_mask) require_order(mask, call.mesh, y.global_extent(attention_dim::tokens), call.site);
+    TokenOrder order = mask;
+    if (positions) {
+      const Array whole = move_to(*positions, {call.mesh, with_placements(positions->layout, {})}, call.site);
+      order.listed = cast_piece<D, Index, Id>(whole, call.site);
+    }
+    slice_operands(call, y->layout);
+    const Array lse = ring_forward<D, T>(call, array_of(y), order, options);
+    return ctx.save_for_backward(call.operand(0), call.operand(1), call.operand(2), y, lse, order.listed);
+  }
 
-template <>
-struct Definition<op::ring_attention> : AttentionDefinition<op::ring_attention, Tokens::may_be_split> {
-  static constexpr const char* name = "ring_attention";
+  template <Device D, Floating T>
+  void backward(const Context<D>& ctx, In<T> dy, const Array& q, const Array& k, const Array& v, In<T> y,
+                const Array& lse, const Array& positions) const {
+    KeyBlocks blocks(k, v, ctx->site);
+    const TensorRef<Wide<T>> delta = ctx.reduce_rows(Sum{}, Times{}, y, dy);
+    ring_backward<D, T>(*ctx->grad, blocks, *q, {dy.data(), lse->as<const Wide<T>>(), delta.data(), {}, {}, {}},
+                        {positions, mask.on_host}, options);
+  }
 };
 
 }  // namespace detail
+
+namespace op {
+
+/// q, k, v, and perhaps a tensor of positions.
+struct attention : AttentionOp<Tokens::whole> {
+  static constexpr const char* name = "attention";
+};
+struct ring_attention : AttentionOp<Tokens::may_be_split> {
+  static constexpr const char* name = "ring_attention";
+};
+
+}  // namespace op
 
 /// softmax(q k^T) v for q [batch, tokens, kv_heads, group, head_dim], k [batch, tokens, kv_heads, head_dim] and
 /// v [batch, tokens, kv_heads, value_dim], as [batch, tokens, kv_heads, group, value_dim]. The batch, the KV heads and
@@ -95,20 +178,20 @@ struct Definition<op::ring_attention> : AttentionDefinition<op::ring_attention, 
 template <detail::AnyTensor Q, detail::AnyTensor K, detail::AnyTensor V>
 auto attention(const Q& q, const K& k, const V& v, const AttentionOptions& options = {},
                detail::SourceLocation where = {}) {
-  return detail::perform<op::attention>(where, q, k, v, detail::Masked{nullptr, options});
+  return detail::call_op(where, op::attention{{options}}, q, k, v, detail::Absent<Index>{});
 }
 
 /// The same for tokens in any order, given their integer positions [tokens].
 template <detail::AnyTensor Q, detail::AnyTensor K, detail::AnyTensor V, detail::AnyTensor Positions>
 auto attention(const Q& q, const K& k, const V& v, const Positions& positions, const AttentionOptions& options = {},
                detail::SourceLocation where = {}) {
-  return detail::perform<op::attention>(where, q, k, v, positions, options);
+  return detail::call_op(where, op::attention{{options}}, q, k, v, positions);
 }
 
 template <detail::AnyTensor Q, detail::AnyTensor K, detail::AnyTensor V, std::same_as<CausalMask> M>
 auto attention(const Q& q, const K& k, const V& v, const M& mask, const AttentionOptions& options = {},
                detail::SourceLocation where = {}) {
-  return detail::perform<op::attention>(where, q, k, v, detail::Masked{order_of(mask), options});
+  return detail::call_op(where, op::attention{{options, order_of(mask), true}}, q, k, v, detail::Absent<Index>{});
 }
 
 /// Like `attention`, and the tokens may be split too. Along the axes that split them, each rank receives every other's
@@ -117,14 +200,14 @@ auto attention(const Q& q, const K& k, const V& v, const M& mask, const Attentio
 template <detail::AnyTensor Q, detail::AnyTensor K, detail::AnyTensor V>
 auto ring_attention(const Q& q, const K& k, const V& v, const CausalMask& mask, const AttentionOptions& options = {},
                     detail::SourceLocation where = {}) {
-  return detail::perform<op::ring_attention>(where, q, k, v, detail::Masked{order_of(mask), options});
+  return detail::call_op(where, op::ring_attention{{options, order_of(mask), true}}, q, k, v, detail::Absent<Index>{});
 }
 
 /// The same, given a tensor of integer positions [tokens], which is gathered if it is split.
 template <detail::AnyTensor Q, detail::AnyTensor K, detail::AnyTensor V, detail::AnyTensor Positions>
 auto ring_attention(const Q& q, const K& k, const V& v, const Positions& positions,
                     const AttentionOptions& options = {}, detail::SourceLocation where = {}) {
-  return detail::perform<op::ring_attention>(where, q, k, v, positions, options);
+  return detail::call_op(where, op::ring_attention{{options}}, q, k, v, positions);
 }
 
 }  // namespace typeshard

@@ -9,34 +9,13 @@
 #include "typeshard/backend/cpu/shares.hpp"
 #include "typeshard/core/device.hpp"
 
-namespace typeshard::detail::cpu::attention {
+namespace typeshard::detail {
+namespace cpu::attention {
 
-struct DotRows {
-  template <int Bytes, Floating T>
-  TYPESHARD_INLINE static void run(Index rows, Index length, Wide<T>* out, const T* a, const T* b) {
-    constexpr int w = width<Bytes, T>;
-    for (Index row = 0; row < rows; ++row, a += length, b += length) {
-      Vec<Wide<T>, w> sums{};
-      for (Index i = 0; i < length; i += w) sums += load_next<w>(a + i, length - i) * load_next<w>(b + i, length - i);
-      out[row] = horizontal_sum(sums);
-    }
-  }
-};
-
-struct AddTerm {
-  template <int Bytes, Floating V>
-  TYPESHARD_INLINE static void run(Index count, V* sum, const V* term) {
-    constexpr int w = width<Bytes, V>;
-    for (Index i = 0; i < count; i += w) {
-      store_next<w>(sum + i, count - i, load_next<w>(sum + i, count - i) + load_next<w>(term + i, count - i));
-    }
-  }
-};
-
-// How a rank's threads share attention. Each takes a run of turns, in workspace memory of its own. A turn is one of the
-// `parts` equal parts of a head, so that threads have as much to do even if they do not divide the heads.
-struct Turns {
-  Turns(const AttentionSizes& a, Index most_parts) {
+// How a rank's threads share attention. Each takes a run of work items, in a workspace of its own. An item is one of
+// the `parts` equal parts of a head, so that threads have as much to do even if they do not divide the heads.
+struct WorkItems {
+  WorkItems(const AttentionSizes& a, Index most_parts) {
     // Waking a thread costs about as much as this many scores.
     constexpr Index least_scores = 256;
     const Index heads = a.batch * a.heads;
@@ -49,8 +28,7 @@ struct Turns {
   Index threads = 1, parts = 1, count = 0;
 };
 
-// `attend` and `differentiate` are given at least one query, and values of at least one element.
-struct AttentionKernels {
+struct Kernels {
   template <Floating T, Floating K>
   static Index scratch_bytes(const Attention<T, K>& a, const Attended<T>& result) {
     using FewRows = FewRowsAttention<T, K>;
@@ -71,24 +49,10 @@ struct AttentionKernels {
     return bytes_for<BlockedAttentionGradient<T>>(a);
   }
 
-  // There is at least one key.
   template <Floating T>
   static void differentiate(Queue& /*queue*/, const Attention<T>& a, const AttentionGradients<T>& gradients,
                             std::byte* workspace) {
     each_head<BlockedAttentionGradient<T>>(a, gradients, workspace);
-  }
-
-  template <Floating T>
-  static void dot_rows(Queue& /*queue*/, Index rows, Index length, Wide<T>* out, const T* a, const T* b) {
-    in_parallel(rows, ceil_div(least_share, max(length, 1)), [=](Index begin, Index end) {
-      dispatch<DotRows>(end - begin, length, out + begin, a + begin * length, b + begin * length);
-    });
-  }
-
-  template <Floating V>
-  static void add(Queue& /*queue*/, Index count, V* sum, const V* term) {
-    in_parallel(count, least_share,
-                [=](Index begin, Index end) { dispatch<AddTerm>(end - begin, sum + begin, term + begin); });
   }
 
   // No count is 0.
@@ -103,7 +67,7 @@ struct AttentionKernels {
  private:
   template <class Method, Floating T, Floating K>
   static Index bytes_for(const Attention<T, K>& a) {
-    return Turns(a, Method::most_parts(a)).threads * bytes_of_one<Method>(a);
+    return WorkItems(a, Method::most_parts(a)).threads * bytes_of_one<Method>(a);
   }
 
   template <class Method, Floating T, Floating K>
@@ -115,17 +79,22 @@ struct AttentionKernels {
 
   template <class Method, Floating T, Floating K, class Result>
   static void each_head(const Attention<T, K>& a, const Result& result, std::byte* workspace) {
-    const Turns turns(a, Method::most_parts(a));
-    const Index bytes = turns.threads > 1 ? bytes_of_one<Method>(a) : 0;
-    in_parallel(turns.threads, 1, [&](Index begin, Index end) {
-      BumpAllocator<Wide<T>> carver(workspace + begin * bytes);
-      Method method(a, carver, best_isa());
-      for (Index turn = turns.count * begin / turns.threads; turn < turns.count * end / turns.threads; ++turn) {
-        const Index head = turn / turns.parts;
-        method.run({head / a.heads, head % a.heads, turn % turns.parts, turns.parts}, result);
+    const WorkItems items(a, Method::most_parts(a));
+    const Index bytes = items.threads > 1 ? bytes_of_one<Method>(a) : 0;
+    in_parallel(items.threads, 1, [&](Index begin, Index end) {
+      BumpAllocator<Wide<T>> allocator(workspace + begin * bytes);
+      Method method(a, allocator, best_isa());
+      for (Index item = items.count * begin / items.threads; item < items.count * end / items.threads; ++item) {
+        const Index head = item / items.parts;
+        method.run({head / a.heads, head % a.heads, item % items.parts, items.parts}, result);
       }
     });
   }
 };
 
-}  // namespace typeshard::detail::cpu::attention
+}  // namespace cpu::attention
+
+template <>
+struct AttentionKernels<Cpu> : cpu::attention::Kernels {};
+
+}  // namespace typeshard::detail

@@ -6,11 +6,11 @@
 
 #include "typeshard/attention/arguments.hpp"
 #include "typeshard/attention/cpu_tiles.hpp"
-#include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/core/kernel.hpp"
 
 namespace typeshard::detail::cpu::attention {
 
-// Qkv rows by four vectors of sums leave just enough of sixteen registers for the operands.
+// Three rows by four vectors of sums leave just enough of sixteen registers for the operands.
 inline constexpr int pass_rows = 3;
 inline constexpr int pass_vectors = 4;
 

@@ -118,7 +118,7 @@ TYPESHARD_INLINE V weight_of(const V& x) {
     const V scale = power_of_two<V>(power);
     return x < -70.0F ? V{} : fraction * scale + scale;
   } else {
-    return vexp(x);
+    return math::exp(x);
   }
 }
 

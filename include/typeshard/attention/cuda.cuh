@@ -4,11 +4,12 @@
 #include <cstddef>
 
 #include "typeshard/attention/cuda_blocked.cuh"
+#include "typeshard/backend/cuda/kernels.hpp"
 
-namespace typeshard::detail::gpu::attention {
+namespace typeshard::detail {
+namespace gpu::attention {
 
-// `attend` and `differentiate` are given at least one query, and values of at least one element.
-struct AttentionKernels {
+struct Kernels {
   template <Floating T, Floating K>
   static Index scratch_bytes(const Attention<T, K>& a, const Attended<T>& /*result*/) {
     return forward_bytes<T>(a);
@@ -33,22 +34,11 @@ struct AttentionKernels {
     return backward_bytes<T>(a);
   }
 
-  // There is at least one key.
   template <Floating T>
   static void differentiate(Queue& queue, const Attention<T>& a, const AttentionGradients<T>& gradients,
                             std::byte* workspace) {
     BumpAllocator carver(workspace);
     BlockedAttentionGradient<T>(carver, a).run(queue, a, gradients);
-  }
-
-  template <Floating T>
-  static void dot_rows(Queue& queue, Index rows, Index length, Wide<T>* out, const T* a, const T* b) {
-    run_blocks(stream_of(queue), dot_rows_kernel<T>, grid_of(rows), warp_threads, rows, length, out, a, b);
-  }
-
-  template <Floating V>
-  static void add(Queue& queue, Index count, V* sum, const V* term) {
-    run_items(stream_of(queue), add_term_kernel<V>, count, count, sum, term);
   }
 
   template <Floating To, Floating From>
@@ -58,4 +48,9 @@ struct AttentionKernels {
   }
 };
 
-}  // namespace typeshard::detail::gpu::attention
+}  // namespace gpu::attention
+
+template <>
+struct AttentionKernels<Cuda> : gpu::attention::Kernels {};
+
+}  // namespace typeshard::detail

@@ -6,7 +6,7 @@
 #include "typeshard/attention/arguments.hpp"
 #include "typeshard/attention/cuda_workspace.hpp"
 #include "typeshard/backend/cuda/fold.hpp"
-#include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/core/kernel.hpp"
 
 namespace typeshard::detail::gpu::attention {
 
@@ -88,7 +88,7 @@ __global__ void weigh_scores_kernel(ScoreTile tile, Exponentials<Wide<T>>* total
     for (Index key = Index{threadIdx.x} * w; key < tile.keys; key += step) {
       auto pack = masked_scores<w>(tile, scores + line * tile.keys, key, position);
       TYPESHARD_EACH_LANE
-      for (int lane = 0; lane < w; ++lane) sum += pack.at[lane] = exp_for<T>(pack.at[lane] - shift_for(peak));
+      for (int lane = 0; lane < w; ++lane) sum += pack.at[lane] = math::exp_for<T>(pack.at[lane] - shift_for(peak));
       store(weights + line * tile.keys + key, w, pack);
     }
     sum = across_block<warp_threads>(sum, Add{});
@@ -124,7 +124,7 @@ __global__ void attend_span_kernel(ScoreTile tile, const T* q, Heads<const K> k,
       score *= static_cast<V>(n.scale);
     }
     const V peak = across_block<span_keys>(score, Higher{});
-    const V weight = exp_for<T>(score - shift_for(peak));
+    const V weight = math::exp_for<T>(score - shift_for(peak));
     weights[threadIdx.x] = weight;
     // Its barriers also publish the weights.
     const V total = across_block<span_keys>(weight, Add{});
@@ -199,29 +199,13 @@ __global__ void differentiate_scores_kernel(ScoreTile tile, TileGradients<T> g, 
       auto slopes = load<w>(g.d_probabilities + start + key, w);
       TYPESHARD_EACH_LANE
       for (int lane = 0; lane < w; ++lane) {
-        weights.at[lane] = exp_for<T>(weights.at[lane] - shift);
+        weights.at[lane] = math::exp_for<T>(weights.at[lane] - shift);
         slopes.at[lane] = weights.at[lane] * (slopes.at[lane] - overlap) * static_cast<V>(tile.sizes.scale);
       }
       store(g.probabilities + start + key, w, weights);
       store(g.d_scores + start + key, w, slopes);
     }
   }
-}
-
-template <Floating T>
-__global__ void dot_rows_kernel(Index rows, Index length, Wide<T>* out, const T* a, const T* b) {
-  for (Index row = blockIdx.x; row < rows; row += gridDim.x) {
-    Wide<T> sum = 0;
-    for (Index i = threadIdx.x; i < length; i += warp_threads)
-      sum += widen(a[row * length + i]) * widen(b[row * length + i]);
-    sum = across_block<warp_threads>(sum, Add{});
-    if (threadIdx.x == 0) out[row] = sum;
-  }
-}
-
-template <Floating V>
-__global__ void add_term_kernel(Index count, V* sum, const V* term) {
-  for (Index i = first_item(); i < count; i += item_step()) sum[i] += term[i];
 }
 
 }  // namespace typeshard::detail::gpu::attention

@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <utility>
 
-#include "typeshard/compute/products.hpp"
+#include "typeshard/nn/linear.hpp"
 #include "typeshard/runtime/data.hpp"
 
-namespace typeshard::detail::compute {
+namespace typeshard::detail {
 
 struct Qkv {
   Array at[3];
@@ -45,53 +45,52 @@ inline Array as_one(const Array& a, const Array& b, const Array& c) {
   return alias(*a, a->mesh, flat, whole_box(flat));
 }
 
-// Hands each layer its columns of a product with one row for each of theirs.
-[[gnu::noinline]] inline void deal_columns(const TensorImpl& wide, const LinearOperands (&layers)[3]) {
-  const Index width = layers[0].n + layers[1].n + layers[2].n;
-  Index first = 0;
-  for (const LinearOperands& layer : layers) {
-    if (layer.m == 1) {
-      layer.y->storage = wide.storage;
-      layer.y->data = wide.data + first * wide.element_size();
-    } else if (layer.y->box.count > 0) {
-      Copy loops{.offset = {first, 0}};
-      loops.nest(layer.m, {width, layer.n});
-      loops.nest(layer.n, {1, 1});
-      copy(wide, *layer.y, loops);
+// One of the layers, which takes its columns of the `fused` product, if there is one.
+struct ProjectionOp : affine {
+  const TensorImpl* fused;
+  Index first_column;
+
+  template <Device D, Floating X, Floating W>
+  auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<W> w, In<W> bias) const {
+    if (fused == nullptr) return affine::forward(ctx, y, x, w, bias);
+    const LinearSizes n(x->box, w->box, 1);
+    if (n.rows == 1) {
+      y->storage = fused->storage;
+      y->data = fused->data + first_column * fused->element_size();
+    } else if (y.numel() > 0) {
+      Copy loops{.offset = {first_column, 0}};
+      loops.nest(n.rows, {fused->box.count / n.rows, n.out});
+      loops.nest(n.out, {1, 1});
+      copy(*fused, *array_of(y), loops);
     }
-    first += layer.n;
+    return save(ctx, array_of(x), array_of(w));
   }
-}
+};
 
 // x is whole along its last dimension, and on the axes that split the weights. A bias may be an empty handle.
 template <Device D, Floating X, Floating W>
 [[gnu::noinline]] Qkv project(const Array& x, const Array* const (&weights)[3], const Array* const (&biases)[3],
                               const CallSite& site) {
-  const Traced traced = operation_span(site);
-  OpScope scope = scope_of(x, site);
-  const auto fitted = [&](int i) { return fit_linear(x, *weights[i], *biases[i] ? biases[i] : nullptr, 1, site); };
-  LinearOperands f[] = {fitted(0), fitted(1), fitted(2)};
-  LinearOperands all{f[0].x,
-                     as_one(f[0].w, f[1].w, f[2].w),
-                     as_one(f[0].bias, f[1].bias, f[2].bias),
-                     {},
-                     f[0].m,
-                     f[0].n + f[1].n + f[2].n,
-                     f[0].k};
-  if (all.w && (all.bias || (!f[0].bias && !f[1].bias && !f[2].bias))) {
-    const Layout flat{dtype_of<X>, 1, 0, {all.m * all.n}};
-    all.y = allocate(x->mesh, flat, whole_box(flat), site);
-    run_linear<D, X, W, W>(all, site);
-    deal_columns(*all.y, f);
-  } else {
-    for (LinearOperands& layer : f) run_linear<D, X, W, W>(layer, site);
+  const Array weight = as_one(*weights[0], *weights[1], *weights[2]);
+  const Array bias = as_one(*biases[0], *biases[1], *biases[2]);
+  const Index in = x->box.extent[2];
+  Array fused;
+  if (weight && in == (*weights[0])->box.extent[3] && (bias || (!*biases[0] && !*biases[1] && !*biases[2]))) {
+    const Traced traced = operation_span(site);
+    const Index rows = x->box.count / in;
+    const Index out = weight->box.count / in;
+    fused = allocate_flat(x->mesh, dtype_of<X>, rows * out, site);
+    linear_forward<D, W>(x->rank(),
+                         Product<X, W>{rows, out, in, x->as<const X>(), weight->as<const W>(), nullptr, fused->as<X>()},
+                         bias, site);
   }
   Qkv results;
+  ProjectionOp op{{}, fused.get(), 0};
   for (int i = 0; i < 3; ++i) {
-    scope.add_argument(argument_bits(i));
-    results.at[i] = finished(scope, std::move(f[i].y), site);
+    results.at[i] = run_on_arrays<D, X, X, W, W>(op, site, x, *weights[i], *biases[i]);
+    op.first_column += (*weights[i])->box.count / in;
   }
   return results;
 }
 
-}  // namespace typeshard::detail::compute
+}  // namespace typeshard::detail

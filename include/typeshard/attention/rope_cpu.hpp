@@ -1,28 +1,24 @@
-// The CPU's kernels for rotary position embeddings.
+// The CPU's kernel for rotating heads, a vector at a time.
 #pragma once
 
 #include <concepts>
 #include <utility>
 
-#include "typeshard/attention/arguments.hpp"
-#include "typeshard/backend/cpu/fold.hpp"
-#include "typeshard/backend/cpu/gemm_pack.hpp"
-#include "typeshard/backend/cpu/shares.hpp"
-#include "typeshard/core/device.hpp"
-#include "typeshard/core/fixed_array.hpp"
+#include "typeshard/attention/rope.hpp"
 
-namespace typeshard::detail::cpu {
+namespace typeshard::detail {
+namespace cpu {
 
 // All the heads of one token. Its cosines and sines have the type of the arithmetic.
-struct TurnHeads {
+struct RotateToken {
   template <int Bytes, Floating T>
-  TYPESHARD_INLINE static void run(const Turn* turn, const Wide<T>* cosines, T* out, const T* x) {
+  TYPESHARD_INLINE static void run(const RotateHeads<T>* p, const Wide<T>* cosines, T* out, const T* x) {
     constexpr int w = width<Bytes, T>;
-    const Index length = turn->counts.length;
-    const bool is_halved = turn->pairs == RopePairs::halves;
+    const Index length = p->length;
+    const bool is_halved = p->pairs == RopePairs::halves;
     const Index run = is_halved ? length / 2 : length;
-    const auto direction = static_cast<Wide<T>>(turn->direction);
-    for (Index head = 0; head < turn->counts.heads; ++head, out += length, x += length) {
+    const auto direction = static_cast<Wide<T>>(p->direction);
+    for (Index head = 0; head < p->heads; ++head, out += length, x += length) {
       for (Index start = 0; start < length; start += run) {
         for (Index i = start, left = run; left > 0; i += w, left -= w) {
           const auto own = load_next<w>(x + i, left);
@@ -45,39 +41,23 @@ struct TurnHeads {
   }
 };
 
-struct RopeKernels {
-  // The frequencies are on the host. As in transformers, an angle is rounded to fp32 before its sine is taken.
-  template <Integer Id>
-  static void tabulate(Queue& /*queue*/, Index tokens, Index head_dim, RopePairs pairs, const float* frequencies,
-                       float amplitude, float* table, const Id* positions) {
-    // A sine and a cosine take as long as some tens of elements of any other kernel.
-    share_rows(tokens, 32 * head_dim, [=](Index token) {
-      for (Index pair = 0; pair < head_dim / 2; ++pair) {
-        const float angle = static_cast<float>(positions[token]) * frequencies[pair];
-        set_rotation(table + token * 2 * head_dim, head_dim, rope_pair(pairs, pair, head_dim),
-                     __builtin_cosf(angle) * amplitude, __builtin_sinf(angle) * amplitude);
-      }
-    });
-  }
+}  // namespace cpu
 
-  // x is [batch, tokens, heads, length], and not empty.
-  template <Floating T>
-  static void rotate(Queue& /*queue*/, const Turn& turn, T* out, const T* x) {
-    const HeadCounts& n = turn.counts;
-    const Index each = n.heads * n.length;
-    in_parallel(n.batch * n.tokens, ceil_div(least_share, each), [&](Index begin, Index end) {
-      const FixedArray<double> widened(std::same_as<T, double> ? to_size(2 * n.length) : 0);
-      for (Index i = begin; i < end; ++i) {
-        const float* row = turn.table + i % n.tokens * 2 * n.length;
-        if constexpr (std::same_as<T, double>) {
-          for (double& entry : widened) entry = *row++;
-          dispatch<TurnHeads>(&turn, widened.begin(), out + i * each, x + i * each);
-        } else {
-          dispatch<TurnHeads>(&turn, row, out + i * each, x + i * each);
-        }
+template <Floating T>
+void launch_kernel(Cpu /*device*/, Queue& /*queue*/, const RotateHeads<T>& p) {
+  const Index each = p.heads * p.length;
+  cpu::in_parallel(p.batch * p.tokens, ceil_div(cpu::least_share, each), [&](Index begin, Index end) {
+    const FixedArray<double> widened(std::same_as<T, double> ? to_size(2 * p.length) : 0);
+    for (Index i = begin; i < end; ++i) {
+      const float* row = p.table + i % p.tokens * 2 * p.length;
+      if constexpr (std::same_as<T, double>) {
+        for (double& entry : widened) entry = *row++;
+        cpu::dispatch<cpu::RotateToken>(&p, widened.begin(), p.out + i * each, p.x + i * each);
+      } else {
+        cpu::dispatch<cpu::RotateToken>(&p, row, p.out + i * each, p.x + i * each);
       }
-    });
-  }
-};
+    }
+  });
+}
 
-}  // namespace typeshard::detail::cpu
+}  // namespace typeshard::detail

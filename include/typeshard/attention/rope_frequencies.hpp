@@ -3,11 +3,14 @@
 
 #include <cstdint>
 
-#include "typeshard/attention/arguments.hpp"
+#include "typeshard/core/index.hpp"
 
 namespace typeshard {
 
-/// How RoPE is stretched over more tokens than a model was first trained on: `rope_type` in a config.
+/// Which elements of a head RoPE rotates together: i and i + head_dim / 2, as Llama does, or 2i and 2i + 1.
+enum class RopePairs : std::uint8_t { halves, adjacent };
+
+/// How RoPE is scaled over more tokens than a model was first trained on: `rope_type` in a config.
 enum class RopeScaling : std::uint8_t { none, linear, llama3, yarn };
 
 /// The names and defaults are those of a config's `rope_parameters`.

@@ -1,9 +1,9 @@
-// The placement rules of attention and RoPE.
+// The placement rules of attention.
 #pragma once
 
 #include <cstdint>
 
-#include "typeshard/sharding/operations.hpp"
+#include "typeshard/sharding/rules.hpp"
 
 namespace typeshard::detail {
 
@@ -49,16 +49,13 @@ constexpr Pattern attention_pattern(const Layout& q, const Layout& k, const Layo
   return pattern;
 }
 
-constexpr Aligned attention(const Layout& q, const Layout& k, const Layout& v, Tokens tokens) {
+// `positions` may be null.
+constexpr Aligned attention(const Layout& q, const Layout& k, const Layout& v, const Layout* positions, Tokens tokens) {
   if (const Status status = check_attention(q, k, v, tokens); !status.ok()) return status;
-  return attention_pattern(q, k, v, tokens);
-}
-
-constexpr Aligned attention(const Layout& q, const Layout& k, const Layout& v, const Layout& positions, Tokens tokens) {
-  if (const Status status = check_attention(q, k, v, tokens); !status.ok()) return status;
-  if (const Status status = check_positions(positions); !status.ok()) return status;
   Pattern pattern = attention_pattern(q, k, v, tokens);
-  pattern.add(positions, Role::opaque, attention_dim::tokens);
+  if (positions == nullptr) return pattern;
+  if (const Status status = check_positions(*positions); !status.ok()) return status;
+  pattern.add(*positions, Role::opaque, attention_dim::tokens);
   return pattern;
 }
 
@@ -78,30 +75,6 @@ constexpr Aligned cached_attention(const Layout& q, const Layout& k, const Layou
     if (needed.placement[a] != cache.placement[a]) return refuse_placements(rule::cache_placement, cache, needed, a);
   }
   return aligned;
-}
-
-// positions [tokens] give a table [tokens, 2, head_dim].
-constexpr InferResult rope_rotation(const Layout& positions, Index head_dim) {
-  if (const Status status = check_positions(positions); !status.ok()) return status;
-  if (const InferResult outcome = pointwise(positions, Role::opaque, false); !outcome.ok()) return outcome;
-  const Layout table = with_shape(positions, DType::f32, {3, {positions.extent[0], 2, head_dim}});
-  if (!is_within_limit(table.extent, table.dims)) return Status{rule::too_large, {{Label::extent, head_dim}}};
-  return table;
-}
-
-// x is [batch, tokens, ..., head_dim].
-constexpr Aligned rope(const Layout& x, const Layout& table) {
-  if (!is_floating(x.dtype)) return refuse_integer(x.dtype);
-  if (x.dims < 3) return refuse_dims(x, 3);
-  Pattern pattern;
-  pattern.dtype = x.dtype;
-  pattern.add(x, Role::factor, 0);
-  Operand& rotation = pattern.add(table, Role::opaque, attention_dim::tokens);
-  rotation.label[1] = x.dims;
-  rotation.label[2] = x.dims - 1;
-  pattern.whole = bit(x.dims - 1) | bit(x.dims);
-  pattern.keep(0, x.dims);
-  return pattern;
 }
 
 }  // namespace typeshard::detail::rules

@@ -9,7 +9,7 @@
 #include "typeshard/attention/heads.hpp"
 #include "typeshard/attention/kv_cache.hpp"
 #include "typeshard/attention/projections.hpp"
-#include "typeshard/attention/rope.hpp"
+#include "typeshard/attention/rope_cpu.hpp"
 #include "typeshard/nn/mlp.hpp"
 #include "typeshard/nn/norm.hpp"
 
@@ -60,11 +60,16 @@ TYPESHARD_COLD inline SelfAttentionOptions completed(SelfAttentionOptions o, Ind
   return o;
 }
 
+}  // namespace detail
+
+namespace op {
+
+/// Input, and a column-parallel weight of the layer's features.
 template <class A>
-struct Definition<op::self_attention<A>> {
+struct self_attention {
   template <AnyTensor X, AnyTensor Weight>
   static constexpr InferResult infer() {
-    const InferResult outcome = Definition<op::column_parallel<A>>::template infer<X, Weight>();
+    const InferResult outcome = Infer<column_parallel<A>, X, Weight>::outcome;
     const Layout& x = Traits<X>::declared;
     if (!outcome.ok()) return outcome;
     if (x.dims != 3) return Status{rule::self_attention_input, {{Label::dimensions, x.dims}}};
@@ -72,6 +77,10 @@ struct Definition<op::self_attention<A>> {
     return unwhole == 0 ? outcome : refuse_placement(rule::self_attention_input, x, first_of(unwhole));
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 template <class R>
 concept AnyRotation = std::same_as<R, NoRotation> || std::same_as<R, RopeRotation<decltype(R::table)>>;
@@ -156,8 +165,7 @@ class SelfAttention {
 
   /// Whether Q, K and V are one product. They are three once their weights have been assigned or `fully_shard`ed.
   bool is_fused() const {
-    return static_cast<bool>(
-        detail::compute::as_one(array_of(query.weight), array_of(key.weight), array_of(value.weight)));
+    return static_cast<bool>(detail::as_one(array_of(query.weight), array_of(key.weight), array_of(value.weight)));
   }
 
   /// Room for `capacity` tokens of this rank's KV heads.
@@ -199,8 +207,8 @@ class SelfAttention {
   template <class Q, class K>
   void fuse(Q& q, K& k, K& v, const detail::Extents& queries, const detail::Extents& keys,
             detail::SourceLocation where) {
-    const detail::TensorSpec first = detail::blueprint<Q>(view_, queries), other = detail::blueprint<K>(view_, keys);
-    detail::compute::Qkv parts = detail::compute::zeros_end_to_end({first, other, other}, {name, where});
+    const detail::TensorSpec first = detail::spec_of<Q>(view_, queries), other = detail::spec_of<K>(view_, keys);
+    detail::Qkv parts = detail::zeros_end_to_end({first, other, other}, {name, where});
     q = Q(std::move(parts.at[0]));
     k = K(std::move(parts.at[1]));
     v = K(std::move(parts.at[2]));
@@ -225,7 +233,7 @@ class SelfAttention {
   auto attend(const X& x, const R& rotation, Keys& keys, detail::SourceLocation where) const {
     using Q = decltype(linear(x, query.weight));
     using K = decltype(linear(x, key.weight));
-    detail::compute::Qkv qkv = detail::compute::project<typename M::device_type, typename X::element_type, T>(
+    detail::Qkv qkv = detail::project<typename M::device_type, typename X::element_type, T>(
         array_of(x), {&array_of(query.weight), &array_of(key.weight), &array_of(value.weight)},
         {&array_of(query.bias), &array_of(key.bias), &array_of(value.bias)}, {name, where});
     Q q(std::move(qkv.at[0]));
@@ -237,8 +245,8 @@ class SelfAttention {
       return score(q, k, v, keys, where);
     } else {
       auto table = enter(rotation.table, where);
-      const RopeRotation<decltype(table)> turn{std::move(table), rotation.pairs};
-      return score(rope(q, turn, where), rope(k, turn, where), v, keys, where);
+      const RopeRotation<decltype(table)> entered{std::move(table), rotation.pairs};
+      return score(rope(q, entered, where), rope(k, entered, where), v, keys, where);
     }
   }
 

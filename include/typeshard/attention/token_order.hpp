@@ -4,10 +4,10 @@
 #include <cstddef>
 
 #include "typeshard/attention/arguments.hpp"
-#include "typeshard/compute/operands.hpp"
 #include "typeshard/core/fixed_array.hpp"
+#include "typeshard/runtime/entry.hpp"
 
-namespace typeshard::detail::compute {
+namespace typeshard::detail {
 
 struct HostPositions : Counted {
   explicit HostPositions(Index count) : at(to_size(count)) {}
@@ -56,7 +56,6 @@ inline void require_order(const TokenOrder& order, const DeviceMesh& mesh, Index
     fail_on(mesh.rank().index(), site, "typeshard: a CausalMask has one position for each token of the whole sequence",
             join({"given ", count, ", expected ", tokens}));
   }
-  check_arguments(mesh, {order.on_host->digest}, site);
 }
 
-}  // namespace typeshard::detail::compute
+}  // namespace typeshard::detail

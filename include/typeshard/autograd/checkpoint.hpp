@@ -27,11 +27,12 @@ class CheckpointRegion : public Erased {
 
   // Sees every operation, tracked or not. What the function did not make itself is known by its serial number.
   // `inputs` stands for its arguments and for all that went into its operands.
-  void note(const TensorImpl& result, std::initializer_list<Use> uses, Digest inputs) {
+  void note(const TensorImpl& result, const Recorded& call, Digest inputs) {
     Run& run = runs_[is_again_ ? 1 : 0];
     run.calls = mix_layout(run.calls, result.layout);
     run.inputs = mix(run.inputs, inputs);
-    for (const Use& use : uses) {
+    for (int k = 0; k < call.count; ++k) {
+      const Use& use = call.uses[k];
       if (use.given == nullptr || !*use.given) continue;
       const TensorImpl& x = **use.given;
       if (x.serial >= run.start || (x.serial >= runs_[0].start && x.serial < runs_[0].end)) continue;

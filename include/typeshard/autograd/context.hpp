@@ -1,11 +1,12 @@
-// One step's turn in the backward pass: hands its rule the gradient and the saved values, and passes the results on.
+// Differentiates one node: hands its `backward` the gradient and the saved values, and passes the results on.
 #pragma once
 
 #include <cstddef>
 #include <utility>
 
 #include "typeshard/autograd/cross_mesh.hpp"
-#include "typeshard/compute/shapes.hpp"
+#include "typeshard/runtime/context.hpp"
+#include "typeshard/runtime/slicing.hpp"
 
 namespace typeshard::detail::autograd {
 
@@ -17,152 +18,159 @@ inline bool is_stale(const Edge& edge) {
          source->fsdp_hook->shard(source->slot)->version != edge.version;
 }
 
-// The operand as it was given: saved, lent, or made again.
-inline Array operand_of(const Sums& sums, const Edge& edge, const CallSite& site) {
+// The operand as it was given: saved, gathered by FSDP, or rematerialized.
+inline Array operand_of(const Edge& edge, const CallSite& site) {
   if (edge.saved) return edge.saved;
   GradNode& source = *edge.source;
   if (source.fsdp_hook) return source.fsdp_hook->restore(source.slot, site);
   if (source.restored) return source.restored;
-  const Derivative& about = source.derivative;
-  if (about.repeat != nullptr) {
-    Array uses[3];
-    for (std::size_t k = 0; k < source.edges.size(); ++k) {
-      if (source.edges[k].is_needed) uses[k] = operand_of(sums, source.edges[k], site);
-    }
-    return source.restored = about.repeat(uses, about, source.site);
+  Array operands[max_operands];
+  for (std::size_t k = 0; k < source.edges.size(); ++k) {
+    if (source.edges[k].is_needed) operands[k] = operand_of(source.edges[k], site);
   }
-  const Array x = operand_of(sums, source.edges[0], site);
-  if (about.operation == Derivative::Of::cast) {
-    source.restored = sums.convert(x, source.layout.dtype, site);
-  } else if (about.operation == Derivative::Of::transpose) {
-    source.restored = compute::swap_dims(x, static_cast<int>(about.first), static_cast<int>(about.second), site);
-  } else if (about.operation == Derivative::Of::reshape) {
-    source.restored = relabelled(x, source.layout);
-  } else {
-    source.restored = move_to(*x, {source.mesh, source.layout, nullptr, purpose_of(source)}, source.site);
-  }
-  return source.restored;
+  return source.restored =
+             source.fn->kind == GradFn::Kind::redistribute
+                 ? move_to(*operands[0], {source.mesh, source.layout, nullptr, purpose_of(source)}, source.site)
+                 : source.fn->rematerialize(*source.fn, source.op, operands, source.site);
 }
 
-// Takes the step's terms with one replica_set. `keeper` has the saved values: the step, or its second run.
-class Turn final : public BackwardContext {
+// Differentiates a node for those terms of its gradient that one replica set holds. `keeper` has the saved values:
+// the node itself, or its twin from a recomputation.
+// It is a template so that g++ does not devirtualize calls to it, and compile it into programs that only infer.
+template <class = void>
+class NodeBackward final : public BackwardContext {
  public:
-  Turn(const Sums& sums, ReplicaSets& replica_sets, GradNode& step, GradNode& keeper)
+  NodeBackward(const Sums& sums, ReplicaSets& replica_sets, GradNode& step, GradNode& keeper)
       : sums_(sums), replica_sets_(replica_sets), step_(step), keeper_(keeper), replica_set_(step.terms->replica_set) {}
 
   void run() {
-    using Of = Derivative::Of;
-    if (step_.closure) {
-      (*step_.closure)(*this);
-    } else if (step_.derivative.operation == Of::move) {
+    if (step_.fn->kind == GradFn::Kind::redistribute) {
       move();
-    } else if (step_.derivative.operation == Of::to_local) {
+    } else if (step_.fn->kind == GradFn::Kind::to_local) {
       pass_on(back_to_tensor(sums_, replica_sets_, step_, gradient(), replica_set_));
-    } else if (step_.derivative.operation == Of::from_local) {
+    } else if (step_.fn->kind == GradFn::Kind::from_local) {
       from_local();
     } else {
-      sums_.kernels(step_.layout.dtype).differentiate(*this, step_.derivative);
+      run_operation();
     }
-    // A rule may have had no use for the gradient.
-    if (!gradient_) take_terms(nullptr);
   }
 
-  Array gradient() override { return fetch(grows() ? 0 : axes_of(step_.layout, Placement::Kind::replicate)); }
-  Array whole_gradient() override { return fetch(0); }
+  bool needs_gradient(int k) const override { return edge(k).is_wanted; }
+  const Layout& layout(int k) const override { return edge(k).layout; }
 
-  bool wants(int k) const override { return to_size(k) < step_.edges.size() && edge(k).is_wanted; }
-
-  Layout layout(int k) const override { return edge(k).layout; }
-
-  Array saved(int k) override {
-    return compute::fit(operand_of(sums_, keeper_.edges[to_size(k)], step_.site), edge(k).layout, step_.site);
+  // Along an axis on which every rank has done the same work for the same gradient, they get the same result.
+  Layout gradient_layout(int k) override {
+    const Mask repeated = axes_of(step_.layout, Placement::Kind::replicate) & ~partial_axes(gradient()->layout);
+    return replicated_on(dual_of(layout(k)), repeated & ~shard_axes(layout(k)));
   }
 
-  // Terms with other replica_sets have yet to take their turns.
-  Array take_saved(int k) override {
-    Array x = saved(k);
-    if (step_.terms) return x;
-    step_.is_spent = true;
-    keeper_.edges[to_size(k)].saved = {};
-    return x;
-  }
-
-  Array sum_so_far(int k, DType type) override {
-    GradNode& source = *edge(k).source;
-    return source.layout.dtype == type ? Sums::open_sum(source, gradient_layout(k), replica_set_) : Array();
-  }
-
-  Array blank(int k) override { return allocate(step_.mesh, gradient_layout(k), step_.site); }
-
-  void give(int k, Array part) override {
-    if (!wants(k)) return;
+  void accumulate(int k, Array part) override {
+    if (!needs_gradient(k)) return;
     GradNode& source = *edge(k).source;
     sums_.deposit(source, sums_.convert(part, source.layout.dtype, step_.site), replica_set_);
   }
 
-  void give_piece(int k, const Array& piece) override {
-    give(k, relabelled(piece, as_type(gradient_layout(k), piece->layout.dtype)));
+  void accumulate_piece(int k, const Array& piece) override {
+    if (!needs_gradient(k)) return;
+    const Layout layout = as_type(gradient_layout(k), piece->layout.dtype);
+    // The piece itself where it can be, so that its other holders share a reduction of it.
+    const bool is_labelled = &piece->mesh == &step_.mesh && piece->layout == layout;
+    accumulate(k, is_labelled ? piece : alias(*piece, step_.mesh, layout, own_box(step_.mesh, layout)));
   }
 
+  void accumulate_broadcast(int k, const Array& piece, const Box& box) override {
+    if (!needs_gradient(k)) return;
+    const GradKernels& kernels = sums_.kernels(piece->layout.dtype);
+    accumulate_piece(k, kernels.sum_to(piece, box, own_box(step_.mesh, layout(k)), layout(k).dtype, step_.site));
+  }
+
+  Array accumulator(int k, DType type) override {
+    GradNode& source = *edge(k).source;
+    return source.layout.dtype == type ? Sums::open_sum(source, gradient_layout(k), replica_set_) : Array();
+  }
+
+  const Sums& sums() const override { return sums_; }
   const CallSite& site() const override { return step_.site; }
 
  private:
   const Edge& edge(int k) const { return step_.edges[to_size(k)]; }
 
-  // Whether a sum that is left pending would have to be made over far more elements, as for an embedding's table.
-  bool grows() const {
-    const Index own = box_of(step_.layout, {}).count;
-    bool is_larger = false;
-    for (const Edge& operand : step_.edges) {
-      is_larger = is_larger || (operand.is_wanted && box_of(operand.layout, {}).count > 2 * own);
+  Array gradient() { return fetch(must_reduce() ? 0 : axes_of(step_.layout, Placement::Kind::replicate)); }
+
+  void run_operation() {
+    const GradFn& fn = *step_.fn;
+    // Each result has a node of its own. `backward` is linear, so it takes them one at a time, beside zeros.
+    for (int r = 0; r < fn.results; ++r) {
+      if (r == step_.result) {
+        dy[r] = gradient();
+      } else if (const Layout& other = layout(fn.operands + r); is_floating(other.dtype)) {
+        dy[r] = allocate(step_.mesh, whole_layout(other), step_.site);
+        fill_identity(*dy[r], Reduction::sum);
+      }
     }
-    // Crossings and closures decide for themselves.
-    const Derivative::Of operation = step_.derivative.operation;
-    return is_larger && operation != Derivative::Of::move && operation != Derivative::Of::from_local;
+    restore_saved();
+    for (int k = 0; fn.writes_gradients && k < fn.operands; ++k) {
+      if (needs_gradient(k)) dx[k] = unallocated(step_.mesh, gradient_layout(k), own_box(step_.mesh, layout(k)));
+    }
+    OpState state(step_.mesh, step_.site);
+    state.grad = this;
+    fn.backward(step_.op, state);
+    for (Array& value : saved) value = {};
+    for (int k = 0; k < fn.operands; ++k) {
+      if (dx[k] && dx[k]->storage) accumulate(k, std::move(dx[k]));
+    }
   }
 
+  void restore_saved() {
+    for (Edge& kept : keeper_.edges) {
+      if (kept.saved_as == 0) continue;
+      const Array x = fit(operand_of(kept, step_.site), kept.layout, step_.site);
+      for (int position = 0; position < max_saved; ++position) {
+        if (has(kept.saved_as, position)) saved[position] = x;
+      }
+      // Unless the terms of another replica set need it too.
+      if (step_.terms) continue;
+      step_.is_spent = true;
+      kept.saved = {};
+    }
+  }
+
+  bool must_reduce() const {
+    const PartialGradient policy = step_.fn->partial_gradient;
+    if (policy != PartialGradient::reduced_if_smaller) return policy == PartialGradient::reduced;
+    const Index own = box_of(step_.layout, {}).count;
+    bool is_smaller = false;
+    for (const Edge& operand : step_.edges) {
+      is_smaller = is_smaller || (operand.is_wanted && box_of(operand.layout, {}).count > 2 * own);
+    }
+    return is_smaller;
+  }
+
+  // Along the axes in `pending` it may stay Partial.
   Array fetch(Mask pending) {
     if (!gradient_) gradient_ = sums_.take(step_, replica_set_, pending);
-    if (pending == 0) gradient_ = sums_.moved(gradient_, whole_layout(step_.layout), step_);
     return gradient_;
-  }
-
-  // Along an axis on which every rank has done the same work for the same gradient, they get the same result.
-  Layout gradient_layout(int k) {
-    const Mask repeated = axes_of(step_.layout, Placement::Kind::replicate) & ~partial_axes(gradient()->layout);
-    return replicated_on(dual_of(edge(k).layout), repeated & ~shard_axes(edge(k).layout));
   }
 
   void pass_on(Crossed part) { sums_.deposit(*edge(0).source, std::move(part.value), part.replica_set); }
 
-  // Hands the terms to `to` as they are, or drops them.
-  void take_terms(GradNode* to) {
-    for (Ref<Term>* link = &step_.terms; *link;) {
-      if ((*link)->replica_set != replica_set_) {
-        link = &(*link)->next;
-        continue;
-      }
-      const Ref<Term> term = std::move(*link);
-      *link = std::move(term->next);
-      if (to != nullptr) sums_.deposit(*to, std::move(term->value), replica_set_);
-    }
-  }
-
   // The value did not change, so neither does its gradient, and whoever needs that in some placements moves it.
   void move() {
     GradNode& source = *edge(0).source;
-    if (&source.mesh == &step_.mesh) return take_terms(&source);
-    pass_on(back_to_view(sums_, replica_sets_, step_, gradient(), replica_set_));
+    if (&source.mesh != &step_.mesh)
+      return pass_on(back_to_view(sums_, replica_sets_, step_, gradient(), replica_set_));
+    while (Array term = Sums::pop_term(step_, replica_set_)) sums_.deposit(source, std::move(term), replica_set_);
   }
 
   void from_local() {
     if (reduction_of(step_.layout) != Reduction::sum) {
-      const Array terms = alias(*saved(0), step_.mesh, step_.layout, own_box(step_.mesh, step_.layout));
-      const Array g = sums_.kernels(step_.layout.dtype).to_winning_terms(whole_gradient(), terms, step_.site);
+      const Array terms =
+          alias(*operand_of(keeper_.edges[0], step_.site), step_.mesh, step_.layout, own_box(step_.mesh, step_.layout));
+      const Array g = sums_.kernels(step_.layout.dtype).to_winning_terms(fetch(0), terms, step_.site);
       return pass_on(back_to_piece(replica_sets_, step_, g, replica_set_));
     }
     // Replicas among rank-local leaves stay equal only if each gets the whole gradient.
-    pass_on(back_to_piece(replica_sets_, step_, step_.has_local_leaf ? whole_gradient() : gradient(), replica_set_));
+    pass_on(back_to_piece(replica_sets_, step_, step_.has_local_leaf ? fetch(0) : gradient(), replica_set_));
   }
 
   const Sums& sums_;

@@ -5,9 +5,9 @@
 #include <initializer_list>
 #include <utility>
 
+#include "typeshard/autograd/grad_kernels.hpp"
 #include "typeshard/autograd/loss_weight.hpp"
 #include "typeshard/autograd/rematerialize.hpp"
-#include "typeshard/autograd/rules.hpp"
 
 namespace typeshard::detail::autograd {
 
@@ -90,7 +90,8 @@ class Engine final : public Tape {
     const GradNode* origin = origin_of(target);
     if (target.is_gradient || target.is_frozen || (origin != nullptr && origin->is_leaf())) return;
     target.origin = {};
-    add(target, {{&x}}, {Derivative::Of::move}, nullptr, site);
+    const Use use{&x};
+    record(target, {redistribute_backward, &use}, site);
   }
 
   // Within a region, an inner one is only part of it.
@@ -141,48 +142,46 @@ class Engine final : public Tape {
     return weight;
   }
 
-  void add(TensorImpl& result, std::initializer_list<Use> uses, const Derivative& derivative, Closure* closure,
-           const CallSite& site) override {
+  void record(TensorImpl& result, const Recorded& call, const CallSite& site) override {
     const OpScope* scope = result.rank().op_scope();
-    if (region_ != nullptr) region_->note(result, uses, scope != nullptr ? scope->lineage().local : 0);
+    if (region_ != nullptr) region_->note(result, call, scope != nullptr ? scope->lineage().local : 0);
     if (!is_floating(result.layout.dtype)) return;
+    const auto source_of = [&](int k) {
+      const Array* given = call.uses[k].given;
+      return k < call.fn.operands && given != nullptr && *given ? origin_of(**given) : nullptr;
+    };
     Mask wanted = 0;
-    int k = 0;
-    for (const Use& use : uses) {
-      if (const GradNode* source = source_of(use, result); source != nullptr && source->collects()) wanted |= bit(k);
-      ++k;
+    for (int k = 0; k < call.fn.operands; ++k) {
+      if (const GradNode* source = source_of(k); source != nullptr && source->collects()) wanted |= bit(k);
     }
-    const bool computes = derivative.repeat != nullptr;
-    const bool repeats = closure == nullptr && region_ == nullptr && uses.size() > 0 &&
-                         uses.begin()->given != nullptr && (computes ? wanted != 0 : uses.size() == 1) &&
-                         is_worth_repeating(derivative, **uses.begin()->given, result);
-    if (wanted == 0 && !repeats) return;
+    const bool computes = call.fn.kind == GradFn::Kind::operation;
+    const bool rematerializes =
+        region_ == nullptr && (!computes || wanted != 0) && is_worth_rematerializing(call, result);
+    if (wanted == 0 && !rematerializes) return;
 
-    Ref<GradNode> step(new GradNode(result, uses.size(), site));
+    Ref<GradNode> step(new GradNode(result, to_size(call.count), site));
     step->sequence = ++steps_;
-    step->derivative = derivative;
+    step->fn = &call.fn;
+    if (call.fn.copy != nullptr) step->op_owner = call.fn.copy(call.op, step->op);
+    step->result = call.result;
+    step->factors = call.factors;
     if (scope != nullptr && result.layout.axes > 0) step->lineage = scope->lineage();
     step->has_gradient = wanted != 0;
-    step->is_rematerialized = repeats;
-    if (closure != nullptr) step->closure = Ref<Closure>::share(*closure);
-    k = 0;
-    for (const Use& use : uses) {
+    step->is_rematerialized = rematerializes;
+    for (int k = 0; k < call.count; ++k) {
+      const Use& use = call.uses[k];
       Edge& edge = step->edges[to_size(k)];
-      edge.is_wanted = has(wanted, k++);
+      edge.is_wanted = has(wanted, k);
       if (use.given == nullptr || !*use.given) continue;
-      connect(*step, edge, use, source_of(use, result));
-      // The source of a repeatable step is saved now, unless it can be had later.
-      const bool is_repeated = repeats && (computes ? use.needed_by != 0 : !is_restorable(edge.source.get()));
-      const bool is_needed = (use.needed_by & wanted) != 0 || is_repeated;
-      if (is_needed) keep(edge, **use.given, site);
+      connect(*step, edge, use, source_of(k));
+      if ((use.needed_by & wanted) != 0) edge.saved_as = use.saved_as;
+      // What it will be rematerialized from is saved now, unless that can be had later.
+      if (edge.saved_as != 0 || (rematerializes && (computes || !is_restorable(edge.source.get())))) {
+        keep(edge, **use.given, site);
+      }
     }
     if (region_ != nullptr) region_->add(step);
     result.origin = Ref<Erased>(step.release());
-  }
-
-  static GradNode* source_of(const Use& use, const TensorImpl& result) {
-    const bool is_operand = use.given != nullptr && *use.given && use.given->get() != &result;
-    return is_operand ? origin_of(**use.given) : nullptr;
   }
 
   static void connect(GradNode& step, Edge& edge, const Use& use, GradNode* source) {
@@ -227,13 +226,13 @@ class Engine final : public Tape {
 template <Device D, Floating T>
 Engine& engine_for(Rank& rank) {
   Engine& engine = Engine::of(rank);
-  engine.sums().provide(dtype_of<Wide<T>>, calculus_for<D, Wide<T>>);
+  engine.sums().provide(dtype_of<Wide<T>>, GradKernelsIn<D, Wide<T>>::table);
   return engine;
 }
 
 // For an operation from From to To. A stretch of doubles between floats, or the reverse, holds neither a leaf nor the
 // loss, but always has such an operation from double at one end.
-template <Device D, Element From, Element To>
+template <Device D, class From, class To>
 void bridge([[maybe_unused]] const Array& x) {
   if constexpr (std::same_as<From, double> && Floating<To> && !std::same_as<To, double>) {
     if (!is_tracked(x)) return;

@@ -25,7 +25,7 @@ struct LossScale {
 
 // Waits for the device.
 TYPESHARD_COLD inline double scalar_value(const Sums& sums, const TensorImpl& x, const GradNode& step) {
-  const DType wide = x.layout.dtype == DType::f64 ? DType::f64 : DType::f32;
+  const DType wide = wide_type(x.layout.dtype);
   const Array whole = sums.moved(alias(x, x.mesh, x.layout, x.box), whole_layout(x.layout), step);
   float as_float = 0;
   double as_double = 0;
@@ -37,17 +37,14 @@ TYPESHARD_COLD inline double scalar_value(const Sums& sums, const TensorImpl& x,
 
 // Whether the loss ends by multiplying or dividing a scalar by a constant, as in `loss / 4`.
 inline bool ends_with_factor(const GradNode& loss) {
-  using Of = Derivative::Of;
-  const GradNode* step = &loss;
-  while (!step->is_leaf() && (step->derivative.operation == Of::move || step->derivative.operation == Of::cast)) {
-    if (step->closure || !step->edges[0].source) return false;
-    step = step->edges[0].source.get();
+  const GradNode* node = &loss;
+  while (!node->is_leaf() && (node->fn->kind == GradFn::Kind::redistribute || node->fn->kind == GradFn::Kind::view)) {
+    if (!node->edges[0].source) return false;
+    node = node->edges[0].source.get();
   }
-  if (step->layout.dims != 0 || step->derivative.operation != Of::binary) return false;
-  const auto operation = static_cast<Binary>(step->derivative.first);
-  const bool is_by_one = step->derivative.second >= 0 && step->derivative.number == 1;
-  if (operation == Binary::divide) return !is_by_one && !step->edges[1].is_wanted;
-  return operation == Binary::multiply && !is_by_one && step->edges[0].is_wanted != step->edges[1].is_wanted;
+  if (node->layout.dims != 0 || node->factors == 0 || node->edges[0].is_wanted == node->edges[1].is_wanted)
+    return false;
+  return has(node->factors, node->edges[0].is_wanted ? 0 : 1);
 }
 
 // Where gradients accumulate, the 4 of `loss / 4` may be the number of micro-batches, which must divide auxiliary

@@ -31,6 +31,7 @@ struct Edge {
   Layout layout;
   bool is_wanted = false;
   bool is_needed = false;
+  Mask saved_as = 0;
   // Empty if it is not needed, or will be made again. It is no handle of the user's, which could come to own this step.
   Array saved;
   Ref<VersionGuard> version_guard;
@@ -81,8 +82,13 @@ struct GradNode : Erased {
   // Counts the rank's steps; for a leaf, the leaves of its mesh, which every member counts alike.
   Index sequence = 0;
   FixedArray<Edge> edges;
-  Derivative derivative;
-  Ref<Closure> closure;
+  // Null for a leaf.
+  const GradFn* fn = nullptr;
+  // A copy of the operation's struct, and its owner.
+  const void* op = nullptr;
+  Ref<Erased> op_owner;
+  int result = 0;
+  Mask factors = 0;
   Ref<Erased> region;
   Index place_in_region = 0;
   // Its readers save nothing: it is repeated for them, once, into `restored`.

@@ -133,7 +133,7 @@ class Pass {
               "");
     }
     if (step.has_written_operand) fail_as_written(step);
-    if (step.closure && __builtin_strcmp(step.site.operation, "with_loss") == 0) {
+    if (!step.is_leaf() && step.fn->kind == GradFn::Kind::auxiliary_loss) {
       has_auxiliary_loss_ = has_auxiliary_loss_ || step.edges[1].is_wanted;
     }
     for (const Edge& edge : step.edges) {
@@ -158,7 +158,7 @@ class Pass {
       rank.log().merge(edge.source->gradient_lineage, is_smaller ? within_copies(lineage, step.mesh) : lineage);
     }
     const OpScope scope(rank, std::move(lineage));
-    while (step.terms) Turn(sums_, replica_sets_, step, twin ? *twin : step).run();
+    while (step.terms) NodeBackward<>(sums_, replica_sets_, step, twin ? *twin : step).run();
   }
 
   // A step that is there only to be repeated may serve other passes too.
@@ -167,7 +167,7 @@ class Pass {
     if (step.has_gradient) {
       step.is_spent = true;
       step.region = {};
-      step.closure = {};
+      step.op_owner = {};
       for (Edge& edge : step.edges) edge.saved = {};
     }
     for (Edge& edge : step.edges) {

@@ -36,20 +36,20 @@ inline bool stays_in_place(const TensorImpl& x, const TensorImpl& result) {
 }
 
 // A cheap function of what is saved anyway; a gather under SavePieces; or another form of a value that is not saved,
-// which saving would keep after all. x is the first operand.
-inline bool is_worth_repeating(const Derivative& about, const TensorImpl& x, const TensorImpl& result) {
-  using Of = Derivative::Of;
+// which saving would keep after all.
+inline bool is_worth_rematerializing(const Recorded& call, const TensorImpl& result) {
+  const GradFn::Kind kind = call.fn.kind;
+  if (kind != GradFn::Kind::redistribute && (call.fn.rematerialize == nullptr || call.has_communicated)) return false;
+  const TensorImpl& x = **call.uses[0].given;
   const GradNode* source = origin_of(x);
   // A chain of them would all be made again at once.
-  if (about.repeat != nullptr) return source == nullptr || !source->is_rematerialized;
+  if (kind == GradFn::Kind::operation) return source == nullptr || !source->is_rematerialized;
   if (partial_axes(x.layout) != 0) return false;
-  if (about.operation == Of::move && &x.mesh == &result.mesh && x.rank().gradients().saves_pieces &&
+  if (kind == GradFn::Kind::redistribute && &x.mesh == &result.mesh && x.rank().gradients().saves_pieces &&
       group_size(x.layout, shard_axes(x.layout) & ~shard_axes(result.layout)) > 1) {
     return true;
   }
-  if (!is_restorable(source) || ends_long_chain(source)) return false;
-  if (about.operation == Of::move) return stays_in_place(x, result);
-  return about.operation == Of::cast || about.operation == Of::reshape || about.operation == Of::transpose;
+  return is_restorable(source) && !ends_long_chain(source) && (kind == GradFn::Kind::view || stays_in_place(x, result));
 }
 
 }  // namespace typeshard::detail::autograd

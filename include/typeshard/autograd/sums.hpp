@@ -4,25 +4,36 @@
 #include <utility>
 
 #include "typeshard/autograd/node.hpp"
-#include "typeshard/compute/elementwise.hpp"
+#include "typeshard/core/kernel.hpp"
+#include "typeshard/runtime/entry.hpp"
 
 namespace typeshard::detail::autograd {
 
-// The arithmetic of the backward pass for one device, in float, which also serves 16-bit values, or in double.
+// c [m, n] from a and b, which have its type. Each starts at its element `first`.
+struct GradGemm {
+  Transpose how;
+  Index m, n, k;
+  const TensorImpl &a, &b, &c;
+  bool accumulate = false;
+  Index a_first = 0, b_first = 0, c_first = 0;
+};
+
+// The arithmetic of the backward pass on one device: a table for float and the 16-bit types, and one for double.
+// Gradients call it through these pointers, so that a program without a backward pass does not compile it.
 struct GradKernels {
   Array (*convert)(const Array& x, DType to, const CallSite& site);
-  // Piece by piece. Reuses a's memory if nothing else holds it.
+  // Of the two pieces. Reuses a's memory if nothing else holds it.
   Array (*add)(Array a, const Array& b, const CallSite& site);
   Array (*scale)(const Array& x, double factor, const CallSite& site);
   Combine (*combine)(DType type);
-  Array (*to_winning_terms)(const Array& g, const Array& terms, const CallSite& site);
-  void (*differentiate)(BackwardContext& pass, const Derivative& derivative);
+  // Undoes broadcasting: sums x, which has the extents of `from`, down to those of `to`, for a gradient of `type`.
+  Array (*sum_to)(Array x, Box from, const Box& to, DType type, const CallSite& site);
+  // The type in which `gemm` takes operands of these two.
+  DType (*gemm_type)(Queue& queue, DType a, DType b);
+  void (*gemm)(const GradGemm& problem, const CallSite& site);
+  // Collective: the gradient of a Partial maximum or minimum, as that of this rank's term.
+  Array (*to_winning_terms)(const Array& dy, const Array& terms, const CallSite& site);
 };
-
-// The same piece under another label. x itself where the label is its own, so that a reduction of it is shared.
-inline Array relabelled(const Array& x, const Layout& layout) {
-  return x->layout == layout ? x : alias(*x, x->mesh, layout, own_box(x->mesh, layout));
-}
 
 // Whether nothing else could see a write to x.
 inline bool is_free(const Array& x) {
@@ -37,18 +48,7 @@ inline bool communicates(const Layout& from, const Layout& to) {
   return route.count > 0 && route.step[0].kind != Collective::none;
 }
 
-constexpr Layout as_type(Layout layout, DType type) {
-  layout.dtype = type;
-  return layout;
-}
-
-constexpr Layout summed_on(const Layout& layout, Mask axes) {
-  Layout terms = replicated_on(layout, axes);
-  for (int a = 0; a < terms.axes; ++a) {
-    if (has(axes, a)) terms.placement[a] = partial(Reduction::sum);
-  }
-  return terms;
-}
+constexpr Layout summed_on(const Layout& layout, Mask axes) { return partial_on(layout, axes, Reduction::sum); }
 
 // The placements of a finished gradient of a value that lies like this.
 constexpr Layout whole_layout(const Layout& value) { return replicated_on(value, partial_axes(value)); }
@@ -124,6 +124,16 @@ class Sums {
     }
   }
 
+  // Removes the first of the node's terms that this replica set holds; an empty handle if there is none.
+  static Array pop_term(GradNode& step, const ReplicaSet* replica_set) {
+    Ref<Term>* link = &step.terms;
+    while (*link && (*link)->replica_set != replica_set) link = &(*link)->next;
+    if (!*link) return {};
+    const Ref<Term> term = std::move(*link);
+    *link = std::move(term->next);
+    return std::move(term->value);
+  }
+
   // Takes the step's terms with that replica_set. Along the axes in `pending` the sum stays Partial if a term is.
   Array take(GradNode& step, const ReplicaSet* replica_set, Mask pending) const {
     const Layout whole = whole_layout(step.layout);
@@ -137,14 +147,8 @@ class Sums {
     // Terms that are summed before they are reduced are reduced once.
     const Layout common = summed_on(whole, count > 1 ? unsummed : unsummed & pending);
     Array sum;
-    for (Ref<Term>* link = &step.terms; *link;) {
-      if ((*link)->replica_set != replica_set) {
-        link = &(*link)->next;
-        continue;
-      }
-      const Ref<Term> term = std::move(*link);
-      *link = std::move(term->next);
-      sum = add(std::move(sum), moved(std::move(term->value), common, step), step.site);
+    while (Array term = pop_term(step, replica_set)) {
+      sum = add(std::move(sum), moved(std::move(term), common, step), step.site);
     }
     return moved(std::move(sum), summed_on(whole, unsummed & pending), step);
   }

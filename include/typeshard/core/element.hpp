@@ -103,6 +103,7 @@ namespace detail {
 
 // An element type as a value.
 enum class DType : std::uint8_t { f32, f64, bf16, f16, i32, i64, u32, u64 };
+inline constexpr std::size_t dtype_count = 8;
 
 template <Element T>
 inline constexpr DType dtype_of = std::same_as<T, float>    ? DType::f32
@@ -123,6 +124,8 @@ constexpr const char* name_of(DType type) {
   constexpr const char* names[] = {"float", "double", "bf16", "f16", "int32", "int64", "uint32", "uint64"};
   return names[static_cast<int>(type)];
 }
+
+constexpr DType wide_type(DType floating) { return floating == DType::f64 ? floating : DType::f32; }
 
 // The type in which arithmetic on T is done.
 template <Element T>

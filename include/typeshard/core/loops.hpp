@@ -71,6 +71,13 @@ class Cursor {
   Index offset_[to_size(Buffers)] = {};
 };
 
+template <int Buffers>
+constexpr Loops<Buffers> dense_loops(Index count) {
+  Loops<Buffers> loops{1, {count}};
+  for (Index& stride : loops.stride[0]) stride = 1;
+  return loops;
+}
+
 // Buffer 0 is read and buffer 1 is written.
 using Copy = Loops<2>;
 

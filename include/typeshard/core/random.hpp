@@ -36,6 +36,12 @@ TYPESHARD_HOST_DEVICE constexpr RandomWords random_words(std::uint64_t key, Stre
   return philox(key, static_cast<std::uint64_t>(block), static_cast<std::uint64_t>(stream));
 }
 
+// values[i]. On a GPU, an index that is known only at run time would move the array out of registers.
+template <class V>
+TYPESHARD_HOST_DEVICE constexpr V pick(const V (&values)[4], Index i) {
+  return i < 2 ? (i == 0 ? values[0] : values[1]) : (i == 2 ? values[2] : values[3]);
+}
+
 // The series below are in 31-bit fixed point, because floating-point ones would change with the maths library and
 // with the compiler's use of fused multiply-adds.
 inline constexpr Index fixed_one = Index{1} << 31;
@@ -112,5 +118,12 @@ class Key {
  private:
   std::uint64_t seed_;
 };
+
+namespace detail {
+
+template <class... Arguments>
+concept WithoutKey = !(std::convertible_to<Arguments, Key> || ...);
+
+}  // namespace detail
 
 }  // namespace typeshard

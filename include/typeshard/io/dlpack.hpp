@@ -177,7 +177,7 @@ template <Device D, ManagedTensor Managed>
   Ref<Erased> loan = start_loan<D>(rank, options.stream, false);
   // Without a deleter, the description need not outlive this call.
   if (managed->deleter == nullptr) managed.reset();
-  x->storage->fsdp_hook = Ref<Erased>(new Imported<Managed>(std::move(managed), std::move(loan)));
+  x->storage->external_owner = Ref<Erased>(new Imported<Managed>(std::move(managed), std::move(loan)));
   return x;
 }
 

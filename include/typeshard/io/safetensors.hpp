@@ -16,15 +16,21 @@
 #include "typeshard/tensor/tensor.hpp"
 
 namespace typeshard {
-namespace detail {
 
-template <Element T, class... P>
-struct Definition<op::load<T, P...>> {
+namespace op {
+
+/// Mesh, shape.
+template <class T, class... P>
+struct load {
   template <AnyMesh M, AnyShape S>
   static constexpr InferResult infer() {
-    return rules::whole_values(declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
+    return rules::whole_values(detail::declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 template <Element T>
 [[gnu::noinline]] Array load_piece(const TensorFiles& files, const std::string& name, const TensorSpec& plan,

@@ -1,15 +1,16 @@
-// The CPU's kernels for grouped MLPs and for dispatch.
+// The CPU's kernels for dispatching tokens to experts.
 #pragma once
 
 #include <concepts>
 #include <cstddef>
 
 #include "typeshard/backend/cpu/fold.hpp"
-#include "typeshard/backend/cpu/glu.hpp"
+#include "typeshard/backend/cpu/shares.hpp"
 #include "typeshard/core/device.hpp"
 #include "typeshard/moe/arguments.hpp"
 
-namespace typeshard::detail::cpu {
+namespace typeshard::detail {
+namespace cpu {
 
 struct SumRows {
   template <int Bytes, Floating T>
@@ -34,27 +35,20 @@ struct SumRows {
   }
 };
 
-struct ExpertKernels : GluKernels {
-  // At inference FC1 is computed a tile of this many rows and pairs at a time, which the second-level cache holds.
-  static constexpr Index tile_rows = 384;
-  static constexpr Index tile_features = 64;
+}  // namespace cpu
 
-  template <std::invocable<Index> Step>
-  static void each(Queue& /*queue*/, Index count, const Step& step) {
-    const Step own = step;
-    for (Index i = 0; i < count; ++i) own(i);
-  }
+template <Floating T>
+void launch_kernel(Cpu /*device*/, Queue& /*queue*/, const RowSum<T>& p) {
+  cpu::in_parallel(p.rows, ceil_div(cpu::least_share, max(p.length, 1)), [&](Index begin, Index end) {
+    if (p.length > 0) cpu::dispatch<cpu::SumRows>(&p, begin, end);
+  });
+}
 
-  template <Floating T>
-  static void sum_rows(Queue& /*queue*/, const RowSum<T>& p) {
-    if (p.length == 0) return;
-    in_parallel(p.rows, ceil_div(least_share, p.length),
-                [&](Index begin, Index end) { dispatch<SumRows>(&p, begin, end); });
-  }
+template <>
+struct SlotSorter<Cpu> {
+  static Index workspace_bytes(const SlotSort& p) { return p.bins * Index{sizeof(Slot)}; }
 
-  static Index sort_scratch_bytes(const SlotSort& p) { return p.bins * Index{sizeof(Slot)}; }
-
-  static void sort(Queue& /*queue*/, const SlotSort& p, std::byte* workspace) {
+  static void run(Queue& /*queue*/, const SlotSort& p, std::byte* workspace) {
     auto* next = reinterpret_cast<Slot*>(workspace);
     for (Index bin = 0; bin < p.bins; ++bin) p.counts[bin] = 0;
     for (Index i = 0; i < p.count; ++i) {
@@ -72,4 +66,4 @@ struct ExpertKernels : GluKernels {
   }
 };
 
-}  // namespace typeshard::detail::cpu
+}  // namespace typeshard::detail

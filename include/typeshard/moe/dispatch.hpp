@@ -8,7 +8,7 @@
 #include "typeshard/moe/slots.hpp"
 #include "typeshard/runtime/ragged.hpp"
 
-namespace typeshard::detail::compute {
+namespace typeshard::detail {
 
 // Work that needs no result of the exchange, to be done while that is under way.
 struct OverlapWork {
@@ -17,6 +17,19 @@ struct OverlapWork {
 
   void operator()() const {
     if (function != nullptr) function(state);
+  }
+};
+
+// Rows of tokens as they travel to experts that multiply with `Gemm`, and rows of `length` as those get them.
+template <class Gemm>
+struct Wire {
+  template <Device D, Floating X>
+  static Array pack(Array rows, const CallSite& /*site*/) {
+    return rows;
+  }
+  template <Device D, Floating X>
+  static Array unpack(Array rows, Index /*length*/, const CallSite& /*site*/) {
+    return rows;
   }
 };
 
@@ -75,7 +88,7 @@ struct Paths {
 template <Device D, Floating X>
 class Dispatch {
   using G = Wide<X>;
-  using Choice = steps::Choice<G>;
+  using Choice = routing::Choice<G>;
 
  public:
   Dispatch(const TensorImpl& gate_up, int feature_dim, Mask axes, const CallSite& site)
@@ -91,7 +104,7 @@ class Dispatch {
   Dispatch& operator=(const Dispatch&) = delete;
 
   // Tokens take their form on the wire even if none travels, so that experts see the same values on any mesh.
-  template <class Products>
+  template <class Gemm>
   [[gnu::noinline]] void run(const Array& x, const TensorImpl& ids, const TensorImpl& weights,
                              const OverlapWork& overlap_work) {
     Array choices = pack_choices<D, G>(ids, &weights, experts(), site_);
@@ -101,8 +114,8 @@ class Dispatch {
       // Handing a transfer to another thread pays only if this one has something to do.
       const Overlap overlap = overlap_work.function != nullptr ? Overlap::with_compute : Overlap::none;
       RaggedExchange first(plan.routes, RaggedRoutes::Way::out, outgoing_choices(*choices), overlap, site_);
-      RaggedExchange second(plan.routes, RaggedRoutes::Way::out, Products::to_wire(paths.outgoing(*x), site_), overlap,
-                            site_);
+      RaggedExchange second(plan.routes, RaggedRoutes::Way::out,
+                            Wire<Gemm>::template pack<D, X>(paths.outgoing(*x), site_), overlap, site_);
       overlap_work();
       choices = first.wait();
       arrived = second.wait();
@@ -111,12 +124,13 @@ class Dispatch {
       paths.by_expert = sort_by_expert<D, G>(*choices, held_, counts->as<Slot>(), site_);
       read_counts(*counts, *choices);
       overlap_work();
-      arrived = Products::to_wire(x, site_);
+      arrived = Wire<Gemm>::template pack<D, X>(x, site_);
     }
-    arrived = Products::from_wire(std::move(arrived), x->box.extent[x->box.dims - 1], site_);
+    arrived = Wire<Gemm>::template unpack<D, X>(std::move(arrived), x->box.extent[x->box.dims - 1], site_);
     scales = local_matrix(rank_, dtype_of<G>, plan.expert_rows, 1, site_);
-    each<D>(rank_, plan.expert_rows,
-            steps::GatherWeights<G>{choices->as<const Choice>(), paths.by_expert.slots(), scales->as<G>()});
+    Kernels<D>::for_each(
+        rank_.queue(), routing::GatherWeights<G>{choices->as<const Choice>(), paths.by_expert.slots(), scales->as<G>()},
+        plan.expert_rows);
   }
 
   DispatchPlan plan;
@@ -129,7 +143,7 @@ class Dispatch {
   Index experts() const { return gate_up_.layout.extent[0]; }
   Index parts() const { return group_size(gate_up_.layout, part_axes_); }
 
-  // As steps::MemberKeys takes them.
+  // As routing::MemberKeys takes them.
   Array owners() const {
     const RaggedRoutes& routes = plan.routes;
     std::vector<Slot> table(to_size(experts() * parts()), static_cast<Slot>(routes.members));
@@ -153,7 +167,7 @@ class Dispatch {
     const Index width = choices.box.extent[1] / 2;
     const Array own = allocate_bytes(*routes.mesh, (routes.members + experts() + 1) * Index{sizeof(Slot)}, site_);
     const Array table = owners();
-    const steps::MemberKeys<G> keys{
+    const routing::MemberKeys<G> keys{
         choices.as<const Choice>(), table->as<const Slot>(), width, parts(), routes.members, nullptr};
     paths.by_member =
         sort_slots<D>(rank_, choices.box.extent[0], width * parts(), keys, routes.members, own->as<Slot>(), site_);
@@ -162,16 +176,17 @@ class Dispatch {
     read_counts(*all, choices);
   }
 
-  // The host's one read of the device. `table` is as steps::Tally takes it, and lists all experts if tokens travel.
+  // The host's one read of the device. `table` is as routing::Tally takes it, and lists all experts if tokens travel.
   void read_counts(const TensorImpl& table, const TensorImpl& choices) {
     const Index sources = plan.routes.members;
     const Index members = plan.exchanges() ? sources : 0;
     constexpr Index lane_words = sizeof(RaggedLane) / sizeof(Index);
     const Array summary = local_matrix(rank_, DType::i64, 1, members * lane_words + held_.extent + 1, site_);
-    each<D>(rank_, members + held_.extent + 1,
-            steps::Tally{table.as<const Slot>(), sources, table.box.count / sources, members, plan.routes.self,
-                         plan.exchanges() ? held_.offset : 0, held_.extent, summary->as<RaggedLane>(),
-                         summary->as<Index>() + members * lane_words});
+    Kernels<D>::for_each(rank_.queue(),
+                         routing::Tally{table.as<const Slot>(), sources, table.box.count / sources, members,
+                                        plan.routes.self, plan.exchanges() ? held_.offset : 0, held_.extent,
+                                        summary->as<RaggedLane>(), summary->as<Index>() + members * lane_words},
+                         members + held_.extent + 1);
     std::vector<Index> host(to_size(summary->box.count));
     rank_.queue().download(summary->data, reinterpret_cast<std::byte*>(host.data()), summary->bytes());
     if (host.back() > 0) refuse(rank_.index(), site_, {rule::id_outside, {{Label::global, experts()}}}, {});
@@ -204,8 +219,10 @@ class Dispatch {
     const Index rows = plan.routes.arriving(RaggedRoutes::Way::back);
     const Index width = choices.box.extent[1] / 2;
     Array out = local_matrix(rank_, dtype_of<G>, rows, 2 * width, site_);
-    each<D>(rank_, rows * width,
-            steps::GatherChoices<G>{choices.as<const Choice>(), paths.by_member.rows(), width, out->as<Choice>()});
+    Kernels<D>::for_each(
+        rank_.queue(),
+        routing::GatherChoices<G>{choices.as<const Choice>(), paths.by_member.rows(), width, out->as<Choice>()},
+        rows * width);
     return out;
   }
 
@@ -216,4 +233,4 @@ class Dispatch {
   Range held_;
 };
 
-}  // namespace typeshard::detail::compute
+}  // namespace typeshard::detail

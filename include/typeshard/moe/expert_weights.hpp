@@ -8,17 +8,21 @@
 #include "typeshard/nn/gate_up.hpp"
 #include "typeshard/nn/linear.hpp"
 
-namespace typeshard::detail {
+namespace typeshard::op {
 
-// Whether the mesh has a layer's axes, and its features make whole blocks.
+/// Mesh. Declaring a `SharedExpert` or `RoutedExperts` on these axes.
 template <class Pairs, Index Ffn, class... Axes>
-struct Definition<op::expert_layer<Pairs, Ffn, Axes...>> {
+struct expert_layer {
   template <AnyMesh M>
   static constexpr InferResult infer() {
-    const InferResult axes = Definition<op::axes<Axes...>>::template infer<M>();
+    const InferResult axes = op::axes<Axes...>::template infer<M>();
     return axes.ok() ? rules::whole_blocks(Ffn, Pairs::block) : axes;
   }
 };
+
+}  // namespace typeshard::op
+
+namespace typeshard::detail {
 
 // If the layer is refused it says so once, and its parameters keep quiet.
 template <class Inferred, Element T, AnyShape S, AnyMesh M, class... P>

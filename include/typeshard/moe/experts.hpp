@@ -8,33 +8,25 @@
 #include "typeshard/moe/routed_op.hpp"
 #include "typeshard/moe/router.hpp"
 #include "typeshard/moe/shared_expert.hpp"
+#include "typeshard/ops/arithmetic.hpp"
 
 namespace typeshard {
 namespace detail {
 
-template <>
-struct Definition<op::routed_experts> {
-  static constexpr const char* name = "RoutedExperts";
-
-  template <AnyTensor X, AnyTensor Ids, AnyTensor Weights, AnyTensor GateUp, AnyTensor Down, class... Rest>
-  static constexpr InferResult infer() {
-    if (Traits<GateUp>::is_refused) return Status{already_refused};
-    if (const Status status = check_operands<X, Ids, Weights>(); !status.ok()) return status;
-    if (!MeshTensor<X>) return Status{rule::local_with_global};
-    if (!std::same_as<typename X::device_type, typename GateUp::device_type>) return Status{rule::different_devices};
-    return rules::routed_experts(Traits<X>::declared, Traits<Ids>::declared, Traits<Weights>::declared,
-                                 {Traits<GateUp>::declared, Traits<Down>::declared, 1},
-                                 std::same_as<typename Traits<X>::mesh, typename Traits<GateUp>::mesh>);
-  }
-
-  template <class D, class X, class W>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const compute::Argument& ids,
-                   const compute::Argument& weights, const Typed<D, W>& gate_up, const Typed<D, W>& down,
-                   bool meshes_have_one_type, const compute::OverlapWork& overlap_work) {
-    return compute::routed_experts<compute::PlainProducts<D, X, W>>(
-        {x.array, ids.array, weights.array, gate_up.array, down.array, meshes_have_one_type}, overlap_work, call);
-  }
-};
+// The call of a `RoutedExperts` layer.
+template <class Layer, AnyTensor X, AnyTensor Ids, AnyTensor Weights>
+auto call_experts(const Layer& layer, const X& x, const Ids& ids, const Weights& weights, OverlapWork overlap_work,
+                  SourceLocation where) {
+  using Keeper = PrecisionOf<typename Layer::precision_type>;
+  using Op = typename Keeper::template Operation<op::routed_experts>;
+  const auto& gate_up = Keeper::operand(layer.gate_up, where);
+  const auto& down = Keeper::operand(layer.down, where);
+  const bool is_same_mesh =
+      lies_with_experts(array_of(x), array_of(gate_up), array_of(down),
+                        std::same_as<typename Traits<X>::mesh, typename Layer::mesh_type>, {Op::name, where});
+  return call_op<Infer<Op, X, Ids, Weights, decltype(layer.gate_up), decltype(layer.down)>>(
+      where, Op{{is_same_mesh, overlap_work}}, x, ids, weights, gate_up, down);
+}
 
 template <class A>
 concept AxisOrVoid = AnyAxis<A> || std::is_void_v<A>;
@@ -68,9 +60,9 @@ auto add_shared(const Routed& routed, const Terms& terms, SourceLocation where) 
   using M = typename Routed::mesh_type;
   if constexpr (Traits<Routed>::declared.placement[MeshTraits<M>::template index_of<A>()].is_shard()) {
     using Split = typename Build<typename Routed::element_type, M, Finished<Routed>>::type;
-    return perform<op::add>(where, routed, placed_like<Split>(terms, where));
+    return call_binary<op::add>(where, routed, placed_like<Split>(terms, where));
   } else {
-    return perform<op::add>(where, routed, terms);
+    return call_binary<op::add>(where, routed, terms);
   }
 }
 
@@ -100,12 +92,10 @@ class RoutedExperts : public detail::PrecisionOf<Precision>::template Pair<
 
   /// For each token of x [tokens..., Hidden], the sum of its `experts` [tokens..., k] by its `weights`; none is
   /// dropped. Tokens travel along the experts' axes that split them, once to a rank, and where they are Replicate
-  /// instead the result is Partial. x may lie on another device_mesh of the same ranks.
+  /// instead the result is Partial. x may lie on another view of the same ranks.
   template <detail::AnyTensor X, detail::AnyTensor Ids, detail::AnyTensor Weights>
   auto operator()(const X& x, const Ids& experts, const Weights& weights, detail::SourceLocation where = {}) const {
-    return detail::perform<detail::OperationIn<Precision, op::routed_experts>>(
-        where, x, experts, weights, this->gate_up, this->down, std::same_as<typename detail::Traits<X>::mesh, M>,
-        detail::compute::OverlapWork{});
+    return detail::call_experts(*this, x, experts, weights, {}, where);
   }
 };
 
@@ -172,9 +162,7 @@ class MixtureOfExperts {
           work.terms = work.layer.terms(work.input, work.where);
         }
       } work{shared, redistribute<A, Replicate>(x, where), where, {}};
-      const auto routed = detail::perform<Operation>(where, x, ids, weights, experts.gate_up, experts.down,
-                                                     std::same_as<typename X::mesh_type, typename Routed::mesh_type>,
-                                                     detail::compute::OverlapWork{Work::run, &work});
+      const auto routed = detail::call_experts(experts, x, ids, weights, {Work::run, &work}, where);
       return Result(detail::placed_like<X>(detail::add_shared<A>(routed, work.terms, where), where));
     } else {
       detail::Reason<Inferred>::raise();

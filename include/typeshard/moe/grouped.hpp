@@ -10,31 +10,15 @@
 #include "typeshard/nn/gate_up.hpp"
 #include "typeshard/nn/linear.hpp"
 #include "typeshard/nn/precision.hpp"
-#include "typeshard/ops/shapes.hpp"
+#include "typeshard/ops/reshape.hpp"
 
 namespace typeshard {
 
-/// Stands where rows are not scaled.
-struct NoScale {};
+namespace op {
 
-namespace detail {
-
-// A number is one too, so that it is refused in our words.
-template <class S>
-concept RowScale = std::same_as<S, NoScale> || TensorOrScalar<S>;
-
-constexpr const Layout* scale_layout(const Layout& scale) { return &scale; }
-// `one_number` lasts as long as the caller's expression.
-template <class S>
-constexpr const Layout* scale_layout(std::type_identity<S> /*scale*/, const Layout& one_number = Layout()) {
-  return std::same_as<S, NoScale> ? nullptr : &one_number;
-}
-
-inline const Array* scale_array(const compute::Argument& scale) { return &scale.array; }
-inline const Array* scale_array(NoScale /*scale*/) { return nullptr; }
-
-template <Index Out, Index In>
-struct Definition<op::grouped_features<Out, In>> {
+/// Mesh, output features, input features. Building a `GroupedLinear<T, Out, In>`.
+template <Index Out = dyn, Index In = dyn>
+struct grouped_features {
   template <AnyMesh M, AnySize OutFeatures, AnySize InFeatures>
   static constexpr InferResult infer() {
     if (!LocalExtent<OutFeatures> || !LocalExtent<InFeatures>) return Status{rule::local_features};
@@ -44,54 +28,9 @@ struct Definition<op::grouped_features<Out, In>> {
   }
 };
 
-template <>
-struct Definition<op::grouped_linear> : Operation<op::grouped_linear> {
-  static constexpr const char* name = "GroupedLinear";
-  static constexpr InferResult rule(const Layout& x, const Layout& w,
-                                    std::type_identity<compute::Counts> /*counts*/ = {}) {
-    return rules::grouped_linear(x, w);
-  }
-  template <class D, class X, class W>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const Typed<D, W>& w, compute::Counts counts) {
-    return compute::grouped_linear<compute::PlainProducts<D, X, WeightFor<X, W>>>(x.array, w.array, counts, call);
-  }
-};
+}  // namespace op
 
-template <class Pairs>
-struct Definition<op::scaled_swiglu<Pairs>> : Operation<op::scaled_swiglu<Pairs>> {
-  static constexpr const char* name = "scaled_swiglu";
-  template <class Scale>
-  static constexpr InferResult rule(const Layout& x, const Scale& scale) {
-    return rules::scaled_swiglu(x, scale_layout(scale), Pairs::block);
-  }
-  template <class D, class X, class Scale>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const Scale& scale) {
-    return compute::scaled_swiglu<D, X>(x.array, scale_array(scale), Pairs::block, call);
-  }
-};
-
-template <>
-struct Definition<op::grouped_mlp> : Operation<op::grouped_mlp> {
-  static constexpr InferResult rule(const Layout& fc1, const Layout& fc2) { return rules::grouped_mlp(fc1, fc2); }
-};
-
-template <class Pairs>
-struct Definition<op::fused_mlp<Pairs>> : Operation<op::fused_mlp<Pairs>> {
-  static constexpr const char* name = "GroupedMlp";
-  template <class Scale>
-  static constexpr InferResult rule(const Layout& x, const Layout& fc1, const Layout& fc2, const Scale& scale,
-                                    std::type_identity<compute::Counts> /*counts*/ = {}) {
-    // The layer has said so already.
-    if (!rules::grouped_mlp(fc1, fc2).ok()) return Status{already_refused};
-    return rules::fused_mlp(x, fc1, fc2, scale_layout(scale), Pairs::block);
-  }
-  template <class D, class X, class W, class Scale>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const Typed<D, W>& fc1, const Typed<D, W>& fc2,
-                   const Scale& scale, compute::Counts counts) {
-    return compute::fused_mlp<compute::PlainProducts<D, X, W>>(x.array, fc1.array, fc2.array, scale_array(scale),
-                                                               counts, Pairs::block, call);
-  }
-};
+namespace detail {
 
 constexpr Index times(Index a, Index b) { return a == dyn || b == dyn ? dyn : a * b; }
 
@@ -107,7 +46,8 @@ constexpr auto gate_and_up(Local<N> features) {
 /// [rows] in float, or in double for doubles.
 template <detail::PairLayout Pairs = Halves, detail::AnyTensor X, detail::RowScale Scale>
 auto scaled_swiglu(const X& x, const Scale& scale, detail::SourceLocation where = {}) {
-  return detail::perform<op::scaled_swiglu<Pairs>>(where, x, scale);
+  return detail::call_op<detail::Infer<op::scaled_swiglu<Pairs>, X, Scale>>(where, op::scaled_swiglu<Pairs>{}, x,
+                                                                            detail::scale_operand<X>(scale));
 }
 
 /// One weight for each group of rows. It lives on one rank and never communicates, so its features are `Local`
@@ -155,7 +95,9 @@ class GroupedLinear {
   /// x [rows, In] holds `counts[g]` rows for each group g, one group after another; the result is [rows, Out].
   template <detail::AnyTensor X>
   auto operator()(const X& x, std::span<const Index> counts, detail::SourceLocation where = {}) const {
-    return detail::perform<detail::OperationIn<Precision, op::grouped_linear>>(where, x, weight, counts);
+    using Op = detail::OperationIn<Precision, op::grouped_linear>;
+    return detail::call_op<detail::Infer<Op, X, decltype(weight)>>(where, Op{{{{counts.begin(), counts.end()}}}}, x,
+                                                                   Keeper::operand(weight, where));
   }
 };
 
@@ -189,6 +131,7 @@ class GroupedMlp {
   using Checked = decltype(detail::Reason<Inferred>::raise());
   using Pairs = typename Fc1::pairs_type;
   using Precision = typename Fc1::precision_type;
+  using Keeper = detail::PrecisionOf<Precision>;
 
  public:
   static constexpr bool is_fused = std::same_as<Path, Fused>;
@@ -199,8 +142,8 @@ class GroupedMlp {
   GroupedMlp(Fc1 first, Fc2 second, Path /*path*/ = {}, detail::SourceLocation where = {})
       : fc1(std::move(first)), fc2(std::move(second)) {
     const detail::CallSite site{"GroupedMlp", where};
-    const detail::Array& gate_up = detail::PrecisionOf<Precision>::unblocked(fc1.weight, site);
-    const detail::Array& down = detail::PrecisionOf<Precision>::unblocked(fc2.weight, site);
+    const detail::Array gate_up = array_of(Keeper::operand(fc1.weight, where));
+    const detail::Array down = array_of(Keeper::operand(fc2.weight, where));
     const detail::DeviceMesh& mesh = detail::enter({&gate_up, &down}, site);
     detail::require(detail::rules::grouped_mlp(gate_up->layout, down->layout), mesh, site);
   }
@@ -210,10 +153,12 @@ class GroupedMlp {
   auto operator()(const X& x, std::span<const Index> counts, const Scale& scale = {},
                   detail::SourceLocation where = {}) const {
     if constexpr (is_fused || !Inferred::ok) {
-      return detail::perform<detail::OperationIn<Precision, op::fused_mlp<Pairs>>>(where, x, fc1.weight, fc2.weight,
-                                                                                   scale, counts);
+      using Op = detail::OperationIn<Precision, op::fused_mlp<Pairs>>;
+      return detail::call_op<detail::Infer<Op, X, decltype(fc1.weight), decltype(fc2.weight), Scale>>(
+          where, Op{{{{counts.begin(), counts.end()}}}}, x, Keeper::operand(fc1.weight, where),
+          Keeper::operand(fc2.weight, where), detail::scale_operand<X>(scale));
     } else {
-      return fc2(detail::perform<op::scaled_swiglu<Pairs>>(where, fc1(x, counts, where), scale), counts, where);
+      return fc2(scaled_swiglu<Pairs>(fc1(x, counts, where), scale, where), counts, where);
     }
   }
 };

@@ -1,120 +1,202 @@
 // The operations on groups of rows that need no communication: a grouped product, scaled SwiGLU, and MLPs of those.
+// Each takes the class that multiplies for it, and `with_gemm` is the same operation with another.
 #pragma once
 
-#include <utility>
+#include <type_traits>
 #include <vector>
 
 #include "typeshard/moe/fused_mlp.hpp"
 #include "typeshard/moe/rules.hpp"
 
-namespace typeshard::detail::compute {
+namespace typeshard {
 
-inline const Layout* layout_if(const Array* x) { return x != nullptr ? &(*x)->layout : nullptr; }
+/// Stands where rows are not scaled.
+struct NoScale {};
 
-inline GroupWeights group_weights(const TensorImpl& w) { return {w, w.layout.extent[1], w.layout.extent[2]}; }
+namespace detail {
 
-inline void require_counts(Counts counts, const TensorImpl& x, const TensorImpl& w, const CallSite& site) {
-  require(rules::group_counts(counts.data(), std::ssize(counts), w.layout.extent[0], x.layout.extent[0]), x.mesh, site);
-  check_arguments(x.mesh, {hash_bytes(counts.data(), static_cast<Index>(counts.size_bytes()))}, site);
+// A number is one too, so that it is refused in our words.
+template <class S>
+concept RowScale = std::same_as<S, NoScale> || TensorOrScalar<S>;
+
+constexpr const Layout* scale_layout(rules::OperandLayout scale) { return scale; }
+// `one_number` lasts as long as the caller's expression.
+template <class S>
+constexpr const Layout* scale_layout(std::type_identity<S> /*scale*/, const Layout& one_number = Layout()) {
+  return std::same_as<S, NoScale> ? nullptr : &one_number;
 }
 
-// Rank-local. x [rows, in] holds `counts[g]` rows for each group g of w [groups, out, in], one group after another.
-template <class Products>
-[[gnu::noinline]] Array grouped_linear(const Array& x, const Array& w, Counts counts, const CallSite& site) {
-  const DeviceMesh& mesh = enter({&x, &w}, site);
-  require(rules::grouped_linear(x->layout, w->layout).status, mesh, site);
-  require_counts(counts, *x, *w, site);
-  Array y = GroupedProducts<Products>(group_weights(*w), counts, site).forward(*x);
-  if constexpr (Floating<typename Products::element_type>) {
-    if (!is_tracked(x) && !is_tracked(w)) return y;
-    const auto backward = [rows = std::vector<Index>(counts.begin(), counts.end())](BackwardContext& pass) {
-      const Array g = Products::gradient(pass);
-      const Array weight = pass.saved(1);
-      const GroupedProducts<Products> products(group_weights(*weight), rows, pass.site());
-      if (pass.wants(0)) pass.give_piece(0, products.input_gradient(*g));
-      if (pass.wants(1)) pass.give_piece(1, products.weight_gradient(*g, *pass.saved(0)));
-    };
-    recorder(mesh)->record(y, {{&x, bit(1)}, {&w, always}}, backward, site);
+// The operand for a scale of the rows of an X.
+template <AnyTensor X, RowScale S>
+decltype(auto) scale_operand([[maybe_unused]] const S& scale) {
+  if constexpr (AnyTensor<S>) {
+    return (scale);
+  } else {
+    return Absent<Wide<typename X::element_type>>{};
   }
-  return y;
 }
 
-// Rank-local. `scale` may be null.
-template <Device D, Floating X>
-[[gnu::noinline]] Array scaled_swiglu(const Array& x, const Array* scale, Index block, const CallSite& site) {
-  const DeviceMesh& mesh = enter({&x, scale}, site);
-  require(rules::scaled_swiglu(x->layout, layout_if(scale), block).status, mesh, site);
-  const Gating<D, X> gating{x->layout.extent[1] / 2, block};
-  Array y = gating.forward(*x, scale != nullptr ? *scale : Array(), site);
-  if (Tape* tape = recorder(mesh)) {
-    const auto backward = [gating, is_scaled = scale != nullptr](BackwardContext& pass) {
-      const auto [d_pairs, d_scale] =
-          gating.backward(*pass.saved(0), is_scaled ? pass.saved(1) : Array(), *pass.gradient(), pass.site());
-      pass.give_piece(0, d_pairs);
-      if (is_scaled) pass.give_piece(1, d_scale);
-    };
-    tape->record(y, {{&x, always}, {scale, always}}, backward, site);
+// The base of an operation on x [rows, in] that holds `counts[g]` rows for each group g.
+struct GroupCounts {
+  std::vector<Index> counts;
+
+  Digest digest(const OpCall& /*call*/) const {
+    return hash_bytes(counts.data(), std::ssize(counts) * Index{sizeof(Index)});
   }
-  return y;
-}
 
-// Runs an MLP whose operands have been accepted, as one step of the tape. `result` lies on x's mesh.
-template <class Products>
-Array run_mlp(const Array& x, const Array& fc1, const Array& fc2, const Array* scale, const MlpSizes& sizes,
-              Counts counts, const Layout& result, const CallSite& site) {
-  const DeviceMesh& mesh = x->mesh;
-  const bool is_recorded =
-      is_tracked(x) || is_tracked(fc1) || is_tracked(fc2) || (scale != nullptr && is_tracked(*scale));
-  Array pairs;
-  const Array rows = FusedMlp<Products>(*fc1, *fc2, sizes, counts, site)
-                         .forward(*x, scale != nullptr ? *scale : Array(), is_recorded ? &pairs : nullptr);
-  Array y = alias(*rows, mesh, result, own_box(mesh, result));
-  if (!is_recorded) return y;
-  const auto backward = [sizes, is_scaled = scale != nullptr,
-                         groups = std::vector<Index>(counts.begin(), counts.end())](BackwardContext& pass) {
-    const Array g = Products::gradient(pass);
-    const Array first = pass.saved(1);
-    const Array second = pass.saved(2);
-    const MlpGradients d = FusedMlp<Products>(*first, *second, sizes, groups, pass.site())
-                               .backward(pass, *pass.saved(0), is_scaled ? pass.saved(3) : Array(), *pass.saved(4), *g);
-    int k = 0;
-    for (const Array* piece : {&d.x, &d.fc1, &d.fc2, &d.scale}) give_local(pass, k++, g->mesh, *piece);
-  };
-  recorder(mesh)->record(y, {{&x, always}, {&fc1, always}, {&fc2, always}, {scale, always}, {&pairs, always}}, backward,
-                         site);
-  return y;
-}
+  void require_counts(const TensorImpl& x, const TensorImpl& w, const CallSite& site) const {
+    require(rules::group_counts(counts.data(), std::ssize(counts), w.layout.extent[0], x.layout.extent[0]), x.mesh,
+            site);
+  }
+};
 
-// Rank-local. `scale` may be null.
-template <class Products>
-[[gnu::noinline]] Array fused_mlp(const Array& x, const Array& fc1, const Array& fc2, const Array* scale, Counts counts,
-                                  Index block, const CallSite& site) {
-  const DeviceMesh& mesh = enter({&x, &fc1, &fc2, scale}, site);
-  require(rules::grouped_mlp(fc1->layout, fc2->layout), mesh, site);
-  const InferResult outcome = rules::fused_mlp(x->layout, fc1->layout, fc2->layout, layout_if(scale), block);
-  require(outcome.status, mesh, site);
-  require_counts(counts, *x, *fc1, site);
-  const MlpSizes sizes{x->layout.extent[1], fc2->layout.extent[2], fc2->layout.extent[1], block};
-  return run_mlp<Products>(x, fc1, fc2, scale, sizes, counts, outcome.layout, site);
-}
+template <class Gemm>
+struct GroupedLinearOp : GroupCounts {
+  static constexpr const char* name = "GroupedLinear";
+  // The first and the last operand that is a weight, and its dimensions of groups.
+  static constexpr int fc1 = 1, fc2 = 1, lead = 1;
+  template <class Other>
+  using with_gemm = GroupedLinearOp<Other>;
 
-// Of this rank's piece of weights that lie as rules::MlpWeights says.
-inline MlpSizes piece_sizes(const TensorImpl& down, int lead) {
-  const Box& box = down.box;
-  const Index hidden = box.extent[lead];
-  return {hidden, product(box.extent, lead + 1, box.dims), hidden, box.dims == lead + 3 ? box.extent[lead + 2] : 0};
+  static constexpr InferResult rule(const Layout& x, const Layout& w) { return rules::grouped_linear(x, w); }
+
+  template <Device D, Element X, class W>
+  auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<W> w) const {
+    require_counts(*x, *w, ctx->site);
+    share_memory(*y, *GroupedProducts<D, Gemm, X, W>{*w, w.extent(1), w.extent(2), counts, ctx->site}.forward(*x),
+                 ctx->site);
+    return ctx.save_for_backward(needed_by(bit(1), x), w);
+  }
+  template <Device D, Floating X, class W>
+  void backward(const Context<D>& ctx, In<X> dy, In<X> x, In<W> w) const {
+    const GroupedProducts<D, Gemm, X, W> products{*w, w.extent(1), w.extent(2), counts, ctx->site};
+    if (ctx->grad->needs_gradient(0)) ctx->grad->accumulate_piece(0, products.input_gradient(*dy));
+    if (ctx->grad->needs_gradient(1)) ctx->grad->accumulate_piece(1, products.weight_gradient(*dy, *x));
+  }
+};
+
+// Of this rank's piece of FC2: [groups, out, features] if `lead` is 1, or as rules::MlpWeights says.
+inline MlpSizes mlp_sizes(const TensorImpl& x, const TensorImpl& fc2, int lead, Index block = 0) {
+  const Box& box = fc2.box;
+  return {x.box.extent[x.box.dims - 1], product(box.extent, lead + 1, box.dims), box.extent[lead],
+          box.dims == lead + 3 ? box.extent[lead + 2] : block};
 }
 
 inline Index token_count(const TensorImpl& x) { return product(x.box.extent, 0, x.box.dims - 1); }
 
-// All of this rank's tokens are one group.
-template <class Products>
-[[gnu::noinline]] Array shared_expert(const Array& x, const Array& gate_up, const Array& down, const CallSite& site) {
-  const DeviceMesh& mesh = enter({&x, &gate_up, &down}, site);
-  const InferResult outcome = rules::shared_expert(x->layout, {gate_up->layout, down->layout, 0});
-  require(outcome.status, mesh, site);
-  const Index tokens = token_count(*x);
-  return run_mlp<Products>(x, gate_up, down, nullptr, piece_sizes(*down, 0), Counts(&tokens, 1), outcome.layout, site);
+// The forward and backward of an MLP whose operands are x, FC1, FC2 and a scale, which may be absent.
+template <Device D, class Gemm, Floating X, class W>
+auto mlp_forward(const Context<D>& ctx, const FusedMlp<D, Gemm, X, W>& mlp, Out<X> y, In<X> x, In<W> fc1, In<W> fc2,
+                 In<Wide<X>> scale) {
+  Array pairs;
+  share_memory(*y, *mlp.forward(*x, array_of(scale), ctx->call->is_recorded() ? &pairs : nullptr), ctx->site);
+  return ctx.save_for_backward(x, fc1, fc2, array_of(scale), pairs);
+}
+template <Device D, class Gemm, Floating X, class W>
+void mlp_backward(BackwardContext& grad, const FusedMlp<D, Gemm, X, W>& mlp, In<X> dy, In<X> x, const Array& scale,
+                  const Array& pairs) {
+  const MlpGradients d = mlp.backward(grad, 1, *x, scale, *pairs, *dy);
+  int k = 0;
+  for (const Array* piece : {&d.x, &d.fc1, &d.fc2, &d.scale}) grad.accumulate_piece(k++, *piece);
 }
 
-}  // namespace typeshard::detail::compute
+template <class Pairs, class Gemm>
+struct FusedMlpOp : GroupCounts {
+  static constexpr const char* name = "GroupedMlp";
+  static constexpr int fc1 = 1, fc2 = 2, lead = 1;
+  template <class Other>
+  using with_gemm = FusedMlpOp<Pairs, Other>;
+
+  template <class Scale>
+  static constexpr InferResult rule(const Layout& x, const Layout& first, const Layout& second, Scale scale) {
+    // At compile time, the layer has said so already.
+    if (const Status status = rules::grouped_mlp(first, second); !status.ok())
+      return std::is_constant_evaluated() ? already_refused : status;
+    return rules::fused_mlp(x, first, second, scale_layout(scale), Pairs::block);
+  }
+
+  template <Device D, Floating X, class W>
+  auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<W> first, In<W> second, In<Wide<X>> scale) const {
+    require_counts(*x, *first, ctx->site);
+    const FusedMlp<D, Gemm, X, W> mlp(*first, *second, mlp_sizes(*x, *second, lead, Pairs::block), counts, ctx->site);
+    return mlp_forward(ctx, mlp, y, x, first, second, scale);
+  }
+  template <Device D, Floating X, class W>
+  void backward(const Context<D>& ctx, In<X> dy, In<X> x, In<W> first, In<W> second, const Array& scale,
+                const Array& pairs) const {
+    const FusedMlp<D, Gemm, X, W> mlp(*first, *second, mlp_sizes(*x, *second, lead, Pairs::block), counts, ctx->site);
+    mlp_backward(*ctx->grad, mlp, dy, x, scale, pairs);
+  }
+};
+
+// All of this rank's tokens are one group.
+template <class Gemm>
+struct SharedExpertOp {
+  static constexpr const char* name = "SharedExpert";
+  static constexpr OpTraits traits{.partial_gradient = Gemm::partial_gradient};
+  static constexpr int fc1 = 1, fc2 = 2, lead = 0;
+  template <class Other>
+  using with_gemm = SharedExpertOp<Other>;
+
+  static constexpr InferResult rule(const Layout& x, const Layout& gate_up, const Layout& down,
+                                    const Layout* /*no_scale*/ = nullptr) {
+    return rules::shared_expert(x, {gate_up, down, lead});
+  }
+
+  template <Device D, Floating X, class W>
+  static auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<W> gate_up, In<W> down, In<Wide<X>> no_scale) {
+    const Index tokens = token_count(*x);
+    const FusedMlp<D, Gemm, X, W> mlp(*gate_up, *down, mlp_sizes(*x, *down, lead), {&tokens, 1}, ctx->site);
+    return mlp_forward(ctx, mlp, y, x, gate_up, down, no_scale);
+  }
+  template <Device D, Floating X, class W>
+  static void backward(const Context<D>& ctx, In<X> dy, In<X> x, In<W> gate_up, In<W> down, const Array& no_scale,
+                       const Array& pairs) {
+    const Index tokens = token_count(*x);
+    const FusedMlp<D, Gemm, X, W> mlp(*gate_up, *down, mlp_sizes(*x, *down, lead), {&tokens, 1}, ctx->site);
+    mlp_backward(*ctx->grad, mlp, dy, x, no_scale, pairs);
+  }
+};
+
+}  // namespace detail
+
+namespace op {
+
+/// Rows, weight.
+struct grouped_linear : GroupedLinearOp<DefaultGemm> {};
+/// Rows, FC1's weight, FC2's weight, scale. Calling a fused `GroupedMlp`.
+template <class Pairs>
+struct fused_mlp : FusedMlpOp<Pairs, DefaultGemm> {};
+/// Input, gate_up, down.
+struct shared_expert : SharedExpertOp<DefaultGemm> {};
+
+/// FC1's weight, FC2's weight.
+struct grouped_mlp {
+  static constexpr InferResult rule(const Layout& fc1, const Layout& fc2) { return rules::grouped_mlp(fc1, fc2); }
+};
+
+/// Rows, scale.
+template <class Pairs>
+struct scaled_swiglu {
+  static constexpr const char* name = "scaled_swiglu";
+
+  template <class Scale>
+  static constexpr InferResult rule(const Layout& x, Scale scale) {
+    return rules::scaled_swiglu(x, scale_layout(scale), Pairs::block);
+  }
+
+  template <Device D, Floating X>
+  static auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<Wide<X>> scale) {
+    share_memory(*y, *Gating<D, X>{y.extent(1), Pairs::block}.forward(*x, array_of(scale), ctx->site), ctx->site);
+    return ctx.save_for_backward(x, scale);
+  }
+  template <Device D, Floating X>
+  static void backward(const Context<D>& ctx, In<X> dy, In<X> x, In<Wide<X>> scale) {
+    const auto [dx, d_scale] = Gating<D, X>{dy.extent(1), Pairs::block}.backward(*x, array_of(scale), *dy, ctx->site);
+    ctx->grad->accumulate_piece(0, dx);
+    ctx->grad->accumulate_piece(1, d_scale);
+  }
+};
+
+}  // namespace op
+}  // namespace typeshard

@@ -209,8 +209,8 @@ Layer load_experts(const typename Layer::mesh_type& mesh, const typename Layer::
   const Reader reader(files_of(files), stored, Layer::pairs_type::block);
   reader.check_names();
   return Layer(
-      GateUp(make_filled(detail::blueprint<GateUp>(mesh, shapes.gate_up), {Reader::fill_gate_up, &reader}, site)),
-      Down(make_filled(detail::blueprint<Down>(mesh, shapes.down), {Reader::fill_down, &reader}, site)));
+      GateUp(make_filled(detail::spec_of<GateUp>(mesh, shapes.gate_up), {Reader::fill_gate_up, &reader}, site)),
+      Down(make_filled(detail::spec_of<Down>(mesh, shapes.down), {Reader::fill_down, &reader}, site)));
 }
 
 /// Adds such a layer's weights to a writer, in the layout that `names` gives, as `T` or their own type.

@@ -1,123 +1,112 @@
-// Routed experts as one step of the tape: dispatch, the fused MLP, and the way back.
+// Routed experts as one operation: dispatch, the fused MLP, and the way back.
 #pragma once
 
+#include <optional>
 #include <utility>
 
 #include "typeshard/moe/dispatch.hpp"
 #include "typeshard/moe/grouped_ops.hpp"
 
-namespace typeshard::detail::compute {
+namespace typeshard {
+namespace detail {
 
-struct ExpertOperands {
-  const Array& x;
-  const Array& ids;
-  const Array& weights;
-  const Array& gate_up;
-  const Array& down;
-  bool meshes_have_one_type;
-};
-
-inline bool have_same_ranks(const DeviceMesh& a, const DeviceMesh& b) {
-  return &a.rank() == &b.rank() && a.size() == b.size() && b.lies_within(a);
-}
-
-// The operands, sliced to the tokens that this rank answers for.
-struct FittedTokens {
-  Array x, ids, weights;
-  Layout result;
-  // Of the experts' mesh, along which tokens travel.
-  Mask axes = 0;
-};
-
-[[gnu::noinline]] inline FittedTokens fit_tokens(const ExpertOperands& in, const CallSite& site) {
-  const DeviceMesh& mesh = enter({&in.x, &in.ids, &in.weights}, site);
-  const DeviceMesh& experts = enter({&in.gate_up, &in.down}, site);
-  const Layout& x = in.x->layout;
-  const bool is_same = &mesh == &experts;
+// Whether the tokens lie on the experts' own mesh. Throws unless the two have the same ranks.
+[[gnu::noinline]] inline bool lies_with_experts(const Array& x, const Array& gate_up, const Array& down,
+                                                bool meshes_have_one_type, const CallSite& site) {
+  const DeviceMesh& mesh = described(x, site).mesh;
+  const DeviceMesh& experts = described(gate_up, site).mesh;
+  if (&described(down, site).mesh != &experts) refuse_meshes(experts, down->mesh, site);
+  if (&mesh == &experts) return true;
   // The result's type has taken axes of one name for the same axis, which matters only where tokens are replicated.
-  const bool is_mistaken = in.meshes_have_one_type && axes_of(x, Placement::Kind::replicate) != 0;
-  if (!is_same && (is_mistaken || !have_same_ranks(mesh, experts))) refuse_meshes(mesh, experts, site);
-  const InferResult outcome =
-      rules::routed_experts(x, in.ids->layout, in.weights->layout, {in.gate_up->layout, in.down->layout, 1}, is_same);
-  require(outcome.status, mesh, site);
-
-  const Mask terms = partial_axes(outcome.layout);
-  const Packed tokens = pack_placements(replicated_on(outcome.layout, terms));
-  const auto sliced = [&](const Array& a) { return fit(a, with_placements(a->layout, tokens), site); };
-  const Mask split = shard_axes(in.gate_up->layout);
-  const Mask axes = is_same ? split & ~terms : (terms != 0 ? 0 : split);
-  return {sliced(in.x), sliced(in.ids), sliced(in.weights), outcome.layout, axes};
+  const bool is_mistaken = meshes_have_one_type && axes_of(x->layout, Placement::Kind::replicate) != 0;
+  const bool has_same_ranks =
+      &mesh.rank() == &experts.rank() && mesh.size() == experts.size() && experts.lies_within(mesh);
+  if (is_mistaken || !has_same_ranks) refuse_meshes(mesh, experts, site);
+  return false;
 }
 
-template <class Products>
-class ExpertsGradient {
- public:
-  // The uses. The first three are where FusedMlp expects them.
-  enum : int { x, gate_up, down, weights, arrived, scales, pairs, by_member, by_expert };
+template <class Gemm>
+struct RoutedExpertsOp {
+  static constexpr const char* name = "RoutedExperts";
+  static constexpr int fc1 = 3, fc2 = 4, lead = 1;
+  static constexpr OpTraits traits{.second_mesh = bit(fc1) | bit(fc2), .partial_gradient = Gemm::partial_gradient};
+  template <class Other>
+  using with_gemm = RoutedExpertsOp<Other>;
 
-  ExpertsGradient(DispatchPlan plan, const MlpSizes& sizes) : plan_(std::move(plan)), sizes_(sizes) {}
+  bool is_same_mesh;
+  OverlapWork overlap_work;
+  // `forward` leaves this for `backward`.
+  mutable std::optional<DispatchPlan> plan{};
 
-  void operator()(BackwardContext& pass) const {
-    const CallSite& site = pass.site();
-    const Array g = Products::gradient(pass);
-    const Paths<typename Products::device_type, typename Products::element_type> paths{
-        plan_, {plan_.exchanges() ? pass.saved(by_member) : Array()}, {pass.saved(by_expert)}, site};
-    const Array fc1 = pass.saved(gate_up);
-    const Array fc2 = pass.saved(down);
-    const MlpGradients d = FusedMlp<Products>(*fc1, *fc2, sizes_, plan_.counts, site)
-                               .backward(pass, *paths.to_experts(*pass.saved(arrived)), pass.saved(scales),
-                                         *pass.saved(pairs), *paths.to_experts(*paths.send(g)));
-    if (pass.wants(x)) give_local(pass, x, g->mesh, paths.from_experts(*d.x));
-    if (pass.wants(weights)) give_local(pass, weights, g->mesh, paths.weights_from_experts(*d.scale));
-    give_weight(pass, gate_up, *fc1, g->mesh, d.fc1);
-    give_weight(pass, down, *fc2, g->mesh, d.fc2);
+  template <AnyTensor X, AnyTensor Ids, AnyTensor Weights, AnyTensor GateUp, AnyTensor Down>
+  static constexpr InferResult infer() {
+    if (Traits<GateUp>::is_refused) return Status{already_refused};
+    if (const Status status = check_operands<X, Ids, Weights>(); !status.ok()) return status;
+    if (!MeshTensor<X>) return Status{rule::local_with_global};
+    if (!std::same_as<typename X::device_type, typename GateUp::device_type>) return Status{rule::different_devices};
+    return rules::routed_experts(Traits<X>::declared, Traits<Ids>::declared, Traits<Weights>::declared,
+                                 {Traits<GateUp>::declared, Traits<Down>::declared, 1},
+                                 std::same_as<typename Traits<X>::mesh, typename Traits<GateUp>::mesh>);
   }
 
- private:
+  InferResult rule(const Layout& x, const Layout& ids, const Layout& weights, const Layout& gate_up,
+                   const Layout& down) const {
+    return rules::routed_experts(x, ids, weights, {gate_up, down, lead}, is_same_mesh);
+  }
+  static Digest digest(const OpCall& /*call*/) { return 0; }
+
+  template <Device D, Floating X, Integer Id, class W>
+  auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<Id> /*ids*/, In<Wide<X>> /*weights*/, In<W> gate_up,
+               In<W> down) const {
+    // The first three operands are sliced to the tokens that this rank answers for.
+    OpCall& call = *ctx->call;
+    const Mask terms = partial_axes(y->layout);
+    for (int k = 0; k < fc1; ++k)
+      call.slice(k, with_placements(call.given(k)->layout, pack_placements(replicated_on(y->layout, terms))));
+    // Tokens travel along these axes of the experts' mesh.
+    const Mask axes = is_same_mesh || terms == 0 ? shard_axes(gate_up->layout) & ~terms : 0;
+    Dispatch<D, X> dispatch(*gate_up, rules::MlpWeights{gate_up->layout, down->layout, lead}.feature_dim(), axes,
+                            ctx->site);
+    dispatch.template run<Gemm>(call.operand(0), *call.operand(1), *call.operand(2), overlap_work);
+
+    const Paths<D, X>& paths = dispatch.paths;
+    const FusedMlp<D, Gemm, X, W> mlp(*gate_up, *down, mlp_sizes(*x, *down, lead), dispatch.plan.counts, ctx->site);
+    Array pairs;
+    const Array rows =
+        mlp.forward(*paths.to_experts(*dispatch.arrived), dispatch.scales, call.is_recorded() ? &pairs : nullptr);
+    share_memory(*y, *paths.from_experts(*rows), ctx->site);
+    plan = std::move(dispatch.plan);
+    return ctx.save_for_backward(gate_up, down, dispatch.arrived, dispatch.scales, pairs, paths.by_member.array,
+                                 paths.by_expert.array);
+  }
+
+  template <Device D, Floating X, class W>
+  void backward(const Context<D>& ctx, In<X> dy, In<W> gate_up, In<W> down, const Array& arrived, const Array& scales,
+                const Array& pairs, const Array& by_member, const Array& by_expert) const {
+    BackwardContext& grad = *ctx->grad;
+    const Paths<D, X> paths{*plan, {by_member}, {by_expert}, ctx->site};
+    const FusedMlp<D, Gemm, X, W> mlp(*gate_up, *down, mlp_sizes(*dy, *down, lead), plan->counts, ctx->site);
+    const Array d_rows = paths.to_experts(*paths.send(array_of(dy)));
+    const MlpGradients d = mlp.backward(grad, fc1, *paths.to_experts(*arrived), scales, *pairs, *d_rows);
+    if (grad.needs_gradient(0)) grad.accumulate_piece(0, paths.from_experts(*d.x));
+    if (grad.needs_gradient(2)) grad.accumulate_piece(2, paths.weights_from_experts(*d.scale));
+    accumulate_weight(grad, fc1, *gate_up, d.fc1);
+    accumulate_weight(grad, fc2, *down, d.fc2);
+  }
+
   // On another mesh, no two ranks that hold the same weights have seen the same tokens.
-  static void give_weight(BackwardContext& pass, int k, const TensorImpl& weight, const DeviceMesh& mesh,
-                          const Array& piece) {
-    if (&weight.mesh == &mesh || !pass.wants(k)) return give_local(pass, k, mesh, piece);
-    Layout layout = dual_of(weight.layout);
-    layout.dtype = piece->layout.dtype;
-    pass.give(k, alias(*piece, weight.mesh, layout, weight.box));
+  void accumulate_weight(BackwardContext& grad, int k, const TensorImpl& weight, const Array& piece) const {
+    if (is_same_mesh || !piece) return grad.accumulate_piece(k, piece);
+    grad.accumulate(k, alias(*piece, weight.mesh, as_type(dual_of(weight.layout), piece->layout.dtype), weight.box));
   }
-
-  DispatchPlan plan_;
-  MlpSizes sizes_;
 };
 
-template <class Products>
-[[gnu::noinline]] Array routed_experts(const ExpertOperands& in, const OverlapWork& overlap_work,
-                                       const CallSite& site) {
-  const FittedTokens own = fit_tokens(in, site);
-  const DeviceMesh& mesh = in.x->mesh;
-  const int feature_dim = rules::MlpWeights{in.gate_up->layout, in.down->layout, 1}.feature_dim();
-  Dispatch<typename Products::device_type, typename Products::element_type> dispatch(*in.gate_up, feature_dim, own.axes,
-                                                                                     site);
-  dispatch.template run<Products>(own.x, *own.ids, *own.weights, overlap_work);
+}  // namespace detail
 
-  const bool is_recorded = is_tracked(in.x) || is_tracked(in.weights) || is_tracked(in.gate_up) || is_tracked(in.down);
-  const MlpSizes sizes = piece_sizes(*in.down, 1);
-  const auto& paths = dispatch.paths;
-  Array pairs;
-  const Array rows =
-      FusedMlp<Products>(*in.gate_up, *in.down, sizes, dispatch.plan.counts, site)
-          .forward(*paths.to_experts(*dispatch.arrived), dispatch.scales, is_recorded ? &pairs : nullptr);
-  Array y = alias(*paths.from_experts(*rows), mesh, own.result, own.x->box);
-  if (!is_recorded) return y;
-  recorder(mesh)->record(y,
-                         {{&in.x, 0, own.x.get()},
-                          {&in.gate_up, always},
-                          {&in.down, always},
-                          {&in.weights, 0, own.weights.get()},
-                          {&dispatch.arrived, always},
-                          {&dispatch.scales, always},
-                          {&pairs, always},
-                          {&paths.by_member.array, always},
-                          {&paths.by_expert.array, always}},
-                         ExpertsGradient<Products>(std::move(dispatch.plan), sizes), site);
-  return y;
-}
+namespace op {
 
-}  // namespace typeshard::detail::compute
+/// Input, experts, weights, gate_up, down.
+struct routed_experts : RoutedExpertsOp<DefaultGemm> {};
+
+}  // namespace op
+}  // namespace typeshard

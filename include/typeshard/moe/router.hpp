@@ -7,89 +7,13 @@
 
 #include "typeshard/moe/router_ops.hpp"
 #include "typeshard/nn/mlp.hpp"
-#include "typeshard/ops/networks.hpp"
-#include "typeshard/ops/reductions.hpp"
+#include "typeshard/ops/cast.hpp"
+#include "typeshard/ops/reduce.hpp"
+#include "typeshard/ops/softmax.hpp"
 
 namespace typeshard {
+
 namespace detail {
-
-template <>
-struct Definition<op::route> : Operation<op::route> {
-  static constexpr InferResult rule(const Layout& x, const Layout& weight) {
-    const Status status = rules::token_rows(x);
-    return status.ok() ? rules::linear(x, weight, nullptr, 1).outcome : status;
-  }
-};
-
-struct choose_experts {};
-struct weigh_experts {};
-struct count_choices {};
-struct imbalance {};
-
-template <>
-struct Definition<choose_experts> : Operation<choose_experts> {
-  static constexpr const char* name = "a router";
-  static constexpr InferResult rule(const Layout& scores, const Layout& /*bias*/,
-                                    std::type_identity<RouterOptions> /*o*/) {
-    return rules::with_last(scores, DType::i64, dyn);
-  }
-  template <class D, class T>
-  static Array run(const Invocation& call, const Typed<D, T>& scores, const Typed<D, T>& bias, const RouterOptions& o) {
-    return compute::choose_experts<D, T>(scores.array, bias.array, o, call);
-  }
-};
-
-template <>
-struct Definition<weigh_experts> : Operation<weigh_experts> {
-  static constexpr const char* name = "a router";
-  static constexpr InferResult rule(const Layout& scores, const Layout& /*ids*/,
-                                    std::type_identity<RouterOptions> /*o*/) {
-    return rules::with_last(scores, scores.dtype, dyn);
-  }
-  template <class D, class T>
-  static Array run(const Invocation& call, const Typed<D, T>& scores, const compute::Argument& ids,
-                   const RouterOptions& o) {
-    return compute::weigh_experts<D, T>(scores.array, ids.array, o, call);
-  }
-};
-
-template <>
-struct Definition<count_choices> : Operation<count_choices> {
-  static constexpr const char* name = "expert_load";
-  static constexpr InferResult rule(const Layout& scores, const Layout& ids) { return rules::expert_load(scores, ids); }
-  template <class D, class T>
-  static Array run(const Invocation& call, const Typed<D, T>& scores, const Typed<D, Index>& ids) {
-    return compute::expert_load<D>(scores.array, ids.array, call);
-  }
-};
-
-template <>
-struct Definition<imbalance> : Operation<imbalance> {
-  static constexpr const char* name = "balance_loss";
-  static constexpr InferResult rule(const Layout& scores, const Layout& /*load*/, const Layout& /*ids*/) {
-    return rules::without_last(scores);
-  }
-  template <class D, class T>
-  static Array run(const Invocation& call, const Typed<D, T>& scores, const compute::Argument& load,
-                   const compute::Argument& ids) {
-    return compute::imbalance<D, T>(scores.array, load.array, compute::last_extent(*ids.array), call);
-  }
-};
-
-template <>
-struct Definition<op::with_loss> : Operation<op::with_loss> {
-  static constexpr const char* name = "with_loss";
-  static constexpr InferResult rule(const Layout& x, const Layout& loss, std::type_identity<double> /*weight*/ = {}) {
-    if (loss.dims != 0) return Status{rule::loss_is_scalar, {{Label::dimensions, loss.dims}}};
-    if (!is_floating(x.dtype)) return rules::refuse_integer(x.dtype);
-    if (loss.dtype != x.dtype) return rules::refuse_elements(x.dtype, loss.dtype);
-    return x;
-  }
-  template <class D, class T>
-  static Array run(const Invocation& call, const Typed<D, T>& x, const Typed<D, T>& loss, double weight) {
-    return compute::with_loss<T>(x.array, loss.array, weight, call);
-  }
-};
 
 template <AnyTensor X>
 auto replicated(const X& x, SourceLocation where) {
@@ -132,7 +56,7 @@ class TopKRouter {
       : weight(detail::xavier_normal<weight_type>(mesh, sizes, key, where)),
         bias(detail::initial_bias<bias_type>(mesh, sizes, WithBias::yes, where)),
         options(settings) {
-    detail::compute::require_router(options, extents_of(sizes).at[0], device_mesh_of(mesh), {"a router", where});
+    detail::require_router(options, extents_of(sizes).at[0], device_mesh_of(mesh), {"a router", where});
   }
 
   void parameters(auto& list) const {
@@ -146,8 +70,8 @@ class TopKRouter {
     if constexpr (Inferred::ok) {
       const auto logits = linear(cast<detail::Wide<T>>(x, where), weight, where);
       auto scores = options.scores == RouterScores::softmax ? softmax<-1>(logits, where) : sigmoid(logits, where);
-      auto ids = detail::perform<detail::choose_experts>(where, scores, bias, options);
-      auto weights = detail::perform<detail::weigh_experts>(where, scores, ids, options);
+      auto ids = detail::call_op(where, detail::ChooseExperts{options}, scores, bias);
+      auto weights = detail::call_op(where, detail::WeighExperts{options.normalize, options.scale}, scores, ids);
       return Routing<decltype(ids), decltype(weights), decltype(scores)>{std::move(ids), std::move(weights),
                                                                          std::move(scores)};
     } else {
@@ -162,7 +86,7 @@ class TopKRouter {
   template <Index Extent, class... P>
   void update_bias(const Tensor<Index, Shape<Extent>, M, P...>& load, double rate,
                    detail::SourceLocation where = {}) const {
-    detail::compute::nudge_bias<typename M::device_type, detail::Wide<T>>(
+    detail::nudge_bias<typename M::device_type, detail::Wide<T>>(
         array_of(bias), array_of(detail::replicated(load, where)), rate, {"update_bias", where});
   }
 };
@@ -171,7 +95,7 @@ class TopKRouter {
 /// communication.
 template <class Ids, class Weights, class All>
 auto expert_load(const Routing<Ids, Weights, All>& routing, detail::SourceLocation where = {}) {
-  return detail::perform<detail::count_choices>(where, routing.scores, routing.experts);
+  return detail::call_op(where, detail::CountChoices{}, routing.scores, routing.experts);
 }
 
 /// The number of experts times the sum, over them, of the share of all choices times the mean normalised score: 1 when
@@ -179,8 +103,8 @@ auto expert_load(const Routing<Ids, Weights, All>& routing, detail::SourceLocati
 template <class Ids, class Weights, class All>
 auto balance_loss(const Routing<Ids, Weights, All>& routing, detail::SourceLocation where = {}) {
   const auto load = detail::replicated(expert_load(routing, where), where);
-  return detail::replicated(
-      sum(detail::perform<detail::imbalance>(where, routing.scores, load, routing.experts), where), where);
+  const detail::Imbalance imbalance{routing.experts.shape(where).to_array().back()};
+  return detail::replicated(sum(detail::call_op(where, imbalance, routing.scores, load), where), where);
 }
 
 /// `x` itself; but a backward pass that goes through the result also adds `weight` times the gradient of the scalar
@@ -188,7 +112,7 @@ auto balance_loss(const Routing<Ids, Weights, All>& routing, detail::SourceLocat
 /// loss, it gets the loss scale and micro-batch weight of `Pipeline::train`, and the `scale` of `backward`.
 template <detail::AnyTensor X, detail::AnyTensor Loss>
 auto with_loss(const X& x, const Loss& loss, double weight, detail::SourceLocation where = {}) {
-  return detail::perform<op::with_loss>(where, x, loss, weight);
+  return detail::call_op(where, op::with_loss{weight}, x, loss);
 }
 
 }  // namespace typeshard

@@ -4,14 +4,13 @@
 #include <concepts>
 #include <utility>
 
-#include "typeshard/core/trace.hpp"
 #include "typeshard/moe/grouped_ops.hpp"
 #include "typeshard/moe/router_options.hpp"
 #include "typeshard/moe/slots.hpp"
+#include "typeshard/ops/scalar.hpp"
 
-namespace typeshard::detail::compute {
-
-inline Index last_extent(const TensorImpl& x) { return x.layout.extent[x.layout.dims - 1]; }
+namespace typeshard {
+namespace detail {
 
 TYPESHARD_COLD inline void require_router(const RouterOptions& o, Index experts, const DeviceMesh& mesh,
                                           const CallSite& site) {
@@ -21,121 +20,120 @@ TYPESHARD_COLD inline void require_router(const RouterOptions& o, Index experts,
   }
 }
 
-// `bias` may be an empty handle.
-template <Device D, std::floating_point T>
-[[gnu::noinline]] Array choose_experts(const Array& scores, const Array& bias, const RouterOptions& o,
-                                       const CallSite& site) {
-  const DeviceMesh& mesh = enter({&scores, bias ? &bias : nullptr}, site);
-  const Index experts = last_extent(*scores);
-  require_router(o, experts, mesh, site);
-  check_arguments(mesh,
-                  {argument_bits(o.top_k), argument_bits(o.groups), argument_bits(o.top_groups),
-                   static_cast<Digest>(o.group_score)},
-                  site);
-  if (bias) require(rules::same_extent(bias->layout, 0, scores->layout, scores->layout.dims - 1), mesh, site);
+// The numbers of each token's experts. The bias may be an empty handle.
+struct ChooseExperts {
+  static constexpr const char* name = "a router";
+  static constexpr OpTraits traits{.optional = bit(1)};
 
-  Rank& rank = mesh.rank();
-  const Index tokens = token_count(*scores);
-  const steps::Biased<T> biased{scores->as<const T>(), bias ? bias->as<const T>() : nullptr, experts};
-  const Array groups = local_matrix(rank, dtype_of<T>, tokens, o.top_groups < o.groups ? o.groups : 0, site);
-  each<D>(rank, groups->box.count,
-          steps::ScoreGroups<T>{biased, o.groups, o.group_score == GroupScore::best_two, groups->as<T>()});
-  Array ids = allocate(mesh, rules::with_last(scores->layout, DType::i64, o.top_k), site);
-  each<D>(rank, tokens,
-          steps::Choose<T>{biased, o.groups, o.top_groups, o.top_k, groups->as<const T>(), ids->as<Index>()});
-  return ids;
-}
+  RouterOptions options;
 
-// `ids` were chosen from these scores.
-template <Device D, std::floating_point T>
-[[gnu::noinline]] Array weigh_experts(const Array& scores, const Array& ids, const RouterOptions& o,
-                                      const CallSite& site) {
-  const DeviceMesh& mesh = enter({&scores, &ids}, site);
-  check_arguments(mesh, {argument_bits(o.scale), argument_bits(Index{o.normalize})}, site);
-  const auto chosen = [o](const TensorImpl& all, const TensorImpl& picked) {
-    return steps::Chosen<T>{all.as<const T>(), picked.as<const Index>(), last_extent(all), o.top_k,
-                            o.normalize,       static_cast<T>(o.scale)};
-  };
-  Array weights = allocate(mesh, rules::with_last(scores->layout, dtype_of<T>, o.top_k), site);
-  each<D>(mesh.rank(), token_count(*ids), steps::Weigh<T>{chosen(*scores, *ids), weights->as<T>()});
-  if (Tape* tape = recorder(mesh)) {
-    const auto backward = [chosen](BackwardContext& pass) {
-      const Array g = pass.gradient();
-      const Array out = pass.blank(0);
-      fill_identity(*out, Reduction::sum);
-      each<D>(g->rank(), token_count(*g),
-              steps::WeighGradient<T>{chosen(*pass.saved(0), *pass.saved(1)), g->as<const T>(), out->as<T>()});
-      pass.give(0, out);
-    };
-    tape->record(weights, {{&scores, always}, {&ids, always}}, backward, site);
+  template <AnyTensor Scores, AnyTensor Bias>
+  static constexpr InferResult infer() {
+    return rules::with_last(Traits<Scores>::declared, DType::i64, dyn);
   }
-  return weights;
-}
-
-template <Device D>
-[[gnu::noinline]] Array expert_load(const Array& scores, const Array& ids, const CallSite& site) {
-  const DeviceMesh& mesh = enter({&scores, &ids}, site);
-  Array load = allocate_result(rules::expert_load(scores->layout, ids->layout), mesh, site);
-  const Index experts = last_extent(*scores);
-  const Array counts = slot_list(mesh.rank(), experts + 1, site);
-  sort_by_expert<D, float>(*pack_choices<D, float>(*ids, nullptr, experts, site), {0, experts}, counts->as<Slot>(),
-                           site);
-  Kernels<D>::cast(mesh.rank().queue(), experts, load->as<Index>(), counts->as<const Slot>());
-  return load;
-}
-
-// Each token's part of the balancing loss. `load` is Replicate, and counts `choices` for each token.
-template <Device D, std::floating_point T>
-[[gnu::noinline]] Array imbalance(const Array& scores, const Array& load, Index choices, const CallSite& site) {
-  const DeviceMesh& mesh = enter({&scores, &load}, site);
-  const Index experts = last_extent(*scores);
-  const auto all = static_cast<double>(max(product(scores->layout.extent, 0, scores->layout.dims - 1), 1));
-  const auto factor = static_cast<T>(static_cast<double>(experts) / (static_cast<double>(choices) * all * all));
-  const auto run = [=](const TensorImpl& of, const TensorImpl& counts, const T* g, const TensorImpl& out) {
-    each<D>(of.rank(), token_count(of),
-            steps::ExpectedLoad<T>{of.as<const T>(), counts.as<const Index>(), experts, factor, g, out.as<T>()});
-  };
-  Array terms = allocate(mesh, rules::without_last(scores->layout), site);
-  run(*scores, *load, nullptr, *terms);
-  if (Tape* tape = recorder(mesh)) {
-    const auto backward = [run](BackwardContext& pass) {
-      const Array g = pass.gradient();
-      const Array out = pass.blank(0);
-      run(*pass.saved(0), *pass.saved(1), g->as<const T>(), *out);
-      pass.give(0, out);
-    };
-    tape->record(terms, {{&scores, always}, {&load, always}}, backward, site);
-  }
-  return terms;
-}
-
-// Passes the gradient of use 0 on, and gives use 1, a replicated scalar, a constant one.
-template <Floating T>
-class SideLoss {
- public:
-  explicit SideLoss(double weight) : weight_(weight) {}
-
-  void operator()(BackwardContext& pass) const {
-    const Array g = pass.gradient();
-    pass.give(0, g);
-    // A step has a turn for each way in which its gradient came.
-    if (std::exchange(is_given_, true)) return;
-    pass.give(1, scalar_array<T>(g, weight_ * g->rank().gradients().loss_weight, pass.site()));
+  InferResult rule(const Layout& scores, const Layout* bias) const {
+    const Status status = bias != nullptr ? rules::same_extent(*bias, 0, scores, scores.dims - 1) : Status{};
+    return status.ok() ? InferResult(rules::with_last(scores, DType::i64, options.top_k)) : status;
   }
 
- private:
-  double weight_;
-  mutable bool is_given_ = false;
+  template <Device D, std::floating_point T>
+  void forward(const Context<D>& ctx, Out<Index> ids, In<T> scores, In<T> bias) const {
+    const RouterOptions& o = options;
+    require_router(o, scores.extent(-1), ctx->mesh, ctx->site);
+    const Index tokens = token_count(*scores);
+    const routing::Biased<T> biased{scores.data(), bias.data(), scores.extent(-1)};
+    const Array groups =
+        local_matrix(ctx->rank(), dtype_of<T>, tokens, o.top_groups < o.groups ? o.groups : 0, ctx->site);
+    Kernels<D>::for_each(
+        ctx->queue(), routing::ScoreGroups<T>{biased, o.groups, o.group_score == GroupScore::best_two, groups->as<T>()},
+        groups->box.count);
+    Kernels<D>::for_each(ctx->queue(),
+                         routing::Choose<T>{biased, o.groups, o.top_groups, o.top_k, groups->as<const T>(), ids.data()},
+                         tokens);
+  }
 };
 
-template <Floating T>
-[[gnu::noinline]] Array with_loss(const Array& x, const Array& loss, double weight, const CallSite& site) {
-  const DeviceMesh& mesh = enter({&x, &loss}, site);
-  check_arguments(mesh, {argument_bits(weight)}, site);
-  Array y = reinterpret(*x, mesh, x->layout, x->box, site);
-  if (Tape* tape = recorder(mesh)) tape->record(y, {{&x}, {&loss}}, SideLoss<T>(weight), site);
-  return y;
-}
+// The weights of the experts that were chosen from these scores.
+struct WeighExperts {
+  static constexpr const char* name = "a router";
+  static constexpr OpTraits traits{.partial_gradient = PartialGradient::kept};
+
+  bool normalizes;
+  double scale;
+
+  static constexpr InferResult rule(const Layout& scores, const Layout& ids) { return as_type(ids, scores.dtype); }
+
+  template <std::floating_point T>
+  routing::Chosen<T> chosen(In<T> scores, In<Index> ids) const {
+    return {scores.data(), ids.data(), scores.extent(-1), ids.extent(-1), normalizes, static_cast<T>(scale)};
+  }
+  template <Device D, std::floating_point T>
+  auto forward(const Context<D>& ctx, Out<T> weights, In<T> scores, In<Index> ids) const {
+    Kernels<D>::for_each(ctx->queue(), routing::Weigh<T>{chosen<T>(scores, ids), weights.data()}, token_count(*ids));
+    return ctx.save_for_backward(scores, ids);
+  }
+  template <Device D, std::floating_point T>
+  void backward(const Context<D>& ctx, Out<T> d_scores, Out<Index> /*none*/, In<T> dy, In<T> scores,
+                In<Index> ids) const {
+    ctx.zero(d_scores);
+    Kernels<D>::for_each(ctx->queue(), routing::WeighGradient<T>{chosen<T>(scores, ids), dy.data(), d_scores.data()},
+                         token_count(*ids));
+  }
+};
+
+// Of choices [tokens..., k] among the experts of scores [tokens..., experts]: each rank's own counts.
+struct CountChoices {
+  static constexpr const char* name = "expert_load";
+
+  static constexpr InferResult rule(const Layout& scores, const Layout& ids) {
+    if (const Status status = rules::same_tokens(scores, ids); !status.ok()) return status;
+    return rules::with_terms(with_shape(with_placements(ids, {}), DType::i64, {1, {scores.extent[scores.dims - 1]}}),
+                             shard_axes(ids));
+  }
+
+  template <Device D, std::floating_point T>
+  static void forward(const Context<D>& ctx, Out<Index> load, In<T> scores, In<Index> ids) {
+    const Index experts = scores.extent(-1);
+    const Array counts = slot_list(ctx->rank(), experts + 1, ctx->site);
+    sort_by_expert<D, float>(*pack_choices<D, float>(*ids, nullptr, experts, ctx->site), {0, experts},
+                             counts->as<Slot>(), ctx->site);
+    Kernels<D>::map(ctx->queue(), ScalarIdentity{}, dense_loops<1>(experts), load.data(),
+                    Input<Slot>{counts->as<Slot>()});
+  }
+};
+
+// Each token's part of the balancing loss. `load` is Replicate, and counts `choices` for each token.
+struct Imbalance {
+  static constexpr const char* name = "balance_loss";
+  static constexpr OpTraits traits{.partial_gradient = PartialGradient::kept};
+
+  Index choices;
+
+  static constexpr InferResult rule(Layout scores, const Layout& /*load*/) {
+    scores.extent[--scores.dims] = 0;
+    return scores;
+  }
+
+  template <Device D, std::floating_point T>
+  auto forward(const Context<D>& ctx, Out<T> terms, In<T> scores, In<Index> load) const {
+    run<D, T>(ctx, terms, nullptr, scores, load);
+    return ctx.save_for_backward(scores, load);
+  }
+  template <Device D, std::floating_point T>
+  void backward(const Context<D>& ctx, Out<T> d_scores, Out<Index> /*none*/, In<T> dy, In<T> scores,
+                In<Index> load) const {
+    run<D, T>(ctx, d_scores, dy.data(), scores, load);
+  }
+
+  template <Device D, std::floating_point T>
+  void run(const Context<D>& ctx, Out<T> out, const T* dy, In<T> scores, In<Index> load) const {
+    const auto all = static_cast<double>(max(product(scores->layout.extent, 0, scores.dims() - 1), 1));
+    const auto factor = static_cast<T>(static_cast<double>(load.numel()) / (static_cast<double>(choices) * all * all));
+    Kernels<D>::for_each(ctx->queue(),
+                         routing::ExpectedLoad<T>{scores.data(), load.data(), load.numel(), factor, dy, out.data()},
+                         token_count(*scores));
+  }
+};
 
 // Both are Replicate.
 template <Device D, std::floating_point T>
@@ -148,10 +146,51 @@ template <Device D, std::floating_point T>
   check_arguments(mesh, {argument_bits(rate)}, site);
   prepare_write(*bias, site);
   const Index experts = bias->box.count;
-  each<D>(mesh.rank(), experts,
-          steps::NudgeBias<T>{load->as<const Index>(), experts, static_cast<T>(rate), bias->as<T>()});
+  Kernels<D>::for_each(mesh.rank().queue(),
+                       routing::NudgeBias<T>{load->as<const Index>(), experts, static_cast<T>(rate), bias->as<T>()},
+                       experts);
   finished(scope, bias, site);
   note_written(*bias);
 }
 
-}  // namespace typeshard::detail::compute
+}  // namespace detail
+
+namespace op {
+
+/// Input, weight.
+struct route {
+  static constexpr InferResult rule(const Layout& x, const Layout& weight) {
+    const Status status = rules::token_rows(x);
+    return status.ok() ? rules::linear(x, weight, nullptr, 1).outcome : status;
+  }
+};
+
+/// Tensor, loss. Passes x's gradient on, and gives the loss a constant one.
+struct with_loss {
+  static constexpr const char* name = "with_loss";
+  static constexpr OpTraits traits{.kind = GradFn::Kind::auxiliary_loss, .partial_gradient = PartialGradient::kept};
+
+  double weight;
+  // `backward` runs once for each replica set that has terms of the gradient.
+  mutable bool is_given = false;
+
+  static constexpr InferResult rule(const Layout& x, const Layout& loss) {
+    if (loss.dims != 0) return Status{rule::loss_is_scalar, {{Label::dimensions, loss.dims}}};
+    if (!is_floating(x.dtype)) return rules::refuse_integer(x.dtype);
+    return loss.dtype == x.dtype ? InferResult(x) : rules::refuse_elements(x.dtype, loss.dtype);
+  }
+
+  template <Device D, Floating T>
+  static void forward(const Context<D>& ctx, Out<T> y, In<T> x, In<T> /*loss*/) {
+    share_memory(*y, *x, ctx->site);
+  }
+  template <Device D, Floating T>
+  void backward(const Context<D>& ctx, In<T> dy) const {
+    ctx->grad->accumulate(0, array_of(dy));
+    if (std::exchange(is_given, true)) return;
+    ctx->grad->accumulate(1, scalar_array<T>(array_of(dy), weight * ctx->rank().gradients().loss_weight, ctx->site));
+  }
+};
+
+}  // namespace op
+}  // namespace typeshard

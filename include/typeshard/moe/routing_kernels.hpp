@@ -1,4 +1,4 @@
-// The steps of routing and dispatch that touch a few numbers for each token. A device calls one for every item.
+// The functors of routing and dispatch, which touch a few numbers for each token. `for_each` runs them.
 #pragma once
 
 #include <concepts>
@@ -6,8 +6,10 @@
 #include <type_traits>
 
 #include "typeshard/moe/arguments.hpp"
+#include "typeshard/ops/top_k.hpp"
+#include "typeshard/runtime/ragged.hpp"
 
-namespace typeshard::detail::steps {
+namespace typeshard::detail::routing {
 
 // Scores [tokens, experts] as the selection sees them. `bias` may be null.
 template <std::floating_point T>
@@ -288,4 +290,4 @@ struct Tally {
   }
 };
 
-}  // namespace typeshard::detail::steps
+}  // namespace typeshard::detail::routing

@@ -1,12 +1,9 @@
 // The placement rules of grouped MLPs, routers and experts.
 #pragma once
 
-#include "typeshard/sharding/operations.hpp"
-#include "typeshard/sharding/shapes.hpp"
+#include "typeshard/ops/linear.hpp"
 
 namespace typeshard::detail::rules {
-
-constexpr DType wide_type(DType type) { return type == DType::f64 ? type : DType::f32; }
 
 constexpr Status same_extent(const Layout& a, int dim, const Layout& b, int other) {
   if (may_equal(a.extent[dim], b.extent[other])) return {};
@@ -124,12 +121,7 @@ struct MlpWeights {
   }
 };
 
-constexpr Layout with_terms(Layout x, Mask axes) {
-  for (int a = 0; a < x.axes; ++a) {
-    if (has(axes, a)) x.placement[a] = partial(Reduction::sum);
-  }
-  return x;
-}
+constexpr Layout with_terms(const Layout& x, Mask axes) { return partial_on(x, axes, Reduction::sum); }
 
 // x is Replicate along the axes that split the features, and the result is Partial there.
 constexpr InferResult shared_expert(const Layout& x, const MlpWeights& w) {
@@ -160,17 +152,6 @@ constexpr InferResult routed_experts(const Layout& x, const Layout& ids, const L
     if (has(replicas, a)) split_innermost(result, a, x.dims - 2);
   }
   return result;
-}
-
-// Of choices [tokens..., k] among the experts of scores [tokens..., experts]: each rank's own counts.
-constexpr InferResult expert_load(const Layout& scores, const Layout& ids) {
-  if (const Status v = same_tokens(scores, ids); !v.ok()) return v;
-  return with_terms(with_shape(ids, DType::i64, {1, {scores.extent[scores.dims - 1]}}), shard_axes(ids));
-}
-
-constexpr Layout without_last(Layout x) {
-  x.extent[--x.dims] = 0;
-  return x;
 }
 
 }  // namespace typeshard::detail::rules

@@ -10,18 +10,6 @@
 namespace typeshard {
 namespace detail {
 
-template <>
-struct Definition<op::shared_expert> : Operation<op::shared_expert> {
-  static constexpr const char* name = "SharedExpert";
-  static constexpr InferResult rule(const Layout& x, const Layout& gate_up, const Layout& down) {
-    return rules::shared_expert(x, {gate_up, down, 0});
-  }
-  template <class D, class X, class W>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const Typed<D, W>& gate_up, const Typed<D, W>& down) {
-    return compute::shared_expert<compute::PlainProducts<D, X, W>>(x.array, gate_up.array, down.array, call);
-  }
-};
-
 template <Element T, Index Hidden, Index Ffn, AnyMesh M, AnyAxis A, PairLayout Pairs, AnyPrecision Precision>
 struct SharedTypes {
   using Inferred = Infer<op::expert_layer<Pairs, Ffn, A>, M>;
@@ -40,16 +28,15 @@ auto unfused_expert(const X& x, const Layer& layer, SourceLocation where) {
   using Inferred = Infer<op::shared_expert, X, GateUp, typename Layer::down_type>;
   using Result = typename Build<typename X::element_type, typename X::mesh_type, Inferred>::type;
   const CallSite site{"SharedExpert", where};
-  const Array& gate_up = Keeper::unblocked(layer.gate_up, site);
-  const Array& down = Keeper::unblocked(layer.down, site);
+  const Array gate_up = array_of(Keeper::operand(layer.gate_up, where));
+  const Array down = array_of(Keeper::operand(layer.down, where));
   const DeviceMesh& mesh = enter({&array_of(x), &gate_up, &down}, site);
   const TensorImpl& input = *array_of(x);
-  require(
-      Definition<OperationIn<Precision, op::shared_expert>>::rule(input.layout, gate_up->layout, down->layout).status,
-      mesh, site);
-
-  const auto [hidden, features, out, block] = compute::piece_sizes(*down, 0);
-  const Index rows = compute::token_count(input);
+  using Op = OperationIn<Precision, op::shared_expert>;
+  if constexpr (requires { Op::check_blocks; }) require(Op::check_blocks(gate_up->layout, down->layout), mesh, site);
+  require(Op::rule(input.layout, gate_up->layout, down->layout).status, mesh, site);
+  const auto [hidden, features, out, block] = mlp_sizes(input, *down, 0);
+  const Index rows = token_count(input);
   using Stack = LocalShape<dyn, dyn, dyn>;
   using T = typename GateUp::element_type;
   GroupedLinear<T, dyn, dyn, typename X::device_type, typename Layer::pairs_type, Precision> fc1;
@@ -98,7 +85,10 @@ class SharedExpert : public detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs, Pre
   auto terms(const X& x, detail::SourceLocation where = {}) const {
     using Op = detail::OperationIn<Precision, op::shared_expert>;
     if constexpr (is_fused || !allowed<Op, X, decltype(this->gate_up), decltype(this->down)>) {
-      return detail::perform<Op>(where, x, this->gate_up, this->down);
+      using Keeper = detail::PrecisionOf<Precision>;
+      return detail::call_op<detail::Infer<Op, X, decltype(this->gate_up), decltype(this->down)>>(
+          where, Op{}, x, Keeper::operand(this->gate_up, where), Keeper::operand(this->down, where),
+          detail::scale_operand<X>(NoScale{}));
     } else {
       return detail::unfused_expert<Base, Precision>(x, *this, where);
     }

@@ -4,15 +4,11 @@
 #include <concepts>
 #include <utility>
 
-#include "typeshard/moe/grouped_products.hpp"
+#include "typeshard/moe/cpu.hpp"
+#include "typeshard/moe/fused_mlp.hpp"
 #include "typeshard/moe/routing_kernels.hpp"
 
-namespace typeshard::detail::compute {
-
-template <Device D, class Step>
-void each(Rank& rank, Index count, const Step& step) {
-  Kernels<D>::Experts::each(rank.queue(), count, step);
-}
+namespace typeshard::detail {
 
 inline Array slot_list(Rank& rank, Index count, const CallSite& site) {
   return local_matrix(rank, DType::i32, 1, count, site);
@@ -39,12 +35,12 @@ SlotOrder sort_slots(Rank& rank, Index rows, Index width, KeyStep step, Index bi
   }
   const Array keys = slot_list(rank, rows * width, site);
   step.out = keys->as<Slot>();
-  each<D>(rank, rows * width, step);
+  Kernels<D>::for_each(rank.queue(), step, rows * width);
   const Layout layout{DType::i32, 3, 0, {3, rows, width}};
   SlotOrder order{allocate(rank.alone(), layout, site)};
   const SlotSort sort{rows * width, width, bins, step.out, counts, order.places(), order.slots(), order.rows()};
-  const Workspace workspace(rank, Kernels<D>::Experts::sort_scratch_bytes(sort), site);
-  Kernels<D>::Experts::sort(rank.queue(), sort, workspace.data());
+  const Workspace workspace(rank, SlotSorter<D>::workspace_bytes(sort), site);
+  SlotSorter<D>::run(rank.queue(), sort, workspace.data());
   return order;
 }
 
@@ -53,8 +49,7 @@ template <Device D, Floating T>
 Array sum_rows(const TensorImpl& source, Index length, const Slot* places, Index rows, Index terms,
                const CallSite& site) {
   Array out = local_matrix(source.rank(), dtype_of<T>, rows, length, site);
-  Kernels<D>::Experts::sum_rows(source.rank().queue(),
-                                RowSum<T>{rows, length, terms, places, source.as<const T>(), out->as<T>()});
+  run_kernel<D>(source.rank().queue(), RowSum<T>{rows, length, terms, places, source.as<const T>(), out->as<T>()});
   return out;
 }
 
@@ -70,24 +65,26 @@ Array collect(const SlotOrder& order, const TensorImpl& placed, const CallSite& 
   return sum_rows<D, T>(placed, placed.box.extent[1], order.places(), order.source_rows(), order.width(), site);
 }
 
-// A matrix of steps::Choice<G>, with a row for each token. `weights` may be null.
+// A matrix of routing::Choice<G>, with a row for each token. `weights` may be null.
 template <Device D, std::floating_point G>
 Array pack_choices(const TensorImpl& ids, const TensorImpl* weights, Index experts, const CallSite& site) {
   const Box& box = ids.box;
   const Index tokens = product(box.extent, 0, box.dims - 1);
   Array choices = local_matrix(ids.rank(), dtype_of<G>, tokens, 2 * box.extent[box.dims - 1], site);
-  each<D>(ids.rank(), box.count,
-          steps::PackChoices<G>{ids.as<const Index>(), weights != nullptr ? weights->as<const G>() : nullptr, experts,
-                                choices->as<steps::Choice<G>>()});
+  Kernels<D>::for_each(
+      ids.rank().queue(),
+      routing::PackChoices<G>{ids.as<const Index>(), weights != nullptr ? weights->as<const G>() : nullptr, experts,
+                              choices->as<routing::Choice<G>>()},
+      box.count);
   return choices;
 }
 
 // By expert, of those `listed`. Writes a count for each, and one of the choices of experts that do not exist.
 template <Device D, std::floating_point G>
 SlotOrder sort_by_expert(const TensorImpl& choices, Range listed, Slot* counts, const CallSite& site) {
-  const steps::ExpertKeys<G> keys{choices.as<const steps::Choice<G>>(), listed.offset, listed.extent, nullptr};
+  const routing::ExpertKeys<G> keys{choices.as<const routing::Choice<G>>(), listed.offset, listed.extent, nullptr};
   return sort_slots<D>(choices.rank(), choices.box.extent[0], choices.box.extent[1] / 2, keys, listed.extent + 1,
                        counts, site);
 }
 
-}  // namespace typeshard::detail::compute
+}  // namespace typeshard::detail

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "typeshard/nn/linear.hpp"
-#include "typeshard/ops/networks.hpp"
+#include "typeshard/ops/embedding.hpp"
 
 namespace typeshard {
 
@@ -43,7 +43,7 @@ class VocabParallelEmbedding {
   template <detail::AnyTensor Ids>
   auto operator()(const Ids& ids, detail::SourceLocation where = {}) const {
     return redistribute<A, typename detail::Innermost<Output>::type>(
-        detail::perform<op::embedding>(where, weight, ids, padding), where);
+        detail::call_op(where, op::embedding{padding}, weight, ids), where);
   }
 };
 

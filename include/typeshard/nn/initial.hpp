@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "typeshard/ops/random.hpp"
+#include "typeshard/ops/normal.hpp"
 
 namespace typeshard {
 
@@ -22,13 +22,13 @@ template <class S>
 concept StaticShape = product(declared_extents<S>.at, 0, S::dims) != dyn;
 
 template <AnyTensor W>
-TensorSpec blueprint(const MeshHandle& mesh, const Extents& shape) {
+TensorSpec spec_of(const MeshHandle& mesh, const Extents& shape) {
   return {device_mesh_of(mesh), dtype_of<typename W::element_type>, shape, packed<Traits<W>>};
 }
 
 template <AnyTensor W>
 W zeros_of(const MeshHandle& mesh, const Extents& shape, SourceLocation where) {
-  return W(make_zeros(blueprint<W>(mesh, shape), {"a layer", where}));
+  return W(make_zeros(spec_of<W>(mesh, shape), {"a layer", where}));
 }
 
 // The outputs plus the inputs, which are the last two of a layer's sizes.
@@ -38,8 +38,8 @@ constexpr Index fans_of(const Extents& sizes) { return sizes.at[sizes.dims - 2] 
 template <AnyTensor W>
 W xavier_normal(const MeshHandle& mesh, const Extents& shape, Index fans, Key key, SourceLocation where) {
   const double stddev = __builtin_sqrt(2 / static_cast<double>(max(fans, 1)));
-  return W(compute::normal<typename W::device_type, typename W::element_type>(blueprint<W>(mesh, shape), key, stddev,
-                                                                              {"a layer", where}));
+  return W(make_normal<typename W::device_type, typename W::element_type>(spec_of<W>(mesh, shape), key, stddev,
+                                                                          {"a layer", where}));
 }
 
 template <AnyTensor W>

@@ -5,15 +5,17 @@
 #include <utility>
 
 #include "typeshard/nn/initial.hpp"
-#include "typeshard/ops/products.hpp"
+#include "typeshard/ops/linear.hpp"
 #include "typeshard/tensor/create.hpp"
 #include "typeshard/tensor/redistribute.hpp"
 
 namespace typeshard {
-namespace detail {
 
+namespace op {
+
+/// Input, weight. What column-parallel layers and MLPs ask of their input.
 template <class A>
-struct Definition<op::column_parallel<A>> : Operation<op::column_parallel<A>> {
+struct column_parallel {
   static constexpr InferResult rule(const Layout& x, const Layout& weight) {
     const int axis = first_of(shard_axes(weight));
     const Placement& p = x.placement[axis];
@@ -24,6 +26,10 @@ struct Definition<op::column_parallel<A>> : Operation<op::column_parallel<A>> {
     return rules::linear(replicated_on(x, bit(axis)), weight, nullptr, 1).outcome;
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 // Checks a shape as it is passed, because g++ drops the user's line from an error in an inherited constructor.
 template <AnyTensor W, AnyShape S = typename W::shape_type>
@@ -84,18 +90,9 @@ struct LinearParameters {
 };
 
 // `linear`, with the bias if the layer has one.
-struct affine {};
-
-template <>
-struct Definition<affine> : Operation<affine> {
+struct affine : op::linear<> {
   static constexpr const char* name = "a linear layer";
-  static constexpr InferResult rule(const Layout& x, const Layout& w, const Layout& bias) {
-    return rules::linear(x, w, &bias, 1).outcome;
-  }
-  template <class D, class X, class W>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const Typed<D, W>& w, const Typed<D, W>& bias) {
-    return compute::linear<D, X, W, W>(x.array, w.array, bias.array ? &bias.array : nullptr, 1, call);
-  }
+  static constexpr OpTraits traits{.optional = bit(2)};
 };
 
 // A layer's split goes inside whatever splits the dimension already, so that other axes see no traffic.
@@ -124,7 +121,7 @@ class ColumnParallelLinear : public detail::LinearParameters<detail::Parameter<T
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
     using Inferred = detail::Infer<op::column_parallel<A>, X, decltype(this->weight)>;
     if constexpr (Inferred::ok) {
-      return detail::perform<detail::affine>(where, redistribute<A, Replicate>(x, where), this->weight, this->bias);
+      return detail::call_op(where, detail::affine{}, redistribute<A, Replicate>(x, where), this->weight, this->bias);
     } else {
       detail::Reason<Inferred>::raise();
       return detail::RefusedTensor<typename X::element_type, M>();
@@ -147,7 +144,7 @@ class RowParallelLinear : public detail::LinearParameters<detail::Parameter<T, S
   template <detail::AnyTensor X>
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
     return redistribute<A, typename detail::Innermost<Output>::type>(
-        detail::perform<detail::affine>(where, x, this->weight, this->bias), where);
+        detail::call_op(where, detail::affine{}, x, this->weight, this->bias), where);
   }
 };
 

@@ -6,7 +6,8 @@
 #include <utility>
 
 #include "typeshard/nn/linear.hpp"
-#include "typeshard/ops/elementwise.hpp"
+#include "typeshard/ops/swiglu_cpu.hpp"
+#include "typeshard/ops/unary.hpp"
 
 namespace typeshard {
 
@@ -131,7 +132,7 @@ class SwiGluMlp {
     using Inferred = detail::Infer<op::column_parallel<A>, X, gate_up_type>;
     if constexpr (Inferred::ok) {
       const auto pairs =
-          detail::perform<detail::affine>(where, redistribute<A, Replicate>(x, where), gate_up, gate_up_bias);
+          detail::call_op(where, detail::affine{}, redistribute<A, Replicate>(x, where), gate_up, gate_up_bias);
       return detail::placed_like<X>(down(swiglu(pairs, where), where), where);
     } else {
       detail::Reason<Inferred>::raise();

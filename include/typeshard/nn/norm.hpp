@@ -2,24 +2,10 @@
 #pragma once
 
 #include "typeshard/nn/linear.hpp"
-#include "typeshard/ops/networks.hpp"
-#include "typeshard/tensor/tabulate.hpp"
+#include "typeshard/ops/constants.hpp"
+#include "typeshard/ops/norm.hpp"
 
 namespace typeshard {
-namespace detail {
-
-template <Element T>
-void fill_with_ones(const void* /*function*/, const Index* /*first*/, Index count, std::byte* row) {
-  for (Index i = 0; i < count; ++i) reinterpret_cast<T*>(row)[i] = T(1);
-}
-
-template <AnyTensor W>
-W ones(const MeshHandle& mesh, const ShapeValue& shape, SourceLocation where) {
-  using T = typename W::element_type;
-  return W(make_tabulated<T>(mesh, shape, packed<Traits<W>>, fill_with_ones<T>, nullptr, where));
-}
-
-}  // namespace detail
 
 /// `rms_norm` of x [..., Features], which keeps its placements. No communication unless the features are split.
 template <detail::Floating T, Index Features, detail::AnyMesh M>
@@ -33,13 +19,14 @@ class RmsNorm {
   RmsNorm() = default;
   /// A weight of ones.
   RmsNorm(const M& mesh, const Shape<Features>& features, double epsilon, detail::SourceLocation where = {})
-      : weight(detail::ones<weight_type>(mesh, features, where)), eps(epsilon) {}
+      : weight(detail::make_full<T>(detail::spec_of<weight_type>(mesh, extents_of(features)), 1, {"a layer", where})),
+        eps(epsilon) {}
 
   void parameters(auto& list) const { list.add("weight", weight); }
 
   template <detail::AnyTensor X>
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
-    return detail::perform<op::rms_norm>(where, x, weight, eps);
+    return rms_norm(x, weight, eps, where);
   }
 };
 
@@ -57,7 +44,7 @@ class LayerNorm {
   LayerNorm() = default;
   /// A weight of ones, and a bias of zeros.
   LayerNorm(const M& mesh, const Shape<Features>& features, double epsilon, detail::SourceLocation where = {})
-      : weight(detail::ones<weight_type>(mesh, features, where)),
+      : weight(detail::make_full<T>(detail::spec_of<weight_type>(mesh, extents_of(features)), 1, {"a layer", where})),
         bias(detail::zeros_of<bias_type>(mesh, extents_of(features), where)),
         eps(epsilon) {}
 
@@ -68,7 +55,7 @@ class LayerNorm {
 
   template <detail::AnyTensor X>
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
-    return detail::perform<op::layer_norm>(where, x, weight, bias, eps);
+    return layer_norm(x, weight, bias, eps, where);
   }
 };
 

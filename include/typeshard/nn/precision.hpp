@@ -1,7 +1,8 @@
 // The template argument that says how a layer of experts keeps its weights and multiplies by them.
 #pragma once
 
-#include "typeshard/ops/shapes.hpp"
+#include "typeshard/ops/reshape.hpp"
+#include "typeshard/tensor/redistribute.hpp"
 
 namespace typeshard {
 
@@ -18,7 +19,7 @@ concept AnyPrecision = requires { sizeof(PrecisionOf<Precision>); };
 
 template <>
 struct PrecisionOf<FullPrecision> {
-  // What a layer performs in place of `Op`.
+  // What a layer calls in place of `Op`.
   template <class Op>
   using Operation = Op;
 
@@ -33,8 +34,11 @@ struct PrecisionOf<FullPrecision> {
     return weight;
   }
 
-  // What is kept of a weight, in the weight's own layout.
-  static const Array& unblocked(const base::Handle& kept, const CallSite& /*site*/) { return array_of(kept); }
+  // What is kept of a weight, as an operand in the weight's own layout.
+  template <AnyTensor W>
+  static const W& operand(const W& kept, SourceLocation /*where*/) {
+    return kept;
+  }
 
   // This rank's piece of what is kept, as that of a weight [groups, out, in].
   template <AnyTensor W>

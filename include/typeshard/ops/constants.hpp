@@ -3,30 +3,37 @@
 
 #include <concepts>
 
-#include "typeshard/compute/elementwise.hpp"
-#include "typeshard/ops/perform.hpp"
+#include "typeshard/ops/op.hpp"
+#include "typeshard/ops/scalar.hpp"
 
 namespace typeshard {
-namespace detail {
 
-template <Element T, class... P>
-struct Definition<op::full<T, P...>> {
+namespace op {
+
+/// Mesh, shape, scalar.
+template <class T, class... P>
+struct full {
   template <AnyMesh M, AnyShape S, Scalar Value = int>
   static constexpr InferResult infer() {
     if (!Floating<T> && !std::integral<Value>) return Status{rule::real_scalar, {element_fact(dtype_of<T>)}};
-    return rules::whole_values(declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
+    return rules::whole_values(detail::declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
   }
 };
 
-template <Element T, class... P>
-struct Definition<op::ones<T, P...>> : Definition<op::full<T, P...>> {};
+/// Mesh, shape.
+template <class T, class... P>
+struct ones : op::full<T, P...> {};
+
+}  // namespace op
+
+namespace detail {
 
 template <Element T>
-[[gnu::noinline]] Array make_full(const TensorSpec& plan, compute::Number value, const CallSite& site) {
+[[gnu::noinline]] Array make_full(const TensorSpec& plan, Number value, const CallSite& site) {
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
-  compute::fill_with<T>(*array, value, site);
+  fill_with<T>(*array, value, site);
   return created(scope, std::move(array), site);
 }
 
@@ -39,7 +46,7 @@ auto full(const M& mesh, const S& shape, Value value, detail::SourceLocation whe
   if constexpr (Inferred::ok) {
     return typename detail::Build<T, M, Inferred>::type(
         detail::make_full<T>({device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Inferred>},
-                             static_cast<detail::compute::Number>(value), {"full", where}));
+                             static_cast<detail::Number>(value), {"full", where}));
   } else {
     detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
@@ -56,6 +63,18 @@ auto ones(const M& mesh, const S& shape, detail::SourceLocation where = {}) {
     detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
   }
+}
+
+template <class T = void, class... P, detail::AnyMesh M>
+  requires(!Element<T>)
+auto full(const M& /*mesh*/, const detail::AnyShape auto& /*shape*/, const auto& /*value*/) {
+  return detail::misused<detail::rule::element_first, M, T>();
+}
+
+template <class T = void, class... P, detail::AnyMesh M>
+  requires(!Element<T>)
+auto ones(const M& /*mesh*/, const detail::AnyShape auto& /*shape*/) {
+  return detail::misused<detail::rule::element_first, M, T>();
 }
 
 }  // namespace typeshard

@@ -1,206 +1,216 @@
-// Runs users' own operations: a kernel over each rank's pieces, and another for its gradient.
+// Runs users' own operations through the driver that runs ours, and checks that they keep to their signatures.
 #pragma once
 
 #include <cstddef>
+#include <tuple>
+#include <type_traits>
 #include <utility>
 
-#include "typeshard/autograd/engine.hpp"
-#include "typeshard/ops/custom_rule.hpp"
-#include "typeshard/ops/member_digest.hpp"
-#include "typeshard/ops/signature_check.hpp"
+#include "typeshard/ops/custom_kernel.hpp"
 
 namespace typeshard {
 namespace detail {
 
-// The signature's labels for each operand's dimensions, and last the result's.
-struct Labels {
-  int of[max_operands + 1][max_dims] = {};
-};
+// An operation with `forward(context, results..., operands...)`. R counts the results, and K the operands.
+template <class Op, Device D, class Results, class Operands, class R, class K>
+class ForwardOp;
+template <class Op, Device D, class... Y, class... X, std::size_t... R, std::size_t... K>
+class ForwardOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std::index_sequence<K...>>
+    : public UserOp<Op, sizeof...(K)> {
+  static constexpr std::size_t results = sizeof...(R), operands = sizeof...(K);
+  using Base = UserOp<Op, operands>;
 
-struct CustomCall {
-  Array operand[max_operands];
-  Array result;
-  Labels labels;
-};
+  template <class... S>
+  static constexpr bool takes_saved = requires(const Op& op, const Context<D>& ctx, const S&... saved) {
+    op.backward(ctx, std::declval<Out<X>>()..., std::declval<In<Y>>()..., saved...);
+  };
 
-[[gnu::noinline]] inline CustomCall fit_custom(const Signature& signature, const Array* const (&operands)[max_operands],
-                                               DType result, const CallSite& site) {
-  const DeviceMesh& mesh = enter({operands[0], operands[1], operands[2], operands[3]}, site);
-  const Layout* layouts[max_operands] = {};
-  for (int k = 0; k < max_operands && operands[k] != nullptr; ++k) layouts[k] = &(*operands[k])->layout;
-  const Aligned aligned = rules::custom(signature, layouts, result);
-  const compute::Accepted accepted(aligned, mesh, site);
-  CustomCall call;
-  for (int k = 0; k < aligned.pattern.count; ++k) {
-    call.operand[k] = accepted.operand(k, *operands[k]);
-    __builtin_memcpy(call.labels.of[k], aligned.pattern.operand[k].label, sizeof call.labels.of[k]);
-  }
-  __builtin_memcpy(call.labels.of[the_result], aligned.pattern.label, sizeof call.labels.of[the_result]);
-  call.result = accepted.result();
-  fill_identity(*call.result, Reduction::sum);
-  return call;
-}
+ public:
+  using Base::Base;
+  using result_type = std::tuple<Y...>;
 
-// Calls a user's members on arrays, which are listed in the order of their parameters.
-template <class Op, class Positions, class Result, class... Operands>
-struct CustomKernels;
+  static constexpr bool is_callable = requires(const Op& op, const Context<D>& ctx) {
+    requires !NamesKernel<Op>;
+    op.forward(ctx, std::declval<Out<Y>>()..., std::declval<In<X>>()...);
+  };
 
-template <class Op, std::size_t... K, class Result, class... Operands>
-struct CustomKernels<Op, std::index_sequence<K...>, Result, Operands...> {
-  static constexpr std::size_t count = sizeof...(K);
-  static constexpr bool can_hold_pointer = alignof(Op) >= alignof(void*);
-  using Resized = CustomKernels<Op, std::index_sequence<K...>, typename Result::resized, typename Operands::resized...>;
+  static constexpr Status check_members() { return check_backward(static_cast<SavedValues<>*>(nullptr)); }
 
-  static void forward(const void* operation, const Array* x) {
-    static_cast<const Op*>(operation)->kernel(typename Result::writable(*x[0]),
-                                              typename Operands::readable(*x[1 + K])...);
-  }
-
-  static void backward(const void* operation, const Array* x) {
-    static_cast<const Op*>(operation)->backward(typename Operands::writable(*x[K])...,
-                                                typename Result::readable(*x[count]),
-                                                typename Operands::readable(*x[count + 1 + K])...);
-  }
-
-  static void run_forward(const Op& operation, const CustomCall& call, const CallSite& site) {
-    const Array x[] = {call.result, call.operand[K]...};
-    if constexpr (runs_check<Op> && !(Operands::is_whole && ...)) {
-      KernelCall test{forward,   &operation,
-                      false,     can_hold_pointer,
-                      false,     1,
-                      1 + count, {{x[0].get(), call.labels.of[the_result]}, {x[1 + K].get(), call.labels.of[K]}...}};
-      if constexpr (TakesKernel<Op, typename Result::resized, typename Operands::resized...>) {
-        test.run = Resized::forward;
-        test.takes_any_extent = true;
-      }
-      SignatureCheck::once(test, Op::signature, site);
-    }
-    forward(&operation, x);
-  }
-
-  static void run_backward(const Op& operation, const Array* x, const Labels& labels, const CallSite& site) {
-    if constexpr (runs_check<Op> && !(Operands::is_whole && ...)) {
-      KernelCall test{backward,
-                      &operation,
-                      false,
-                      can_hold_pointer,
-                      true,
-                      count,
-                      2 * count + 1,
-                      {{x[K].get(), labels.of[K]}...,
-                       {x[count].get(), labels.of[the_result]},
-                       {x[count + 1 + K].get(), labels.of[K]}...}};
-      if constexpr (TakesBackward<Op, typename Result::resized, typename Operands::resized...>) {
-        test.run = Resized::backward;
-        test.takes_any_extent = true;
-      }
-      SignatureCheck::once(test, Op::signature, site);
-    }
-    backward(&operation, x);
-  }
-};
-
-template <class Op, class Result, class... Operands>
-struct CustomGradient {
-  Op operation;
-  Labels labels;
-
-  template <std::size_t... K>
-  void run(BackwardContext& pass, std::index_sequence<K...> /*positions*/) const {
-    const Array g = pass.whole_gradient();
-    const Array x[] = {pass.blank(K)..., g, pass.saved(K)...};
-    (fill_identity(*x[K], Reduction::sum), ...);
-    if constexpr (holds_data<typename Result::device>) {
-      CustomKernels<Op, std::index_sequence<K...>, Result, Operands...>::run_backward(operation, x, labels,
-                                                                                      pass.site());
-    }
-    (pass.give(K, x[K]), ...);
-  }
-
-  void operator()(BackwardContext& pass) const { run(pass, std::index_sequence_for<Operands...>{}); }
-};
-
-// With its template arguments.
-template <class Op>
-constexpr Digest hash_name() {
-  Digest digest = 0;
-  for (const char* text = __PRETTY_FUNCTION__; *text != '\0'; ++text) digest = mix_index(digest, *text);
-  return digest;
-}
-template <class Op>
-inline constexpr Digest digest_of_name = hash_name<Op>();
-
-[[noreturn]] TYPESHARD_COLD inline void lack_gradient(BackwardContext& pass) {
-  fail_on(pass.whole_gradient()->rank().index(), pass.site(),
-          "typeshard: the operation has no gradient; give it a member backward(gradients..., result_gradient, "
-          "operands...), or detach its operands",
-          "");
-}
-
-template <class Op, std::size_t... K, class... X>
-auto perform_custom(const Op& operation, SourceLocation where, std::index_sequence<K...> /*positions*/,
-                    const X&... operands) {
-  using Inferred = CustomJudgement<Op, X...>;
-  using T = ResultElementOf<Op, X...>;
-  using M = typename Traits<Anchor<X...>>::mesh;
-  using D = typename M::device_type;
-  if constexpr (Inferred::outcome.ok()) {
-    const CallSite site{"apply_op", where};
-    const Traced traced = operation_span(site);
-    OpScope scope = scope_of(first_array(operands...), site);
-    scope.add_argument(digest_of_name<Op>);
-    CustomCall call = fit_custom(Op::signature, {&array_of(operands)...}, dtype_of<T>, site);
-    if constexpr (runs_check<Op>) check_arguments(call.result->mesh, {digest_of_members(operation)}, site);
-    if constexpr (holds_data<D>) {
-      CustomKernels<Op, std::index_sequence<K...>, Pieces<Op, the_result, X...>, Pieces<Op, K, X...>...>::run_forward(
-          operation, call, site);
-    }
-    if (call.result->rank().checks()) verify_replicas(*call.result, site);
-    // The kernel may have read anything else, through a pointer for instance.
-    if (runs_check<Op> && call.result->rank().queue().is_host() && scope.wants_data(call.result->layout))
-      scope.add_data(*call.result);
-    if ((is_tracked(array_of(operands)) || ...)) {
-      using Gradient = CustomGradient<Op, Pieces<Op, the_result, X...>, Pieces<Op, K, X...>...>;
-      Tape& tape = *recorder(call.result->mesh);
-      if constexpr (has_backward<Op, Pieces<Op, the_result, X...>, Pieces<Op, K, X...>...>()) {
-        (autograd::bridge<D, typename X::element_type, T>(array_of(operands)), ...);
-        tape.record(call.result, {Use{&array_of(operands), always, call.operand[K].get()}...},
-                    Gradient{operation, call.labels}, site);
-      } else {
-        tape.record(call.result, {Use{&array_of(operands)}...}, &lack_gradient, site);
+  auto forward(const Context<D>& ctx, Out<Y>... y, In<X>... x) const {
+    static_cast<void>(this->user().forward(ctx, y..., x...));
+    (finish_result(ctx, y, x...), ...);
+    if constexpr (runs_check<Op> && holds_data<D>) {
+      const bool can_hold_pointer = Base::can_hold_pointer;
+      SignatureCheck::once(
+          {run_forward, &this->user(), true, can_hold_pointer, false, results, operands, {&*y..., &*x...}},
+          Op::signature, ctx->site);
+      // Now, while the operands are at hand.
+      if (NamesBackward<Op> && ctx->call->is_recorded()) {
+        SignatureCheck::once(
+            {run_both, &this->user(), true, can_hold_pointer, true, results, operands, {&*x..., &*y..., &*x...}},
+            Op::signature, ctx->site);
       }
     }
-    return typename Build<T, M, Inferred>::type(finished(scope, std::move(call.result), site));
-  } else {
-    Explain<op::custom<Op>, M, Inferred>::type::raise();
-    return RefusedTensor<T, M>();
+    return SavedValues<>();
   }
-}
+
+  template <class... S>
+    requires takes_saved<S...>
+  void backward(const Context<D>& ctx, Out<X>... dx, In<Y>... dy, const S&... saved) const {
+    this->user().backward(ctx, dx..., dy..., saved...);
+    (finish_output(ctx, dx,
+                   "backward used reduce_rows along a split dimension that an operand lacks, so its gradient would be "
+                   "counted once for each rank; keep that dimension whole"),
+     ...);
+  }
+
+ private:
+  template <class User = Op>
+  using SavedValues = decltype(std::declval<const User&>().forward(
+      std::declval<const Context<D>&>(), std::declval<Out<Y>>()..., std::declval<In<X>>()...));
+
+  template <class... S>
+  static constexpr Status check_backward(Saved<S...>* /*saved*/) {
+    if (!NamesBackward<Op> || (takes_saved<S...> && std::is_copy_constructible_v<Op>)) return {};
+    return {rule::custom_saved, {{Label::expected, 1 + operands + results + sizeof...(S)}}};
+  }
+  static constexpr Status check_backward(const void* /*nothing*/) {
+    return check_backward(static_cast<Saved<>*>(nullptr));
+  }
+
+  // Every rank must give the same outputs, even one that had nothing to write.
+  template <class T>
+  static void finish_output(const Context<D>& ctx, Out<T> out, const char* if_counted_again) {
+    if (!out) return;
+    if (!out->storage) ctx.zero(out);
+    ctx.require((partial_axes(out->layout) & ctx->reduced_axes) == 0, if_counted_again);
+  }
+  template <class T>
+  static void finish_result(const Context<D>& ctx, Out<T> y, In<X>... x) {
+    finish_output(ctx, y,
+                  "forward used reduce_rows along a split dimension that its signature calls Dropped::summed; write "
+                  "Dropped::reduced");
+    const Mask reduced = (shard_axes(x->layout) | ...) & replica_axes(y->layout);
+    ctx.require((reduced & ~ctx->reduced_axes) == 0,
+                "the signature says Dropped::reduced, but forward did not give the split dimension to reduce_rows");
+    Base::compare_replicas(*y, ctx->site);
+  }
+
+  // These two run on the signature check's samples.
+  static auto forward_on(const void* op, OpState& state, const Array* y, const Array* x) {
+    state.is_sample = true;
+    return Base::user(op).forward(Context<D>(state), state.ref<Y>(y[R])..., state.ref<const X>(x[K])...);
+  }
+  static void run_forward(const void* op, const Array* arrays, const CallSite& site) {
+    OpState state(arrays[0]->mesh, site);
+    static_cast<void>(forward_on(op, state, arrays, arrays + results));
+  }
+  static void run_both(const void* op, const Array* arrays, const CallSite& site) {
+    OpState state(arrays[0]->mesh, site);
+    const Array* dy = arrays + operands;
+    const Array y[] = {allocate(state.mesh, dy[R]->layout, dy[R]->box, site)...};
+    static_cast<void>(forward_on(op, state, y, dy + results));
+    backward_on(op, state, arrays, static_cast<SavedValues<>*>(nullptr));
+  }
+  template <class... S>
+  static void backward_on(const void* op, OpState& state, const Array* arrays, Saved<S...>* /*saved*/) {
+    if constexpr (takes_saved<S...>) {
+      [&]<std::size_t... J>(std::index_sequence<J...> /*positions*/) {
+        Base::user(op).backward(Context<D>(state), state.ref<X>(Floating<X> ? arrays[K] : absent_array)...,
+                                state.ref<const Y>(arrays[operands + R])...,
+                                restored_as<S>(state, state.saved[J].array)...);
+      }(std::index_sequence_for<S...>{});
+    }
+  }
+  static void backward_on(const void* op, OpState& state, const Array* arrays, const void* /*nothing*/) {
+    backward_on(op, state, arrays, static_cast<Saved<>*>(nullptr));
+  }
+};
+
+// Only gives a refused call its results' types.
+template <class... Y>
+struct RefusedOp {
+  using result_type = std::tuple<Y...>;
+
+  explicit RefusedOp(const auto& /*op*/) {}
+  static constexpr Status check_members() { return {}; }
+};
+
+// Chooses the adapter, and decides on a call: by the members too, where `allowed` asks only the signature.
+template <class Op, AnyTensor... X>
+struct CustomInfer {
+  using ByRule = Infer<op::custom<Op>, X...>;
+  using mesh = typename ByRule::mesh;
+  using First = typename Anchor<X...>::element_type;
+  using D = typename mesh::device_type;
+
+  template <std::size_t... R, std::size_t... K>
+  static auto* choose(std::index_sequence<R...> results, std::index_sequence<K...> operands) {
+    using Forward = ForwardOp<Op, D, Types<ResultElementOf<Op, R, First>...>,
+                              Types<SeenAs<typename X::element_type, First>...>, decltype(results), decltype(operands)>;
+    if constexpr (!ByRule::ok) {
+      return static_cast<RefusedOp<ResultElementOf<Op, R, First>...>*>(nullptr);
+    } else if constexpr (Forward::is_callable) {
+      return static_cast<Forward*>(nullptr);
+    } else {
+      return static_cast<
+          KernelOp<Op, D, decltype(operands), Pieces<ResultElementOf<Op, 0, First>, D, Fitted<Op, max_operands, X...>>,
+                   Pieces<typename X::element_type, D, Fitted<Op, K, X...>>...>*>(nullptr);
+    }
+  }
+  using Adapter = std::remove_pointer_t<decltype(choose(std::make_index_sequence<result_count<Op>>{},
+                                                        std::index_sequence_for<X...>{}))>;
+
+  static constexpr InferResult outcome = Adapter::check_members().ok() ? ByRule::outcome : Adapter::check_members();
+  static constexpr bool ok = outcome.ok();
+};
+
+template <class Op, class... X>
+struct ReasonOf<CustomInfer<Op, X...>>
+    : Explain<op::custom<Op>, typename CustomInfer<Op, X...>::mesh, CustomInfer<Op, X...>> {};
+
+template <class T, class Op, class... X, std::size_t R>
+struct ResultTensor<T, CustomInfer<Op, X...>, R, true>
+    : Build<T, typename CustomInfer<Op, X...>::mesh, Fitted<Op, max_operands + R, X...>> {};
 
 }  // namespace detail
 
-/// Runs a user's operation on one to four tensors. `Op` has a `static constexpr Signature signature`, and a
-/// `kernel(result, operands...)` over `Piece`s, which every rank calls, even with empty ones. The result starts
-/// as zeros, of `Op::result_type` if there is one and else of the first operand's element type. No communication.
-/// For gradients it has `backward(gradients..., result_gradient, operands...)`, which writes one piece for each
-/// operand, starting from zeros, as if the pieces were whole tensors. A copy of `operation` is kept until then.
+/// Runs a user's operation on one to six tensors, and returns its result, or a `std::tuple` of up to four. `Op` has a
+/// `static constexpr Signature signature`, and one of these, which every rank calls, even with empty pieces:
+/// - `forward(context, results..., operands...)` over `TensorRef`s, which works through a `Context` on any device. For
+///   gradients, `backward(context, gradients..., result_gradients..., saved...)` gets what `forward` saved.
+/// - `kernel(result, operands...)` over `Piece`s, and `backward(gradients..., result_gradient, operands...)`. What they
+///   write starts as zeros.
+///
+/// Results have the first operand's element type, or `Op::result_type`. A copy of `operation` is kept for `backward`.
 /// The first time that either meets a split or a Partial, it is also run on samples to test the signature; and
 /// ranks compare the members that are numbers. `static constexpr bool run_check = false` in `Op` turns both off.
 template <class Op, detail::AnyTensor A>
 auto apply_op(const Op& operation, const A& a, detail::SourceLocation where = {}) {
-  return detail::perform_custom(operation, where, std::make_index_sequence<1>{}, a);
+  using Inferred = detail::CustomInfer<Op, A>;
+  return detail::call_op<Inferred>(where, typename Inferred::Adapter(operation), a);
 }
 template <class Op, detail::AnyTensor A, detail::AnyTensor B>
 auto apply_op(const Op& operation, const A& a, const B& b, detail::SourceLocation where = {}) {
-  return detail::perform_custom(operation, where, std::make_index_sequence<2>{}, a, b);
+  using Inferred = detail::CustomInfer<Op, A, B>;
+  return detail::call_op<Inferred>(where, typename Inferred::Adapter(operation), a, b);
 }
 template <class Op, detail::AnyTensor A, detail::AnyTensor B, detail::AnyTensor C>
 auto apply_op(const Op& operation, const A& a, const B& b, const C& c, detail::SourceLocation where = {}) {
-  return detail::perform_custom(operation, where, std::make_index_sequence<3>{}, a, b, c);
+  using Inferred = detail::CustomInfer<Op, A, B, C>;
+  return detail::call_op<Inferred>(where, typename Inferred::Adapter(operation), a, b, c);
 }
 template <class Op, detail::AnyTensor A, detail::AnyTensor B, detail::AnyTensor C, detail::AnyTensor D>
 auto apply_op(const Op& operation, const A& a, const B& b, const C& c, const D& d, detail::SourceLocation where = {}) {
-  return detail::perform_custom(operation, where, std::make_index_sequence<4>{}, a, b, c, d);
+  using Inferred = detail::CustomInfer<Op, A, B, C, D>;
+  return detail::call_op<Inferred>(where, typename Inferred::Adapter(operation), a, b, c, d);
+}
+// A pack leaves no room for the caller's location.
+template <class Op, detail::AnyTensor... X>
+  requires(sizeof...(X) > 4 && sizeof...(X) <= detail::max_operands)
+auto apply_op(const Op& operation, const X&... operands) {
+  using Inferred = detail::CustomInfer<Op, X...>;
+  return detail::call_op<Inferred>({}, typename Inferred::Adapter(operation), operands...);
 }
 
 }  // namespace typeshard

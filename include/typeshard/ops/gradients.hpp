@@ -5,24 +5,25 @@
 #include <type_traits>
 #include <utility>
 
-#include "typeshard/autograd/engine.hpp"
-#include "typeshard/ops/perform.hpp"
+#include "typeshard/ops/op.hpp"
+#include "typeshard/ops/scalar.hpp"
 
 namespace typeshard {
-namespace detail {
 
-template <>
-struct Definition<op::backward> {
+namespace op {
+
+/// Loss; or tensor, gradient.
+struct backward {
   template <AnyTensor Loss>
   static constexpr InferResult infer() {
-    const InferResult tracked = Definition<op::requires_grad>::infer<Loss>();
+    const InferResult tracked = op::requires_grad::infer<Loss>();
     if (!tracked.ok() || Traits<Loss>::declared.dims == 0) return tracked;
     return Status{rule::loss_is_scalar, {{Label::dimensions, Traits<Loss>::declared.dims}}};
   }
 
   template <AnyTensor X, AnyTensor Gradient>
   static constexpr InferResult infer() {
-    const InferResult tracked = Definition<op::requires_grad>::infer<X>();
+    const InferResult tracked = op::requires_grad::infer<X>();
     if (!tracked.ok()) return tracked;
     if (const Status status = check_operands<X, Gradient>(); !status.ok()) return status;
     const Layout& gradient = Traits<Gradient>::declared;
@@ -32,6 +33,10 @@ struct Definition<op::backward> {
     return rules::same_tensor(Traits<X>::declared, gradient);
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 template <Device D, Element T>
 auto start_tracking(const Array& x, SourceLocation where) {
@@ -71,7 +76,7 @@ template <Device D, Floating T>
     seed = reinterpret(**given, mesh, (*given)->layout, (*given)->box, site);
     if (weight != 1) seed = engine.sums().scale(seed, weight, site);
   } else {
-    seed = compute::scalar_array<T>(result, scale != nullptr ? weight * *scale : weight, site);
+    seed = scalar_array<T>(result, scale != nullptr ? weight * *scale : weight, site);
   }
   engine.backward(*result, std::move(seed), site, {scale, given != nullptr && result->layout.dims == 0});
 }

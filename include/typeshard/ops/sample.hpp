@@ -4,20 +4,20 @@
 #include <span>
 #include <vector>
 
-#include "typeshard/compute/sample.hpp"
-#include "typeshard/ops/perform.hpp"
+#include "typeshard/ops/sampling.hpp"
 
 namespace typeshard {
-namespace detail {
 
-template <>
-struct Definition<op::sample> : Operation<op::sample> {
+namespace op {
+
+/// Logits.
+struct sample {
   static constexpr InferResult rule(const Layout& logits) {
-    return is_floating(logits.dtype) ? rules::argmax(logits, -1) : InferResult(rules::refuse_integer(logits.dtype));
+    return is_floating(logits.dtype) ? argmax<-1>::rule(logits) : InferResult(rules::refuse_integer(logits.dtype));
   }
 };
 
-}  // namespace detail
+}  // namespace op
 
 /// One token for each row of logits [rows..., vocabulary], on the host of every rank; the likeliest by default. Equal
 /// logits and keys give equal tokens on any mesh, so fold the key for each step. `earlier` has each row's tokens so
@@ -28,8 +28,8 @@ auto sample(const Logits& logits, const SamplingOptions& options = {}, Key key =
             std::span<const std::vector<Index>> earlier = {}, detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::sample, Logits>;
   if constexpr (Inferred::ok) {
-    return detail::compute::sample<typename Logits::device_type, typename Logits::element_type>(
-        array_of(logits), options, key, earlier, {"sample", where});
+    return detail::sample<typename Logits::device_type, typename Logits::element_type>(array_of(logits), options, key,
+                                                                                       earlier, {"sample", where});
   } else {
     detail::Reason<Inferred>::raise();
     return std::vector<Index>();

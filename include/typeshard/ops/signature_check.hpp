@@ -7,31 +7,27 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/runtime/array.hpp"
+#include "typeshard/ops/op.hpp"
 #include "typeshard/sharding/signature.hpp"
 
 namespace typeshard::detail {
 
-// An argument of the kernel as it was really called, with the signature's label of each dimension.
-struct LabelledPiece {
-  const TensorImpl* node = nullptr;
-  const int* label = nullptr;
-};
-
-// A forward or a backward kernel. `run` takes the outputs, then the inputs.
+// A forward or a backward kernel, and its arguments as it was really called. Forward, those are the results and the
+// operands; backward, the operands' gradients come before them.
 struct KernelCall {
-  static constexpr std::size_t max_arguments = 2 * max_operands + 1;
+  static constexpr std::size_t max_arguments = 2 * max_operands + max_results;
 
-  void (*run)(const void* operation, const Array* arguments);
+  void (*run)(const void* operation, const Array* arguments, const CallSite& site);
   const void* operation;
   // False if it takes only the static extents of the real pieces.
   bool takes_any_extent;
   // To a table of the rank's own, perhaps, which a longer piece than the real one would overrun.
   bool can_hold_pointer;
   bool is_backward;
-  std::size_t outputs = 0;
-  std::size_t count = 0;
-  LabelledPiece arguments[max_arguments] = {};
+  std::size_t results, operands;
+  const TensorImpl* arguments[max_arguments];
+  std::size_t outputs = is_backward ? operands : results;
+  std::size_t count = results + (is_backward ? 2 : 1) * operands;
 };
 
 // A box of a tensor in host memory.
@@ -66,24 +62,9 @@ class HostPiece {
  private:
   template <class Visit>
   void visit(Visit action) const {
-    switch (type_) {
-      case DType::f32:
-        return action(float{});
-      case DType::f64:
-        return action(double{});
-      case DType::bf16:
-        return action(bf16{});
-      case DType::f16:
-        return action(f16{});
-      case DType::i32:
-        return action(std::int32_t{});
-      case DType::i64:
-        return action(std::int64_t{});
-      case DType::u32:
-        return action(std::uint32_t{});
-      case DType::u64:
-        return action(std::uint64_t{});
-    }
+    [&]<std::size_t... N>(std::index_sequence<N...> /*types*/) {
+      ((type_ == DType{N} ? action(ElementOf<DType{N}>{}) : void()), ...);
+    }(std::make_index_sequence<dtype_count>{});
   }
 
   DType type_;
@@ -94,29 +75,25 @@ class SignatureCheck {
  public:
   // Once for each kernel, and each way in which its arguments are split or Partial. Throws if it breaks the signature.
   [[gnu::noinline]] static void once(const KernelCall& call, const Signature& signature, const CallSite& site) {
-    Mask split = 0;
-    Mask terms = 0;
+    Digest key = reinterpret_cast<std::uintptr_t>(call.run);
+    bool is_whole = true;
     for (std::size_t k = 0; k < call.count; ++k) {
-      const Layout& layout = call.arguments[k].node->layout;
-      for (int a = 0; a < layout.axes; ++a) {
-        const Placement& p = layout.placement[a];
-        if (layout.size[a] == 1) continue;
-        if (p.is_shard() && layout.extent[p.dim] > 1) split |= bit(call.arguments[k].label[p.dim]);
-        if (p.is_partial() && k >= call.outputs && !call.is_backward) terms |= bit(static_cast<int>(k));
-      }
+      const Layout& layout = call.arguments[k]->layout;
+      const Mask ways = split_dims(layout) | (is_term(call, k) ? bit(max_dims) : 0);
+      key = mix(mix_index(key, layout.dims), ways);
+      is_whole = is_whole && ways == 0;
     }
-    Rank& rank = call.arguments[0].node->rank();
-    if ((split | terms) == 0 || !rank.queue().can_download()) return;
+    Rank& rank = call.arguments[0]->rank();
+    if (is_whole || !rank.queue().can_download()) return;
     if (!rank.checked_kernels()) rank.checked_kernels() = Ref<Erased>(new Checked);
     std::vector<Trial>& trials = static_cast<Checked&>(*rank.checked_kernels()).trials;
-    const Digest key = mix(mix(reinterpret_cast<std::uintptr_t>(call.run), split), terms);
     std::size_t at = 0;
     while (at < trials.size() && trials[at].key != key) ++at;
     if (at == trials.size()) trials.push_back({key});
     if (trials[at].tries_left == 0) return;
-    SignatureCheck check(call, signature, site, split);
+    SignatureCheck check(call, signature, site);
     if (!check.has_integers()) return;
-    const bool is_settled = check.passes(terms);
+    const bool is_settled = check.passes();
     trials[at].tries_left = is_settled ? 0 : trials[at].tries_left - 1;
   }
 
@@ -140,8 +117,37 @@ class SignatureCheck {
   static constexpr Index narrow_width = 5;
   static constexpr Index most_elements = Index{1} << 18U;
 
-  SignatureCheck(const KernelCall& call, const Signature& signature, const CallSite& site, Mask split)
-      : call_(call), signature_(signature), site_(site), split_(split), resizes_(call.takes_any_extent) {}
+  static Mask split_dims(const Layout& x) {
+    Mask dims = 0;
+    for (int a = 0; a < x.axes; ++a) {
+      const Placement& p = x.placement[a];
+      if (p.is_shard() && x.size[a] > 1 && x.extent[p.dim] > 1) dims |= bit(p.dim);
+    }
+    return dims;
+  }
+  static bool is_term(const KernelCall& call, std::size_t k) {
+    const Layout& x = call.arguments[k]->layout;
+    return !call.is_backward && k >= call.outputs && group_size(x, partial_axes(x)) > 1;
+  }
+
+  TYPESHARD_COLD SignatureCheck(const KernelCall& call, const Signature& signature, const CallSite& site)
+      : call_(call), signature_(signature), site_(site), resizes_(call.takes_any_extent) {
+    const std::size_t first_operand = call.count - call.operands;
+    const Layout* operands[max_operands] = {};
+    for (std::size_t k = 0; k < call.operands; ++k) operands[k] = &node(first_operand + k).layout;
+    for (std::size_t k = 0; k < call.count; ++k) {
+      const std::size_t result = k + call.results - first_operand;
+      const Pattern pattern =
+          rules::custom(signature, operands, result < call.results ? static_cast<int>(result) : 0, {}).pattern;
+      const int* labels =
+          result < call.results ? pattern.label : pattern.operand[k < first_operand ? k : k - first_operand].label;
+      for (int d = 0; d < node(k).layout.dims; ++d) {
+        labels_[k][d] = labels[d];
+        if (has(split_dims(node(k).layout), d)) split_ |= bit(labels[d]);
+      }
+      if (is_term(call, k)) terms_ |= bit(static_cast<int>(k));
+    }
+  }
 
   // False if this rank has no integers to give it: made-up ones might be no valid indices.
   bool has_integers() const {
@@ -152,19 +158,19 @@ class SignatureCheck {
   }
 
   // False if it shows nothing: the kernel gave only zeros, or threw even with the real extents.
-  TYPESHARD_COLD bool passes(Mask terms) {
+  TYPESHARD_COLD bool passes() {
     try {
       check_splits();
       for (std::size_t k = call_.outputs; k < call_.count; ++k) {
-        if (!has(terms, static_cast<int>(k))) continue;
+        if (!has(terms_, static_cast<int>(k))) continue;
         // Small and large, for a kernel that is linear only near zero.
         for (const Number size : {1, 64, 2048}) {
-          check_linear(signature_.linearity == Linearity::additive ? terms : bit(static_cast<int>(k)), size);
+          check_linear(signature_.linearity == Linearity::additive ? terms_ : bit(static_cast<int>(k)), size);
         }
       }
       if (resizes_ && widen()) check_splits();
     } catch (const Refused&) {
-      return std::exchange(resizes_, false) && largest_window() <= most_elements && passes(terms);
+      return std::exchange(resizes_, false) && largest_window() <= most_elements && passes();
     }
     return has_seen_values_;
   }
@@ -197,13 +203,13 @@ class SignatureCheck {
     return found;
   }
 
-  const TensorImpl& node(std::size_t k) const { return *call_.arguments[k].node; }
+  const TensorImpl& node(std::size_t k) const { return *call_.arguments[k]; }
 
   // Along what is split, the elements where this rank's piece starts: at least two, if that is safe.
   Box window(std::size_t k) const {
     Box box = node(k).box;
     for (int d = 0; d < box.dims && resizes_; ++d) {
-      if (!has(split_, call_.arguments[k].label[d])) continue;
+      if (!has(split_, labels_[k][d])) continue;
       box.extent[d] = min(max(box.extent[d], call_.can_hold_pointer ? 0 : 2), width_);
       box.offset[d] = min(box.offset[d], node(k).layout.extent[d] - box.extent[d]);
     }
@@ -215,7 +221,7 @@ class SignatureCheck {
   Box half(std::size_t k, int label, int which) const {
     Box box = window(k);
     for (int d = 0; d < box.dims; ++d) {
-      if (call_.arguments[k].label[d] != label) continue;
+      if (labels_[k][d] != label) continue;
       const Index first = box.extent[d] > 1 ? box.extent[d] / 4 * 2 + 1 : 0;
       box.offset[d] += which * first;
       box.extent[d] = which == 0 ? first : box.extent[d] - first;
@@ -265,7 +271,7 @@ class SignatureCheck {
       queue.upload(copy_between(given[k].box, x.box), x.element_size(), given[k].data(), x.data);
     }
     try {
-      call_.run(call_.operation, arguments);
+      call_.run(call_.operation, arguments, site_);
     } catch (const std::exception&) {
       throw Refused{};  // NOLINT(hicpp-exception-baseclass)
     }
@@ -328,8 +334,10 @@ class SignatureCheck {
       }
     }
     const Pieces y[] = {run(sum), run(a), run(b)};
-    const Box& all = y[0][0].box;
-    compare({{y[0][0], all, -1}, {y[1][0], all, 1}, {y[2][0], all, 1}}, true);
+    for (std::size_t k = 0; k < call_.outputs; ++k) {
+      const Box& all = y[0][k].box;
+      compare({{y[0][k], all, -1}, {y[1][k], all, 1}, {y[2][k], all, 1}}, true);
+    }
   }
 
   // Visits the position in `within` of each element of `box`.
@@ -387,7 +395,10 @@ class SignatureCheck {
   const KernelCall& call_;
   const Signature& signature_;
   const CallSite& site_;
-  Mask split_;
+  int labels_[KernelCall::max_arguments][max_dims] = {};
+  // The labels that are split, and the arguments that are Partial.
+  Mask split_ = 0;
+  Mask terms_ = 0;
   bool resizes_;
   Index width_ = narrow_width;
   bool has_seen_values_ = false;

@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "typeshard/backend/cuda/blas.hpp"
-#include "typeshard/backend/cuda/elementwise.hpp"
 #include "typeshard/backend/cuda/fold.hpp"
+#include "typeshard/backend/cuda/map.hpp"
 #include "typeshard/backend/cuda/options.hpp"
 #include "typeshard/quant/cuda_workspace.hpp"
 #include "typeshard/quant/mxfp8.hpp"

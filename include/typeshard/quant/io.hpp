@@ -15,15 +15,20 @@
 #include "typeshard/quant/tensor.hpp"
 
 namespace typeshard {
-namespace detail {
+
+namespace op {
 
 template <class... P>
-struct Definition<op::quantized<op::load<void, P...>>> {
+struct quantized<op::load<void, P...>> {
   template <AnyMesh M, AnyShape S>
   static constexpr InferResult infer() {
-    return as_quantized(declare<M, P...>(rules::decoded_type, declared_extents<S>, S::is_local));
+    return as_quantized(detail::declare<M, P...>(rules::decoded_type, declared_extents<S>, S::is_local));
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 namespace mx {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "typeshard/moe/experts.hpp"
-#include "typeshard/quant/grouped_products.hpp"
+#include "typeshard/quant/gemm.hpp"
 #include "typeshard/quant/ops.hpp"
 
 namespace typeshard {
@@ -15,27 +15,29 @@ namespace typeshard {
 template <BlockScaling Rule = BlockScaling::round_up>
 struct Mxfp8Weights {};
 
-namespace detail {
+namespace op {
 
-template <>
-struct Definition<op::quantize_weight> : Operation<op::quantize_weight> {
+/// Weight. Keeping it quantised in a layer.
+struct quantize_weight : quantize {
+  static constexpr const char* name = "a layer";
+
   static constexpr InferResult rule(const Layout& w) {
     const InferResult blocked = rules::in_blocks(w);
     return blocked.ok() ? rules::quantize(blocked.layout) : blocked;
   }
 };
 
+}  // namespace op
+
+namespace detail {
+
 template <AnyTensor W, class Inferred = Infer<op::quantize_weight, W>, bool = Inferred::ok>
 struct KeptWeight {
   using type = BuildQuantized<typename Traits<W>::mesh, Inferred>;
 
   static type from(const W& weight, BlockScaling rule, SourceLocation where) {
-    const CallSite site{"a layer", where};
-    const DeviceMesh& mesh = enter({&array_of(weight)}, site);
-    const InferResult outcome = Definition<op::quantize_weight>::rule(array_of(weight)->layout);
-    require(outcome.status, mesh, site);
-    return type(mx::quantize_piece<typename W::device_type, typename W::element_type>(*array_of(weight), outcome.layout,
-                                                                                      rule, site));
+    const Unrecorded unrecorded(described(array_of(weight), {"a layer", where}).rank());
+    return call_op(where, op::quantize_weight{{rule}}, weight);
   }
 };
 
@@ -90,7 +92,9 @@ struct PrecisionOf<Mxfp8Weights<Rule>> : PrecisionOf<Mxfp8<Rule>> {
     return KeptWeight<W>::from(weight, Rule, where);
   }
 
-  static Array unblocked(const base::Handle& kept, const CallSite& site) { return mx::unblocked(array_of(kept), site); }
+  static ArrayOf<mx::Block> operand(const base::Handle& kept, SourceLocation where) {
+    return {mx::unblocked(array_of(kept), {"a layer", where})};
+  }
 
   template <QuantizedTensor Q>
   static auto stacked(const Q& kept, const LocalShape<dyn, dyn, dyn>& shape, SourceLocation /*where*/) {
@@ -115,125 +119,85 @@ struct Unblocked<Q> {
       std::conditional_t<Traits<Q>::is_refused, RefusedTensor<bf16, mesh>, typename Build<bf16, mesh, Unblocked>::type>;
 };
 
-// A layer's operation is judged as the plain one is, and then by `Self::blocks` of its arguments' layouts.
-template <class Op, class Self>
-struct BlockOperation {
-  static constexpr const char* name = Definition<Op>::name;
-
-  template <class X, class... Args>
-  static constexpr InferResult infer() {
-    if constexpr (constexpr Status v = rules::block_elements(Traits<X>::declared.dtype); !v.ok()) {
-      return v;
-    } else if constexpr (constexpr InferResult plain = Infer<Op, X, typename Unblocked<Args>::type...>::outcome;
-                         !plain.ok()) {
-      return plain;
-    } else {
-      const Status status = Self::blocks(Traits<X>::declared, Traits<typename Unblocked<Args>::type>::declared...);
-      return status.ok() ? plain : status;
-    }
-  }
-};
-
-// A weight as the grouped layers read it, and the class that multiplies by it.
-template <class Given>
-struct GivenWeight;
-
-template <class D, class W>
-struct GivenWeight<Typed<D, W>> {
-  template <class X, BlockScaling Rule>
-  using Products = mx::BlockProducts<D, X, W, Rule>;
-  static Array array(const Typed<D, W>& w, const CallSite& site) {
-    described(w.array, site);
-    return w.array;
-  }
-};
-
-template <class D>
-struct GivenWeight<Blocks<D>> {
-  template <class X, BlockScaling Rule>
-  using Products = mx::BlockProducts<D, X, mx::Block, Rule>;
-  static Array array(const Blocks<D>& w, const CallSite& site) { return mx::unblocked(w.array, site); }
-};
-
-// An MLP's two weights, once their real sizes have been found to keep the blocks whole.
-template <class Given, class X, BlockScaling Rule>
-struct GivenMlp {
-  using Products = typename GivenWeight<Given>::template Products<X, Rule>;
-
-  GivenMlp(const Given& first, const Given& second, int lead, const CallSite& site)
-      : fc1(GivenWeight<Given>::array(first, site)), fc2(GivenWeight<Given>::array(second, site)) {
-    require(rules::block_mlp(fc1->layout, fc2->layout, lead), fc1->mesh, site);
-  }
-
-  Array fc1, fc2;
-};
-
 template <BlockScaling Rule>
-struct Definition<op::quantized<op::grouped_linear, Mxfp8<Rule>>>
-    : BlockOperation<op::grouped_linear, Definition<op::quantized<op::grouped_linear, Mxfp8<Rule>>>> {
-  static constexpr Status blocks(const Layout& /*x*/, const Layout& w, const auto&... /*rest*/) {
-    return rules::both_ways(w, 1, 2);
+struct Wire<mx::Gemm<Rule>> {
+  // A row on the wire is its blocks, padded to the smallest element that an exchange takes.
+  template <Device D, mx::Quantizable X>
+  static Array pack(const Array& tokens, const CallSite& site) {
+    Rank& rank = tokens->rank();
+    const Box& box = tokens->box;
+    const mx::Quantization<X> p{
+        product(box.extent, 0, box.dims - 1), box.extent[box.dims - 1], tokens->as<const X>(), false, Rule, nullptr};
+    const Index bytes = p.blocks() * mx::block_bytes;
+    Array wire = local_matrix(rank, DType::bf16, p.rows, ceil_div(bytes, 2), site);
+    if (bytes % 2 != 0) fill_identity(*wire, Reduction::sum);
+    const mx::Rounded<D> rounded(rank, p, site);
+    rank.queue().copy(byte_rows(p.rows, bytes, bytes, bytes + bytes % 2), 1,
+                      reinterpret_cast<const std::byte*>(rounded.blocks()), wire->data);
+    return wire;
   }
-  template <class D, class X, class W>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const W& given, compute::Counts counts) {
-    const Array w = GivenWeight<W>::array(given, call);
-    require(rules::both_ways(w->layout, 1, 2), w->mesh, call);
-    return compute::grouped_linear<typename GivenWeight<W>::template Products<X, Rule>>(x.array, w, counts, call);
-  }
-};
 
-template <class Pairs, BlockScaling Rule>
-struct Definition<op::quantized<op::fused_mlp<Pairs>, Mxfp8<Rule>>>
-    : BlockOperation<op::fused_mlp<Pairs>, Definition<op::quantized<op::fused_mlp<Pairs>, Mxfp8<Rule>>>> {
-  static constexpr Status blocks(const Layout& /*x*/, const Layout& fc1, const Layout& fc2, const auto&... /*rest*/) {
-    return rules::block_mlp(fc1, fc2, 1);
+  // FC1 rounds these again, which changes no value.
+  template <Device D, mx::Quantizable X>
+  static Array unpack(const Array& wire, Index length, const CallSite& site) {
+    Rank& rank = wire->rank();
+    const Index rows = wire->box.extent[0];
+    const Index bytes = length / mx::block_values * mx::block_bytes;
+    const Workspace blocks(rank, ceil_div(rows * bytes, 4) * 4, site);
+    rank.queue().copy(byte_rows(rows, bytes, bytes + bytes % 2, bytes), 1, wire->data, blocks.data());
+    Array tokens = local_matrix(rank, dtype_of<X>, rows, length, site);
+    mx::BlockKernels<D>::dequantize(
+        rank.queue(), mx::Dequantization<X>{1, rows * length / mx::block_values,
+                                            reinterpret_cast<const mx::Block*>(blocks.data()), 0, tokens->as<X>()});
+    return tokens;
   }
-  template <class D, class X, class W, class Scale>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const W& fc1, const W& fc2, const Scale& scale,
-                   compute::Counts counts) {
-    using Mlp = GivenMlp<W, X, Rule>;
-    const Mlp w(fc1, fc2, 1, call);
-    return compute::fused_mlp<typename Mlp::Products>(x.array, w.fc1, w.fc2, scale_array(scale), counts, Pairs::block,
-                                                      call);
-  }
-};
 
-template <BlockScaling Rule>
-struct Definition<op::quantized<op::shared_expert, Mxfp8<Rule>>>
-    : BlockOperation<op::shared_expert, Definition<op::quantized<op::shared_expert, Mxfp8<Rule>>>> {
-  static constexpr Status blocks(const Layout& /*x*/, const Layout& gate_up, const Layout& down) {
-    return rules::block_mlp(gate_up, down, 0);
-  }
-  // For the unfused path.
-  static constexpr InferResult rule(const Layout& x, const Layout& gate_up, const Layout& down) {
-    const Status status = blocks(x, gate_up, down);
-    return status.ok() ? Definition<op::shared_expert>::rule(x, gate_up, down) : status;
-  }
-  template <class D, class X, class W>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const W& gate_up, const W& down) {
-    using Mlp = GivenMlp<W, X, Rule>;
-    const Mlp w(gate_up, down, 0, call);
-    return compute::shared_expert<typename Mlp::Products>(x.array, w.fc1, w.fc2, call);
-  }
-};
-
-template <BlockScaling Rule>
-struct Definition<op::quantized<op::routed_experts, Mxfp8<Rule>>>
-    : BlockOperation<op::routed_experts, Definition<op::quantized<op::routed_experts, Mxfp8<Rule>>>> {
-  static constexpr Status blocks(const Layout& /*x*/, const Layout& /*ids*/, const Layout& /*weights*/,
-                                 const Layout& gate_up, const Layout& down, const auto&... /*rest*/) {
-    return rules::block_mlp(gate_up, down, 1);
-  }
-  template <class D, class X, class W>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const compute::Argument& ids,
-                   const compute::Argument& weights, const W& gate_up, const W& down, bool meshes_have_one_type,
-                   const compute::OverlapWork& overlap_work) {
-    using Mlp = GivenMlp<W, X, Rule>;
-    const Mlp w(gate_up, down, 1, call);
-    return compute::routed_experts<typename Mlp::Products>(
-        {x.array, ids.array, weights.array, w.fc1, w.fc2, meshes_have_one_type}, overlap_work, call);
+ private:
+  static Copy byte_rows(Index rows, Index bytes, Index from_stride, Index to_stride) {
+    if (rows == 0 || bytes == 0) return dense_copy(0);
+    Copy loops;
+    loops.nest(rows, {from_stride, to_stride});
+    loops.nest(bytes, {1, 1});
+    return loops;
   }
 };
 
 }  // namespace detail
+
+namespace op {
+
+// A layer's operation is inferred as the plain one is, and its weights must also keep their blocks whole.
+template <class Op, BlockScaling Rule>
+  requires requires { typename Op::template with_gemm<mx::Gemm<Rule>>; }
+struct quantized<Op, Mxfp8<Rule>> : Op::template with_gemm<mx::Gemm<Rule>> {
+  using Plain = typename Op::template with_gemm<mx::Gemm<Rule>>;
+
+  static constexpr Status check_blocks(const Layout& fc1, const Layout& fc2) {
+    return Op::fc1 == Op::fc2 ? rules::both_ways(fc1, 1, 2) : rules::block_mlp(fc1, fc2, Op::lead);
+  }
+
+  template <class X, class... Args>
+  static constexpr InferResult infer() {
+    if constexpr (constexpr Status status = rules::block_elements(Traits<X>::declared.dtype); !status.ok()) {
+      return status;
+    } else {
+      const InferResult plain = Infer<Op, X, typename Unblocked<Args>::type...>::outcome;
+      const Status blocks =
+          plain.ok()
+              ? check_blocks(Traits<typename Nth<Op::fc1 - 1, typename Unblocked<Args>::type...>::type>::declared,
+                             Traits<typename Nth<Op::fc2 - 1, typename Unblocked<Args>::type...>::type>::declared)
+              : plain.status;
+      return blocks.ok() ? plain : blocks;
+    }
+  }
+
+  template <Device D>
+  auto forward(const Context<D>& ctx, const auto&... tensors) const {
+    const TensorImpl& first = *ctx->call->given(Op::fc1);
+    require(check_blocks(first.layout, ctx->call->given(Op::fc2)->layout), first.mesh, ctx->site);
+    return Plain::forward(ctx, tensors...);
+  }
+};
+
+}  // namespace op
 }  // namespace typeshard

@@ -2,10 +2,9 @@
 #pragma once
 
 #include <concepts>
-#include <type_traits>
 
-#include "typeshard/ops/perform.hpp"
-#include "typeshard/quant/compute.hpp"
+#include "typeshard/ops/reshape.hpp"
+#include "typeshard/quant/gemm.hpp"
 #include "typeshard/quant/tensor.hpp"
 
 namespace typeshard {
@@ -17,90 +16,153 @@ struct Mxfp8 {};
 
 namespace detail {
 
-// A quantised argument of an operation.
-template <Device D>
-struct Blocks : compute::Argument {};
-
-template <Device D>
-struct PassedBlocks {
-  using parameter = base::Handle;
-  static Blocks<D> as_argument(const base::Handle& x) { return {{array_of(x)}}; }
-};
-
 template <QuantizedTensor Q>
-struct Passed<Q> {
-  using kind = PassedBlocks<typename Q::device_type>;
+struct KernelElement<Q> {
+  using type = mx::Block;
+};
+template <class Inferred>
+struct ResultTensor<mx::Block, Inferred, 0, true> {
+  using type = BuildQuantized<typename Inferred::mesh, Inferred>;
+};
+template <class Inferred>
+struct ResultTensor<mx::Block, Inferred, 0, false> {
+  using type = RefusedQuantized<typename Inferred::mesh>;
 };
 
-template <>
-struct Definition<op::quantize> : Operation<op::quantize> {
-  static constexpr InferResult rule(const Layout& x) { return rules::quantize(x); }
-};
-
-template <Element To>
-struct Definition<op::dequantize<To>> : Operation<op::dequantize<To>> {
-  static constexpr InferResult rule(const Layout& x) { return rules::dequantize(x, dtype_of<To>); }
-};
-
-template <int In, BlockScaling Rule>
-struct Definition<op::quantized<op::linear<In>, Mxfp8<Rule>>> {
+// x [..., K] as [..., K / 32, 32].
+struct InBlocksOp : ViewOp {
   static constexpr const char* name = "linear";
+  static constexpr InferResult rule(const Layout& x) { return rules::in_blocks(x); }
+};
 
-  template <class X, class W>
-  static constexpr InferResult infer() {
-    if constexpr (constexpr Status status = check_operands<X, W>(); !status.ok()) {
-      return status;
-    } else if constexpr (QuantizedTensor<X>) {
-      InferResult y = rules::block_linear(Traits<X>::declared, Traits<W>::declared, In == 1 ? 2 : In, true);
-      y.layout.dtype = DType::f32;
-      return y;
-    } else if constexpr (QuantizedTensor<W>) {
-      return rules::stored_linear(Traits<X>::declared, Traits<W>::declared, In);
+// The result has elements Y. Either operand may be stored as blocks, which the driver cannot slice.
+template <int Inputs, BlockScaling Rule, bool IsStored, Element Y>
+struct BlockLinearOp {
+  using Gemm = mx::Gemm<Rule>;
+  using result_type = Y;
+  static constexpr const char* name = "linear";
+  static constexpr OpTraits traits{.partial_gradient = Gemm::partial_gradient};
+
+  static constexpr InferResult rule(const Layout& x, const Layout& w) {
+    InferResult y = rules::block_linear(x, w, Inputs, IsStored);
+    y.layout.dtype = dtype_of<Y>;
+    return y;
+  }
+  static Digest digest(const OpCall& /*call*/) { return digest_of_arguments(Inputs, static_cast<int>(Rule)); }
+
+  template <Device D, class X, class W>
+  static auto forward(const Context<D>& ctx, Out<Y> y, In<X> given_x, In<W> given_w) {
+    const Aligned aligned = rules::linear(given_x->layout, given_w->layout, nullptr, Inputs);
+    const Array x = fitted<X>(*ctx->call, aligned, 0);
+    const Array w = fitted<W>(*ctx->call, aligned, 1);
+    const LinearSizes n(x->box, w->box, Inputs);
+    if constexpr (std::same_as<X, mx::Block>) {
+      mx::block_gemm<D>(ctx->rank(), n.rows, n.out, n.in, x->as<const X>(), w->as<const W>(), y.data(), ctx->site);
     } else {
-      return rules::block_linear(Traits<X>::declared, Traits<W>::declared, In, false);
+      Gemm::template run<D, Transpose::nt>(
+          ctx->rank(), Product<X, W>{n.rows, n.out, n.in, x->as<const X>(), w->as<const W>(), nullptr, y.data()},
+          ctx->site);
+      return ctx.save_for_backward(needed_by(bit(1), x), needed_by(bit(0), ctx->template ref<const W>(w)));
     }
   }
 
-  template <class D, class X, class W>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const Typed<D, W>& w) {
-    return mx::linear<D, X, W>(x.array, w.array, In, Rule, call);
+  template <Device D, class W>
+  static void backward(const Context<D>& ctx, In<Y> dy, const Array& x, In<W> w) {
+    BackwardContext& grad = *ctx->grad;
+    const LinearSizes n(own_box(ctx->mesh, grad.layout(0)), w ? w->box : own_box(ctx->mesh, grad.layout(1)), Inputs);
+    if (grad.needs_gradient(0)) {
+      const Array dx = allocate_flat(ctx->mesh, dtype_of<Y>, n.rows * n.in, ctx->site);
+      Gemm::template run<D, Transpose::nn>(
+          ctx->rank(), Product<Y, W>{n.rows, n.in, n.out, dy.data(), w.data(), nullptr, dx->as<Y>()}, ctx->site);
+      grad.accumulate_piece(0, dx);
+    }
+    if (!grad.needs_gradient(1)) return;
+    const Array dw = allocate_flat(ctx->mesh, dtype_of<Y>, n.out * n.in, ctx->site);
+    Gemm::template run<D, Transpose::tn>(
+        ctx->rank(), Product<Y, Y>{n.out, n.in, n.rows, dy.data(), x->as<const Y>(), nullptr, dw->as<Y>()}, ctx->site);
+    grad.accumulate_piece(1, dw);
   }
-  template <class D, class X>
-  static Array run(const Invocation& call, const Typed<D, X>& x, const Blocks<D>& w) {
-    return mx::linear<D, X, mx::Block>(In == 1 ? mx::in_blocks(x.array, call) : x.array, w.array, In == 1 ? 2 : In,
-                                       Rule, call);
+
+  template <class T>
+  static Array fitted(OpCall& call, const Aligned& aligned, int k) {
+    const Layout layout = fitted_layout(aligned.pattern, aligned.agreed, k);
+    if (std::same_as<T, mx::Block>) return mx::fit_blocks(call.given(k), layout, call.site);
+    call.slice(k, layout);
+    return call.operand(k);
   }
 };
 
 }  // namespace detail
 
+namespace op {
+
+/// Tensor. Declaring an `Mxfp8Tensor` of its shape and placements too.
+struct quantize {
+  static constexpr const char* name = "quantize";
+  using result_type = mx::Block;
+
+  BlockScaling scaling;
+
+  static constexpr InferResult rule(const Layout& x) { return rules::quantize(x); }
+
+  // Rounds every piece where it lies.
+  template <Device D, mx::Quantizable T>
+  void forward(const Context<D>& ctx, Out<mx::Block> y, In<T> x) const {
+    // Dropping the gradient in silence would leave a parameter untrained.
+    ctx.require(!ctx->call->is_recorded(),
+                "a quantised tensor carries no gradient; train with linear(x, w, Mxfp8<>{}) or a layer of that "
+                "precision, or quantise under NoGrad");
+    ctx->call->result() = mx::allocate_blocks(ctx->mesh, y->layout, y->box, ctx->site);
+    mx::BlockKernels<D>::quantize(ctx->queue(), mx::Quantization<T>{1, x.numel(), x.data(), false, scaling, y.data()});
+  }
+};
+
+/// Quantised tensor.
+template <class To>
+struct dequantize {
+  static constexpr const char* name = "dequantize";
+  using result_type = To;
+
+  static constexpr InferResult rule(const Layout& x) { return rules::dequantize(x, dtype_of<To>); }
+
+  template <Device D>
+  static void forward(const Context<D>& ctx, Out<To> y, In<mx::Block> x) {
+    mx::BlockKernels<D>::dequantize(ctx->queue(),
+                                    mx::Dequantization<To>{1, mx::blocks_in(x->box), x.data(), 0, y.data()});
+  }
+};
+
+template <int Inputs, BlockScaling Rule>
+struct quantized<linear<Inputs>, Mxfp8<Rule>> {
+  template <class X, class W>
+  static constexpr InferResult infer() {
+    if constexpr (constexpr Status status = check_operands<X, W>(); !status.ok()) {
+      return status;
+    } else if constexpr (QuantizedTensor<X>) {
+      InferResult y = rules::block_linear(Traits<X>::declared, Traits<W>::declared, Inputs == 1 ? 2 : Inputs, true);
+      y.layout.dtype = DType::f32;
+      return y;
+    } else if constexpr (QuantizedTensor<W>) {
+      return rules::stored_linear(Traits<X>::declared, Traits<W>::declared, Inputs);
+    } else {
+      return rules::block_linear(Traits<X>::declared, Traits<W>::declared, Inputs, false);
+    }
+  }
+};
+
+}  // namespace op
+
 /// x [..., blocks, 32] as an `Mxfp8Tensor` of the same shape and placements, whose bytes are the same on any mesh.
 /// It has no gradient, and throws if x is being tracked.
 template <BlockScaling Rule = BlockScaling::round_up, detail::AnyTensor X>
 auto quantize(const X& x, detail::SourceLocation where = {}) {
-  using Inferred = detail::Infer<op::quantize, X>;
-  using M = typename detail::Traits<X>::mesh;
-  if constexpr (Inferred::ok) {
-    return detail::BuildQuantized<M, Inferred>(detail::mx::quantize<typename X::device_type, typename X::element_type>(
-        array_of(x), Rule, {"quantize", where}));
-  } else {
-    detail::Reason<Inferred>::raise();
-    return detail::RefusedQuantized<M>();
-  }
+  return detail::call_op(where, op::quantize{Rule}, x);
 }
 
 /// The values that x stands for, in the same shape and placements.
 template <Element T = float, detail::QuantizedTensor Q>
 auto dequantize(const Q& x, detail::SourceLocation where = {}) {
-  using Inferred = detail::Infer<op::dequantize<T>, Q>;
-  using M = typename Q::mesh_type;
-  if constexpr (Inferred::ok) {
-    return typename detail::Build<T, M, Inferred>::type(
-        detail::mx::dequantize<typename Q::device_type, T>(array_of(x), {"dequantize", where}));
-  } else {
-    detail::Reason<Inferred>::raise();
-    return detail::RefusedTensor<T, M>();
-  }
+  return detail::call_op(where, op::dequantize<T>{}, x);
 }
 
 /// `linear<In>(x, w)` of both operands rounded to MXFP8 along the inputs. Each of the two gradients rounds its own
@@ -108,34 +170,26 @@ auto dequantize(const Q& x, detail::SourceLocation where = {}) {
 /// only between blocks, of its inputs and of its outputs.
 template <int In = 1, detail::AnyTensor X, detail::AnyTensor W, BlockScaling Rule>
 auto linear(const X& x, const W& w, Mxfp8<Rule> /*precision*/, detail::SourceLocation where = {}) {
-  return detail::perform<op::quantized<op::linear<In>, Mxfp8<Rule>>>(where, x, w);
+  using Op = detail::BlockLinearOp<In, Rule, false, typename X::element_type>;
+  return detail::call_op<detail::Infer<op::quantized<op::linear<In>, Mxfp8<Rule>>, X, W>>(where, Op{}, x, w);
 }
 
 /// The same with a stored weight [out..., blocks, 32], which is decoded as it is used; x gets a gradient. x is
 /// [batch..., blocks * 32], or, for `linear<2>`, [batch..., blocks, 32].
 template <int In = 1, detail::AnyTensor X, detail::QuantizedTensor W, BlockScaling Rule = BlockScaling::round_up>
 auto linear(const X& x, const W& w, Mxfp8<Rule> /*precision*/ = {}, detail::SourceLocation where = {}) {
-  return detail::perform<op::quantized<op::linear<In>, Mxfp8<Rule>>>(where, x, w);
+  using T = typename X::element_type;
+  using Op = detail::BlockLinearOp<In == 1 ? 2 : In, Rule, true, T>;
+  const detail::ArrayOf<T> blocks{
+      In == 1 ? detail::run_on_arrays<Cpu, T, T>(detail::InBlocksOp{}, {"linear", where}, array_of(x)) : array_of(x)};
+  return detail::call_op<detail::Infer<op::quantized<op::linear<In>, Mxfp8<Rule>>, X, W>>(where, Op{}, blocks, w);
 }
 
 /// The same for an x [batch..., blocks, 32] that is quantised already. The result is in float.
 template <int In = 1, detail::QuantizedTensor X, detail::QuantizedTensor W>
 auto linear(const X& x, const W& w, detail::SourceLocation where = {}) {
-  using Inferred = detail::Infer<op::quantized<op::linear<In>, Mxfp8<>>, X, W>;
-  using M = typename X::mesh_type;
-  if constexpr (Inferred::ok) {
-    using detail::mx::Block;
-    const detail::CallSite site{"linear", where};
-    const detail::OpScope scope = scope_of(array_of(x), site);
-    return typename detail::Build<float, M, Inferred>::type(
-        finished(scope,
-                 detail::mx::linear<typename X::device_type, Block, Block>(array_of(x), array_of(w), In == 1 ? 2 : In,
-                                                                           BlockScaling{}, site),
-                 site));
-  } else {
-    detail::Reason<Inferred>::raise();
-    return detail::RefusedTensor<float, M>();
-  }
+  using Op = detail::BlockLinearOp<In == 1 ? 2 : In, BlockScaling{}, true, float>;
+  return detail::call_op<detail::Infer<op::quantized<op::linear<In>, Mxfp8<>>, X, W>>(where, Op{}, x, w);
 }
 
 }  // namespace typeshard

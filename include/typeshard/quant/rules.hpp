@@ -1,8 +1,8 @@
 // The placement rules of MXFP8, all of which come down to this: no cut falls inside a block.
 #pragma once
 
+#include "typeshard/ops/linear.hpp"
 #include "typeshard/quant/mxfp8.hpp"
-#include "typeshard/sharding/operations.hpp"
 
 namespace typeshard::detail::rules {
 

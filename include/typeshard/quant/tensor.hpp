@@ -64,21 +64,31 @@ struct Traits<Mxfp8Tensor<S, M, P...>> {
   static constexpr bool is_refused = !outcome.ok();
 };
 
+}  // namespace detail
+
+namespace op {
+
+struct quantize;
+
+/// Those of `Op`: a redistribution or a load of a quantised tensor, or a product or a layer in an `Mxfp8` precision.
+template <class Op, class Precision = void>
+struct quantized;
+
 template <class... P>
-struct Definition<op::quantized<op::redistribute<P...>>> {
+struct quantized<op::redistribute<P...>> {
   template <QuantizedTensor Q>
   static constexpr InferResult infer() {
     if (Traits<Q>::is_refused) return Status{already_refused};
-    return as_quantized(Definition<op::redistribute<P...>>::template infer<typename Traits<Q>::decoded>());
+    return as_quantized(op::redistribute<P...>::template infer<typename Traits<Q>::decoded>());
   }
   template <AnyMesh M, QuantizedTensor Q>
   static constexpr InferResult infer() {
     if (Traits<Q>::is_refused) return Status{already_refused};
-    return as_quantized(Definition<op::redistribute<P...>>::template infer<M, typename Traits<Q>::decoded>());
+    return as_quantized(op::redistribute<P...>::template infer<M, typename Traits<Q>::decoded>());
   }
 };
 
-}  // namespace detail
+}  // namespace op
 
 /// A tensor of shape [..., blocks, 32] as E4M3 values with one E8M0 scale for each block: 8.25 bits a value. It is
 /// Shard or Replicate, and its last dimension is never split. It cannot be written, and copies share their storage.
@@ -94,6 +104,7 @@ class Mxfp8Tensor : public detail::base::Handle {
   /// An empty handle. Using it throws.
   Mxfp8Tensor() = default;
   explicit Mxfp8Tensor(detail::Array&& array) : Handle(array.release()) {}
+  explicit Mxfp8Tensor(detail::Released array) : Handle(array.node) {}
 
   /// Extents convert as a `Tensor`'s do.
   template <detail::QuantizedTensor Q, class From = typename detail::Traits<Q>::decoded,

@@ -129,12 +129,27 @@ inline TensorImpl& usable(const Array& array, const CallSite& site) {
                    TensorImpl(mesh, layout, box, std::move(storage), data));
 }
 
+// An output that gets its memory later, from `materialize` or `share_memory`.
+[[gnu::noinline]] inline Array unallocated(const DeviceMesh& mesh, const Layout& layout, const Box& box) {
+  return Array(new (mesh.rank().spare_nodes().take(sizeof(TensorImpl))) TensorImpl(mesh, layout, box, {}, nullptr));
+}
+
+[[gnu::noinline]] inline void materialize(TensorImpl& x, const CallSite& site) {
+  x.storage = x.rank().make_storage(x.bytes(), site);
+  x.data = x.storage->block.data;
+}
+
 [[gnu::noinline]] inline Box own_box(const DeviceMesh& mesh, const Layout& layout) {
   return box_of(layout, mesh.coordinate());
 }
 
 inline Array allocate(const DeviceMesh& mesh, const Layout& layout, const CallSite& site) {
   return allocate(mesh, layout, own_box(mesh, layout), site);
+}
+
+[[gnu::noinline]] inline Array allocate_flat(const DeviceMesh& mesh, DType type, Index count, const CallSite& site) {
+  const Layout flat{type, 1, 0, {count}};
+  return allocate(mesh, flat, whole_box(flat), site);
 }
 
 // Part of x's memory under another layout, for the length of one operation.
@@ -163,6 +178,17 @@ inline void copy(const TensorImpl& from, const TensorImpl& to, const Copy& loops
 inline Array reinterpret(const TensorImpl& x, const DeviceMesh& mesh, const Layout& layout, const Box& box,
                          const CallSite& site) {
   return x.storage->access == Access::ours ? alias(x, mesh, layout, box) : duplicate(x, mesh, layout, box, site);
+}
+
+// The same for an output that has no memory yet.
+[[gnu::noinline]] inline void share_memory(TensorImpl& out, const TensorImpl& x, const CallSite& site) {
+  if (x.storage->access == Access::ours) {
+    out.storage = x.storage;
+    out.data = x.data;
+  } else {
+    materialize(out, site);
+    copy(x, out, dense_copy(out.box.count));
+  }
 }
 
 // x's piece for later, safe from writes through a pointer that its user holds.

@@ -137,10 +137,7 @@ inline Box checked_piece(const DeviceMesh& mesh, const Layout& layout, const Ind
   scope.add_operand(piece);
   if (&piece.rank() != &plan.mesh.rank()) refuse_meshes(plan.mesh, piece.mesh, site);
   Array x = reinterpret(piece, plan.mesh, layout, checked_piece(plan.mesh, layout, piece.layout.extent, site), site);
-  if (Tape* tape = recorder(plan.mesh)) {
-    const Use use{&local, reduction_of(layout) == Reduction::sum ? 0 : always};
-    tape->record(x, {use}, Derivative{Derivative::Of::from_local}, site);
-  }
+  record(*x, {&local, reduction_of(layout) == Reduction::sum ? 0 : always, nullptr, bit(0)}, from_local_backward, site);
   const void* on_host = if_on_host(*x);
   return created_from_piece(scope, std::move(x), on_host, site);
 }
@@ -163,32 +160,31 @@ inline Box checked_piece(const DeviceMesh& mesh, const Layout& layout, const Ind
   const Box box = checked_piece(plan.mesh, layout, piece.shape.at, site);
   auto* data = const_cast<std::byte*>(piece.bytes(plan.mesh, site));  // `access` guards it
   Array x = borrowed(plan.mesh, layout, box, data, access, site);
-  if (owner) x->storage->fsdp_hook = Ref<Erased>::share(*owner);
+  if (owner) x->storage->external_owner = Ref<Erased>::share(*owner);
   x->lent_view = owner.get();
   return x;
 }
 
 // `y` has x's value, or this rank's piece of it. Without `gradient`, none flows back.
-[[gnu::noinline]] inline Array with_value_of(Array y, const Array& x, const Derivative* gradient,
-                                             const CallSite& site) {
+[[gnu::noinline]] inline Array with_value_of(Array y, const Array& x, const GradFn* gradient, const CallSite& site) {
   OpScope scope(y->rank(), site);
   scope.add_operand(*x);
   scope.finish(*y);
-  return gradient != nullptr ? recorded(std::move(y), x, *gradient, site) : std::move(y);
+  if (gradient != nullptr) record(*y, {&x}, *gradient, site);
+  return y;
 }
 
 [[gnu::noinline]] inline Array piece_as_local(const Array& x, const CallSite& site) {
   const TensorImpl& node = usable(x, site);
   const Layout layout = local_layout(node.layout.dtype, node.box);
-  const Derivative gradient{Derivative::Of::to_local};
-  return with_value_of(reinterpret(node, node.rank().alone(), layout, whole_box(layout), site), x, &gradient, site);
+  return with_value_of(reinterpret(node, node.rank().alone(), layout, whole_box(layout), site), x, &to_local_backward,
+                       site);
 }
 
 [[gnu::noinline]] inline Array make_clone(const Array& x, const CallSite& site) {
   const Traced traced = operation_span(site);
   const TensorImpl& node = usable(x, site);
-  const Derivative gradient{Derivative::Of::move};
-  return with_value_of(duplicate(node, node.mesh, node.layout, node.box, site), x, &gradient, site);
+  return with_value_of(duplicate(node, node.mesh, node.layout, node.box, site), x, &redistribute_backward, site);
 }
 
 [[gnu::noinline]] inline TensorImpl& exposed(const Array& x, const CallSite& site) {
@@ -227,7 +223,7 @@ TYPESHARD_COLD inline void add_data_of_copies(OpScope& scope, const TensorImpl& 
   AsyncWork flight(*x, {mesh, to, combine, 0, true}, nullptr, overlap, site);
   if (mesh.size() > source.size()) add_data_of_copies(scope, *flight.result());
   scope.finish(*flight.result());
-  if (Tape* tape = recorder(mesh)) tape->record(flight.result(), {{&x}}, Derivative{Derivative::Of::move}, site);
+  record(*flight.result(), {&x}, redistribute_backward, site);
   return flight;
 }
 

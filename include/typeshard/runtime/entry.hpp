@@ -64,38 +64,32 @@ TYPESHARD_COLD inline void verify_replicas(const TensorImpl& x, const CallSite& 
 inline Digest argument_bits(double value) { return __builtin_bit_cast(Digest, value); }
 inline Digest argument_bits(Index value) { return static_cast<Digest>(value); }
 inline Digest argument_bits(int value) { return static_cast<Digest>(value); }
+inline Digest argument_bits(Digest value) { return value; }
+
+// What an operation's `digest` returns.
+template <class... Arguments>
+Digest digest_of_arguments(Arguments... arguments) {
+  Digest digest = 1;
+  ((digest = mix(digest, argument_bits(arguments))), ...);
+  return digest;
+}
+
+// x must lie on `mesh`.
+inline void enter_operand(const Array& x, const DeviceMesh& mesh, const CallSite& site) {
+  if (!x || &x->mesh != &mesh || x->is_away()) refuse_meshes(mesh, usable(x, site).mesh, site);
+  if (OpScope* scope = OpScope::of_user(mesh.rank())) scope->add_operand(*x);
+  if (!mesh.rank().checks()) return;
+  verify_sizes(mesh, x->layout, site);
+  verify_replicas(*x, site);
+}
 
 // Returns the operands' common mesh. Null operands are optional ones that were left out.
 [[gnu::noinline]] inline const DeviceMesh& enter(std::initializer_list<const Array*> operands, const CallSite& site) {
-  const DeviceMesh& mesh = usable(**operands.begin(), site).mesh;
+  const DeviceMesh& mesh = described(**operands.begin(), site).mesh;
   for (const Array* operand : operands) {
-    if (operand == nullptr || (*operand && &(*operand)->mesh == &mesh && !(*operand)->is_away())) continue;
-    refuse_meshes(mesh, usable(*operand, site).mesh, site);
-  }
-  if (OpScope* scope = OpScope::of_user(mesh.rank())) {
-    for (const Array* operand : operands) {
-      if (operand != nullptr) scope->add_operand(**operand);
-    }
-  }
-  if (!mesh.rank().checks()) return mesh;
-  for (const Array* operand : operands) {
-    if (operand == nullptr) continue;
-    verify_sizes(mesh, (*operand)->layout, site);
-    verify_replicas(**operand, site);
+    if (operand != nullptr) enter_operand(*operand, mesh, site);
   }
   return mesh;
-}
-
-// The same, with the usual case in line.
-inline const DeviceMesh& enter(const Array& a, const Array& b, const CallSite& site) {
-  const bool is_usual =
-      a && b && &a->mesh == &b->mesh && !a->is_away() && !b->is_away() && a->rank().is_current() && !a->rank().checks();
-  if (!is_usual) return enter({&a, &b}, site);
-  if (OpScope* scope = OpScope::of_user(a->rank())) {
-    scope->add_operand(*a);
-    scope->add_operand(*b);
-  }
-  return a->mesh;
 }
 
 // An operation on x, by its name.
@@ -104,9 +98,13 @@ inline const DeviceMesh& enter(const Array& a, const Array& b, const CallSite& s
 }
 
 // Ends the operation of `scope`, for each of its results.
+inline void finish(const OpScope& scope, TensorImpl& result, const CallSite& site) {
+  scope.finish(result);
+  if (result.rank().checks()) verify_lineage(result.mesh, result.lineage, site);
+}
+
 inline Array finished(const OpScope& scope, Array result, const CallSite& site) {
-  scope.finish(*result);
-  if (result->rank().checks()) verify_lineage(result->mesh, result->lineage, site);
+  finish(scope, *result, site);
   return result;
 }
 

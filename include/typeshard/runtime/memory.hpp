@@ -88,7 +88,7 @@ struct Storage : Counted {
   // The last asynchronous transfer that reads the block.
   Ticket reader = 0;
   // Keeps memory that another library owns alive.
-  Ref<Erased> fsdp_hook;
+  Ref<Erased> external_owner;
   Storage* next_deferred = nullptr;
 };
 
@@ -263,7 +263,7 @@ bool Storage::is_shared(int known) const {
 
 void Storage::dispose(Storage* storage) noexcept {
   // First, and outside the lock, since the external owner may free tensors of its own.
-  if (storage->fsdp_hook) storage->fsdp_hook = {};
+  if (storage->external_owner) storage->external_owner = {};
   if (storage->home.is_kept_here()) {
     storage->home.destroy(storage);
   } else {

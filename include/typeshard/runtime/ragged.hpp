@@ -6,10 +6,19 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/moe/arguments.hpp"
 #include "typeshard/runtime/array.hpp"
 
 namespace typeshard::detail {
+
+// The rows that pass between this rank and one member of its group, on their way out.
+struct RaggedLane {
+  Index sent, received;
+  // Where our rows start among those that the member sends: on the way out, and on the way back.
+  Index first_out, first_back;
+  // Of the counts that the member sends to all, and so the same on every rank.
+  Index longest;
+  std::uint64_t digest;
+};
 
 // How many rows this rank exchanges with each member of its group over `axes`.
 struct RaggedRoutes {

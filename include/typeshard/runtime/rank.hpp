@@ -76,7 +76,7 @@ class Rank final : public Memory {
   Traffic& traffic() { return traffic_; }
   ScheduleCache& schedules() { return schedules_; }
   // The cached results of placement rules. Null until first use.
-  Ref<Erased>& answers() { return sharding_cache_; }
+  Ref<Erased>& sharding_cache() { return sharding_cache_; }
   // The kernels of users' operations that have passed their signature check.
   Ref<Erased>& checked_kernels() { return checked_kernels_; }
   Gradients& gradients() { return gradients_; }

@@ -1,4 +1,4 @@
-// How operations tell a rank's tape what they did, and what their gradient rules may ask of it. The tape itself is in
+// How operations tell a rank's tape what they did, and what their gradients may ask of it. The tape itself is in
 // autograd/, and only a program that asks for gradients compiles it.
 #pragma once
 
@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "typeshard/runtime/array.hpp"
+#include "typeshard/sharding/alignment.hpp"
 
 namespace typeshard::detail {
 
@@ -21,9 +22,11 @@ constexpr Layout dual_of(Layout layout) {
   return layout;
 }
 
+inline constexpr int max_results = 4;
+inline constexpr int max_saved = 10;
 inline constexpr Mask always = ~Mask{0};
 
-// An operand of a recorded operation, or any other array that its gradient needs, the result included.
+// An operand of a recorded operation, or any other array that its gradient needs.
 struct Use {
   // Null, or an empty handle, if it was left out.
   const Array* given = nullptr;
@@ -31,111 +34,106 @@ struct Use {
   Mask needed_by = 0;
   // What the kernel was given instead, if that was sliced to fit.
   const TensorImpl* fitted = nullptr;
+  // Its positions among the values that `backward` gets.
+  Mask saved_as = 0;
 };
 
-// One operation's turn in the backward pass. A gradient is the whole tensor's, in whatever placements cost least;
-// `k` counts the recorded uses.
+namespace autograd {
+class Sums;
+}
+
+struct OpState;
+
+// What one operation's gradient may ask of the backward pass. A gradient is that of the whole tensor, in whatever
+// placements cost least. `k` counts the operands, and after them the results of an operation that has several.
 class BackwardContext {
  public:
-  // The result's gradient: split like the result, and Replicate where that is Partial. Where the result is Replicate
-  // it may be Partial, which a rule that does not communicate need not notice.
-  virtual Array gradient() = 0;
-  // The same, never Partial.
-  virtual Array whole_gradient() = 0;
-
-  virtual bool wants(int k) const = 0;
-  // As the kernel saw it; `saved` only if it was.
-  virtual Layout layout(int k) const = 0;
-  virtual Array saved(int k) = 0;
-  // The same for the last time, after the gradient has been asked for. If it then `is_free`, it may be overwritten.
-  virtual Array take_saved(int k) = 0;
-
-  // Uninitialised room for what this rank's piece of the gradient that was just asked for does to its piece of
-  // operand k. It has the placements that this stands for, if the result is Replicate only where all operands are.
-  virtual Array blank(int k) = 0;
+  virtual bool needs_gradient(int k) const = 0;
+  // As the kernel saw it.
+  virtual const Layout& layout(int k) const = 0;
+  // The placements of what this rank's piece of the result's gradient adds to its piece of operand k's gradient.
+  virtual Layout gradient_layout(int k) = 0;
   // Adds to operand k's gradient, unless it needs none: an array of its shape and mesh, in any placements.
-  virtual void give(int k, Array gradient) = 0;
-  // The same for the contents of a `blank(k)` that lie in another array, of any floating type.
-  virtual void give_piece(int k, const Array& piece) = 0;
-
-  // Operand k's gradient so far, if it has this type and the placements of a `blank(k)`; else an empty handle. A rule
-  // may add to it in place, instead of giving.
-  virtual Array sum_so_far(int k, DType type) = 0;
-
+  virtual void accumulate(int k, Array gradient) = 0;
+  // The same for memory that holds this rank's piece in `gradient_layout(k)`, in any floating type.
+  virtual void accumulate_piece(int k, const Array& piece) = 0;
+  // The same for a piece with the extents of `box`, to which operand k was broadcast.
+  virtual void accumulate_broadcast(int k, const Array& piece, const Box& box) = 0;
+  // Operand k's gradient so far, for a kernel to add to in place, if it has this type and `gradient_layout(k)`.
+  virtual Array accumulator(int k, DType type) = 0;
+  virtual const autograd::Sums& sums() const = 0;
   // Of the forward call.
   virtual const CallSite& site() const = 0;
+
+  // The arguments of `backward`. The operands' gradients have no memory yet, and are empty if they are not needed.
+  Array dx[max_operands];
+  // Split like the results, and Replicate where those are Partial. Where a result is Replicate its gradient may be
+  // Partial, as the GradFn allows; a `backward` that does not communicate need not notice.
+  Array dy[max_results];
+  // Empty if no gradient needs it. One that `is_free` may be overwritten.
+  Array saved[max_saved];
 
  protected:
   ~BackwardContext() = default;
 };
 
-// The gradient of a core operation, by name, so that the operation does not compile it. See autograd/rules.hpp.
-struct Derivative {
-  enum class Of : std::uint8_t {
-    move,
-    to_local,
-    from_local,
-    reshape,
-    transpose,
-    slice,
-    concat,
-    cast,
-    unary,
-    binary,
-    where,
-    swiglu,
-    dropout,
-    linear,
-    matmul,
-    sum,
-    extremum,
-    softmax,
-    norm,
-    top_k,
-    embedding,
-    cross_entropy,
-  };
-
-  Of operation = Of::move;
-  // The operation's other arguments.
-  Index first = 0;
-  Index second = 0;
-  double number = 0;
-  // Makes the result again from the uses that any gradient needs, cheaply and without communicating. If it is given,
-  // the operations that read the result do not save it.
-  Array (*repeat)(const Array (&uses)[3], const Derivative& about, const CallSite& site) = nullptr;
+// What happens before `backward` to a gradient that is Partial where the result is Replicate.
+enum class PartialGradient : std::uint8_t {
+  // All-reduced if the sum would otherwise be made over far more elements, as for an embedding's table.
+  reduced_if_smaller,
+  kept,
+  reduced,
 };
 
-// The gradient of any other operation. It must not hold tensors, which belong among the uses.
-struct Closure : Erased {
-  virtual void operator()(BackwardContext& pass) const = 0;
+// How the tape differentiates one kind of operation. Each function takes the operation's struct as `op`.
+struct GradFn {
+  enum class Kind : std::uint8_t {
+    operation,
+    // Its result is its operand in another shape or type.
+    view,
+    auxiliary_loss,
+    // The engine itself differentiates these three, since they cross between meshes.
+    redistribute,
+    to_local,
+    from_local,
+  };
+
+  Kind kind = Kind::operation;
+  PartialGradient partial_gradient = PartialGradient::reduced_if_smaller;
+  void (*backward)(const void* op, OpState& state) = nullptr;
+  int operands = 1, results = 1;
+  // If not, `backward` gets no `dx`, and accumulates the operands' gradients itself.
+  bool writes_gradients = false;
+  // Null if it has no members.
+  Ref<Erased> (*copy)(const void* op, const void*& copied) = nullptr;
+  // Makes the result again from the operands, cheaply, so that the operations that read it need not save it.
+  Array (*rematerialize)(const GradFn& self, const void* op, const Array* operands, const CallSite& site) = nullptr;
+};
+
+inline constexpr GradFn redistribute_backward{GradFn::Kind::redistribute, PartialGradient::kept};
+inline constexpr GradFn to_local_backward{GradFn::Kind::to_local};
+inline constexpr GradFn from_local_backward{GradFn::Kind::from_local, PartialGradient::kept};
+
+// One call, as the tape is told of it.
+struct Recorded {
+  const GradFn& fn;
+  // The operands come first.
+  const Use* uses;
+  int count = 1;
+  const void* op = nullptr;
+  int result = 0;
+  // Then rematerializing would communicate too.
+  bool has_communicated = false;
+  // The operands of which the result is a multiple.
+  Mask factors = 0;
 };
 
 class Tape : public Erased {
  public:
-  // Makes `result`, which is new, depend on those of the uses that are tracked, if any is.
-  [[gnu::noinline]] void record(const Array& result, std::initializer_list<Use> uses, const Derivative& derivative,
-                                const CallSite& site) {
-    add(*result, uses, derivative, nullptr, site);
-  }
-
-  template <std::invocable<BackwardContext&> Function>
-  void record(const Array& result, std::initializer_list<Use> uses, Function backward, const CallSite& site) {
-    struct Held final : Closure {
-      explicit Held(Function&& given) : function(std::move(given)) {}
-      void operator()(BackwardContext& pass) const override { function(pass); }
-      Function function;
-    };
-    const Ref<Closure> rule(new Held(std::move(backward)));
-    add(*result, uses, {}, rule.get(), site);
-  }
-
+  // Makes `result`, which is new, depend on those of the operands that are tracked, if any is.
+  virtual void record(TensorImpl& result, const Recorded& call, const CallSite& site) = 0;
   // `target` has been given the value of x.
   virtual void overwritten(TensorImpl& target, const Array& x, const CallSite& site) = 0;
-
- private:
-  virtual void add(TensorImpl& result, std::initializer_list<Use> uses, const Derivative& derivative, Closure* closure,
-                   const CallSite& site) = 0;
 };
 
 // Null unless the rank is recording: until a tensor requires a gradient, under NoGrad, and during `backward`.
@@ -147,11 +145,9 @@ inline Tape* recorder(const DeviceMesh& mesh) {
 // Whether an operation on x would be recorded. One that saves less at inference asks this first.
 inline bool is_tracked(const Array& x) { return x && x->origin && recorder(x->mesh) != nullptr; }
 
-// For an operation on one array whose gradient needs nothing saved. Returns `result`.
-[[gnu::noinline]] inline Array recorded(Array result, const Array& x, const Derivative& derivative,
-                                        const CallSite& site) {
-  if (Tape* tape = recorder(x->mesh)) tape->record(result, {{&x}}, derivative, site);
-  return result;
+// For a function of one array that the engine itself differentiates.
+[[gnu::noinline]] inline void record(TensorImpl& result, const Use& x, const GradFn& fn, const CallSite& site) {
+  if (Tape* tape = recorder(result.mesh)) tape->record(result, {fn, &x}, site);
 }
 
 // Sets a variable for the length of a scope.

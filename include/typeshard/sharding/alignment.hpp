@@ -10,8 +10,9 @@
 
 namespace typeshard::detail {
 
-inline constexpr int max_operands = 4;
-inline constexpr int max_labels = max_operands * max_dims;
+inline constexpr int max_operands = 6;
+// One for each bit of a Mask.
+inline constexpr int max_labels = 32;
 
 // How the result depends on an operand, which decides whether that may be Partial.
 enum class Role : std::uint8_t {
@@ -213,6 +214,8 @@ struct Aligned {
     outcome = align(pattern, agreed);
   }
   TYPESHARD_COLD constexpr Aligned(const Status& refusal) : outcome(refusal) {}
+  // For an operation that takes its operands as they are.
+  [[gnu::noinline]] constexpr Aligned(const InferResult& result) : outcome(result) {}
 };
 
 }  // namespace typeshard::detail

@@ -137,7 +137,7 @@ TYPESHARD_RULE(tensor_as_number, "typeshard: a tensor is not a number or a truth
 TYPESHARD_RULE(local_scalar, "typeshard: a Local extent differs between ranks, so it cannot be a scalar of the whole tensor; use x.extent<Dim>(), or mean")
 TYPESHARD_RULE(data_element, "typeshard: a tensor's elements are float, double, bf16, f16 or 32- or 64-bit integers; convert the data to one of them first")
 TYPESHARD_RULE(real_scalar, "typeshard: a floating-point scalar would be truncated by a tensor of integers; cast<float> the tensor, or pass an integer")
-TYPESHARD_RULE(bad_signature, "typeshard: the operation's signature is malformed; write one group of letters for each operand, as in \"...k,nk->...n\", with each result letter taken from an operand")
+TYPESHARD_RULE(bad_signature, "typeshard: the operation's signature is malformed; write one group of letters for each operand, as in \"...k,nk->...n\", with each result letter taken from an operand; forward may have up to four results, and kernel has one")
 
 // Calls that are spelled as another library would have them.
 
@@ -154,8 +154,9 @@ TYPESHARD_RULE(extremum_of_two, "typeshard: max and min reduce one tensor, as in
 // Users' operations.
 
 TYPESHARD_RULE(no_signature, "typeshard: an operation of your own is a struct with a placement rule; give it a member such as static constexpr Signature signature{\"...k,nk->...n\"}")
-TYPESHARD_RULE(custom_kernel, "typeshard: the operation's kernel cannot be called as kernel(result, operands...); make it const or static, with a Piece for the result and then one for each operand, by value or const reference")
+TYPESHARD_RULE(custom_kernel, "typeshard: the operation's kernel cannot be called as kernel(result, operands...); make it const or static, with a Piece for the result and then one for each operand, by value or const reference; or write forward(context, results..., operands...)")
 TYPESHARD_RULE(custom_backward, "typeshard: the operation's backward cannot be called as backward(gradients..., result_gradient, operands...) on a copy of it; make it const or static, with those Pieces by value or const reference")
+TYPESHARD_RULE(custom_saved, "typeshard: the operation's backward cannot be called as backward(context, gradients..., result_gradients..., saved...) on a copy of it; make it const or static, with a TensorRef for each operand, each result and each value that forward saves")
 
 #undef TYPESHARD_RULE
 // clang-format on

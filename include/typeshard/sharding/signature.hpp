@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "typeshard/sharding/alignment.hpp"
-#include "typeshard/sharding/operations.hpp"
+#include "typeshard/sharding/rules.hpp"
 
 namespace typeshard {
 
@@ -18,15 +18,16 @@ enum class Linearity : std::uint8_t {
 
 /// What a kernel does along a dimension that its result lacks.
 enum class Dropped : std::uint8_t {
-  whole,   ///< Anything, so splitting the dimension is refused.
-  summed,  ///< It adds up one term for each element and nothing else, so splitting it gives `Partial<Sum>`.
+  whole,    ///< Anything, so splitting the dimension is refused.
+  summed,   ///< It adds up one term for each element and nothing else, so splitting it gives `Partial<Sum>`.
+  reduced,  ///< It reduces it with `Context::reduce_rows`, so splitting it gives Replicate.
 };
 
-/// What a user's kernel promises. `dims` names each operand's dimensions and the result's, as in `"...k,nk->...n"`:
+/// What a user's kernel promises. `dims` names each operand's dimensions and each result's, as in `"...k,nk->...n"`:
 /// - dimensions with one letter have one extent and are split alike; `...` is the same leading dimensions;
 /// - a capital letter is a dimension that the kernel needs whole, so splitting it is refused;
-/// - a small letter that the result lacks may be split only if `dropped` is `summed`, and, in an `additive`
-///   operation, only if every operand has it.
+/// - a small letter that a result lacks may be split only if `dropped` is not `whole`; and, if that is `reduced` or the
+///   operation is `additive`, only if every operand has it. For `reduced`, integer operands need not.
 struct Signature {
   const char* dims = "";
   Linearity linearity = Linearity::none;
@@ -94,20 +95,28 @@ constexpr Mask dropped_labels(const Pattern& pattern) {
   return dropped;
 }
 
-// The labels that are summed over although some operand lacks them. If the operands are addends, a kernel may add that
-// one to the sum or to each of its terms, and no way of splitting the sum is right for both.
-constexpr Mask unevenly_summed(const Pattern& pattern) {
+// The dropped labels that some operand lacks. If the operands are addends, a kernel may add that one to the sum or to
+// each of its terms, and no way of splitting the sum is right for both; the same goes for its gradient.
+constexpr Mask unevenly_summed(const Pattern& pattern, bool floating_only) {
   Mask shared = ~Mask{0};
   for (int k = 0; k < pattern.count; ++k) {
-    Mask own = 0;
-    for (int d = 0; d < pattern.operand[k].layout->dims; ++d) own |= bit(pattern.operand[k].label[d]);
+    const Layout& x = *pattern.operand[k].layout;
+    Mask own = floating_only && !is_floating(x.dtype) ? ~Mask{0} : 0;
+    for (int d = 0; d < x.dims; ++d) own |= bit(pattern.operand[k].label[d]);
     shared &= own;
   }
   return ~shared & dropped_labels(pattern);
 }
 
-// Null operands are left out, and come last.
-constexpr Aligned custom(const Signature& signature, const Layout* const (&operands)[max_operands], DType result) {
+constexpr int count_results(const Signature& signature) {
+  int count = 1;
+  for (const char* c = signature.dims; *c != '\0'; ++c) count = *c == '>' ? 1 : count + (*c == ',' ? 1 : 0);
+  return count;
+}
+
+// For result number `which`. Null operands are left out, and come last.
+constexpr Aligned custom(const Signature& signature, const Layout* const (&operands)[max_operands], int which,
+                         DType result) {
   SignatureReader reader(signature.dims);
   Pattern pattern;
   pattern.dtype = result;
@@ -121,14 +130,24 @@ constexpr Aligned custom(const Signature& signature, const Layout* const (&opera
     }
     if (dims != operands[k]->dims) return refuse_dims(*operands[k], dims);
   }
-  if (!reader.skip("->") || !reader.group(pattern.label, pattern.dims, true) ||
-      (pattern.dims <= max_dims && !reader.at_end())) {
-    return Status{rule::bad_signature};
+  for (int r = 0; r <= which && pattern.dims <= max_dims; ++r) {
+    if (!reader.skip(r == 0 ? "->" : ",") || !reader.group(pattern.label, pattern.dims, true))
+      return Status{rule::bad_signature};
   }
+  if (pattern.dims <= max_dims && !reader.at_end() && !reader.skip(",")) return Status{rule::bad_signature};
   pattern.whole = reader.capitals();
   if (signature.dropped == Dropped::whole) pattern.whole |= dropped_labels(pattern);
-  if (signature.linearity == Linearity::additive) pattern.whole |= unevenly_summed(pattern);
-  return pattern;
+  if (signature.linearity == Linearity::additive) pattern.whole |= unevenly_summed(pattern, false);
+  if (signature.dropped != Dropped::reduced) return pattern;
+  pattern.whole |= unevenly_summed(pattern, true);
+  Aligned aligned(pattern);
+  // Nothing is counted once along these axes, and the result is whole on them.
+  Mask reduced = 0;
+  for (int a = 0; a < max_axes; ++a)
+    reduced |= aligned.agreed.split[a].is_shard() ? aligned.agreed.partial & bit(a) : 0;
+  aligned.agreed.partial &= ~reduced;
+  aligned.outcome.layout = replicated_on(aligned.outcome.layout, reduced);
+  return aligned;
 }
 
 }  // namespace detail::rules

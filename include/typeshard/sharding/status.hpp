@@ -65,6 +65,19 @@ struct InferResult {
   constexpr bool ok() const { return status.rule.id == 0; }
 };
 
+constexpr Layout as_type(Layout layout, DType type) {
+  layout.dtype = type;
+  return layout;
+}
+
+constexpr Layout partial_on(const Layout& layout, Mask axes, Reduction op) {
+  Layout terms = replicated_on(layout, axes);
+  for (int a = 0; a < terms.axes; ++a) {
+    if (has(axes, a)) terms.placement[a] = partial(op);
+  }
+  return terms;
+}
+
 constexpr Fact element_fact(DType type, Label label = Label::element) { return {label, static_cast<Index>(type)}; }
 
 TYPESHARD_COLD constexpr Status refuse_placement(const Rule& rule, const Layout& layout, int axis) {

@@ -8,17 +8,24 @@
 #include "typeshard/tensor/local_tensor.hpp"
 
 namespace typeshard {
-namespace detail {
 
+namespace op {
+
+/// Mesh, view.
 template <class... P>
-struct Definition<op::distribute<P...>> {
+struct distribute {
   template <AnyMesh M, AnyView V>
   static constexpr InferResult infer() {
     using S = typename V::shape_type;
     if (!is_readable_on<V, M>) return Status{rule::different_devices};
-    return rules::whole_values(declare<M, P...>(dtype_of<typename V::value_type>, declared_extents<S>, S::is_local));
+    return rules::whole_values(
+        detail::declare<M, P...>(dtype_of<typename V::value_type>, declared_extents<S>, S::is_local));
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 template <class Data>
 using StoredElement = std::remove_cvref_t<decltype(*std::declval<const Data&>().data())>;
@@ -41,7 +48,7 @@ template <class Piece>
 using PieceElement = std::remove_const_t<typename Piece::element_type>;
 
 template <AnyMesh M, AnyShape S, class Piece, class... P>
-constexpr InferResult judge_piece(bool device_fits) {
+constexpr InferResult infer_piece(bool device_fits) {
   using Given = typename Piece::shape_type;
   const InferResult outcome = declare<M, P...>(dtype_of<PieceElement<Piece>>, declared_extents<S>, S::is_local);
   if (!outcome.ok()) return outcome;
@@ -52,33 +59,44 @@ constexpr InferResult judge_piece(bool device_fits) {
   return status.ok() ? outcome : status;
 }
 
+}  // namespace detail
+
+namespace op {
+
+/// Mesh, shape, view.
 template <class... P>
-struct Definition<op::borrow<P...>> {
+struct borrow {
   template <AnyMesh M, AnyShape S, class Piece>
   static constexpr InferResult infer() {
-    return judge_piece<M, S, Piece, P...>(std::same_as<typename Piece::device_type, typename M::device_type>);
+    return infer_piece<M, S, Piece, P...>(std::same_as<typename Piece::device_type, typename M::device_type>);
   }
 };
 
+/// Mesh, shape, view or local tensor.
 template <class... P>
-struct Definition<op::from_local<P...>> {
+struct from_local {
   template <AnyMesh M, AnyShape S, class Piece>
   static constexpr InferResult infer() {
     if constexpr (AnyView<Piece>) {
-      return judge_piece<M, S, Piece, P...>(is_readable_on<Piece, M>);
+      return infer_piece<M, S, Piece, P...>(is_readable_on<Piece, M>);
     } else {
-      return Definition<op::borrow<P...>>::template infer<M, S, Piece>();
+      return op::borrow<P...>::template infer<M, S, Piece>();
     }
   }
 };
 
+/// Mesh, extent.
 template <class A>
-struct Definition<op::local_extent<A>> {
+struct local_extent {
   template <AnyMesh M, AnySize E>
   static constexpr InferResult infer() {
-    return declare<M, On<A, Shard<0>>>(DType::f32, {1, {static_size<E>}}, LocalExtent<E>);
+    return detail::declare<M, On<A, Shard<0>>>(DType::f32, {1, {static_size<E>}}, LocalExtent<E>);
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 [[gnu::noinline]] inline Box planned_piece(const TensorSpec& plan, const CallSite& site) {
   return own_box(plan.mesh, checked_layout(plan, site));

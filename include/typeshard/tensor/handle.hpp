@@ -9,15 +9,28 @@
 namespace typeshard::detail {
 
 // Defined with the operations, which the header for sharding alone leaves out.
-template <class Op, class Preferred = void, class... Args>
-auto perform(SourceLocation where, const Args&... arguments);
+template <class Checked = void, class Op, class... X>
+auto call_op(SourceLocation where, const Op& op, const X&... operands);
+
+template <class Op, class A, class B>
+auto call_binary(SourceLocation where, const A& a, const B& b);
 template <class Op, class X, class B>
-auto assign(SourceLocation where, X& x, const B& b);
+auto call_assign(SourceLocation where, X& x, const B& b);
 template <Device D, Element T>
 auto start_tracking(const Array& x, SourceLocation where);
 
-template <>
-struct Definition<op::requires_grad> {
+}  // namespace typeshard::detail
+
+namespace typeshard::op {
+
+// The operators below name these, which are defined elsewhere.
+// clang-format off
+struct add; struct subtract; struct multiply; struct divide; struct negate; struct item;
+struct less; struct less_equal; struct greater; struct greater_equal;
+// clang-format on
+
+/// Tensor. `grad()` and `zero_grad()` too.
+struct requires_grad {
   template <AnyTensor X>
   static constexpr InferResult infer() {
     if (Traits<X>::is_refused) return Status{already_refused};
@@ -25,6 +38,10 @@ struct Definition<op::requires_grad> {
     return is_floating(type) ? Status{} : rules::refuse_integer(type);
   }
 };
+
+}  // namespace typeshard::op
+
+namespace typeshard::detail {
 
 // An operator takes no default argument, but the conversion of its operand to this does.
 template <class X>
@@ -108,12 +125,12 @@ class Handle {
 // clang-format off
 #define TYPESHARD_OPERATOR(symbol, tag) \
   template <class B> requires(TensorOrScalar<B> || AnyExtent<B>) \
-  friend auto operator symbol(Located<const Self> a, const B& b) { return perform<op::tag>(a.where, a.tensor, b); } \
+  friend auto operator symbol(Located<const Self> a, const B& b) { return call_binary<op::tag>(a.where, a.tensor, b); } \
   template <AnyExtent A> \
-  friend auto operator symbol(const A& a, Located<const Self> b) { return perform<op::tag>(b.where, a, b.tensor); }
+  friend auto operator symbol(const A& a, Located<const Self> b) { return call_binary<op::tag>(b.where, a, b.tensor); }
 #define TYPESHARD_ASSIGNMENT(symbol, tag) \
   template <class B> requires(TensorOrScalar<B> || AnyExtent<B>) \
-  friend auto& operator symbol(Located<Self> a, const B& b) { assign<op::tag>(a.where, a.tensor, b); return a.tensor; }
+  friend auto& operator symbol(Located<Self> a, const B& b) { call_assign<op::tag>(a.where, a.tensor, b); return a.tensor; }
 // clang-format on
 
 template <class Self>
@@ -133,7 +150,7 @@ struct Operators {
 
   template <class Op = op::negate>
   friend auto operator-(Located<const Self> x) {
-    return perform<Op>(x.where, x.tensor);
+    return call_op(x.where, Op{}, x.tensor);
   }
 
   // Only to refuse. Where it is explicit, clang quotes this line at `float f = x`.
@@ -191,8 +208,13 @@ class Differentiable : public Operators<Self> {
 
 }  // namespace base
 
+}  // namespace typeshard::detail
+
+namespace typeshard::op {
+
+/// Tensor. `extent<Dim>()` and `offset<Dim>()`.
 template <int Dim>
-struct Definition<op::extent<Dim>> {
+struct extent {
   template <AnyTensor X>
   static constexpr InferResult infer() {
     if (Traits<X>::is_refused) return Status{already_refused};
@@ -201,6 +223,10 @@ struct Definition<op::extent<Dim>> {
                                   : Status{rule::shape_dimension, {{Label::dimension, Dim}, {Label::dimensions, dims}}};
   }
 };
+
+}  // namespace typeshard::op
+
+namespace typeshard::detail {
 
 // Whether a handle of layout `from` may be one of layout `to`, and whether that takes a check of its sizes.
 constexpr bool may_convert(const Layout& from, const Layout& to) {

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "typeshard/sharding/errors.hpp"
-#include "typeshard/tensor/op.hpp"
+#include "typeshard/sharding/rules.hpp"
 #include "typeshard/tensor/traits.hpp"
 
 namespace typeshard {
@@ -42,10 +42,6 @@ TYPESHARD_FACT(start, Index, Value)
 
 }  // namespace fact
 
-// Each operation specialises this with `infer<Args...>()`, which gives an InferResult.
-template <class Op>
-struct Definition;
-
 // The first argument that is a mesh or a tensor. Its mesh names the axes in a refusal.
 template <class... Args>
 using Anchor =
@@ -75,9 +71,42 @@ constexpr Status check_operands() {
   return status;
 }
 
+// Rules take optional operands by pointer, and under UBSan g++ cannot compare a static member's address with null.
+template <class T>
+constexpr T copy_of(const T& value) {
+  return value;
+}
+
+constexpr rules::OperandLayout as_operand(const Layout& declared) { return {&declared, unit_dims(declared)}; }
+// Stands for an optional operand that is left out.
+template <class T>
+struct Absent;
+template <class T>
+constexpr rules::OperandLayout as_operand(std::type_identity<Absent<T>> /*absent*/) {
+  return {};
+}
+template <class T>
+constexpr std::type_identity<T> as_operand(std::type_identity<T> other) {
+  return other;
+}
+
+// An operation has `infer<Args...>()`, or else a static `rule` of its arguments' layouts, in which an argument that is
+// no tensor is a std::type_identity.
+template <class Op, class... Args>
+constexpr InferResult infer_op() {
+  if constexpr (requires { Op::template infer<Args...>(); }) {
+    return Op::template infer<Args...>();
+  } else if constexpr (constexpr Status status = check_operands<Args...>(); !status.ok()) {
+    return status;
+  } else {
+    return Aligned(Op::rule(as_operand(copy_of(Traits<Args>::declared))...)).outcome;
+  }
+}
+
 template <class Op, class... Args>
 struct Infer {
-  static constexpr InferResult outcome = Definition<Op>::template infer<Args...>();
+  using mesh = typename Traits<Anchor<Args...>>::mesh;
+  static constexpr InferResult outcome = infer_op<Op, Args...>();
   static constexpr bool ok = outcome.ok();
 };
 
@@ -112,6 +141,12 @@ template <class N>
 using Reason = typename ReasonOf<N>::type;
 
 }  // namespace detail
+
+/// A struct for each operation: compile errors name it, and `allowed` takes it. Its comment gives the argument types
+/// that `allowed` takes after it, unless those are just the tensor operands.
+namespace op {
+using namespace detail;  // NOLINT(google-build-using-namespace)
+}
 
 /// Whether operation `Op`, a tag from `op`, accepts arguments of these types. Asking never fails.
 /// What depends on run-time sizes is checked by the call itself.

@@ -10,15 +10,20 @@
 #include "typeshard/tensor/mesh.hpp"
 
 namespace typeshard {
-namespace detail {
 
-template <>
-struct Definition<op::launch> {
+namespace op {
+
+/// Mesh. Launching it without a list of sizes.
+struct launch {
   template <AnyMesh M>
   static constexpr InferResult infer() {
     return require_static_sizes<M>();
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 // Through a pointer to the pointer, since F may be a function, or const.
 template <AnyMesh M, class F>

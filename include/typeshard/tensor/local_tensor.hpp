@@ -19,8 +19,12 @@ Foreign foreign(const V& view, const Extents& shape) {
   return {view.data(), shape, std::same_as<typename V::device_type, Cpu>};
 }
 
-template <>
-struct Definition<op::local_tensor> {
+}  // namespace detail
+
+namespace op {
+
+/// Mesh, shape or view.
+struct local_tensor {
   template <AnyMesh M, AnyShape S>
   static constexpr InferResult infer() {
     return S::is_local ? Status{} : Status{rule::global_for_local};
@@ -30,6 +34,10 @@ struct Definition<op::local_tensor> {
     return is_readable_on<V, M> ? infer<M, typename V::shape_type>() : Status{rule::different_devices};
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 inline const DeviceMesh& alone_in(const MeshHandle& mesh, const CallSite& site) {
   Rank& rank = device_mesh_of(mesh).rank();

@@ -41,21 +41,30 @@ class Sizes {
   int count_ = 0;
 };
 
-template <>
-struct Definition<op::mesh> {
+}  // namespace detail
+
+namespace op {
+
+/// Mesh.
+struct mesh {
   template <AnyMesh M>
   static constexpr InferResult infer() {
     return MeshTraits<M>::status;
   }
 };
 
+/// Mesh. Naming each of these axes of it, as `submesh` and `mesh.size` do.
 template <class... Axes>
-struct Definition<op::axes<Axes...>> {
+struct axes {
   template <AnyMesh M>
   static constexpr InferResult infer() {
-    return declare<M, On<Axes, Replicate>...>(DType::f32, Extents{}, false);
+    return detail::declare<M, On<Axes, Replicate>...>(DType::f32, Extents{}, false);
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 // Whether a mesh type can be made without a list of sizes.
 template <AnyMesh M>
@@ -68,8 +77,13 @@ constexpr Status require_static_sizes() {
   return {};
 }
 
-template <bool WithSizes>
-struct Definition<op::refactor<WithSizes>> {
+}  // namespace detail
+
+namespace op {
+
+/// New mesh, mesh. Without, or with, a list of sizes.
+template <bool WithSizes = true>
+struct refactor {
   template <AnyMesh To, AnyMesh From>
   static constexpr InferResult infer() {
     const Layout& before = MeshTraits<From>::grid.layout;
@@ -79,6 +93,10 @@ struct Definition<op::refactor<WithSizes>> {
     return rules::rank_count(product(after.size, 0, after.axes), product(before.size, 0, before.axes));
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 TYPESHARD_COLD inline const DeviceMesh& view_along(const DeviceMesh& mesh, Grid grid, const int* axes,
                                                    const CallSite& site) {

@@ -7,21 +7,27 @@
 #include "typeshard/tensor/redistribute.hpp"
 
 namespace typeshard {
-namespace detail {
 
-template <bool IsConstant>
-struct Definition<op::plan<IsConstant>> {
+namespace op {
+
+/// Source, target. As a constant, or for run-time sizes.
+template <bool IsConstant = true>
+struct plan {
   template <AnyTensor From, AnyTensor To>
   static constexpr InferResult infer() {
     // These types may never be completed, which is what reports a mistake in one.
     if (Traits<From>::is_refused) return Traits<From>::outcome;
     if (Traits<To>::is_refused && std::is_same_v<typename Traits<From>::mesh, typename Traits<To>::mesh>)
       return Traits<To>::outcome;
-    const InferResult outcome = Definition<op::redistribute_into>::infer<From, To>();
+    const InferResult outcome = op::redistribute_into::infer<From, To>();
     const bool is_known = is_static(Traits<From>::declared) && is_static(Traits<To>::declared);
     return outcome.ok() && IsConstant && !is_known ? Status{rule::plan_is_dynamic} : outcome;
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 // Stands in where there is no constant: asking it for a number is the error.
 template <AnyTensor From, AnyTensor To>

@@ -10,10 +10,12 @@
 #include "typeshard/tensor/tensor.hpp"
 
 namespace typeshard {
-namespace detail {
 
+namespace op {
+
+/// Tensor; or target mesh, tensor.
 template <class... P>
-struct Definition<op::redistribute<P...>> {
+struct redistribute {
   template <AnyTensor X>
   static constexpr InferResult infer() {
     if constexpr (Traits<X>::is_refused) {
@@ -29,16 +31,15 @@ struct Definition<op::redistribute<P...>> {
   static constexpr InferResult infer() {
     if (Traits<X>::is_refused) return Status{already_refused};
     if (!std::same_as<typename X::device_type, typename M::device_type>) return Status{rule::different_devices};
-    return declare<M, P...>(dtype_of<typename X::element_type>, declared_extents<typename X::shape_type>,
-                            X::shape_type::is_local);
+    return detail::declare<M, P...>(dtype_of<typename X::element_type>, declared_extents<typename X::shape_type>,
+                                    X::shape_type::is_local);
   }
 };
 
 template <AnyAxis A, BarePlacement P>
-struct Definition<op::redistribute<A, P>> : Definition<op::redistribute<On<A, P>>> {};
+struct redistribute<A, P> : op::redistribute<On<A, P>> {};
 
-template <>
-struct Definition<op::redistribute_into> {
+struct redistribute_into {
   template <AnyTensor Out, AnyTensor X>
   static constexpr InferResult infer() {
     const Status status = check_operands<Out, X>();
@@ -46,8 +47,7 @@ struct Definition<op::redistribute_into> {
   }
 };
 
-template <>
-struct Definition<op::item> {
+struct item {
   static constexpr Status rule(const Layout& x) {
     const Index count = product(x.extent, 0, x.dims);
     return may_equal(count, 1) ? Status{} : Status{rule::not_one_element, {{Label::given, count}}};
@@ -57,6 +57,10 @@ struct Definition<op::item> {
     return Traits<X>::is_refused ? Status{already_refused} : rule(Traits<X>::declared);
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 // Only a program that has a Partial value of some type and kind compiles the kernel that reduces it.
 template <AnyTensor X>
@@ -91,7 +95,7 @@ template <Element T>
 template <Element T>
 [[gnu::noinline]] T only_element(const Array& x, Combine combine, const CallSite& site) {
   const TensorImpl& node = usable(x, site);
-  require(Definition<op::item>::rule(node.layout), node.mesh, site);
+  require(op::item::rule(node.layout), node.mesh, site);
   T value{};
   gather_whole(x, &value, combine, site);
   return value;

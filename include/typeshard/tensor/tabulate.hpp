@@ -50,18 +50,27 @@ struct Tabulator<F, std::index_sequence<D...>> {
 template <class F, AnyShape S>
 using TabulatorFor = Tabulator<std::remove_reference_t<F>, std::make_index_sequence<to_size(S::dims)>>;
 
+}  // namespace detail
+
+namespace op {
+
+/// Mesh, shape, function.
 template <class... P>
-struct Definition<op::tabulate<P...>> {
+struct tabulate {
   template <AnyMesh M, AnyShape S, class F>
   static constexpr InferResult infer() {
     using T = typename TabulatorFor<F, S>::element;
     if constexpr (Element<T>) {
-      return rules::whole_values(declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
+      return rules::whole_values(detail::declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
     } else {
       return Status{rule::tabulate_function, {{Label::dimensions, S::dims}}};
     }
   }
 };
+
+}  // namespace op
+
+namespace detail {
 
 template <Element T>
 [[gnu::noinline]] Released make_tabulated(const MeshHandle& mesh, const ShapeValue& shape, Packed placements,

@@ -12,17 +12,19 @@
 #include "typeshard/tensor/mesh.hpp"
 
 namespace typeshard {
-namespace detail {
 
+namespace op {
+
+/// Mesh, shape. Declaring a tensor type; `zeros` and `local_shape` too.
 template <class... P>
-struct Definition<op::declare<P...>> {
+struct declare {
   template <AnyMesh M, AnyShape S>
   static constexpr InferResult infer() {
-    return declare<M, P...>(DType::f32, declared_extents<S>, S::is_local);
+    return detail::declare<M, P...>(DType::f32, declared_extents<S>, S::is_local);
   }
 };
 
-}  // namespace detail
+}  // namespace op
 
 /// A tensor of global shape `S` that lies on mesh `M` by one placement for each axis. Copies share their storage.
 /// A static extent converts to `dyn` implicitly, and back explicitly; placements never convert.

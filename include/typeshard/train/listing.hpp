@@ -22,8 +22,12 @@ concept Optional = requires(const X& part) {
 template <class X>
 concept Listable = std::is_class_v<X> || std::is_pointer_v<X> || std::is_array_v<X>;
 
-template <>
-struct Definition<op::parameter> {
+}  // namespace typeshard::detail
+
+namespace typeshard::op {
+
+/// Tensor. Listing it among a model's parameters.
+struct parameter {
   template <AnyTensor X>
   static constexpr InferResult infer() {
     if (Traits<X>::is_refused) return Status{already_refused};
@@ -31,6 +35,10 @@ struct Definition<op::parameter> {
     return partial_axes(Traits<X>::declared) == 0 ? Status{} : Status{rule::partial_parameter};
   }
 };
+
+}  // namespace typeshard::op
+
+namespace typeshard::detail {
 
 // `Self` provides `take<Device, Element, IsTrained>(name, handle, site)` and the constant `needs_names`.
 template <class Self>

@@ -3,49 +3,44 @@
 #include <cstdint>
 
 #include "keep.hpp"
-#include "typeshard/cuda.hpp"
 
 namespace {
 
 using namespace typeshard;
 using namespace typeshard::detail;
-using K = Kernels<Cuda>;
 
 template <Floating T>
 void keep_floating() {
-  keep(&K::unary<Unary::silu, T>, &K::unary<Unary::gelu, T>, &K::binary<Binary::divide, T, T>, &K::swiglu<T>);
-  keep(&K::reduce<Reduction::sum, T>, &K::best_of_rows<T>, &K::best_of_parts<T>);
-  keep(&K::moments<T>, &K::normalise<T, T>, &K::exponentials<T>, &K::softmax<T>);
-  keep(&K::logit_sums<T, Index>, &K::sum_losses<Wide<T>, Index>, &K::mean_loss<T>);
-  keep(&K::normal<T>, &K::dropout<T>, &K::product<Transpose::nt, T, T>);
-}
-
-template <Unary... Op>
-void keep_unary() {
-  keep(&K::unary<Op, float>...);
-}
-
-template <Binary... Op>
-void keep_comparisons() {
-  keep(&K::binary<Op, std::int32_t, float>...);
+  Operations<T, T>::template keep_all<op::silu, op::gelu, op::swiglu, op::sum<0>, op::softmax<-1>, op::dropout>();
+  Operations<T, T, T>::template keep_all<op::divide>();
+  Operations<T, T, T, T>::template keep_all<op::layer_norm, op::linear<>>();
+  Operations<Wide<T>, T, Index>::template keep_all<op::cross_entropy>();
+  keep(&InfoFor<op::top_k<0>, Cuda, Types<T, Index>, T>::value, &make_normal<Cuda, T>);
 }
 
 }  // namespace
 
 void keep_kernels() {
+  using I32 = std::int32_t;
+  using U32 = std::uint32_t;
   keep_floating<float>();
   keep_floating<double>();
   keep_floating<bf16>();
-  keep_unary<Unary::negate, Unary::relu, Unary::abs, Unary::gelu_tanh, Unary::exp, Unary::log, Unary::sqrt, Unary::tanh,
-             Unary::sigmoid>();
-  keep_comparisons<Binary::less, Binary::less_equal, Binary::greater, Binary::greater_equal, Binary::equal,
-                   Binary::not_equal>();
-  keep(&K::binary<Binary::add, f16, f16>, &K::binary<Binary::subtract, std::uint32_t, std::uint32_t>,
-       &K::binary<Binary::multiply, bf16, bf16>, &K::binary<Binary::divide, Index, Index>,
-       &K::unary<Unary::relu, std::uint32_t>, &K::unary<Unary::abs, std::uint32_t>, &K::slope<Unary::abs, float>,
-       &K::select<Index, bf16>);
-  keep(&K::cast<f16, double>, &K::cast<std::int32_t, f16>, &K::cast<bf16, Index>, &K::normalise<f16, float>);
-  keep(&K::reduce<Reduction::max, f16>, &K::reduce<Reduction::min, Index>, &K::best_of_rows<std::int32_t>);
-  keep(&K::embed<std::int32_t>, &K::product<Transpose::nn, Index, Index>, &K::product<Transpose::nt, float, bf16>,
-       &K::product<Transpose::nn, bf16, f16>, &K::product_batch<Transpose::tn, bf16>);
+  Operations<float, float>::keep_all<op::negate, op::relu, op::abs, op::gelu_tanh, op::exp, op::log, op::sqrt, op::tanh,
+                                     op::sigmoid>();
+  Operations<I32, float, float>::keep_all<op::less, op::less_equal, op::greater, op::greater_equal, op::equal,
+                                          op::not_equal>();
+  Operations<f16, f16, f16>::keep_all<op::add>();
+  Operations<U32, U32, U32>::keep_all<op::subtract>();
+  Operations<bf16, bf16, bf16>::keep_all<op::multiply, op::matmul>();
+  Operations<Index, Index, Index>::keep_all<op::divide, op::matmul>();
+  Operations<U32, U32>::keep_all<op::relu, op::abs>();
+  Operations<bf16, Index, bf16, bf16>::keep_all<op::where>();
+  Operations<f16, f16, float, float>::keep_all<op::rms_norm>();
+  Operations<f16, f16>::keep_all<op::max<0>>();
+  Operations<Index, Index>::keep_all<op::min<0>>();
+  Operations<Index, I32>::keep_all<op::argmax<0>>();
+  Operations<bf16, bf16, I32>::keep_all<op::embedding>();
+  keep(&cast_into<Cuda, f16, double>, &cast_into<Cuda, I32, f16>, &cast_into<Cuda, bf16, Index>);
+  keep(&Kernels<Cuda>::gemm<Transpose::nt, float, bf16>, &Kernels<Cuda>::gemm<Transpose::nn, bf16, f16>);
 }

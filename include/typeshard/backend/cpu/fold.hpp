@@ -5,7 +5,20 @@
 #include <type_traits>
 
 #include "typeshard/backend/cpu/simd.hpp"
-#include "typeshard/core/device.hpp"
+#include "typeshard/core/math.hpp"
+
+namespace typeshard::detail::math {
+
+template <cpu::Vector V>
+TYPESHARD_INLINE auto wrapping(const V& v) {
+  if constexpr (std::signed_integral<cpu::Lane<V>>) {
+    return cpu::same_bits<cpu::Vec<std::make_unsigned_t<cpu::Lane<V>>, cpu::lanes<V>>>(v);
+  } else {
+    return v;
+  }
+}
+
+}  // namespace typeshard::detail::math
 
 namespace typeshard::detail::cpu {
 
@@ -29,24 +42,11 @@ TYPESHARD_INLINE void store_next(T* to, Index left, const Vec<Wide<T>, W>& v) {
   }
 }
 
-// Unsigned lanes wrap where signed ones would be undefined.
-template <Vector V>
-TYPESHARD_INLINE auto wrapping(const V& v) {
-  if constexpr (std::signed_integral<Lane<V>>) {
-    return same_bits<Vec<std::make_unsigned_t<Lane<V>>, lanes<V>>>(v);
-  } else {
-    return v;
-  }
-}
-
-template <Reduction Op, Element T>
-inline constexpr Wide<T> identity = Op == Reduction::sum ? Wide<T>{} : (Op == Reduction::max ? lowest<T> : highest<T>);
-
 // NaN wins, as in PyTorch.
 template <Reduction Op, Vector V>
 TYPESHARD_INLINE V fold(const V& a, const V& b) {
   if constexpr (Op == Reduction::sum) {
-    return same_bits<V>(wrapping(a) + wrapping(b));
+    return same_bits<V>(math::wrapping(a) + math::wrapping(b));
   } else if constexpr (Op == Reduction::max) {
     return vmax(a, b);
   } else if constexpr (std::integral<Lane<V>>) {

@@ -4,15 +4,12 @@
 #include <concepts>
 #include <cstdint>
 
-#include "typeshard/backend/cpu/simd.hpp"
-#include "typeshard/core/element.hpp"
+#include "typeshard/backend/cpu/fold.hpp"
 
 namespace typeshard::detail::cpu {
 
 template <class V>
 concept FloatVector = Vector<V> && std::same_as<Lane<V>, float>;
-template <class V>
-concept DoubleVector = Vector<V> && std::same_as<Lane<V>, double>;
 
 template <FloatVector V>
 using BitsOf = Vec<std::uint32_t, lanes<V>>;
@@ -184,68 +181,43 @@ TYPESHARD_INLINE V vgelu(const V& x) {
   return with_sign_of(x, at_least(0.0F, x) - tail);
 }
 
-// The NaN of -infinity * 0 becomes the limit.
-inline double times_gate(double x, double gate) { return gate == 0 ? -0.0 : x * gate; }
-
-inline double exp_of(double x) { return __builtin_exp(x); }
-inline double log_of(double x) { return __builtin_log(x); }
-inline double sqrt_of(double x) { return __builtin_sqrt(x); }
-inline double tanh_of(double x) { return __builtin_tanh(x); }
-inline double sigmoid_of(double x) {
-  const double small = __builtin_exp(-__builtin_fabs(x));
-  return (x < 0 ? small : 1) / (1 + small);
-}
-inline double silu_of(double x) { return times_gate(x, sigmoid_of(x)); }
-inline double gelu_of(double x) { return times_gate(x, 0.5 * __builtin_erfc(x * -0.7071067811865476)); }
-inline double gelu_tanh_of(double x) {
-  return times_gate(x, sigmoid_of(1.5957691216057308 * x * (1 + 0.044715 * x * x)));
-}
-
-template <double (*Function)(double), DoubleVector V>
-TYPESHARD_INLINE V each_lane(const V& x) {
-  V result = x;
-  for (int i = 0; i < lanes<V>; ++i) result[i] = Function(x[i]);
-  return result;
-}
-
-template <DoubleVector V>
-TYPESHARD_INLINE V vexp(const V& x) {
-  return each_lane<exp_of>(x);
-}
-
-template <DoubleVector V>
-TYPESHARD_INLINE V vlog(const V& x) {
-  return each_lane<log_of>(x);
-}
-
-template <DoubleVector V>
-TYPESHARD_INLINE V vsqrt(const V& x) {
-  return each_lane<sqrt_of>(x);
-}
-
-template <DoubleVector V>
-TYPESHARD_INLINE V vtanh(const V& x) {
-  return each_lane<tanh_of>(x);
-}
-
-template <DoubleVector V>
-TYPESHARD_INLINE V vsigmoid(const V& x) {
-  return each_lane<sigmoid_of>(x);
-}
-
-template <DoubleVector V>
-TYPESHARD_INLINE V vsilu(const V& x) {
-  return each_lane<silu_of>(x);
-}
-
-template <DoubleVector V>
-TYPESHARD_INLINE V vgelu(const V& x) {
-  return each_lane<gelu_of>(x);
-}
-
-template <DoubleVector V>
-TYPESHARD_INLINE V vgelu_tanh(const V& x) {
-  return each_lane<gelu_tanh_of>(x);
-}
-
 }  // namespace typeshard::detail::cpu
+
+// The vector forms of core/math.hpp.
+namespace typeshard::detail::math {
+
+// clang-format off
+#define TYPESHARD_VECTOR_FORM(name) \
+  template <cpu::Vector V> TYPESHARD_INLINE V name(const V& x) { \
+    if constexpr (cpu::FloatVector<V>) { return cpu::v##name(x); } else { \
+      V result = x; \
+      for (int i = 0; i < cpu::lanes<V>; ++i) result[i] = name(x[i]); \
+      return result; } }
+// clang-format on
+TYPESHARD_VECTOR_FORM(exp)
+TYPESHARD_VECTOR_FORM(log)
+TYPESHARD_VECTOR_FORM(sqrt)
+TYPESHARD_VECTOR_FORM(tanh)
+TYPESHARD_VECTOR_FORM(sigmoid)
+TYPESHARD_VECTOR_FORM(silu)
+TYPESHARD_VECTOR_FORM(gelu)
+TYPESHARD_VECTOR_FORM(gelu_tanh)
+#undef TYPESHARD_VECTOR_FORM
+
+template <Floating T, cpu::Vector V>
+TYPESHARD_INLINE V exp_for(const V& x) {
+  return exp(x);
+}
+
+template <cpu::Vector Mask>
+TYPESHARD_INLINE auto flags(const Mask& is_true) {
+  return -__builtin_convertvector(is_true, cpu::Vec<std::int32_t, cpu::lanes<Mask>>);
+}
+
+// The comparison may be of lanes of another size.
+template <cpu::Vector Mask, cpu::Vector V>
+TYPESHARD_INLINE V select(const Mask& is_true, const V& a, const V& b) {
+  return __builtin_convertvector(is_true, decltype(a < b)) != 0 ? a : b;
+}
+
+}  // namespace typeshard::detail::math

@@ -1,10 +1,8 @@
-// Kernels that reduce a dimension to one value, or to its largest few.
+// The CPU's kernels that reduce a dimension to one value.
 #pragma once
 
 #include "typeshard/backend/cpu/fold.hpp"
 #include "typeshard/backend/cpu/shares.hpp"
-#include "typeshard/core/device.hpp"
-#include "typeshard/core/kernel_arguments.hpp"
 
 namespace typeshard::detail::cpu {
 
@@ -65,88 +63,20 @@ Wide<T> fold_long_row(const T* x, Index length) {
   return dispatch<FoldRow<Op>>(+parts.results, parts.count);
 }
 
-// Keeps the best k of what it is offered, in a heap whose top is the worst of them. <algorithm> has no way to replace
-// a heap's top in one pass.
-template <class T>
-class Best {
- public:
-  Best(Candidate<T>* heap, Index k) : heap_(heap), k_(k) {
-    for (Index i = 0; i < k; ++i) heap[i] = {T{}, -1};
+template <Reduction Op, Element T>
+void reduce(Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
+  if (inner == 1) {
+    return share_rows(outer, length,
+                      [=](Index o) { out[o] = static_cast<T>(fold_long_row<Op>(x + o * length, length) / divisor); });
   }
-
-  void offer(const Candidate<T>& candidate) {
-    if (candidate.beats(heap_[0])) replace_top(candidate, k_);
-  }
-
-  // Best first.
-  void sort() {
-    for (Index size = k_ - 1; size > 0; --size) {
-      const Candidate<T> last = heap_[size];
-      heap_[size] = heap_[0];
-      replace_top(last, size);
+  in_parallel(outer * inner, 32 * ceil_div(least_share, 32 * max(length, 1)), [=](Index begin, Index end) {
+    for (Index columns = 0; begin < end; begin += columns) {
+      const Index column = begin % inner;
+      columns = min(inner - column, end - begin);
+      const T* from = length > 0 ? x + (begin - column) * length + column : x;
+      dispatch<FoldColumns<Op>>(length, columns, inner, out + begin, from, divisor);
     }
-  }
-
- private:
-  void replace_top(const Candidate<T>& candidate, Index size) {
-    Index hole = 0;
-    for (Index child = 1; child < size; hole = child, child = 2 * child + 1) {
-      if (child + 1 < size && heap_[child].beats(heap_[child + 1])) ++child;
-      if (!candidate.beats(heap_[child])) break;
-      heap_[hole] = heap_[child];
-    }
-    heap_[hole] = candidate;
-  }
-
-  Candidate<T>* heap_;
-  Index k_;
-};
-
-struct ReduceKernels {
-  // Reduces x [outer, length, inner] along its middle, and divides by `divisor`.
-  template <Reduction Op, Element T>
-  static void reduce(Queue& /*queue*/, Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
-    if (inner == 1) {
-      return share_rows(outer, length,
-                        [=](Index o) { out[o] = static_cast<T>(fold_long_row<Op>(x + o * length, length) / divisor); });
-    }
-    in_parallel(outer * inner, 32 * ceil_div(least_share, 32 * max(length, 1)), [=](Index begin, Index end) {
-      for (Index columns = 0; begin < end; begin += columns) {
-        const Index column = begin % inner;
-        columns = min(inner - column, end - begin);
-        const T* from = length > 0 ? x + (begin - column) * length + column : x;
-        dispatch<FoldColumns<Op>>(length, columns, inner, out + begin, from, divisor);
-      }
-    });
-  }
-
-  // The best k of each row, in order, with their indices in the whole row.
-  template <Element T>
-  static void best_of_rows(Queue& /*queue*/, const Rows& rows, Index k, Candidate<Wide<T>>* out, const T* x) {
-    if (k == 0) return;
-    share_rows(rows.count, 4 * rows.length, [=](Index row) {
-      Best<Wide<T>> best(out + row * k, k);
-      for (Index i = 0; i < rows.length; ++i) best.offer({x[row * rows.length + i], rows.offset + i});
-      best.sort();
-    });
-  }
-
-  // Merges candidates [parts, rows, k]. `merged` has room for [rows, k].
-  template <Element T>
-  static void best_of_parts(Queue& /*queue*/, Index rows, Index k, const Parts<Candidate<Wide<T>>>& parts,
-                            Candidate<Wide<T>>* merged, T* values, Index* indices) {
-    for (Index row = 0; row < rows && k > 0; ++row) {
-      Best<Wide<T>> best(merged + row * k, k);
-      for (Index part = 0; part < parts.count; ++part) {
-        for (Index i = 0; i < k; ++i) best.offer(parts.data[(part * rows + row) * k + i]);
-      }
-      best.sort();
-      for (Index i = row * k; i < (row + 1) * k; ++i) {
-        values[i] = static_cast<T>(merged[i].value);
-        indices[i] = merged[i].index;
-      }
-    }
-  }
-};
+  });
+}
 
 }  // namespace typeshard::detail::cpu

@@ -107,4 +107,15 @@ auto dispatch(Args... args) {
   return dispatch_on<Kernel>(best_isa(), args...);
 }
 
+// What `dispatch` would call.
+template <class Kernel, class... Args>
+auto best_kernel() {
+#ifdef __x86_64__
+  const Isa isa = best_isa();
+  if (isa == Isa::avx512) return &run_avx512<Kernel, Args...>;
+  if (isa == Isa::avx2) return &run_avx2<Kernel, Args...>;
+#endif
+  return &run_baseline<Kernel, Args...>;
+}
+
 }  // namespace typeshard::detail::cpu

@@ -9,7 +9,7 @@
 #include <memory>
 
 #include "typeshard/backend/cuda/queue.hpp"
-#include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/core/kernel.hpp"
 
 namespace typeshard::detail::gpu {
 

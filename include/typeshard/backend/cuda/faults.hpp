@@ -7,53 +7,53 @@
 
 #include "typeshard/backend/cuda/api.hpp"
 #include "typeshard/core/hash.hpp"
-#include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/core/kernel.hpp"
 
 namespace typeshard::detail::gpu {
 
 // The first bad value that a rank's kernels have met since the host last waited.
 struct Fault {
-  // Counts the queue's guards from 1.
-  unsigned guard;
+  // Counts the queue's asserts from 1.
+  unsigned number;
   Index value;
 };
 
-// A Guard, as a kernel holds it.
-struct Alarm {
+// A DeviceAssert, as a kernel holds it.
+struct ArmedAssert {
   Fault* fault;
-  unsigned guard;
+  unsigned number;
   Index limit;
 
   __device__ void raise(Index value) const {
-    if (atomicCAS(&fault->guard, 0U, guard) == 0) fault->value = value;
+    if (atomicCAS(&fault->number, 0U, number) == 0) fault->value = value;
   }
 };
 
-class Guards {
+class DeviceAsserts {
  public:
-  bool empty() const { return guards_.empty(); }
+  bool empty() const { return asserts_.empty(); }
 
-  // Guards are kept for good, since a graph may raise one at any time; a repeated call adds none.
-  unsigned number_of(const Guard& guard) {
-    Digest key = mix_index(mix_index(0, guard.limit), guard.site.where.line);
-    key = mix(key, reinterpret_cast<std::uintptr_t>(guard.raise));
-    key = mix(key, reinterpret_cast<std::uintptr_t>(guard.site.where.file));
-    key = mix(key, reinterpret_cast<std::uintptr_t>(guard.site.operation));
+  // Asserts are kept for good, since a graph may raise one at any time; a repeated call adds none.
+  unsigned number_of(const DeviceAssert& check) {
+    Digest key = mix_index(mix_index(0, check.limit), check.site.where.line);
+    key = mix(key, reinterpret_cast<std::uintptr_t>(check.report));
+    key = mix(key, reinterpret_cast<std::uintptr_t>(check.site.where.file));
+    key = mix(key, reinterpret_cast<std::uintptr_t>(check.site.operation));
     unsigned& number = numbers_[key];
     if (number == 0) {
-      guards_.push_back(guard);
-      number = static_cast<unsigned>(guards_.size());
+      asserts_.push_back(check);
+      number = static_cast<unsigned>(asserts_.size());
     }
     return number;
   }
 
   void raise(const Fault& fault) const {
-    const Guard& guard = guards_[fault.guard - 1];
-    guard.raise(guard, fault.value);
+    const DeviceAssert& check = asserts_[fault.number - 1];
+    check.raise(fault.value);
   }
 
  private:
-  std::vector<Guard> guards_;
+  std::vector<DeviceAssert> asserts_;
   std::map<Digest, unsigned> numbers_;
 };
 

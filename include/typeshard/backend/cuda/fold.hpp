@@ -1,4 +1,4 @@
-// Sums, maxima and minima: of two values, and over the threads of a block.
+// Sums, maxima and minima over the threads of a block.
 #pragma once
 
 #include <concepts>
@@ -6,40 +6,9 @@
 #include <type_traits>
 
 #include "typeshard/backend/cuda/packs.hpp"
-#include "typeshard/core/device.hpp"
+#include "typeshard/core/math.hpp"
 
 namespace typeshard::detail::gpu {
-
-// Unsigned arithmetic wraps where signed would be undefined.
-template <Element V>
-__device__ __forceinline__ auto wrapping(V x) {
-  if constexpr (Integer<V>) {
-    return static_cast<std::make_unsigned_t<V>>(x);
-  } else {
-    return x;
-  }
-}
-
-template <Reduction Op, Element T>
-inline constexpr Wide<T> identity = Op == Reduction::sum ? Wide<T>{} : (Op == Reduction::max ? lowest<T> : highest<T>);
-
-// NaN wins, as in PyTorch.
-template <Reduction Op>
-struct Fold {
-  template <Element V>
-  __device__ __forceinline__ V operator()(V a, V b) const {
-    if constexpr (Op == Reduction::sum) {
-      return static_cast<V>(wrapping(a) + wrapping(b));
-    } else {
-      if constexpr (Floating<V>) {
-        if (__builtin_isnan(a)) return a;
-      }
-      return (Op == Reduction::max ? a > b : a < b) ? a : b;
-    }
-  }
-};
-
-using Add = Fold<Reduction::sum>;
 
 // NaN stays out of a peak, and shows in the sum.
 struct Higher {
@@ -54,13 +23,6 @@ template <Floating V>
 __device__ __forceinline__ V shift_for(V peak) {
   return peak == lowest<V> ? 0 : peak;
 }
-
-struct Unchanged {
-  template <Element V>
-  __device__ __forceinline__ V operator()(V x) const {
-    return x;
-  }
-};
 
 // The 16-byte loads that a thread needs in flight to keep memory busy.
 inline constexpr int tile_packs = 4;
@@ -122,11 +84,11 @@ class RowReader {
     return total;
   }
 
-  // Of term(value) over the row. Every thread of the block calls this, and gets the result.
-  template <Reduction Op, class Term = Unchanged>
-  __device__ __forceinline__ Wide<T> fold(Term term = {}) {
+  // Over the row. Every thread of the block calls this, and gets the result.
+  template <Reduction Op>
+  __device__ __forceinline__ Wide<T> fold() {
     Wide<T> total = identity<Op, T>;
-    each_tile([&] { total = Fold<Op>{}(total, fold_tile(identity<Op, T>, Fold<Op>{}, term)); });
+    each_tile([&] { total = Fold<Op>{}(total, fold_tile(identity<Op, T>, Fold<Op>{}, Identity{})); });
     return across_block<Threads>(total, Fold<Op>{});
   }
 
@@ -151,12 +113,6 @@ class RowReader {
   Stored<W, T> held_[tile_packs];
 };
 
-// The fold of a row, by a whole block.
-template <int Threads, Reduction Op, Element T>
-__device__ __forceinline__ Wide<T> fold_row(const T* x, Index length) {
-  return RowReader<Threads, T>(x, length).template fold<Op>();
-}
-
 // One block a row, of the size that suits a RowReader of T. `kernel_for` takes that size as a std::integral_constant.
 template <Element T, class KernelFor, class... Arguments>
 void run_readers(cudaStream_t stream, KernelFor kernel_for, Index rows, Index length, const Arguments&... arguments) {
@@ -166,15 +122,6 @@ void run_readers(cudaStream_t stream, KernelFor kernel_for, Index rows, Index le
   } else {
     run(std::integral_constant<int, block_threads>{});
   }
-}
-
-// One block a row: a single warp if the rows are short. The two kernels differ only in their number of threads.
-template <class... Parameters, class... Arguments>
-void run_rows(cudaStream_t stream, void (*short_rows)(Parameters...), void (*long_rows)(Parameters...), Index rows,
-              Index length, const Arguments&... arguments) {
-  const bool is_short = length <= 512;
-  run_blocks(stream, is_short ? short_rows : long_rows, grid_of(rows), is_short ? warp_threads : block_threads,
-             arguments...);
 }
 
 }  // namespace typeshard::detail::gpu

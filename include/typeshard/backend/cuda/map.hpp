@@ -6,14 +6,14 @@
 #include <utility>
 
 #include "typeshard/backend/cuda/queue.hpp"
-#include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/core/kernel.hpp"
 
 namespace typeshard::detail::gpu {
 
-// Lanes past the end hold 1, by which it is safe to divide.
+// Lanes past the end repeat an element, so that a functor sees only values that it was given.
 template <int W, Element T>
 __device__ __forceinline__ Pack<Wide<T>, W> fetch(const Input<T>& input, Index at, Index stride, Index left) {
-  if (input.data != nullptr && stride == 1) return load<W>(input.data + at, left, 1);
+  if (input.data != nullptr && stride == 1) return read<W>(input.data + at, left).widened();
   const Wide<T> first = input.data != nullptr ? widen(input.data[at]) : input.value;
   Pack<Wide<T>, W> pack;
   TYPESHARD_EACH_LANE
@@ -141,18 +141,35 @@ void map(Queue& queue, Function function, const Loops<N>& loops, Out* out, Input
   run_items(stream_of(queue), map_kernel<Function, N, Out, In...>, packs.count, function, loops, packs, out, in...);
 }
 
-inline Loops<1> one_run(Index count) {
-  Loops<1> loops;
-  loops.nest(count, {1});
-  return loops;
+template <int W, class Function, Element Out, Element... In>
+__device__ __forceinline__ void map_pack(Function function, Index global, Index stride, Index left, Out* out,
+                                         const Pack<In, W>&... in) {
+  if constexpr (sizeof...(In) == 0) {
+    // Such a functor is bound by arithmetic, and too long to unroll.
+    for (Index i = 0; i < min(W, left); ++i) out[i] = narrow<Out>(function(global + i * stride));
+  } else {
+    Pack<decltype(function(global, in.at[0]...)), W> results{};
+    TYPESHARD_EACH_LANE
+    for (int i = 0; i < W; ++i) {
+      if (i < left) results.at[i] = function(global + i * stride, in.at[i]...);
+    }
+    store(out, left, results);
+  }
 }
 
-// Dense rows of two operands, each with its own distance from one row to the next.
-inline Loops<2> rows_of(Index rows, Index length, Index first_stride, Index second_stride) {
-  Loops<2> loops;
-  loops.nest(rows, {first_stride, second_stride});
-  loops.nest(length, {1, 1});
-  return loops;
+// In `positions`, buffer 0 is the whole tensor and buffer 1 our piece.
+template <int W, class Function, Element Out, Element... In>
+__global__ void map_indexed_kernel(Function function, const __grid_constant__ Copy positions, Packs packs, Out* out,
+                                   const In*... in) {
+  const Index stride = positions.stride[packs.outer_dims][0];
+  for (Index pack = first_item(); pack < packs.count; pack += item_step()) {
+    const Index row = packs.row_of(pack);
+    const Index first = (pack - row * packs.per_row) * W;
+    const Offsets<2> offsets = locate(positions, packs.outer_dims, row);
+    const Index local = offsets.at[1] + first;
+    const Index left = packs.length - first;
+    map_pack<W>(function, offsets.at[0] + first * stride, stride, left, out + local, load<W>(in + local, left)...);
+  }
 }
 
 }  // namespace typeshard::detail::gpu

@@ -153,14 +153,4 @@ __device__ __forceinline__ void store(T* to, Index left, const Pack<From, W>& pa
   }
 }
 
-// For values that were stored as T. The short form is off by about |x| units in a float's last place, far below what
-// 16 bits hold, and the long one would make their kernels wait for arithmetic instead of memory.
-template <Floating T>
-__device__ __forceinline__ Wide<T> exp_for(Wide<T> x) {
-#ifdef __CUDA_ARCH__
-  if constexpr (Half<T>) return __expf(x);
-#endif
-  return std::exp(x);
-}
-
 }  // namespace typeshard::detail::gpu

@@ -6,7 +6,8 @@
 #include <type_traits>
 
 #include "typeshard/backend/cuda/blas.hpp"
-#include "typeshard/backend/cuda/elementwise.hpp"
+#include "typeshard/backend/cuda/fold.hpp"
+#include "typeshard/backend/cuda/map.hpp"
 #include "typeshard/backend/cuda/workspace.hpp"
 
 namespace typeshard::detail::gpu {
@@ -16,10 +17,10 @@ __global__ void integer_product_kernel(Product<T, T> p) {
   for (Index item = first_item(); item < p.m * p.n; item += item_step()) {
     const Index row = item / p.n;
     const Index column = item % p.n;
-    auto sum = wrapping(p.bias != nullptr ? p.bias[column] : T{});
+    auto sum = math::wrapping(p.bias != nullptr ? p.bias[column] : T{});
     for (Index i = 0; i < p.k; ++i) {
-      sum += wrapping(p.a[B == Transpose::tn ? i * p.m + row : row * p.k + i]) *
-             wrapping(p.b[B == Transpose::nt ? column * p.k + i : i * p.n + column]);
+      sum += math::wrapping(p.a[B == Transpose::tn ? i * p.m + row : row * p.k + i]) *
+             math::wrapping(p.b[B == Transpose::nt ? column * p.k + i : i * p.n + column]);
     }
     p.c[item] = static_cast<T>(sum);
   }
@@ -53,17 +54,24 @@ __global__ void few_rows_kernel(Product<float, W> p) {
   }
 }
 
-struct ProductKernels {
+inline Loops<2> bias_loops(Index rows, Index length) {
+  Loops<2> loops;
+  loops.nest(rows, {length, 0});
+  loops.nest(length, {1, 1});
+  return loops;
+}
+
+struct GemmKernels {
   static constexpr bool takes_narrow_bias = true;
-  static constexpr bool takes_batches = true;
+  static constexpr bool has_half_backward_gemm = true;
 
   template <Transpose B, Element X, Element W>
-  static Index product_scratch_bytes(const Product<X, W>& p) {
+  static Index gemm_workspace_bytes(const Product<X, W>& p) {
     return product_workspace<B>(p);
   }
 
   template <Transpose B, Element X, Element W>
-  static void product(Queue& queue, const Product<X, W>& p, [[maybe_unused]] std::byte* workspace) {
+  static void gemm(Queue& queue, const Product<X, W>& p, [[maybe_unused]] std::byte* workspace) {
     if (p.m == 0 || p.n == 0 || (p.k == 0 && p.accumulate)) return;
     if constexpr (has_few_rows_kernel<B, X, W>) {
       if (p.m <= few_rows) {
@@ -83,10 +91,10 @@ struct ProductKernels {
   // `count` products like `p`, which has no bias and no size of 0. Operands lie `a_step` and `b_step` elements apart,
   // and results follow each other.
   template <Transpose B, Floating T>
-  static void product_batch(Queue& queue, const Product<T, T>& p, Index count, Index a_step, Index b_step) {
+  static void batched_gemm(Queue& queue, const Product<T, T>& p, Index count, Index a_step, Index b_step) {
     const Batch batch{count, a_step, b_step};
-    const Gemm gemm{p.m, p.n, p.k, B, dtype_of<T>, dtype_of<T>, p.a, p.b, nullptr, p.c, batch};
-    Blas::of(device_of(queue)).multiply_batch(gemm);
+    const Gemm problem{p.m, p.n, p.k, B, dtype_of<T>, dtype_of<T>, p.a, p.b, nullptr, p.c, batch};
+    Blas::of(device_of(queue)).multiply_batch(problem);
   }
 
  private:
@@ -94,24 +102,24 @@ struct ProductKernels {
   static void floating_product(Queue& queue, Transpose right, const Product<X, W>& p, std::byte* workspace) {
     Blas& blas = Blas::of(device_of(queue));
     const Widened widened(p);
-    Gemm gemm{p.m, p.n, p.k, right, dtype_of<X>, dtype_of<X>, p.a, p.b, nullptr, p.c};
-    gemm.accumulate = p.accumulate;
+    Gemm problem{p.m, p.n, p.k, right, dtype_of<X>, dtype_of<X>, p.a, p.b, nullptr, p.c};
+    problem.accumulate = p.accumulate;
     if constexpr (!std::same_as<X, W>) {
-      gemm.input = DType::f32;
-      gemm.a = as_floats(queue, p.m * p.k, p.a, workspace + widened.a);
-      gemm.b = as_floats(queue, p.n * p.k, p.b, workspace + widened.b);
+      problem.input = DType::f32;
+      problem.a = as_floats(queue, p.m * p.k, p.a, workspace + widened.a);
+      problem.b = as_floats(queue, p.n * p.k, p.b, workspace + widened.b);
     }
     if (widened.has_c) {
-      gemm.output = DType::f32;
-      gemm.c = workspace + widened.c;
-      blas.multiply(gemm);
-      add_bias(queue, p, static_cast<const Wide<X>*>(gemm.c));
+      problem.output = DType::f32;
+      problem.c = workspace + widened.c;
+      blas.multiply(problem);
+      add_bias(queue, p, static_cast<const Wide<X>*>(problem.c));
       return;
     }
-    gemm.bias = p.narrow_bias != nullptr ? static_cast<const void*>(p.narrow_bias) : p.bias;
-    if (blas.multiply(gemm)) return;
-    gemm.bias = nullptr;
-    blas.multiply(gemm);
+    problem.bias = p.narrow_bias != nullptr ? static_cast<const void*>(p.narrow_bias) : p.bias;
+    if (blas.multiply(problem)) return;
+    problem.bias = nullptr;
+    blas.multiply(problem);
     add_bias<X>(queue, p, p.c);
   }
 
@@ -119,7 +127,7 @@ struct ProductKernels {
   static const float* as_floats([[maybe_unused]] Queue& queue, [[maybe_unused]] Index count, const T* x,
                                 [[maybe_unused]] std::byte* room) {
     if constexpr (Half<T>) {
-      ElementwiseKernels::cast(queue, count, reinterpret_cast<float*>(room), x);
+      map(queue, Identity{}, dense_loops<1>(count), reinterpret_cast<float*>(room), Input<T>{x});
       return reinterpret_cast<const float*>(room);
     } else {
       return x;
@@ -129,11 +137,11 @@ struct ProductKernels {
   // Writes sums + bias to the result. Either may be absent.
   template <Floating S, Floating X, Floating W>
   static void add_bias(Queue& queue, const Product<X, W>& p, const S* sums) {
-    const Loops<2> loops = rows_of(p.m, p.n, p.n, 0);
+    const Loops<2> loops = bias_loops(p.m, p.n);
     if (p.narrow_bias != nullptr) {
-      map(queue, BinaryFunction<Binary::add>{}, loops, p.c, Input<S>{sums}, Input<X>{p.narrow_bias});
+      map(queue, Add{}, loops, p.c, Input<S>{sums}, Input<X>{p.narrow_bias});
     } else {
-      map(queue, BinaryFunction<Binary::add>{}, loops, p.c, Input<S>{sums}, Input<Wide<X>>{p.bias});
+      map(queue, Add{}, loops, p.c, Input<S>{sums}, Input<Wide<X>>{p.bias});
     }
   }
 };

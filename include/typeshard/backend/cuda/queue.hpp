@@ -124,16 +124,16 @@ class DeviceQueue final : public Queue {
   // Waits for the compute stream, and throws any device-side assert that failed.
   void wait() {
     fail_if_capturing("wait for the device or read from it");
-    if (!guards_.empty()) {
+    if (!asserts_.empty()) {
       check(cudaMemcpyAsync(host_fault_.get(), fault_, sizeof(Fault), cudaMemcpyDeviceToHost, stream_),
             "copying from the device");
     }
     synchronize(stream_);
-    if (guards_.empty()) return;
+    if (asserts_.empty()) return;
     const Fault fault = *static_cast<const Fault*>(host_fault_.get());
-    if (fault.guard == 0) return;
+    if (fault.number == 0) return;
     clear_fault();
-    guards_.raise(fault);
+    asserts_.raise(fault);
   }
 
   // Waits for `stream`, without checking device-side asserts.
@@ -141,7 +141,7 @@ class DeviceQueue final : public Queue {
     await([stream] { return cudaStreamQuery(stream); });
   }
 
-  Alarm arm(const Guard& guard) { return {fault_, guards_.number_of(guard), guard.limit}; }
+  ArmedAssert arm(const DeviceAssert& check) { return {fault_, asserts_.number_of(check), check.limit}; }
 
   // Every wait first calls `compare()`, and then keeps calling `check_health(seconds waited)`. Either may throw.
   void set_wait_hooks(std::function<void()> compare, std::function<void(double)> check_health) {
@@ -281,7 +281,7 @@ class DeviceQueue final : public Queue {
   std::byte* workspace_ = nullptr;
   std::shared_ptr<Blas> blas_;
   Staging staging_;
-  Guards guards_;
+  DeviceAsserts asserts_;
 };
 
 inline DeviceQueue& device_of(Queue& queue) { return static_cast<DeviceQueue&>(queue); }

@@ -1,9 +1,8 @@
-// Kernels that reduce a dimension to one value, or to its largest few. None uses atomics, so results repeat.
+// The GPU's kernels that reduce a dimension to one value. None uses atomics, so results repeat.
 #pragma once
 
 #include "typeshard/backend/cuda/fold.hpp"
 #include "typeshard/backend/cuda/queue.hpp"
-#include "typeshard/core/kernel_arguments.hpp"
 
 namespace typeshard::detail::gpu {
 
@@ -28,7 +27,8 @@ __global__ void reduce_rows_kernel(Pass pass, Out* out, const T* x, Wide<T> divi
   for (Index block = blockIdx.x; block < pass.outer * pass.chunks; block += gridDim.x) {
     const Index first = min(block % pass.chunks * run, pass.length);
     const Wide<T> total =
-        fold_row<Threads, Op>(x + block / pass.chunks * pass.length + first, min(run, pass.length - first));
+        RowReader<Threads, T>(x + block / pass.chunks * pass.length + first, min(run, pass.length - first))
+            .template fold<Op>();
     if (threadIdx.x == 0) out[block] = narrow<Out>(divided(total, divisor));
   }
 }
@@ -43,8 +43,8 @@ __device__ __forceinline__ void fold_lanes(Pack<V, W>& total, const Pack<V, W>& 
 template <Reduction Op, Element Out, Element T>
 __global__ void reduce_columns_kernel(Pass pass, Out* out, const T* x, Wide<T> divisor) {
   constexpr int w = lanes_for<Out, T>;
-  // Summing in stretches keeps the error of a long sum small.
-  constexpr Index stretch = 64;
+  // Summing in blocks keeps the error of a long sum small.
+  constexpr Index block = 64;
   constexpr int depth = 2 * tile_packs / Stored<w, T>::count;
   const Index per_row = ceil_div(pass.inner, w);
   for (Index item = first_item(); item < pass.outer * pass.chunks * per_row; item += item_step()) {
@@ -55,7 +55,7 @@ __global__ void reduce_columns_kernel(Pass pass, Out* out, const T* x, Wide<T> d
     auto total = nothing;
     for (Index i = row % pass.chunks; i < pass.length;) {
       auto part = nothing;
-      for (const Index end = min(i + stretch * pass.chunks, pass.length); i < end; i += depth * pass.chunks) {
+      for (const Index end = min(i + block * pass.chunks, pass.length); i < end; i += depth * pass.chunks) {
         Stored<w, T> held[depth];
         TYPESHARD_EACH_LANE
         for (int p = 0; p < depth; ++p) {
@@ -94,143 +94,24 @@ void run_pass(cudaStream_t stream, const Pass& pass, Out* out, const T* x, Wide<
   }
 }
 
-struct Better {
-  template <class V>
-  __device__ __forceinline__ Candidate<V> operator()(const Candidate<V>& a, const Candidate<V>& b) const {
-    return b.beats(a) ? b : a;
+template <Reduction Op, Element T>
+void reduce(Queue& queue, Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
+  if (outer == 0 || inner == 0) return;
+  cudaStream_t stream = stream_of(queue);
+  Pass pass = pass_over(outer, length, inner);
+  if (pass.chunks == 1) {
+    run_pass<Op>(stream, pass, out, x, divisor);
+    return;
   }
-};
-
-// The best of this thread's share of a row that comes after `last`, which is a filler at first.
-template <int Threads, Element T>
-__device__ __forceinline__ Candidate<Wide<T>> best_after(RowReader<Threads, T>& row, Index offset,
-                                                         const Candidate<Wide<T>>& last) {
-  using V = Wide<T>;
-  Candidate<V> best{V{}, -1};
-  const auto consider = [&](Index at, int left, const Pack<V, lanes_for<T>>& pack) {
-    // Indices rise, so a tie never wins; that settles most packs with one comparison for each value.
-    bool may_win = best.index < 0;
-    TYPESHARD_EACH_LANE
-    for (int lane = 0; lane < lanes_for<T>; ++lane) may_win |= !(pack.at[lane] <= best.value);
-    if (!may_win) return;
-    TYPESHARD_EACH_LANE
-    for (int lane = 0; lane < lanes_for<T>; ++lane) {
-      const Candidate<V> candidate{pack.at[lane], offset + at + lane};
-      const bool is_better = best.index < 0 || (!(candidate.value <= best.value) && best.value == best.value);
-      if (is_better && lane < left && (last.index < 0 || last.beats(candidate))) best = candidate;
-    }
-  };
-  row.each_tile([&] { row.each_pack(consider); });
-  return best;
+  // Each pass leaves at most 2^19 values, and far fewer than the one before, so all fit side by side.
+  auto* partial = reinterpret_cast<Wide<T>*>(device_of(queue).workspace());
+  run_pass<Op>(stream, pass, partial, x, 1);
+  for (pass = pass_over(outer, pass.chunks, inner); pass.chunks > 1; pass = pass_over(outer, pass.chunks, inner)) {
+    Wide<T>* next = partial + outer * pass.length * inner;
+    run_pass<Op>(stream, pass, next, partial, 1);
+    partial = next;
+  }
+  run_pass<Op>(stream, pass, out, partial, divisor);
 }
-
-// Leaves [chunks, rows, k]: the best of each run of each row, in order. Each thread offers the best of its share, and
-// only the one that wins a round looks through its share again.
-template <int Threads, Element T>
-__global__ void best_of_rows_kernel(Rows rows, Index chunks, Index k, Candidate<Wide<T>>* out, const T* x) {
-  const Index run = run_of(rows.length, chunks);
-  for (Index block = blockIdx.x; block < chunks * rows.count; block += gridDim.x) {
-    const Index first = min(block / rows.count * run, rows.length);
-    RowReader<Threads, T> reader(x + block % rows.count * rows.length + first, min(run, rows.length - first));
-    Candidate<Wide<T>> offer{{}, -1};
-    Candidate<Wide<T>> winner = offer;
-    for (Index place = 0; place < k; ++place) {
-      if (place == 0 || (winner.index >= 0 && winner.index == offer.index)) {
-        offer = best_after(reader, rows.offset + first, winner);
-      }
-      winner = across_block<Threads>(offer, Better{});
-      if (threadIdx.x == 0) out[block * k + place] = winner;
-    }
-  }
-}
-
-// Where best_of_parts_kernel leaves a winner: in `candidates`, or if that is null, in the other two.
-template <Element T>
-struct TopKOutput {
-  Candidate<Wide<T>>* candidates;
-  T* values;
-  Index* indices;
-};
-
-// Each part is in order, so a thread finds its candidate's place by bisecting the others. A row has k that are real.
-template <Element T>
-__global__ void best_of_parts_kernel(Index rows, Index k, Parts<Candidate<Wide<T>>> parts, TopKOutput<T> out) {
-  for (Index item = first_item(); item < parts.count * rows * k; item += item_step()) {
-    const Candidate<Wide<T>> own = parts.data[item];
-    const Index row = item / k % rows;
-    Index place = own.index < 0 ? k : 0;
-    for (Index part = 0; part < parts.count && place < k; ++part) {
-      const Candidate<Wide<T>>* rivals = parts.data + (part * rows + row) * k;
-      Index low = 0;
-      for (Index high = k; low < high;) {
-        const Index middle = (low + high) / 2;
-        if (rivals[middle].beats(own)) {
-          low = middle + 1;
-        } else {
-          high = middle;
-        }
-      }
-      place += low;
-    }
-    if (place >= k) continue;
-    if (out.candidates != nullptr) {
-      out.candidates[row * k + place] = own;
-    } else {
-      out.values[row * k + place] = narrow<T>(own.value);
-      out.indices[row * k + place] = own.index;
-    }
-  }
-}
-
-struct ReduceKernels {
-  // Reduces x [outer, length, inner] along its middle, and divides by `divisor`.
-  template <Reduction Op, Element T>
-  static void reduce(Queue& queue, Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
-    if (outer == 0 || inner == 0) return;
-    cudaStream_t stream = stream_of(queue);
-    Pass pass = pass_over(outer, length, inner);
-    if (pass.chunks == 1) {
-      run_pass<Op>(stream, pass, out, x, divisor);
-      return;
-    }
-    // Each pass leaves at most 2^19 values, and far fewer than the one before, so all fit side by side.
-    auto* partial = reinterpret_cast<Wide<T>*>(device_of(queue).workspace());
-    run_pass<Op>(stream, pass, partial, x, 1);
-    for (pass = pass_over(outer, pass.chunks, inner); pass.chunks > 1; pass = pass_over(outer, pass.chunks, inner)) {
-      Wide<T>* next = partial + outer * pass.length * inner;
-      run_pass<Op>(stream, pass, next, partial, 1);
-      partial = next;
-    }
-    run_pass<Op>(stream, pass, out, partial, divisor);
-  }
-
-  // The best k of each row, in order, with their indices in the whole row.
-  template <Element T>
-  static void best_of_rows(Queue& queue, const Rows& rows, Index k, Candidate<Wide<T>>* out, const T* x) {
-    if (rows.count == 0 || k == 0) return;
-    // A few long rows, as when a model picks its next token, are cut up. The workspace holds 2^21 candidates.
-    const Index wanted = k > 2048 ? 1 : min(32, 1024 / rows.count);
-    const Index chunks = max(1, min(wanted, rows.length / max(4096, k)));
-    auto* found = chunks > 1 ? reinterpret_cast<Candidate<Wide<T>>*>(device_of(queue).workspace()) : out;
-    run_readers<T>(
-        stream_of(queue), [](auto threads) { return best_of_rows_kernel<decltype(threads)::value, T>; },
-        chunks * rows.count, rows.length / chunks, rows, chunks, k, found, x);
-    if (chunks > 1) merge<T>(queue, rows.count, k, {found, chunks}, {out, nullptr, nullptr});
-  }
-
-  // Merges candidates [parts, rows, k].
-  template <Element T>
-  static void best_of_parts(Queue& queue, Index rows, Index k, const Parts<Candidate<Wide<T>>>& parts,
-                            Candidate<Wide<T>>* /*merged*/, T* values, Index* indices) {
-    merge<T>(queue, rows, k, parts, {nullptr, values, indices});
-  }
-
- private:
-  template <Element T>
-  static void merge(Queue& queue, Index rows, Index k, const Parts<Candidate<Wide<T>>>& parts,
-                    const TopKOutput<T>& out) {
-    run_items(stream_of(queue), best_of_parts_kernel<T>, parts.count * rows * k, rows, k, parts, out);
-  }
-};
 
 }  // namespace typeshard::detail::gpu

@@ -4,7 +4,7 @@
 #include <concepts>
 #include <utility>
 
-#include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/core/kernel.hpp"
 
 namespace typeshard::detail::gpu {
 

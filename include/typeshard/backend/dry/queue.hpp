@@ -5,14 +5,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <vector>
 
-#include "typeshard/attention/visible_pairs.hpp"
 #include "typeshard/backend/dry/hardware.hpp"
 #include "typeshard/backend/dry/ledger.hpp"
 #include "typeshard/core/device.hpp"
-#include "typeshard/core/kernel_arguments.hpp"
+#include "typeshard/core/hash.hpp"
+#include "typeshard/core/kernel.hpp"
 
 namespace typeshard {
 
@@ -70,7 +71,7 @@ class DryQueue final : public Queue {
 
   void upload(const Copy& copy, Index size, const std::byte* /*host*/, std::byte* /*to*/) override {
     // It may be a new mask, where an old one lay.
-    pairs_.forget();
+    mask_counts_.clear();
     stream(copy.size(), 2 * size);
   }
 
@@ -106,7 +107,8 @@ class DryQueue final : public Queue {
   void wait_until(double time) { now_ = std::max(now_, time); }
 
   const Hardware& hardware() const { return hardware_; }
-  VisiblePairs& pairs() { return pairs_; }
+  // How many query-key pairs each of attention's masks leaves, until the next upload.
+  std::map<Digest, double>& mask_counts() { return mask_counts_; }
 
   void restart() {
     const std::lock_guard lock(mutex_);
@@ -127,7 +129,7 @@ class DryQueue final : public Queue {
   // The last handle to a tensor may die on any thread.
   std::mutex mutex_;
   Ledger ledger_;
-  VisiblePairs pairs_;
+  std::map<Digest, double> mask_counts_;
   double flops_ = 0;
   double compute_seconds_ = 0;
   double start_ = 0;
@@ -144,11 +146,6 @@ inline DryQueue& accounts(Queue& queue) { return static_cast<DryQueue&>(queue); 
 template <class... T>
 void pass(Queue& queue, Index count, const T*... buffers) {
   accounts(queue).stream(count, ((buffers != nullptr ? Index{sizeof(T)} : 0) + ...));
-}
-
-template <class... T>
-void pass(Queue& queue, const Rows& rows, const T*... buffers) {
-  pass(queue, rows.count * rows.length, buffers...);
 }
 
 }  // namespace dry

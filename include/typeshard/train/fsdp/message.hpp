@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "typeshard/autograd/operands.hpp"
+#include "typeshard/autograd/sums.hpp"
+#include "typeshard/runtime/broadcast.hpp"
 
 namespace typeshard::detail::fsdp {
 
@@ -60,14 +61,14 @@ inline ParamSharding choose_sharding(const TensorImpl& x, int axis) {
   int best = 0;
   Index least = INT64_MAX;
   for (int d = 0; d < largest.dims; ++d) {
-    const Span span = autograd::span_of(largest, d, d + 1);
+    const Span span = span_of(largest, d, d + 1);
     const Index width = span.outer * ceil_div(span.length, ranks) * span.inner;
     if (width < least) best = d;
     least = min(least, width);
   }
   Layout layout = x.layout;
   split_innermost(layout, axis, best);
-  return {&x.mesh, axis, ranks, layout, autograd::span_of(x.box, best, best + 1)};
+  return {&x.mesh, axis, ranks, layout, span_of(x.box, best, best + 1)};
 }
 
 // Whether two parameters have the same element type and are sharded over the same ranks, possibly on different views.

@@ -48,7 +48,7 @@ TYPESHARD_INLINE void follow(const AdamRule& rule, V& weight, const V& gradient,
   using L = Lane<V>;
   first += (gradient - first) * L(rule.blend1);
   second = second * L(rule.beta2) + gradient * L(rule.blend2) * gradient;
-  weight = weight * L(rule.shrink) - first * L(rule.rate) / (vsqrt(second) * L(rule.unbias) + L(rule.epsilon));
+  weight = weight * L(rule.shrink) - first * L(rule.rate) / (math::sqrt(second) * L(rule.unbias) + L(rule.epsilon));
 }
 
 template <Floating T>

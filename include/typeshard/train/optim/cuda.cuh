@@ -71,7 +71,7 @@ __global__ void squares_kernel(const __grid_constant__ TensorBatch<Elements> bat
 
 template <int Threads>
 __global__ void add_sums_kernel(const double* sums, Index count, double* total) {
-  const double sum = fold_row<Threads, Reduction::sum>(sums, count);
+  const double sum = RowReader<Threads, double>(sums, count).template fold<Reduction::sum>();
   if (threadIdx.x == 0) *total += sum;
 }
 

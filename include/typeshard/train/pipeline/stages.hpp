@@ -133,8 +133,13 @@ class TypedStages final : public UntypedStages {
 
 }  // namespace pipeline
 
+}  // namespace typeshard::detail
+
+namespace typeshard::op {
+
+/// What a model's `input` returns, the whole mesh, and what its `layer`, `loss` and `shape` return.
 template <class A>
-struct Definition<op::pipeline<A>> {
+struct pipeline {
   template <class X, AnyMesh Whole, class Y, class Loss, class S>
   static constexpr InferResult infer() {
     if constexpr (Traits<X>::is_refused || Traits<Y>::is_refused || Traits<Loss>::is_refused) {
@@ -143,18 +148,19 @@ struct Definition<op::pipeline<A>> {
       return Status{rule::stage_members};
     } else if constexpr (!MeshTensor<Y> || !MeshTensor<Loss>) {
       return Status{rule::stage_input};
-    } else if constexpr (!pipeline::is_stage_of<Whole, A, typename X::mesh_type> ||
+    } else if constexpr (!detail::pipeline::is_stage_of<Whole, A, typename X::mesh_type> ||
                          MeshTraits<typename Loss::mesh_type>::template index_of<A>() >= 0) {
       return Status{rule::stage_mesh};
     } else {
       const Layout& x = Traits<X>::declared;
       const Status verdicts[] = {
-          Definition<op::backward>::infer<X, X>().status,
+          op::backward::infer<X, X>().status,
           check_operands<X, Y>(),
-          pipeline::require_alike(Traits<Y>::declared, x),
+          detail::pipeline::require_alike(Traits<Y>::declared, x),
           S::is_local ? Status{rule::local_for_global} : Status{},
-          pipeline::require_alike(with_placements(with_shape(x, x.dtype, declared_extents<S>), pack_placements(x)), x),
-          Definition<op::backward>::infer<Loss>().status,
+          detail::pipeline::require_alike(
+              with_placements(with_shape(x, x.dtype, declared_extents<S>), pack_placements(x)), x),
+          op::backward::infer<Loss>().status,
           reduction_of(Traits<Loss>::declared) == Reduction::sum ? Status{} : Status{rule::partial_extremum},
       };
       for (const Status& status : verdicts) {
@@ -164,6 +170,10 @@ struct Definition<op::pipeline<A>> {
     }
   }
 };
+
+}  // namespace typeshard::op
+
+namespace typeshard::detail {
 
 template <AnyAxis A, AnyMesh M, class R>
 using InferStages =

@@ -1,0 +1,130 @@
+// x times the transpose of a weight, plus a bias. Contracting a split dimension gives a Partial sum.
+#pragma once
+
+#include <concepts>
+#include <utility>
+
+#include "typeshard/ops/op.hpp"
+
+namespace typeshard {
+namespace detail {
+namespace rules {
+
+// x [batch..., in...], w [out..., in...] and bias [out...] give [batch..., out...].
+[[gnu::noinline]] constexpr Aligned linear(const Layout& x, const Layout& w, const Layout* bias, int in) {
+  if (in < 1 || in > x.dims) return refuse_dims(x, in);
+  if (in > w.dims) return refuse_dims(w, in);
+  if (!mixes(x.dtype, w.dtype)) return refuse_elements(x.dtype, w.dtype);
+  const int batch = x.dims - in;
+  const int out = w.dims - in;
+  Pattern pattern;
+  pattern.dtype = x.dtype;
+  pattern.add(x, Role::factor, 0);
+  Operand& weight = pattern.add(w, Role::factor, x.dims);
+  for (int i = 0; i < in; ++i) weight.label[out + i] = batch + i;
+  if (bias != nullptr) {
+    if (bias->dims != out) return refuse_dims(*bias, out);
+    if (!mixes(x.dtype, bias->dtype)) return refuse_elements(x.dtype, bias->dtype);
+    pattern.add(*bias, Role::addend, x.dims);
+  }
+  pattern.keep(0, batch);
+  pattern.keep(x.dims, x.dims + out);
+  return pattern;
+}
+
+}  // namespace rules
+
+// Of this rank's pieces, as matrices: x [rows, in], the weight [out, in] and the result [rows, out].
+struct LinearSizes {
+  Index rows, out, in;
+
+  LinearSizes(const Box& x, const Box& w, int inputs)
+      : rows(product(x.extent, 0, x.dims - inputs)),
+        out(product(w.extent, 0, w.dims - inputs)),
+        in(product(w.extent, w.dims - inputs, w.dims)) {}
+};
+
+// `bias` may be an empty handle.
+template <Device D, Element B, Element X, Element W>
+[[gnu::noinline]] void linear_forward(Rank& rank, Product<X, W> problem, Array bias, const CallSite& site) {
+  if constexpr (Kernels<D>::takes_narrow_bias && Half<X> && std::same_as<B, X>) {
+    if (bias) problem.narrow_bias = bias->as<const X>();
+  } else if (bias) {
+    bias = cast_piece<D, Wide<X>, B>(bias, site);
+    problem.bias = bias->as<const Wide<X>>();
+  }
+  problem.rounds_a = rank.may_round();
+  gemm<D, Transpose::nt>(rank, problem, site);
+}
+
+// dx = dy w, and dw is the transpose of dy times x. The GEMM comes from the tape, so inference does not compile it.
+TYPESHARD_COLD inline void linear_backward(BackwardContext& grad, int inputs, Array dy, const Array& x,
+                                           const Array& w) {
+  const CallSite& site = grad.site();
+  const autograd::GradKernels& kernels = grad.sums().kernels(dy->layout.dtype);
+  const DType type = kernels.gemm_type(dy->rank().queue(), grad.layout(0).dtype, grad.layout(1).dtype);
+  const LinearSizes n(own_box(dy->mesh, grad.layout(0)), own_box(dy->mesh, grad.layout(1)), inputs);
+  dy = kernels.convert(dy, type, site);
+  for (int k = 0; k < 2; ++k) {
+    if (!grad.needs_gradient(k)) continue;
+    const Index rows = k == 0 ? n.rows : n.out;
+    const Array other = kernels.convert(k == 0 ? w : x, type, site);
+    // Micro-batches must not add up in 16 bits.
+    const Array sum = size_of(type) == 2 ? Array() : grad.accumulator(k, type);
+    const Array out = sum ? sum : allocate_flat(dy->mesh, type, rows * n.in, site);
+    kernels.gemm({k == 0 ? Transpose::nn : Transpose::tn, rows, n.in, k == 0 ? n.out : n.rows, *dy, *other, *out,
+                  static_cast<bool>(sum)},
+                 site);
+    if (!sum) grad.accumulate_piece(k, out);
+  }
+  grad.accumulate_broadcast(2, dy, dy->box);
+}
+
+}  // namespace detail
+
+namespace op {
+
+template <int Inputs = 1>
+struct linear {
+  static constexpr const char* name = "linear";
+
+  static constexpr Aligned rule(const Layout& x, const Layout& w, const Layout* bias = nullptr) {
+    return rules::linear(x, w, bias, Inputs);
+  }
+  static Digest digest(const OpCall& /*call*/) { return Inputs - 1; }
+
+  template <Device D, Element X, Element W, Element B>
+  static auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<W> w, In<B> bias) {
+    const LinearSizes n(x->box, w->box, Inputs);
+    const Product<X, W> problem{n.rows, n.out, n.in, x.data(), w.data(), nullptr, y.data()};
+    linear_forward<D, B>(ctx->rank(), problem, array_of(bias), ctx->site);
+    return save(ctx, array_of(x), array_of(w));
+  }
+  // Each operand is needed for the other's gradient.
+  template <Device D>
+  static auto save(const Context<D>& ctx, const Array& x, const Array& w) {
+    return ctx.save_for_backward(needed_by(bit(1), x), needed_by(bit(0), w));
+  }
+  template <Device D, Floating X>
+  static void backward(const Context<D>& ctx, In<X> dy, const Array& x, const Array& w) {
+    linear_backward(*ctx->grad, Inputs, array_of(dy), x, w);
+  }
+};
+
+}  // namespace op
+
+/// x [batch..., in...] by w [out..., in...] gives [batch..., out...] in x's element type; `in...` is the last `In`
+/// dimensions. A split batch or output dimension stays split, and a split input gives `Partial<Sum>`.
+/// float, bf16 and f16 mix freely, and accumulate in fp32.
+template <int In = 1, detail::AnyTensor X, detail::AnyTensor W>
+auto linear(const X& x, const W& w, detail::SourceLocation where = {}) {
+  return detail::call_op(where, op::linear<In>{}, x, w, detail::Absent<detail::Wide<typename X::element_type>>{});
+}
+
+/// The same, plus bias [out...], which a Partial result counts once.
+template <int In = 1, detail::AnyTensor X, detail::AnyTensor W, detail::AnyTensor B>
+auto linear(const X& x, const W& w, const B& bias, detail::SourceLocation where = {}) {
+  return detail::call_op(where, op::linear<In>{}, x, w, bias);
+}
+
+}  // namespace typeshard

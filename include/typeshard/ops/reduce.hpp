@@ -1,0 +1,115 @@
+// Sums, means, maxima and minima. None communicates: reducing a split dimension leaves a Partial value.
+#pragma once
+
+#include "typeshard/ops/op.hpp"
+
+namespace typeshard {
+namespace detail {
+
+template <Reduction Op, int Dim, bool IsMean = false>
+struct ReduceOp {
+  // It drops dimensions [begin, end).
+  static constexpr int begin(const Layout& x) { return Dim == all_dims ? 0 : rules::dim_in(x, Dim); }
+  static constexpr int end(const Layout& x) { return Dim == all_dims ? x.dims : begin(x) + 1; }
+  static constexpr Index divisor(const Layout& x) { return IsMean ? product(x.extent, begin(x), end(x)) : 1; }
+
+  static constexpr InferResult rule(const Layout& x) {
+    if (Dim != all_dims && !rules::has_dim(x, Dim)) return rules::refuse_dim(x, Dim);
+    if (IsMean && !is_floating(x.dtype)) return rules::refuse_integer(x.dtype);
+    for (int d = begin(x); d < end(x) && Op != Reduction::sum; ++d) {
+      if (x.extent[d] == 0) return Status{rule::empty_reduction, {{Label::dimension, d}, {Label::extent, 0}}};
+    }
+    Pattern pattern;
+    pattern.dtype = x.dtype;
+    pattern.reduction = Op;
+    pattern.add(x, Role::factor, 0);
+    pattern.keep(0, begin(x));
+    pattern.keep(end(x), x.dims);
+    return Aligned(pattern).outcome;
+  }
+
+  static Digest digest(const OpCall& call) {
+    return digest_of_arguments(begin(call.operand(0)->layout), end(call.operand(0)->layout));
+  }
+
+  template <Device D, Element T>
+  static auto forward(const Context<D>& ctx, Out<T> y, In<T> x) {
+    Kernels<D>::template reduce<Op>(ctx->queue(), span_of(x->box, begin(x->layout), end(x->layout)), y.data(), x.data(),
+                                    static_cast<Wide<T>>(divisor(x->layout)));
+    if constexpr (Op != Reduction::sum) return ctx.save_for_backward(x, y);
+  }
+
+  template <Device D, Floating T>
+  static void backward(const Context<D>& ctx, Out<T> dx, In<T> dy) {
+    const Span span = span_of(dx->box, begin(dx->layout), end(dx->layout));
+    const auto factor = static_cast<Wide<T>>(1 / static_cast<double>(divisor(dx->layout)));
+    Kernels<D>::map(ctx->queue(), Times{}, span_loops<2>(span, bit(1)), dx.data(), Input<T>{nullptr, factor},
+                    input_of(dy));
+  }
+
+  // Of a maximum or a minimum. Along a split dimension, ranks exchange it and the number of ties.
+  template <Device D, Floating T>
+  static void backward(const Context<D>& ctx, Out<T> dx, In<T> dy, In<T> x, In<T> y) {
+    const Array whole = all_reduced<D, T, Op>(array_of(x), partial_axes(x->layout), ctx->site);
+    const Array best = all_reduced<D, T, Op>(array_of(y), partial_axes(y->layout), ctx->site);
+    const int first = begin(x->layout);
+    const int last = end(x->layout);
+    extremum_backward<D, T>(*array_of(dx), *dy, *whole, *best, first, last,
+                            axes_splitting(x->layout, dim_range(first, last)), ctx->site);
+  }
+};
+
+}  // namespace detail
+
+namespace op {
+
+template <int Dim = all_dims>
+struct sum : ReduceOp<Reduction::sum, Dim> {
+  static constexpr const char* name = "sum";
+};
+template <int Dim = all_dims>
+struct mean : ReduceOp<Reduction::sum, Dim, true> {
+  static constexpr const char* name = "mean";
+};
+template <int Dim = all_dims>
+struct max : ReduceOp<Reduction::max, Dim> {
+  static constexpr const char* name = "max";
+};
+template <int Dim = all_dims>
+struct min : ReduceOp<Reduction::min, Dim> {
+  static constexpr const char* name = "min";
+};
+
+}  // namespace op
+
+/// Drops dimension `Dim`, or all of them. Over a split dimension the result is `Partial<Sum>`. No communication.
+template <int Dim = detail::all_dims, detail::AnyTensor X>
+auto sum(const X& x, detail::SourceLocation where = {}) {
+  return detail::call_op(where, op::sum<Dim>{}, x);
+}
+
+/// Like `sum`, divided by the global count.
+template <int Dim = detail::all_dims, detail::AnyTensor X>
+auto mean(const X& x, detail::SourceLocation where = {}) {
+  return detail::call_op(where, op::mean<Dim>{}, x);
+}
+
+/// Like `sum`, giving `Partial<Max>`. NaN wins.
+template <int Dim = detail::all_dims, detail::AnyTensor X>
+auto max(const X& x, detail::SourceLocation where = {}) {
+  return detail::call_op(where, op::max<Dim>{}, x);
+}
+
+/// Like `sum`, giving `Partial<Min>`. NaN wins.
+template <int Dim = detail::all_dims, detail::AnyTensor X>
+auto min(const X& x, detail::SourceLocation where = {}) {
+  return detail::call_op(where, op::min<Dim>{}, x);
+}
+
+// Without further arguments, the real functions are the better match.
+TYPESHARD_MISUSE(sum, dimension_argument, x)
+TYPESHARD_MISUSE(mean, dimension_argument, x)
+TYPESHARD_MISUSE(max, extremum_of_two, x)
+TYPESHARD_MISUSE(min, extremum_of_two, x)
+
+}  // namespace typeshard

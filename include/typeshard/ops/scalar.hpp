@@ -1,0 +1,50 @@
+// Scalars that are arguments of operations.
+#pragma once
+
+#include <string>
+
+#include "typeshard/runtime/entry.hpp"
+#include "typeshard/sharding/rules.hpp"
+
+namespace typeshard::detail {
+
+// Holds every double and every 64-bit integer exactly, on the platforms that we support.
+using Number = long double;
+
+template <Element T>
+Wide<T> checked_scalar(Number value, const DeviceMesh& mesh, const CallSite& site) {
+  if (Integer<T> && (value < static_cast<Number>(lowest<T>) || value > static_cast<Number>(highest<T>))) {
+    const std::string digits = std::to_string(value);
+    fail_on(mesh.rank().index(), site, "typeshard: the scalar does not fit the tensor's element type; cast the tensor",
+            join({"element ", name_of(dtype_of<T>), ", given ", digits.substr(0, digits.find('.'))}));
+  }
+  const auto nearest = static_cast<double>(value);
+  check_arguments(mesh, {argument_bits(nearest), argument_bits(Integer<T> ? static_cast<double>(value - nearest) : 0)},
+                  site);
+  return static_cast<Wide<T>>(value);
+}
+
+template <Element T>
+void fill_with(const TensorImpl& x, Number value, const CallSite& site) {
+  const auto element = static_cast<T>(checked_scalar<T>(value, x.mesh, site));
+  std::uint64_t bits = 0;
+  __builtin_memcpy(&bits, &element, sizeof element);
+  x.rank().queue().fill(x.data, x.box.count, sizeof element, bits);
+}
+
+// A scalar as a replicated array of no dimensions, on the mesh of `like`.
+template <Element T>
+Array scalar_array(const Array& like, Number value, const CallSite& site) {
+  const DeviceMesh& mesh = usable(like, site).mesh;
+  Array scalar = allocate(mesh, rules::scalar_like(like->layout), site);
+  fill_with<T>(*scalar, value, site);
+  return scalar;
+}
+
+// Added to a Partial result y, a scalar is counted once.
+template <class V>
+V counted_once(V scalar, const TensorImpl& y) {
+  return index_in_group(y.layout, partial_axes(y.layout), y.mesh.coordinate()) == 0 ? scalar : V{};
+}
+
+}  // namespace typeshard::detail

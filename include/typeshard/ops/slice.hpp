@@ -1,0 +1,108 @@
+// Takes part of a dimension that is not split. Any kind of Partial passes through.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+#include <utility>
+
+#include "typeshard/ops/op.hpp"
+
+namespace typeshard {
+namespace detail {
+
+// Where `part` lies in a tensor that is longer along `dim`.
+inline Box window_at(Box part, int dim, Index start) {
+  part.offset[dim] = start;
+  return part;
+}
+
+}  // namespace detail
+
+namespace op {
+
+/// Tensor, start, length.
+template <int Dim>
+struct slice {
+  static constexpr const char* name = "slice";
+  static constexpr OpTraits traits{.is_untyped = true};
+
+  Index start, length;
+
+  // A start that is not known yet is 0, and such a length is dyn.
+  constexpr InferResult rule(const Layout& x, bool length_is_known = true) const {
+    if (!rules::has_dim(x, Dim)) return rules::refuse_dim(x, Dim);
+    const int d = rules::dim_in(x, Dim);
+    if (const Mask axes = axes_splitting(x, bit(d)); axes != 0) {
+      return refuse_placement(rule::needs_whole_dimension, x, first_of(axes));
+    }
+    const Index least = length_is_known ? length : 0;
+    if (start < 0 || least < 0 || (x.extent[d] != dyn && least > x.extent[d] - start)) {
+      return Status{
+          rule::range_outside,
+          {{Label::dimension, d}, {Label::extent, x.extent[d]}, {Label::start, start}, {Label::given, length}}};
+    }
+    Layout result = x;
+    result.extent[d] = length;
+    return result;
+  }
+  template <AnyTensor X, AnySize Start, AnySize Length>
+  static constexpr InferResult infer() {
+    if (Traits<X>::is_refused) return Status{already_refused};
+    if (const Status status = check_scope<Start, Length>(Traits<X>::declared); !status.ok()) return status;
+    return slice{detail::max(static_size<Start>, 0), static_size<Length>}.rule(Traits<X>::declared,
+                                                                               static_size<Length> != dyn);
+  }
+  Digest digest(const OpCall& call) const { return digest_of_arguments(dim_of(call, Dim), start, length); }
+
+  void forward(const UntypedContext& /*ctx*/, Out<std::byte> y, In<std::byte> x) const {
+    copy(*x, *array_of(y), copy_between(x->box, window_at(y->box, rules::dim_in(x->layout, Dim), start)));
+  }
+  void backward(const UntypedContext& ctx, Out<std::byte> dx, In<std::byte> dy) const {
+    ctx.zero(dx);
+    copy(*dy, *dx, copy_between(window_at(dy->box, rules::dim_in(dx->layout, Dim), start), dx->box));
+  }
+};
+
+/// Tensor, length of the first part.
+template <int Dim>
+struct split : slice<Dim> {
+  static constexpr const char* name = "split";
+
+  template <AnyTensor X, AnySize Length>
+  static constexpr InferResult infer() {
+    return slice<Dim>::template infer<X, Index, Length>();
+  }
+};
+
+}  // namespace op
+
+/// Elements [start, start + length) of an unsplit dimension. The extent is static if `length` is a static `Global`.
+template <int Dim, detail::AnyTensor X, detail::AnySize Start, detail::AnySize Length>
+auto slice(const X& x, Start start, Length length, detail::SourceLocation where = {}) {
+  return detail::call_op<detail::Infer<op::slice<Dim>, X, Start, Length>>(
+      where, op::slice<Dim>{static_cast<Index>(start), static_cast<Index>(length)}, x);
+}
+
+/// The first `length` elements of an unsplit dimension, and the rest, as a pair.
+template <int Dim, detail::AnyTensor X, detail::AnySize Length>
+auto split(const X& x, Length length, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::split<Dim>, X, Length>;
+  if constexpr (Inferred::ok) {
+    constexpr int dim = detail::rules::dim_in(detail::Traits<X>::declared, Dim);
+    constexpr Index whole = detail::Traits<X>::declared.extent[dim];
+    constexpr Index first = detail::static_size<Length>;
+    constexpr Index rest = whole == dyn || first == dyn ? dyn : whole - first;
+    using Rest = std::conditional_t<X::shape_type::is_local, Local<rest>, Global<rest>>;
+    auto head = detail::call_op<Inferred>(where, op::split<Dim>{{0, static_cast<Index>(length)}}, x);
+    return std::pair(std::move(head), slice<Dim>(x, length, Rest(x.template extent<dim>() - length), where));
+  } else {
+    detail::Reason<Inferred>::raise();
+    using Refused = detail::RefusedTensor<typename X::element_type, typename detail::Traits<X>::mesh>;
+    return std::pair<Refused, Refused>();
+  }
+}
+
+TYPESHARD_MISUSE(slice, dimension_argument, x)
+TYPESHARD_MISUSE(split, dimension_argument, std::pair(x, x))
+
+}  // namespace typeshard

@@ -1,0 +1,79 @@
+// Chooses between two tensors, element by element.
+#pragma once
+
+#include "typeshard/ops/arithmetic.hpp"
+
+namespace typeshard {
+namespace op {
+
+/// The last operand may be a scalar type.
+struct where {
+  static constexpr const char* name = "where";
+  static constexpr OpTraits traits{.result_like = 1};
+
+  // Stands for b if that is absent.
+  Number scalar = 0;
+
+  struct Select : Vectorized {
+    template <Numeric C, Numeric V>
+    TYPESHARD_KERNEL V operator()(const C& condition, const V& a, const V& b) const {
+      return math::select(condition != 0, a, b);
+    }
+  };
+
+  struct Gradient : Vectorized {
+    bool is_of_a;
+
+    template <Numeric V, Numeric C>
+    TYPESHARD_KERNEL V operator()(const V& dy, const C& condition) const {
+      return is_of_a ? Select{}(condition, dy, V{}) : Select{}(condition, V{}, dy);
+    }
+  };
+
+  static constexpr Aligned rule(rules::OperandLayout condition, rules::OperandLayout a, rules::OperandLayout b) {
+    const DType type = a.layout->dtype;
+    if (is_floating(condition.layout->dtype)) return rules::refuse_floating(condition.layout->dtype);
+    if (b.layout == nullptr) return rules::broadcast({condition.as(Role::opaque), a.as(Role::addend)}, type);
+    if (type != b.layout->dtype) return rules::refuse_elements(type, b.layout->dtype);
+    return rules::broadcast({condition.as(Role::opaque), a.as(Role::addend), b.as(Role::addend)}, type);
+  }
+
+  template <class S>
+  static constexpr Aligned rule(rules::OperandLayout condition, rules::OperandLayout a, std::type_identity<S> /*b*/) {
+    const DType type = a.layout->dtype;
+    if (!is_floating(type) && !std::integral<S>) return Status{rule::real_scalar, {element_fact(type)}};
+    return rule(condition, a, rules::OperandLayout{});
+  }
+
+  // `checked_scalar` adds the scalar.
+  static Digest digest(const OpCall& /*call*/) { return 0; }
+
+  template <Device D, Element T, Integer C>
+  auto forward(const Context<D>& ctx, Out<T> y, In<C> condition, In<T> a, In<T> b) const {
+    const Wide<T> value = b ? Wide<T>{} : counted_once(checked_scalar<T>(scalar, ctx->mesh, ctx->site), *y);
+    ctx.map(Select{}, y, condition, a, TensorOrValue<T>{b, value});
+    return ctx.save_for_backward(condition);
+  }
+
+  template <Device D, Floating T, Integer C>
+  static void backward(const Context<D>& ctx, Out<C> /*none*/, Out<T> da, Out<T> db, In<T> dy, In<C> condition) {
+    map_to_gradient(ctx, 1, da, Gradient{{}, true}, dy, condition);
+    map_to_gradient(ctx, 2, db, Gradient{{}, false}, dy, condition);
+  }
+};
+
+}  // namespace op
+
+/// `a` where the integer `condition` is not 0, else `b`, which may be a scalar. `a` and `b` may be `Partial<Sum>`.
+template <detail::AnyTensor C, detail::AnyTensor A, detail::AnyTensor B>
+auto where(const C& condition, const A& a, const B& b, detail::SourceLocation call = {}) {
+  return detail::call_op(call, op::where{}, condition, a, b);
+}
+
+template <detail::AnyTensor C, detail::AnyTensor A, detail::Scalar B>
+auto where(const C& condition, const A& a, const B& b, detail::SourceLocation call = {}) {
+  return detail::call_op<detail::Infer<op::where, C, A, B>>(call, op::where{static_cast<detail::Number>(b)}, condition,
+                                                            a, detail::Absent<typename A::element_type>{});
+}
+
+}  // namespace typeshard

@@ -1,0 +1,316 @@
+// The device's primitives as an operation calls them: on tensors, with their sizes worked out and checked.
+#pragma once
+
+#include <concepts>
+#include <span>
+
+#include "typeshard/core/math.hpp"
+#include "typeshard/layout/placement.hpp"
+#include "typeshard/runtime/broadcast.hpp"
+#include "typeshard/runtime/redistribute.hpp"
+#include "typeshard/runtime/tape.hpp"
+#include "typeshard/runtime/tensor_ref.hpp"
+
+namespace typeshard {
+namespace detail {
+
+class OpCall;
+
+// A value that `forward` saves for `backward`, if one of the operands in `needed_by` needs a gradient.
+struct SavedArray {
+  Array array;
+  Mask needed_by = always;
+};
+
+// The same before it is saved, with the type in which `backward` gets it.
+template <class Value>
+struct NeededBy {
+  const Value& value;
+  Mask operands;
+};
+
+template <class Value>
+NeededBy<Value> needed_by(Mask operands, const Value& value) {
+  return {value, operands};
+}
+
+// Overloaded for its result type: how `backward` gets a saved value.
+inline const Array& saved_form(const Array& /*value*/, const Array& array, const CallSite& /*site*/) { return array; }
+template <class T>
+TensorRef<const T> saved_form(const TensorRef<T>& value, const Array& array, const CallSite& site);
+template <class Value>
+auto saved_form(const NeededBy<Value>& saved, const Array& array, const CallSite& site)
+    -> decltype(saved_form(saved.value, array, site));
+
+inline SavedArray to_save(const Array& array) { return {array}; }
+template <class T>
+SavedArray to_save(const TensorRef<T>& x) {
+  return {array_of(x)};
+}
+template <class Value>
+SavedArray to_save(const NeededBy<Value>& saved) {
+  return {to_save(saved.value).array, saved.operands};
+}
+
+// What `forward` returns: the types of the values that it saved, each a TensorRef or an Array.
+template <class... Values>
+struct [[nodiscard]] Saved {};
+
+// The part of a `Context` that does not depend on the device, which the library's operations reach with `->`.
+struct OpState {
+  OpState(const DeviceMesh& on, const CallSite& where) : mesh(on), site(where) {}
+
+  Rank& rank() const { return mesh.rank(); }
+  Queue& queue() const { return mesh.rank().queue(); }
+
+  template <class T>
+  TensorRef<T> ref(const Array& array) const {
+    return {array, site};
+  }
+
+  // Keeps an array until the operation ends.
+  [[gnu::noinline]] const Array& keep(Array array) {
+    temporaries = Ref<Temporary>(new Temporary{{}, std::move(array), std::move(temporaries)});
+    return temporaries->array;
+  }
+
+  [[gnu::noinline]] void save(std::initializer_list<SavedArray> values) {
+    saved.grow_to(values.size());
+    SavedArray* next = saved.begin();
+    for (const SavedArray& value : values) *next++ = value;
+  }
+
+  struct Temporary : Counted {
+    Array array;
+    Ref<Temporary> next;
+  };
+
+  const DeviceMesh& mesh;
+  const CallSite& site;
+  // One of these is set, in `forward` and in `backward`.
+  OpCall* call = nullptr;
+  BackwardContext* grad = nullptr;
+  // Whether row statistics have crossed between ranks, and the axes that split the rows that `reduce_rows` was given.
+  bool has_communicated = false;
+  Mask reduced_axes = 0;
+  // While one rank runs a user's operation on made-up values, to test its signature.
+  bool is_sample = false;
+  FixedArray<SavedArray> saved;
+  Ref<Temporary> temporaries;
+};
+
+template <Device D, Transpose B, Element X, Element W>
+void gemm(Rank& rank, const Product<X, W>& problem, const CallSite& site) {
+  const Workspace workspace(rank, Kernels<D>::template gemm_workspace_bytes<B>(problem), site);
+  Kernels<D>::template gemm<B>(rank.queue(), problem, workspace.data());
+}
+
+// The rows of each group, which lie one group after another.
+using Counts = std::span<const Index>;
+
+// How products are computed by default. quant/gemm.hpp has another class with these members.
+struct DefaultGemm {
+  // Products are linear, so their gradients may be Partial.
+  static constexpr PartialGradient partial_gradient = PartialGradient::kept;
+
+  template <Device D, Transpose B, Element X, Element W>
+  static void run(Rank& rank, const Product<X, W>& problem, const CallSite& site) {
+    gemm<D, B>(rank, problem, site);
+  }
+  template <Element W>
+  static const W* advance(const W* b, Index elements) {
+    return b + elements;
+  }
+};
+
+// One product for each group, as torch._grouped_mm: `counts` gives each its m, or for `tn` its k, and every operand
+// holds the groups' matrices one after another.
+template <Device D, Transpose B, class Gemm = DefaultGemm, Element X, class W>
+void grouped_gemm(Rank& rank, Product<X, W> p, Counts counts, const CallSite& site) {
+  for (const Index count : counts) {
+    (B == Transpose::tn ? p.k : p.m) = count;
+    if (p.m > 0) Gemm::template run<D, B>(rank, p, site);
+    p.a += p.m * p.k;
+    p.b = Gemm::advance(p.b, p.k * p.n);
+    p.c += p.m * p.n;
+  }
+}
+
+// Collective: x with these of its Partial axes reduced.
+template <Device D, Element T, Reduction Op>
+Array all_reduced(const Array& x, Mask axes, const CallSite& site) {
+  if (group_size(x->layout, axes) == 1) return x;
+  return move_to(*x, {x->mesh, replicated_on(x->layout, axes), Backend<D>::template combine<T, Op>}, site);
+}
+
+// An operand of `reduce_rows`: a row's elements lie `step` apart, which is 1 or 0, and rows `stride` apart.
+template <Element T>
+struct RowInput {
+  const T* data;
+  Index stride, step;
+
+  TYPESHARD_KERNEL Input<T> of(Index row) const {
+    return step != 0 ? Input<T>{data + row * stride} : Input<T>{nullptr, data[row * stride]};
+  }
+};
+
+template <Reduction Op, class Term>
+struct ReduceRows {
+  Term term;
+
+  template <class Row, Floating T, Element... Others>
+  TYPESHARD_KERNEL void operator()(const Row& row, Wide<T>* out, const T* x, RowInput<Others>... others) const {
+    const Wide<T> total = row.reduce(Fold<Op>{}, term, x + row.start(), others.of(row.index)...);
+    if (row.thread() == 0) out[row.index] = total;
+  }
+};
+
+template <class T>
+Index bytes_of(const TensorRef<T>& x) {
+  return x.numel() * Index{sizeof(T)};
+}
+
+}  // namespace detail
+
+/// Runs an operation's work on its device. A functor is a trivially copyable struct whose `operator()` is const and
+/// marked `TYPESHARD_KERNEL`. It gets and returns 16-bit values as `float`. A dry run counts the bytes, and calls none.
+template <detail::Device D>
+class Context {
+  using Kernels = detail::Kernels<D>;
+
+ public:
+  explicit Context(detail::OpState& state) : state_(&state) {}
+
+  detail::OpState* operator->() const { return state_; }
+
+  /// `out[i] = function(in[i]...)`. Inputs broadcast to `out`, and one of them may be `out` itself.
+  template <class Function, Element T, class... In>
+  void map(const Function& function, const TensorRef<T>& out, const In&... in) const {
+    if (!out) return;
+    constexpr int count = sizeof...(In);
+    const detail::Box* const boxes[] = {detail::box_if_any(in)...};
+    Kernels::map(state_->queue(), function, detail::map_loops<count>(out->box, boxes, state_->site), out.data(),
+                 detail::input_of(in)...);
+  }
+
+  /// `out[i] = function(index, in[i]...)`, where `index` counts row-major through the whole tensor. Inputs have
+  /// `out`'s shape.
+  template <class Function, Element T, class... In>
+  void map_indexed(const Function& function, const TensorRef<T>& out, const TensorRef<In>&... in) const {
+    if (!out) return;
+    require(((in.numel() == out.numel()) && ...), "map_indexed takes inputs of its output's shape");
+    Kernels::map_indexed(state_->queue(), function, copy_between(whole_box(out->layout), out->box), out.data(),
+                         static_cast<const In*>(in.data())...);
+  }
+
+  /// `function(i, tensors.data()...)` for each i from 0 to `count` - 1, in any order and in parallel.
+  template <class Function, class... T>
+  void for_each(const Function& function, Index count, const TensorRef<T>&... tensors) const {
+    if constexpr (detail::holds_data<D>) {
+      Kernels::for_each(state_->queue(), function, count, tensors.data()...);
+    } else {
+      (tensors.data(), ...);
+      Kernels::count_bytes(state_->queue(), (Index{0} + ... + detail::bytes_of(tensors)));
+    }
+  }
+
+  /// The `Sum`, `Max` or `Min` of `term(x[i], others[i]...)` along x's last dimension, which stays, with extent 1. Each
+  /// of the others has x's shape, one value for each row, or one row. Where the dimension is split, one all-reduce.
+  template <detail::AnyReduction R, class Term, class T, class... Others>
+  auto reduce_rows(R /*reduction*/, const Term& term, const TensorRef<T>& x, const TensorRef<Others>&... others) const {
+    using V = detail::Wide<std::remove_const_t<T>>;
+    constexpr detail::Reduction op = detail::reduction_value<R>;
+    require(x.dims() > 0, "reduce_rows takes a tensor of at least one dimension");
+    const detail::Mask axes = axes_splitting(x->layout, detail::bit(x.dims() - 1));
+    require(!state_->is_sample || group_size(x->layout, axes) == 1, "a sample has no other ranks");
+    const detail::Array own = reduction_terms(*x, x.dims() - 1, detail::dtype_of<V>, op, state_->site);
+    const auto ready = [&]<class U>(const TensorRef<U>& other) {
+      const auto [stride, step] = row_strides(other->box, x->box, state_->site);
+      return detail::RowInput<std::remove_const_t<U>>{other.data(), stride, step};
+    };
+    if constexpr (detail::holds_data<D>) {
+      Kernels::for_each_row(state_->queue(), detail::ReduceRows<op, Term>{term}, own->box.count, x.extent(-1),
+                            own->as<V>(), static_cast<const T*>(x.data()), ready(others)...);
+    } else {
+      (ready(others), ...);
+      Kernels::count_bytes(state_->queue(), (detail::bytes_of(x) + ... + detail::bytes_of(others)));
+    }
+    state_->has_communicated |= group_size(x->layout, axes) > 1;
+    state_->reduced_axes |= axes;
+    return state_->ref<V>(state_->keep(detail::all_reduced<D, V, op>(own, axes, state_->site)));
+  }
+
+  /// `c = a b`, of operands that are stored as `How` says. Each is read as a matrix whose rows run along its last
+  /// dimension.
+  template <Transpose How, Element T, class A, class B>
+  void gemm(const TensorRef<T>& c, const TensorRef<A>& a, const TensorRef<B>& b) const {
+    if (!c) return;
+    const auto rows = [](const auto& x) { return detail::product(x->box.extent, 0, x.dims() - 1); };
+    const Index m = rows(c);
+    const Index n = c.extent(-1);
+    const Index k = How == Transpose::tn ? rows(a) : a.extent(-1);
+    require((How == Transpose::tn ? a.extent(-1) : rows(a)) == m && rows(b) == (How == Transpose::nt ? n : k) &&
+                b.extent(-1) == (How == Transpose::nt ? k : n),
+            "gemm's operands do not have the sizes of its result");
+    const detail::Product<T, std::remove_const_t<B>> problem{m, n, k, a.data(), b.data(), nullptr, c.data()};
+    detail::gemm<D, How>(state_->rank(), problem, state_->site);
+  }
+
+  /// Uninitialised workspace of `like`'s shape, in its element type or in `U`.
+  template <class U = void, class T>
+  auto empty_like(const TensorRef<T>& like) const {
+    using Result = std::conditional_t<std::is_void_v<U>, std::remove_const_t<T>, U>;
+    require(static_cast<bool>(like), "empty_like was given a gradient that is not needed");
+    const detail::Layout layout = as_type(like->layout, detail::dtype_of<Result>);
+    return state_->ref<Result>(state_->keep(allocate(like->mesh, layout, like->box, state_->site)));
+  }
+
+  template <class T>
+    requires(!std::is_const_v<T>)
+  void zero(const TensorRef<T>& out) const {
+    if (out) fill_identity(*array_of(out), detail::Reduction::sum);
+  }
+
+  /// `forward` returns this, and `backward` then gets the values, in this order.
+  template <class... Values>
+  auto save_for_backward(const Values&... values) const {
+    if (recorder(state_->mesh) != nullptr) state_->save({detail::to_save(values)...});
+    return detail::Saved<decltype(detail::saved_form(values, {}, {}))...>{};
+  }
+
+  /// Unless `holds`, throws an `Error` with this message, the operation's name and its caller's line.
+  void require(bool holds, const char* message) const {
+    if (!holds) detail::fail_on(state_->rank().index(), state_->site, detail::join({"typeshard: ", message}), "");
+  }
+
+ private:
+  detail::OpState* state_;
+};
+
+namespace detail {
+
+// function(row, tensors.data()...) for each row: see backend/cpu/row.hpp.
+template <Device D, class Function, class... T>
+void for_each_row(const Context<D>& ctx, const Function& function, Index rows, Index length, Out<T>... tensors) {
+  if constexpr (holds_data<D>) {
+    Kernels<D>::for_each_row(ctx->queue(), function, rows, length, tensors.data()...);
+  } else {
+    ctx.for_each(function, rows, tensors...);
+  }
+}
+
+// Runs a kernel struct. A device's tuned form of it is an overload of `launch_kernel`, in a file beside its operation.
+// Without one, the struct's `run` says how to do it with the primitives. A dry run may go by its `bytes()` instead.
+template <Device D, class Kernel>
+void run_kernel(Queue& queue, const Kernel& kernel) {
+  if constexpr (requires { launch_kernel(D{}, queue, kernel); }) {
+    launch_kernel(D{}, queue, kernel);
+  } else if constexpr (!holds_data<D> && requires { kernel.bytes(); }) {
+    Kernels<D>::count_bytes(queue, kernel.bytes());
+  } else {
+    kernel.template run<D>(queue);
+  }
+}
+
+}  // namespace detail
+}  // namespace typeshard
