@@ -3,5 +3,5 @@
 
 #include "typeshard/train.hpp"
 
+#include "typeshard/io/export.hpp"
 #include "typeshard/train/checkpoint/checkpoint.hpp"
-#include "typeshard/train/checkpoint/export.hpp"

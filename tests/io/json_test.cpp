@@ -40,11 +40,9 @@ TEST_CASE("a JSON field is an integer only if it is a whole number") {
   const Json config = parsed(R"({"a": 768.0, "b": 7.68e2, "c": -3, "half": 768.5, "text": "768", "none": null,
                                  "huge": 9223372036854775808, "flag": true})");
   CHECK(json_field<Index>(config, "a", "") == 768);
-  CHECK(json_field<Index>(config, "b", "", 1) == 768);
+  CHECK(json_field<Index>(config, "b", "") == 768);
   CHECK(json_field<double>(config, "c", "") == -3.0);
   CHECK(json_field<bool>(config, "flag", ""));
-  CHECK(json_field<Index>(config, "none", "", 5) == 5);
-  CHECK(json_field<Index>(config, "absent", "", 6) == 6);
   for (const char* key : {"half", "text", "none", "huge", "flag", "absent"}) {
     check_error([&] { json_field<Index>(config, key, "config.json"); }, {"config.json", "an integer", key});
   }

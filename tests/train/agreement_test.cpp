@@ -63,7 +63,7 @@ TEST_CASE("a save refuses replicas that differ, and a patchwork, and keeps the c
       std::optional<io_fixtures::ScratchFolder> scratch;
       if (mesh.rank() == 0) scratch.emplace();
       const std::string folder =
-          detail::text_of_first(device_mesh_of(mesh), scratch ? scratch->path() : "", stock::here);
+          detail::broadcast_string(device_mesh_of(mesh), scratch ? scratch->path() : "", stock::here);
       const Checkpoint checkpoint(mesh, folder);
       checkpoint.save(Model<R>{ones<float, R, R>(mesh, four)});
       const std::string error = error_of([&] { checkpoint.save(spoiled(mesh)); });

@@ -44,7 +44,7 @@ inline void in_folder(const Sizes& sizes, const std::function<void(const Plane&,
   on_mesh<Plane>(sizes, [&](const Plane& mesh) {
     std::optional<io_fixtures::ScratchFolder> folder;
     if (mesh.rank() == 0) folder.emplace();
-    body(mesh, detail::text_of_first(device_mesh_of(mesh), folder ? folder->path() : "", here));
+    body(mesh, detail::broadcast_string(device_mesh_of(mesh), folder ? folder->path() : "", here));
     on_first(mesh, [] {});
   });
 }

@@ -1,14 +1,99 @@
-// Splits a rank's piece of a tensor into chunks that can be written in the file's order, in few system calls.
+// Moves the elements of sharded tensors between devices and files, in chunks that take little host memory.
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstring>
 #include <functional>
 #include <vector>
 
-#include "typeshard/io/staging.hpp"
-#include "typeshard/train/shard_index.hpp"
+#include "typeshard/io/shard_index.hpp"
 
 namespace typeshard::detail {
+
+inline constexpr Index staging_bytes = Index{2} << 20;
+
+template <Floating From, Floating To>
+void convert_floats(const std::byte* from, std::byte* to, Index count) {
+  for (std::size_t i = 0; i < to_size(count); ++i) {
+    From value;
+    std::memcpy(static_cast<void*>(&value), from + i * sizeof value, sizeof value);
+    const To result = convert<To>(value);
+    std::memcpy(to + i * sizeof result, &result, sizeof result);
+  }
+}
+
+// Indexed by the DType of the result.
+template <Floating From>
+inline constexpr std::array converters_from = {&convert_floats<From, float>, &convert_floats<From, double>,
+                                               &convert_floats<From, bf16>, &convert_floats<From, f16>};
+
+// `source` and `target` are the same type, or both floating.
+inline void convert_elements(DType source, const std::byte* from, DType target, std::byte* to, Index count) {
+  if (source == target) {
+    std::memcpy(to, from, to_size(count * size_of(source)));
+    return;
+  }
+  static constexpr std::array converters = {converters_from<float>, converters_from<double>, converters_from<bf16>,
+                                            converters_from<f16>};
+  converters[static_cast<std::size_t>(source)][static_cast<std::size_t>(target)](from, to, count);
+}
+
+// A dense array in a file or on a device. `get` and `put` transfer `count` elements, from index `first` on.
+struct Source {
+  DType dtype;
+  Index count;
+  std::function<void(Index first, Index count, std::byte* out)> get;
+};
+
+struct Target {
+  DType dtype;
+  std::function<void(Index first, Index count, const std::byte* in)> put;
+};
+
+// Whether reading through the gaps between a copy's runs is cheaper than skipping them.
+inline bool has_small_gaps(const Copy& copy, Index size) {
+  constexpr Index small_gap = 16384;
+  const bool is_dense = has_dense_rows(copy);
+  const int outer = copy.dims - (is_dense ? 2 : 1);
+  return outer >= 0 && (copy.stride[outer][0] - (is_dense ? copy.count[outer + 1] : 1)) * size <= small_gap;
+}
+
+// Copies elements [begin, end) of `copy`, whose runs must ascend on both sides. Adjacent runs share one get or put.
+inline void stream_elements(const Copy& copy, Index begin, Index end, const Source& source, const Target& target) {
+  if (begin >= end) return;
+  const Index in_size = size_of(source.dtype);
+  const Index out_size = size_of(target.dtype);
+  const bool reads_ahead = has_small_gaps(copy, in_size);
+  const Index capacity = min(staging_bytes / max(in_size, out_size), source.count);
+  std::vector<std::byte> in(to_size(capacity * in_size));
+  std::vector<std::byte> out(to_size(capacity * out_size));
+  Index in_first = 0;
+  Index in_count = 0;
+  Index out_first = 0;
+  Index out_count = 0;
+  const auto flush = [&] {
+    if (out_count > 0) target.put(out_first, out_count, out.data());
+    out_count = 0;
+  };
+  for_each_run(copy, begin, end, [&](Index from, Index to, Index left) {
+    for (Index count = 0; left > 0; from += count, to += count, left -= count) {
+      if (from >= in_first + in_count) {
+        in_first = from;
+        in_count = min(capacity, reads_ahead ? source.count - from : left);
+        source.get(in_first, in_count, in.data());
+      }
+      if (to != out_first + out_count || out_count == capacity) flush();
+      if (out_count == 0) out_first = to;
+      count = min(left, min(in_first + in_count - from, capacity - out_count));
+      convert_elements(source.dtype, &in[to_size((from - in_first) * in_size)], target.dtype,
+                       &out[to_size(out_count * out_size)], count);
+      out_count += count;
+    }
+  });
+  flush();
+}
 
 // `order` lists x's dimensions in their new order; if it is empty, x is returned.
 TYPESHARD_COLD inline Array permuted(const Array& x, const std::vector<int>& order, const CallSite& site) {

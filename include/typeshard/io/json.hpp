@@ -158,11 +158,4 @@ T json_field(const Json& object, const std::string& key, const std::filesystem::
   return value->template get<T>();
 }
 
-// As above, with `fallback` for a key that is absent or null.
-template <JsonScalar T>
-T json_field(const Json& object, const std::string& key, const std::filesystem::path& file, T fallback) {
-  const auto field = object.find(key);
-  return field == object.end() || field->is_null() ? fallback : json_field<T>(object, key, file);
-}
-
 }  // namespace typeshard::detail

@@ -21,38 +21,24 @@ struct StoredWithin {
 
 namespace detail {
 
-// The contiguous runs of a Copy from a stored tensor into a dense buffer.
-class StridedRuns {
- public:
-  explicit StridedRuns(const Copy& copy) : copy_(copy), outer_(copy.dims - (has_dense_rows(copy) ? 1 : 0)) {}
-
-  Index count() const { return product(copy_.count, 0, outer_); }
-  Index length() const { return product(copy_.count, outer_, copy_.dims); }
-  Index start(Index run) const { return Cursor<2>(copy_, outer_, run)[0]; }
-
- private:
-  Copy copy_;
-  int outer_;
-};
-
 // Loads this rank's piece of one stored tensor.
 class PieceLoader {
  public:
-  using Read = void (*)(const TensorFiles& files, const std::string& name, const StridedRuns& runs, std::byte* out);
+  using Read = void (*)(const TensorFiles& files, const std::string& name, const Copy& runs, std::byte* out);
 
   template <Element T>
-  static void read_as(const TensorFiles& files, const std::string& name, const StridedRuns& runs, std::byte* out) {
-    files.read(name, runs, reinterpret_cast<T*>(out));
+  static void read_as(const TensorFiles& files, const std::string& name, const Copy& runs, std::byte* out) {
+    files.read(name, runs_of(runs), reinterpret_cast<T*>(out));
   }
 
-  PieceLoader(const Array& x, const TensorFiles& files, const std::string& name, Read read, const CallSite& site)
-      : x_(target_of(x, site)), files_(files), name_(name), read_(read), site_(site) {}
+  PieceLoader(TensorImpl& x, const TensorFiles& files, const std::string& name, Read read, const CallSite& site)
+      : x_(x), files_(files), name_(name), read_(read), site_(site) {}
 
   TYPESHARD_COLD void run(const StoredAs& form, const StoredWithin& within) {
     const Box window = stored_window(x_, form, join({"typeshard: ", in_quotes(name_), " cannot be loaded: "}), site_);
     const Copy loops = copy_to_piece(window, form, locate(window, form, within));
     // A rank with an empty piece must throw on a wrong element type, as the other ranks do.
-    read_(files_, name_, StridedRuns(dense_copy(0)), nullptr);
+    read_(files_, name_, dense_copy(0), nullptr);
     prepare_write(x_, site_);
     OpScope scope(x_.rank(), site_);
     // For a partial load the name stays out of the lineage, since ranks that hold none of that part may skip the call.
@@ -75,11 +61,6 @@ class PieceLoader {
     Strides strides;
     Index first = 0;
   };
-
-  static TensorImpl& target_of(const Array& x, const CallSite& site) {
-    described(x, site);
-    return *autograd::stored(x);
-  }
 
   // Checks the stored shape, and returns the window's offset and strides in the stored tensor.
   Location locate(const Box& window, const StoredAs& form, const StoredWithin& within) const {
@@ -104,9 +85,7 @@ class PieceLoader {
       }
     }
     const bool may_merge = form.shape.empty() && within.length == dyn;
-    if (may_merge ? !splits_stored_shape(shape, stored.shape) : shape != stored.shape) {
-      throw_tensor_error(stored.file, name_, "has shape " + list_text(stored.shape) + "; expected " + list_text(shape));
-    }
+    if (may_merge ? !splits_stored_shape(shape, stored.shape) : shape != stored.shape) throw_shape_error(stored, shape);
     return location;
   }
 
@@ -152,7 +131,7 @@ class PieceLoader {
   }
 
   void read_runs(const Copy& runs, std::byte* host) {
-    read_(files_, name_, StridedRuns(runs), host);
+    read_(files_, name_, runs, host);
     if (has_replicas(x_.layout)) digest_ = mix(digest_, hash_bytes(host, runs.size() * x_.element_size()));
   }
 
@@ -185,8 +164,10 @@ class PieceLoader {
 template <detail::MeshTensor X>
 void load_into(const X& x, const Safetensors& files, const std::string& name, const StoredAs& form = {},
                const StoredWithin& within = {}, detail::SourceLocation where = {}) {
-  detail::PieceLoader(array_of(x), files_of(files), name, detail::PieceLoader::read_as<typename X::element_type>,
-                      {"load_into", where})
+  using Loader = detail::PieceLoader;
+  const detail::CallSite site{"load_into", where};
+  described(array_of(x), site);
+  Loader(*detail::autograd::stored(array_of(x)), files_of(files), name, Loader::read_as<typename X::element_type>, site)
       .run(form, within);
 }
 

@@ -82,8 +82,8 @@ class Safetensors {
     std::vector<Index> extent = stored.shape;
     offset[0] = first;
     extent[0] = count;
-    const detail::StoredRuns runs(stored, stored.shape, offset, extent);
-    std::vector<T> values(detail::to_size(runs.count() * runs.length()));
+    const detail::StoredRuns runs = runs_of(stored, stored.shape, offset, extent);
+    std::vector<T> values(detail::to_size(runs.count * runs.length));
     files_->read(name, runs, values.data());
     return values;
   }

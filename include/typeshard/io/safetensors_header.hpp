@@ -68,7 +68,7 @@ inline StoredTensor parse_header_entry(const InputFile& file, const std::string&
   const Index count = checked_element_count(shape).value_or(-1);
   require(count >= 0, "shape", "a product that does not overflow (at most 2^58)");
   require(count % 8 * type->bits % 8 == 0, "shape", "a whole number of bytes of " + type_name);
-  const Index bytes = count / 8 * type->bits + count % 8 * type->bits / 8;
+  const Index bytes = type->bytes_of(count);
 
   const std::vector<Index> range = sizes("data_offsets", 2, "[begin, end]");
   require(range.size() == 2 && range[0] <= range[1], "data_offsets", "[begin, end]");

@@ -19,7 +19,7 @@ struct TensorToWrite {
   DType dtype = DType::f32;
   std::vector<Index> shape;
   const void* data = nullptr;  // dense and row-major
-  // Overrides `dtype` for a tensor that is copied from another file, and so may have any safetensors type.
+  // Overrides `dtype` for a tensor that is written byte for byte, and so may have any safetensors type.
   StoredType copied_type{};
 
   StoredType type() const { return copied_type.bits > 0 ? copied_type : stored_type_of(dtype); }
@@ -39,19 +39,11 @@ inline Index add_header_entry(Json& header, const TensorToWrite& tensor, Index p
     refuse("cannot be written with the shape " + list_text(tensor.shape));
   }
 
-  const Index bytes = count / 8 * tensor.type().bits + count % 8 * tensor.type().bits / 8;
-  Json& entry = header[tensor.name];
-  entry["dtype"] = std::string(tensor.type().name);
-  entry["shape"] = tensor.shape;
-  entry["data_offsets"] = std::vector{position, position + bytes};
+  const Index bytes = tensor.type().bytes_of(count);
+  header[tensor.name] = {{"dtype", std::string(tensor.type().name)},
+                         {"shape", tensor.shape},
+                         {"data_offsets", {position, position + bytes}}};
   return bytes;
-}
-
-// An empty header, but for the metadata that transformers requires.
-inline Json new_header() {
-  Json header;
-  header["__metadata__"]["format"] = "pt";
-  return header;
 }
 
 // The bytes that precede the data: the header's length, then its text padded to a multiple of 8.
@@ -68,23 +60,33 @@ inline std::string framed_header(const Json& header, const std::string& file) {
 // The header and the tensors' offsets of a file that is about to be written.
 struct FileLayout {
   std::string header;
-  // Each tensor's offset from the start of the data.
+  // Each tensor's offset from the start of the file.
   std::vector<Index> positions;
-  Index data_bytes = 0;
+  Index bytes = 0;
+
+  // Makes a file of the full size, into which any rank can then write its part.
+  void create(OutputFile&& file) const {
+    file.resize(bytes);
+    file.write(0, header.data(), std::ssize(header));
+    file.finish();
+  }
 };
 
 inline FileLayout lay_out_file(std::span<const TensorToWrite> tensors, const std::string& file) {
-  Json header = new_header();
+  Json header;
+  header["__metadata__"]["format"] = "pt";  // transformers requires this.
   FileLayout layout{{}, std::vector<Index>(tensors.size())};
   // Wide types first, after a header padded to 8 bytes, leave every tensor aligned for readers that map the file.
   for (const Index width : {8, 4, 2, 1}) {
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       if (ceil_div(tensors[i].type().bits, 8) != width) continue;
-      layout.positions[i] = layout.data_bytes;
-      layout.data_bytes += add_header_entry(header, tensors[i], layout.data_bytes, file);
+      layout.positions[i] = layout.bytes;
+      layout.bytes += add_header_entry(header, tensors[i], layout.bytes, file);
     }
   }
   layout.header = framed_header(header, file);
+  for (Index& position : layout.positions) position += std::ssize(layout.header);
+  layout.bytes += std::ssize(layout.header);
   return layout;
 }
 
@@ -100,7 +102,7 @@ inline void write_safetensors(const std::filesystem::path& path, std::span<const
     if (bytes > 0 && tensor.data == nullptr) {
       throw_tensor_error(path.string(), tensor.name, "cannot be written: it has no data");
     }
-    out.write(std::ssize(layout.header) + layout.positions[i], tensor.data, bytes);
+    out.write(layout.positions[i], tensor.data, bytes);
   }
   out.finish();
   file.commit();

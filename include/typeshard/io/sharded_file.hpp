@@ -11,9 +11,27 @@
 #include "typeshard/io/checksum.hpp"
 #include "typeshard/io/chunks.hpp"
 #include "typeshard/io/safetensors_writer.hpp"
-#include "typeshard/io/saved_tensors.hpp"
+#include "typeshard/runtime/entry.hpp"
 
 namespace typeshard::detail {
+
+struct NamedArray {
+  std::string name;
+  Array array;
+};
+
+// Collective. Throws if the ranks did not compute the tensors alike, or if replicas differ.
+TYPESHARD_COLD inline void verify_saved(const DeviceMesh& mesh, const std::vector<NamedArray>& tensors,
+                                        const CallSite& site) {
+  Lineage all;
+  for (const auto& [name, x] : tensors) {
+    OpScope scope(x->rank(), site, mix_text(0, name.c_str()));
+    scope.add_operand(*x);
+    if (has_replicas(x->layout)) scope.add_data(*x);
+    x->rank().log().merge(all, within_copies(scope.lineage(), x->mesh), MergeOrder::any);
+  }
+  verify_lineage(mesh, all, site);
+}
 
 // One tensor of the file, with this rank's piece of it.
 struct ShardToWrite {
@@ -59,7 +77,7 @@ struct CopiedTensor {
   std::shared_ptr<const InputFile> file;
 };
 
-// The mesh's rank 0 calls `create`; after a barrier, every rank calls `write`.
+// The mesh's rank 0 calls `layout().create`; after a barrier, every rank calls `write`.
 class ShardedFile {
  public:
   // Collective. `known_as` names the file in messages. Every rank passes the same `copies`.
@@ -80,22 +98,15 @@ class ShardedFile {
       all.push_back({copy.name, {}, copy.source.shape, nullptr, copy.source.dtype});
     // Every rank has the same list, so if this throws, it throws on all ranks.
     layout_ = lay_out_file(all, known_as);
-    SavedTensors saved(mesh, site);
+    std::vector<NamedArray> parts;
     for (const ShardToWrite& tensor : tensors_) {
-      saved.add(tensor.name, *tensor.array);
-      for (const ShardToWrite& next : tensor.appended) saved.add(tensor.name, *next.array);
+      parts.push_back({tensor.name, tensor.array});
+      for (const ShardToWrite& next : tensor.appended) parts.push_back({tensor.name, next.array});
     }
-    saved.verify();
+    verify_saved(mesh, parts, site);
   }
 
-  const std::string& header() const { return layout_.header; }
-  Index bytes() const { return std::ssize(layout_.header) + layout_.data_bytes; }
-
-  void create(OutputFile&& file) const {
-    file.resize(bytes());
-    file.write(0, header().data(), std::ssize(header()));
-    file.finish();
-  }
+  const FileLayout& layout() const { return layout_; }
 
   // Collective. Returns, once the file is on the disk, the checksum of each tensor. A failure is thrown on all ranks.
   TYPESHARD_COLD std::map<std::string, Checksum> write(const std::string& path, const std::string& known_as) const {
@@ -149,7 +160,7 @@ class ShardedFile {
   Checksum write_part(const ShardToWrite& part, const Rows& rows, const OutputFile* file,
                       DeferredError& deferred) const {
     const Index size = size_of(part.dtype);
-    const Index position = std::ssize(header()) + layout_.positions[index_of_.at(part.name)];
+    const Index position = layout_.positions[index_of_.at(part.name)];
     Checksum sum = 0;
     const auto put = [&](Index first, Index left, const std::byte* in) {
       for (Index count = 0; left > 0; first += count, left -= count, in += count * size) {
@@ -169,7 +180,7 @@ class ShardedFile {
 
   void write_copies(const OutputFile& file) const {
     for (std::size_t slot = index_of_.size(); const CopiedTensor& copy : copies_) {
-      const Index position = std::ssize(header()) + layout_.positions[slot++];
+      const Index position = layout_.positions[slot++];
       for (Index at = 0; at < copy.source.bytes; at += staging_bytes) {
         const std::string bytes =
             copy.file->read_text(copy.source.position + at, min(staging_bytes, copy.source.bytes - at));
@@ -220,6 +231,20 @@ TYPESHARD_COLD inline void require_same(const DeviceMesh& mesh, const std::strin
   if (texts.distinct.size() == 1) return;
   fail(site, {"every rank must give the same ", what, ", but one gave ", in_quotes(texts.distinct[0]), " and another ",
               in_quotes(texts.distinct[1])});
+}
+
+// Collective. Replaces `path` atomically by a file of that layout, which every rank fills in `write(temporary_path)`.
+template <std::invocable<const std::string&> Write>
+void write_shared_file(const DeviceMesh& mesh, const std::string& path, const FileLayout& layout, const CallSite& site,
+                       const Write& write) {
+  std::optional<ReplacementFile> target;
+  together(mesh, site, [&] {
+    if (mesh.index() == 0) layout.create({target.emplace(path).temporary_path(), 0, path});
+  });
+  write(broadcast_string(mesh, target ? target->temporary_path() : "", site));
+  together(mesh, site, [&] {
+    if (target) target->commit();
+  });
 }
 
 }  // namespace typeshard::detail

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,6 +12,7 @@
 
 #include "typeshard/core/element.hpp"
 #include "typeshard/core/index.hpp"
+#include "typeshard/core/loops.hpp"
 #include "typeshard/io/file.hpp"
 #include "typeshard/io/stored_tensor.hpp"
 
@@ -27,57 +29,50 @@ inline bool splits_stored_shape(std::span<const Index> logical, std::span<const 
   return false;
 }
 
-// Describes a box of a stored tensor as maximal contiguous runs of elements, all of one length.
-class StoredRuns {
- public:
-  StoredRuns(const StoredTensor& tensor, std::span<const Index> shape, std::span<const Index> offset,
-             std::span<const Index> extent)
-      : shape_(shape), offset_(offset), extent_(extent), outer_dims_(shape.size()) {
-    if (!checked_element_count(shape) || !splits_stored_shape(shape, tensor.shape)) {
-      throw_tensor_error(tensor.file, tensor.name,
-                         "has shape " + list_text(tensor.shape) + "; expected " + list_text(shape));
-    }
-    bool inside = offset.size() == shape.size() && extent.size() == shape.size();
-    for (std::size_t d = 0; inside && d < shape.size(); ++d) {
-      inside = offset[d] >= 0 && extent[d] >= 0 && extent[d] <= shape[d] - offset[d];
-    }
-    if (!inside) {
-      throw_tensor_error(
-          tensor.file, tensor.name,
-          "of shape " + list_text(shape) + " has no box of " + list_text(extent) + " at " + list_text(offset));
-    }
-    for (bool whole = true; whole && outer_dims_ > 0;) {
-      --outer_dims_;
-      length_ *= extent[outer_dims_];
-      whole = extent[outer_dims_] == shape[outer_dims_];
-    }
-    count_ = length_ == 0 ? 0 : checked_element_count(extent.first(outer_dims_)).value_or(0);
+// Contiguous runs of a stored tensor's elements, all of one length.
+struct StoredRuns {
+  Index count;
+  Index length;
+  // The index, in the whole tensor, of a run's first element.
+  std::function<Index(Index run)> start;
+};
+
+// The runs that `copy` reads. It writes a dense buffer.
+inline StoredRuns runs_of(const Copy& copy) {
+  const int outer = copy.dims - (has_dense_rows(copy) ? 1 : 0);
+  return {product(copy.count, 0, outer), product(copy.count, outer, copy.dims),
+          [copy, outer](Index run) { return Cursor<2>(copy, outer, run)[0]; }};
+}
+
+// The maximal runs of a box, which may have more dimensions than a Copy. The spans must outlive the result.
+inline StoredRuns runs_of(const StoredTensor& tensor, std::span<const Index> shape, std::span<const Index> offset,
+                          std::span<const Index> extent) {
+  if (!checked_element_count(shape) || !splits_stored_shape(shape, tensor.shape)) throw_shape_error(tensor, shape);
+  bool inside = offset.size() == shape.size() && extent.size() == shape.size();
+  for (std::size_t d = 0; inside && d < shape.size(); ++d) {
+    inside = offset[d] >= 0 && extent[d] >= 0 && extent[d] <= shape[d] - offset[d];
   }
-
-  Index count() const { return count_; }
-  Index length() const { return length_; }
-
-  // The index, in the whole tensor, of the run's first element.
-  Index start(Index run) const {
+  if (!inside) {
+    throw_tensor_error(
+        tensor.file, tensor.name,
+        "of shape " + list_text(shape) + " has no box of " + list_text(extent) + " at " + list_text(offset));
+  }
+  std::size_t outer = shape.size();
+  Index length = 1;
+  for (bool whole = true; whole && outer > 0; whole = extent[outer] == shape[outer]) length *= extent[--outer];
+  const auto start = [=](Index run) {
     Index index = 0;
     Index stride = 1;
-    for (std::size_t d = shape_.size(); d-- > 0; stride *= shape_[d]) {
-      index += offset_[d] * stride;
-      if (d >= outer_dims_) continue;
-      index += run % extent_[d] * stride;
-      run /= extent_[d];
+    for (std::size_t d = shape.size(); d-- > 0; stride *= shape[d]) {
+      index += offset[d] * stride;
+      if (d >= outer) continue;
+      index += run % extent[d] * stride;
+      run /= extent[d];
     }
     return index;
-  }
-
- private:
-  std::span<const Index> shape_;
-  std::span<const Index> offset_;
-  std::span<const Index> extent_;
-  std::size_t outer_dims_;
-  Index length_ = 1;
-  Index count_ = 0;
-};
+  };
+  return {length == 0 ? 0 : checked_element_count(extent.first(outer)).value_or(0), length, start};
+}
 
 template <Scalar From, Element To>
 void convert_stored(const StoredTensor& tensor, const char* bytes, Index count, To* out) {
@@ -123,9 +118,8 @@ inline void require_unchanged(const InputFile& file, const StoredTensor& tensor)
   throw_tensor_error(tensor.file, tensor.name, "cannot be read: the file has changed since it was opened");
 }
 
-// Returns the number of bytes read.
-template <Element T, class Runs>
-Index read_stored_runs(const StoredTensor& tensor, const Runs& runs, T* out) {
+template <Element T>
+void read_stored_runs(const StoredTensor& tensor, const StoredRuns& runs, T* out) {
   const auto convert_to_out = stored_converter<T>(tensor);
   // Opened for each read, so that hundreds of files on many ranks do not exhaust the process's descriptors.
   const InputFile file(tensor.file);
@@ -133,20 +127,17 @@ Index read_stored_runs(const StoredTensor& tensor, const Runs& runs, T* out) {
 
   const Index element_bytes = tensor.dtype.bits / 8;
   const bool same_type = tensor.dtype.name == stored_type_of(dtype_of<T>).name;
-  const Index chunk = same_type ? runs.length() : min(runs.length(), Index{1} << 15);
+  const Index chunk = same_type ? runs.length : min(runs.length, Index{1} << 15);
   std::vector<char> staging(same_type ? 0 : to_size(chunk * element_bytes));
-  Index bytes_read = 0;
-  for (Index run = 0; run < runs.count(); ++run) {
-    for (Index done = 0; done < runs.length(); done += chunk) {
-      const Index count = min(chunk, runs.length() - done);
+  for (Index run = 0; run < runs.count; ++run) {
+    for (Index done = 0; done < runs.length; done += chunk) {
+      const Index count = min(chunk, runs.length - done);
       file.read(tensor.position + (runs.start(run) + done) * element_bytes, count * element_bytes,
                 same_type ? static_cast<void*>(out) : staging.data());
       if (!same_type) convert_to_out(tensor, staging.data(), count, out);
       out += count;
-      bytes_read += count * element_bytes;
     }
   }
-  return bytes_read;
 }
 
 }  // namespace typeshard::detail

@@ -15,7 +15,6 @@
 #include "typeshard/core/index.hpp"
 #include "typeshard/io/file.hpp"
 #include "typeshard/io/json.hpp"
-#include "typeshard/io/nearest_names.hpp"
 #include "typeshard/io/safetensors_header.hpp"
 #include "typeshard/io/stored_box.hpp"
 #include "typeshard/io/stored_tensor.hpp"
@@ -50,13 +49,15 @@ class TensorFiles {
   template <Element T>
   void read(std::string_view name, std::span<const Index> shape, std::span<const Index> offset,
             std::span<const Index> extent, T* out) const {
-    read(name, StoredRuns(entry(name), shape, offset, extent), out);
+    read(name, runs_of(entry(name), shape, offset, extent), out);
   }
 
   // Reads `runs`, which the caller has checked to be inside the tensor.
-  template <Element T, class Runs>
-  void read(std::string_view name, const Runs& runs, T* out) const {
-    bytes_read_ += read_stored_runs(entry(name), runs, out);
+  template <Element T>
+  void read(std::string_view name, const StoredRuns& runs, T* out) const {
+    const StoredTensor& tensor = entry(name);
+    read_stored_runs(tensor, runs, out);
+    bytes_read_ += tensor.dtype.bytes_of(runs.count * runs.length);
   }
 
   // Bytes of tensor data read so far, by all threads.

@@ -2,14 +2,14 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
+#include "typeshard/io/export.hpp"
 #include "typeshard/io/safetensors.hpp"
 #include "typeshard/moe/expert_weights.hpp"
-#include "typeshard/train/checkpoint/export.hpp"
 
 namespace typeshard {
 
@@ -143,26 +143,20 @@ class ExpertReader {
   Index block_;
 };
 
-// Part of a weight on its way into a file: a new tensor, or more rows of the one before.
-struct StoredPart {
-  std::string name;
-  StoredAs form;
-  bool is_down = false;
-  int appended_along = -1;
-};
+// Takes part of a weight into a file: a new tensor, or if `appended_along` is not -1, more rows of the one before.
+using AddPart = std::function<void(const std::string& name, const StoredAs& form, bool is_down, int appended_along)>;
 
-TYPESHARD_COLD inline std::vector<StoredPart> stored_parts(const StoredMatrices& stored, Index block) {
+TYPESHARD_COLD inline void for_each_stored_part(const StoredMatrices& stored, Index block, const AddPart& add_part) {
   const StoredExperts& names = stored.names;
   const int lead = stored.lead;
   const int pair_dim = block > 0 ? lead + 1 : lead;
-  std::vector<StoredPart> parts;
   // `form` is that of one expert's matrix.
   const auto add = [&](const std::string& name, Index expert, StoredAs form, bool is_down, bool continues) {
     const bool is_stacked = stored.is_stacked(name);
     if (is_stacked && expert > 0) return;
     if (is_stacked) form.shape.insert(form.shape.begin(), stored.experts);
     if (!is_stacked && lead > 0) form.parts.push_back({0, expert});
-    parts.push_back({stored.name_of(name, expert), std::move(form), is_down, continues ? int{is_stacked} : -1});
+    add_part(stored.name_of(name, expert), form, is_down, continues ? int{is_stacked} : -1);
   };
   for (Index e = 0; e < stored.experts; ++e) {
     if (!stored.is_fused() || (names.interleave == 0 && block > 0)) {
@@ -185,7 +179,6 @@ TYPESHARD_COLD inline std::vector<StoredPart> stored_parts(const StoredMatrices&
     }
     add(names.down, e, {.shape = {stored.hidden, stored.ffn}}, true, false);
   }
-  return parts;
 }
 
 template <class Layer>
@@ -225,15 +218,12 @@ void add_experts(SafetensorsWriter& writer, const Layer& layer, const StoredExpe
   sizes.dims = dims;
   sizes.at[dims - 1] *= detail::max(Layer::pairs_type::block, 1);
   const detail::StoredMatrices stored(names, sizes, down.mesh, site);
-  for (const detail::StoredPart& part : stored_parts(stored, Layer::pairs_type::block)) {
-    if (part.is_down) {
-      writer.add<T>(part.name, layer.down, part.form, where);
-    } else if (part.appended_along < 0) {
-      writer.add<T>(part.name, layer.gate_up, part.form, where);
-    } else {
-      writer.append(part.appended_along, layer.gate_up, part.form, where);
-    }
-  }
+  const auto add_part = [&](const std::string& name, const StoredAs& form, bool is_down, int appended_along) {
+    if (is_down) return writer.add<T>(name, layer.down, form, where);
+    if (appended_along < 0) return writer.add<T>(name, layer.gate_up, form, where);
+    writer.append(appended_along, layer.gate_up, form, where);
+  };
+  for_each_stored_part(stored, Layer::pairs_type::block, add_part);
 }
 
 }  // namespace typeshard

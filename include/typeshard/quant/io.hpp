@@ -4,13 +4,11 @@
 #include <algorithm>
 #include <cstdint>
 #include <filesystem>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "typeshard/io/safetensors.hpp"
-#include "typeshard/io/saved_tensors.hpp"
 #include "typeshard/io/sharded_file.hpp"
 #include "typeshard/quant/tensor.hpp"
 
@@ -28,20 +26,12 @@ struct quantized<op::load<void, P...>> {
 
 }  // namespace op
 
-namespace detail {
-
-namespace mx {
+namespace detail::mx {
 
 // Bounds the host memory that loading from, or saving to, a file takes beside the piece itself.
 inline constexpr Index staged_blocks = Index{1} << 16;
 
 inline std::string scale_name(const std::string& name) { return name + "_scale"; }
-
-// The blocks of a piece, as runs of the stored scales.
-inline StoredRuns block_runs(const StoredTensor& scales, const Layout& layout, const Box& box) {
-  const std::size_t dims = to_size(layout.dims - 1);
-  return {scales, {layout.extent, dims}, {box.offset, dims}, {box.extent, dims}};
-}
 
 TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::string& name, const TensorSpec& plan,
                                         const CallSite& site) {
@@ -62,18 +52,19 @@ TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::str
                        "is stored as " + std::string(scales.dtype.name) + "; expected F8_E8M0 or U8");
   }
   const std::span<const Index> shape(layout.extent, to_size(layout.dims));
-  if (!splits_stored_shape(shape, values.shape)) {
-    throw_tensor_error(values.file, name, "has shape " + list_text(values.shape) + "; expected " + list_text(shape));
-  }
+  if (!splits_stored_shape(shape, values.shape)) throw_shape_error(values, shape);
   Array result = allocate_blocks(plan.mesh, layout, own_box(plan.mesh, layout), site);
-  const StoredRuns runs = block_runs(scales, result->layout, result->box);
+  // Each stored scale stands for one block.
+  const std::size_t dims = shape.size() - 1;
+  const StoredRuns runs =
+      runs_of(scales, {result->layout.extent, dims}, {result->box.offset, dims}, {result->box.extent, dims});
   if (!plan.mesh.rank().queue().holds_data()) return result;
 
   const InputFile value_file(values.file);
   const InputFile scale_file(scales.file);
   require_unchanged(value_file, values);
   require_unchanged(scale_file, scales);
-  const Index most = min(staged_blocks, runs.length());
+  const Index most = min(staged_blocks, runs.length);
   std::vector<std::uint8_t> bytes(to_size(most * block_bytes));
   std::vector<Block> blocks;
   std::byte* out = result->data;
@@ -86,10 +77,10 @@ TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::str
     out += size;
     blocks.clear();
   };
-  for (Index run = 0; run < runs.count(); ++run) {
-    for (Index done = 0; done < runs.length(); done += most) {
+  for (Index run = 0; run < runs.count; ++run) {
+    for (Index done = 0; done < runs.length; done += most) {
       const Index first = runs.start(run) + done;
-      const Index count = min(most, runs.length() - done);
+      const Index count = min(most, runs.length - done);
       std::uint8_t* scale = bytes.data() + count * block_values;
       value_file.read(values.position + first * block_values, count * block_values, bytes.data());
       scale_file.read(scales.position + first, count, scale);
@@ -104,31 +95,17 @@ TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::str
   return created(scope, std::move(result), site);
 }
 
-struct NamedBlocks {
-  std::string name;
-  Array array;
-};
-
 // `positions` has two entries for each tensor: that of its values, and that of its scales.
-TYPESHARD_COLD inline FileLayout lay_out_blocks(std::span<const NamedBlocks> tensors, const std::string& file) {
-  Json header = new_header();
-  FileLayout layout;
-  const auto add = [&](const std::string& name, const char* type, const std::vector<Index>& shape) {
-    // This checks the name and the shape. The writer's own types are all wider than a byte.
-    const Index bytes = add_header_entry(header, {name, DType::bf16, shape}, layout.data_bytes, file) / 2;
-    header[name]["dtype"] = type;
-    header[name]["data_offsets"][1] = layout.data_bytes + bytes;
-    layout.positions.push_back(std::exchange(layout.data_bytes, layout.data_bytes + bytes));
-  };
+TYPESHARD_COLD inline FileLayout lay_out_blocks(const std::vector<NamedArray>& tensors, const std::string& file) {
+  std::vector<TensorToWrite> stored;
   for (const auto& [name, array] : tensors) {
     const std::vector<Index> blocks(array->layout.extent, array->layout.extent + array->layout.dims - 1);
     std::vector<Index> values = blocks;
     values.back() *= block_values;
-    add(name, "F8_E4M3", values);
-    add(scale_name(name), "F8_E8M0", blocks);
+    stored.push_back({.name = name, .shape = values, .copied_type = {"F8_E4M3", 8}});
+    stored.push_back({.name = scale_name(name), .shape = blocks, .copied_type = {"F8_E8M0", 8}});
   }
-  layout.header = framed_header(header, file);
-  return layout;
+  return lay_out_file(stored, file);
 }
 
 // Replicas share the work. The positions count from the start of the file.
@@ -149,7 +126,7 @@ TYPESHARD_COLD inline void write_blocks(const TensorImpl& x, const OutputFile& f
   }
 }
 
-TYPESHARD_COLD inline void save_blocks(const DeviceMesh& mesh, std::span<const NamedBlocks> tensors,
+TYPESHARD_COLD inline void save_blocks(const DeviceMesh& mesh, const std::vector<NamedArray>& tensors,
                                        const std::string& path, const CallSite& site) {
   mesh.rank().require_current(site);
   if (!mesh.rank().queue().holds_data()) fail(site, {"a dry run holds no data, so it has nothing to save"});
@@ -157,33 +134,19 @@ TYPESHARD_COLD inline void save_blocks(const DeviceMesh& mesh, std::span<const N
   FileLayout layout;
   together(mesh, site, [&] { layout = lay_out_blocks(tensors, path); });
   require_same(mesh, layout.header.substr(8), "names and shapes, in the same order", site);
-  SavedTensors saved(mesh, site);
-  for (const auto& [name, array] : tensors) saved.add(name, *array);
-  saved.verify();
-  const Index start = std::ssize(layout.header);
-  std::optional<ReplacementFile> target;
-  together(mesh, site, [&] {
-    if (mesh.index() != 0) return;
-    OutputFile file(target.emplace(path).temporary_path(), 0, path);
-    file.resize(start + layout.data_bytes);
-    file.write(0, layout.header.data(), start);
-    file.finish();
-  });
-  const std::string temporary = text_of_first(mesh, target ? target->temporary_path() : "", site);
-  together(mesh, site, [&] {
-    OutputFile file(temporary, 0, path);
-    for (std::size_t i = 0; i < tensors.size(); ++i) {
-      write_blocks(*tensors[i].array, file, start + layout.positions[2 * i], start + layout.positions[2 * i + 1]);
-    }
-    file.finish();
-  });
-  together(mesh, site, [&] {
-    if (target) target->commit();
+  verify_saved(mesh, tensors, site);
+  write_shared_file(mesh, path, layout, site, [&](const std::string& temporary) {
+    together(mesh, site, [&] {
+      OutputFile file(temporary, 0, path);
+      for (std::size_t i = 0; i < tensors.size(); ++i) {
+        write_blocks(*tensors[i].array, file, layout.positions[2 * i], layout.positions[2 * i + 1]);
+      }
+      file.finish();
+    });
   });
 }
 
-}  // namespace mx
-}  // namespace detail
+}  // namespace detail::mx
 
 /// The stored tensors `name` and `name + "_scale"` as one quantised tensor; each rank reads only its own piece.
 /// `shape` is [..., blocks, 32], and may split the stored dimensions further. No communication.
@@ -226,7 +189,7 @@ class Mxfp8Writer {
 
  private:
   detail::MeshHandle mesh_;
-  std::vector<detail::mx::NamedBlocks> tensors_;
+  std::vector<detail::NamedArray> tensors_;
 };
 
 }  // namespace typeshard

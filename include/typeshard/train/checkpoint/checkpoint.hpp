@@ -70,13 +70,14 @@ TYPESHARD_COLD inline void save_checkpoint(const DeviceMesh& mesh, const std::fi
   on_rank_0([&] {
     transaction.emplace(folder).begin();
     manifest.generation = transaction->generation();
-    model_file.create({path_of(model_role), O_CREAT | O_EXCL});
-    if (optimizer != nullptr) optimizer_file.create({path_of(optimizer_role), O_CREAT | O_EXCL});
+    model_file.layout().create({path_of(model_role), O_CREAT | O_EXCL});
+    if (optimizer != nullptr) optimizer_file.layout().create({path_of(optimizer_role), O_CREAT | O_EXCL});
   });
-  manifest.generation = std::stoll(text_of_first(mesh, std::to_string(manifest.generation), site));
+  manifest.generation = std::stoll(broadcast_string(mesh, std::to_string(manifest.generation), site));
 
   const auto write = [&](const ShardedFile& file, const char* role) {
-    return FileRecord{file.bytes(), std::ssize(file.header()), checksum_of(file.header()),
+    const FileLayout& layout = file.layout();
+    return FileRecord{layout.bytes, std::ssize(layout.header), checksum_of(layout.header),
                       file.write(path_of(role), path_of(role))};
   };
   manifest.model = write(model_file, model_role);
@@ -104,7 +105,7 @@ class Checkpoint {
     const detail::DeviceMesh& mesh = enter(site);
     bool found = false;
     together(mesh, site, [&] { found = mesh.index() == 0 && detail::holds_checkpoint(folder_); });
-    return !text_of_first(mesh, found ? "found" : "", site).empty();
+    return !broadcast_string(mesh, found ? "found" : "", site).empty();
   }
 
   /// Creates the folder if needed, and replaces its checkpoint atomically; other files in it stay. Tensors that are

@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/io/nearest_names.hpp"
 #include "typeshard/io/safetensors_header.hpp"
 #include "typeshard/io/sharded_file.hpp"
 #include "typeshard/train/checkpoint/folder.hpp"

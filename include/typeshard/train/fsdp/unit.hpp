@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "typeshard/autograd/engine.hpp"
-#include "typeshard/train/fsdp/message.hpp"
+#include "typeshard/train/fsdp/param_sharding.hpp"
 
 namespace typeshard::detail::fsdp {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "typeshard/tensor/mesh.hpp"
-#include "typeshard/train/shared_names.hpp"
+#include "typeshard/train/optim/shared_names.hpp"
 
 namespace typeshard {
 namespace detail {

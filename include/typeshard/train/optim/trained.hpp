@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <vector>
 
+#include "typeshard/io/shard_index.hpp"
 #include "typeshard/train/optim/cpu.hpp"
 #include "typeshard/train/parameters.hpp"
-#include "typeshard/train/shard_index.hpp"
 
 namespace typeshard::detail {
 

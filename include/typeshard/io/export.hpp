@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -92,16 +91,8 @@ class SafetensorsWriter {
     }
     require_same(mesh, copied, "copied tensors", site);
     const detail::ShardedFile file(mesh, tensors_, path.string(), site, copies_);
-    std::optional<detail::ReplacementFile> target;
-    together(mesh, site, [&] {
-      if (mesh.index() != 0) return;
-      target.emplace(path.string());
-      file.create({target->temporary_path(), 0, path.string()});
-    });
-    file.write(text_of_first(mesh, target ? target->temporary_path() : "", site), path.string());
-    together(mesh, site, [&] {
-      if (target) target->commit();
-    });
+    write_shared_file(mesh, path.string(), file.layout(), site,
+                      [&](const std::string& temporary) { file.write(temporary, path.string()); });
   }
 
  private:

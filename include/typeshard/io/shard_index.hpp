@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/train/optim/agreement.hpp"
+#include "typeshard/runtime/host_collectives.hpp"
 
 namespace typeshard::detail {
 

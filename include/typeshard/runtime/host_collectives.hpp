@@ -65,7 +65,7 @@ TYPESHARD_COLD inline GatheredStrings all_gather_strings(const DeviceMesh& mesh,
 }
 
 // Returns rank 0's string on every rank of the mesh.
-inline std::string text_of_first(const DeviceMesh& mesh, const std::string& own, const CallSite& site) {
+inline std::string broadcast_string(const DeviceMesh& mesh, const std::string& own, const CallSite& site) {
   return all_gather_strings(mesh, mesh.index() == 0 ? own : std::string(), site).distinct[0];
 }
 
