@@ -4,6 +4,8 @@
 #include <concepts>
 #include <cstddef>
 #include <string>
+#include <string_view>
+#include <type_traits>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -11,10 +13,90 @@
 #include "typeshard/sharding/errors.hpp"
 // Included after the error messages, so that a compile error shows a short chain of includes.
 #include "typeshard/autograd/engine.hpp"
-#include "typeshard/train/listing.hpp"
+#include "typeshard/tensor/local_tensor.hpp"
 
 namespace typeshard {
+namespace op {
+
+/// Tensor. Listing it among a model's parameters.
+struct parameter {
+  template <AnyTensor X>
+  static constexpr InferResult infer() {
+    if (Traits<X>::is_refused) return Status{already_refused};
+    if (!MeshTensor<X>) return Status{rule::local_parameter};
+    return partial_axes(Traits<X>::declared) == 0 ? Status{} : Status{rule::partial_parameter};
+  }
+};
+
+}  // namespace op
+
 namespace detail {
+
+template <class X>
+concept Sequence = requires(const X& parts) { parts.begin() != parts.end(); };
+
+template <class X>
+concept Optional = requires(const X& part) {
+  static_cast<bool>(part);
+  *part;
+};
+
+// Deliberately wide, so that `add` can reject a type that is not a model with the library's own message.
+template <class X>
+concept Listable = std::is_class_v<X> || std::is_pointer_v<X> || std::is_array_v<X>;
+
+// `Self` provides `take<Device, Element, IsTrained>(name, handle, site)` and the constant `needs_names`.
+template <class Self>
+class ParameterVisitor {
+ public:
+  template <Listable Part>
+  void add(std::string_view name, const Part& part, SourceLocation where = {}) {
+    if constexpr (AnyTensor<Part>) {
+      list<true>(name, part, where);
+    } else if constexpr (requires { part.parameters(std::declval<Self&>()); }) {
+      const auto scope = enter(name);
+      part.parameters(static_cast<Self&>(*this));
+    } else if constexpr (Sequence<Part> || std::is_array_v<Part>) {
+      const auto scope = enter(name);
+      Index i = 0;
+      for (const auto& element : part) add(Self::needs_names ? std::to_string(i++) : std::string(), element, where);
+    } else if constexpr (Optional<Part>) {
+      if (part) add(name, *part, where);
+    } else {
+      CompileError<rule::not_a_model.id, op::parameter, Part>::raise();
+    }
+  }
+
+  template <AnyTensor X>
+  void buffer(std::string_view name, const X& tensor, SourceLocation where = {}) {
+    list<false>(name, tensor, where);
+  }
+
+ private:
+  friend Self;
+  ParameterVisitor() = default;
+
+  // Appends a name to the dotted path for as long as the result lives.
+  Assigned<std::string> enter(std::string_view name) {
+    if (!Self::needs_names) return {path_, {}};
+    return {path_, path_ + (path_.empty() || name.empty() ? "" : ".") + std::string(name)};
+  }
+
+  template <bool IsTrained, AnyTensor X>
+  auto list(std::string_view name, const X& x, SourceLocation where) {
+    using Inferred = Infer<op::parameter, X>;
+    if constexpr (Inferred::ok) {
+      if (!x.has_value()) return;
+      const auto scope = enter(name);
+      static_cast<Self&>(*this).template take<typename X::device_type, typename X::element_type, IsTrained>(
+          path_, x, {"a list of parameters", where});
+    } else {
+      Reason<Inferred>::raise();
+    }
+  }
+
+  std::string path_;
+};
 
 // The library's single reference to a parameter, shared by all lists, optimizers and tied weights. Any other reference
 // to the tensor therefore belongs to the program.

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "typeshard/train/fsdp/unit.hpp"
-#include "typeshard/train/listing.hpp"
+#include "typeshard/train/parameters.hpp"
 
 namespace typeshard {
 

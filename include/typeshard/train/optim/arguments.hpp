@@ -1,8 +1,9 @@
 // The plain values that every device's optimizer kernels take.
 #pragma once
 
-#include "typeshard/core/device.hpp"
-#include "typeshard/core/element.hpp"
+#include <span>
+
+#include "typeshard/backend/cpu/math.hpp"
 
 namespace typeshard::detail {
 
@@ -15,22 +16,40 @@ struct Elements {
   Index count;
 };
 
-// In every rule, the gradient is first multiplied by `scale`.
+// A rule's formula takes one element on a GPU, and a vector on the CPU. The gradient is first multiplied by `scale`.
 
 // The weight becomes the gradient.
 struct ScaleRule {
   double scale;
+
+  template <Numeric V>
+  TYPESHARD_KERNEL void apply(V& weight, const V& gradient, V& /*first*/, V& /*second*/) const {
+    weight = gradient;
+  }
 };
 
-// g += decay * w; first = keep * first + take * g; w -= rate * (direct * g + through * first)
 struct SgdRule {
   double scale, decay, keep, take, direct, through, rate;
+
+  template <Numeric V>
+  TYPESHARD_KERNEL void apply(V& weight, const V& gradient, V& momentum, V& /*second*/) const {
+    using L = math::Lane<V>;
+    const V decayed = gradient + weight * L(decay);
+    momentum = momentum * L(keep) + decayed * L(take);
+    weight -= (decayed * L(direct) + momentum * L(through)) * L(rate);
+  }
 };
 
-// first += blend1 * (g - first); second = beta2 * second + blend2 * g * g;
-// w = shrink * w - rate * first / (sqrt(second) * unbias + epsilon)
 struct AdamRule {
   double scale, blend1, beta2, blend2, shrink, rate, unbias, epsilon;
+
+  template <Numeric V>
+  TYPESHARD_KERNEL void apply(V& weight, const V& gradient, V& exp_avg, V& exp_avg_sq) const {
+    using L = math::Lane<V>;
+    exp_avg += (gradient - exp_avg) * L(blend1);
+    exp_avg_sq = exp_avg_sq * L(beta2) + gradient * L(blend2) * gradient;
+    weight = weight * L(shrink) - exp_avg * L(rate) / (math::sqrt(exp_avg_sq) * L(unbias) + L(epsilon));
+  }
 };
 
 // One piece of one parameter. The weight and its gradient have one element type T, and the rest has Wide<T>.

@@ -1,8 +1,6 @@
 // The CPU's optimizer kernels: sums of squares, and updates that read and write each element once.
 #pragma once
 
-#include "typeshard/backend/cpu/fold.hpp"
-#include "typeshard/backend/cpu/math.hpp"
 #include "typeshard/backend/cpu/shares.hpp"
 #include "typeshard/train/optim/arguments.hpp"
 
@@ -29,27 +27,6 @@ struct SumOfSquares {
     return total;
   }
 };
-
-template <Vector V>
-TYPESHARD_INLINE void follow(const ScaleRule& /*rule*/, V& weight, const V& gradient, V& /*first*/, V& /*second*/) {
-  weight = gradient;
-}
-
-template <Vector V>
-TYPESHARD_INLINE void follow(const SgdRule& rule, V& weight, const V& gradient, V& first, V& /*second*/) {
-  using L = Lane<V>;
-  const V decayed = gradient + weight * L(rule.decay);
-  first = first * L(rule.keep) + decayed * L(rule.take);
-  weight -= (decayed * L(rule.direct) + first * L(rule.through)) * L(rule.rate);
-}
-
-template <Vector V>
-TYPESHARD_INLINE void follow(const AdamRule& rule, V& weight, const V& gradient, V& first, V& second) {
-  using L = Lane<V>;
-  first += (gradient - first) * L(rule.blend1);
-  second = second * L(rule.beta2) + gradient * L(rule.blend2) * gradient;
-  weight = weight * L(rule.shrink) - first * L(rule.rate) / (math::sqrt(second) * L(rule.unbias) + L(rule.epsilon));
-}
 
 template <Floating T>
 struct UpdatePiece {
@@ -78,7 +55,7 @@ struct UpdatePiece {
         if (firsts != nullptr) first = load_next<w>(firsts + i, left);
         if (seconds != nullptr) second = load_next<w>(seconds + i, left);
         const V gradient = load_next<w>(gradients + i, left) * static_cast<Wide<T>>(piece.rule.scale);
-        follow(piece.rule, weight, gradient, first, second);
+        piece.rule.apply(weight, gradient, first, second);
         if (firsts != nullptr) store_next<w>(firsts + i, left, first);
         if (seconds != nullptr) store_next<w>(seconds + i, left, second);
         store_next<w>(weights + i, left, weight);
@@ -93,21 +70,22 @@ struct UpdatePiece {
 template <>
 struct OptimizerKernels<Cpu> {
   template <Floating T>
-  static void add_squares(Queue& /*queue*/, const Elements* pieces, Index count, double* total) {
-    for (Index i = 0; i < count; ++i) {
-      const auto* x = static_cast<const T*>(pieces[i].data);
-      const cpu::Chunks<double> parts(pieces[i].count, [x](Index first, Index length) {
-        return cpu::dispatch<cpu::SumOfSquares>(x + first, length);
-      });
+  static void add_squares(Queue& /*queue*/, std::span<const Elements> pieces, double* total) {
+    for (const Elements& piece : pieces) {
+      const auto* x = static_cast<const T*>(piece.data);
+      const cpu::Chunks<double> parts(
+          piece.count, [x](Index first, Index length) { return cpu::dispatch<cpu::SumOfSquares>(x + first, length); });
       for (Index part = 0; part < parts.count; ++part) *total += parts.results[part];
     }
   }
 
   template <Floating T, class Rule>
-  static void update(Queue& /*queue*/, const Update<Rule>* pieces, Index count) {
-    for (Index i = 0; i < count; ++i) {
-      cpu::in_parallel(pieces[i].count, cpu::least_share / 4,
-                       [&](Index begin, Index end) { cpu::dispatch<cpu::UpdatePiece<T>>(pieces[i], begin, end); });
+  static void update(Queue& /*queue*/, std::span<const Update<Rule>> pieces) {
+    if constexpr (cpu::is_host_pass) {
+      for (const Update<Rule>& piece : pieces) {
+        cpu::in_parallel(piece.count, cpu::least_share / 4,
+                         [&](Index begin, Index end) { cpu::dispatch<cpu::UpdatePiece<T>>(piece, begin, end); });
+      }
     }
   }
 };

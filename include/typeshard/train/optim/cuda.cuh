@@ -1,8 +1,6 @@
 // The GPU's optimizer kernels. One launch serves many tensors, since a model has hundreds of small ones.
 #pragma once
 
-#include <cmath>
-
 #include "typeshard/backend/cuda/fold.hpp"
 #include "typeshard/backend/cuda/options.hpp"
 #include "typeshard/backend/cuda/queue.hpp"
@@ -38,13 +36,13 @@ __device__ __forceinline__ ThreadShare share_in(const TensorBatch<Piece>& batch,
 
 // Calls launch(batch, blocks). The cut depends on the sizes alone, so sums repeat.
 template <class Piece, class Launch>
-void for_each_batch(const Piece* pieces, Index count, Launch launch) {
+void for_each_batch(std::span<const Piece> pieces, Launch launch) {
   constexpr Index elements_per_block = 8192;
   constexpr Index most_blocks = 8192;
-  for (Index next = 0; next < count;) {
+  for (std::size_t next = 0; next < pieces.size();) {
     TensorBatch<Piece> batch{};
     int size = 0;
-    for (; size < TensorBatch<Piece>::capacity && next < count; ++size, ++next) {
+    for (; size < TensorBatch<Piece>::capacity && next < pieces.size(); ++size, ++next) {
       const Index blocks = min(ceil_div(pieces[next].count, elements_per_block), most_blocks);
       batch.pieces[size] = pieces[next];
       batch.starts[size + 1] = batch.starts[size] + static_cast<unsigned>(blocks);
@@ -75,25 +73,6 @@ __global__ void add_sums_kernel(const double* sums, Index count, double* total) 
   if (threadIdx.x == 0) *total += sum;
 }
 
-template <class V>
-__device__ __forceinline__ void follow(const ScaleRule& /*rule*/, V& weight, V gradient, V& /*first*/, V& /*second*/) {
-  weight = gradient;
-}
-
-template <class V>
-__device__ __forceinline__ void follow(const SgdRule& rule, V& weight, V gradient, V& first, V& /*second*/) {
-  const V decayed = gradient + weight * V(rule.decay);
-  first = first * V(rule.keep) + decayed * V(rule.take);
-  weight -= (decayed * V(rule.direct) + first * V(rule.through)) * V(rule.rate);
-}
-
-template <class V>
-__device__ __forceinline__ void follow(const AdamRule& rule, V& weight, V gradient, V& first, V& second) {
-  first += (gradient - first) * V(rule.blend1);
-  second = second * V(rule.beta2) + gradient * V(rule.blend2) * gradient;
-  weight = weight * V(rule.shrink) - first * V(rule.rate) / (std::sqrt(second) * V(rule.unbias) + V(rule.epsilon));
-}
-
 template <Floating T, class Rule>
 __global__ void update_kernel(const __grid_constant__ TensorBatch<Update<Rule>> batch) {
   constexpr int w = lanes_for<T>;
@@ -122,7 +101,7 @@ __global__ void update_kernel(const __grid_constant__ TensorBatch<Update<Rule>> 
       if (seconds != nullptr) second = load<w>(seconds + i, left);
       TYPESHARD_EACH_LANE
       for (int lane = 0; lane < w; ++lane) {
-        follow(piece.rule, weight.at[lane], gradient.at[lane] * V(piece.rule.scale), first.at[lane], second.at[lane]);
+        piece.rule.apply(weight.at[lane], gradient.at[lane] * V(piece.rule.scale), first.at[lane], second.at[lane]);
       }
       if (firsts != nullptr) store(firsts + i, left, first);
       if (seconds != nullptr) store(seconds + i, left, second);
@@ -137,8 +116,8 @@ __global__ void update_kernel(const __grid_constant__ TensorBatch<Update<Rule>> 
 template <>
 struct OptimizerKernels<Cuda> {
   template <Floating T>
-  static void add_squares(Queue& queue, const Elements* pieces, Index count, double* total) {
-    gpu::for_each_batch(pieces, count, [&](const gpu::TensorBatch<Elements>& batch, unsigned blocks) {
+  static void add_squares(Queue& queue, std::span<const Elements> pieces, double* total) {
+    gpu::for_each_batch(pieces, [&](const gpu::TensorBatch<Elements>& batch, unsigned blocks) {
       auto* sums = reinterpret_cast<double*>(gpu::device_of(queue).workspace());
       cudaStream_t stream = gpu::stream_of(queue);
       gpu::run_blocks(stream, gpu::squares_kernel<T>, blocks, gpu::block_threads, batch, sums);
@@ -148,8 +127,8 @@ struct OptimizerKernels<Cuda> {
   }
 
   template <Floating T, class Rule>
-  static void update(Queue& queue, const Update<Rule>* pieces, Index count) {
-    gpu::for_each_batch(pieces, count, [&](const gpu::TensorBatch<Update<Rule>>& batch, unsigned blocks) {
+  static void update(Queue& queue, std::span<const Update<Rule>> pieces) {
+    gpu::for_each_batch(pieces, [&](const gpu::TensorBatch<Update<Rule>>& batch, unsigned blocks) {
       gpu::run_blocks(gpu::stream_of(queue), gpu::update_kernel<T, Rule>, blocks, gpu::block_threads, batch);
     });
   }

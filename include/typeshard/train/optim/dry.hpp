@@ -9,21 +9,21 @@ namespace typeshard::detail {
 template <>
 struct OptimizerKernels<Dry> {
   template <Floating T>
-  static void add_squares(Queue& queue, const Elements* pieces, Index count, double* /*total*/) {
+  static void add_squares(Queue& queue, std::span<const Elements> pieces, double* /*total*/) {
     Index elements = 0;
-    for (Index i = 0; i < count; ++i) elements += pieces[i].count;
+    for (const Elements& piece : pieces) elements += piece.count;
     dry::accounts(queue).stream(elements, sizeof(T));
   }
 
   template <Floating T, class Rule>
-  static void update(Queue& queue, const Update<Rule>* pieces, Index count) {
+  static void update(Queue& queue, std::span<const Update<Rule>> pieces) {
     Index bytes = 0;
-    for (const Update<Rule>* piece = pieces; piece != pieces + count; ++piece) {
-      bytes += piece->count * 3 * Index{sizeof(T)};
-      queue.label(piece->weight, Holding::parameters);
-      const void* const states[] = {piece->master, piece->first, piece->second};
+    for (const Update<Rule>& piece : pieces) {
+      bytes += piece.count * 3 * Index{sizeof(T)};
+      queue.label(piece.weight, Holding::parameters);
+      const void* const states[] = {piece.master, piece.first, piece.second};
       for (const void* state : states) {
-        if (state != nullptr) bytes += piece->count * 2 * Index{sizeof(Wide<T>)};
+        if (state != nullptr) bytes += piece.count * 2 * Index{sizeof(Wide<T>)};
         queue.label(state, Holding::optimizer_state);
       }
     }

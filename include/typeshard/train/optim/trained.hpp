@@ -10,45 +10,37 @@
 
 namespace typeshard::detail {
 
-// The floating types come first in DType.
-inline constexpr std::size_t floating_types = 4;
-
 // Pieces of any floating types, on their way to one kernel for each type.
 template <class Piece>
 struct ByType {
   void add(DType type, const Piece& piece) { of[static_cast<std::size_t>(type)].push_back(piece); }
 
-  std::vector<Piece> of[floating_types];
+  // The floating types come first in DType.
+  std::vector<Piece> of[4];
 };
 
 using AddSquares = void (*)(Queue& queue, const ByType<Elements>& pieces, double* total);
 
 template <Device D>
 void add_squares(Queue& queue, const ByType<Elements>& pieces, double* total) {
-  using K = OptimizerKernels<D>;
-  constexpr decltype(&K::template add_squares<float>) kernels[] = {
-      K::template add_squares<float>, K::template add_squares<double>, K::template add_squares<bf16>,
-      K::template add_squares<f16>};
-  for (std::size_t t = 0; t < floating_types; ++t) {
-    kernels[t](queue, pieces.of[t].data(), static_cast<Index>(pieces.of[t].size()), total);
-  }
+  OptimizerKernels<D>::template add_squares<float>(queue, pieces.of[0], total);
+  OptimizerKernels<D>::template add_squares<double>(queue, pieces.of[1], total);
+  OptimizerKernels<D>::template add_squares<bf16>(queue, pieces.of[2], total);
+  OptimizerKernels<D>::template add_squares<f16>(queue, pieces.of[3], total);
 }
 
 template <Device D, class Rule>
 void run_updates(Queue& queue, const ByType<Update<Rule>>& pieces) {
-  using K = OptimizerKernels<D>;
-  constexpr decltype(&K::template update<float, Rule>) kernels[] = {
-      K::template update<float, Rule>, K::template update<double, Rule>, K::template update<bf16, Rule>,
-      K::template update<f16, Rule>};
-  for (std::size_t t = 0; t < floating_types; ++t) {
-    kernels[t](queue, pieces.of[t].data(), static_cast<Index>(pieces.of[t].size()));
-  }
+  OptimizerKernels<D>::template update<float, Rule>(queue, pieces.of[0]);
+  OptimizerKernels<D>::template update<double, Rule>(queue, pieces.of[1]);
+  OptimizerKernels<D>::template update<bf16, Rule>(queue, pieces.of[2]);
+  OptimizerKernels<D>::template update<f16, Rule>(queue, pieces.of[3]);
 }
 
 // A parameter that is not a buffer. It may be frozen.
 struct Trained {
   Listed listed;
-  // Whether this rank is in the copy of its mesh that answers for it, and whether other copies list its name.
+  // Whether this rank is in the submesh that owns it, and whether other submeshes list its name.
   bool is_owned = false;
   bool has_copies = false;
   // `source()` as it was when the copies' gradients were last found equal.
@@ -67,17 +59,17 @@ struct Trained {
 // Collective. Returns how many parameters the whole mesh has.
 TYPESHARD_COLD inline std::size_t find_owners(const DeviceMesh& mesh, std::vector<Trained>& parameters,
                                               const CallSite& site) {
-  std::vector<ShardEntry> claims;
+  std::vector<ShardEntry> shards;
   for (const Trained& parameter : parameters) {
     const TensorImpl& value = usable(parameter.listed.value(), site);
-    claims.push_back({parameter.listed.name, &value, value.layout.dtype, extents_of(value.layout)});
+    shards.push_back({parameter.listed.name, &value, value.layout.dtype, extents_of(value.layout)});
   }
-  const ShardIndex roster(mesh, claims, site);
-  for (std::size_t i = 0; i < claims.size(); ++i) {
-    parameters[i].is_owned = roster.owns(claims[i]);
-    parameters[i].has_copies = roster.has_copies(claims[i]);
+  const ShardIndex index(mesh, shards, site);
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    parameters[i].is_owned = index.owns(shards[i]);
+    parameters[i].has_copies = index.has_copies(shards[i]);
   }
-  return roster.entries().size();
+  return index.entries().size();
 }
 
 TYPESHARD_COLD inline std::vector<Trained> trained_in(const DeviceMesh& mesh, const Parameters& list,

@@ -15,9 +15,9 @@ namespace typeshard::detail::pipeline {
 // One direction of an exchange: a send buffer or a newly allocated receive buffer. Both ranks pass the same tag.
 struct P2pBuffer {
   Array array;
-  Index tag = 0;
+  Digest tag = 0;
 
-  Digest digest() const { return array ? mix_layout(mix_index(array->mesh.digest(), tag), array->layout) : 0; }
+  Digest digest() const { return array ? mix_layout(mix(array->mesh.digest(), tag), array->layout) : 0; }
   Index count() const { return array ? array->box.count : 0; }
 };
 

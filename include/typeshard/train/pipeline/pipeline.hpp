@@ -29,6 +29,10 @@ struct LayerRange {
 
 namespace detail {
 
+template <AnyAxis A, AnyMesh M, class R>
+using InferStages =
+    Infer<op::pipeline<A>, typename R::input, M, typename R::layer, typename R::loss, typename R::shape>;
+
 // The part of a pipeline that does not depend on its mesh's type.
 class PipelineBase {
  public:
@@ -138,10 +142,8 @@ class PipelineBase {
         fail_on(mesh.rank().index(), site, rule::stage_mesh.text, "mesh " + mesh.describe());
       }
     }
-    for (const pipeline::TiedParameter& earlier : ties_) {
-      if (earlier.handle().get() == weight.get())
-        fail(site, {"this parameter is tied already; list all its stages once"});
-    }
+    const auto is_same = [&](const pipeline::TiedParameter& earlier) { return earlier.held.get() == tie.held.get(); };
+    if (std::ranges::any_of(ties_, is_same)) fail(site, {"this parameter is tied already; list all its stages once"});
     if (tie.ranks.size() > 1) ties_.push_back(std::move(tie));
   }
 

@@ -1,10 +1,10 @@
 // The order of a pipeline's passes and exchanges: 1F1B, interleaved 1F1B, or the user's own.
 #pragma once
 
-#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <iosfwd>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -22,35 +22,23 @@ using Ticks = std::vector<Index>;
 // way. All ranks serve their links in the same order, so no exchange waits for a later one.
 TYPESHARD_COLD inline Actions with_exchanges(const PipelineSize& size, const Ticks& ticks) {
   constexpr Index slots = 5;
-  struct Event {
-    Index time;
-    PipelineAction action;
-  };
-  std::vector<std::vector<Event>> events(to_size(size.ranks));
+  // Each rank's actions, by time.
+  std::vector<std::map<Index, PipelineAction>> timelines(to_size(size.ranks));
   for (std::size_t n = 0; n < ticks.size(); ++n) {
     const PipelinePass pass = pass_at(size, n);
     const PipelinePass consumer = consumer_of(size, pass);
-    std::vector<Event>& own = events[to_size(rank_of(size, pass))];
-    own.push_back({ticks[n] * slots + (pass.is_backward ? 1 : 0), {pass}});
+    std::map<Index, PipelineAction>& own = timelines[to_size(rank_of(size, pass))];
+    own[ticks[n] * slots + (pass.is_backward ? 1 : 0)].run = pass;
     if (!consumer || size.ranks == 1) continue;
     // Even links, then odd ones, then the one that closes a ring of odd length.
     const Index link = min(pass.stage, consumer.stage) % size.ranks;
     const Index time = ticks[n] * slots + (link % 2 == 0 && link + 1 == size.ranks ? 4 : 2 + link % 2);
-    own.push_back({time, {{}, pass}});
-    events[to_size(rank_of(size, consumer))].push_back({time, {{}, {}, pass}});
+    own[time].sent = pass;
+    timelines[to_size(rank_of(size, consumer))][time].received = pass;
   }
-  Actions actions(events.size());
-  for (std::size_t rank = 0; rank < events.size(); ++rank) {
-    std::vector<Event> list = std::move(events[rank]);
-    std::sort(list.begin(), list.end(), [](const Event& a, const Event& b) { return a.time < b.time; });
-    Index time = -1;
-    for (const Event& event : list) {
-      if (std::exchange(time, event.time) != event.time) actions[rank].emplace_back();
-      PipelineAction& action = actions[rank].back();
-      if (event.action.run) action.run = event.action.run;
-      if (event.action.sent) action.sent = event.action.sent;
-      if (event.action.received) action.received = event.action.received;
-    }
+  Actions actions(timelines.size());
+  for (std::size_t rank = 0; rank < timelines.size(); ++rank) {
+    for (const auto& timed : timelines[rank]) actions[rank].push_back(timed.second);
   }
   return actions;
 }

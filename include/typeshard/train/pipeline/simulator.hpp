@@ -107,11 +107,7 @@ class ScheduleSimulator {
       for (const PipelineAction* action = next_of(rank); action != nullptr && can_do(*action); action = next_of(rank)) {
         const double seconds = cost(*action);
         if (!(seconds >= 0)) fail(site, {"the cost of ", to_string(*action), " must be 0 or more"});
-        if (action->run) {
-          run(rank, *action, seconds);
-        } else {
-          exchange(rank, *action, seconds);
-        }
+        perform(rank, *action, seconds);
       }
     }
     require_finished(site);
@@ -154,20 +150,20 @@ class ScheduleSimulator {
     time_ = std::max(time_, end);
   }
 
-  void run(Index rank, const PipelineAction& action, double seconds) {
-    const double end = std::max(ranks_[to_size(rank)].clock, arrival_for(action.run)) + seconds;
-    ends_[pass_index(size_, action.run)] = end;
-    work_ += seconds;
-    advance(rank, end);
-    if (const PipelinePass next = consumer_of(size_, action.run)) ready_.push_back(rank_of(size_, next));
-  }
-
-  void exchange(Index rank, const PipelineAction& action, double seconds) {
-    const Index peer = peer_in(size_, action);
-    const double end = std::max(ranks_[to_size(rank)].clock, ranks_[to_size(peer)].clock) + seconds;
-    advance(rank, end);
-    advance(peer, end);
-    ready_.push_back(peer);
+  void perform(Index rank, const PipelineAction& action, double seconds) {
+    if (action.run) {
+      const double end = std::max(ranks_[to_size(rank)].clock, arrival_for(action.run)) + seconds;
+      ends_[pass_index(size_, action.run)] = end;
+      work_ += seconds;
+      advance(rank, end);
+      if (const PipelinePass next = consumer_of(size_, action.run)) ready_.push_back(rank_of(size_, next));
+    } else {
+      const Index peer = peer_in(size_, action);
+      const double end = std::max(ranks_[to_size(rank)].clock, ranks_[to_size(peer)].clock) + seconds;
+      advance(rank, end);
+      advance(peer, end);
+      ready_.push_back(peer);
+    }
   }
 
   TYPESHARD_COLD void require_finished(const CallSite& site) const {

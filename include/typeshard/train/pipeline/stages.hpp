@@ -8,8 +8,7 @@
 #include "typeshard/ops/gradients.hpp"
 #include "typeshard/train/pipeline/step.hpp"
 
-namespace typeshard::detail {
-namespace pipeline {
+namespace typeshard::detail::pipeline {
 
 template <class Stages>
 concept HasInput = requires(Stages& stages, const MicroBatch& batch) { stages.input(batch); } &&
@@ -131,9 +130,7 @@ class TypedStages final : public UntypedStages {
   CallSite site_;
 };
 
-}  // namespace pipeline
-
-}  // namespace typeshard::detail
+}  // namespace typeshard::detail::pipeline
 
 namespace typeshard::op {
 
@@ -172,11 +169,3 @@ struct pipeline {
 };
 
 }  // namespace typeshard::op
-
-namespace typeshard::detail {
-
-template <AnyAxis A, AnyMesh M, class R>
-using InferStages =
-    Infer<op::pipeline<A>, typename R::input, M, typename R::layer, typename R::loss, typename R::shape>;
-
-}  // namespace typeshard::detail

@@ -155,17 +155,14 @@ class StepRunner {
     return model_.layout(config_.starts[to_size(pass.stage + (pass.is_backward ? 0 : 1))], batch(pass.micro_batch));
   }
 
-  P2pBuffer p2p_buffer(Array array, const PipelinePass& pass) const {
-    return P2pBuffer{std::move(array), static_cast<Index>(pass_index(size_, pass))};
-  }
-
   void start(const PipelineAction& action) {
     P2pBuffer out;
     P2pBuffer in;
-    if (counts(action.sent)) out = p2p_buffer(std::move(slot_of(action.sent).result(action.sent)), action.sent);
+    if (counts(action.sent))
+      out = {std::move(slot_of(action.sent).result(action.sent)), pass_index(size_, action.sent)};
     if (counts(action.received)) {
       const PipelinePass consumer = consumer_of(size_, action.received);
-      in = p2p_buffer(allocate(config_.boundary, layout_after(action.received), site_), action.received);
+      in = {allocate(config_.boundary, layout_after(action.received), site_), pass_index(size_, action.received)};
       slot_of(consumer).input(consumer) = in.array;
       slot_of(consumer).arrives_with = started_ + 1;
     }
