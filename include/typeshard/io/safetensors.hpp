@@ -33,17 +33,17 @@ struct load {
 namespace detail {
 
 template <Element T>
-[[gnu::noinline]] Array load_piece(const TensorFiles& files, const std::string& name, const TensorSpec& plan,
+[[gnu::noinline]] Array load_piece(const TensorFiles& files, const std::string& name, const TensorSpec& spec,
                                    SourceLocation where) {
-  const std::span<const Index> shape(plan.shape.at, to_size(plan.shape.dims));
+  const std::span<const Index> shape(spec.shape.at, to_size(spec.shape.dims));
   const auto read = [&](const Box& box, std::byte* host) {
     files.read(name, shape, {box.offset, shape.size()}, {box.extent, shape.size()}, reinterpret_cast<T*>(host));
   };
   using Read = decltype(read);
   // A rank with an empty piece reads nothing, but must throw on a wrong name or shape, as the other ranks do.
-  if (!shape.empty()) read(Box{plan.shape.dims}, nullptr);
+  if (!shape.empty()) read(Box{spec.shape.dims}, nullptr);
   return make_filled(
-      plan,
+      spec,
       {[](const void* call, const Box& box, std::byte* host) { (*static_cast<const Read*>(call))(box, host); }, &read,
        name.c_str()},
       {"load", where});

@@ -33,12 +33,12 @@ inline constexpr Index staged_blocks = Index{1} << 16;
 
 inline std::string scale_name(const std::string& name) { return name + "_scale"; }
 
-TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::string& name, const TensorSpec& plan,
+TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::string& name, const TensorSpec& spec,
                                         const CallSite& site) {
-  OpScope scope = scope_of(plan, site);
+  OpScope scope = scope_of(spec, site);
   scope.add_argument(mix_text(0, name.c_str()));
-  const Layout layout = checked_layout(plan, site);
-  require(rules::quantize(layout).status, plan.mesh, site);
+  const Layout layout = checked_layout(spec, site);
+  require(rules::quantize(layout).status, spec.mesh, site);
   const StoredTensor& values = files.entry(name);
   if (values.dtype.name != "F8_E4M3") {
     throw_tensor_error(values.file, name,
@@ -53,12 +53,12 @@ TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::str
   }
   const std::span<const Index> shape(layout.extent, to_size(layout.dims));
   if (!splits_stored_shape(shape, values.shape)) throw_shape_error(values, shape);
-  Array result = allocate_blocks(plan.mesh, layout, own_box(plan.mesh, layout), site);
+  Array result = allocate_blocks(spec.mesh, layout, own_box(spec.mesh, layout), site);
   // Each stored scale stands for one block.
   const std::size_t dims = shape.size() - 1;
   const StoredRuns runs =
       runs_of(scales, {result->layout.extent, dims}, {result->box.offset, dims}, {result->box.extent, dims});
-  if (!plan.mesh.rank().queue().holds_data()) return result;
+  if (!spec.mesh.rank().queue().holds_data()) return result;
 
   const InputFile value_file(values.file);
   const InputFile scale_file(scales.file);
@@ -71,9 +71,9 @@ TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::str
   const auto flush = [&] {
     const Index size = std::ssize(blocks) * block_bytes;
     if (scope.wants_data(layout))
-      scope.add_data({&plan.mesh, replica_axes(layout)}, hash_bytes(blocks.data(), size), site);
+      scope.add_data({&spec.mesh, replica_axes(layout)}, hash_bytes(blocks.data(), size), site);
     if (size > 0)
-      plan.mesh.rank().queue().upload(dense_copy(size), 1, reinterpret_cast<std::byte*>(blocks.data()), out);
+      spec.mesh.rank().queue().upload(dense_copy(size), 1, reinterpret_cast<std::byte*>(blocks.data()), out);
     out += size;
     blocks.clear();
   };
@@ -155,10 +155,10 @@ auto load_mxfp8(const M& mesh, const S& shape, const Safetensors& files, const s
                 detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::quantized<op::load<void, P...>>, M, S>;
   if constexpr (Inferred::ok) {
-    const detail::TensorSpec plan{device_mesh_of(mesh), detail::rules::decoded_type, extents_of(shape),
+    const detail::TensorSpec spec{device_mesh_of(mesh), detail::rules::decoded_type, extents_of(shape),
                                   detail::packed<Inferred>};
     return detail::BuildQuantized<M, Inferred>(
-        detail::mx::load_blocks(files_of(files), name, plan, {"load_mxfp8", where}));
+        detail::mx::load_blocks(files_of(files), name, spec, {"load_mxfp8", where}));
   } else {
     detail::Reason<Inferred>::raise();
     return detail::RefusedQuantized<M>();

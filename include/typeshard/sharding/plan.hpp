@@ -36,7 +36,7 @@ class Plan {
     return elements * detail::size_of(from_.dtype);
   }
 
-  /// The most tensor memory that a rank holds overlap_work: its source, its result and any reduced piece in between.
+  /// The most tensor memory that a rank holds at once: its source, its result and any reduced piece in between.
   constexpr Index peak_bytes(Index rank) const {
     const detail::Coordinate at = coordinate(rank);
     Index elements = detail::box_of(from_, at).count;

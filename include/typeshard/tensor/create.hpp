@@ -8,23 +8,6 @@
 #include "typeshard/tensor/local_tensor.hpp"
 
 namespace typeshard {
-
-namespace op {
-
-/// Mesh, view.
-template <class... P>
-struct distribute {
-  template <AnyMesh M, AnyView V>
-  static constexpr InferResult infer() {
-    using S = typename V::shape_type;
-    if (!is_readable_on<V, M>) return Status{rule::different_devices};
-    return rules::whole_values(
-        detail::declare<M, P...>(dtype_of<typename V::value_type>, declared_extents<S>, S::is_local));
-  }
-};
-
-}  // namespace op
-
 namespace detail {
 
 template <class Data>
@@ -59,9 +42,25 @@ constexpr InferResult infer_piece(bool device_fits) {
   return status.ok() ? outcome : status;
 }
 
+[[gnu::noinline]] inline Box planned_piece(const TensorSpec& spec, const CallSite& site) {
+  return own_box(spec.mesh, checked_layout(spec, site));
+}
+
 }  // namespace detail
 
 namespace op {
+
+/// Mesh, view.
+template <class... P>
+struct distribute {
+  template <AnyMesh M, AnyView V>
+  static constexpr InferResult infer() {
+    using S = typename V::shape_type;
+    if (!is_readable_on<V, M>) return Status{rule::different_devices};
+    return rules::whole_values(
+        detail::declare<M, P...>(dtype_of<typename V::value_type>, declared_extents<S>, S::is_local));
+  }
+};
 
 /// Mesh, shape, view.
 template <class... P>
@@ -95,14 +94,6 @@ struct local_extent {
 };
 
 }  // namespace op
-
-namespace detail {
-
-[[gnu::noinline]] inline Box planned_piece(const TensorSpec& plan, const CallSite& site) {
-  return own_box(plan.mesh, checked_layout(plan, site));
-}
-
-}  // namespace detail
 
 /// A tensor of zeros, in any placements. No communication.
 template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S>
@@ -157,13 +148,13 @@ auto from_local(const M& mesh, const S& shape, const Piece& piece, detail::Sourc
   using T = detail::PieceElement<Piece>;
   if constexpr (Inferred::ok) {
     using Result = typename detail::Build<T, M, Inferred>::type;
-    const detail::TensorSpec plan{device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape),
+    const detail::TensorSpec spec{device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape),
                                   detail::packed<Inferred>};
     if constexpr (detail::AnyView<Piece>) {
       return Result(
-          detail::make_from_piece(plan, detail::foreign(piece, extents_of(piece.shape())), {"from_local", where}));
+          detail::make_from_piece(spec, detail::foreign(piece, extents_of(piece.shape())), {"from_local", where}));
     } else {
-      return Result(detail::make_from_local(plan, array_of(piece), {"from_local", where}));
+      return Result(detail::make_from_local(spec, array_of(piece), {"from_local", where}));
     }
   } else {
     detail::Reason<Inferred>::raise();
@@ -194,8 +185,8 @@ template <class... P, detail::AnyMesh M, detail::AnyShape S>
 auto local_shape(const M& mesh, const S& shape, detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::declare<P...>, M, S>;
   detail::Reason<Inferred>::raise();
-  const detail::TensorSpec plan{device_mesh_of(mesh), detail::DType::f32, extents_of(shape), detail::packed<Inferred>};
-  return typename detail::BuildLocalShape<Inferred>::type(detail::planned_piece(plan, {"local_shape", where}).extent,
+  const detail::TensorSpec spec{device_mesh_of(mesh), detail::DType::f32, extents_of(shape), detail::packed<Inferred>};
+  return typename detail::BuildLocalShape<Inferred>::type(detail::planned_piece(spec, {"local_shape", where}).extent,
                                                           detail::Unchecked{});
 }
 

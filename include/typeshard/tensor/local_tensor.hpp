@@ -19,6 +19,12 @@ Foreign foreign(const V& view, const Extents& shape) {
   return {view.data(), shape, std::same_as<typename V::device_type, Cpu>};
 }
 
+inline const DeviceMesh& alone_in(const MeshHandle& mesh, const CallSite& site) {
+  Rank& rank = device_mesh_of(mesh).rank();
+  rank.require_current(site);
+  return rank.alone();
+}
+
 }  // namespace detail
 
 namespace op {
@@ -36,16 +42,6 @@ struct local_tensor {
 };
 
 }  // namespace op
-
-namespace detail {
-
-inline const DeviceMesh& alone_in(const MeshHandle& mesh, const CallSite& site) {
-  Rank& rank = device_mesh_of(mesh).rank();
-  rank.require_current(site);
-  return rank.alone();
-}
-
-}  // namespace detail
 
 /// Owned data of this rank alone, of any size, such as an expert's tokens. Operations take local tensors as they
 /// take tensors, but never the two together. Copies share their storage.
@@ -79,8 +75,8 @@ class LocalTensor : public detail::base::Handle, public detail::base::Differenti
     if constexpr (Inferred::ok && S::is_local) {
       const detail::CallSite site{"LocalTensor", where};
       const S shape(view.shape());
-      const detail::TensorSpec plan{detail::alone_in(mesh, site), detail::dtype_of<T>, extents_of(shape), {}};
-      *this = LocalTensor(detail::make_from_piece(plan, detail::foreign(view, extents_of(shape)), site));
+      const detail::TensorSpec spec{detail::alone_in(mesh, site), detail::dtype_of<T>, extents_of(shape), {}};
+      *this = LocalTensor(detail::make_from_piece(spec, detail::foreign(view, extents_of(shape)), site));
     } else if constexpr (S::is_local) {
       detail::Reason<Inferred>::raise();
     }

@@ -41,31 +41,6 @@ class Sizes {
   int count_ = 0;
 };
 
-}  // namespace detail
-
-namespace op {
-
-/// Mesh.
-struct mesh {
-  template <AnyMesh M>
-  static constexpr InferResult infer() {
-    return MeshTraits<M>::status;
-  }
-};
-
-/// Mesh. Naming each of these axes of it, as `submesh` and `mesh.size` do.
-template <class... Axes>
-struct axes {
-  template <AnyMesh M>
-  static constexpr InferResult infer() {
-    return detail::declare<M, On<Axes, Replicate>...>(DType::f32, Extents{}, false);
-  }
-};
-
-}  // namespace op
-
-namespace detail {
-
 // Whether a mesh type can be made without a list of sizes.
 template <AnyMesh M>
 constexpr Status require_static_sizes() {
@@ -76,27 +51,6 @@ constexpr Status require_static_sizes() {
   }
   return {};
 }
-
-}  // namespace detail
-
-namespace op {
-
-/// New mesh, mesh. Without, or with, a list of sizes.
-template <bool WithSizes = true>
-struct refactor {
-  template <AnyMesh To, AnyMesh From>
-  static constexpr InferResult infer() {
-    const Layout& before = MeshTraits<From>::grid.layout;
-    const Layout& after = MeshTraits<To>::grid.layout;
-    if (!MeshTraits<From>::status.ok() || !MeshTraits<To>::status.ok()) return Status{already_refused};
-    if (const Status status = require_static_sizes<To>(); !WithSizes && !status.ok()) return status;
-    return rules::rank_count(product(after.size, 0, after.axes), product(before.size, 0, before.axes));
-  }
-};
-
-}  // namespace op
-
-namespace detail {
 
 TYPESHARD_COLD inline const DeviceMesh& view_along(const DeviceMesh& mesh, Grid grid, const int* axes,
                                                    const CallSite& site) {
@@ -143,6 +97,40 @@ class MeshHandle {
 };
 
 }  // namespace detail
+
+namespace op {
+
+/// Mesh.
+struct mesh {
+  template <AnyMesh M>
+  static constexpr InferResult infer() {
+    return MeshTraits<M>::status;
+  }
+};
+
+/// Mesh. Naming each of these axes of it, as `submesh` and `mesh.size` do.
+template <class... Axes>
+struct axes {
+  template <AnyMesh M>
+  static constexpr InferResult infer() {
+    return detail::declare<M, On<Axes, Replicate>...>(DType::f32, Extents{}, false);
+  }
+};
+
+/// New mesh, mesh. Without, or with, a list of sizes.
+template <bool WithSizes = true>
+struct refactor {
+  template <AnyMesh To, AnyMesh From>
+  static constexpr InferResult infer() {
+    const Layout& before = MeshTraits<From>::grid.layout;
+    const Layout& after = MeshTraits<To>::grid.layout;
+    if (!MeshTraits<From>::status.ok() || !MeshTraits<To>::status.ok()) return Status{already_refused};
+    if (const Status status = require_static_sizes<To>(); !WithSizes && !status.ok()) return status;
+    return rules::rank_count(product(after.size, 0, after.axes), product(before.size, 0, before.axes));
+  }
+};
+
+}  // namespace op
 
 /// One rank's handle on an ordered set of ranks of device `D`, arranged along 1 to 5 axes. Cheap to copy.
 template <class D, detail::AnyAxis... Axes>

@@ -108,17 +108,17 @@ template <detail::AnyTensor X>
 class Pending {
  public:
   Pending() = default;
-  explicit Pending(detail::AsyncWork&& flight) : flight_(std::move(flight)) {}
+  explicit Pending(detail::AsyncWork&& work) : work_(std::move(work)) {}
 
   /// The result, once.
   X wait(detail::SourceLocation where = {}) {
     const detail::CallSite site{"wait()", where};
     const detail::Traced traced = detail::operation_span(site);
-    return X(flight_.wait(site));
+    return X(work_.wait(site));
   }
 
  private:
-  detail::AsyncWork flight_;
+  detail::AsyncWork work_;
 };
 
 /// The same value in other placements: one for each axis; `<Axis, Placement>`; or some as `On<Axis, Placement>`,

@@ -15,26 +15,6 @@ struct Tabulator {
   using element = void;
 };
 
-// The loop over a piece is shared by all functions; only the one over a row is compiled for each.
-using RowFiller = void (*)(const void* function, const Index* first, Index count, std::byte* row);
-
-struct Tabulation {
-  RowFiller fill_row;
-  const void* function;
-  Index element_size;
-
-  [[gnu::noinline]] static void fill(const void* source, const Box& box, std::byte* host) {
-    const Tabulation& self = *static_cast<const Tabulation*>(source);
-    const Index length = box.dims > 0 ? box.extent[box.dims - 1] : 1;
-    Box at = box;
-    for (Index done = 0; done < box.count; done += length) {
-      self.fill_row(self.function, at.offset, length, host + done * self.element_size);
-      for (int d = box.dims - 2; d >= 0 && ++at.offset[d] == box.offset[d] + box.extent[d]; --d)
-        at.offset[d] = box.offset[d];
-    }
-  }
-};
-
 template <class F, std::size_t... D>
   requires requires(F& function) { function(static_cast<Index>(D)...); }
 struct Tabulator<F, std::index_sequence<D...>> {
@@ -49,6 +29,31 @@ struct Tabulator<F, std::index_sequence<D...>> {
 
 template <class F, AnyShape S>
 using TabulatorFor = Tabulator<std::remove_reference_t<F>, std::make_index_sequence<to_size(S::dims)>>;
+
+// The loop over a piece is shared by all functions; only the one over a row is compiled for each.
+struct Tabulation {
+  void (*fill_row)(const void* function, const Index* first, Index count, std::byte* row);
+  const void* function;
+  DType dtype;
+
+  [[gnu::noinline]] Released make(const MeshHandle& mesh, const ShapeValue& shape, Packed placements,
+                                  SourceLocation where) const {
+    return Released{
+        make_filled({device_mesh_of(mesh), dtype, extents_of(shape), placements}, {fill, this}, {"tabulate", where})
+            .release()};
+  }
+
+  static void fill(const void* source, const Box& box, std::byte* host) {
+    const Tabulation& self = *static_cast<const Tabulation*>(source);
+    const Index length = box.dims > 0 ? box.extent[box.dims - 1] : 1;
+    Box at = box;
+    for (Index done = 0; done < box.count; done += length) {
+      self.fill_row(self.function, at.offset, length, host + done * size_of(self.dtype));
+      for (int d = box.dims - 2; d >= 0 && ++at.offset[d] == box.offset[d] + box.extent[d]; --d)
+        at.offset[d] = box.offset[d];
+    }
+  }
+};
 
 }  // namespace detail
 
@@ -70,18 +75,6 @@ struct tabulate {
 
 }  // namespace op
 
-namespace detail {
-
-template <Element T>
-[[gnu::noinline]] Released make_tabulated(const MeshHandle& mesh, const ShapeValue& shape, Packed placements,
-                                          RowFiller fill_row, const void* function, SourceLocation where) {
-  const Tabulation tabulation{fill_row, function, sizeof(T)};
-  const TensorSpec plan{device_mesh_of(mesh), dtype_of<T>, extents_of(shape), placements};
-  return Released{make_filled(plan, {Tabulation::fill, &tabulation}, {"tabulate", where}).release()};
-}
-
-}  // namespace detail
-
 /// The tensor whose element (i, j, ...) is `function(i, j, ...)`, of the type that that returns. Each rank computes
 /// only its own piece, on the host. `P...` is Shard or Replicate. No communication.
 template <class... P, detail::AnyMesh M, detail::AnyShape S, class F>
@@ -91,8 +84,8 @@ auto tabulate(const M& mesh, const S& shape, F&& function, detail::SourceLocatio
     using Rows = detail::TabulatorFor<F, S>;
     using T = typename Rows::element;
     auto* const pointer = &function;
-    return typename detail::Build<T, M, Inferred>::type(detail::make_tabulated<T>(
-        mesh, shape, detail::packed<Inferred>, Rows::fill_row, static_cast<const void*>(&pointer), where));
+    const detail::Tabulation tabulation{Rows::fill_row, static_cast<const void*>(&pointer), detail::dtype_of<T>};
+    return typename detail::Build<T, M, Inferred>::type(tabulation.make(mesh, shape, detail::packed<Inferred>, where));
   } else {
     detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<float, M>();
