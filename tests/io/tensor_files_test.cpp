@@ -81,7 +81,7 @@ TEST_CASE("adjacent rows of a box are one read") {
   tensor.shape = {4, 5, 6};
   const Sizes origin{0, 0, 0};
   const auto reads = [&](const Sizes& extent) {
-    return typeshard::detail::StoredRuns(tensor, tensor.shape, origin, extent).count();
+    return typeshard::detail::runs_of(tensor, tensor.shape, origin, extent).count;
   };
   CHECK(reads({2, 5, 6}) == 1);
   CHECK(reads({3, 2, 6}) == 3);

@@ -1,12 +1,98 @@
-// The plan between two tensor types, as a constant or for run-time sizes.
+// The plan of a redistribution between two tensor types, as a constant or for run-time sizes.
 #pragma once
 
+#include <iosfwd>
+#include <string>
 #include <type_traits>
 
-#include "typeshard/sharding/plan.hpp"
+#include "typeshard/sharding/redistribution.hpp"
 #include "typeshard/tensor/redistribute.hpp"
 
 namespace typeshard {
+
+/// The steps of one redistribution. Get one from `plan`. Ranks are numbered within the mesh.
+class Plan {
+ public:
+  constexpr Plan(const detail::Layout& from, const detail::Layout& to, const detail::AxisNames& names)
+      : from_(from), to_(to), names_(names), route_(detail::route_between(from, to)) {}
+
+  /// How many collectives every rank makes: 0, 1, or 2 where a reduction is followed by a move.
+  constexpr int collectives() const {
+    int count = 0;
+    while (collective(count) != Collective::none) ++count;
+    return count;
+  }
+
+  /// The kind of the i-th collective; `none` past the last.
+  constexpr Collective collective(int i) const {
+    return i >= 0 && i < route_.count ? route_.step[i].kind : Collective::none;
+  }
+
+  /// What `mesh.traffic().bytes_received` grows by on a rank.
+  constexpr Index bytes_received(Index rank) const {
+    const detail::Coordinate at = coordinate(rank);
+    Index elements = 0;
+    for (int i = 0; i < route_.count; ++i) elements += detail::elements_received(route_.step[i], at);
+    return elements * detail::size_of(from_.dtype);
+  }
+
+  /// The most tensor memory that a rank holds at once: its source, its result and any reduced piece in between.
+  constexpr Index peak_bytes(Index rank) const {
+    const detail::Coordinate at = coordinate(rank);
+    Index elements = detail::box_of(from_, at).count;
+    for (int i = 0; i < route_.count; ++i) {
+      if (!detail::keeps_piece(route_.step[i], at)) elements += detail::box_of(route_.step[i].to, at).count;
+    }
+    return elements * detail::size_of(from_.dtype);
+  }
+
+  /// The same two, for the rank where each is largest.
+  constexpr Index max_bytes_received() const { return most(&Plan::bytes_received); }
+  constexpr Index max_peak_bytes() const { return most(&Plan::peak_bytes); }
+
+  friend std::string to_string(const Plan& plan) { return plan.describe(); }
+
+  template <class Chars>
+  friend std::basic_ostream<char, Chars>& operator<<(std::basic_ostream<char, Chars>& out, const Plan& plan) {
+    return out << plan.describe();
+  }
+
+ private:
+  friend const detail::Layout& source_of(const Plan& plan) { return plan.from_; }
+  friend const detail::Layout& target_of(const Plan& plan) { return plan.to_; }
+  friend const detail::AxisNames& names_of(const Plan& plan) { return plan.names_; }
+
+  constexpr Index ranks() const { return detail::product(from_.size, 0, from_.axes); }
+
+  constexpr detail::Coordinate coordinate(Index rank) const {
+    if (rank < 0 || rank >= ranks()) detail::fail({"a plan was asked about rank ", rank, " of a mesh of ", ranks()});
+    return detail::coordinate_of(from_.size, from_.axes, rank);
+  }
+
+  constexpr Index most(Index (Plan::*measure)(Index) const) const {
+    Index largest = 0;
+    for (Index rank = 0; rank < ranks(); ++rank) largest = detail::max(largest, (this->*measure)(rank));
+    return largest;
+  }
+
+  TYPESHARD_COLD std::string describe() const {
+    std::string out =
+        detail::join({detail::describe(from_, names_), " -> ", detail::describe_placements(to_, names_), ": "});
+    for (int i = 0; i < collectives(); ++i) {
+      detail::append(out, {i > 0 ? ", then " : "", detail::name_of(collective(i)), " over ",
+                           detail::describe_axes(route_.step[i].axes, names_)});
+    }
+    if (collectives() == 0) out += "no communication";
+    detail::append(out,
+                   {"; a rank receives at most ", max_bytes_received(), " bytes and holds at most ", max_peak_bytes()});
+    return out;
+  }
+
+  detail::Layout from_;
+  detail::Layout to_;
+  detail::AxisNames names_;
+  detail::Route route_;
+};
 
 namespace op {
 

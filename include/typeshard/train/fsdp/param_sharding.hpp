@@ -1,12 +1,15 @@
 // How FSDP shards one parameter, and packs its shards into a unit's flat buffer, which has one row for each rank.
 #pragma once
 
-#include <cstdint>
-
 #include "typeshard/autograd/sums.hpp"
 #include "typeshard/runtime/broadcast.hpp"
 
 namespace typeshard::detail::fsdp {
+
+// The elements that a shard takes in each row of the buffer, padding included.
+inline Index shard_width(const Span& span, Index ranks) {
+  return span.outer * ceil_div(span.length, ranks) * span.inner;
+}
 
 struct ParamSharding {
   const DeviceMesh* mesh;
@@ -17,8 +20,7 @@ struct ParamSharding {
   // The unsharded local piece as [outer, length, inner], where `length` is the dimension that FSDP splits.
   Span span;
 
-  // The elements that a shard takes in each row of the buffer, padding included.
-  Index width() const { return span.outer * ceil_div(span.length, ranks) * span.inner; }
+  Index width() const { return shard_width(span, ranks); }
   bool is_even() const { return span.length % ranks == 0; }
 
   // The layout of the shards of a gradient, which may be Partial on other axes.
@@ -58,14 +60,9 @@ struct ParamSharding {
 inline ParamSharding choose_sharding(const TensorImpl& x, int axis) {
   const Index ranks = x.layout.size[axis];
   const Box largest = box_of(x.layout, {});
+  const auto width = [&](int d) { return shard_width(span_of(largest, d, d + 1), ranks); };
   int best = 0;
-  Index least = INT64_MAX;
-  for (int d = 0; d < largest.dims; ++d) {
-    const Span span = span_of(largest, d, d + 1);
-    const Index width = span.outer * ceil_div(span.length, ranks) * span.inner;
-    if (width < least) best = d;
-    least = min(least, width);
-  }
+  for (int d = 1; d < largest.dims; ++d) best = width(d) < width(best) ? d : best;
   Layout layout = x.layout;
   split_innermost(layout, axis, best);
   return {&x.mesh, axis, ranks, layout, span_of(x.box, best, best + 1)};

@@ -59,6 +59,7 @@ class Unit final : public autograd::FsdpHook {
     while (p < buckets_.size() && !can_share_buffer(params_[buckets_[p].slots[0]].sharding, param.sharding)) ++p;
     if (p == buckets_.size()) buckets_.emplace_back();
     buckets_[p].slots.push_back(params_.size());
+    param.offset = std::exchange(buckets_[p].width, buckets_[p].width + param.sharding.width());
     x.shard = param.shard.get();
     if (x.views) x.views->is_stale = true;
     x.exposed_by = {};
@@ -148,6 +149,8 @@ class Unit final : public autograd::FsdpHook {
   struct Param {
     ParamSharding sharding;
     Array shard{};
+    // Where the shard starts in a row of its bucket's buffer.
+    Index offset = 0;
     // The leaf's sequence number: the same on every rank, unless the ranks have different parameters.
     Index number = 0;
     // The version of the shard from which `unsharded` was, or is being, gathered.
@@ -161,6 +164,7 @@ class Unit final : public autograd::FsdpHook {
   // Parameters of one element type and process group, which share a flat buffer. Most units have one bucket.
   struct Bucket {
     std::vector<std::size_t> slots;
+    Index width = 0;
     AsyncWork work;
   };
 
@@ -189,12 +193,6 @@ class Unit final : public autograd::FsdpHook {
     next->start_unshard(Overlap::with_compute, site);
   }
 
-  Index width_of(const Bucket& bucket) const {
-    Index width = 0;
-    for (const std::size_t slot : bucket.slots) width += params_[slot].sharding.width();
-    return width;
-  }
-
   void start_unshard(Overlap overlap, const CallSite& site) {
     if (is_unsharded() || (is_gather_pending_ && is_up_to_date())) return;
     reshard();
@@ -202,19 +200,17 @@ class Unit final : public autograd::FsdpHook {
       bucket.work = {};
       const ParamSharding& first = params_[bucket.slots[0]].sharding;
       if (first.ranks == 1) continue;
-      const Array own = allocate(*first.mesh, buffer_layout(first, width_of(bucket), detail::shard(0)), site);
+      const Array own = allocate(*first.mesh, buffer_layout(first, bucket.width, detail::shard(0)), site);
       OpScope scope(*rank_, Lineage{});
       Digest tag = 0;
-      Index offset = 0;
       for (const std::size_t slot : bucket.slots) {
         const Param& param = params_[slot];
         const TensorImpl& shard = *param.shard;
-        copy(shard, *alias(*own, shard.mesh, shard.layout, shard.box, offset), dense_copy(shard.box.count));
-        offset += param.sharding.width();
+        copy(shard, *alias(*own, shard.mesh, shard.layout, shard.box, param.offset), dense_copy(shard.box.count));
         tag = mix_index(tag, param.number);
         scope.add_lineage(shard.lineage);
       }
-      const Layout all = buffer_layout(first, offset, {});
+      const Layout all = buffer_layout(first, bucket.width, {});
       bucket.work = AsyncWork(*own, {*first.mesh, all, nullptr, tag}, nullptr, overlap, site);
       label(*own, Holding::gathered);
       label(*bucket.work.result(), Holding::gathered);
@@ -228,16 +224,14 @@ class Unit final : public autograd::FsdpHook {
     if (!std::exchange(is_gather_pending_, false)) return;
     for (Bucket& bucket : buckets_) {
       const Array all = params_[bucket.slots[0]].sharding.ranks > 1 ? bucket.work.wait(site) : Array();
-      Index offset = 0;
       for (const std::size_t slot : bucket.slots) {
         Param& param = params_[slot];
         const ParamSharding& sharding = param.sharding;
         const Layout unsharded = replicated_on(sharding.layout, bit(sharding.axis));
         param.unsharded = all ? allocate(*sharding.mesh, unsharded, site)
                               : alias(*param.shard, *sharding.mesh, unsharded, param.shard->box);
-        if (all) sharding.unpack(*all, offset, *param.unsharded);
+        if (all) sharding.unpack(*all, param.offset, *param.unsharded);
         label(*param.unsharded, Holding::gathered);
-        offset += sharding.width();
       }
     }
   }

@@ -57,8 +57,6 @@ struct OptimizerState {
 /// What `Sgd` and `AdamW` have in common. 16-bit parameters are updated through fp32 master copies.
 class Optimizer {
  public:
-  Optimizer(const Optimizer&) = delete;
-  Optimizer& operator=(const Optimizer&) = delete;
   virtual ~Optimizer() = default;
 
   /// Updates the parameters that have a gradient. Collective over the mesh: one all-gather of 24 bytes a rank, for

@@ -61,7 +61,6 @@ class TiedGradients {
     }
   }
   TiedGradients(const TiedGradients&) = delete;
-  TiedGradients& operator=(const TiedGradients&) = delete;
 
   // Restores the earlier gradients if the step failed.
   ~TiedGradients() {
