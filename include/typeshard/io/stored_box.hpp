@@ -15,6 +15,7 @@
 #include "typeshard/core/loops.hpp"
 #include "typeshard/io/file.hpp"
 #include "typeshard/io/stored_tensor.hpp"
+#include "typeshard/layout/layout.hpp"
 
 namespace typeshard::detail {
 

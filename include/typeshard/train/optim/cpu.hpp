@@ -1,6 +1,7 @@
 // The CPU's optimizer kernels: sums of squares, and updates that read and write each element once.
 #pragma once
 
+#include "typeshard/backend/cpu/map.hpp"
 #include "typeshard/backend/cpu/shares.hpp"
 #include "typeshard/train/optim/arguments.hpp"
 
