@@ -1,11 +1,10 @@
 // What a program can do with a rank's GPU directly: use its stream, wait for it, and move tensors on and off it.
 #pragma once
 
-#include <concepts>
 #include <memory>
 #include <utility>
 
-#include "typeshard/backend/cpu/queue.hpp"
+#include "typeshard/backend/cpu/backend.hpp"
 #include "typeshard/comm/nccl/transport.hpp"
 #include "typeshard/ops/custom.hpp"
 #include "typeshard/tensor/tensor.hpp"

@@ -20,7 +20,7 @@
 #include <unordered_set>
 
 #include "typeshard/core/error.hpp"
-#include "typeshard/core/stopwatch.hpp"
+#include "typeshard/core/task.hpp"
 
 namespace typeshard::detail::gpu {
 

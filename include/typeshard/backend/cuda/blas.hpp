@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <memory>
 
 #include "typeshard/backend/cuda/queue.hpp"
 #include "typeshard/core/kernel.hpp"

@@ -3,7 +3,6 @@
 
 #include <concepts>
 #include <cstddef>
-#include <type_traits>
 
 #include "typeshard/backend/cuda/blas.hpp"
 #include "typeshard/backend/cuda/fold.hpp"

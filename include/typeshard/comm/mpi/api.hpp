@@ -21,7 +21,7 @@
 #include <thread>
 
 #include "typeshard/core/error.hpp"
-#include "typeshard/core/stopwatch.hpp"
+#include "typeshard/core/task.hpp"
 
 namespace typeshard::detail::mpi {
 

@@ -13,7 +13,6 @@
 #include "typeshard/comm/transport.hpp"
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/fixed_array.hpp"
-#include "typeshard/core/stopwatch.hpp"
 #include "typeshard/core/task.hpp"
 
 namespace typeshard::detail {
