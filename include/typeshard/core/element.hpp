@@ -113,6 +113,18 @@ inline constexpr DType dtype_of = std::same_as<T, float>    ? DType::f32
                                   : std::is_signed_v<T>     ? (sizeof(T) == 4 ? DType::i32 : DType::i64)
                                                             : (sizeof(T) == 4 ? DType::u32 : DType::u64);
 
+// Returns visit(T{}), where T is the element type that `type` stands for.
+template <class Visit>
+auto visit_dtype(DType type, Visit visit) {
+  if (type == DType::f32) return visit(float{});
+  if (type == DType::f64) return visit(double{});
+  if (type == DType::bf16) return visit(bf16{});
+  if (type == DType::f16) return visit(f16{});
+  if (type == DType::i32) return visit(std::int32_t{});
+  if (type == DType::i64) return visit(std::int64_t{});
+  return type == DType::u32 ? visit(std::uint32_t{}) : visit(std::uint64_t{});
+}
+
 constexpr bool is_floating(DType type) { return type <= DType::f16; }
 
 constexpr Index size_of(DType type) {

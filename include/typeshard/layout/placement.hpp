@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <type_traits>
 
 #include "typeshard/core/index.hpp"
 #include "typeshard/layout/layout.hpp"
@@ -112,23 +113,11 @@ struct Spelling<On<A, P>> {
 // The inverse of encode_placement.
 template <Index Code>
 struct Decoded {
-  using type = Shard<decode_placement(Code).dim, decode_placement(Code).order>;
-};
-template <>
-struct Decoded<0> {
-  using type = Replicate;
-};
-template <>
-struct Decoded<1> {
-  using type = Partial<Sum>;
-};
-template <>
-struct Decoded<2> {
-  using type = Partial<Max>;
-};
-template <>
-struct Decoded<3> {
-  using type = Partial<Min>;
+  static constexpr Placement p = decode_placement(Code);
+  using Op = std::conditional_t<p.reduction == Reduction::sum, Sum,
+                                std::conditional_t<p.reduction == Reduction::max, Max, Min>>;
+  using Unsharded = std::conditional_t<p.is_partial(), Partial<Op>, Replicate>;
+  using type = std::conditional_t<p.is_shard(), Shard<p.dim, p.order>, Unsharded>;
 };
 
 }  // namespace detail

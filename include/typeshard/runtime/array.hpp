@@ -119,19 +119,23 @@ inline TensorImpl& usable(const Array& array, const CallSite& site) {
   return rank.make_storage(bytes, site);
 }
 
+inline Array new_array(const DeviceMesh& mesh, const Layout& layout, const Box& box, Ref<Storage> storage,
+                       std::byte* data) {
+  void* room = mesh.rank().spare_nodes().take(sizeof(TensorImpl));
+  return Array(new (room) TensorImpl(mesh, layout, box, std::move(storage), data));
+}
+
 // Uninitialised.
 [[gnu::noinline]] inline Array allocate(const DeviceMesh& mesh, const Layout& layout, const Box& box,
                                         const CallSite& site) {
-  Rank& rank = mesh.rank();
-  Ref<Storage> storage = rank.make_storage(box.count * size_of(layout.dtype), site);
+  Ref<Storage> storage = mesh.rank().make_storage(box.count * size_of(layout.dtype), site);
   std::byte* data = storage->block.data;
-  return Array(new (rank.spare_nodes().take(sizeof(TensorImpl)))
-                   TensorImpl(mesh, layout, box, std::move(storage), data));
+  return new_array(mesh, layout, box, std::move(storage), data);
 }
 
 // An output that gets its memory later, from `materialize` or `share_memory`.
 [[gnu::noinline]] inline Array unallocated(const DeviceMesh& mesh, const Layout& layout, const Box& box) {
-  return Array(new (mesh.rank().spare_nodes().take(sizeof(TensorImpl))) TensorImpl(mesh, layout, box, {}, nullptr));
+  return new_array(mesh, layout, box, {}, nullptr);
 }
 
 [[gnu::noinline]] inline void materialize(TensorImpl& x, const CallSite& site) {
@@ -155,8 +159,7 @@ inline Array allocate(const DeviceMesh& mesh, const Layout& layout, const CallSi
 // Part of x's memory under another layout, for the length of one operation.
 [[gnu::noinline]] inline Array alias(const TensorImpl& x, const DeviceMesh& mesh, const Layout& layout, const Box& box,
                                      Index first = 0) {
-  void* room = mesh.rank().spare_nodes().take(sizeof(TensorImpl));
-  Array part(new (room) TensorImpl(mesh, layout, box, x.storage, x.data + first * x.element_size()));
+  Array part = new_array(mesh, layout, box, x.storage, x.data + first * x.element_size());
   if (x.is_watched()) part->exposed_by = x.exposed_by;
   return part;
 }

@@ -145,10 +145,8 @@ inline Box checked_piece(const DeviceMesh& mesh, const Layout& layout, const Ind
 // Over memory that somebody else owns. Replicas are compared when they are used, since it may be a buffer for a result.
 [[gnu::noinline]] inline Array borrowed(const DeviceMesh& mesh, const Layout& layout, const Box& box, std::byte* data,
                                         Access access, const CallSite& site) {
-  Rank& rank = mesh.rank();
-  OpScope scope(rank, site);
-  Array x(new (rank.spare_nodes().take(sizeof(TensorImpl)))
-              TensorImpl(mesh, layout, box, rank.empty_storage(access), data));
+  OpScope scope(mesh.rank(), site);
+  Array x = new_array(mesh, layout, box, mesh.rank().empty_storage(access), data);
   x->exposed_by = site;
   x->is_newly_exposed = true;
   return created_from_piece(scope, std::move(x), nullptr, site);

@@ -27,7 +27,6 @@ class Heap {
 
   explicit Heap(Allocator& system) : system_(system) {}
   Heap(const Heap&) = delete;
-  Heap& operator=(const Heap&) = delete;
   ~Heap() { trim(); }
 
   // Null if the system is out of memory.

@@ -126,8 +126,8 @@ TYPESHARD_COLD Ref<Rank> make_rank(const RankInfo& info, std::unique_ptr<Transpo
   return Ref<Rank>(rank);
 }
 
-class ThreadLaunch {
- public:
+// What the threads of one launch share.
+struct ThreadLaunch {
   TYPESHARD_COLD static void run(const Grid& grid, const LaunchOptions& options, MakeRank make, bool computes_on_host,
                                  Body body, const CallSite& site) {
     const Index ranks = group_size(grid.layout, ~Mask{0});
@@ -137,11 +137,10 @@ class ThreadLaunch {
       fail(site, {"launch starts at most ", max_threads, " threads: the mesh has ", ranks, " ranks of ",
                   options.threads, " threads each"});
     }
-    ThreadLaunch launch(grid, options, make, computes_on_host, body, site, static_cast<int>(ranks));
+    ThreadLaunch launch{grid, options, site, make, body, computes_on_host, static_cast<int>(ranks)};
     const FixedArray<std::thread> threads(to_size(ranks));
-    int started = 0;
-    for (; started < ranks; ++started) {
-      const int index = started;
+    int index = 0;
+    for (; index < ranks; ++index) {
       try {
         threads[to_size(index)] = std::thread(Task{run_task, &launch, index});
       } catch (const std::exception& error) {
@@ -149,68 +148,54 @@ class ThreadLaunch {
         break;
       }
     }
-    if (started == ranks) launch.world_.report_if_stuck();
+    if (index == ranks) launch.world.report_if_stuck();
     for (std::thread& thread : threads) {
       if (thread.joinable()) thread.join();
     }
-    if (launch.has_failed_) std::rethrow_exception(launch.world_.first_failure());
+    if (launch.has_failed) std::rethrow_exception(launch.world.first_failure());
   }
-
- private:
-  TYPESHARD_COLD ThreadLaunch(const Grid& grid, const LaunchOptions& options, MakeRank make, bool computes_on_host,
-                              Body body, const CallSite& site, int ranks)
-      : computes_on_host_(computes_on_host),
-        team_size_(computes_on_host ? options.threads : 1),
-        cores_(ranks, team_size_),
-        world_(ranks, checked_timeout(options), cores_.suffice()),
-        grid_(grid),
-        options_(options),
-        site_(site),
-        make_(make),
-        body_(body) {}
-
-  TYPESHARD_COLD ~ThreadLaunch() = default;
 
   static void run_task(void* launch, int index) { static_cast<ThreadLaunch*>(launch)->run_rank(index); }
 
   TYPESHARD_COLD void run_rank(int index) {
-    const TracedRank traced(trace_id_, index, grid_, site_);
+    const TracedRank traced(trace_id, index, grid, site);
     Ref<Rank> rank;
     try {
-      if (computes_on_host_) cores_.bind_rank(index);
-      const cpu::Team team(team_size_, cores_.suffice());
-      rank = make_({index, grid_, options_, site_, &process_mutex_},
-                   std::unique_ptr<Transport>(new ThreadTransport(world_, index)));
+      if (computes_on_host) cores.bind_rank(index);
+      const cpu::Team team(team_size, cores.suffice());
+      rank = make({index, grid, options, site, &process_mutex},
+                  std::unique_ptr<Transport>(new ThreadTransport(world, index)));
       rank->bind_to_thread();
-      rank->share_orders(orders_);
-      body_.call(body_.function, arrange_in_order(*rank, grid_));
+      rank->share_orders(orders);
+      body.call(body.function, arrange_in_order(*rank, grid));
       rank->transport().finish();
     } catch (...) {
       record_failure(std::current_exception(), index);
     }
     if (rank) rank->close();
-    world_.mark_returned(index);
+    world.mark_returned(index);
   }
 
   TYPESHARD_COLD void record_failure(const std::exception_ptr& failure, int index) {
     trace_failure(message_of(failure));
-    world_.fail(failure, join({"typeshard: rank ", index, " failed: ", message_of(failure)}));
-    has_failed_ = true;
+    world.fail(failure, join({"typeshard: rank ", index, " failed: ", message_of(failure)}));
+    has_failed = true;
   }
 
-  bool computes_on_host_;
-  int team_size_;
-  cpu::Cores cores_;
-  ThreadWorld world_;
-  const Grid& grid_;
-  const LaunchOptions& options_;
-  const CallSite& site_;
-  MakeRank make_;
-  std::mutex process_mutex_;
-  SharedOrders orders_;
-  Body body_;
-  Index trace_id_ = TraceFile::admit_launch();
-  std::atomic<bool> has_failed_{false};
+  const Grid& grid;
+  const LaunchOptions& options;
+  const CallSite& site;
+  MakeRank make;
+  Body body;
+  bool computes_on_host;
+  int ranks;
+  int team_size = computes_on_host ? options.threads : 1;
+  cpu::Cores cores{ranks, team_size};
+  ThreadWorld world{ranks, checked_timeout(options), cores.suffice()};
+  std::mutex process_mutex{};
+  SharedOrders orders{};
+  Index trace_id = TraceFile::admit_launch();
+  std::atomic<bool> has_failed{false};
 };
 
 }  // namespace detail

@@ -128,8 +128,6 @@ class LineageLog final : public AncestorList {
  public:
   // Without a log, as for a single rank, every record is 0.
   explicit LineageLog(bool is_kept) : words_(is_kept ? new Digest[capacity * record_words] : nullptr) {}
-  LineageLog(const LineageLog&) = delete;
-  LineageLog& operator=(const LineageLog&) = delete;
   ~LineageLog() override { delete[] words_; }
 
   // Returns the new record, whose digest all of `group` should have too.

@@ -106,7 +106,7 @@ class Memory : public Erased {
   // Peers may go on reading `storage` until `await_readers_of`, or until the next collective has finished.
   void defer_release(const Storage& storage) { read_by_peers_ = &storage; }
 
-  // Call `take` on the rank's thread, and `give` only if is_bound_to_this_thread(), when the rank is sure to be alive.
+  // Call `take` on the rank's thread, and `give` only if is_kept_here(), when the rank is sure to be alive.
   FreeList& spare_nodes() { return impl_free_list_; }
 
   Allocator* allocator() const { return allocator_; }

@@ -39,7 +39,6 @@ class OpScope {
   OpScope(Rank& rank, Lineage lineage) : rank_(rank), outer_(enter(rank)), lineage_(std::move(lineage)) {}
 
   OpScope(const OpScope&) = delete;
-  OpScope& operator=(const OpScope&) = delete;
   ~OpScope() { rank_.op_scope() = outer_; }
 
   // The innermost, if a user called it.

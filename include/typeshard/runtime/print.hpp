@@ -1,7 +1,6 @@
 // Prints one rank's piece of an array.
 #pragma once
 
-#include <cstdint>
 #include <cstdio>
 #include <string>
 
@@ -55,14 +54,6 @@ class ValuePrinter {
     out_ += ']';
   }
 
-  template <Element T>
-  T read(Index position) const {
-    T element{};
-    x_.rank().queue().download(x_.data + position * x_.element_size(), reinterpret_cast<std::byte*>(&element),
-                               x_.element_size());
-    return element;
-  }
-
   static std::string real(double number) {
     char text[32];
     std::snprintf(text, sizeof text, "%g", number);
@@ -72,24 +63,15 @@ class ValuePrinter {
   }
 
   std::string text_at(Index position) const {
-    switch (x_.layout.dtype) {
-      case DType::f32:
-        return real(read<float>(position));
-      case DType::f64:
-        return real(read<double>(position));
-      case DType::bf16:
-        return real(static_cast<float>(read<bf16>(position)));
-      case DType::f16:
-        return real(static_cast<float>(read<f16>(position)));
-      case DType::i32:
-        return std::to_string(read<std::int32_t>(position));
-      case DType::i64:
-        return std::to_string(read<std::int64_t>(position));
-      case DType::u32:
-        return std::to_string(read<std::uint32_t>(position));
-      default:
-        return std::to_string(read<std::uint64_t>(position));
-    }
+    return visit_dtype(x_.layout.dtype, [&]<class T>(T element) {
+      x_.rank().queue().download(x_.data + position * x_.element_size(), reinterpret_cast<std::byte*>(&element),
+                                 sizeof(T));
+      if constexpr (Integer<T>) {
+        return std::to_string(element);
+      } else {
+        return real(convert<double>(element));
+      }
+    });
   }
 
   void value(Index position) {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/runtime/array.hpp"
+#include "typeshard/runtime/send_recv.hpp"
 
 namespace typeshard::detail {
 
@@ -52,30 +52,18 @@ class RaggedExchange {
  public:
   [[gnu::noinline]] RaggedExchange(const RaggedRoutes& routes, RaggedRoutes::Way way, Array sent, Overlap overlap,
                                    const CallSite& site)
-      : rank_(sent->rank()), source_(std::move(sent)) {
-    Layout layout = source_->layout;
+      : state_(sent->rank(), {}) {
+    Layout layout = sent->layout;
     layout.extent[0] = routes.arriving(way);
-    result_ = allocate(source_->mesh, layout, whole_box(layout), site);
-    plan(routes, way);
-    Call call{&transfer_, source_->data, result_->data};
-    call.signature = transfer_.signature;
-    call.site = site;
-    ticket_ = rank_.transport().start(call, overlap);
-    rank_.traffic().collectives += 1;
-    rank_.traffic().bytes_received += (result_->box.count - transfer_.own().incoming.size()) * transfer_.element_size;
-  }
-  RaggedExchange(const RaggedExchange&) = delete;
-  RaggedExchange& operator=(const RaggedExchange&) = delete;
-
-  ~RaggedExchange() {
-    if (ticket_ != 0) rank_.transport().wait_noexcept(ticket_);
+    state_.result = allocate(sent->mesh, layout, whole_box(layout), site);
+    state_.source = sent->storage;
+    plan(routes, way, *sent);
+    const Transfer& t = state_.transfer;
+    state_.start({&t, sent->data, state_.result->data, nullptr, t.signature, site}, overlap,
+                 state_.result->box.count - t.own().incoming.size());
   }
 
-  Array wait() {
-    rank_.transport().wait(std::exchange(ticket_, 0));
-    source_ = {};
-    return std::move(result_);
-  }
+  Array wait() { return state_.wait(); }
 
  private:
   // The ranges exchanged with each member, in elements. A `Run` is a tenth of the size of a `Member`.
@@ -104,13 +92,13 @@ class RaggedExchange {
     Box held, needed;
   };
 
-  void plan(const RaggedRoutes& routes, RaggedRoutes::Way way) {
-    const Index length = source_->layout.extent[1];
-    Transfer& t = transfer_;
-    t = {Collective::all_to_all, source_->element_size(), {}, static_cast<int>(routes.self)};
-    Ref<Runs> all(new Runs(to_size(routes.members), to_size(routes.self), source_->box, result_->box));
+  void plan(const RaggedRoutes& routes, RaggedRoutes::Way way, const TensorImpl& x) {
+    const Index length = x.layout.extent[1];
+    Transfer& t = state_.transfer;
+    t = {Collective::all_to_all, x.element_size(), {}, static_cast<int>(routes.self)};
+    Ref<Runs> all(new Runs(to_size(routes.members), to_size(routes.self), x.box, state_.result->box));
     t.axes = routes.axes;
-    t.from = t.to = with_shape(routes.mesh->grid().layout, source_->layout.dtype, {2, {dyn, length}});
+    t.from = t.to = with_shape(routes.mesh->grid().layout, x.layout.dtype, {2, {dyn, length}});
     t.from_names = t.to_names = routes.mesh->names();
     t.signature = mix_index(mix_layout(mix_text(0, "ragged"), t.from), static_cast<Index>(way));
     t.longest_run = 0;
@@ -134,11 +122,7 @@ class RaggedExchange {
     t.members = Members(all.release(), to_size(routes.members), to_size(routes.self), stores);
   }
 
-  Rank& rank_;
-  Transfer transfer_;
-  Array source_;
-  Array result_;
-  Ticket ticket_ = 0;
+  PendingTransfer state_;
 };
 
 inline Array exchange_rows(const RaggedRoutes& routes, RaggedRoutes::Way way, Array sent, const CallSite& site) {

@@ -130,7 +130,7 @@ class Rank final : public Memory {
     return view;
   }
 
-  // Like `make_view`, but does not compile in redistribution between views. Equal meshes are one object, and are
+  // Like `arrange`, but does not compile in redistribution between views. Equal meshes are one object, and are
   // compared by address.
   TYPESHARD_COLD const DeviceMesh& intern_mesh(const Grid& grid, const std::vector<int>& order) {
     has_peers_ = order.size() > 1 && queue_->holds_data();
@@ -251,7 +251,6 @@ class Workspace {
  public:
   Workspace(Rank& rank, Index bytes, const CallSite& site) : rank_(rank), block_(rank.allocate(bytes, site)) {}
   Workspace(const Workspace&) = delete;
-  Workspace& operator=(const Workspace&) = delete;
   ~Workspace() { rank_.deallocate(block_); }
 
   std::byte* data() const { return block_.data; }

@@ -158,8 +158,7 @@ class AsyncWork {
 
 // Uninitialised rank-local memory, in the form that gather_bytes takes.
 inline Array allocate_bytes(const DeviceMesh& mesh, Index bytes, const CallSite& site) {
-  const Layout flat{DType::i32, 1, 0, {bytes / 4}};
-  return allocate(mesh, flat, whole_box(flat), site);
+  return allocate_flat(mesh, DType::i32, bytes / 4, site);
 }
 
 }  // namespace typeshard::detail

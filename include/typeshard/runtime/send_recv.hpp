@@ -9,6 +9,34 @@
 
 namespace typeshard::detail {
 
+// A transfer that has been started, with the buffers that it keeps alive. The destructor waits for completion.
+struct PendingTransfer : Counted {
+  PendingTransfer(Rank& owner, Array received) : rank(Ref<Rank>::share(owner)), result(std::move(received)) {}
+  TYPESHARD_COLD ~PendingTransfer() {
+    if (ticket != 0 && rank->is_current()) rank->transport().wait_noexcept(ticket);
+  }
+
+  // `call` is for `transfer`, and counts as one collective.
+  void start(const Call& call, Overlap overlap, Index elements_received) {
+    ticket = rank->transport().start(call, overlap);
+    rank->traffic().collectives += 1;
+    rank->traffic().bytes_received += elements_received * transfer.element_size;
+  }
+
+  Array wait() {
+    rank->transport().wait(std::exchange(ticket, 0));
+    source = {};
+    return std::move(result);
+  }
+
+  Ref<Rank> rank;
+  Transfer transfer;
+  Ref<Storage> source;
+  Ref<Storage> workspace;
+  Array result;
+  Ticket ticket = 0;
+};
+
 // One member's send. No two members send to the same one.
 struct Leg {
   int rank = 0;  // global
@@ -37,8 +65,8 @@ class SendRecv {
   // the members on demand instead of a stored list.
   [[gnu::noinline]] SendRecv(const FixedArray<Leg>& ops, Index self, const MessageTag& tag, const Array& sent,
                              Array received, const CallSite& site, Ref<MemberSource> computed = {})
-      : state_(new State(tag.mesh.rank(), std::move(received))) {
-    State& state = *state_;
+      : state_(new PendingTransfer(tag.mesh.rank(), std::move(received))) {
+    PendingTransfer& state = *state_;
     Rank& rank = *state.rank;
     plan(state.transfer, ops, self, tag, std::move(computed));
     if (const Index bytes = rank.transport().scratch_bytes(state.transfer); bytes > 0) {
@@ -50,36 +78,16 @@ class SendRecv {
     call.site = site;
     if (state.workspace) call.workspace = state.workspace->block.data;
     OpScope::sign(call, rank);
-    state.ticket = rank.transport().start(call, Overlap::with_compute);
+    state.start(call, Overlap::with_compute, state.transfer.own().needed.count);
     if (sent && state.ticket != 0) state.source->reader = state.ticket;
-    rank.traffic().collectives += 1;
-    rank.traffic().bytes_received += state.transfer.own().needed.count * state.transfer.element_size;
   }
 
   bool is_pending() const { return static_cast<bool>(state_); }
 
   // Returns `received`, which work queued from now on may read.
-  Array wait() {
-    const Ref<State> state = std::move(state_);
-    state->rank->transport().wait(std::exchange(state->ticket, 0));
-    return std::move(state->result);
-  }
+  Array wait() { return std::exchange(state_, {})->wait(); }
 
  private:
-  struct State : Counted {
-    State(Rank& owner, Array received) : rank(Ref<Rank>::share(owner)), result(std::move(received)) {}
-    TYPESHARD_COLD ~State() {
-      if (ticket != 0 && rank->is_current()) rank->transport().wait_noexcept(ticket);
-    }
-
-    Ref<Rank> rank;
-    Transfer transfer;
-    Ref<Storage> source;
-    Ref<Storage> workspace;
-    Array result;
-    Ticket ticket = 0;
-  };
-
   // The transport sees the pieces concatenated in one vector, of which each member needs another member's part.
   TYPESHARD_COLD static Members members_of(const FixedArray<Leg>& ops, Index self) {
     std::vector<Member> members(ops.size());
@@ -110,7 +118,7 @@ class SendRecv {
     transfer.from_names = transfer.to_names = tag.mesh.names();
   }
 
-  Ref<State> state_;
+  Ref<PendingTransfer> state_;
 };
 
 // This rank's group over `axes`, as a ring: pieces go from each member to the next, and from the last to the first.

@@ -14,13 +14,10 @@ namespace typeshard::detail::cpu {
 // Which dimension of a row-major operand is the contracted one: [m or n, k], or [k, m or n].
 enum class Order : std::uint8_t { k_last, k_first };
 
-template <class X, class W>
-concept Multipliable = Element<X> && Element<W> && std::same_as<Wide<X>, Wide<W>>;
-
 // C(i, j) = bias(j) + the sum over p of A(i, p) B(j, p). Each `ld` is the distance between stored rows, in elements.
 // `bias` may be null. With `accumulate` it must be, and C's own value takes its place. C must not overlap the others.
-template <class X, class W>
-  requires Multipliable<X, W>
+template <Element X, Element W>
+  requires std::same_as<Wide<X>, Wide<W>>
 struct Gemm {
   Index m, n, k;
   const X* a;

@@ -54,10 +54,7 @@ TYPESHARD_COLD inline Isa capped_isa(Isa available, const char* cap) {
     const auto isa = static_cast<Isa>(level);
     if (__builtin_strcmp(cap, isa_name(isa)) == 0) return isa < available ? isa : available;
   }
-  char message[160];
-  __builtin_snprintf(message, sizeof message,
-                     "typeshard: TYPESHARD_ISA is \"%.60s\", but must be avx512, avx2 or baseline", cap);
-  throw Error(message);
+  fail({"TYPESHARD_ISA is \"", std::string(cap).substr(0, 60), "\", but must be avx512, avx2 or baseline"});
 }
 
 // Decided once, so that all ranks of a process round alike.

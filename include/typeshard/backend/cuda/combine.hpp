@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <span>
 
 #include "typeshard/backend/cuda/fold.hpp"
@@ -29,19 +28,12 @@ __global__ void combine_kernel(Reduction reduction, Index parts, Index count, T*
   }
 }
 
-template <Element T>
-void combine_as(cudaStream_t stream, Reduction reduction, Index parts, Index count, std::byte* out,
-                const std::byte* terms) {
-  run_items(stream, combine_kernel<T>, ceil_div(count, lanes_for<T>), reduction, parts, count,
-            reinterpret_cast<T*>(out), reinterpret_cast<const T*>(terms));
-}
-
 inline void combine_terms(cudaStream_t stream, DType type, Reduction reduction, Index parts, Index count,
                           std::byte* out, const std::byte* terms) {
-  constexpr decltype(&combine_as<float>) by_type[] = {
-      combine_as<float>,        combine_as<double>,       combine_as<bf16>,          combine_as<f16>,
-      combine_as<std::int32_t>, combine_as<std::int64_t>, combine_as<std::uint32_t>, combine_as<std::uint64_t>};
-  by_type[static_cast<int>(type)](stream, reduction, parts, count, out, terms);
+  visit_dtype(type, [&]<class T>(T /*element*/) {
+    run_items(stream, combine_kernel<T>, ceil_div(count, lanes_for<T>), reduction, parts, count,
+              reinterpret_cast<T*>(out), reinterpret_cast<const T*>(terms));
+  });
 }
 
 struct WidenedBox {

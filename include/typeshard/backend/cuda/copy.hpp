@@ -9,6 +9,14 @@
 
 namespace typeshard::detail::gpu {
 
+// Calls visit(Word{}) with the unsigned integer type of `size` 2, 4 or 8 bytes.
+template <class Visit>
+void visit_word(Index size, Visit visit) {
+  if (size == 2) visit(std::uint16_t{});
+  if (size == 4) visit(std::uint32_t{});
+  if (size == 8) visit(std::uint64_t{});
+}
+
 // A copy, vectorised to the widest words that its addresses and strides allow.
 struct WordCopy {
   Copy loops;
@@ -113,13 +121,6 @@ __global__ void transpose_kernel(const __grid_constant__ Transposition t, Index 
   }
 }
 
-template <class Word>
-void transpose_words(cudaStream_t stream, const Transposition& t, const std::byte* from, std::byte* to) {
-  const Index count = t.matrices.size() * ceil_div(t.rows, t.side) * ceil_div(t.columns, t.side);
-  run_blocks(stream, transpose_kernel<Word>, grid_of(count), block_threads, t, count,
-             reinterpret_cast<const Word*>(from), reinterpret_cast<Word*>(to));
-}
-
 // False if the copy is not a transpose, or is too thin for tiles to pay.
 inline bool try_transposing(cudaStream_t stream, const Copy& copy, Index size, const std::byte* from, std::byte* to) {
   constexpr Index min_side = 16;
@@ -133,9 +134,11 @@ inline bool try_transposing(cudaStream_t stream, const Copy& copy, Index size, c
   for (int d = 0; d < inner; ++d) {
     if (d != dense) t.matrices.nest(copy.count[d], copy.stride[d]);
   }
-  if (size == 2) transpose_words<std::uint16_t>(stream, t, from, to);
-  if (size == 4) transpose_words<std::uint32_t>(stream, t, from, to);
-  if (size == 8) transpose_words<std::uint64_t>(stream, t, from, to);
+  const Index tiles = t.matrices.size() * ceil_div(t.rows, t.side) * ceil_div(t.columns, t.side);
+  visit_word(size, [&]<class Word>(Word /*word*/) {
+    run_blocks(stream, transpose_kernel<Word>, grid_of(tiles), block_threads, t, tiles,
+               reinterpret_cast<const Word*>(from), reinterpret_cast<Word*>(to));
+  });
   return true;
 }
 
@@ -166,22 +169,12 @@ __global__ void fill_kernel(Word* to, Index count, Word value) {
   for (Index i = first_item(); i < count; i += item_step()) to[i] = value;
 }
 
-template <class Word>
-void fill_words(cudaStream_t stream, std::byte* to, Index count, std::uint64_t pattern) {
-  run_items(stream, fill_kernel<Word>, count, reinterpret_cast<Word*>(to), count, static_cast<Word>(pattern));
-}
-
 inline void fill_elements(cudaStream_t stream, std::byte* to, Index count, Index size, std::uint64_t pattern) {
   if (count == 0) return;
-  if (pattern == 0) {
-    check(cudaMemsetAsync(to, 0, to_size(count * size), stream), "clearing device memory");
-  } else if (size == 2) {
-    fill_words<std::uint16_t>(stream, to, count, pattern);
-  } else if (size == 4) {
-    fill_words<std::uint32_t>(stream, to, count, pattern);
-  } else {
-    fill_words<std::uint64_t>(stream, to, count, pattern);
-  }
+  if (pattern == 0) return check(cudaMemsetAsync(to, 0, to_size(count * size), stream), "clearing device memory");
+  visit_word(size, [&]<class Word>(Word /*word*/) {
+    run_items(stream, fill_kernel<Word>, count, reinterpret_cast<Word*>(to), count, static_cast<Word>(pattern));
+  });
 }
 
 }  // namespace typeshard::detail::gpu

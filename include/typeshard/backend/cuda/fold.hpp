@@ -49,8 +49,6 @@ class RowReader {
  public:
   __device__ __forceinline__ RowReader(const T* x, Index length) : x_(x), length_(length) {}
 
-  __device__ __forceinline__ Index length() const { return length_; }
-
   // Calls visit() with each tile in hand.
   template <class Visit>
   __device__ __forceinline__ void each_tile(Visit visit) {

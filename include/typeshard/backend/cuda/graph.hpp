@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "typeshard/comm/nccl/transport.hpp"
+#include "typeshard/core/scope_exit.hpp"
 #include "typeshard/tensor/mesh.hpp"
 
 namespace typeshard {
@@ -59,7 +60,14 @@ class CapturedStep {
 
     capture_ = queue.graphs().add(queue.stream());
     auto unanchored = std::make_unique<GraphMemory>(queue);
-    const CaptureScope capturing(rank, *capture_, *unanchored);
+    queue.set_capture(capture_.get());
+    Allocator* usual = rank.exchange_allocator(unanchored.get());
+    const ScopeExit end_capture([&] {
+      capture_->discard();
+      transport_of(rank).forget_pending();
+      rank.exchange_allocator(usual);
+      queue.set_capture(nullptr);
+    });
     anchor_ = std::make_unique<Workspace>(rank, 1, site);
     memory_.reset(unanchored.release());
     const Index others_before = rank.memory().bytes_in_use - memory_->bytes_in_use();
@@ -88,27 +96,6 @@ class CapturedStep {
   }
 
  private:
-  class CaptureScope {
-   public:
-    CaptureScope(Rank& rank, CapturedGraph& capture, Allocator& memory) : rank_(rank), capture_(capture) {
-      device_of(rank.queue()).set_capture(&capture);
-      usual_ = rank.exchange_allocator(&memory);
-    }
-    CaptureScope(const CaptureScope&) = delete;
-    CaptureScope& operator=(const CaptureScope&) = delete;
-    ~CaptureScope() {
-      capture_.discard();
-      transport_of(rank_).forget_pending();
-      rank_.exchange_allocator(usual_);
-      device_of(rank_.queue()).set_capture(nullptr);
-    }
-
-   private:
-    Rank& rank_;
-    CapturedGraph& capture_;
-    Allocator* usual_;
-  };
-
   struct Unpin {
     void operator()(GraphMemory* memory) const { memory->unpin(); }
   };
@@ -138,7 +125,6 @@ class CudaGraph {
                                                           detail::CallSite{"CudaGraph", where})) {}
   CudaGraph(const CudaGraph&) = default;
   CudaGraph& operator=(const CudaGraph&) = default;
-  ~CudaGraph() = default;
 
   /// Queues the step's work, with the scalars and keys that it had when it was captured.
   void replay(detail::SourceLocation where = {}) const { step_->replay({"replay()", where}); }

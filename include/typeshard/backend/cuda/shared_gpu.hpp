@@ -65,7 +65,7 @@ class SharedGpu final : public PoolRegistry {
 
   void end_capture() {
     const std::lock_guard lock(capture_mutex_);
-    capturing_.erase(std::find(capturing_.begin(), capturing_.end(), std::this_thread::get_id()));
+    capturing_.erase(std::ranges::find(capturing_, std::this_thread::get_id()));
     capture_ended_.notify_all();
   }
 
@@ -74,7 +74,7 @@ class SharedGpu final : public PoolRegistry {
   void between_captures(Action action) {
     std::unique_lock lock(capture_mutex_);
     const auto is_own = [](std::thread::id id) { return id == std::this_thread::get_id(); };
-    capture_ended_.wait(lock, [&] { return std::all_of(capturing_.begin(), capturing_.end(), is_own); });
+    capture_ended_.wait(lock, [&] { return std::ranges::all_of(capturing_, is_own); });
     action();
   }
 

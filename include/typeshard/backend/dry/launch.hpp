@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "typeshard/backend/dry/transport.hpp"
+#include "typeshard/core/scope_exit.hpp"
 #include "typeshard/tensor/launch.hpp"
 
 namespace typeshard {
@@ -38,15 +39,9 @@ TYPESHARD_COLD inline DryReport run(const Grid& grid, Index index, const Hardwar
   require_valid(hardware, site);
   const Ref<Rank> rank = make_dry_rank(static_cast<int>(index), hardware);
   rank->schedules().store_all_members();
-  try {
-    body.call(body.function, arrange_in_order(*rank, grid));
-    DryReport report = report_of(*rank, site);
-    rank->close();
-    return report;
-  } catch (...) {
-    rank->close();
-    throw;
-  }
+  const ScopeExit end_launch([&] { rank->close(); });
+  body.call(body.function, arrange_in_order(*rank, grid));
+  return report_of(*rank, site);
 }
 
 template <class M>

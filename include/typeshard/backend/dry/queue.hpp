@@ -40,7 +40,7 @@ struct Hardware {
   NetworkLink between_hosts{45e9, 15e-6};
 };
 
-namespace detail::dry {
+namespace detail {
 
 TYPESHARD_COLD inline void require_valid(const Hardware& hardware, const CallSite& site) {
   const auto require = [&](const char* name, double value, bool may_be_zero) {
@@ -57,7 +57,7 @@ TYPESHARD_COLD inline void require_valid(const Hardware& hardware, const CallSit
   require("between_hosts.latency", hardware.between_hosts.latency, true);
 }
 
-}  // namespace detail::dry
+}  // namespace detail
 /// The device of dry runs. Its tensors have shapes and placements but no elements: whatever is read back is 0.
 struct Dry {
   static constexpr const char* device_name = "dry";
@@ -194,8 +194,7 @@ void pass(Queue& queue, Index count, const T*... buffers) {
 template <>
 struct Backend<Dry> {
   template <Element T, Reduction Op>
-  static void combine(std::byte* /*result*/, const std::byte* const* /*terms*/, int /*parts*/, Index /*first*/,
-                      Index /*count*/) {}
+  static constexpr Combine combine = nullptr;
 };
 
 }  // namespace detail

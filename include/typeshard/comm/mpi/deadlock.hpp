@@ -14,6 +14,7 @@
 #include "typeshard/comm/threads/world.hpp"
 #include "typeshard/comm/trace.hpp"
 #include "typeshard/comm/transport.hpp"
+#include "typeshard/core/scope_exit.hpp"
 #include "typeshard/core/task.hpp"
 
 namespace typeshard::detail::mpi {
@@ -144,18 +145,13 @@ class DeadlockDetector {
     }
     flush_trace();
     set_wait(Wait{&call, awaited, ++waits_, reason});
-    try {
-      // Messages progress only inside MPI calls, so a wait for data stays awake longer.
-      const double awake = spins_ > 0 && has_own_core ? microseconds_awake * 1e-6 : 2e-3;
-      for (Backoff backoff(awaited.peer < 0 ? 0.1 : awake); !ready(test); backoff.pause()) {
-        if (may_call_mpi()) poll();
-        throw_if_failed();
-      }
-    } catch (...) {
-      set_wait(std::nullopt);
-      throw;
+    const ScopeExit end_wait([this] { set_wait(std::nullopt); });
+    // Messages progress only inside MPI calls, so a wait for data stays awake longer.
+    const double awake = spins_ > 0 && has_own_core ? microseconds_awake * 1e-6 : 2e-3;
+    for (Backoff backoff(awaited.peer < 0 ? 0.1 : awake); !ready(test); backoff.pause()) {
+      if (may_call_mpi()) poll();
+      throw_if_failed();
     }
-    set_wait(std::nullopt);
   }
 
   TYPESHARD_COLD void set_wait(std::optional<Wait> wait) {

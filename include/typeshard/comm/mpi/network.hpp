@@ -64,7 +64,6 @@ class Network {
     for (std::size_t step = 1; step < size; step *= 2) {
       const int to = group.ranks[(group.self + step) % size];
       const int from = group.ranks[(group.self + size - step) % size];
-      requests_.clear();
       check(MPI_Irecv(&other_vote_, sizeof(Vote), MPI_BYTE, from, vote_tag, comm_, request()), "MPI_Irecv");
       check(MPI_Isend(&vote_, sizeof(Vote), MPI_BYTE, to, vote_tag, comm_, request()), "MPI_Isend");
       ++detector_.sent_to(to).network;
@@ -83,7 +82,6 @@ class Network {
   // Sends `out()` and receives `in()`, by one collective.
   void all_to_all(const Call& call, const ProcessGroup& group) {
     MPI_Comm comm = communicator(call, group);
-    requests_.clear();
     check(MPI_Ialltoallv(out_.at(0), out_.counts(), out_.offsets(), MPI_BYTE, in_.at(0), in_.counts(), in_.offsets(),
                          MPI_BYTE, comm, request()),
           "MPI_Ialltoallv");
@@ -132,14 +130,12 @@ class Network {
 
   void all_gather(const Call& call, const ProcessGroup& group) {
     MPI_Comm comm = communicator(call, group);
-    requests_.clear();
     check(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_BYTE, in_.at(0), in_.counts(), in_.offsets(), MPI_BYTE, comm, request()),
           "MPI_Iallgatherv");
     complete(call, {});
   }
 
   void point_to_point(const Call& call, const ProcessGroup& group) {
-    requests_.clear();
     for (std::size_t i = 0; i < group.size(); ++i) {
       if (in_.counts()[i] == 0) continue;
       check(MPI_Irecv(in_.at(i), in_.counts()[i], MPI_BYTE, group.ranks[i], data_tag, comm_, request()), "MPI_Irecv");
@@ -155,8 +151,10 @@ class Network {
 
   void complete(const Call& call, const Dependency& awaited) {
     detector_.await(call, awaited, [&] { return is_complete(requests_.data(), static_cast<int>(requests_.size())); });
+    requests_.clear();
   }
 
+  // Call before `request`, since creating one completes requests of its own.
   MPI_Comm communicator(const Call& call, const ProcessGroup& group) {
     const auto known = communicators_.find(group.ranks);
     return known != communicators_.end() ? known->second : create_communicator(call, group);

@@ -1,6 +1,7 @@
 // Divides the members of a collective into node groups, each on one host.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <map>
 #include <utility>
@@ -38,8 +39,8 @@ struct NodeGroups {
     for (const std::size_t m : members[own]) local.ranks.push_back(all.ranks[m]);
     rails = labels.size();
     for (const auto& node : members) {
-      rails = node.size() < rails ? node.size() : rails;
-      largest = node.size() > largest ? node.size() : largest;
+      rails = std::min(rails, node.size());
+      largest = std::max(largest, node.size());
     }
     if (local.self >= rails) return;
     for (const auto& node : members) rail.ranks.push_back(all.ranks[node[local.self]]);
@@ -102,8 +103,7 @@ class NodeGroupCache {
     const std::vector<int>& order = *transfer.order;
     const Layout& grid = transfer.from;
     const Index size = group_size(grid, ~Mask{0});
-    Index position = 0;
-    while (order[to_size(position)] != transfer.own().rank) ++position;
+    const Index position = std::ranges::find(order, transfer.own().rank) - order.begin();
     const Coordinate own = coordinate_of(grid.size, grid.axes, position % size);
     std::vector<int> labels(transfer.members.size());
     for (Index copy = 0; copy < static_cast<Index>(order.size()); copy += size) {

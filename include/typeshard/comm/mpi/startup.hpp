@@ -101,8 +101,7 @@ class Startup {
   // If some have not, MPI_Finalize would hang, whereas exiting without it makes the launcher end the job.
   bool have_all_arrived() {
     const std::lock_guard lock(mutex_);
-    return std::all_of(abandoned_.begin(), abandoned_.end(),
-                       [](Rendezvous& left) { return completes(left.requests, 2, grace_seconds); });
+    return std::ranges::all_of(abandoned_, [](Rendezvous& left) { return completes(left.requests, 2, grace_seconds); });
   }
 
   static void finalise() {

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "typeshard/backend/cpu/copy.hpp"
-#include "typeshard/core/error.hpp"
 #include "typeshard/core/loops.hpp"
 #include "typeshard/layout/box.hpp"
 
@@ -101,19 +100,16 @@ struct Routes {
   ElementStream common;
 
   void reset(std::size_t ranks, bool sends_common) {
-    if (out.size() < ranks) grow(ranks);
+    if (out.size() < ranks) {
+      out.resize(ranks);
+      in.resize(ranks);
+    }
     for (std::size_t i = 0; i < ranks; ++i) {
       out[i].clear();
       in[i].clear();
     }
     is_common = sends_common;
     common.clear();
-  }
-
- private:
-  TYPESHARD_COLD void grow(std::size_t ranks) {
-    out.resize(ranks);
-    in.resize(ranks);
   }
 };
 

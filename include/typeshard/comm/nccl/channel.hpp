@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <span>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -71,9 +72,7 @@ class HostChannel final : public Transport {
   explicit HostChannel(std::unique_ptr<Transport> host) : host_(std::move(host)) {}
 
   Ticket start(const Call& call, Overlap overlap) override {
-    Ticket ticket = 0;
-    record_if_throws([&] { ticket = host_->start(call, overlap); });
-    return ticket;
+    return record_if_throws([&] { return host_->start(call, overlap); });
   }
 
   void wait(Ticket ticket) override {
@@ -145,9 +144,9 @@ class HostChannel final : public Transport {
   static constexpr std::size_t max_started = 1024;
 
   template <std::invocable Action>
-  void record_if_throws(Action action) {
+  std::invoke_result_t<Action> record_if_throws(Action action) {
     try {
-      action();
+      return action();
     } catch (...) {
       has_thrown_ = true;
       throw;

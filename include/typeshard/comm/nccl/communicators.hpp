@@ -61,9 +61,10 @@ class Communicators {
   template <std::invocable Enqueue>
   void launch(cudaStream_t stream, Enqueue enqueue) {
     throw_if_failed();
-    const Watchdog::CallScope scope(watchdog_);
-    enqueue();
-    if (stream != nullptr) watchdog_.record_end(stream);
+    watchdog_.watch([&] {
+      enqueue();
+      if (stream != nullptr) watchdog_.record_end(stream);
+    });
   }
 
   // A non-blocking communicator may still be busy after ncclSuccess: in NCCL 2.23 for built-in collectives, and in
@@ -86,8 +87,7 @@ class Communicators {
     throw_if_failed();
     for (const Entry& entry : entries_) {
       const ncclResult_t state = watchdog_.state_of(entry.comm);
-      if (state == ncclSuccess || state == ncclInProgress) continue;
-      stop_with(watchdog_.error_message(state, entry.comm, "running a collective"));
+      if (!is_ok(state)) stop_with(watchdog_.error_message(state, entry.comm, "running a collective"));
     }
     if (waited == 0) watchdog_.check_end();
     if (watchdog_.is_overdue(waited)) stop_with(watchdog_.timeout_message());
@@ -169,7 +169,7 @@ class Communicators {
           ncclCommInitRankConfig(&entry.comm, static_cast<int>(group.ranks.size()), id, group.self, &config);
       watchdog_.add(entry.comm);
       const ncclResult_t ended = ncclGroupEnd();
-      complete(result == ncclSuccess || result == ncclInProgress ? ended : result, entry.comm, "connecting");
+      complete(is_ok(result) ? ended : result, entry.comm, "connecting");
     });
     return entry.comm;
   }

@@ -132,18 +132,17 @@ class NcclBackend final : public CommBackend {
   static ncclResult_t send_and_receive(const DeviceTransfer& t, ncclDataType_t type, ncclComm_t comm,
                                        bool connects_all) {
     ncclResult_t result = ncclGroupStart();
-    const auto is_ok = [&] { return result == ncclSuccess || result == ncclInProgress; };
-    if (!is_ok()) return result;
+    if (!is_ok(result)) return result;
     for (std::size_t i = 0; i < t.group->ranks.size(); ++i) {
       const std::size_t sent = to_size(t.op.sent[i].extent);
-      const std::size_t received = to_size(t.op.received[i].extent);
+      const std::size_t count = to_size(t.op.received[i].extent);
       const int peer = static_cast<int>(i);
       const bool connects = connects_all && peer != t.group->self;
-      if ((sent > 0 || connects) && is_ok()) result = ncclSend(t.sent(i), sent, type, peer, comm, t.stream);
-      if ((received > 0 || connects) && is_ok()) result = ncclRecv(t.received(i), received, type, peer, comm, t.stream);
+      if ((sent > 0 || connects) && is_ok(result)) result = ncclSend(t.sent(i), sent, type, peer, comm, t.stream);
+      if ((count > 0 || connects) && is_ok(result)) result = ncclRecv(t.received(i), count, type, peer, comm, t.stream);
     }
     const ncclResult_t ended = ncclGroupEnd();
-    return is_ok() ? ended : result;
+    return is_ok(result) ? ended : result;
   }
 
   DeviceQueue& queue_;

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <concepts>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -15,28 +16,27 @@
 
 #include "typeshard/backend/cuda/api.hpp"
 #include "typeshard/comm/transport.hpp"
+#include "typeshard/core/scope_exit.hpp"
 
 namespace typeshard::detail::gpu {
+
+inline bool is_ok(ncclResult_t result) { return result == ncclSuccess || result == ncclInProgress; }
 
 // The rank's own thread cannot always abort. Behind a hung collective, it blocks in any launch once CUDA's queue or
 // NCCL's work FIFO is full, and in any synchronisation that the program makes.
 class Watchdog {
  public:
-  // Marks the time for which the rank's thread is inside NCCL, where it may wait for a peer.
-  class CallScope {
-   public:
-    explicit CallScope(Watchdog& watchdog) : watchdog_(watchdog) { ++watchdog_.transitions_; }
-    CallScope(const CallScope&) = delete;
-    CallScope& operator=(const CallScope&) = delete;
-    ~CallScope() { ++watchdog_.transitions_; }
-
-   private:
-    Watchdog& watchdog_;
-  };
-
   Watchdog(Transport& host, int rank, int device, double timeout)
       : host_(host), rank_(rank), timeout_(timeout), thread_([this, device] { run(device); }) {}
   ~Watchdog() { abort(); }
+
+  // Marks the time for which the rank's thread is inside NCCL, where it may wait for a peer.
+  template <std::invocable Action>
+  void watch(Action action) {
+    ++transitions_;
+    const ScopeExit leave([this] { ++transitions_; });
+    action();
+  }
 
   void add(ncclComm_t comm) {
     const std::lock_guard lock(mutex_);
@@ -158,8 +158,7 @@ class Watchdog {
     }
     for (ncclComm_t comm : comms_) {
       const ncclResult_t state = async_error(comm);
-      if (state != ncclSuccess && state != ncclInProgress)
-        fail_locked(error_message(state, comm, "running a collective"));
+      if (!is_ok(state)) fail_locked(error_message(state, comm, "running a collective"));
     }
   }
 
