@@ -12,18 +12,18 @@ namespace typeshard {
 namespace detail::mpi {
 
 template <AnyMesh M>
-LaunchSpec enlistment(const Grid& grid, const LaunchOptions& options, const CallSite& site) {
+LaunchSpec launch_spec(const Grid& grid, const LaunchOptions& options, const CallSite& site) {
   using D = typename M::device_type;
   return {grid, options, make_rank<D>, std::same_as<D, Cpu>, site};
 }
 
 template <AnyMesh M>
-M mesh_on(MPI_Comm comm, const LaunchSpec& mesh) {
-  if (mesh.computes_on_host) keep_team(team_size_of(mesh));
-  const Ref<Rank> rank = seat_rank(open_world(comm, mesh), mesh);
-  enter_track({admit_job(), rank_in(MPI_COMM_WORLD)}, "");
+M mesh_on(MPI_Comm comm, const LaunchSpec& spec) {
+  if (spec.computes_on_host) keep_team(team_size_of(spec));
+  const Ref<Rank> rank = make_process_rank(open_world(comm, spec), spec);
+  enter_track({register_job(), rank_in(MPI_COMM_WORLD)}, "");
   rank->schedules().allow_circles();
-  return M(arrange_in_order(*rank, mesh.grid));
+  return M(arrange_in_order(*rank, spec.grid));
 }
 
 }  // namespace detail::mpi
@@ -40,7 +40,7 @@ void launch(const detail::Sizes& sizes, F&& function, const LaunchOptions& optio
   const detail::CallSite site{"mpi::launch", where};
   auto* pointer = std::addressof(function);
   detail::mpi::run_job(
-      detail::mpi::enlistment<M>(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options, site),
+      detail::mpi::launch_spec<M>(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options, site),
       detail::body_of<M>(pointer));
 }
 
@@ -50,7 +50,7 @@ template <detail::AnyMesh M, class F>
 auto launch(F&& function, const LaunchOptions& options = {}, detail::SourceLocation where = {}) {
   detail::Reason<detail::Infer<op::launch, M>>::raise();
   auto* pointer = std::addressof(function);
-  detail::mpi::run_job(detail::mpi::enlistment<M>(detail::MeshTraits<M>::grid, options, {"mpi::launch", where}),
+  detail::mpi::run_job(detail::mpi::launch_spec<M>(detail::MeshTraits<M>::grid, options, {"mpi::launch", where}),
                        detail::body_of<M>(pointer));
 }
 
@@ -61,7 +61,7 @@ M adopt(MPI_Comm comm, const detail::Sizes& sizes, const LaunchOptions& options 
         detail::SourceLocation where = {}) {
   const detail::CallSite site{"mpi::adopt", where};
   return detail::mpi::mesh_on<M>(
-      comm, detail::mpi::enlistment<M>(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options, site));
+      comm, detail::mpi::launch_spec<M>(sizes.applied_to(detail::MeshTraits<M>::grid, -1, site), options, site));
 }
 
 /// The same, for a mesh whose axes all have static sizes.
@@ -70,7 +70,7 @@ auto adopt(MPI_Comm comm, detail::SourceLocation where = {}) {
   detail::Reason<detail::Infer<op::launch, M>>::raise();
   const LaunchOptions options;
   return detail::mpi::mesh_on<M>(
-      comm, detail::mpi::enlistment<M>(detail::MeshTraits<M>::grid, options, {"mpi::adopt", where}));
+      comm, detail::mpi::launch_spec<M>(detail::MeshTraits<M>::grid, options, {"mpi::adopt", where}));
 }
 
 }  // namespace mpi

@@ -94,7 +94,7 @@ TEST_CASE("ranks that disagree after the warm-up see no result, and are told of 
         redistribute<R>(x);
         if (then == Then::reads) to_vector(whole);
         if (then == Then::takes_stream) cuda_stream(mesh);
-        if (then == Then::exports) detail::gpu::Loan(device_mesh_of(mesh).rank(), nullptr, true);
+        if (then == Then::exports) detail::gpu::StreamSync(device_mesh_of(mesh).rank(), nullptr, true);
         if (then < Then::returns) has_read = true;
         if (then == Then::launches) fill_launch_queue(x);
         if (then == Then::synchronises) cudaStreamSynchronize(stream);

@@ -216,8 +216,8 @@ void two_hosts() {
 void beyond_int(int domain) {
   constexpr Index count = (Index{1} << 31) + 12345;
   const LaunchOptions options;
-  auto wanted = detail::mpi::enlistment<Line>(detail::Sizes(2).applied_to(detail::MeshTraits<Line>::grid, -1, {}),
-                                              options, {"a test", detail::SourceLocation{}});
+  auto wanted = detail::mpi::launch_spec<Line>(detail::Sizes(2).applied_to(detail::MeshTraits<Line>::grid, -1, {}),
+                                               options, {"a test", detail::SourceLocation{}});
   wanted.tuning.domain = domain;
   const Line mesh = detail::mpi::mesh_on<Line>(MPI_COMM_WORLD, wanted);
   const auto value = [](Index i) { return __builtin_bit_cast(bf16, static_cast<std::uint16_t>(i + (i >> 19))); };

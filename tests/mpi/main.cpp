@@ -36,10 +36,11 @@ void run_on_processes(const detail::Grid& grid, detail::Body body) {
   if (!fits || support::process() >= ranks) return;
   typeshard::LaunchOptions options;
   options.timeout = job.cluster.timeout;
-  auto mesh = detail::mpi::enlistment<support::Line>(grid, options, {"on_mesh", detail::SourceLocation{}});
+  auto mesh = detail::mpi::launch_spec<support::Line>(grid, options, {"on_mesh", detail::SourceLocation{}});
   if (!job.cluster.hosts.empty()) mesh.tuning.domain = job.cluster.hosts.at(detail::to_size(support::process())) & 127;
   if (job.cluster.tiny) mesh.tuning = {64, support::tiny_step_bytes, mesh.tuning.domain};
-  const auto rank = detail::mpi::seat_rank(detail::mpi::open_world(job.first[detail::to_size(ranks - 1)], mesh), mesh);
+  const auto rank =
+      detail::mpi::make_process_rank(detail::mpi::open_world(job.first[detail::to_size(ranks - 1)], mesh), mesh);
   body.call(body.function, detail::arrange_in_order(*rank, grid));
   rank->close();
 }

@@ -44,7 +44,7 @@ class TraceFile {
 
   // Opens the file, unless an earlier launch did. Returns an id for the launch that is unique in the file, or 0 if
   // TYPESHARD_TRACE is not set.
-  TYPESHARD_COLD static Index admit_launch() {
+  TYPESHARD_COLD static Index register_launch() {
     const char* path = std::getenv("TYPESHARD_TRACE");
     if (path == nullptr || *path == '\0') return 0;
     TraceFile& self = instance();

@@ -194,7 +194,7 @@ struct ThreadLaunch {
   ThreadWorld world{ranks, checked_timeout(options), cores.suffice()};
   std::mutex process_mutex{};
   SharedOrders orders{};
-  Index trace_id = TraceFile::admit_launch();
+  Index trace_id = TraceFile::register_launch();
   std::atomic<bool> has_failed{false};
 };
 

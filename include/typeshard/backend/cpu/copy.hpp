@@ -137,7 +137,7 @@ inline void copy_non_temporal_sse2(const std::byte* from, std::byte* to, Index b
 }
 
 // Other threads see non-temporal stores only after this.
-inline void finish_copies_past_cache() {
+inline void fence_non_temporal_stores() {
 #ifdef __x86_64__
   asm volatile("sfence" ::: "memory");
 #endif

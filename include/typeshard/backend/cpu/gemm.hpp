@@ -46,11 +46,11 @@ class SharedProduct {
  public:
   explicit SharedProduct(const Gemm<X, W>& g) : g_(g), shares_(share_out(g.m, g.n, g.k, Kernel::sharing, g.threads)) {
     for (Index s = 0; s < shares_.count; ++s) {
-      each_ = max(each_, round_up(Kernel(share(s)).scratch_elements(), line_of<Wide<X>>));
+      each_ = max(each_, round_up(Kernel(share(s)).workspace_elements(), line_of<Wide<X>>));
     }
   }
 
-  [[nodiscard]] Index scratch_elements() const { return shares_.count * each_; }
+  [[nodiscard]] Index workspace_elements() const { return shares_.count * each_; }
 
   void run(Isa isa, Wide<X>* workspace) const {
     in_parallel(shares_.count, 1, [&](Index begin, Index end) {
@@ -116,7 +116,8 @@ Index gemm_scratch_bytes(const Gemm<X, W>& g, [[maybe_unused]] Isa isa = best_is
     return 0;
   } else {
     if (g.m == 0 || g.n == 0 || g.k == 0) return 0;
-    return bytes_of<Wide<X>> * with_kernel<A, B>(g, isa, [](const auto& kernel) { return kernel.scratch_elements(); });
+    return bytes_of<Wide<X>> *
+           with_kernel<A, B>(g, isa, [](const auto& kernel) { return kernel.workspace_elements(); });
   }
 }
 

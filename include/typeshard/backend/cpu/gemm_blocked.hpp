@@ -147,7 +147,7 @@ class BlockedProduct {
             even_block(g.n, min(1024, block_bytes / bytes_of<T> / block_depth_) & -widest_panel<T>, widest_panel<T>)),
         block_rows_(even_block(g.m, max(384, min(2048, (Index{1} << 21) / k_)), tile_rows)) {}
 
-  [[nodiscard]] Index scratch_elements() const {
+  [[nodiscard]] Index workspace_elements() const {
     return a_offset() + (packs_a ? block_rows_ * padded_stride<T>(k_) : 0);
   }
 

@@ -153,7 +153,7 @@ class DotProduct {
         sums_ld_(padded_stride<T>(block_columns_)) {}
 
   // A block of A, and its sums.
-  [[nodiscard]] Index scratch_elements() const { return held_rows_ * (lda_ + sums_ld_); }
+  [[nodiscard]] Index workspace_elements() const { return held_rows_ * (lda_ + sums_ld_); }
 
   void run(Isa isa, T* workspace) const {
     for (Index i = 0; i < g_.m; i += most_rows) {

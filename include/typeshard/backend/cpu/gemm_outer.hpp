@@ -12,7 +12,7 @@
 
 namespace typeshard::detail::cpu {
 
-// C is written one row after another. Stores that pass the cache run at a third of their speed if rows take turns.
+// C is written one row after another. Non-temporal stores run at a third of their speed if rows take turns.
 struct WriteOuterProducts {
   static constexpr Index most_depth = 16;
 
@@ -42,7 +42,7 @@ struct WriteOuterProducts {
       float* out = g.c + i * g.ldc + j;
       if (streams) {
         TYPESHARD_UNROLL
-        for (Index v = 0; v < vectors; ++v) store_past_cache(out + v * Width, sums[v]);
+        for (Index v = 0; v < vectors; ++v) store_non_temporal(out + v * Width, sums[v]);
       } else {
         TYPESHARD_UNROLL
         for (Index v = 0; v < vectors; ++v) store<Width>(out + v * Width, sums[v]);
@@ -70,7 +70,7 @@ class OuterProducts {
   explicit OuterProducts(const Gemm<float, float>& g)
       : g_(g), block_columns_(even_block(g.n, block_elements / g.k & -panel, panel)) {}
 
-  [[nodiscard]] Index scratch_elements() const { return g_.k * block_columns_; }
+  [[nodiscard]] Index workspace_elements() const { return g_.k * block_columns_; }
 
   void run(Isa isa, float* workspace) const {
     const auto alignment = reinterpret_cast<std::uintptr_t>(g_.c) | to_size(g_.ldc * bytes_of<float>);
@@ -85,7 +85,7 @@ class OuterProducts {
       }
       dispatch_on<WriteOuterProducts>(isa, &std::as_const(block), streams);
     }
-    if (streams) finish_copies_past_cache();
+    if (streams) fence_non_temporal_stores();
   }
 
  private:

@@ -93,7 +93,7 @@ class ScaledRowsProduct {
         sums_ld_(padded_stride<T>(block_columns_)) {}
 
   // A, the sums, and a row of zeros.
-  [[nodiscard]] Index scratch_elements() const { return g_.m * (lda_ + sums_ld_) + sums_ld_; }
+  [[nodiscard]] Index workspace_elements() const { return g_.m * (lda_ + sums_ld_) + sums_ld_; }
 
   void run(Isa isa, T* workspace) const {
     T* sums = workspace + g_.m * lda_;

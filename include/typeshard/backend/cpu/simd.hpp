@@ -82,11 +82,11 @@ TYPESHARD_AVX2 inline void encode_f16(const Vec<float, 8>& from, Vec<std::uint16
 TYPESHARD_AVX512 inline void encode_f16(const Vec<float, 16>& from, Vec<std::uint16_t, 16>& to) {
   asm("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=v"(to) : "v"(from));
 }
-// `to` is aligned to the vector. Other threads see these stores only after finish_copies_past_cache().
-TYPESHARD_AVX2 inline void store_past_cache(void* to, const Vec<float, 8>& v) {
+// `to` is aligned to the vector. Other threads see these stores only after fence_non_temporal_stores().
+TYPESHARD_AVX2 inline void store_non_temporal(void* to, const Vec<float, 8>& v) {
   asm volatile("vmovntps {%1, %0|%0, %1}" : "=m"(*static_cast<char(*)[32]>(to)) : "x"(v));
 }
-TYPESHARD_AVX512 inline void store_past_cache(void* to, const Vec<float, 16>& v) {
+TYPESHARD_AVX512 inline void store_non_temporal(void* to, const Vec<float, 16>& v) {
   asm volatile("vmovntps {%1, %0|%0, %1}" : "=m"(*static_cast<char(*)[64]>(to)) : "v"(v));
 }
 // Whether a kernel that holds W floats in a vector can use the functions above.

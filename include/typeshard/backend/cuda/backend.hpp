@@ -11,13 +11,13 @@ namespace gpu {
 // Orders a rank's stream with another library's when the two start and stop sharing memory, as in DLPack.
 // At construction the consumer's stream waits for the producer's. At destruction the producer's waits for the
 // consumer's, since the producer may then reuse the memory. The host waits for neither stream.
-class Loan final : public Erased {
+class StreamSync final : public Erased {
  public:
   static int device(Rank& rank) { return device_of(rank.queue()).device(); }
 
   // `rank` outlives this. cudaStreamPerThread would be another stream on the destroying thread, but all per-thread
   // streams synchronise with the legacy stream, so that is used instead.
-  Loan(Rank& rank, void* stream, bool is_export)
+  StreamSync(Rank& rank, void* stream, bool is_export)
       : queue_(device_of(rank.queue())),
         other_(stream == nullptr || stream == cudaStreamPerThread ? cudaStreamLegacy
                                                                   : static_cast<cudaStream_t>(stream)),
@@ -30,7 +30,7 @@ class Loan final : public Erased {
     stream_wait_event(is_export ? other_ : queue_.stream(), event_.get());
   }
 
-  ~Loan() override {
+  ~StreamSync() override {
     const DeviceGuard guard(queue_.device());
     queue_.with_stream([this](cudaStream_t own) {
       if (own == nullptr && !is_export_) return;
@@ -71,7 +71,7 @@ class Loan final : public Erased {
 
 template <>
 struct Backend<Cuda> {
-  using Loan = gpu::Loan;
+  using Loan = gpu::StreamSync;
 
   // Like NCCL, our transport goes by the type and the reduction that a transfer names.
   template <Element T, Reduction Op>

@@ -11,7 +11,7 @@
 
 #include "typeshard/backend/cuda/captured_graph.hpp"
 #include "typeshard/backend/cuda/copy.hpp"
-#include "typeshard/backend/cuda/faults.hpp"
+#include "typeshard/backend/cuda/device_assert.hpp"
 #include "typeshard/backend/cuda/shared_gpu.hpp"
 #include "typeshard/backend/cuda/staging.hpp"
 #include "typeshard/core/device.hpp"

@@ -9,7 +9,7 @@
 #include <mutex>
 #include <vector>
 
-#include "typeshard/backend/dry/ledger.hpp"
+#include "typeshard/backend/dry/memory_tracker.hpp"
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/hash.hpp"
@@ -76,31 +76,31 @@ class DryQueue final : public Queue {
 
   void* allocate(std::size_t bytes) override {
     const std::lock_guard lock(mutex_);
-    return ledger_.open(static_cast<Index>(bytes));
+    return memory_.allocate(static_cast<Index>(bytes));
   }
 
   void deallocate(void* data, std::size_t /*bytes*/) noexcept override {
     const std::lock_guard lock(mutex_);
-    ledger_.close(data);
+    memory_.deallocate(data);
   }
 
   void label(const void* data, Holding kind) override {
     const std::lock_guard lock(mutex_);
-    ledger_.label(data, kind);
+    memory_.label(data, kind);
   }
 
   void begin_pass() override {
     const std::lock_guard lock(mutex_);
-    ledger_.take_recent_peak();
+    memory_.take_recent_peak();
     pass_start_ = now_;
-    pass_bytes_ = ledger_.in_use();
-    pass_activations_ = ledger_.activations();
+    pass_bytes_ = memory_.in_use();
+    pass_activations_ = memory_.activations();
   }
 
   void end_pass(Index stage, Index micro_batch, bool is_backward) override {
     const std::lock_guard lock(mutex_);
-    passes_.push_back({stage, micro_batch, is_backward, now_ - pass_start_, ledger_.take_recent_peak() - pass_bytes_,
-                       ledger_.activations() - pass_activations_});
+    passes_.push_back({stage, micro_batch, is_backward, now_ - pass_start_, memory_.take_recent_peak() - pass_bytes_,
+                       memory_.activations() - pass_activations_});
   }
 
   bool is_host() const override { return false; }
@@ -140,7 +140,7 @@ class DryQueue final : public Queue {
   // For the length of one kernel.
   void use_workspace(Index bytes) {
     const std::lock_guard lock(mutex_);
-    ledger_.visit(bytes);
+    memory_.use_workspace(bytes);
   }
 
   // When the work given so far ends.
@@ -153,7 +153,7 @@ class DryQueue final : public Queue {
 
   void restart() {
     const std::lock_guard lock(mutex_);
-    ledger_.restart();
+    memory_.restart();
     flops_ = compute_seconds_ = 0;
     start_ = now_;
     passes_.clear();
@@ -162,14 +162,14 @@ class DryQueue final : public Queue {
   // Without the traffic.
   DryReport report() {
     const std::lock_guard lock(mutex_);
-    return DryReport{ledger_.peak(), flops_, {}, now_ - start_, compute_seconds_, passes_};
+    return DryReport{memory_.peak(), flops_, {}, now_ - start_, compute_seconds_, passes_};
   }
 
  private:
   Hardware hardware_;
   // The last handle to a tensor may die on any thread.
   std::mutex mutex_;
-  Ledger ledger_;
+  MemoryTracker memory_;
   std::map<Digest, double> mask_counts_;
   double flops_ = 0;
   double compute_seconds_ = 0;

@@ -40,15 +40,15 @@ TYPESHARD_COLD inline void require_one_instruction_set(MPI_Comm comm, const Call
 }
 
 // Collective over `comm`, which is not used afterwards.
-TYPESHARD_COLD inline std::shared_ptr<World> open_world(MPI_Comm comm, const LaunchSpec& mesh) {
-  const CallSite& site = mesh.site;
-  const double timeout = checked_timeout(mesh.options);
+TYPESHARD_COLD inline std::shared_ptr<World> open_world(MPI_Comm comm, const LaunchSpec& spec) {
+  const CallSite& site = spec.site;
+  const double timeout = checked_timeout(spec.options);
   const int level = Process::thread_level(site);
   int joins_groups = 0;
   if (comm == MPI_COMM_NULL) fail(site, {"the communicator is MPI_COMM_NULL, so this process is not in the mesh"});
   check(MPI_Comm_test_inter(comm, &joins_groups), "MPI_Comm_test_inter");
   if (joins_groups != 0) fail(site, {"an intercommunicator is no ordered set of ranks; use MPI_Intercomm_merge"});
-  if (const Index ranks = group_size(mesh.grid.layout, ~Mask{0}); ranks != count_ranks(comm)) {
+  if (const Index ranks = group_size(spec.grid.layout, ~Mask{0}); ranks != count_ranks(comm)) {
     fail_on(rank_in(comm), site,
             "typeshard: the mesh does not match the number of processes; start one process for each rank",
             join({"mesh of ", ranks, ranks == 1 ? " rank, " : " ranks, ", count_ranks(comm),
@@ -56,22 +56,22 @@ TYPESHARD_COLD inline std::shared_ptr<World> open_world(MPI_Comm comm, const Lau
   }
   // The calls that create a communicator block, so they are made only once every process has arrived.
   Startup::instance().rendezvous(comm, timeout, site);
-  if (mesh.computes_on_host) require_one_instruction_set(comm, site);
+  if (spec.computes_on_host) require_one_instruction_set(comm, site);
   // Unlike a duplicate, a split copies none of the program's attributes.
   MPI_Comm own = MPI_COMM_NULL;
   check(MPI_Comm_split(comm, 0, 0, &own), "MPI_Comm_split");
   MPI_Comm_set_errhandler(own, MPI_ERRORS_RETURN);
-  return std::make_shared<World>(own, level, timeout, mesh.tuning);
+  return std::make_shared<World>(own, level, timeout, spec.tuning);
 }
 
-TYPESHARD_COLD inline Ref<Rank> seat_rank(const std::shared_ptr<World>& world, const LaunchSpec& mesh) {
+TYPESHARD_COLD inline Ref<Rank> make_process_rank(const std::shared_ptr<World>& world, const LaunchSpec& spec) {
   Ref<Rank> rank =
-      mesh.make({rank_in(world->comm), mesh.grid, mesh.options, mesh.site}, std::make_unique<MpiTransport>(world));
+      spec.make({rank_in(world->comm), spec.grid, spec.options, spec.site}, std::make_unique<MpiTransport>(world));
   rank->schedules().store_all_members();
   return rank;
 }
 
-inline int team_size_of(const LaunchSpec& mesh) { return mesh.computes_on_host ? checked_threads(mesh.options) : 1; }
+inline int team_size_of(const LaunchSpec& spec) { return spec.computes_on_host ? checked_threads(spec.options) : 1; }
 
 // The launcher has set the process's affinity, so the threads are not bound further.
 inline std::unique_ptr<cpu::Team> start_team(int threads) {
@@ -97,20 +97,20 @@ TYPESHARD_COLD inline void keep_team(int threads) {
   std::_Exit(EXIT_FAILURE);
 }
 
-TYPESHARD_COLD inline void run_job(const LaunchSpec& mesh, Body body) {
-  const int threads = team_size_of(mesh);
-  Startup::instance().initialise(checked_timeout(mesh.options), mesh.site);
-  const std::shared_ptr<World> world = open_world(MPI_COMM_WORLD, mesh);
+TYPESHARD_COLD inline void run_job(const LaunchSpec& spec, Body body) {
+  const int threads = team_size_of(spec);
+  Startup::instance().initialise(checked_timeout(spec.options), spec.site);
+  const std::shared_ptr<World> world = open_world(MPI_COMM_WORLD, spec);
   const int index = rank_in(world->comm);
   // Outside the try block: destroying the rank would make the others report its absence instead of the cause.
   Ref<Rank> rank;
   std::optional<TracedRank> traced;
   try {
-    traced.emplace(admit_job(), index, mesh.grid, mesh.site);
+    traced.emplace(register_job(), index, spec.grid, spec.site);
     const std::unique_ptr<cpu::Team> team = start_team(threads);
-    rank = seat_rank(world, mesh);
+    rank = make_process_rank(world, spec);
     rank->bind_to_thread();
-    body.call(body.function, arrange_in_order(*rank, mesh.grid));
+    body.call(body.function, arrange_in_order(*rank, spec.grid));
     rank->transport().finish();
   } catch (...) {
     end_job(index, std::current_exception());

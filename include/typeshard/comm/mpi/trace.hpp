@@ -67,6 +67,6 @@ TYPESHARD_COLD inline std::FILE* open_trace(const char* path, Index& origin, Ind
 // Before main, since a process may launch threads before it joins a mesh of processes.
 inline const bool shares_trace = (TraceFile::sharing = {open_trace, lock_trace}, true);
 
-inline Index admit_job() { return TraceFile::admit_launch() != 0 ? traced_job : 0; }
+inline Index register_job() { return TraceFile::register_launch() != 0 ? traced_job : 0; }
 
 }  // namespace typeshard::detail::mpi

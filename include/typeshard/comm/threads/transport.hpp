@@ -129,7 +129,7 @@ class ThreadTransport final : public HostTransport {
                      static_cast<int>(transfer.members.size()), from, count);
       };
       for_each_run(incoming, part.offset + begin, part.offset + end, visit);
-      if (non_temporal) cpu::finish_copies_past_cache();
+      if (non_temporal) cpu::fence_non_temporal_stores();
     });
   }
 

@@ -12,20 +12,20 @@
 namespace typeshard::detail::dry {
 
 // A block may be labelled long after the peak, so it is added to the peak's categories only when it is freed.
-class Ledger {
+class MemoryTracker {
  public:
   // Null if the addresses have run out.
-  void* open(Index bytes) {
+  void* allocate(Index bytes) {
     const Index address = blocks_.empty() ? first_address : blocks_.rbegin()->second.end;
     if (bytes > last_address - address) return nullptr;
     blocks_.emplace_hint(blocks_.end(), address, Block{bytes, address + ceil_div(bytes, 64) * 64, ++allocations_});
     in_use_ += bytes;
     activations_ += bytes;
-    visit(0);
+    use_workspace(0);
     return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
 
-  void close(const void* data) noexcept {
+  void deallocate(const void* data) noexcept {
     const auto block = blocks_.find(address_of(data));
     in_use_ -= block->second.bytes;
     if (block->second.kind == Holding::activations) activations_ -= block->second.bytes;
@@ -43,7 +43,7 @@ class Ledger {
   }
 
   // Accounts for a workspace that is allocated and freed at once.
-  void visit(Index bytes) {
+  void use_workspace(Index bytes) {
     recent_ = max(recent_, in_use_ + bytes);
     if (in_use_ + bytes <= peak_bytes_) return;
     restart();
