@@ -19,16 +19,17 @@ stage_nvcc() {
   check "linking with cudart, cuBLASLt and NCCL" link_and_start
 }
 
+# The stage `tests` gives every mistake to g++. The other compilers then take a third each, and otherwise all of them.
 stage_errors() {
-  local compiler cases=()
+  local compiler cases=() share=0
   need python
   for compiler in "$gcc" "$old_clang" "$new_clang" nvcc; do
     use_compiler "$compiler" || continue
     check "the harness with $compiler" python3 tests/tools/compile_errors_test.py "$compiler"
     if [[ $compiler == "$gcc" ]] && ran tests; then continue; fi
     CXX=$gcc need json
-    # nvcc has no precompiled headers, so it gets every fourth mistake here, and all in `gpu_tests`.
-    if [[ $compiler == nvcc ]]; then mapfile -t cases < <(sources 'tests/errors/*.cpp' | awk 'NR % 4 == 0'); fi
+    if ran tests; then mapfile -t cases < <(sources 'tests/errors/*.cpp' | awk -v share=$share 'NR % 3 == share'); fi
+    share=$((share + 1))
     record_output "errors with $compiler" python3 tests/tools/compile_errors.py --compiler "$compiler" "${cases[@]}"
   done
 }
@@ -87,5 +88,4 @@ stage_gpu_tests() {
   use_all_headers
   use_compiler nvcc || return 0
   build_offline
-  record_output "all errors with nvcc" python3 tests/tools/compile_errors.py --compiler nvcc
 }

@@ -7,6 +7,7 @@
 #include "typeshard/attention/arguments.hpp"
 #include "typeshard/attention/cpu_tiles.hpp"
 #include "typeshard/core/kernel.hpp"
+#include "typeshard/ops/softmax.hpp"
 
 namespace typeshard::detail::cpu::attention {
 

@@ -34,54 +34,54 @@ inline Array operand_of(const Edge& edge, const CallSite& site) {
                  : source.fn->rematerialize(*source.fn, source.op, operands, source.site);
 }
 
-// Differentiates a node for those terms of its gradient that one replica set holds. `keeper` has the saved values:
-// the node itself, or its twin from a recomputation.
+// Differentiates a node for those terms of its gradient that one replica set holds. `saver` has the saved values:
+// the node itself, or its recomputed from a recomputation.
 // It is a template so that g++ does not devirtualize calls to it, and compile it into programs that only infer.
 template <class = void>
 class NodeBackward final : public BackwardContext {
  public:
-  NodeBackward(const Sums& sums, ReplicaSets& replica_sets, GradNode& step, GradNode& keeper)
-      : sums_(sums), replica_sets_(replica_sets), step_(step), keeper_(keeper), replica_set_(step.terms->replica_set) {}
+  NodeBackward(const Sums& sums, ReplicaSets& replica_sets, GradNode& node, GradNode& saver)
+      : sums_(sums), replica_sets_(replica_sets), node_(node), saver_(saver), replica_set_(node.terms->replica_set) {}
 
   void run() {
-    if (step_.fn->kind == GradFn::Kind::redistribute) {
+    if (node_.fn->kind == GradFn::Kind::redistribute) {
       move();
-    } else if (step_.fn->kind == GradFn::Kind::to_local) {
-      pass_on(back_to_tensor(sums_, replica_sets_, step_, gradient(), replica_set_));
-    } else if (step_.fn->kind == GradFn::Kind::from_local) {
+    } else if (node_.fn->kind == GradFn::Kind::to_local) {
+      pass_on(back_to_tensor(sums_, replica_sets_, node_, gradient(), replica_set_));
+    } else if (node_.fn->kind == GradFn::Kind::from_local) {
       from_local();
     } else {
       run_operation();
     }
   }
 
-  bool needs_gradient(int k) const override { return edge(k).is_wanted; }
+  bool needs_gradient(int k) const override { return edge(k).needs_grad; }
   const Layout& layout(int k) const override { return edge(k).layout; }
 
   // Along an axis on which every rank has done the same work for the same gradient, they get the same result.
   Layout gradient_layout(int k) override {
-    const Mask repeated = axes_of(step_.layout, Placement::Kind::replicate) & ~partial_axes(gradient()->layout);
+    const Mask repeated = axes_of(node_.layout, Placement::Kind::replicate) & ~partial_axes(gradient()->layout);
     return replicated_on(dual_of(layout(k)), repeated & ~shard_axes(layout(k)));
   }
 
   void accumulate(int k, Array part) override {
     if (!needs_gradient(k)) return;
     GradNode& source = *edge(k).source;
-    sums_.deposit(source, sums_.convert(part, source.layout.dtype, step_.site), replica_set_);
+    sums_.accumulate(source, sums_.convert(part, source.layout.dtype, node_.site), replica_set_);
   }
 
   void accumulate_piece(int k, const Array& piece) override {
     if (!needs_gradient(k)) return;
     const Layout layout = as_type(gradient_layout(k), piece->layout.dtype);
     // The piece itself where it can be, so that its other holders share a reduction of it.
-    const bool is_labelled = &piece->mesh == &step_.mesh && piece->layout == layout;
-    accumulate(k, is_labelled ? piece : alias(*piece, step_.mesh, layout, own_box(step_.mesh, layout)));
+    const bool is_labelled = &piece->mesh == &node_.mesh && piece->layout == layout;
+    accumulate(k, is_labelled ? piece : alias(*piece, node_.mesh, layout, own_box(node_.mesh, layout)));
   }
 
   void accumulate_broadcast(int k, const Array& piece, const Box& box) override {
     if (!needs_gradient(k)) return;
     const GradKernels& kernels = sums_.kernels(piece->layout.dtype);
-    accumulate_piece(k, kernels.sum_to(piece, box, own_box(step_.mesh, layout(k)), layout(k).dtype, step_.site));
+    accumulate_piece(k, kernels.sum_to(piece, box, own_box(node_.mesh, layout(k)), layout(k).dtype, node_.site));
   }
 
   Array accumulator(int k, DType type) override {
@@ -90,31 +90,31 @@ class NodeBackward final : public BackwardContext {
   }
 
   const Sums& sums() const override { return sums_; }
-  const CallSite& site() const override { return step_.site; }
+  const CallSite& site() const override { return node_.site; }
 
  private:
-  const Edge& edge(int k) const { return step_.edges[to_size(k)]; }
+  const Edge& edge(int k) const { return node_.edges[to_size(k)]; }
 
-  Array gradient() { return fetch(must_reduce() ? 0 : axes_of(step_.layout, Placement::Kind::replicate)); }
+  Array gradient() { return fetch(must_reduce() ? 0 : axes_of(node_.layout, Placement::Kind::replicate)); }
 
   void run_operation() {
-    const GradFn& fn = *step_.fn;
+    const GradFn& fn = *node_.fn;
     // Each result has a node of its own. `backward` is linear, so it takes them one at a time, beside zeros.
     for (int r = 0; r < fn.results; ++r) {
-      if (r == step_.result) {
+      if (r == node_.result) {
         dy[r] = gradient();
       } else if (const Layout& other = layout(fn.operands + r); is_floating(other.dtype)) {
-        dy[r] = allocate(step_.mesh, whole_layout(other), step_.site);
+        dy[r] = allocate(node_.mesh, whole_layout(other), node_.site);
         fill_identity(*dy[r], Reduction::sum);
       }
     }
     restore_saved();
     for (int k = 0; fn.writes_gradients && k < fn.operands; ++k) {
-      if (needs_gradient(k)) dx[k] = unallocated(step_.mesh, gradient_layout(k), own_box(step_.mesh, layout(k)));
+      if (needs_gradient(k)) dx[k] = unallocated(node_.mesh, gradient_layout(k), own_box(node_.mesh, layout(k)));
     }
-    OpState state(step_.mesh, step_.site);
+    OpState state(node_.mesh, node_.site);
     state.grad = this;
-    fn.backward(step_.op, state);
+    fn.backward(node_.op, state);
     for (Array& value : saved) value = {};
     for (int k = 0; k < fn.operands; ++k) {
       if (dx[k] && dx[k]->storage) accumulate(k, std::move(dx[k]));
@@ -122,61 +122,61 @@ class NodeBackward final : public BackwardContext {
   }
 
   void restore_saved() {
-    for (Edge& kept : keeper_.edges) {
+    for (Edge& kept : saver_.edges) {
       if (kept.saved_as == 0) continue;
-      const Array x = fit(operand_of(kept, step_.site), kept.layout, step_.site);
+      const Array x = fit(operand_of(kept, node_.site), kept.layout, node_.site);
       for (int position = 0; position < max_saved; ++position) {
         if (has(kept.saved_as, position)) saved[position] = x;
       }
       // Unless the terms of another replica set need it too.
-      if (step_.terms) continue;
-      step_.is_spent = true;
+      if (node_.terms) continue;
+      node_.is_freed = true;
       kept.saved = {};
     }
   }
 
   bool must_reduce() const {
-    const PartialGradient policy = step_.fn->partial_gradient;
+    const PartialGradient policy = node_.fn->partial_gradient;
     if (policy != PartialGradient::reduced_if_smaller) return policy == PartialGradient::reduced;
-    const Index own = box_of(step_.layout, {}).count;
+    const Index own = box_of(node_.layout, {}).count;
     bool is_smaller = false;
-    for (const Edge& operand : step_.edges) {
-      is_smaller = is_smaller || (operand.is_wanted && box_of(operand.layout, {}).count > 2 * own);
+    for (const Edge& operand : node_.edges) {
+      is_smaller = is_smaller || (operand.needs_grad && box_of(operand.layout, {}).count > 2 * own);
     }
     return is_smaller;
   }
 
   // Along the axes in `pending` it may stay Partial.
   Array fetch(Mask pending) {
-    if (!gradient_) gradient_ = sums_.take(step_, replica_set_, pending);
+    if (!gradient_) gradient_ = sums_.take(node_, replica_set_, pending);
     return gradient_;
   }
 
-  void pass_on(Crossed part) { sums_.deposit(*edge(0).source, std::move(part.value), part.replica_set); }
+  void pass_on(CrossMeshGrad part) { sums_.accumulate(*edge(0).source, std::move(part.value), part.replica_set); }
 
   // The value did not change, so neither does its gradient, and whoever needs that in some placements moves it.
   void move() {
     GradNode& source = *edge(0).source;
-    if (&source.mesh != &step_.mesh)
-      return pass_on(back_to_view(sums_, replica_sets_, step_, gradient(), replica_set_));
-    while (Array term = Sums::pop_term(step_, replica_set_)) sums_.deposit(source, std::move(term), replica_set_);
+    if (&source.mesh != &node_.mesh)
+      return pass_on(back_to_view(sums_, replica_sets_, node_, gradient(), replica_set_));
+    while (Array term = Sums::pop_term(node_, replica_set_)) sums_.accumulate(source, std::move(term), replica_set_);
   }
 
   void from_local() {
-    if (reduction_of(step_.layout) != Reduction::sum) {
+    if (reduction_of(node_.layout) != Reduction::sum) {
       const Array terms =
-          alias(*operand_of(keeper_.edges[0], step_.site), step_.mesh, step_.layout, own_box(step_.mesh, step_.layout));
-      const Array g = sums_.kernels(step_.layout.dtype).to_winning_terms(fetch(0), terms, step_.site);
-      return pass_on(back_to_piece(replica_sets_, step_, g, replica_set_));
+          alias(*operand_of(saver_.edges[0], node_.site), node_.mesh, node_.layout, own_box(node_.mesh, node_.layout));
+      const Array g = sums_.kernels(node_.layout.dtype).to_winning_terms(fetch(0), terms, node_.site);
+      return pass_on(back_to_piece(replica_sets_, node_, g, replica_set_));
     }
     // Replicas among rank-local leaves stay equal only if each gets the whole gradient.
-    pass_on(back_to_piece(replica_sets_, step_, step_.has_local_leaf ? fetch(0) : gradient(), replica_set_));
+    pass_on(back_to_piece(replica_sets_, node_, node_.has_local_leaf ? fetch(0) : gradient(), replica_set_));
   }
 
   const Sums& sums_;
   ReplicaSets& replica_sets_;
-  GradNode& step_;
-  GradNode& keeper_;
+  GradNode& node_;
+  GradNode& saver_;
   const ReplicaSet* replica_set_;
   Array gradient_;
 };

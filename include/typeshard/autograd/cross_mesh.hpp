@@ -9,7 +9,7 @@
 
 namespace typeshard::detail::autograd {
 
-struct Crossed {
+struct CrossMeshGrad {
   Array value;
   const ReplicaSet* replica_set;
 };
@@ -20,23 +20,23 @@ inline Array counted_once(const Sums& sums, const Array& terms, Index repeats, c
 }
 
 // The gradient g of a redistribution's result, on the mesh of its source.
-inline Crossed back_to_view(const Sums& sums, ReplicaSets& replica_sets, const GradNode& step, const Array& g,
-                            const ReplicaSet* given) {
-  const DeviceMesh& mesh = step.edges[0].source->mesh;
-  const Layout whole = whole_layout(step.edges[0].layout);
+inline CrossMeshGrad back_to_view(const Sums& sums, ReplicaSets& replica_sets, const GradNode& node, const Array& g,
+                                  const ReplicaSet* given) {
+  const DeviceMesh& mesh = node.edges[0].source->mesh;
+  const Layout whole = whole_layout(node.edges[0].layout);
   const auto [replica_set, within] = replica_sets.copies(given, mesh);
   // Counting once what may differ takes the mean.
   if (within < mesh.size() ||
       (replica_sets.spans_losses(mesh) && g->mesh.size() < mesh.size() && g->mesh.lies_within(mesh))) {
     if (!g->mesh.lies_within(mesh)) {
-      fail_on(mesh.rank().index(), step.site,
+      fail_on(mesh.rank().index(), node.site,
               "typeshard: the copies of the target mesh did different work, and their gradients cannot meet on the "
               "source mesh; move the tensor through a mesh that contains both",
               "");
     }
-    const Array own = sums.moved(g, summed_on(g->layout, always), step);
+    const Array own = sums.moved(g, summed_on(g->layout, always), node);
     const Array terms = alias(*own, mesh, summed_on(whole, always), whole_box(whole));
-    return {counted_once(sums, terms, within / g->mesh.size(), step.site), replica_set};
+    return {counted_once(sums, terms, within / g->mesh.size(), node.site), replica_set};
   }
   // Terms stay terms if they lie on the same groups of ranks in both views.
   const Index terms = group_size(g->layout, partial_axes(g->layout));
@@ -46,16 +46,16 @@ inline Crossed back_to_view(const Sums& sums, ReplicaSets& replica_sets, const G
     if (mesh.rank().schedules().find(g->mesh, g->layout, mesh, layout).count() > 0) continue;
     return {alias(*g, mesh, layout, own_box(mesh, layout)), replica_set};
   }
-  return {move_to(*g, sums.request(mesh, whole, purpose_of(step)), step.site), replica_set};
+  return {move_to(*g, sums.request(mesh, whole, purpose_of(node)), node.site), replica_set};
 }
 
 // The gradient g of `to_local(x)`, as that of x.
-inline Crossed back_to_tensor(const Sums& sums, ReplicaSets& replica_sets, const GradNode& step, const Array& g,
-                              const ReplicaSet* given) {
-  const DeviceMesh& mesh = step.edges[0].source->mesh;
-  const Layout& x = step.edges[0].layout;
+inline CrossMeshGrad back_to_tensor(const Sums& sums, ReplicaSets& replica_sets, const GradNode& node, const Array& g,
+                                    const ReplicaSet* given) {
+  const DeviceMesh& mesh = node.edges[0].source->mesh;
+  const Layout& x = node.edges[0].layout;
   if (reduction_of(x) != Reduction::sum) {
-    fail_on(mesh.rank().index(), step.site,
+    fail_on(mesh.rank().index(), node.site,
             "typeshard: a term of Partial<Max> or Partial<Min> has no gradient; reduce it before to_local", "");
   }
   const auto [replica_set, within] = replica_sets.copies(given, mesh);
@@ -66,21 +66,22 @@ inline Crossed back_to_tensor(const Sums& sums, ReplicaSets& replica_sets, const
                         !replica_sets.spans_losses(mesh);
   const Array terms = alias(*g, mesh, is_whole ? whole_layout(x) : dual_of(x), own_box(mesh, x));
   // Terms of a sum have one gradient only if they went on linearly.
-  if (mesh.rank().checks()) verify_replicas(*terms, step.site);
+  if (mesh.rank().checks()) verify_replicas(*terms, node.site);
   if (group_size(x, partial_axes(x)) > 1 && mesh.rank().queue().is_host()) {
-    OpScope scope(mesh.rank(), step.site);
-    scope.add_data({&mesh, partial_axes(x)}, digest_of(*terms), step.site);
-    mesh.rank().log().merge(step.edges[0].source->gradient_lineage, scope.lineage());
+    OpScope scope(mesh.rank(), node.site);
+    scope.add_data({&mesh, partial_axes(x)}, digest_of(*terms), node.site);
+    mesh.rank().log().merge(node.edges[0].source->gradient_lineage, scope.lineage());
   }
-  return {counted_once(sums, terms, is_whole ? 1 : within, step.site), replica_set};
+  return {counted_once(sums, terms, is_whole ? 1 : within, node.site), replica_set};
 }
 
 // The gradient g of `from_local(piece)`, as that of the piece.
-inline Crossed back_to_piece(ReplicaSets& replica_sets, const GradNode& step, const Array& g, const ReplicaSet* given) {
-  const Layout& piece = step.edges[0].layout;
-  const Mask differing = shard_axes(step.layout) | partial_axes(step.layout) | partial_axes(g->layout);
-  return {alias(*g, step.edges[0].source->mesh, piece, whole_box(piece)),
-          replica_sets.alike(given, step.mesh, differing)};
+inline CrossMeshGrad back_to_piece(ReplicaSets& replica_sets, const GradNode& node, const Array& g,
+                                   const ReplicaSet* given) {
+  const Layout& piece = node.edges[0].layout;
+  const Mask differing = shard_axes(node.layout) | partial_axes(node.layout) | partial_axes(g->layout);
+  return {alias(*g, node.edges[0].source->mesh, piece, whole_box(piece)),
+          replica_sets.alike(given, node.mesh, differing)};
 }
 
 }  // namespace typeshard::detail::autograd

@@ -1,4 +1,4 @@
-// A rank's tape: records steps, and runs backward passes over them.
+// A rank's tape: records nodes, and runs backward passes over them.
 #pragma once
 
 #include <concepts>
@@ -58,12 +58,13 @@ class Engine final : public Tape {
     }
     replica_sets_.start_from(result.mesh);
     const OpScope scope(rank, Lineage{});
-    const Assigned<double> weighted(rank.gradients().loss_weight, weigh(pass, *root, *seed, scale, site));
+    const Assigned<double> weighted(rank.gradients().loss_weight,
+                                    auxiliary_loss_weight(pass, *root, *seed, scale, site));
     try {
       pass.run(*root, std::move(seed));
       reducer_.finish(false);
     } catch (...) {
-      pass.for_each_leaf(spoil);
+      pass.for_each_leaf(invalidate_grad);
       reducer_.abandon();
       throw;
     }
@@ -124,8 +125,8 @@ class Engine final : public Tape {
   };
 
   // Returns the factor for auxiliary losses, and leaves on the leaves what an optimizer checks about their gradients.
-  double weigh(const Pass& pass, const GradNode& root, const TensorImpl& seed, LossScale scale,
-               const CallSite& site) const {
+  double auxiliary_loss_weight(const Pass& pass, const GradNode& root, const TensorImpl& seed, LossScale scale,
+                               const CallSite& site) const {
     const bool is_in_pipeline = pipeline_.rank >= 0;
     double weight = pipeline_.weight() * (scale.value != nullptr ? *scale.value : 1);
     if (pass.has_auxiliary_loss() && scale.value == nullptr) {
@@ -159,48 +160,48 @@ class Engine final : public Tape {
         region_ == nullptr && (!computes || wanted != 0) && is_worth_rematerializing(call, result);
     if (wanted == 0 && !rematerializes) return;
 
-    Ref<GradNode> step(new GradNode(result, to_size(call.count), site));
-    step->sequence = ++steps_;
-    step->fn = &call.fn;
-    if (call.fn.copy != nullptr) step->op_owner = call.fn.copy(call.op, step->op);
-    step->result = call.result;
-    step->factors = call.factors;
-    if (scope != nullptr && result.layout.axes > 0) step->lineage = scope->lineage();
-    step->has_gradient = wanted != 0;
-    step->is_rematerialized = rematerializes;
+    Ref<GradNode> node(new GradNode(result, to_size(call.count), site));
+    node->sequence = ++nodes_;
+    node->fn = &call.fn;
+    if (call.fn.copy != nullptr) node->op_owner = call.fn.copy(call.op, node->op);
+    node->result = call.result;
+    node->factors = call.factors;
+    if (scope != nullptr && result.layout.axes > 0) node->lineage = scope->lineage();
+    node->has_gradient = wanted != 0;
+    node->is_rematerialized = rematerializes;
     for (int k = 0; k < call.count; ++k) {
       const Use& use = call.uses[k];
-      Edge& edge = step->edges[to_size(k)];
-      edge.is_wanted = has(wanted, k);
+      Edge& edge = node->edges[to_size(k)];
+      edge.needs_grad = has(wanted, k);
       if (use.given == nullptr || !*use.given) continue;
-      connect(*step, edge, use, source_of(k));
+      connect(*node, edge, use, source_of(k));
       if ((use.needed_by & wanted) != 0) edge.saved_as = use.saved_as;
       // What it will be rematerialized from is saved now, unless that can be had later.
       if (edge.saved_as != 0 || (rematerializes && (computes || !is_restorable(edge.source.get())))) {
         keep(edge, **use.given, site);
       }
     }
-    if (region_ != nullptr) region_->add(step);
-    result.origin = Ref<Erased>(step.release());
+    if (region_ != nullptr) region_->add(node);
+    result.origin = Ref<Erased>(node.release());
   }
 
-  static void connect(GradNode& step, Edge& edge, const Use& use, GradNode* source) {
+  static void connect(GradNode& node, Edge& edge, const Use& use, GradNode* source) {
     const TensorImpl& x = **use.given;
     edge.layout = (use.fitted != nullptr ? *use.fitted : x).layout;
     edge.version = x.version;
     if (source == nullptr) return;
     edge.source = Ref<GradNode>::share(*source);
-    step.has_local_leaf = step.has_local_leaf || source->has_local_leaf;
-    step.has_shared_leaf = step.has_shared_leaf || source->has_shared_leaf;
-    step.has_written_operand = step.has_written_operand || (!source->is_leaf() && source->version != x.version);
+    node.has_local_leaf = node.has_local_leaf || source->has_local_leaf;
+    node.has_shared_leaf = node.has_shared_leaf || source->has_shared_leaf;
+    node.has_written_operand = node.has_written_operand || (!source->is_leaf() && source->version != x.version);
   }
 
   void keep(Edge& edge, TensorImpl& x, const CallSite& site) const {
     edge.is_needed = true;
     GradNode* source = edge.source.get();
     if (source != nullptr && source->fsdp_hook) return;
-    if (region_ != nullptr && !region_->is_again()) return;
-    if (region_ == nullptr && is_restorable(source) && !source->is_spent) {
+    if (region_ != nullptr && !region_->is_recomputing()) return;
+    if (region_ == nullptr && is_restorable(source) && !source->is_freed) {
       for (; source != nullptr && source->is_rematerialized; source = source->edges[0].source.get()) {
         if (std::exchange(source->edges[0].is_needed, true)) break;
       }
@@ -217,7 +218,7 @@ class Engine final : public Tape {
   Ref<Count> leaves_;
   PipelineContext pipeline_;
   CheckpointRegion* region_ = nullptr;
-  Index steps_ = 0;
+  Index nodes_ = 0;
   Index passes_ = 0;
   bool is_in_pass_ = false;
 };

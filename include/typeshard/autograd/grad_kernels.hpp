@@ -26,7 +26,7 @@ struct Times : Vectorized {
 template <Device D, Element To, Element From>
 void cast_into(const TensorImpl& y, const TensorImpl& x) {
   using Function = std::conditional_t<std::same_as<Wide<To>, Wide<From>>, Identity, ScalarIdentity>;
-  Kernels<D>::map(x.rank().queue(), Function{}, dense_loops<1>(x.box.count), y.as<To>(), Input<From>{x.as<From>()});
+  Kernels<D>::map(x.rank().queue(), Function{}, DenseLoop{x.box.count}, y.as<To>(), Input<From>{x.as<From>()});
 }
 
 // Converts this rank's piece, whatever its placements.
@@ -106,7 +106,7 @@ struct GradKernelsIn {
   static Array add(Array a, const Array& b, const CallSite& site) {
     Array sum = is_free(a) ? a : allocate(a->mesh, a->layout, a->box, site);
     with_type(a->layout.dtype, [&]<class T>(T /*type*/) {
-      Kernels<D>::map(a->rank().queue(), Plus{}, dense_loops<2>(a->box.count), sum->as<T>(), Input<T>{a->as<T>()},
+      Kernels<D>::map(a->rank().queue(), Plus{}, DenseLoop{a->box.count}, sum->as<T>(), Input<T>{a->as<T>()},
                       Input<T>{b->as<T>()});
     });
     return sum;
@@ -116,7 +116,7 @@ struct GradKernelsIn {
   static Array scale(const Array& x, double factor, const CallSite& site) {
     const Array in = wide(x, site);
     const Array out = allocate(in->mesh, in->layout, in->box, site);
-    Kernels<D>::map(x->rank().queue(), Times{}, dense_loops<2>(x->box.count), out->as<W>(), Input<W>{in->as<W>()},
+    Kernels<D>::map(x->rank().queue(), Times{}, DenseLoop{x->box.count}, out->as<W>(), Input<W>{in->as<W>()},
                     Input<W>{nullptr, static_cast<W>(factor)});
     return convert(out, x->layout.dtype, site);
   }

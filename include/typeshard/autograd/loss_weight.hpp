@@ -24,14 +24,14 @@ struct LossScale {
 };
 
 // Waits for the device.
-TYPESHARD_COLD inline double scalar_value(const Sums& sums, const TensorImpl& x, const GradNode& step) {
+TYPESHARD_COLD inline double scalar_value(const Sums& sums, const TensorImpl& x, const GradNode& node) {
   const DType wide = wide_type(x.layout.dtype);
-  const Array whole = sums.moved(alias(x, x.mesh, x.layout, x.box), whole_layout(x.layout), step);
+  const Array whole = sums.moved(alias(x, x.mesh, x.layout, x.box), whole_layout(x.layout), node);
   float as_float = 0;
   double as_double = 0;
   auto* target =
       wide == DType::f64 ? reinterpret_cast<std::byte*>(&as_double) : reinterpret_cast<std::byte*>(&as_float);
-  x.rank().queue().download(sums.convert(whole, wide, step.site)->data, target, size_of(wide));
+  x.rank().queue().download(sums.convert(whole, wide, node.site)->data, target, size_of(wide));
   return as_double + static_cast<double>(as_float);
 }
 
@@ -42,9 +42,9 @@ inline bool ends_with_factor(const GradNode& loss) {
     if (!node->edges[0].source) return false;
     node = node->edges[0].source.get();
   }
-  if (node->layout.dims != 0 || node->factors == 0 || node->edges[0].is_wanted == node->edges[1].is_wanted)
+  if (node->layout.dims != 0 || node->factors == 0 || node->edges[0].needs_grad == node->edges[1].needs_grad)
     return false;
-  return has(node->factors, node->edges[0].is_wanted ? 0 : 1);
+  return has(node->factors, node->edges[0].needs_grad ? 0 : 1);
 }
 
 // Where gradients accumulate, the 4 of `loss / 4` may be the number of micro-batches, which must divide auxiliary

@@ -1,4 +1,4 @@
-// The graph that the tape records. A tracked array owns the step that made it, and a step owns its operands' steps.
+// The graph that the tape records. A tracked array owns the node that made it, and a node owns its operands' nodes.
 #pragma once
 
 #include <cstddef>
@@ -23,29 +23,30 @@ struct Term : Counted {
   Ref<Term> next;
 };
 
-// What a step keeps of a Use.
+// One input of a node, or a value that it saved.
 struct Edge {
   // Empty if the operand is not tracked.
   Ref<GradNode> source;
   // As the kernel saw it.
   Layout layout;
-  bool is_wanted = false;
+  bool needs_grad = false;
   bool is_needed = false;
   Mask saved_as = 0;
-  // Empty if it is not needed, or will be made again. It is no handle of the user's, which could come to own this step.
+  // Empty if it is not needed, or will be rematerialized. It is no handle of the user's, which could come to own this
+  // node.
   Array saved;
   Ref<VersionGuard> version_guard;
-  // Of the shard, if the operand is lent.
+  // Of the shard, if FSDP gathers the operand.
   Index version = 0;
 };
 
-// The owner of parameters whose values are at hand only while it lends them. Each has a slot.
+// An FSDP unit, as the tape sees it: its parameters have values only while it has them gathered. Each has a slot.
 struct FsdpHook : Erased {
   // What this rank keeps of the parameter: a leaf, which gets the parameter's gradient.
   virtual const Array& shard(int slot) const = 0;
 
-  // The calls of one backward pass. First, each use of a parameter is announced, in the order of the pass; the answer
-  // is whether this is the first that reads the fsdp_hook's values, and `previous` is the last that answered so.
+  // The calls of one backward pass. First, each use of a parameter is announced, in the order of the pass; the result
+  // is whether this is the first that reads the unit's values, and `previous` is the last that answered so.
   virtual bool expect(int slot, bool is_read, FsdpHook* previous) = 0;
   virtual Array restore(int slot, const CallSite& site) = 0;
   // After a parameter's last use. The gradient is empty if it is frozen.
@@ -62,11 +63,11 @@ struct GradNode : Erased {
   // A loop, since a graph may be deeper than the stack.
   ~GradNode() override {
     Ref<GradNode> orphans;
-    let_go(orphans);
+    release_edges(orphans);
     while (orphans) {
-      const Ref<GradNode> step = std::move(orphans);
-      orphans = std::move(step->next);
-      step->let_go(orphans);
+      const Ref<GradNode> node = std::move(orphans);
+      orphans = std::move(node->next);
+      node->release_edges(orphans);
     }
   }
 
@@ -79,7 +80,7 @@ struct GradNode : Erased {
   Index version;
 
   CallSite site;
-  // Counts the rank's steps; for a leaf, the leaves of its mesh, which every member counts alike.
+  // Counts the rank's nodes; for a leaf, the leaves of its mesh, which every member counts alike.
   Index sequence = 0;
   FixedArray<Edge> edges;
   // Null for a leaf.
@@ -91,17 +92,17 @@ struct GradNode : Erased {
   Mask factors = 0;
   Ref<Erased> region;
   Index place_in_region = 0;
-  // Its readers save nothing: it is repeated for them, once, into `restored`.
+  // Its consumers do not save its result: it is recomputed for them, once, into `restored`.
   bool is_rematerialized = false;
-  // False for one that is recorded only to be repeated.
+  // False for one that is recorded only to be rematerialized.
   bool has_gradient = true;
   // Whether it depends on a tracked LocalTensor, and on a tracked Tensor.
   bool has_local_leaf = false;
   bool has_shared_leaf = false;
-  // An operand was written after the step that made it, so that step no longer says how.
+  // An operand was written after the node that made it, so that node no longer says how.
   bool has_written_operand = false;
-  // Passed through; or a leaf whose tensor FSDP has taken over since.
-  bool is_spent = false;
+  // Backward has passed through it; or it is a leaf whose tensor FSDP has taken over since.
+  bool is_freed = false;
 
   // How its result was made, and the gradient that has come for it so far; in a leaf, since zero_grad.
   Lineage lineage;
@@ -110,9 +111,9 @@ struct GradNode : Erased {
   // Leaves only.
   Array gradient;
   // The gradient is zeros that were made to be read. Unless they are written, an optimizer still skips the leaf.
-  bool is_blank = false;
+  bool is_placeholder = false;
   // A pass that was adding to it failed, so what it holds depends on the mesh.
-  bool is_spoiled = false;
+  bool is_grad_invalid = false;
   // Even inside accumulate_grad: another stage of a pipeline is waiting for it.
   bool is_finished_at_once = false;
   // The gradient includes that of a `with_loss` which got no loss scale.
@@ -134,7 +135,7 @@ struct GradNode : Erased {
   Ref<GradNode> next;
 
  private:
-  void let_go(Ref<GradNode>& orphans) {
+  void release_edges(Ref<GradNode>& orphans) {
     for (Edge& edge : edges) edge.saved = {};
     region = {};
     for (Edge& edge : edges) {
@@ -166,7 +167,7 @@ inline GradNode& finished_leaf(const TensorImpl& x, const CallSite& site, bool i
     problem = "typeshard: no rank holds this gradient, since fully_shard has split it; use gather_grad(w)";
   } else if (x.rank().gradients().accumulating > 0) {
     problem = "typeshard: gradients are unfinished inside accumulate_grad; read them after it returns";
-  } else if (is_read && leaf->is_spoiled) {
+  } else if (is_read && leaf->is_grad_invalid) {
     problem = "typeshard: a failure has left this gradient unfinished; call zero_grad, and start the step again";
   }
   if (problem != nullptr) fail_on(x.rank().index(), site, problem, "");
@@ -183,7 +184,7 @@ inline void label_gradient(const GradNode& leaf) {
   GradNode& leaf = finished_leaf(value, site);
   if (!leaf.gradient) {
     leaf.gradient = allocate(value.mesh, leaf.layout, value.box, site);
-    leaf.is_blank = true;
+    leaf.is_placeholder = true;
     fill_identity(*leaf.gradient, Reduction::sum);
   }
   leaf.gradient->is_gradient = true;
@@ -200,7 +201,7 @@ inline void label_gradient(const GradNode& leaf) {
   GradNode& leaf = finished_leaf(*stored(x), site, false);
   leaf.gradient = {};
   leaf.gradient_lineage = {};
-  leaf.is_spoiled = leaf.has_unscaled_loss = false;
+  leaf.is_grad_invalid = leaf.has_unscaled_loss = false;
 }
 
 [[gnu::noinline]] inline void freeze(const Array& x, const CallSite& site) {

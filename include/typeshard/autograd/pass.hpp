@@ -1,5 +1,5 @@
-// One backward pass: finds the steps that lead to a result, and gives each its turn, latest first. That order is the
-// same on every rank, so their collectives match.
+// One backward pass: finds the nodes that lead to a result, and differentiates them in reverse creation order. That is
+// the same on every rank, so their collectives match.
 #pragma once
 
 #include <concepts>
@@ -13,7 +13,7 @@
 
 namespace typeshard::detail::autograd {
 
-// A list of steps through their `next`, which frees them one at a time.
+// A list of nodes through their `next`, which frees them one at a time.
 class GradNodeList {
  public:
   GradNodeList() = default;
@@ -25,22 +25,22 @@ class GradNodeList {
 
   GradNode* first() const { return first_.get(); }
 
-  void push(Ref<GradNode> step) {
-    step->next = std::move(first_);
-    first_ = std::move(step);
+  void push(Ref<GradNode> node) {
+    node->next = std::move(first_);
+    first_ = std::move(node);
   }
 
   Ref<GradNode> pop() {
-    Ref<GradNode> step = std::move(first_);
-    first_ = std::move(step->next);
-    return step;
+    Ref<GradNode> node = std::move(first_);
+    first_ = std::move(node->next);
+    return node;
   }
 
   // Latest first. A radix sort, which needs no more than these lists.
   void sort() {
     Index differing = 0;
-    for (const GradNode* step = first(); step != nullptr; step = step->next.get()) {
-      differing |= step->sequence ^ first_->sequence;
+    for (const GradNode* node = first(); node != nullptr; node = node->next.get()) {
+      differing |= node->sequence ^ first_->sequence;
     }
     for (int shift = 0; differing >> shift != 0; ++shift) {
       GradNodeList by_bit[2];
@@ -64,11 +64,11 @@ class Pass {
   Pass& operator=(const Pass&) = delete;
 
   ~Pass() {
-    for (GradNodeList* list : {&found_, &steps_, &leaves_}) {
-      for (GradNode* step = list->first(); step != nullptr; step = step->next.get()) {
-        if (!step->is_waiting) step->terms = {};
-        step->restored = {};
-        if (step->fsdp_hook) step->fsdp_hook->reset();
+    for (GradNodeList* list : {&found_, &nodes_, &leaves_}) {
+      for (GradNode* node = list->first(); node != nullptr; node = node->next.get()) {
+        if (!node->is_waiting) node->terms = {};
+        node->restored = {};
+        if (node->fsdp_hook) node->fsdp_hook->reset();
       }
     }
   }
@@ -77,16 +77,16 @@ class Pass {
   void prepare(GradNode& root) {
     find(root);
     while (found_.first() != nullptr) {
-      GradNodeList& list = found_.first()->is_leaf() ? leaves_ : steps_;
+      GradNodeList& list = found_.first()->is_leaf() ? leaves_ : nodes_;
       list.push(found_.pop());
-      examine(*list.first());
+      check_and_expand(*list.first());
     }
-    steps_.sort();
+    nodes_.sort();
     FsdpHook* previous = nullptr;
-    for (const GradNode* step = steps_.first(); step != nullptr; step = step->next.get()) {
-      for (const Edge& edge : step->edges) {
+    for (const GradNode* node = nodes_.first(); node != nullptr; node = node->next.get()) {
+      for (const Edge& edge : node->edges) {
         if (!edge.source || !edge.source->fsdp_hook) continue;
-        const bool is_read = edge.is_needed || step->region;
+        const bool is_read = edge.is_needed || node->region;
         if (edge.source->fsdp_hook->expect(edge.source->slot, is_read, previous))
           previous = edge.source->fsdp_hook.get();
       }
@@ -94,19 +94,19 @@ class Pass {
   }
 
   void run(GradNode& root, Array seed) {
-    sums_.deposit(root, std::move(seed));
-    if (root.is_leaf()) settle(root);
-    while (GradNode* step = steps_.first()) {
-      take_turn(*step);
-      release(*step);
-      steps_.pop();
+    sums_.accumulate(root, std::move(seed));
+    if (root.is_leaf()) finalize(root);
+    while (GradNode* node = nodes_.first()) {
+      differentiate(*node);
+      release(*node);
+      nodes_.pop();
     }
   }
 
   // Whether it goes through a `with_loss`.
   bool has_auxiliary_loss() const { return has_auxiliary_loss_; }
 
-  // Those that keep the gradients: under FSDP, the shards'.
+  // The leaves that hold the gradients: under FSDP, the shards'.
   template <std::invocable<GradNode&> Visit>
   void for_each_leaf(Visit visit) const {
     for (GradNode* leaf = leaves_.first(); leaf != nullptr; leaf = leaf->next.get()) {
@@ -115,69 +115,69 @@ class Pass {
   }
 
  private:
-  void find(GradNode& step) {
-    if (std::exchange(step.visit, visit_) == visit_) return;
-    step.readers = 0;
-    found_.push(Ref<GradNode>::share(step));
+  void find(GradNode& node) {
+    if (std::exchange(node.visit, visit_) == visit_) return;
+    node.readers = 0;
+    found_.push(Ref<GradNode>::share(node));
   }
 
-  void examine(const GradNode& step) {
-    if (step.is_spent && step.is_leaf()) {
-      fail_on(step.mesh.rank().index(), step.site,
+  void check_and_expand(const GradNode& node) {
+    if (node.is_freed && node.is_leaf()) {
+      fail_on(node.mesh.rank().index(), node.site,
               "typeshard: fully_shard split this parameter after the forward pass used it; call it before", "");
     }
-    if (step.is_spent) {
-      fail_on(step.mesh.rank().index(), step.site,
+    if (node.is_freed) {
+      fail_on(node.mesh.rank().index(), node.site,
               "typeshard: backward has already passed through this operation and freed what it saved; add the losses "
               "and call backward once, or run the forward pass again",
               "");
     }
-    if (step.has_written_operand) fail_as_written(step);
-    if (!step.is_leaf() && step.fn->kind == GradFn::Kind::auxiliary_loss) {
-      has_auxiliary_loss_ = has_auxiliary_loss_ || step.edges[1].is_wanted;
+    if (node.has_written_operand) fail_as_written(node);
+    if (!node.is_leaf() && node.fn->kind == GradFn::Kind::auxiliary_loss) {
+      has_auxiliary_loss_ = has_auxiliary_loss_ || node.edges[1].needs_grad;
     }
-    for (const Edge& edge : step.edges) {
-      if (is_stale(edge)) fail_as_written(step);
+    for (const Edge& edge : node.edges) {
+      if (is_stale(edge)) fail_as_written(node);
       if (!edge.source) continue;
       find(*edge.source);
       ++edge.source->readers;
     }
   }
 
-  void take_turn(GradNode& step) {
-    const Traced traced = gradient_span(step.site);
-    const Ref<GradNode> twin =
-        step.region ? static_cast<CheckpointRegion&>(*step.region).take_twin(step) : Ref<GradNode>();
-    Rank& rank = step.mesh.rank();
-    Lineage lineage = std::exchange(step.gradient_lineage, {});
-    rank.log().merge(lineage, step.lineage);
-    for (const Edge& edge : step.edges) {
-      if (!edge.is_wanted || edge.source->layout.axes == 0 || !rank.keeps_lineage()) continue;
+  void differentiate(GradNode& node) {
+    const Traced traced = gradient_span(node.site);
+    const Ref<GradNode> recomputed =
+        node.region ? static_cast<CheckpointRegion&>(*node.region).take_recomputed(node) : Ref<GradNode>();
+    Rank& rank = node.mesh.rank();
+    Lineage lineage = std::exchange(node.gradient_lineage, {});
+    rank.log().merge(lineage, node.lineage);
+    for (const Edge& edge : node.edges) {
+      if (!edge.needs_grad || edge.source->layout.axes == 0 || !rank.keeps_lineage()) continue;
       // Copies of a smaller mesh may have done different work.
-      const bool is_smaller = step.mesh.size() < edge.source->mesh.size() && step.mesh.lies_within(edge.source->mesh);
-      rank.log().merge(edge.source->gradient_lineage, is_smaller ? within_copies(lineage, step.mesh) : lineage);
+      const bool is_smaller = node.mesh.size() < edge.source->mesh.size() && node.mesh.lies_within(edge.source->mesh);
+      rank.log().merge(edge.source->gradient_lineage, is_smaller ? within_copies(lineage, node.mesh) : lineage);
     }
     const OpScope scope(rank, std::move(lineage));
-    while (step.terms) NodeBackward<>(sums_, replica_sets_, step, twin ? *twin : step).run();
+    while (node.terms) NodeBackward<>(sums_, replica_sets_, node, recomputed ? *recomputed : node).run();
   }
 
-  // A step that is there only to be repeated may serve other passes too.
-  void release(GradNode& step) {
-    step.restored = {};
-    if (step.has_gradient) {
-      step.is_spent = true;
-      step.region = {};
-      step.op_owner = {};
-      for (Edge& edge : step.edges) edge.saved = {};
+  // A node that exists only to be rematerialized may serve other passes too.
+  void release(GradNode& node) {
+    node.restored = {};
+    if (node.has_gradient) {
+      node.is_freed = true;
+      node.region = {};
+      node.op_owner = {};
+      for (Edge& edge : node.edges) edge.saved = {};
     }
-    for (Edge& edge : step.edges) {
-      const Ref<GradNode> source = step.has_gradient ? std::move(edge.source) : Ref<GradNode>(edge.source);
-      if (source && --source->readers == 0 && source->is_leaf()) settle(*source);
+    for (Edge& edge : node.edges) {
+      const Ref<GradNode> source = node.has_gradient ? std::move(edge.source) : Ref<GradNode>(edge.source);
+      if (source && --source->readers == 0 && source->is_leaf()) finalize(*source);
     }
   }
 
-  void settle(GradNode& leaf) {
-    if (!leaf.fsdp_hook) return reducer_.settle(leaf);
+  void finalize(GradNode& leaf) {
+    if (!leaf.fsdp_hook) return reducer_.finalize(leaf);
     // It may have been frozen since the forward pass.
     if (!leaf.collects()) leaf.terms = {};
     const OpScope scope(leaf.mesh.rank(), std::exchange(leaf.gradient_lineage, {}));
@@ -191,7 +191,7 @@ class Pass {
   Reducer& reducer_;
   Index visit_;
   GradNodeList found_;
-  GradNodeList steps_;
+  GradNodeList nodes_;
   GradNodeList leaves_;
   bool has_auxiliary_loss_ = false;
 };

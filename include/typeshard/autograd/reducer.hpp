@@ -8,9 +8,9 @@
 
 namespace typeshard::detail::autograd {
 
-// A leaf's part of a message, in a list.
-struct Portion : Counted {
-  Portion(GradNode& owner, Array part, Ref<Portion> rest)
+// A leaf's part of a gradient bucket, in a list.
+struct BucketEntry : Counted {
+  BucketEntry(GradNode& owner, Array part, Ref<BucketEntry> rest)
       : leaf(Ref<GradNode>::share(owner)), value(std::move(part)), next(std::move(rest)) {}
 
   Ref<GradNode> leaf;
@@ -19,11 +19,11 @@ struct Portion : Counted {
   // Where it lies in the message that arrives, and what it is by then.
   Index offset = 0;
   Layout layout;
-  Ref<Portion> next;
+  Ref<BucketEntry> next;
 };
 
-inline void spoil(GradNode& leaf) noexcept {
-  leaf.is_spoiled = true;
+inline void invalidate_grad(GradNode& leaf) noexcept {
+  leaf.is_grad_invalid = true;
   leaf.is_waiting = false;
   leaf.terms = {};
 }
@@ -33,12 +33,13 @@ class Reducer {
   explicit Reducer(const Sums& sums) : sums_(sums) {}
 
   // Nothing more will be added to the leaf's terms in this pass.
-  void settle(GradNode& leaf) {
+  void finalize(GradNode& leaf) {
     if (!leaf.terms) return;
     const OpScope scope(leaf.mesh.rank(), leaf.gradient_lineage);
     if (leaf.mesh.rank().gradients().accumulating > 0 && !leaf.is_finished_at_once &&
         (size_of(leaf.layout.dtype) == 2 || needs_others(leaf))) {
-      if (!std::exchange(leaf.is_waiting, true)) waiting_ = Ref<Portion>(new Portion(leaf, {}, std::move(waiting_)));
+      if (!std::exchange(leaf.is_waiting, true))
+        waiting_ = Ref<BucketEntry>(new BucketEntry(leaf, {}, std::move(waiting_)));
       return;
     }
     sums_.convert_terms(leaf, leaf.layout.dtype);
@@ -58,7 +59,7 @@ class Reducer {
       term = sums_.moved(std::move(term), leaf.layout, leaf);
       leaf.gradient = sums_.add(std::move(leaf.gradient), term, leaf.site);
       label(*leaf.gradient, Holding::gradients);
-      leaf.is_blank = false;
+      leaf.is_placeholder = false;
     } else if (whole_layout(from) == leaf.layout && largest_bytes(from) < bucket_bytes) {
       gather(leaf, std::move(term));
     } else {
@@ -67,61 +68,62 @@ class Reducer {
   }
 
   void receive(GradNode& leaf, Array term) {
-    sums_.deposit(leaf, std::move(term));
-    settle(leaf);
+    sums_.accumulate(leaf, std::move(term));
+    finalize(leaf);
   }
 
   // Waits for the transfer under way, which bounds the memory that messages hold.
-  void make_room() {
+  void wait_pending() {
     while (arriving_) {
-      const Ref<Portion> portions = std::move(arriving_);
-      const Array message = flight_.wait(portions->leaf->site);
-      for (const Portion* p = portions.get(); p != nullptr; p = p->next.get()) {
+      const Ref<BucketEntry> entries = std::move(arriving_);
+      const Array message = work_.wait(entries->leaf->site);
+      for (const BucketEntry* p = entries.get(); p != nullptr; p = p->next.get()) {
         const DeviceMesh& mesh = p->leaf->mesh;
-        sums_.deposit(*p->leaf, alias(*message, mesh, p->layout, own_box(mesh, p->layout), p->offset));
+        sums_.accumulate(*p->leaf, alias(*message, mesh, p->layout, own_box(mesh, p->layout), p->offset));
       }
-      for (const Portion* p = portions.get(); p != nullptr; p = p->next.get()) settle(*p->leaf);
+      for (const BucketEntry* p = entries.get(); p != nullptr; p = p->next.get()) finalize(*p->leaf);
     }
   }
 
-  // Starts moving `message` to `layout`. Its portions then become terms of their leaves.
-  void send(const Array& message, const Layout& layout, Ref<Portion> portions, Index most_bytes, const CallSite& site) {
+  // Starts moving `message` to `layout`. Its entries then become terms of their leaves.
+  void send(const Array& message, const Layout& layout, Ref<BucketEntry> entries, Index most_bytes,
+            const CallSite& site) {
     label(*message, Holding::gradients);
-    make_room();
+    wait_pending();
     Digest purpose = 0;
     Lineage lineage;
-    for (const Portion* p = portions.get(); p != nullptr; p = p->next.get()) {
+    for (const BucketEntry* p = entries.get(); p != nullptr; p = p->next.get()) {
       purpose = mix(purpose, purpose_of(*p->leaf));
       message->rank().log().merge(lineage, p->leaf->gradient_lineage);
     }
     const OpScope scope(message->rank(), std::move(lineage));
     const Overlap overlap = most_bytes >= overlap_bytes && !is_finishing_ ? Overlap::with_compute : Overlap::none;
-    flight_ = AsyncWork(*message, sums_.request(message->mesh, layout, purpose), nullptr, overlap, site);
-    arriving_ = std::move(portions);
-    if (overlap == Overlap::none) make_room();
+    work_ = AsyncWork(*message, sums_.request(message->mesh, layout, purpose), nullptr, overlap, site);
+    arriving_ = std::move(entries);
+    if (overlap == Overlap::none) wait_pending();
   }
 
   // Completes every gradient, but those that wait for the end of an accumulation.
   void finish(bool with_waiting) {
     is_finishing_ = true;
     while (with_waiting && waiting_) {
-      const Ref<Portion> first = std::move(waiting_);
+      const Ref<BucketEntry> first = std::move(waiting_);
       waiting_ = std::move(first->next);
       first->leaf->is_waiting = false;
-      settle(*first->leaf);
+      finalize(*first->leaf);
     }
-    for (make_room(); buckets_; make_room()) close(buckets_);
+    for (wait_pending(); buckets_; wait_pending()) close(buckets_);
     is_finishing_ = false;
   }
 
   // After a failure.
   void abandon() noexcept {
-    for (; waiting_; waiting_ = Ref<Portion>(waiting_->next)) spoil(*waiting_->leaf);
-    for (; arriving_; arriving_ = Ref<Portion>(arriving_->next)) spoil(*arriving_->leaf);
+    for (; waiting_; waiting_ = Ref<BucketEntry>(waiting_->next)) invalidate_grad(*waiting_->leaf);
+    for (; arriving_; arriving_ = Ref<BucketEntry>(arriving_->next)) invalidate_grad(*arriving_->leaf);
     for (; buckets_; buckets_ = Ref<Bucket>(buckets_->next)) {
-      for (const Portion* p = buckets_->portions.get(); p != nullptr; p = p->next.get()) spoil(*p->leaf);
+      for (const BucketEntry* p = buckets_->entries.get(); p != nullptr; p = p->next.get()) invalidate_grad(*p->leaf);
     }
-    flight_ = {};
+    work_ = {};
     is_finishing_ = false;
   }
 
@@ -134,7 +136,7 @@ class Reducer {
 
   // Terms that one all-reduce will sum.
   struct Bucket : Counted {
-    Ref<Portion> portions;
+    Ref<BucketEntry> entries;
     Index most_bytes = 0;
     Ref<Bucket> next;
   };
@@ -152,7 +154,7 @@ class Reducer {
   static Mask summed_axes(const TensorImpl& term) { return partial_axes(without_trivial_axes(term.layout)); }
 
   void send_alone(GradNode& leaf, const Array& term) {
-    Ref<Portion> all(new Portion(leaf, {}, {}));
+    Ref<BucketEntry> all(new BucketEntry(leaf, {}, {}));
     all->layout = leaf.layout;
     send(term, leaf.layout, std::move(all), largest_bytes(term->layout), site_of(leaf));
   }
@@ -160,24 +162,24 @@ class Reducer {
   void gather(GradNode& leaf, Array term) {
     Ref<Bucket>* link = &buckets_;
     for (; *link; link = &(*link)->next) {
-      const TensorImpl& other = *(*link)->portions->value;
+      const TensorImpl& other = *(*link)->entries->value;
       const bool is_alike = &other.mesh == &term->mesh && other.layout.dtype == term->layout.dtype;
       if (is_alike && summed_axes(other) == summed_axes(*term)) break;
     }
     if (!*link) *link = Ref<Bucket>(new Bucket);
     Bucket& bucket = **link;
     bucket.most_bytes += largest_bytes(term->layout);
-    bucket.portions = Ref<Portion>(new Portion(leaf, std::move(term), std::move(bucket.portions)));
+    bucket.entries = Ref<BucketEntry>(new BucketEntry(leaf, std::move(term), std::move(bucket.entries)));
     if (bucket.most_bytes >= bucket_bytes) close(*link);
   }
 
   void close(Ref<Bucket>& link) {
     const Ref<Bucket> bucket = std::move(link);
     link = std::move(bucket->next);
-    Portion& first = *bucket->portions;
+    BucketEntry& first = *bucket->entries;
     if (!first.next) return send_alone(*first.leaf, first.value);
     Index count = 0;
-    for (Portion* p = &first; p != nullptr; p = p->next.get()) {
+    for (BucketEntry* p = &first; p != nullptr; p = p->next.get()) {
       p->offset = std::exchange(count, count + p->value->box.count);
       p->layout = p->leaf->layout;
     }
@@ -185,18 +187,18 @@ class Reducer {
     const CallSite site = site_of(*first.leaf);
     const Layout sum = with_shape(mesh.grid().layout, first.layout.dtype, {1, {count}});
     const Array message = allocate(mesh, summed_on(sum, summed_axes(*first.value)), site);
-    for (Portion* p = &first; p != nullptr; p = p->next.get()) {
+    for (BucketEntry* p = &first; p != nullptr; p = p->next.get()) {
       const Array term = std::move(p->value);
       copy(*term, *alias(*message, mesh, term->layout, term->box, p->offset), dense_copy(term->box.count));
     }
-    send(message, sum, std::move(bucket->portions), bucket->most_bytes, site);
+    send(message, sum, std::move(bucket->entries), bucket->most_bytes, site);
   }
 
   const Sums& sums_;
   Ref<Bucket> buckets_;
-  AsyncWork flight_;
-  Ref<Portion> arriving_;
-  Ref<Portion> waiting_;
+  AsyncWork work_;
+  Ref<BucketEntry> arriving_;
+  Ref<BucketEntry> waiting_;
   bool is_finishing_ = false;
 };
 

@@ -1,19 +1,19 @@
-// Decides which results the backward pass makes again instead of having them saved. All ranks decide alike.
+// Decides which results the backward pass recomputes instead of having them saved. All ranks decide alike.
 #pragma once
 
 #include "typeshard/autograd/sums.hpp"
 
 namespace typeshard::detail::autograd {
 
-inline bool is_restorable(const GradNode* step) {
-  return step != nullptr && (step->fsdp_hook || step->is_rematerialized);
+inline bool is_restorable(const GradNode* node) {
+  return node != nullptr && (node->fsdp_hook || node->is_rematerialized);
 }
 
-// The steps of a chain are repeated by recursion, and their results are all alive at once.
-inline bool ends_long_chain(const GradNode* step) {
+// The nodes of a chain are rematerialized by recursion, and their results are all alive at once.
+inline bool ends_long_chain(const GradNode* node) {
   constexpr int longest = 16;
   int length = 0;
-  for (; step != nullptr && step->is_rematerialized && length < longest; step = step->edges[0].source.get()) ++length;
+  for (; node != nullptr && node->is_rematerialized && length < longest; node = node->edges[0].source.get()) ++length;
   return length == longest;
 }
 
@@ -42,7 +42,7 @@ inline bool is_worth_rematerializing(const Recorded& call, const TensorImpl& res
   if (kind != GradFn::Kind::redistribute && (call.fn.rematerialize == nullptr || call.has_communicated)) return false;
   const TensorImpl& x = **call.uses[0].given;
   const GradNode* source = origin_of(x);
-  // A chain of them would all be made again at once.
+  // A chain of them would all be recomputed at once.
   if (kind == GradFn::Kind::operation) return source == nullptr || !source->is_rematerialized;
   if (partial_axes(x.layout) != 0) return false;
   if (kind == GradFn::Kind::redistribute && &x.mesh == &result.mesh && x.rank().gradients().saves_pieces &&

@@ -18,10 +18,10 @@ struct ReplicaSet : Counted {
   Ref<ReplicaSet> next;
 };
 
-// Each answer takes time in proportion to the launch, once.
+// Each result takes time in proportion to the launch, once.
 class ReplicaSets {
  public:
-  struct Answer {
+  struct Result {
     const ReplicaSet* replica_set;
     // How many ranks of our copy of the mesh were in the set that was given.
     Index within;
@@ -37,24 +37,24 @@ class ReplicaSets {
   }
 
   // The copies of `mesh` that `replica_set` touches.
-  Answer copies(const ReplicaSet* replica_set, const DeviceMesh& mesh) {
-    return replica_set == nullptr ? Answer{nullptr, mesh.size()} : ask(replica_set, mesh, whole_copies);
+  Result copies(const ReplicaSet* replica_set, const DeviceMesh& mesh) {
+    return replica_set == nullptr ? Result{nullptr, mesh.size()} : ask(replica_set, mesh, whole_copies);
   }
 
  private:
   static constexpr Mask whole_copies = bit(max_axes);
 
-  struct Known : Counted {
+  struct Cached : Counted {
     const ReplicaSet* given = nullptr;
     const DeviceMesh* mesh = nullptr;
     Mask axes = 0;
-    Answer answer{};
-    Ref<Known> next;
+    Result result{};
+    Ref<Cached> next;
   };
 
-  Answer ask(const ReplicaSet* given, const DeviceMesh& mesh, Mask axes) {
-    for (const Known* known = known_.get(); known != nullptr; known = known->next.get()) {
-      if (known->given == given && known->mesh == &mesh && known->axes == axes) return known->answer;
+  Result ask(const ReplicaSet* given, const DeviceMesh& mesh, Mask axes) {
+    for (const Cached* known = cache_.get(); known != nullptr; known = known->next.get()) {
+      if (known->given == given && known->mesh == &mesh && known->axes == axes) return known->result;
     }
     const Layout& grid = mesh.grid().layout;
     const std::size_t ranks = mesh.order().size();
@@ -72,14 +72,14 @@ class ReplicaSets {
     for (const int rank : mesh.order()) {
       if (axes == whole_copies) replica_set->has[to_size(rank)] = touched[to_size(mesh.copy_of_rank(rank))];
     }
-    Ref<Known> known(new Known);
+    Ref<Cached> known(new Cached);
     known->given = given;
     known->mesh = &mesh;
     known->axes = axes;
-    known->answer = {interned(std::move(replica_set)), within};
-    known->next = std::move(known_);
-    known_ = std::move(known);
-    return known_->answer;
+    known->result = {interned(std::move(replica_set)), within};
+    known->next = std::move(cache_);
+    cache_ = std::move(known);
+    return cache_->result;
   }
 
   const ReplicaSet* interned(Ref<ReplicaSet> replica_set) {
@@ -96,7 +96,7 @@ class ReplicaSets {
 
   const DeviceMesh* loss_ = nullptr;
   Ref<ReplicaSet> replica_sets_;
-  Ref<Known> known_;
+  Ref<Cached> cache_;
 };
 
 }  // namespace typeshard::detail::autograd

@@ -53,9 +53,9 @@ constexpr Layout summed_on(const Layout& layout, Mask axes) { return partial_on(
 // The placements of a finished gradient of a value that lies like this.
 constexpr Layout whole_layout(const Layout& value) { return replicated_on(value, partial_axes(value)); }
 
-// Tells the collectives of one step from those of another, so that ranks whose graphs differ get an error.
-inline Digest purpose_of(const GradNode& step) {
-  return step.is_leaf() ? mix_index(1, step.sequence) : mix_text(0, step.site.operation);
+// Tells the collectives of one node from those of another, so that ranks whose graphs differ get an error.
+inline Digest purpose_of(const GradNode& node) {
+  return node.is_leaf() ? mix_index(1, node.sequence) : mix_text(0, node.site.operation);
 }
 
 class Sums {
@@ -81,20 +81,20 @@ class Sums {
     return {mesh, layout, kernels(layout.dtype).combine(layout.dtype), purpose};
   }
 
-  void deposit(GradNode& step, Array part, const ReplicaSet* replica_set = nullptr) const {
-    if (step.is_leaf()) replica_set = nullptr;
+  void accumulate(GradNode& node, Array part, const ReplicaSet* replica_set = nullptr) const {
+    if (node.is_leaf()) replica_set = nullptr;
     // Micro-batches add up in fp32, where in 16 bits the later ones would be rounded away.
-    if (step.is_waiting && size_of(step.layout.dtype) == 2) {
-      convert_terms(step, DType::f32);
-      part = convert(part, DType::f32, step.site);
+    if (node.is_waiting && size_of(node.layout.dtype) == 2) {
+      convert_terms(node, DType::f32);
+      part = convert(part, DType::f32, node.site);
     }
-    if (step.is_leaf()) label(*part, Holding::gradients);
-    Ref<Term>* end = &step.terms;
+    if (node.is_leaf()) label(*part, Holding::gradients);
+    Ref<Term>* end = &node.terms;
     for (; *end; end = &(*end)->next) {
       Term& term = **end;
       if (term.replica_set != replica_set || term.value->layout != part->layout) continue;
-      term.value = add(std::move(term.value), part, step.site);
-      if (step.is_leaf()) label(*term.value, Holding::gradients);
+      term.value = add(std::move(term.value), part, node.site);
+      if (node.is_leaf()) label(*term.value, Holding::gradients);
       return;
     }
     *end = Ref<Term>(new Term(std::move(part), replica_set));
@@ -102,18 +102,18 @@ class Sums {
 
   // What a part of this layout would be added to, for a kernel to do that itself; or an empty handle. Whether there
   // is one is the same on every rank, so that replicas round alike.
-  static Array open_sum(GradNode& step, const Layout& layout, const ReplicaSet* replica_set) {
+  static Array open_sum(GradNode& node, const Layout& layout, const ReplicaSet* replica_set) {
     Array* sum = nullptr;
-    for (Term* term = step.terms.get(); term != nullptr; term = term->next.get()) {
-      if ((step.is_leaf() || term->replica_set == replica_set) && term->value->layout == layout) sum = &term->value;
+    for (Term* term = node.terms.get(); term != nullptr; term = term->next.get()) {
+      if ((node.is_leaf() || term->replica_set == replica_set) && term->value->layout == layout) sum = &term->value;
     }
-    if (sum == nullptr && step.gradient && !step.is_blank &&
-        without_trivial_axes(step.gradient->layout) == without_trivial_axes(layout)) {
-      sum = &step.gradient;
+    if (sum == nullptr && node.gradient && !node.is_placeholder &&
+        without_trivial_axes(node.gradient->layout) == without_trivial_axes(layout)) {
+      sum = &node.gradient;
     }
     if (sum == nullptr) return {};
-    if (!is_free(*sum)) *sum = duplicate(**sum, (*sum)->mesh, (*sum)->layout, (*sum)->box, step.site);
-    if (step.is_leaf()) label(**sum, Holding::gradients);
+    if (!is_free(*sum)) *sum = duplicate(**sum, (*sum)->mesh, (*sum)->layout, (*sum)->box, node.site);
+    if (node.is_leaf()) label(**sum, Holding::gradients);
     return *sum;
   }
 
@@ -125,8 +125,8 @@ class Sums {
   }
 
   // Removes the first of the node's terms that this replica set holds; an empty handle if there is none.
-  static Array pop_term(GradNode& step, const ReplicaSet* replica_set) {
-    Ref<Term>* link = &step.terms;
+  static Array pop_term(GradNode& node, const ReplicaSet* replica_set) {
+    Ref<Term>* link = &node.terms;
     while (*link && (*link)->replica_set != replica_set) link = &(*link)->next;
     if (!*link) return {};
     const Ref<Term> term = std::move(*link);
@@ -134,12 +134,13 @@ class Sums {
     return std::move(term->value);
   }
 
-  // Takes the step's terms with that replica_set. Along the axes in `pending` the sum stays Partial if a term is.
-  Array take(GradNode& step, const ReplicaSet* replica_set, Mask pending) const {
-    const Layout whole = whole_layout(step.layout);
+  // Removes and sums the node's terms that this replica set holds. Along the axes in `pending` the sum stays Partial if
+  // a term is.
+  Array take(GradNode& node, const ReplicaSet* replica_set, Mask pending) const {
+    const Layout whole = whole_layout(node.layout);
     Mask unsummed = 0;
     int count = 0;
-    for (const Term* term = step.terms.get(); term != nullptr; term = term->next.get()) {
+    for (const Term* term = node.terms.get(); term != nullptr; term = term->next.get()) {
       if (term->replica_set != replica_set) continue;
       unsummed |= partial_axes(term->value->layout) & ~shard_axes(whole);
       ++count;
@@ -147,16 +148,16 @@ class Sums {
     // Terms that are summed before they are reduced are reduced once.
     const Layout common = summed_on(whole, count > 1 ? unsummed : unsummed & pending);
     Array sum;
-    while (Array term = pop_term(step, replica_set)) {
-      sum = add(std::move(sum), moved(std::move(term), common, step), step.site);
+    while (Array term = pop_term(node, replica_set)) {
+      sum = add(std::move(sum), moved(std::move(term), common, node), node.site);
     }
-    return moved(std::move(sum), summed_on(whole, unsummed & pending), step);
+    return moved(std::move(sum), summed_on(whole, unsummed & pending), node);
   }
 
   // Where this only finishes sums, the other holders of x, such as the other operand of `+`, are spared doing so.
-  Array moved(Array x, const Layout& layout, const GradNode& step) const {
+  Array moved(Array x, const Layout& layout, const GradNode& node) const {
     if (x->layout == layout) return x;
-    Array result = move_to(*x, request(x->mesh, layout, purpose_of(step)), step.site);
+    Array result = move_to(*x, request(x->mesh, layout, purpose_of(node)), node.site);
     if (!x->is_shared() || replicated_on(x->layout, partial_axes(x->layout) & ~partial_axes(layout)) != layout) {
       return result;
     }

@@ -71,12 +71,17 @@ class Cursor {
   Index offset_[to_size(Buffers)] = {};
 };
 
-template <int Buffers>
-constexpr Loops<Buffers> dense_loops(Index count) {
-  Loops<Buffers> loops{1, {count}};
-  for (Index& stride : loops.stride[0]) stride = 1;
-  return loops;
-}
+// One loop over dense buffers. Zeroing a whole `Loops` would take longer than a small kernel.
+struct DenseLoop {
+  Index count;
+
+  template <int Buffers>
+  constexpr operator Loops<Buffers>() const {
+    Loops<Buffers> loops{1, {count}};
+    for (Index& stride : loops.stride[0]) stride = 1;
+    return loops;
+  }
+};
 
 // Buffer 0 is read and buffer 1 is written.
 using Copy = Loops<2>;

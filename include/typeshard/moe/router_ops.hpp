@@ -97,8 +97,7 @@ struct CountChoices {
     const Array counts = slot_list(ctx->rank(), experts + 1, ctx->site);
     sort_by_expert<D, float>(*pack_choices<D, float>(*ids, nullptr, experts, ctx->site), {0, experts},
                              counts->as<Slot>(), ctx->site);
-    Kernels<D>::map(ctx->queue(), ScalarIdentity{}, dense_loops<1>(experts), load.data(),
-                    Input<Slot>{counts->as<Slot>()});
+    Kernels<D>::map(ctx->queue(), ScalarIdentity{}, DenseLoop{experts}, load.data(), Input<Slot>{counts->as<Slot>()});
   }
 };
 

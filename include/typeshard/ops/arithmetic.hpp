@@ -25,10 +25,9 @@ struct WholeNumber {
 };
 
 // Op has a functor `Function`, and `role_of` each operand. A scalar is an absent operand.
-template <class Op>
+template <class Op, bool Compares = false>
 struct BinaryOp {
-  static constexpr OpTraits traits{.is_pointwise = true};
-  static constexpr bool compares = false;
+  static constexpr OpTraits traits{.is_pointwise = true, .is_binary_map = !Compares};
   static constexpr bool commutes = false;
 
   Number scalar = 0;
@@ -37,7 +36,7 @@ struct BinaryOp {
 
   static constexpr Aligned rule(rules::OperandLayout a, rules::OperandLayout b) {
     const DType type = (a.layout != nullptr ? a : b).layout->dtype;
-    const DType result = Op::compares ? DType::i32 : type;
+    const DType result = Compares ? DType::i32 : type;
     if (a.layout == nullptr) return rules::elementwise({b.as(role(1, type))}, result).outcome;
     if (b.layout == nullptr) return rules::elementwise({a.as(role(0, type))}, result).outcome;
     if (type != b.layout->dtype) return rules::refuse_elements(type, b.layout->dtype);
@@ -215,9 +214,8 @@ struct divide : BinaryOp<divide> {
 // clang-format off
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define TYPESHARD_COMPARISON(tag, symbol) \
-  struct tag : BinaryOp<tag> { \
+  struct tag : BinaryOp<tag, true> { \
     static constexpr const char* name = #tag; \
-    static constexpr bool compares = true; \
     static constexpr Role role_of(int, bool) { return Role::opaque; } \
     struct Function : Vectorized { \
       template <Numeric V> TYPESHARD_KERNEL auto operator()(const V& a, const V& b) const { return math::flags(a symbol b); } \

@@ -90,7 +90,7 @@ class Rerun final : public autograd::CheckpointRegion {
   auto run() { return autograd::Engine::of(rank_).within(*this, rank_, call_); }
 
  private:
-  void run_again() override { run(); }
+  void recompute_forward() override { run(); }
 
   Rank& rank_;
   Call call_;

@@ -192,6 +192,29 @@ using InfoFor =
     std::conditional_t<traits_of<Op>.is_untyped, InfoOf<Op, Cpu, Types<std::byte>, Types<typename AsByte<X>::type...>>,
                        InfoOf<Op, D, Results, Types<X...>>>;
 
+// The driver's shortcut for an operation that is a map of its `Function`, where overhead would outweigh the kernel: two
+// operands of one layout that is not Partial, with nothing to record.
+template <class Op, class Info, Device D, Element T>
+[[gnu::noinline]] TensorImpl* run_dense(const Op& op, const Array* const* given, UnitDims units, SourceLocation where) {
+  const Array& a = *given[0];
+  const Array& b = *given[1];
+  const CallSite site{Op::name, where};
+  const DeviceMesh& mesh = described(a, site).mesh;
+  if (!b || a->layout != b->layout || partial_axes(a->layout) != 0 || recorder(mesh) != nullptr) {
+    return run_op(Info::value, &op, given, units, where);
+  }
+  Traced traced = operation_span(site);
+  const OpScope scope(mesh.rank(), site, Info::value.name_digest);
+  enter_operand(a, mesh, site);
+  enter_operand(b, mesh, site);
+  Array y = allocate(mesh, a->layout, a->box, site);
+  Kernels<D>::map(mesh.rank().queue(), typename Op::Function{}, DenseLoop{y->box.count}, y->as<T>(),
+                  Input<T>{a->as<T>()}, Input<T>{b->as<T>()});
+  finish(scope, *y, site);
+  trace_result(traced, y.get());
+  return y.release();
+}
+
 // Runs an operation on arrays, for the library's own use: Y is the result's element type, and X the operands'.
 template <Device D, class Y, class... X, class Op, std::same_as<Array>... Arrays>
 Array run_on_arrays(const Op& op, const CallSite& site, const Arrays&... operands) {
@@ -298,6 +321,9 @@ auto call_op(SourceLocation where, const Op& op, const X&... operands) {
       TensorImpl* results[max_results] = {};
       results[0] = run_op(Info::value, &op, given, units, where, results + 1);
       return Results::wrap(results);
+    } else if constexpr (traits_of<Op>.is_binary_map && Floating<Like> && (AnyTensor<X> && ...)) {
+      using D = typename Inferred::mesh::device_type;
+      return typename Results::type(Released{run_dense<Op, Info, D, Like>(op, given, units, where)});
     } else {
       return typename Results::type(Released{run_op(Info::value, &op, given, units, where)});
     }

@@ -22,6 +22,8 @@ struct OpTraits {
   int result_like = 0;
   // Operands of one layout that is not Partial give a result of that layout, so the rule need not be asked.
   bool is_pointwise = false;
+  // On two floating tensors, `forward` is only a map of the struct's `Function`, with a result of their type.
+  bool is_binary_map = false;
   // It only moves bytes, so one copy of its code serves all devices and element types.
   bool is_untyped = false;
   // Its result is cheap to make again from its operands, and is then not saved by the operations that read it.

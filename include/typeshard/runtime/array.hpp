@@ -14,7 +14,7 @@
 
 namespace typeshard::detail {
 
-// Tells the steps that saved an array's value that it has been written since.
+// Tells the grad nodes that saved an array's value that it has been written since.
 struct VersionGuard : Counted {
   bool is_modified = false;
 };
@@ -50,7 +50,7 @@ struct TensorImpl : Counted {
   // Counts the writes.
   Index version = 0;
   Ref<VersionGuard> version_guard;
-  // The step of the tape that receives its gradient, if it is tracked.
+  // The grad node that receives its gradient, if it is tracked.
   Ref<Erased> origin;
   bool is_gradient = false;
   // By redistribute_into.
@@ -72,7 +72,7 @@ struct TensorImpl : Counted {
   // Once a view has been asked for. It is one of the holders of `storage`.
   Ref<ViewedMemory> views;
 
-  // A parameter under FSDP has no memory between its uses. For each, it is lent the value of one version of its shard.
+  // A parameter under FSDP has no memory between its uses. For each, it is gathered from one version of its shard.
   const TensorImpl* shard = nullptr;
   // If it borrows a view of another tensor. Its storage keeps this alive.
   const ViewedMemory* lent_view = nullptr;

@@ -78,7 +78,8 @@ template <int N>
     require_broadcast(*operands[k], result, site);
     is_dense = is_dense && operands[k]->count == result.count;
   }
-  return is_dense ? dense_loops<N>(result.count) : broadcast_loops<N>(result, result.dims, operands, ends);
+  if (is_dense) return DenseLoop{result.count};
+  return broadcast_loops<N>(result, result.dims, operands, ends);
 }
 
 // The distances between the rows of an operand that broadcasts to x, and between the elements of one row.

@@ -218,11 +218,11 @@ TYPESHARD_COLD inline void add_data_of_copies(OpScope& scope, const TensorImpl& 
   const Layout to = with_placements(target != nullptr ? replicated_over(x->layout, mesh) : x->layout, placements);
   // Copies of a smaller mesh that join into a larger one claim to hold the same tensor.
   if (mesh.rank().checks() && mesh.size() > source.size()) verify_sizes(mesh, to, site);
-  AsyncWork flight(*x, {mesh, to, combine, 0, true}, nullptr, overlap, site);
-  if (mesh.size() > source.size()) add_data_of_copies(scope, *flight.result());
-  scope.finish(*flight.result());
-  record(*flight.result(), {&x}, redistribute_backward, site);
-  return flight;
+  AsyncWork work(*x, {mesh, to, combine, 0, true}, nullptr, overlap, site);
+  if (mesh.size() > source.size()) add_data_of_copies(scope, *work.result());
+  scope.finish(*work.result());
+  record(*work.result(), {&x}, redistribute_backward, site);
+  return work;
 }
 
 [[gnu::noinline]] inline Array move_now(const Array& x, const DeviceMesh* target, Packed placements, Combine combine,

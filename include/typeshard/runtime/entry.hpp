@@ -1,4 +1,4 @@
-// What every operation does first and last: validate its handles, and keep the lineage by which ranks are compared.
+// What every operation does first and last: validate its handles, and update the digests by which ranks are compared.
 // In checking mode, it compares them at once.
 #pragma once
 

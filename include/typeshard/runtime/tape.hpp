@@ -12,8 +12,8 @@
 
 namespace typeshard::detail {
 
-// Along each axis, the placement of the gradient of a rank's piece: a replica contributes a term to the gradient, and
-// every term of a Partial value has the whole gradient.
+// The placements of the gradient of a rank's piece: Shard stays Shard, Replicate gives Partial, and Partial gives
+// Replicate.
 constexpr Layout dual_of(Layout layout) {
   for (int a = 0; a < layout.axes; ++a) {
     Placement& p = layout.placement[a];

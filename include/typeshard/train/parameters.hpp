@@ -133,7 +133,7 @@ struct Listed {
   // Has the layout of `value()`, or is empty if there is no gradient yet. Assigning an empty array frees the gradient.
   Array& gradient(const CallSite& site) const {
     autograd::GradNode& leaf = autograd::finished_leaf(*value(), site);
-    if (leaf.is_blank && leaf.gradient && leaf.gradient->version == 0) leaf.gradient = {};
+    if (leaf.is_placeholder && leaf.gradient && leaf.gradient->version == 0) leaf.gradient = {};
     return leaf.gradient;
   }
 };

@@ -13,12 +13,14 @@ namespace typeshard::detail {
 template <>
 struct Kernels<Cpu> {
   // out[i] = function(in[i]...). The result is dense, and `loops` has the operands' strides.
-  template <class Function, int N, Element Out, Element... In>
-  static void map(Queue& /*queue*/, const Function& function, const Loops<N>& loops, Out* out, Input<In>... in) {
+  template <class Function, class Shape, Element Out, Element... In>
+    requires std::convertible_to<Shape, Loops<sizeof...(In)>>
+  static void map(Queue& /*queue*/, const Function& function, const Shape& loops, Out* out, Input<In>... in) {
     if constexpr (cpu::is_host_pass) {
       using Map = cpu::Map<Function, std::index_sequence_for<In...>, Out, In...>;
       const Map map{function, out, {&in...}};
-      cpu::map_rows(loops, cpu::best_kernel<Map, const void*, Index, Index, const Index*, const Index*>(), &map);
+      cpu::map_rows<sizeof...(In)>(
+          loops, cpu::best_kernel<Map, const void*, Index, Index, const Index*, const Index*>(), &map);
     }
   }
 

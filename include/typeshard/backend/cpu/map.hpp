@@ -43,6 +43,10 @@ TYPESHARD_INLINE Vec<Wide<Out>, W> apply(const Function& function, [[maybe_unuse
 
 template <int Bytes, class Function, Element Out, Element... In>
 TYPESHARD_INLINE void map_run(const Function& function, Index count, Out* out, Input<In>... in) {
+  if constexpr (std::same_as<Function, Identity> && (std::same_as<Out, In> && ...)) {
+    if (((in.data != nullptr) && ...) && count > 0)
+      return static_cast<void>(__builtin_memcpy(out, in.data..., to_size(count) * sizeof(Out)));
+  }
   constexpr int w = width<Bytes, Out, In...>;
   for (Index i = 0; i < count; i += w) {
     store_next<w>(out + i, count - i, apply<Out, w>(function, count - i, fetch<w>(in, i, count - i)...));
@@ -95,6 +99,14 @@ template <int N>
       begin += count;
     }
   });
+}
+
+template <int N>
+void map_rows(const DenseLoop& loop, MapRun run, const void* map) {
+  static constexpr Loops<N> unit = DenseLoop{1};
+  if (loop.count <= least_share) return run(map, 0, loop.count, unit.offset, unit.stride[0]);
+  const Loops<N> loops = loop;
+  map_rows(loops, run, map);
 }
 
 }  // namespace typeshard::detail::cpu

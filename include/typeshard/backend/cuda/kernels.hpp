@@ -18,8 +18,9 @@ __global__ void each_kernel(const __grid_constant__ Function function, Index cou
 
 template <>
 struct Kernels<Cuda> : gpu::GemmKernels {
-  template <class Function, int N, Element Out, Element... In>
-  static void map(Queue& queue, const Function& function, const Loops<N>& loops, Out* out, Input<In>... in) {
+  template <class Function, Element Out, Element... In>
+  static void map(Queue& queue, const Function& function, const Loops<sizeof...(In)>& loops, Out* out,
+                  Input<In>... in) {
     gpu::map(queue, function, loops, out, in...);
   }
 

@@ -126,7 +126,7 @@ struct GemmKernels {
   static const float* as_floats([[maybe_unused]] Queue& queue, [[maybe_unused]] Index count, const T* x,
                                 [[maybe_unused]] std::byte* room) {
     if constexpr (Half<T>) {
-      map(queue, Identity{}, dense_loops<1>(count), reinterpret_cast<float*>(room), Input<T>{x});
+      map(queue, Identity{}, DenseLoop{count}, reinterpret_cast<float*>(room), Input<T>{x});
       return reinterpret_cast<const float*>(room);
     } else {
       return x;

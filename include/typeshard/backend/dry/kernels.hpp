@@ -12,8 +12,9 @@ template <>
 struct Kernels<Dry> {
   static void count_bytes(Queue& queue, Index bytes) { dry::accounts(queue).stream(bytes, 1); }
 
-  template <int N, Element Out, Element... In>
-  static void map(Queue& queue, const auto& /*function*/, const Loops<N>& loops, Out* out, Input<In>... in) {
+  template <Element Out, Element... In>
+  static void map(Queue& queue, const auto& /*function*/, const Loops<sizeof...(In)>& loops, Out* out,
+                  Input<In>... in) {
     dry::pass(queue, loops.size(), out, in.data...);
   }
 

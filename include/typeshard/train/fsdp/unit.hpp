@@ -47,7 +47,7 @@ class Unit final : public autograd::FsdpHook {
       autograd::GradNode& own = engine.make_leaf(*param.shard, site);
       own.sequence = leaf.sequence;
       own.gradient_lineage = tracked->gradient_lineage;
-      tracked->is_spent = true;
+      tracked->is_freed = true;
       if (tracked->gradient) own.gradient = move_to(*tracked->gradient, {x.mesh, param.sharding.layout}, site);
     }
     leaf.fsdp_hook = Ref<autograd::FsdpHook>::share(*this);
@@ -189,7 +189,7 @@ class Unit final : public autograd::FsdpHook {
   void prefetch_backward(const CallSite& site) {
     Unit* next = std::exchange(next_backward_, nullptr);
     if (next == nullptr) return;
-    autograd::Engine::of(*rank_).reducer().make_room();
+    autograd::Engine::of(*rank_).reducer().wait_pending();
     next->start_unshard(Overlap::with_compute, site);
   }
 
@@ -258,23 +258,23 @@ class Unit final : public autograd::FsdpHook {
     }
     if (most_bytes == 0) return;
 
-    reducer.make_room();
+    reducer.wait_pending();
     const ParamSharding& first = params_[bucket.slots[0]].sharding;
     const Array terms = allocate(*first.mesh, buffer_layout(first, width, partial(Reduction::sum)), site);
     if (has_gaps) fill_identity(*terms, Reduction::sum);
-    Ref<autograd::Portion> portions;
+    Ref<autograd::BucketEntry> entries;
     Index offset = 0;
     for (const std::size_t slot : bucket.slots) {
       Param& param = params_[slot];
       const Array unsharded = std::move(param.gradient);
       if (!unsharded) continue;
       param.sharding.pack(*unsharded, *terms, offset);
-      portions =
-          Ref<autograd::Portion>(new autograd::Portion(*autograd::origin_of(*param.shard), {}, std::move(portions)));
-      portions->offset = std::exchange(offset, offset + param.sharding.width());
-      portions->layout = param.sharding.applied_to(unsharded->layout);
+      entries = Ref<autograd::BucketEntry>(
+          new autograd::BucketEntry(*autograd::origin_of(*param.shard), {}, std::move(entries)));
+      entries->offset = std::exchange(offset, offset + param.sharding.width());
+      entries->layout = param.sharding.applied_to(unsharded->layout);
     }
-    reducer.send(terms, buffer_layout(first, width, detail::shard(0)), std::move(portions), most_bytes, site);
+    reducer.send(terms, buffer_layout(first, width, detail::shard(0)), std::move(entries), most_bytes, site);
   }
 
   Ref<Rank> rank_;

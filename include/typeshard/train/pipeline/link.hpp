@@ -85,7 +85,7 @@ class TiedGradients {
         total = sums.add(std::move(total), peer == pp_mesh_.index() ? own : exchange_with(own, peer), site_);
       }
       leaf->gradient = std::move(total);
-      leaf->is_blank = false;
+      leaf->is_placeholder = false;
       leaf->tie = stages | 1U;
       leaf->first_tied_rank = pp_mesh_.rank_at({{ties_[t].ranks[0]}});
     }
