@@ -40,14 +40,13 @@ class ForwardOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std:
     static_cast<void>(this->user().forward(ctx, y..., x...));
     (finish_result(ctx, y, x...), ...);
     if constexpr (runs_check<Op> && holds_data<D>) {
-      const bool can_hold_pointer = Base::can_hold_pointer;
       SignatureCheck::once(
-          {run_forward, &this->user(), true, can_hold_pointer, false, results, operands, {&*y..., &*x...}},
+          {run_forward, &this->user(), true, Base::can_hold_pointer, false, results, operands, {&*y..., &*x...}},
           Op::signature, ctx->site);
       // Now, while the operands are at hand.
       if (NamesBackward<Op> && ctx->call->is_recorded()) {
         SignatureCheck::once(
-            {run_both, &this->user(), true, can_hold_pointer, true, results, operands, {&*x..., &*y..., &*x...}},
+            {run_both, &this->user(), true, Base::can_hold_pointer, true, results, operands, {&*x..., &*y..., &*x...}},
             Op::signature, ctx->site);
       }
     }
@@ -98,28 +97,29 @@ class ForwardOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std:
 
   // These two run on the signature check's samples.
   static auto forward_on(const void* op, OpState& state, const Array* y, const Array* x) {
-    state.is_sample = true;
     return Base::user(op).forward(Context<D>(state), state.ref<Y>(y[R])..., state.ref<const X>(x[K])...);
   }
-  static void run_forward(const void* op, const Array* arrays, const CallSite& site) {
-    OpState state(arrays[0]->mesh, site);
+  static void run_forward(const void* op, const Array* arrays, OpState& state) {
     static_cast<void>(forward_on(op, state, arrays, arrays + results));
   }
-  static void run_both(const void* op, const Array* arrays, const CallSite& site) {
-    OpState state(arrays[0]->mesh, site);
+  static void run_both(const void* op, const Array* arrays, OpState& state) {
     const Array* dy = arrays + operands;
-    const Array y[] = {allocate(state.mesh, dy[R]->layout, dy[R]->box, site)...};
+    const Array y[] = {allocate(state.mesh, dy[R]->layout, dy[R]->box, state.site)...};
     static_cast<void>(forward_on(op, state, y, dy + results));
     backward_on(op, state, arrays, static_cast<SavedValues<>*>(nullptr));
   }
   template <class... S>
   static void backward_on(const void* op, OpState& state, const Array* arrays, Saved<S...>* /*saved*/) {
     if constexpr (takes_saved<S...>) {
+      state.reduced_axes = 0;
       [&]<std::size_t... J>(std::index_sequence<J...> /*positions*/) {
         Base::user(op).backward(Context<D>(state), state.ref<X>(Floating<X> ? arrays[K] : absent_array)...,
                                 state.ref<const Y>(arrays[operands + R])...,
                                 restored_as<S>(state, state.saved[J].array)...);
       }(std::index_sequence_for<S...>{});
+      // This voids the sample: the real `backward` has a better message, and knows which gradients are needed.
+      Context<D>(state).require(((!Floating<X> || (state.reduced_axes & ~shard_axes(arrays[K]->layout)) == 0) && ...),
+                                "");
     }
   }
   static void backward_on(const void* op, OpState& state, const Array* arrays, const void* /*nothing*/) {

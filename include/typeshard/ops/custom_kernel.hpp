@@ -88,7 +88,7 @@ class KernelOp<Op, D, std::index_sequence<K...>, Result, Operands...> : public U
         }
         SignatureCheck::once(test, Op::signature, ctx->site);
       }
-      run_forward<Result, Operands...>(&this->user(), arrays, ctx->site);
+      run_forward<Result, Operands...>(&this->user(), arrays, *ctx.operator->());
     }
     Base::compare_replicas(*y, ctx->site);
     if constexpr (has_backward) return ctx.save_for_backward(array_of(x)...);
@@ -110,18 +110,18 @@ class KernelOp<Op, D, std::index_sequence<K...>, Result, Operands...> : public U
         }
         SignatureCheck::once(test, Op::signature, ctx->site);
       }
-      run_backward<Result, Operands...>(&this->user(), arrays, ctx->site);
+      run_backward<Result, Operands...>(&this->user(), arrays, *ctx.operator->());
     }
     (ctx->grad->accumulate(K, arrays[K]), ...);
   }
 
  private:
   template <class Y, class... X>
-  static void run_forward(const void* op, const Array* x, const CallSite& /*site*/) {
+  static void run_forward(const void* op, const Array* x, OpState& /*state*/) {
     Base::user(op).kernel(typename Y::writable(*x[0]), typename X::readable(*x[1 + K])...);
   }
   template <class Y, class... X>
-  static void run_backward(const void* op, const Array* x, const CallSite& /*site*/) {
+  static void run_backward(const void* op, const Array* x, OpState& /*state*/) {
     Base::user(op).backward(typename X::writable(*x[K])..., typename Y::readable(*x[count]),
                             typename X::readable(*x[count + 1 + K])...);
   }

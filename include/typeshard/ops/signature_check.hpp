@@ -17,7 +17,7 @@ namespace typeshard::detail {
 struct KernelCall {
   static constexpr std::size_t max_arguments = 2 * max_operands + max_results;
 
-  void (*run)(const void* operation, const Array* arguments, const CallSite& site);
+  void (*run)(const void* operation, const Array* arguments, OpState& state);
   const void* operation;
   // False if it takes only the static extents of the real pieces.
   bool takes_any_extent;
@@ -175,7 +175,9 @@ class SignatureCheck {
     return has_seen_values_;
   }
 
+  // Both halves must see the row statistics that the whole does, so those are constants.
   void check_splits() {
+    const Assigned constant(statistics_, RowStatistics::constant);
     for (int label = 0; label < max_labels; ++label) {
       if (has(split_, label)) resizes_ ? check_halves(label) : check_exchange(label);
     }
@@ -271,7 +273,9 @@ class SignatureCheck {
       queue.upload(copy_between(given[k].box, x.box), x.element_size(), given[k].data(), x.data);
     }
     try {
-      call_.run(call_.operation, arguments, site_);
+      OpState state(node(0).mesh, site_);
+      state.statistics = statistics_;
+      call_.run(call_.operation, arguments, state);
     } catch (const std::exception&) {
       throw Refused{};  // NOLINT(hicpp-exception-baseclass)
     }
@@ -289,7 +293,11 @@ class SignatureCheck {
     const Pieces first = run(given, label, 0);
     const Pieces second = run(given, label, 1);
     for (std::size_t k = 0; k < call_.outputs; ++k) {
-      compare({{whole[k], whole[k].box, -1}, {first[k], first[k].box, 1}, {second[k], second[k].box, 1}}, false);
+      // Each half gives all of a result that is reduced along the label.
+      bool is_reduced = !call_.is_backward && signature_.dropped == Dropped::reduced;
+      for (int d = 0; d < whole[k].box.dims; ++d) is_reduced = is_reduced && labels_[k][d] != label;
+      const Number factor = is_reduced ? -2 : -1;
+      compare({{whole[k], whole[k].box, factor}, {first[k], first[k].box, 1}, {second[k], second[k].box, 1}}, false);
     }
   }
 
@@ -400,6 +408,7 @@ class SignatureCheck {
   Mask split_ = 0;
   Mask terms_ = 0;
   bool resizes_;
+  RowStatistics statistics_ = RowStatistics::local;
   Index width_ = narrow_width;
   bool has_seen_values_ = false;
 };

@@ -56,6 +56,10 @@ SavedArray to_save(const NeededBy<Value>& saved) {
 template <class... Values>
 struct [[nodiscard]] Saved {};
 
+// What `reduce_rows` gives for rows that are split. The last two are for the signature check, which one rank runs
+// alone.
+enum class RowStatistics : std::uint8_t { all_reduced, local, constant };
+
 // The part of a `Context` that does not depend on the device, which the library's operations reach with `->`.
 struct OpState {
   OpState(const DeviceMesh& on, const CallSite& where) : mesh(on), site(where) {}
@@ -93,8 +97,7 @@ struct OpState {
   // Whether row statistics have crossed between ranks, and the axes that split the rows that `reduce_rows` was given.
   bool has_communicated = false;
   Mask reduced_axes = 0;
-  // While one rank runs a user's operation on made-up values, to test its signature.
-  bool is_sample = false;
+  RowStatistics statistics = RowStatistics::all_reduced;
   FixedArray<SavedArray> saved;
   Ref<Temporary> temporaries;
 };
@@ -187,6 +190,7 @@ class Context {
   template <class Function, Element T, class... In>
   void map(const Function& function, const TensorRef<T>& out, const In&... in) const {
     if (!out) return;
+    (require_present(in), ...);
     constexpr int count = sizeof...(In);
     const detail::Box* const boxes[] = {detail::box_if_any(in)...};
     Kernels::map(state_->queue(), function, detail::map_loops<count>(out->box, boxes, state_->site), out.data(),
@@ -222,7 +226,7 @@ class Context {
     constexpr detail::Reduction op = detail::reduction_value<R>;
     require(x.dims() > 0, "reduce_rows takes a tensor of at least one dimension");
     const detail::Mask axes = axes_splitting(x->layout, detail::bit(x.dims() - 1));
-    require(!state_->is_sample || group_size(x->layout, axes) == 1, "a sample has no other ranks");
+    (require_present(others), ...);
     const detail::Array own = reduction_terms(*x, x.dims() - 1, detail::dtype_of<V>, op, state_->site);
     const auto ready = [&]<class U>(const TensorRef<U>& other) {
       const auto [stride, step] = row_strides(other->box, x->box, state_->site);
@@ -237,7 +241,18 @@ class Context {
     }
     state_->has_communicated |= group_size(x->layout, axes) > 1;
     state_->reduced_axes |= axes;
-    return state_->ref<V>(state_->keep(detail::all_reduced<D, V, op>(own, axes, state_->site)));
+    if (state_->statistics == detail::RowStatistics::constant && state_->has_communicated && axes != 0) {
+      // One term, so that a local size in the functor shows. On a GPU, the host cannot follow a pointer in it.
+      V value = 2;
+      if constexpr (std::same_as<D, Cpu> || alignof(Term) < alignof(void*)) {
+        value = static_cast<V>(term(value, detail::Wide<std::remove_const_t<Others>>(1)...));
+      }
+      std::uint64_t bits = 0;
+      __builtin_memcpy(&bits, &value, sizeof value);
+      state_->queue().fill(own->data, own->box.count, sizeof value, bits);
+    }
+    const detail::Mask across = state_->statistics == detail::RowStatistics::all_reduced ? axes : 0;
+    return state_->ref<V>(state_->keep(detail::all_reduced<D, V, op>(own, across, state_->site)));
   }
 
   /// `c = a b`, of operands that are stored as `How` says. Each is read as a matrix whose rows run along its last
@@ -265,6 +280,18 @@ class Context {
     return state_->ref<Result>(state_->keep(allocate(like->mesh, layout, like->box, state_->site)));
   }
 
+  /// A view of x with one more dimension at the end, of extent 1, so that one value for each row broadcasts along it.
+  template <class T>
+  TensorRef<T> unsqueeze(const TensorRef<T>& x) const {
+    if (!x) return x;
+    require(x.dims() < detail::max_dims, "unsqueeze would make too many dimensions");
+    detail::Layout layout = x->layout;
+    detail::Box box = x->box;
+    box.offset[box.dims] = 0;
+    layout.extent[layout.dims++] = box.extent[box.dims++] = 1;
+    return state_->ref<T>(state_->keep(alias(*array_of(x), x->mesh, layout, box)));
+  }
+
   template <class T>
     requires(!std::is_const_v<T>)
   void zero(const TensorRef<T>& out) const {
@@ -284,6 +311,13 @@ class Context {
   }
 
  private:
+  void require_present(const auto& /*input*/) const {}
+  template <Element T>
+    requires(!std::is_const_v<T>)
+  void require_present(const TensorRef<T>& x) const {
+    require(static_cast<bool>(x), "an input is a gradient that is not needed; test it first, or use empty_like");
+  }
+
   detail::OpState* state_;
 };
 
