@@ -119,6 +119,55 @@ TEST_CASE("each of a user's results has its own placements and gradient") {
   });
 }
 
+// Each row divided by its norm, and that norm.
+struct Normalize {
+  static constexpr Signature signature{"rk->rk,r", Linearity::none, Dropped::reduced};
+
+  struct Root {
+    TYPESHARD_KERNEL double operator()(double x) const { return std::sqrt(x); }
+  };
+  struct Over {
+    TYPESHARD_KERNEL double operator()(double x, double norm) const { return x / norm; }
+  };
+  struct Gradient {
+    TYPESHARD_KERNEL double operator()(double dy, double dnorm, double y, double norm, double dot) const {
+      return (dy - y * dot) / norm + y * dnorm;
+    }
+  };
+
+  static auto forward(const auto& ctx, auto y, auto norm, auto x) {
+    ctx.map(Root{}, ctx.unsqueeze(norm), ctx.reduce_rows(Sum{}, Times{}, x, x));
+    ctx.map(Over{}, y, x, ctx.unsqueeze(norm));
+    return ctx.save_for_backward(y, ctx.unsqueeze(norm));
+  }
+  static void backward(const auto& ctx, auto dx, auto dy, auto dnorm, auto y, auto norm) {
+    ctx.map(Gradient{}, dx, dy, ctx.unsqueeze(dnorm), y, norm, ctx.reduce_rows(Sum{}, Times{}, dy, y));
+  }
+};
+
+TEST_CASE("a user's operation may save its results, and frees them with or without a backward pass") {
+  on_planes([](const Plane& mesh) {
+    using X = Matrix<S0, S1, double>;
+    const auto library = [](const X& x) {
+      const auto [y, norm] = apply_op(Normalize{}, x);
+      return y + unsqueeze<1>(norm);
+    };
+    const auto expected = [](const Denses& x) {
+      const Dense norm = reference::reshape(reference::sqrt(reference::sum(x[0] * x[0], 1)), {5, 1});
+      return x[0] / norm + norm;
+    };
+    const auto recomputed = [&](const X& x) { return recompute(library, x); };
+    const Dense whole = smooth({5, 5}, 1);
+    check_gradients<X>(mesh, {whole}, library, expected);
+    check_gradients<X>(mesh, {whole}, recomputed, expected);
+
+    const X x = place<X>(mesh, whole).requires_grad();
+    const Index before = mesh.memory().bytes_in_use;
+    library(x);
+    CHECK(mesh.memory().bytes_in_use <= before);
+  });
+}
+
 // sigmoid(x) times w's transpose, with the activation saved.
 struct GatedLinear {
   static constexpr Signature signature{"rk,nk->rn", Linearity::none, Dropped::summed};
@@ -374,6 +423,10 @@ TEST_CASE("the primitives refuse inputs that would give a wrong result") {
   const auto scale = [](const Plane& mesh) { return place<Vector<R, R>>(mesh, reference::sample({3}, 2)); };
   refused("an input does not broadcast to the output",
           [&](const Plane& mesh, const auto& x) { apply_op(WithoutUnsqueeze{}, x, scale(mesh)); });
+  // Each rank's piece of x is 3 by 3, but one device could not do this.
+  refused("an input does not broadcast to the output", [&](const Plane& mesh, const auto& /*x*/) {
+    apply_op(WithoutUnsqueeze{}, place<Matrix<R, S1>>(mesh, reference::sample({3, 6}, 1)), scale(mesh));
+  });
   refused("would be counted once for each rank", [&](const Plane& mesh, const auto& x) {
     weighted_backward(apply_op(ScaleRows{}, x, scale(mesh).requires_grad()));
   });

@@ -37,6 +37,7 @@ class ForwardOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std:
   static constexpr Status check_members() { return check_backward(static_cast<SavedValues<>*>(nullptr)); }
 
   auto forward(const Context<D>& ctx, Out<Y>... y, In<X>... x) const {
+    ctx->is_user_op = true;
     static_cast<void>(this->user().forward(ctx, y..., x...));
     (finish_result(ctx, y, x...), ...);
     if constexpr (runs_check<Op> && holds_data<D>) {
@@ -56,6 +57,7 @@ class ForwardOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std:
   template <class... S>
     requires takes_saved<S...>
   void backward(const Context<D>& ctx, Out<X>... dx, In<Y>... dy, const S&... saved) const {
+    ctx->is_user_op = true;
     this->user().backward(ctx, dx..., dy..., saved...);
     (finish_output(ctx, dx,
                    "backward used reduce_rows along a split dimension that an operand lacks, so its gradient would be "
@@ -97,6 +99,7 @@ class ForwardOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std:
 
   // These two run on the signature check's samples.
   static auto forward_on(const void* op, OpState& state, const Array* y, const Array* x) {
+    state.is_user_op = true;
     return Base::user(op).forward(Context<D>(state), state.ref<Y>(y[R])..., state.ref<const X>(x[K])...);
   }
   static void run_forward(const void* op, const Array* arrays, OpState& state) {

@@ -97,6 +97,7 @@ struct OpState {
   // Whether row statistics have crossed between ranks, and the axes that split the rows that `reduce_rows` was given.
   bool has_communicated = false;
   Mask reduced_axes = 0;
+  bool is_user_op = false;
   RowStatistics statistics = RowStatistics::all_reduced;
   FixedArray<SavedArray> saved;
   Ref<Temporary> temporaries;
@@ -106,6 +107,16 @@ template <Device D, Transpose B, Element X, Element W>
 void gemm(Rank& rank, const Product<X, W>& problem, const CallSite& site) {
   const Workspace workspace(rank, Kernels<D>::template gemm_workspace_bytes<B>(problem), site);
   Kernels<D>::template gemm<B>(rank.queue(), problem, workspace.data());
+}
+
+[[gnu::noinline]] inline void require_aligned(const TensorImpl* x, const TensorImpl& out, const CallSite& site) {
+  if (x == nullptr) fail(site, {"an input is a gradient that is not needed; test it first, or use empty_like"});
+  for (int d = x->box.dims - 1, o = out.box.dims - 1; d >= 0 && o >= 0; --d, --o) {
+    const Index extent = x->layout.extent[d];
+    if (extent == 1 || (extent == out.layout.extent[o] && x->box.offset[d] == out.box.offset[o])) continue;
+    fail(site, {"an input does not broadcast to the output: in dimension ", d - x->box.dims, ", their extents, ",
+                extent, " and ", out.layout.extent[o], ", differ or are split differently"});
+  }
 }
 
 // The rows of each group, which lie one group after another.
@@ -190,7 +201,7 @@ class Context {
   template <class Function, Element T, class... In>
   void map(const Function& function, const TensorRef<T>& out, const In&... in) const {
     if (!out) return;
-    (require_present(in), ...);
+    (check_input(in, *out), ...);
     constexpr int count = sizeof...(In);
     const detail::Box* const boxes[] = {detail::box_if_any(in)...};
     Kernels::map(state_->queue(), function, detail::map_loops<count>(out->box, boxes, state_->site), out.data(),
@@ -202,6 +213,7 @@ class Context {
   template <class Function, Element T, class... In>
   void map_indexed(const Function& function, const TensorRef<T>& out, const TensorRef<In>&... in) const {
     if (!out) return;
+    (check_input(in, *out), ...);
     require(((in.numel() == out.numel()) && ...), "map_indexed takes inputs of its output's shape");
     Kernels::map_indexed(state_->queue(), function, copy_between(whole_box(out->layout), out->box), out.data(),
                          static_cast<const In*>(in.data())...);
@@ -226,7 +238,7 @@ class Context {
     constexpr detail::Reduction op = detail::reduction_value<R>;
     require(x.dims() > 0, "reduce_rows takes a tensor of at least one dimension");
     const detail::Mask axes = axes_splitting(x->layout, detail::bit(x.dims() - 1));
-    (require_present(others), ...);
+    (check_input(others, *x), ...);
     const detail::Array own = reduction_terms(*x, x.dims() - 1, detail::dtype_of<V>, op, state_->site);
     const auto ready = [&]<class U>(const TensorRef<U>& other) {
       const auto [stride, step] = row_strides(other->box, x->box, state_->site);
@@ -311,11 +323,12 @@ class Context {
   }
 
  private:
-  void require_present(const auto& /*input*/) const {}
-  template <Element T>
-    requires(!std::is_const_v<T>)
-  void require_present(const TensorRef<T>& x) const {
-    require(static_cast<bool>(x), "an input is a gradient that is not needed; test it first, or use empty_like");
+  // Pieces can have sizes that broadcast although the whole tensors do not, so a user's inputs are checked as wholes.
+  template <class Input>
+  void check_input(const Input& x, const detail::TensorImpl& out) const {
+    if constexpr (requires { x.numel(); }) {
+      if (state_->is_user_op) detail::require_aligned(x.operator->(), out, state_->site);
+    }
   }
 
   detail::OpState* state_;
