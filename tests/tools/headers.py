@@ -23,9 +23,9 @@ HEADERS = sorted(path.relative_to(INCLUDE).as_posix() for path in INCLUDE.rglob(
 # The largest first.
 COMMON = [
     "typeshard/io/json.hpp",
-    "typeshard/autograd/engine.hpp",
     "typeshard/ops/op.hpp",
-    "typeshard/compute/operands.hpp",
+    "typeshard/autograd/engine.hpp",
+    "typeshard/runtime/context.hpp",
     "typeshard/runtime/array.hpp",
     "typeshard/backend/cuda/queue.hpp",
     "typeshard/comm/transport.hpp",

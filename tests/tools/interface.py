@@ -51,6 +51,9 @@ def public_names(headers: Headers) -> dict[str, str]:
         name = "::".join([*found.scope, found.name]).removeprefix("typeshard::")
         if "detail" not in found.scope:
             names[name] = header
+        # Users only name the library's operations, in `allowed`; docs/architecture.md describes their members.
+        if "op" in found.scope:
+            continue
         # A class in `detail` that users meet, as a base or a result, has `///` comments on its members.
         if "detail" not in found.scope or any(member.has_comment for member in found.members):
             names |= {f"{name}::{member}": header for member in members_of(found, frozenset())}
@@ -79,18 +82,23 @@ def includes(text: str) -> Iterator[tuple[str, bool]]:
 
 
 def against_the_order(headers: Headers, architecture: str) -> list[str]:
-    cells = re.findall(r"^\| (`\w+/`[^|]*)\|", architecture, re.MULTILINE)
+    """A header may include those of its own row of the table, and of the rows above."""
+    cells = re.findall(r"^\| (`[\w/]+/`[^|]*)\|", architecture, re.MULTILINE)
+    rows = {folder: row for row, cell in enumerate(cells) for folder in re.findall(r"`([\w/]+)/`", cell)}
     # The headers at the top come last, but for the version's, which includes nothing.
-    order = [*re.findall(r"`(\w+)/`", " ".join(cells)), "typeshard"]
-    folders = {header: Path(header).parent.name for header in headers}
-    found = [f"{folder}/ is not in docs/architecture.md" for folder in sorted({*folders.values()} - {*order})]
+    rows["."] = len(cells)
+    folders = {header: Path(header).parent.relative_to("typeshard").as_posix() for header in headers}
+
+    def row_of(header: str) -> int:
+        # A tuned GPU kernel lies beside its operation, and is built on the CUDA back end.
+        return max(rows[folders[header]], rows["backend/cuda"] if header.endswith(".cuh") else 0)
+
+    found = [f"{folder}/ is not in docs/architecture.md" for folder in sorted({*folders.values()} - {*rows})]
     return found or [
         f"{header} includes {other}, whose folder comes after its own in docs/architecture.md"
         for header, text in headers.items()
         for other, _ in includes(text)
-        if other in headers
-        and other != "typeshard/version.hpp"
-        and order.index(folders[other]) > order.index(folders[header])
+        if other in headers and other != "typeshard/version.hpp" and row_of(other) > row_of(header)
     ]
 
 

@@ -37,10 +37,10 @@ enum class Kind : int { one = 1, two };
 template <class T> inline constexpr bool flag = T::value < 2;
 template <class T> concept Small = requires(T x) { x.size(); };
 template <int N = 1> [[nodiscard]] std::vector<int> make(int x = 0) { struct Local {}; return {x}; }
-namespace op { struct tag {}; }
+namespace op { struct tag { int internal; }; }
 }
 """
-ORDER = "| `low/` | a |\n| `middle/`, `high/` | b |\n"
+ORDER = "| `low/` | a |\n| `middle/`, `high/peer/` | b |\n| `high/` | c |\n| `backend/cuda/` | d |\n"
 
 
 class InterfaceTest(unittest.TestCase):
@@ -56,13 +56,18 @@ class InterfaceTest(unittest.TestCase):
 
     def test_order(self):
         def problems(header, included):
-            headers = {"typeshard/middle/a.hpp": "", "typeshard/top.hpp": "", header: f'#include "{included}"'}
+            headers = {header: f'#include "{included}"'} | ({included: ""} if "/" in included else {})
             return len(interface.against_the_order(headers, ORDER))
 
         self.assertEqual(problems("typeshard/high/b.hpp", "typeshard/middle/a.hpp"), 0)
         self.assertEqual(problems("typeshard/low/b.hpp", "typeshard/middle/a.hpp"), 1)
         self.assertEqual(problems("typeshard/high/b.hpp", "typeshard/top.hpp"), 1)
         self.assertEqual(problems("typeshard/unlisted/b.hpp", "vector"), 1)
+        self.assertEqual(problems("typeshard/high/unlisted/b.hpp", "vector"), 1)
+        self.assertEqual(problems("typeshard/middle/a.hpp", "typeshard/high/peer/b.hpp"), 0)
+        self.assertEqual(problems("typeshard/high/peer/b.hpp", "typeshard/high/a.hpp"), 1)
+        self.assertEqual(problems("typeshard/low/a.cuh", "typeshard/backend/cuda/b.hpp"), 0)
+        self.assertEqual(problems("typeshard/low/a.hpp", "typeshard/low/a.cuh"), 1)
 
     def test_standard_library(self):
         def problems(text):
