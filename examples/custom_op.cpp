@@ -1,4 +1,4 @@
-// Adds two operations of one's own: a kernel over local pieces, and a signature from which its placement rule follows.
+// Adds two operations of one's own: one from portable primitives, and one with a kernel for each device.
 #include <CLI/CLI.hpp>
 #include <cmath>
 #include <exception>
@@ -17,41 +17,30 @@ struct tp : Axis<"tp"> {};
 
 #ifdef TYPESHARD_WITH_CUDA
 // On a GPU, each row gets a block of one thread, which is short to write and slow to run.
-__global__ void row_dot(Index length, float* out, const float* rows, const float* vector) {
-  for (Index k = 0; k < length; ++k) out[blockIdx.x] += rows[blockIdx.x * length + k] * vector[k];
-}
-
 __global__ void decaying_sum(Index length, Index first_row, float decay, float* out, const float* x) {
   auto total = static_cast<float>(first_row + blockIdx.x);
   for (Index i = blockIdx.x * length; i < (blockIdx.x + 1) * length; ++i) out[i] = total = decay * total + x[i];
 }
-
-void launch_rows(const auto& out, auto kernel, auto... arguments) {
-  if (out.size() == 0) return;
-  cudaLaunchConfig_t config{};
-  config.gridDim = static_cast<unsigned>(out.shape().to_array()[0]);
-  config.blockDim = 1;
-  config.stream = cuda_stream(out);
-  if (cudaLaunchKernelEx(&config, kernel, arguments...) != cudaSuccess) throw Error("a kernel did not launch");
-}
 #endif
 
-// The dot product of each row with a vector. It is a sum over `k`, so splitting that gives a Partial sum.
+// The dot product of each row with a vector. It is a sum over `k`, so splitting that gives a Partial sum. It uses only
+// the context's primitives, and so runs on any device.
 struct RowDot {
   static constexpr Signature signature{"rk,k->r", Linearity::each, Dropped::summed};
 
-  static void kernel(auto out, auto rows, auto vector) {
-    for (Index r = 0; r < rows.template extent<0>(); ++r) {
-      for (Index k = 0; k < vector.size(); ++k) out(r) += rows(r, k) * vector(k);
-    }
+  struct Times {
+    TYPESHARD_KERNEL float operator()(float a, float b) const { return a * b; }
+  };
+
+  static auto forward(const auto& ctx, auto y, auto rows, auto vector) {
+    ctx.template gemm<Transpose::nt>(ctx.unsqueeze(y), rows, vector);
+    return ctx.save_for_backward(rows, vector);
   }
 
-#ifdef TYPESHARD_WITH_CUDA
-  template <class S>
-  static void kernel(Piece<float, S, Cuda> out, auto rows, auto vector) {
-    launch_rows(out, row_dot, vector.size(), out.data(), rows.data(), vector.data());
+  static void backward(const auto& ctx, auto drows, auto dvector, auto dy, auto rows, auto vector) {
+    ctx.map(Times{}, drows, ctx.unsqueeze(dy), vector);
+    ctx.template gemm<Transpose::tn>(dvector, ctx.unsqueeze(dy), rows);
   }
-#endif
 };
 
 // A running sum along each row, which decays, and starts from the row's global number. A capital letter is a
@@ -70,7 +59,15 @@ struct DecayingSum {
 #ifdef TYPESHARD_WITH_CUDA
   template <class S>
   void kernel(Piece<float, S, Cuda> out, auto x) const {
-    launch_rows(out, decaying_sum, x.shape().to_array()[1], x.template offset<0>(), decay, out.data(), x.data());
+    if (out.size() == 0) return;
+    const auto [rows, length] = x.shape().to_array();
+    cudaLaunchConfig_t config{};
+    config.gridDim = static_cast<unsigned>(rows);
+    config.blockDim = 1;
+    config.stream = cuda_stream(out);
+    const cudaError_t status =
+        cudaLaunchKernelEx(&config, decaying_sum, length, x.template offset<0>(), decay, out.data(), x.data());
+    if (status != cudaSuccess) throw Error("a kernel did not launch");
   }
 #endif
 };
@@ -87,8 +84,11 @@ template <class Line>
 void show(const Line& mesh) {
   const auto by_columns =
       tabulate<Shard<1>>(mesh, Shape<3, 5>{}, [](Index r, Index k) { return static_cast<float>(k - r); });
-  const auto weights = tabulate<Replicate>(mesh, Shape<5>{}, [](Index k) { return static_cast<float>(k); });
-  print(mesh, "RowDot", apply_op(RowDot{}, by_columns, weights));
+  auto weights = tabulate<Replicate>(mesh, Shape<5>{}, [](Index k) { return static_cast<float>(k); });
+  const auto dots = apply_op(RowDot{}, by_columns, weights.requires_grad());
+  print(mesh, "RowDot", dots);
+  backward(sum(dots));
+  print(mesh, "its vector's gradient", weights.grad());
 
   // Users' rules are asked, and enforced, like the library's own.
   using Refused = op::custom<DecayingSum>;

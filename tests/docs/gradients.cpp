@@ -10,9 +10,3 @@ void differentiate(const Rows& x, Whole w, const Tensor<Index, Shape<8>, Line, S
   // snippet: w.requires_grad();
   // snippet: redistribute_into(w,
 }
-
-// snippet: struct RowDot
-
-void RowDot::kernel(auto /*y*/, auto /*x*/, auto /*w*/) {}
-
-void use(const Rows& x, const Tensor<float, Shape<8>, Line, Replicate>& w) { apply_op(RowDot{}, x, w); }
