@@ -11,6 +11,10 @@
 namespace typeshard {
 namespace detail {
 
+// A concept of its own, because nvcc 13 crashes on this requirement inside the class.
+template <class Op, class... Arguments>
+concept CallsBackward = requires(const Op& op) { op.backward(std::declval<Arguments>()...); };
+
 // An operation with `forward(context, results..., operands...)`. R counts the results, and K the operands.
 template <class Op, Device D, class Results, class Operands, class R, class K>
 class ForwardOp;
@@ -21,9 +25,7 @@ class ForwardOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std:
   using Base = UserOp<Op, operands>;
 
   template <class... S>
-  static constexpr bool takes_saved = requires(const Op& op, const Context<D>& ctx, const S&... saved) {
-    op.backward(ctx, std::declval<Out<X>>()..., std::declval<In<Y>>()..., saved...);
-  };
+  static constexpr bool takes_saved = CallsBackward<Op, const Context<D>&, Out<X>..., In<Y>..., const S&...>;
 
  public:
   using Base::Base;
