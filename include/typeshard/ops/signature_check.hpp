@@ -75,7 +75,7 @@ class SignatureCheck {
  public:
   // Once for each kernel, and each way in which its arguments are split or Partial. Throws if it breaks the signature.
   [[gnu::noinline]] static void once(const KernelCall& call, const Signature& signature, const CallSite& site) {
-    Digest key = reinterpret_cast<std::uintptr_t>(call.run);
+    Digest key = mix(0, reinterpret_cast<std::uintptr_t>(call.run));
     bool is_whole = true;
     for (std::size_t k = 0; k < call.count; ++k) {
       const Layout& layout = call.arguments[k]->layout;
