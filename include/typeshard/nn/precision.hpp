@@ -37,7 +37,7 @@ struct PrecisionOf<FullPrecision> {
   // What is kept of a weight, as an operand in the weight's own layout.
   template <AnyTensor W>
   static const W& operand(const W& kept, SourceLocation /*where*/) {
-    return kept;
+    return kept;  // NOLINT(bugprone-return-const-ref-from-parameter)
   }
 
   // This rank's piece of what is kept, as that of a weight [groups, out, in].

@@ -20,7 +20,7 @@ struct Batches {
     loops = broadcast_loops<2>(c, dims, operands, batch_dims);
   }
 
-  int batch_dims[2];
+  int batch_dims[2] = {};
   int dims;
   Index m, n, k;
   Loops<2> loops;

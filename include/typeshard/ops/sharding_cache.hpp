@@ -37,7 +37,7 @@ class ShardingCache : public Erased {
     Ref<Erased>& kept = mesh.rank().sharding_cache();
     if (!kept) kept = Ref<Erased>(new ShardingCache);
     auto variant = static_cast<Digest>(result);
-    Digest key = reinterpret_cast<std::uintptr_t>(rule.ask);
+    auto key = reinterpret_cast<std::uintptr_t>(rule.ask);
     for (int k = 0; k < count; ++k) {
       const Layout* x = operands[k].layout;
       variant = variant << 8U | (x != nullptr ? operands[k].units : 255U);

@@ -34,13 +34,12 @@ NeededBy<Value> needed_by(Mask operands, const Value& value) {
   return {value, operands};
 }
 
-// Overloaded for its result type: how `backward` gets a saved value.
-inline const Array& saved_form(const Array& /*value*/, const Array& array, const CallSite& /*site*/) { return array; }
+// Declared only for its result type: how `backward` gets a saved value.
+const Array& saved_form(const Array& value);
 template <class T>
-TensorRef<const T> saved_form(const TensorRef<T>& value, const Array& array, const CallSite& site);
+TensorRef<const T> saved_form(const TensorRef<T>& value);
 template <class Value>
-auto saved_form(const NeededBy<Value>& saved, const Array& array, const CallSite& site)
-    -> decltype(saved_form(saved.value, array, site));
+auto saved_form(const NeededBy<Value>& saved) -> decltype(saved_form(saved.value));
 
 inline SavedArray to_save(const Array& array) { return {array}; }
 template <class T>
@@ -314,7 +313,7 @@ class Context {
   template <class... Values>
   auto save_for_backward(const Values&... values) const {
     if (recorder(state_->mesh) != nullptr) state_->save({detail::to_save(values)...});
-    return detail::Saved<decltype(detail::saved_form(values, {}, {}))...>{};
+    return detail::Saved<decltype(detail::saved_form(values))...>{};
   }
 
   /// Unless `holds`, throws an `Error` with this message, the operation's name and its caller's line.

@@ -37,7 +37,7 @@ struct Row {
   __device__ __forceinline__ Wide<T> reduce(Fold<Op> op, const Term& term, const T* x, Input<Others>... others) const {
     constexpr int w = lanes_for<T, Others...>;
     Wide<T> total = identity<Op, T>;
-    for (Index i = thread() * w; i < length; i += Index{Threads} * w) {
+    for (Index i = Index{thread()} * w; i < length; i += Index{Threads} * w) {
       const auto terms = mapped<w>(term, read<w>(x + i, length - i).widened(), fetch<w>(others, i, 1, length - i)...);
       auto part = static_cast<Wide<T>>(terms.at[0]);
       TYPESHARD_EACH_LANE
@@ -53,7 +53,7 @@ struct Row {
   template <class Function, Element Out, Element... In>
   __device__ __forceinline__ void map_inputs(const Function& function, Out* out, const Input<In>&... in) const {
     constexpr int w = lanes_for<Out, In...>;
-    for (Index i = thread() * w; i < length; i += Index{Threads} * w) {
+    for (Index i = Index{thread()} * w; i < length; i += Index{Threads} * w) {
       store(out + i, length - i, mapped<w>(function, fetch<w>(in, i, 1, length - i)...));
     }
   }
