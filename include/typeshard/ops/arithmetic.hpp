@@ -91,7 +91,9 @@ struct BinaryOp {
 template <Device D, Floating T, class Function, class... Inputs>
 void map_to_gradient(const Context<D>& ctx, int k, Out<T> gradient, const Function& function, In<T> dy,
                      const Inputs&... inputs) {
-  if (!gradient || gradient.numel() == dy.numel()) return ctx.map(function, gradient, dy, inputs...);
+  // Empty pieces have as many elements whether or not one was broadcast.
+  if (!gradient || (gradient.numel() == dy.numel() && dy.numel() > 0))
+    return ctx.map(function, gradient, dy, inputs...);
   const Array terms = allocate(dy->mesh, as_type(dy->layout, dtype_of<Wide<T>>), dy->box, ctx->site);
   ctx.map(function, ctx->template ref<Wide<T>>(terms), dy, inputs...);
   ctx->grad->accumulate_broadcast(k, terms, dy->box);
