@@ -59,7 +59,7 @@ foreach folder, files : suites
 endforeach
 
 # These also run on Cuda, but not under mpirun.
-cuda_files = ['backend/device_test.cpp', 'debug/trace_test.cpp', 'io/load_test.cpp'] + suites['cuda']
+cuda_files = ['backend/device_test.cpp', 'debug/trace_test.cpp', 'io/load_test.cpp', 'property/programs_test.cpp'] + suites['cuda']
 
 bundle = [find_program('python3'), files('tools/bundle.py'), '@INPUT@', '--output', '@OUTPUT@']
 bundles = {}

@@ -32,16 +32,16 @@ std::optional<Planted> plant(const Program& program, Index stream) {
   Step& step = planted.step = program[planted.at];
   const Index k = below(1, length_of(step.operands));
   Operand& operand = item(step.operands, k);
-  const bool is_linear = step.family == Family::binary && step.variant < 2;
-  const bool is_activation = step.family == Family::unary && (step.variant == 3 || step.variant == 4);
-  if (step.family == Family::dropout || step.family == Family::cross_entropy) {
+  const std::map<std::string, std::string> twins{
+      {"a + b", "a - b"}, {"a - b", "a + b"}, {"silu", "gelu"}, {"gelu", "silu"}};
+  if (step.name() == "dropout" || step.name() == "cross_entropy" || mentions(step.name(), "attention")) {
     step.fraction = step.fraction / 2 + 0.125;
     planted.kind = "an option";
-  } else if (step.family == Family::softmax && operand.layout.dims > 1 && shard_axes(operand.layout) == 0) {
-    step.dim = (step.dim + 1) % operand.layout.dims;
+  } else if (step.name() == "softmax<Dim>" && operand.layout.dims > 1 && shard_axes(operand.layout) == 0) {
+    step.dim = step.dim == 0 ? 1 : 0;
     planted.kind = "a dimension";
-  } else if ((is_linear || is_activation) && below(2, 2) == 0) {
-    step.variant = (is_linear ? 1 : 7) - step.variant;
+  } else if (twins.contains(step.name()) && below(2, 2) == 0) {
+    step.entry = &entry_named(twins.at(step.name()));
     planted.kind = "the operation";
   } else if (step.scalar >= 0) {
     item(step.operands, step.scalar).whole.values[0] += 7;
@@ -56,17 +56,8 @@ std::optional<Planted> plant(const Program& program, Index stream) {
   return planted;
 }
 
-// As the typed front calls an operation.
 Array take(const Step& step, const Array& value, const detail::DeviceMesh& mesh) {
-  Arrays operands;
-  for (const Operand& operand : step.operands) {
-    operands.push_back(length_of(operands) == step.carried ? value : array_from(mesh, operand.layout, operand.whole));
-  }
-  const detail::OpScope scope(mesh.rank(), site, detail::mix_index(1, Index(step.family) * 16 + step.variant));
-  Array result = by_library(step, operands);
-  // These have scopes of their own.
-  if (step.family == Family::redistribute || step.family == Family::top_k) return result;
-  return finished(scope, result, site);
+  return by_library(step, operands_of(step, value, mesh));
 }
 
 struct Run {
@@ -113,7 +104,7 @@ TEST_CASE("a disagreement that is planted on one rank is caught, or changes no b
       const Run seen = run(batch.grid, program, &*planted, victim);
       if (mentions(seen.error, "first differed in")) ++caught[planted->kind];
       if (seen.error != "(no error)") continue;
-      CHECK_MESSAGE(seen.pieces == honest.pieces, planted->kind, " of ", planted->step.name, " in program ", stream);
+      CHECK_MESSAGE(seen.pieces == honest.pieces, planted->kind, " of ", planted->step.name(), " in program ", stream);
     }
   }
   for (const char* kind : {"an option", "the operation", "a scalar", "replicated data"}) {

@@ -1,22 +1,23 @@
 // Draws random programs from the table, each step with what the table predicts for it.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "property/operations.hpp"
-#include "property/table.hpp"
+#include "property/entries.hpp"
 
 namespace property {
 
 // A refused step leaves the value as it was, and the program goes on.
 using Program = std::vector<Step>;
 
-class Generator {
+class Generator : Random {
  public:
-  Generator(const Table& table, Index stream) : table_(table), stream_(stream) {
+  Generator(const Table& table, Index stream) : Random(stream), table_(table) {
+    for (const Entry& entry : entries()) weighted_.insert(weighted_.end(), std::size_t(entry.options.weight), &entry);
     for (Index ranks = 0; ranks == 0 || ranks > 12; ranks = ranks_of(grid_)) {
       grid_ = Layout{DType::f64, 0, int(1 + stream % 3)};
       for (int a = 0; a < grid_.axes; ++a) grid_.size[a] = one_of({1, 2, 2, 2, 3, 3, 4, 5});
@@ -40,13 +41,15 @@ class Generator {
  private:
   static constexpr Index most_elements = 250;
 
-  Index below(Index limit) { return reference::scrambled(stream_, drawn_++, limit); }
-  bool percent(Index chance) { return below(100) < chance; }
-  Index one_of(const Indices& choices) { return item(choices, below(length_of(choices))); }
   Index any_extent() { return percent(3) ? 0 : one_of({1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7}); }
   Reduction any_kind() { return Reduction(one_of({0, 0, 0, 0, 1, 2})); }
 
-  static bool is_small(const Layout& layout) { return reference::count_of(shape_of(layout)) <= most_elements; }
+  // Blocks of 32 would leave too little for the other dimensions.
+  static bool is_small(const Layout& layout) {
+    const Indices shape = shape_of(layout);
+    const bool has_blocks = !shape.empty() && shape.back() == fixed_extent(block);
+    return reference::count_of(shape) <= most_elements * (has_blocks ? 4 : 1);
+  }
 
   void place_anyhow(Layout& layout) {
     const Reduction kind = any_kind();
@@ -59,24 +62,24 @@ class Generator {
 
   // False if the step cannot take the current value, or is too large.
   bool draw(Step& step) {
-    const auto& [family, texts] = families[below(std::ssize(families))];
-    step.family = percent(12) ? Family::redistribute : (percent(20) ? Family::binary : family);
-    // Only casts are compiled for the other element types.
-    if (value_ && value_->dtype != DType::f64 && value_->dtype != DType::i32) step.family = Family::cast;
-    for (const auto& [candidate, variants] : families) {
-      if (candidate != step.family) continue;
-      step.variant = int(below(percent(50) ? length_of(variants) : std::min<Index>(length_of(variants), 4)));
-      step.name = item(variants, step.variant);
-    }
-    if (step.family < Family::reshape) return draw_from_row(step, table_.at(step.name));
+    step.entry = item(weighted_, below(length_of(weighted_)));
+    step.stream = below(1000);
+    if (value_ && !takes(step.entry->options.types, value_->dtype)) return false;
+    if (has_row(*step.entry)) return draw_from_row(step, table_.at(step.name()));
     if (!value_) return false;
     step.carried = 0;
     step.operands.push_back({*value_, {}, 0, {}});
     step.expected.layout = *value_;
-    if (step.family == Family::reshape) return draw_reshape(step);
+    if (step.name() == "reshape") return draw_reshape(step);
     place_anyhow(step.expected.layout);
     step.expected.may_communicate = true;
     return true;
+  }
+
+  // What is not compiled for double and int32_t must refuse them, which a few steps are enough to show.
+  bool takes(const std::vector<DType>& types, DType type) {
+    if (std::find(types.begin(), types.end(), type) != types.end()) return true;
+    return (type == DType::f64 || type == DType::i32) && (types.empty() || percent(10));
   }
 
   bool draw_reshape(Step& step) {
@@ -183,7 +186,8 @@ class Generator {
     if (length_of(operand.labels) > detail::max_dims) return false;
     Indices shape;
     for (const Label& label : operand.labels) {
-      Index extent = extents_.emplace(label, label.first == '2' ? 2 : any_extent()).first->second;
+      const Index fixed = fixed_extent(label.first);
+      Index extent = extents_.emplace(label, fixed < 0 ? any_extent() : fixed).first->second;
       if (percent(label.first == '*' ? 20 : 2)) extent = percent(85) ? 1 : extent + 1;
       if (extent == 1 && percent(85)) operand.units |= detail::bit(int(shape.size()));
       shape.push_back(extent);
@@ -204,51 +208,32 @@ class Generator {
     counts_.clear();
     extents_.clear();
     step.operands.resize(row.operands.size());
-    DType type = DType(one_of({1, 1, 1, 4}));
-    if (step.family == Family::cast) type = DType(one_of({0, 1, 4, 5}));
+    const Options& options = step.entry->options;
+    DType type = percent(75) ? DType::f64 : DType::i32;
+    if (!options.types.empty()) type = item(options.types, below(length_of(options.types)));
     const Operand* model = nullptr;
     if (value_) {
       type = value_->dtype;
       step.carried = below(length_of(step.operands));
-      // Ids and integer divisors need values that the step before cannot promise.
-      const bool is_divisor = step.name == "a / b" && step.carried == 1 && !is_floating(type);
-      if (is_divisor || row.is_integer(std::size_t(step.carried))) return false;
+      // Ids and tables need values that the step before cannot promise.
+      if (!detail::has(options.carries, int(step.carried)) || row.own_type(std::size_t(step.carried))) return false;
       if (!carry(item(step.operands, step.carried), item(row.letters, step.carried))) return false;
       model = &item(step.operands, step.carried);
     }
     for (std::size_t k = 0; k < step.operands.size(); ++k) {
       if (Index(k) == step.carried) continue;
-      DType own = row.is_integer(k) ? DType::i32 : type;
-      if (model != nullptr && percent(2)) own = own == DType::f64 ? DType::i32 : DType::f64;
+      DType own = row.own_type(k).value_or(type);
+      // Only the library makes operands of one exact type, so no rule has to check those.
+      const bool may_be_wrong = model != nullptr && (row.is_integer(k) || !row.own_type(k));
+      if (may_be_wrong && percent(2)) own = own == DType::f64 ? DType::i32 : DType::f64;
       if (!invent(step.operands[k], row.letters[k], own, model)) return false;
       if (model == nullptr || percent(50)) model = &step.operands[k];
     }
     return !counts_.contains('K') || counts_['K'] > 0;
   }
 
-  // Keeps ids in range and integer divisors from 0, and passes some operands as scalars.
-  bool draw_values(Step& step) {
-    const Layout& x = step.operands[0].layout;
-    Dense& last = step.operands.back().whole;
-    if (step.family == Family::embedding || step.family == Family::cross_entropy) {
-      const Index limit = x.extent[step.family == Family::embedding ? 0 : x.dims - 1];
-      if (limit == 0) return false;
-      for (double& id : last.values)
-        id = step.family == Family::cross_entropy && percent(20) ? -100 : double(below(limit));
-    }
-    if (step.family != Family::binary) return true;
-    if (step.name == "a / b") std::replace(last.values.begin(), last.values.end(), 0, 3);
-    for (const Index k : {0, 1}) {
-      const Layout& layout = item(step.operands, k).layout;
-      const bool is_plain = layout == with_shape(grid_, item(step.operands, 1 - k).layout.dtype, {});
-      if (k != step.carried && is_plain && percent(70)) step.scalar = k;
-    }
-    return true;
-  }
-
   bool draw_from_row(Step& step, const Row& row) {
-    if (!draw_operands(step, row) || !draw_values(step)) return false;
-    const Layout& x = step.operands[0].layout;
+    if (!draw_operands(step, row)) return false;
     counts_['*'] = 0;
     for (const Operand& operand : step.operands) {
       for (const auto& [letter, place] : operand.labels)
@@ -261,32 +246,20 @@ class Generator {
     step.other_dim = int(counts_['A'] + 1 + counts_['B']);
     step.inputs = int(counts_['K']);
     step.fraction = double(below(5)) / 4;
-    const Index extent = step.dim < x.dims ? x.extent[step.dim] : 0;
-    step.start = step.name == "slice<Dim>" ? below(extent + 1) : 0;
-    step.length = percent(5) ? extent - step.start + 1 : below(extent - step.start + 1);
-    const Index added = step.family == Family::concat ? extent + step.operands[1].layout.extent[step.dim] : step.length;
+    step.flag = percent(50);
+    step.counts_from_last = percent(50);
+    Draft draft{step, *this, step.operands[0].layout.dtype};
+    if (const auto sample = step.entry->options.sample; sample != nullptr && !sample(draft)) return false;
 
-    DType type = step.operands[step.family == Family::where ? 1 : 0].layout.dtype;
-    if (step.family == Family::binary && step.variant >= int(Binary::less)) type = DType::i32;
-    if (step.family == Family::argmax || (step.family == Family::top_k && percent(50))) type = DType::i64;
-    while (step.family == Family::cast && type == x.dtype) type = DType(one_of({0, 1, 1, 1, 4, 4, 5}));
-    std::map<Label, Index> new_extents;
-    if (step.family >= Family::argmax) new_extents = {{{'n', 0}, added}, {{'k', 0}, added}};
-    step.expected = Oracle(row, step.operands).predict(result, type, new_extents);
-
-    const bool is_ranged = step.family == Family::slice || step.family == Family::top_k;
-    const bool is_empty = step.family == Family::reduce_all ? reference::count_of(shape_of(x)) == 0 : extent == 0;
-    const bool needs_element = mentions(step.name, "max") || mentions(step.name, "min");
-    if ((is_ranged && step.start + step.length > extent) ||
-        (is_empty && needs_element && step.family != Family::softmax)) {
-      step.expected.is_defined = step.expected.is_legal = false;
-    }
+    const std::map<Label, Index> new_extents{{{'n', 0}, draft.new_extent}, {{'k', 0}, draft.new_extent}};
+    step.expected = Oracle(row, step.operands).predict(result, draft.type, new_extents);
+    if (!draft.is_defined) step.expected.is_defined = step.expected.is_legal = false;
     return is_small(step.expected.layout);
   }
 
   const Table& table_;
-  Index stream_;
-  Index drawn_ = 0;
+  // Each entry, as many times as its weight.
+  std::vector<const Entry*> weighted_;
   Layout grid_;
   std::optional<Layout> value_;
   // Of the step being drawn: how many dimensions each letter stands for, and their extents.

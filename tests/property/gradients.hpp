@@ -8,43 +8,51 @@
 #include <vector>
 
 #include "property/trial.hpp"
-#include "support/gradients.hpp"
 
 namespace property {
 
-// The legal steps of a program, with their operands moved off kinks and ties.
+inline bool has_gradient(const Step& step, Index k) {
+  return is_floating(item(step.operands, k).layout.dtype) && !detail::has(step.entry->options.constants, int(k));
+}
+
+// The legal steps of a program, with their operands moved off kinks and ties. It ends where a gradient could not pass.
 inline Program smoothed(const Program& program) {
   Program legal;
   Index stream = 0;
   for (const Step& step : program) {
     if (!step.expected.is_legal) continue;
-    for (Operand& operand : legal.emplace_back(step).operands) {
-      if (!is_floating(operand.layout.dtype) || operand.whole.values.empty()) continue;
-      operand.whole = operand.whole + smooth(operand.whole.shape, ++stream) * reference::scalar(0.1);
+    if (step.carried >= 0 && detail::has(step.entry->options.constants, int(step.carried))) break;
+    legal.push_back(step);
+    for (Index k = 0; k < length_of(step.operands); ++k) {
+      Operand& operand = item(legal.back().operands, k);
+      if (!has_gradient(step, k) || operand.whole.values.empty()) continue;
+      const Dense noise = smooth(operand.whole.shape, ++stream) * reference::scalar(0.1);
+      operand.whole = converted_to(operand.layout.dtype, operand.whole + noise);
     }
   }
   return legal;
 }
 
-// Every result of doubles enters the loss, so that most have several readers. Its weights have one more dimension,
+// Every floating result enters the loss, so that most have several readers. Its weights have one more dimension,
 // whose splits make the gradient arrive as Partial.
 inline bool is_scored(const Step& step) {
-  return step.expected.layout.dtype == DType::f64 && step.expected.layout.dims < detail::max_dims;
+  return is_floating(step.expected.layout.dtype) && step.expected.layout.dims < detail::max_dims;
 }
 inline Dense weights_for(const Step& step) { return smooth(reference::joined({3}, shape_of(step.expected.layout)), 5); }
 
-inline double reference_loss(const Program& program) {
+// The first call fixes what each step's rounding adds, so that nearby operands see a straight-through estimator.
+inline double reference_loss(Program& program) {
   Dense value;
   double loss = 0;
-  for (const Step& step : program) {
-    std::vector<Dense> operands;
-    operands.reserve(step.operands.size());
-    for (const Operand& operand : step.operands)
-      operands.push_back(length_of(operands) == step.carried ? value : operand.whole);
-    // Rounding has no useful slope.
-    const bool rounds = step.family == Family::cast && is_floating(step.expected.layout.dtype) &&
-                        is_floating(step.operands[0].layout.dtype);
-    value = rounds ? operands[0] : by_reference(step, operands);
+  for (Step& step : program) {
+    const Denses operands = wholes_of(step, value);
+    if (const Reference unrounded = step.entry->options.unrounded) {
+      value = unrounded(step, operands);
+      if (step.rounding.values.empty()) step.rounding = step.entry->reference(step, operands) - value;
+      value = value + step.rounding;
+    } else {
+      value = step.entry->reference(step, operands);
+    }
     for (const double element : value.values) {
       if (!(std::abs(element) < 1e4)) return reference::not_a_number;
     }
@@ -53,12 +61,11 @@ inline double reference_loss(const Program& program) {
   return loss;
 }
 
+// In double, whatever its floating type.
 inline Array moved(const Array& x, const Layout& layout) {
-  Step step;
-  step.family = Family::redistribute;
-  step.operands.resize(1);
-  step.expected.layout = layout;
-  return by_library(step, {x});
+  const bool is_float = x->layout.dtype == DType::f32;
+  return redistribute_as<Device, double>(
+      is_float ? detail::run_on_arrays<Device, double, float>(op::cast<double>{}, site, x) : x, layout);
 }
 
 inline Array score(const Step& step, const Array& result, Index stream) {
@@ -73,9 +80,9 @@ inline Array score(const Step& step, const Array& result, Index stream) {
       split_innermost(layout, a, 0);
     }
   }
-  const Array terms = compute::binary<Device, double, Binary::multiply>(
-      {moved(result, layout)}, {array_from(result->mesh, split, weights)}, site);
-  return compute::reduce<Device, double, Reduce::sum>(terms, detail::all_dims, site);
+  const Array terms = detail::run_on_arrays<Device, double, double, double>(op::multiply{}, site, moved(result, layout),
+                                                                            array_from(result->mesh, split, weights));
+  return detail::run_on_arrays<Device, double, double>(op::sum<>{}, site, terms);
 }
 
 struct Leaf {
@@ -87,34 +94,31 @@ struct Leaf {
 // Collective. Empty if the loss depends on no operand.
 inline std::vector<Leaf> library_gradients(const Program& program, const detail::DeviceMesh& mesh, Index stream) {
   namespace autograd = detail::autograd;
-  autograd::engine_for<Device, float>(mesh.rank());
   std::vector<Leaf> leaves;
   Array value;
   Array loss;
   for (std::size_t s = 0; s < program.size(); ++s) {
     const Step& step = program[s];
-    Arrays operands;
-    for (const Operand& operand : step.operands) {
-      const Index k = length_of(operands);
-      operands.push_back(k == step.carried ? value : array_from(mesh, operand.layout, operand.whole));
+    const Arrays operands = operands_of(step, value, mesh);
+    for (Index k = 0; k < length_of(operands); ++k) {
       // Some stay untracked, so that rules are also asked for part of their gradients.
-      const bool is_left_out = k == step.scalar || reference::scrambled(stream, Index(s) * 4 + k, 6) == 0;
-      if (k == step.carried || is_left_out || operand.layout.dtype != DType::f64) continue;
-      autograd::track<Device, double>(operands.back(), site);
-      leaves.push_back({s, std::size_t(k), operands.back()});
+      const bool is_left_out = k == step.scalar || reference::scrambled(stream, Index(s) * 8 + k, 6) == 0;
+      if (k == step.carried || is_left_out || !has_gradient(step, k)) continue;
+      const Array& leaf = item(operands, k);
+      (leaf->layout.dtype == DType::f32 ? autograd::track<Device, float> : autograd::track<Device, double>)(leaf, site);
+      leaves.push_back({s, std::size_t(k), leaf});
     }
     value = by_library(step, operands);
     if (!is_scored(step)) continue;
     const Array term = score(step, value, stream + Index(s));
-    loss = loss ? compute::binary<Device, double, Binary::add>({loss}, {term}, site) : term;
+    loss = loss ? detail::run_on_arrays<Device, double, double, double>(op::add{}, site, loss, term) : term;
   }
   if (!loss || !loss->origin) return {};
   detail::run_backward<Device, double>(loss, nullptr, site);
   for (Leaf& leaf : leaves) {
     const Array gradient = autograd::gradient_of(leaf.array, site);
     CHECK(gradient->layout == leaf.array->layout);
-    const Array whole = moved(gradient, with_placements(gradient->layout, {}));
-    leaf.gradient = decoded(DType::f64, whole->data, std::size_t(whole->box.count));
+    leaf.gradient = downloaded(moved(gradient, with_placements(gradient->layout, {})));
     leaf.array = {};
   }
   return leaves;
@@ -126,7 +130,7 @@ class GradientTrial {
   std::map<std::string, Index> compared;
   std::vector<std::string> faults;
 
-  void run(const Batch& batch) {
+  void run(const Programs& batch) {
     std::vector<Program> programs;
     for (const Program& drawn : batch.programs) {
       Program program = smoothed(drawn);
@@ -167,24 +171,21 @@ class GradientTrial {
     // On a kink, or at the edge of a function's domain.
     if (!(std::abs(above - below) < tolerance)) return;
     const double got = dot({middle.shape, leaf.gradient}, direction);
-    // The chain rule meets 0 times infinity where sqrt follows relu, as it does on one device.
-    if (!std::isfinite(got) && has_step(program, "sqrt")) return;
-    ++compared[program[leaf.step].name];
-    for (std::size_t s = leaf.step + 1; s < program.size(); ++s) ++compared[program[s].name];
+    // The chain rule may meet 0 times infinity, as it does on one device.
+    const auto is_steep = [](const Step& taken) { return taken.entry->options.has_infinite_slope; };
+    if (!std::isfinite(got) && std::any_of(program.begin(), program.end(), is_steep)) return;
+    ++compared[program[leaf.step].name()];
+    for (std::size_t s = leaf.step + 1; s < program.size(); ++s) ++compared[program[s].name()];
     if (!(std::abs(got - (above + below) / 2) <= tolerance)) {
       fault(std::to_string(got) + " for " + std::to_string(above), program, leaf);
     }
-  }
-
-  static bool has_step(const Program& program, const std::string& name) {
-    return std::any_of(program.begin(), program.end(), [&](const Step& step) { return step.name == name; });
   }
 
   void fault(const std::string& kind, const Program& program, const Leaf& leaf) {
     std::string& text =
         faults.emplace_back(detail::join({kind, ", operand ", Index(leaf.operand), " of step ", Index(leaf.step)}));
     for (const Step& step : program) {
-      detail::append(text, {"\n  ", step.name, ", dim ", step.dim});
+      detail::append(text, {"\n  ", step.name(), ", dim ", step.dim});
       for (const Operand& operand : step.operands) text += ", " + describe(operand.layout, {{"a", "b", "c"}});
     }
   }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <fstream>
 #include <map>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -42,6 +43,12 @@ inline Texts cut(const std::string& text, char separator) {
 
 inline bool names(const std::string& text, const std::string& name) { return mentions(text, "`" + name + "`"); }
 
+// The letter that stands for the table's `32`.
+inline constexpr char block = '#';
+
+// Of a letter that is a number, or else -1.
+inline Index fixed_extent(char letter) { return letter == '2' ? 2 : (letter == block ? 32 : -1); }
+
 struct Row {
   Texts operands;
   // One string of letters for each operand, and then the result's.
@@ -50,9 +57,16 @@ struct Row {
 
   bool is_integer(std::size_t k) const { return mentions(elements, "`" + operands[k] + "` integer"); }
 
+  // Of an operand whose element type does not depend on the others'.
+  std::optional<DType> own_type(std::size_t k) const {
+    if (mentions(elements, "`" + operands[k] + "` `float`")) return DType::f32;
+    if (mentions(elements, "`" + operands[k] + "` `Index`")) return DType::i64;
+    return is_integer(k) ? std::optional(DType::i32) : std::nullopt;
+  }
+
   std::string fate_of(char letter) const {
     for (const std::string& clause : cut(if_split, ';')) {
-      if (names(cut(clause, ':')[0], {letter})) return cut(clause, ':').at(1);
+      if (names(cut(clause, ':')[0], letter == block ? "32" : std::string{letter})) return cut(clause, ':').at(1);
     }
     return "";
   }
@@ -71,7 +85,8 @@ inline Table parse_table(const std::string& page) {
       if (term.empty()) continue;
       Texts parts = cut(term, '[');
       if (parts[0] != "->") row.operands.push_back(cut(parts[0], ',').back());
-      std::erase(parts.at(1), ' ');
+      if (const std::size_t at = parts.at(1).find("32"); at != std::string::npos) parts[1].replace(at, 2, 1, block);
+      std::erase(parts[1], ' ');
       row.letters.push_back(parts[1]);
     }
     const Texts spans = cut(cells[1], '`');
@@ -126,7 +141,11 @@ class Oracle {
     for (const auto& [label, extent] : extents_) extents[label] = extent;
     for (int d = 0; d < layout.dims; ++d) layout.extent[d] = extents.emplace(item(result, d), 1).first->second;
     for (const auto& [label, chain] : chains_) {
-      if (!chain.empty()) split(label, chain, std::find(result.begin(), result.end(), label) - result.begin());
+      if (chain.empty() || row_.fate_of(label.first) == "dispatched") continue;
+      split(label, chain, std::find(result.begin(), result.end(), label) - result.begin());
+    }
+    for (const auto& [label, chain] : chains_) {
+      if (!chain.empty() && row_.fate_of(label.first) == "dispatched") dispatch(chain);
     }
     for (std::size_t k = 0; k < operands_.size(); ++k) admit_partial(k);
     demand(answer_.is_defined);
@@ -140,13 +159,15 @@ class Oracle {
     const auto& [layout, labels, units, whole] = operands_[k];
     bool fits = layout.dtype == operands_[row_.is_integer(0) ? 1 : 0].layout.dtype;
     if (row_.elements.starts_with("floating")) fits = fits && is_floating(layout.dtype);
+    if (mentions(row_.elements, "not `double`")) fits = fits && layout.dtype != DType::f64;
+    if (const std::optional<DType> own = row_.own_type(k)) fits = layout.dtype == *own;
     if (row_.is_integer(k)) fits = !is_floating(layout.dtype);
     for (int d = 0; d < layout.dims; ++d) {
       const Label label = item(labels, d);
       Indices chain = chain_along(layout, d);
       if (label.first == '*' && (units >> d) % 2 == 1 && chain.empty()) continue;
-      fits =
-          fits && extents_.emplace(label, label.first == '2' ? 2 : layout.extent[d]).first->second == layout.extent[d];
+      const Index fixed = fixed_extent(label.first);
+      fits = fits && extents_.emplace(label, fixed < 0 ? layout.extent[d] : fixed).first->second == layout.extent[d];
       Indices& longest = chains_[label];
       if (chain.size() > longest.size()) std::swap(chain, longest);
       demand(std::equal(chain.begin(), chain.end(), longest.begin()));
@@ -171,6 +192,17 @@ class Oracle {
       if (is_kept) answer_.layout.placement[axis] = typeshard::detail::shard(int(dim), int(order));
       for (const Reduction kind : {Reduction::sum, Reduction::max, Reduction::min}) {
         if (is_kind(fate, kind)) answer_.layout.placement[axis] = typeshard::detail::partial(kind);
+      }
+    }
+  }
+
+  // Once the tokens' splits are known.
+  void dispatch(const Indices& chain) {
+    for (const Index axis : chain) {
+      if (!splits_[axis]) {
+        answer_.layout.placement[axis] = typeshard::detail::partial(Reduction::sum);
+      } else if (answer_.layout.size[axis] > 1) {
+        answer_.may_communicate = true;
       }
     }
   }

@@ -19,6 +19,7 @@ struct Observation {
   Layout layout;
   Values piece;
   Index collectives = 0;
+  Index bytes_received = 0;
   std::string error;
 };
 
@@ -26,42 +27,58 @@ inline bool is_as_predicted(const Step& step, const Observation& seen) {
   return seen.is_accepted ? step.expected.is_legal && seen.layout == step.expected.layout : !step.expected.is_legal;
 }
 
+inline Values downloaded(const Array& x) {
+  std::vector<std::byte> bytes(std::size_t(x->bytes()));
+  x->rank().queue().download(x->data, bytes.data(), x->bytes());
+  return decoded(x->layout.dtype, bytes.data(), std::size_t(x->box.count));
+}
+
+// `value` is the result of the step before.
+inline Arrays operands_of(const Step& step, const Array& value, const detail::DeviceMesh& mesh) {
+  Arrays operands;
+  for (const Operand& operand : step.operands) {
+    operands.push_back(length_of(operands) == step.carried ? value : array_from(mesh, operand.layout, operand.whole));
+  }
+  return operands;
+}
+
+inline Denses wholes_of(const Step& step, const Dense& value) {
+  Denses wholes;
+  for (const Operand& operand : step.operands)
+    wholes.push_back(length_of(wholes) == step.carried ? value : operand.whole);
+  return wholes;
+}
+
 // Stops at a step that departs from the table, since the later ones were drawn for another value.
 inline std::vector<Observation> observe(const Program& program, Library library, const detail::DeviceMesh& mesh) {
   std::vector<Observation> record;
   Array value;
   for (const Step& step : program) {
-    Arrays operands;
-    for (const Operand& operand : step.operands) {
-      operands.push_back(length_of(operands) == step.carried ? value : array_from(mesh, operand.layout, operand.whole));
-    }
+    const Arrays operands = operands_of(step, value, mesh);
     Observation& seen = record.emplace_back();
-    const Index before = mesh.rank().traffic().collectives;
+    const Traffic before = mesh.rank().traffic();
     seen.error = error_of([&] {
       value = library(step, operands);
       seen.is_accepted = true;
     });
-    seen.collectives = mesh.rank().traffic().collectives - before;
-    if (seen.is_accepted) {
-      std::vector<std::byte> bytes(std::size_t(value->bytes()));
-      mesh.rank().queue().download(value->data, bytes.data(), value->bytes());
-      seen.layout = value->layout;
-      seen.piece = decoded(seen.layout.dtype, bytes.data(), std::size_t(value->box.count));
-    }
+    seen.collectives = mesh.rank().traffic().collectives - before.collectives;
+    seen.bytes_received = mesh.rank().traffic().bytes_received - before.bytes_received;
+    if (seen.is_accepted) seen.layout = value->layout;
+    if (seen.is_accepted && mesh.rank().queue().holds_data()) seen.piece = downloaded(value);
     if (!is_as_predicted(step, seen)) break;
   }
   return record;
 }
 
 // The programs of one mesh.
-struct Batch {
+struct Programs {
   Layout grid;
   std::vector<Program> programs;
 };
 
-inline Batch draw_batch(const Table& table, Index stream, Index programs) {
+inline Programs draw_batch(const Table& table, Index stream, Index programs) {
   Generator generator(table, stream);
-  Batch batch{generator.grid(), {}};
+  Programs batch{generator.grid(), {}};
   while (length_of(batch.programs) < programs) batch.programs.push_back(generator.program());
   return batch;
 }
@@ -73,6 +90,31 @@ void on_grid(const Layout& grid, const Body& body) {
   if (sizes.size() == 2) on_mesh<Plane>(sizes, body);
   if (sizes.size() == 3) on_mesh<Cube>(sizes, body);
 }
+
+// By program and step.
+using Record = std::vector<std::vector<Observation>>;
+
+inline Record observe(const Programs& batch, Library library, const detail::MeshHandle& mesh) {
+  Record record;
+  for (const Program& program : batch.programs) record.push_back(observe(program, library, device_mesh_of(mesh)));
+  return record;
+}
+
+#ifndef TYPESHARD_TEST_CUDA
+inline Array by_dry_run(const Step& step, const Arrays& in) { return step.entry->call.dry({step, in}); }
+
+inline Record observe_dry(const Programs& batch, Library library, Index rank) {
+  using typeshard::Dry;
+  using typeshard::Mesh;
+  Record record;
+  const auto body = [&](const detail::MeshHandle& mesh) { record = observe(batch, library, mesh); };
+  const Sizes sizes(batch.grid.size, batch.grid.size + batch.grid.axes);
+  if (sizes.size() == 1) typeshard::dry_run<Mesh<Dry, tp>>(sizes, rank, body);
+  if (sizes.size() == 2) typeshard::dry_run<Mesh<Dry, dp, tp>>(sizes, rank, body);
+  if (sizes.size() == 3) typeshard::dry_run<Mesh<Dry, dp, cp, tp>>(sizes, rank, body);
+  return record;
+}
+#endif
 
 // A tensor put together from its ranks' pieces.
 struct Assembled {
@@ -87,14 +129,11 @@ class Trial {
   std::map<std::string, Index> counts;
   std::map<std::string, std::string> faults;
 
-  void run(const Batch& batch, Library library) {
-    std::vector<std::vector<std::vector<Observation>>> records(std::size_t(ranks_of(batch.grid)));
-    const auto body = [&](const detail::MeshHandle& mesh) {
-      for (const Program& program : batch.programs) {
-        item(records, mesh.rank()).push_back(observe(program, library, device_mesh_of(mesh)));
-      }
-    };
-    on_grid(batch.grid, body);
+  // `dry`, if not empty, is what a dry run of the batch saw as rank `dry_rank`.
+  void run(const Programs& batch, Library library, const Record& dry = {}, Index dry_rank = 0) {
+    std::vector<Record> records(std::size_t(ranks_of(batch.grid)));
+    on_grid(batch.grid,
+            [&](const detail::MeshHandle& mesh) { item(records, mesh.rank()) = observe(batch, library, mesh); });
 
     for (std::size_t p = 0; p < batch.programs.size(); ++p, ++counts["programs"]) {
       value_ = {};
@@ -103,6 +142,7 @@ class Trial {
         seen_.clear();
         for (const auto& record : records) seen_.push_back(&record[p].at(s));
         check_step();
+        if (!dry.empty() && s < dry[p].size()) check_dry_run(dry[p][s], *item(seen_, dry_rank));
       }
     }
   }
@@ -112,7 +152,7 @@ class Trial {
     if (faults.contains(kind)) return;
     const detail::AxisNames axes{{"a", "b", "c"}};
     std::string& text = faults[kind] = detail::join(
-        {kind, " in program ", counts["programs"], ": ", step_->name, ", dim ", step_->dim, ", on a mesh of"});
+        {kind, " in program ", counts["programs"], ": ", step_->name(), ", dim ", step_->dim, ", on a mesh of"});
     for (int a = 0; a < step_->expected.layout.axes; ++a) detail::append(text, {" ", step_->expected.layout.size[a]});
     for (const Operand& operand : step_->operands) text += "\n  of " + describe(operand.layout, axes);
     if (step_->expected.is_legal) text += "\n  should give " + describe(step_->expected.layout, axes);
@@ -128,12 +168,12 @@ class Trial {
       if (seen->collectives > 0 && !expected.may_communicate) fault("hidden traffic");
     }
     if (!first.is_accepted) {
+      if (first.error == wrong_type) return fault(wrong_type);
       if (expected.is_legal) fault("refuses what is legal");
       return;
     }
     if (!expected.is_legal) fault("accepts what is illegal");
     if (expected.is_legal && first.layout != expected.layout) fault("wrong layout");
-    if (expected.is_legal) check_with_unknown_sizes();
     // Values are checked whatever the table says, so that a mistake in both the table and the library still shows.
     Assembled result = assemble(first.layout);
     if (expected.is_defined && !matches_reference(result)) fault("wrong value");
@@ -143,12 +183,13 @@ class Trial {
   void count_step() {
     const bool is_accepted = seen_[0]->is_accepted;
     ++counts[is_accepted ? "accepted" : "refused"];
-    ++counts[(is_accepted ? "accepted " : "refused ") + step_->name];
+    ++counts[(is_accepted ? "accepted " : "refused ") + step_->name()];
     if (!is_accepted) {
       counts["refused for its placements"] += step_->expected.is_defined ? 1 : 0;
       return;
     }
     const Layout& x = step_->operands[0].layout;
+    counts["traffic in " + step_->name()] += seen_[0]->collectives > 0 ? 1 : 0;
     const char* kinds[] = {"Partial<Sum>", "Partial<Max>", "Partial<Min>"};
     if (partial_axes(x) != 0) ++counts[kinds[int(reduction_of(x))]];
     for (int a = 0; a < x.axes; ++a) counts["nested against mesh order"] += depth_of(x, a) > 0 ? 1 : 0;
@@ -157,27 +198,12 @@ class Trial {
     counts["a scalar"] += step_->scalar >= 0 ? 1 : 0;
   }
 
-  // A type knows only some of the sizes, and must still be accepted, with the placements that the run will give.
-  void check_with_unknown_sizes() {
-    const Index stream = counts["accepted"];
-    Index drawn = detail::max_axes;
-    std::vector<Layout> types;
-    for (const Operand& operand : step_->operands) {
-      Layout& type = types.emplace_back(operand.layout);
-      for (int a = 0; a < type.axes; ++a)
-        type.size[a] = reference::scrambled(stream, a, 2) == 0 ? typeshard::dyn : type.size[a];
-      for (int d = 0; d < type.dims; ++d) {
-        if (!detail::has(operand.units, d) && reference::scrambled(stream, drawn++, 2) == 0)
-          type.extent[d] = typeshard::dyn;
-      }
-    }
-    detail::InferResult outcome = by_rule(*step_, types);
-    const Layout& actual = step_->expected.layout;
-    if (step_->family == Family::top_k) outcome.layout.dtype = actual.dtype;
-    if (!outcome.ok() || !rules::same_tensor(outcome.layout, actual).ok() ||
-        pack_placements(outcome.layout) != pack_placements(actual)) {
-      fault("wrong type");
-    }
+  void check_dry_run(const Observation& dry, const Observation& real) {
+    if (dry.is_accepted != real.is_accepted || dry.layout != real.layout) fault("a dry run gives another result");
+    const bool has_same_bytes =
+        dry.bytes_received == real.bytes_received || step_->entry->options.traffic_depends_on_data;
+    if (dry.collectives != real.collectives || !has_same_bytes) fault("a dry run has other traffic");
+    counts["traffic in a dry run"] += dry.bytes_received > 0 ? 1 : 0;
   }
 
   Assembled assemble(const Layout& layout) {
@@ -215,16 +241,15 @@ class Trial {
 
   // Each step is compared from the values that it was really given, so that rounding cannot tip a later comparison.
   bool matches_reference(const Assembled& result) {
-    std::vector<Dense> operands;
     bool has_terms = false;
     for (const Operand& operand : step_->operands) {
-      operands.push_back(length_of(operands) == step_->carried ? value_.whole : operand.whole);
       has_terms = has_terms || (partial_axes(operand.layout) != 0 && reduction_of(operand.layout) == Reduction::sum);
     }
-    const Dense expected = by_reference(*step_, operands);
+    const Dense expected = step_->entry->reference(*step_, wholes_of(*step_, value_.whole));
     if (expected.shape != result.whole.shape) return false;
     const DType type = seen_[0]->layout.dtype;
-    const double tolerance = 1e-11 * (1 + result.largest + (step_->carried < 0 ? 0 : value_.largest));
+    const double tolerance =
+        step_->entry->options.tolerance * (1 + result.largest + (step_->carried < 0 ? 0 : value_.largest));
     for (std::size_t i = 0; i < expected.values.size(); ++i) {
       const double want = expected.values[i];
       const double got = result.whole.values[i];
