@@ -187,8 +187,10 @@ TEST_CASE("4 KV heads on 8 ranks lie whole, each on two of them") {
     CHECK(layer.query.weight.offset<1>() == mesh.rank() % 2);
   });
   // 9 heads with 3 KV heads, and then a single KV head.
-  static_assert(detail::kv_copies(2, 3, 3) == 1 && detail::kv_copies(4, 3, 3) == 1 && detail::kv_copies(5, 3, 3) == 1);
-  static_assert(detail::kv_copies(6, 3, 3) == 2 && detail::kv_copies(9, 3, 3) == 3 && detail::kv_copies(3, 1, 5) == 3);
+  static_assert(detail::kv_replicas(2, 3, 3) == 1 && detail::kv_replicas(4, 3, 3) == 1 &&
+                detail::kv_replicas(5, 3, 3) == 1);
+  static_assert(detail::kv_replicas(6, 3, 3) == 2 && detail::kv_replicas(9, 3, 3) == 3 &&
+                detail::kv_replicas(3, 1, 5) == 3);
 }
 
 TEST_CASE("a random layer is the same on any mesh, and training keeps Q, K and V fused") {

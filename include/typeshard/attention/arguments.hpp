@@ -1,20 +1,25 @@
 // The plain values that every device's attention kernels take. None says anything about sharding.
+//
+// cpu.hpp, cuda.cuh and dry.hpp each overload `attention_forward`, `attention_backward` and `copy_heads`. The first two
+// are given at least one query, and values of at least one element; the second also at least one key.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "typeshard/core/kernel.hpp"
 
 namespace typeshard::detail {
 
-// One contiguous vector for each sequence, token and head. Steps count elements.
+// One contiguous vector for each sequence, token and head. Strides count elements.
 template <class T>
 struct Heads {
   T* data;
-  Index batch_step, token_step, head_step;
+  Index batch_stride, token_stride, head_stride;
 
   TYPESHARD_HOST_DEVICE T* at(Index sequence, Index token, Index head) const {
-    return data + sequence * batch_step + token * token_step + head * head_step;
+    return data + sequence * batch_stride + token * token_stride + head * head_stride;
   }
 };
 
@@ -42,8 +47,8 @@ struct AttentionSizes {
 
   // The queries of one KV head are the rows of one matrix: each token's whole group, then the next token's.
   TYPESHARD_HOST_DEVICE Index rows() const { return queries * group; }
-  // Of the vector of such a row in a dense [batch, queries, heads, group, ...].
-  TYPESHARD_HOST_DEVICE Index place(Index sequence, Index head, Index row) const {
+  // The index of such a row's vector in a dense [batch, queries, heads, group, ...].
+  TYPESHARD_HOST_DEVICE Index row_index(Index sequence, Index head, Index row) const {
     return ((sequence * queries + row / group) * heads + head) * group + row % group;
   }
 };
@@ -54,17 +59,17 @@ struct Attention : AttentionSizes {
   Heads<const K> k, v;
 };
 
-// Attention over one block of keys after another. All are dense, in the order of q.
+// The output of attention, accumulated over one block of keys after another. All are dense, in the order of q.
 template <Floating T>
-struct Attended {
-  // Null unless these are the last keys; `running` then takes the result, unrounded.
+struct AttentionOutput {
+  // Null unless these are the last keys; `out_accum` then takes the result, unrounded.
   T* out;
-  Wide<T>* running;
-  // For each query, the logarithm of its softmax's divisor; -inf while it has seen no key. May be null if there is only
+  Wide<T>* out_accum;
+  // For each query, the log-sum-exp of its scores; -inf while it has seen no key. May be null if there is only
   // one block.
   Wide<T>* lse;
-  // Whether `running` and `lse` hold the result for earlier keys.
-  bool resumes;
+  // Whether `out_accum` and `lse` hold the result for earlier keys.
+  bool accumulates;
 };
 
 // All are dense. `dq` is added to; `dk` and `dv` are overwritten.
@@ -73,14 +78,30 @@ struct AttentionGradients {
   const T* d_out;
   // Over all the blocks of keys.
   const Wide<T>* lse;
-  // For each query, the dot product of its result and that result's gradient.
+  // For each query, the dot product of its output and that output's gradient: D in FlashAttention.
   const Wide<T>* delta;
   Wide<T>*dq, *dk, *dv;
 };
 
-// Each device specialises this, in cpu.hpp, cuda.cuh and dry.hpp. `attend` and `differentiate` are given at least one
-// query, and values of at least one element; `differentiate` also at least one key.
-template <Device D>
-struct AttentionKernels;
+// `decode` is the forward pass of a few queries, which has a kernel of its own.
+enum class AttentionPass : std::uint8_t { decode, forward, backward };
+
+// A bump allocator over workspace memory. With a null pointer it only counts the bytes.
+class WorkspaceAllocator {
+ public:
+  WorkspaceAllocator(std::byte* memory, Index alignment) : memory_(memory), alignment_(alignment) {}
+
+  template <class T>
+  T* take(Index count) {
+    const Index first = std::exchange(used_, used_ + ceil_div(count * Index{sizeof(T)}, alignment_) * alignment_);
+    return memory_ != nullptr ? reinterpret_cast<T*>(memory_ + first) : nullptr;
+  }
+  Index bytes() const { return used_; }
+
+ private:
+  std::byte* memory_;
+  Index alignment_;
+  Index used_ = 0;
+};
 
 }  // namespace typeshard::detail

@@ -4,7 +4,6 @@
 #include <concepts>
 #include <vector>
 
-#include "typeshard/attention/cpu.hpp"
 #include "typeshard/attention/ring.hpp"
 
 namespace typeshard {
@@ -20,7 +19,7 @@ inline std::vector<Index> balanced_order(Index tokens, Index ranks, detail::Sour
   std::vector<Index> order(detail::to_size(tokens));
   for (Index rank = 0, front = 0, back = tokens; rank < ranks; ++rank) {
     const detail::Range piece = detail::piece_of({0, tokens}, ranks, rank);
-    // The odd token of a piece comes from each end in turn.
+    // The odd token of a piece comes from each end alternately.
     const Index late = (piece.extent + rank % 2) / 2;
     const Index early = piece.extent - late;
     back -= late;
@@ -68,49 +67,15 @@ template <Device D, Floating T>
   if (call.is_recorded() || !blocks.is_last()) {
     lse = allocate_flat(call.mesh, dtype_of<V>, product(y->box.extent, 0, attention_dim::features), call.site);
   }
-  const Array running =
+  const Array out_accum =
       Half<T> && !blocks.is_last() ? allocate_flat(call.mesh, dtype_of<V>, y->box.count, call.site) : y;
   do {
     if (y->box.count == 0) continue;
-    const Attended<T> result{blocks.is_last() ? y->as<T>() : nullptr, running->as<V>(), lse ? lse->as<V>() : nullptr,
-                             blocks.hops() > 0};
-    attend<D>(call.rank(), blocks.against<T>(*call.operand(0), order, options), result, call.site);
+    const AttentionOutput<T> result{blocks.is_last() ? y->as<T>() : nullptr, out_accum->as<V>(),
+                                    lse ? lse->as<V>() : nullptr, blocks.hops() > 0};
+    attention_forward(D{}, call.rank(), blocks.against<T>(*call.operand(0), order, options), result, call.site);
   } while (blocks.next());
   return lse;
-}
-
-// `g` arrives without its outputs.
-template <Device D, Floating T>
-[[gnu::noinline]] void ring_backward(BackwardContext& grad, KeyBlocks& blocks, const TensorImpl& q,
-                                     AttentionGradients<T> g, const TokenOrder& order,
-                                     const AttentionOptions& options) {
-  using V = Wide<T>;
-  const auto wide_like = [&](const TensorImpl& x, bool zeros) {
-    Array room = allocate(x.mesh, as_type(x.layout, dtype_of<V>), x.box, grad.site());
-    if (zeros) fill_identity(*room, Reduction::sum);
-    return room;
-  };
-  const Array dq = wide_like(q, true);
-  RingGradient dk("the keys' gradient", grad);
-  RingGradient dv("the values' gradient", grad);
-  do {
-    const bool is_empty = product(q.box.extent, 0, attention_dim::features) == 0 || blocks.v().box.count == 0;
-    Array k_term = wide_like(blocks.k(), is_empty);
-    Array v_term = wide_like(blocks.v(), is_empty);
-    if (!is_empty) {
-      const Attention<T> problem = blocks.against<T>(q, order, options);
-      const Workspace workspace(q.rank(), AttentionKernels<D>::gradient_scratch_bytes(problem), grad.site());
-      g.dq = dq->as<V>();
-      g.dk = k_term->as<V>();
-      g.dv = v_term->as<V>();
-      AttentionKernels<D>::differentiate(q.rank().queue(), problem, g, workspace.data());
-    }
-    dk.add(blocks, std::move(k_term));
-    dv.add(blocks, std::move(v_term));
-  } while (blocks.next());
-  grad.accumulate_piece(0, dq);
-  grad.accumulate_piece(1, dk.finish());
-  grad.accumulate_piece(2, dv.finish());
 }
 
 // Its last operand is the tokens' positions, which may be absent.
@@ -150,10 +115,32 @@ struct AttentionOp {
   template <Device D, Floating T>
   void backward(const Context<D>& ctx, In<T> dy, const Array& q, const Array& k, const Array& v, In<T> y,
                 const Array& lse, const Array& positions) const {
+    using V = Wide<T>;
+    const auto accumulator_like = [&](const TensorImpl& x, bool zeros) {
+      Array buffer = allocate(x.mesh, as_type(x.layout, dtype_of<V>), x.box, ctx->site);
+      if (zeros) fill_identity(*buffer, Reduction::sum);
+      return buffer;
+    };
     KeyBlocks blocks(k, v, ctx->site);
-    const TensorRef<Wide<T>> delta = ctx.reduce_rows(Sum{}, Times{}, y, dy);
-    ring_backward<D, T>(*ctx->grad, blocks, *q, {dy.data(), lse->as<const Wide<T>>(), delta.data(), {}, {}, {}},
-                        {positions, mask.on_host}, options);
+    const TensorRef<V> delta = ctx.reduce_rows(Sum{}, Times{}, y, dy);
+    const Array dq = accumulator_like(*q, true);
+    RingGradient dk("the keys' gradient", *ctx->grad);
+    RingGradient dv("the values' gradient", *ctx->grad);
+    do {
+      const bool is_empty = product(q->box.extent, 0, attention_dim::features) == 0 || blocks.v().box.count == 0;
+      Array dk_block = accumulator_like(blocks.k(), is_empty);
+      Array dv_block = accumulator_like(blocks.v(), is_empty);
+      if (!is_empty) {
+        const AttentionGradients<T> g{dy.data(),   lse->as<const V>(), delta.data(),
+                                      dq->as<V>(), dk_block->as<V>(),  dv_block->as<V>()};
+        attention_backward(D{}, ctx->rank(), blocks.against<T>(*q, {positions, mask.on_host}, options), g, ctx->site);
+      }
+      dk.add(blocks, std::move(dk_block));
+      dv.add(blocks, std::move(dv_block));
+    } while (blocks.next());
+    ctx->grad->accumulate_piece(0, dq);
+    ctx->grad->accumulate_piece(1, dk.finish());
+    ctx->grad->accumulate_piece(2, dv.finish());
   }
 };
 

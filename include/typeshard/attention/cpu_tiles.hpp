@@ -1,10 +1,6 @@
 // The vector kernels of attention. They work on padded workspace matrices, so none has a short last vector.
 #pragma once
 
-#include <concepts>
-#include <cstddef>
-#include <utility>
-
 #include "typeshard/backend/cpu/gemm_pack.hpp"
 #include "typeshard/backend/cpu/math.hpp"
 
@@ -24,23 +20,6 @@ constexpr Index strip_stride(Index columns) {
   return padded_stride<T>(round_up(columns, 256 / bytes_of<T>));
 }
 
-// Hands out aligned parts of workspace memory; of none, it only counts.
-template <Floating T>
-class BumpAllocator {
- public:
-  explicit BumpAllocator(std::byte* workspace) : scratch_(reinterpret_cast<T*>(workspace)) {}
-
-  T* take(Index count) {
-    const Index first = std::exchange(used_, used_ + round_up(count, line_of<T>));
-    return scratch_ != nullptr ? scratch_ + first : nullptr;
-  }
-  Index bytes() const { return used_ * bytes_of<T>; }
-
- private:
-  T* scratch_;
-  Index used_ = 0;
-};
-
 // Part `part` of `parts` of one KV head's queries.
 struct HeadPart {
   Index sequence, head;
@@ -53,7 +32,7 @@ template <Floating T>
 struct StripProduct {
   Index rows, columns, depth;
   const T* a;
-  Index a_row_step, a_depth_step;
+  Index a_row_stride, a_depth_stride;
   const T* b;
   Index ldb;
   T* c;
@@ -80,11 +59,11 @@ struct MultiplyStrips {
     const T* a[height];
     TYPESHARD_UNROLL
     for (int r = 0; r < height; ++r) {
-      a[r] = p.a + min(i + r, p.rows - 1) * p.a_row_step;
+      a[r] = p.a + min(i + r, p.rows - 1) * p.a_row_stride;
       TYPESHARD_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec<T, W>{};
     }
-    for (Index left = p.depth, in_a = 0, in_b = j; left > 0; --left, in_a += p.a_depth_step, in_b += p.ldb) {
+    for (Index left = p.depth, in_a = 0, in_b = j; left > 0; --left, in_a += p.a_depth_stride, in_b += p.ldb) {
       Vec<T, W> b[Vectors];
       TYPESHARD_UNROLL
       for (int v = 0; v < Vectors; ++v) b[v] = load<W>(p.b + in_b + v * W);
@@ -111,7 +90,7 @@ template <Floating T>
 
 // e^x for x up to about 0. What is too small to change a sum of at least 1 is 0, since subnormal products are slow.
 template <Vector V>
-TYPESHARD_INLINE V weight_of(const V& x) {
+TYPESHARD_INLINE V exp_or_zero(const V& x) {
   if constexpr (FloatVector<V>) {
     IntsOf<V> power;
     const V fraction = split_exp(x, power);
@@ -122,10 +101,10 @@ TYPESHARD_INLINE V weight_of(const V& x) {
   }
 }
 
-// What to subtract from scores whose largest is `peak`: -inf less -inf would be NaN.
+// What to subtract from scores whose largest is `row_max`: -inf less -inf would be NaN.
 template <Vector V>
-TYPESHARD_INLINE V shift_for(const V& peak) {
-  return peak == lowest<Lane<V>> ? V{} : peak;
+TYPESHARD_INLINE V shift_for(const V& row_max) {
+  return row_max == lowest<Lane<V>> ? V{} : row_max;
 }
 
 // Scores are stored [keys, queries], so that each query has a lane and no step of the softmax crosses lanes.
@@ -136,48 +115,48 @@ struct ScoreTile {
   Index ld;
 };
 
-// Turns scores into weights against each query's new peak, and rescales what it had summed so far. NaN stays out of
-// the peak, and shows in the sum.
-struct WeighScores {
+// A step of the online softmax: turns scores into exp(score - max) with each query's new max, and rescales its sum and
+// its output so far. NaN stays out of the max, and is_visible in the sum.
+struct OnlineSoftmax {
   template <int Bytes, Floating T>
-  TYPESHARD_INLINE static void run(const ScoreTile<T>* tile, T* peaks, T* sums, T* results, Index value_dim) {
+  TYPESHARD_INLINE static void run(const ScoreTile<T>* tile, T* maxima, T* sums, T* results, Index value_dim) {
     constexpr int w = Bytes / bytes_of<T>;
     const ScoreTile<T> t = *tile;
     for (Index i = 0; i < t.queries; i += w) {
-      const auto before = load<w>(peaks + i);
-      auto peak = before;
+      const auto before = load<w>(maxima + i);
+      auto row_max = before;
       for (Index j = 0; j < t.keys; ++j) {
         const auto score = load<w>(t.scores + j * t.ld + i);
-        peak = score > peak ? score : peak;
+        row_max = score > row_max ? score : row_max;
       }
-      const auto shift = shift_for(peak);
+      const auto shift = shift_for(row_max);
       Vec<T, w> sum{};
       for (Index j = 0; j < t.keys; ++j) {
-        const auto weight = weight_of(load<w>(t.scores + j * t.ld + i) - shift);
+        const auto weight = exp_or_zero(load<w>(t.scores + j * t.ld + i) - shift);
         store<w>(t.scores + j * t.ld + i, weight);
         sum += weight;
       }
-      const auto kept = weight_of(before - shift);
-      store<w>(peaks + i, peak);
-      store<w>(sums + i, load<w>(sums + i) * kept + sum);
-      for (Index d = 0; d < value_dim; ++d) store<w>(results + d * t.ld + i, load<w>(results + d * t.ld + i) * kept);
+      const auto rescale = exp_or_zero(before - shift);
+      store<w>(maxima + i, row_max);
+      store<w>(sums + i, load<w>(sums + i) * rescale + sum);
+      for (Index d = 0; d < value_dim; ++d) store<w>(results + d * t.ld + i, load<w>(results + d * t.ld + i) * rescale);
     }
   }
 };
 
 // Turns scores into probabilities, and the probabilities' gradients into those of the scores.
-struct DifferentiateScores {
+struct SoftmaxBackward {
   template <int Bytes, Floating T>
   TYPESHARD_INLINE static void run(const ScoreTile<T>* tile, T* gradients, const T* lse, const T* delta) {
     constexpr int w = Bytes / bytes_of<T>;
     const ScoreTile<T> t = *tile;
     for (Index i = 0; i < t.queries; i += w) {
       const auto shift = shift_for(load<w>(lse + i));
-      const auto overlap = load<w>(delta + i);
+      const auto row_delta = load<w>(delta + i);
       for (Index at = i; at < t.keys * t.ld; at += t.ld) {
-        const auto probability = weight_of(load<w>(t.scores + at) - shift);
+        const auto probability = exp_or_zero(load<w>(t.scores + at) - shift);
         store<w>(t.scores + at, probability);
-        store<w>(gradients + at, probability * (load<w>(gradients + at) - overlap));
+        store<w>(gradients + at, probability * (load<w>(gradients + at) - row_delta));
       }
     }
   }

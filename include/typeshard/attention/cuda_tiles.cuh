@@ -3,10 +3,8 @@
 
 #include <cmath>
 
-#include "typeshard/attention/arguments.hpp"
 #include "typeshard/attention/cuda_workspace.hpp"
 #include "typeshard/backend/cuda/fold.hpp"
-#include "typeshard/core/kernel.hpp"
 
 namespace typeshard::detail::gpu::attention {
 
@@ -44,75 +42,78 @@ __global__ void copy_matrices_kernel(Index matrices, Index heads, HeadMatrices<T
   }
 }
 
-// Dense scores [batch x heads, rows, keys] of some rows of queries and some keys. Keys past the last are padding.
+// Dense scores [batch x heads, rows, keys] of some rows of queries and some keys. Keys past the last are padding. The
+// kernels number the rows of all heads consecutively.
 struct ScoreTile {
   AttentionSizes sizes;
   Index first_row, rows, first_key, keys;
 
-  TYPESHARD_HOST_DEVICE Index lines() const { return sizes.batch * sizes.heads * rows; }
-  __device__ Index position_of(Index line) const { return sizes.query_at[(first_row + line % rows) / sizes.group]; }
-  __device__ Index place_of(Index line) const {
-    return sizes.place(line / rows / sizes.heads, line / rows % sizes.heads, first_row + line % rows);
+  TYPESHARD_HOST_DEVICE Index all_rows() const { return sizes.batch * sizes.heads * rows; }
+  __device__ Index position_of(Index row) const { return sizes.query_at[(first_row + row % rows) / sizes.group]; }
+  __device__ Index row_index(Index row) const {
+    return sizes.row_index(row / rows / sizes.heads, row / rows % sizes.heads, first_row + row % rows);
   }
-  __device__ bool shows(Index key, Index position) const {
+  __device__ bool is_visible(Index key, Index position) const {
     return first_key + key < sizes.keys && sizes.key_at[first_key + key] <= position;
   }
 };
 
 template <int W, Floating V>
-__device__ __forceinline__ Pack<V, W> masked_scores(const ScoreTile& tile, const V* line, Index key, Index position) {
-  Pack<V, W> scores = load<W>(line + key, W);
+__device__ __forceinline__ Pack<V, W> masked_scores(const ScoreTile& tile, const V* row, Index key, Index position) {
+  Pack<V, W> scores = load<W>(row + key, W);
   TYPESHARD_EACH_LANE
   for (int lane = 0; lane < W; ++lane) {
-    scores.at[lane] = tile.shows(key + lane, position) ? scores.at[lane] * static_cast<V>(tile.sizes.scale) : lowest<V>;
+    scores.at[lane] =
+        tile.is_visible(key + lane, position) ? scores.at[lane] * static_cast<V>(tile.sizes.scale) : lowest<V>;
   }
   return scores;
 }
 
-// A warp turns a line of scores into weights against its own peak. `weights` may be `scores`, if they have one type.
+// A warp turns a row of scores into exp(score - max). It reads `wide` and writes `narrow`, which may be the same
+// memory.
 template <Floating T>
-__global__ void weigh_scores_kernel(ScoreTile tile, Exponentials<Wide<T>>* totals, T* weights, const Wide<T>* scores) {
+__global__ void softmax_kernel(ScoreTile tile, Exponentials<Wide<T>>* stats, TileBuffer<T> scores) {
   using V = Wide<T>;
   constexpr int w = lanes_for<T>;
   constexpr Index step = Index{warp_threads} * w;
-  for (Index line = blockIdx.x; line < tile.lines(); line += gridDim.x) {
-    const Index position = tile.position_of(line);
-    V peak = lowest<V>;
+  for (Index row = blockIdx.x; row < tile.all_rows(); row += gridDim.x) {
+    const Index position = tile.position_of(row);
+    V row_max = lowest<V>;
     for (Index key = Index{threadIdx.x} * w; key < tile.keys; key += step) {
-      const auto pack = masked_scores<w>(tile, scores + line * tile.keys, key, position);
+      const auto pack = masked_scores<w>(tile, scores.wide + row * tile.keys, key, position);
       TYPESHARD_EACH_LANE
-      for (int lane = 0; lane < w; ++lane) peak = Higher{}(peak, pack.at[lane]);
+      for (int lane = 0; lane < w; ++lane) row_max = Higher{}(row_max, pack.at[lane]);
     }
-    peak = across_block<warp_threads>(peak, Higher{});
+    row_max = across_block<warp_threads>(row_max, Higher{});
     V sum = 0;
     for (Index key = Index{threadIdx.x} * w; key < tile.keys; key += step) {
-      auto pack = masked_scores<w>(tile, scores + line * tile.keys, key, position);
+      auto pack = masked_scores<w>(tile, scores.wide + row * tile.keys, key, position);
       TYPESHARD_EACH_LANE
-      for (int lane = 0; lane < w; ++lane) sum += pack.at[lane] = math::exp_for<T>(pack.at[lane] - shift_for(peak));
-      store(weights + line * tile.keys + key, w, pack);
+      for (int lane = 0; lane < w; ++lane) sum += pack.at[lane] = math::exp_for<T>(pack.at[lane] - shift_for(row_max));
+      store(scores.narrow + row * tile.keys + key, w, pack);
     }
     sum = across_block<warp_threads>(sum, Add{});
-    if (threadIdx.x == 0) totals[line] = Exponentials<V>{peak, sum};
+    if (threadIdx.x == 0) stats[row] = Exponentials<V>{row_max, sum};
   }
 }
 
-// For a few queries: a block takes one line over one span of keys, which it reads where they lie and in their own type.
+// Split-KV decoding: a block takes one row over one split of the keys, which it reads in place and in their own type.
 // Neighbouring blocks have the same keys, so those come from memory once.
 template <Floating T, Floating K>
-__global__ void attend_span_kernel(ScoreTile tile, const T* q, Heads<const K> k, Heads<const K> v,
-                                   Spans<Wide<T>> spans) {
+__global__ void split_kv_kernel(ScoreTile tile, const T* q, Heads<const K> k, Heads<const K> v,
+                                Splits<Wide<T>> splits) {
   using V = Wide<T>;
   constexpr int w = lanes_for<T, K>;
-  __shared__ V weights[span_keys];
+  __shared__ V weights[split_keys];
   const AttentionSizes& n = tile.sizes;
-  for (Index item = blockIdx.x; item < spans.count * tile.lines(); item += gridDim.x) {
-    const Index line = item % tile.lines();
-    const Index first = item / tile.lines() * span_keys;
-    const Index sequence = line / tile.rows / n.heads;
-    const Index head = line / tile.rows % n.heads;
+  for (Index item = blockIdx.x; item < splits.count * tile.all_rows(); item += gridDim.x) {
+    const Index row = item % tile.all_rows();
+    const Index first = item / tile.all_rows() * split_keys;
+    const Index sequence = row / tile.rows / n.heads;
+    const Index head = row / tile.rows % n.heads;
     V score = lowest<V>;
-    if (tile.shows(first + threadIdx.x, tile.position_of(line))) {
-      const T* query = q + tile.place_of(line) * n.head_dim;
+    if (tile.is_visible(first + threadIdx.x, tile.position_of(row))) {
+      const T* query = q + tile.row_index(row) * n.head_dim;
       const K* key = k.at(sequence, first + threadIdx.x, head);
       score = 0;
       for (Index d = 0; d < n.head_dim; d += w) {
@@ -123,87 +124,79 @@ __global__ void attend_span_kernel(ScoreTile tile, const T* q, Heads<const K> k,
       }
       score *= static_cast<V>(n.scale);
     }
-    const V peak = across_block<span_keys>(score, Higher{});
-    const V weight = math::exp_for<T>(score - shift_for(peak));
+    const V row_max = across_block<split_keys>(score, Higher{});
+    const V weight = math::exp_for<T>(score - shift_for(row_max));
     weights[threadIdx.x] = weight;
     // Its barriers also publish the weights.
-    const V total = across_block<span_keys>(weight, Add{});
-    if (threadIdx.x == 0) spans.totals[item] = Exponentials<V>{peak, total};
-    const int count = static_cast<int>(min(span_keys, n.keys - first));
-    for (Index d = threadIdx.x; d < n.value_dim; d += span_keys) {
+    const V total = across_block<split_keys>(weight, Add{});
+    if (threadIdx.x == 0) splits.stats[item] = Exponentials<V>{row_max, total};
+    const int count = static_cast<int>(min(split_keys, n.keys - first));
+    for (Index d = threadIdx.x; d < n.value_dim; d += split_keys) {
       const K* values = v.at(sequence, first, head) + d;
       V sum = 0;
-      for (int j = 0; j < count; ++j) sum += weights[j] * widen(values[j * v.token_step]);
-      spans.sums[item * spans.length + d] = sum;
+      for (int j = 0; j < count; ++j) sum += weights[j] * widen(values[j * v.token_stride]);
+      splits.sums[item * splits.length + d] = sum;
     }
     __syncthreads();
   }
 }
 
-// A warp joins a line's spans, and the result for earlier keys, which is one more whose peak is its log sum.
+// A warp combines a row's splits. The output for earlier keys counts as one more, whose max is its log-sum-exp.
 template <Floating T>
-__global__ void join_spans_kernel(ScoreTile tile, Spans<Wide<T>> spans, Attended<T> result) {
+__global__ void combine_splits_kernel(ScoreTile tile, Splits<Wide<T>> splits, AttentionOutput<T> result) {
   using V = Wide<T>;
-  const Index lines = tile.lines();
+  const Index rows = tile.all_rows();
   const Index length = tile.sizes.value_dim;
-  for (Index line = blockIdx.x; line < lines; line += gridDim.x) {
-    const Index place = tile.place_of(line);
-    const V earlier = result.resumes ? result.lse[place] : lowest<V>;
-    V peak = earlier;
-    for (Index s = 0; s < spans.count; ++s) peak = Higher{}(peak, spans.totals[s * lines + line].peak);
-    const V shift = shift_for(peak);
-    const V kept = std::exp(earlier - shift);
-    V total = kept;
-    for (Index s = 0; s < spans.count; ++s) {
-      total += spans.totals[s * lines + line].sum * std::exp(spans.totals[s * lines + line].peak - shift);
-    }
+  for (Index row = blockIdx.x; row < rows; row += gridDim.x) {
+    const Index index = tile.row_index(row);
+    const V earlier = result.accumulates ? result.lse[index] : lowest<V>;
+    V row_max = earlier;
+    const Exponentials<V>* stats = splits.stats + row;
+    for (Index s = 0; s < splits.count; ++s) row_max = Higher{}(row_max, stats[s * rows].peak);
+    const V shift = shift_for(row_max);
+    const V rescale = std::exp(earlier - shift);
+    V total = rescale;
+    for (Index s = 0; s < splits.count; ++s) total += stats[s * rows].sum * std::exp(stats[s * rows].peak - shift);
     for (Index d = threadIdx.x; d < length; d += warp_threads) {
-      V sum = result.resumes ? result.running[place * length + d] * kept : 0;
-      for (Index s = 0; s < spans.count; ++s) {
-        sum +=
-            spans.sums[(s * lines + line) * spans.length + d] * std::exp(spans.totals[s * lines + line].peak - shift);
+      V sum = result.accumulates ? result.out_accum[index * length + d] * rescale : 0;
+      for (Index s = 0; s < splits.count; ++s) {
+        sum += splits.sums[(s * rows + row) * splits.length + d] * std::exp(stats[s * rows].peak - shift);
       }
       const V mean = total == 0 ? 0 : sum / total;
       if (result.out != nullptr) {
-        result.out[place * length + d] = narrow<T>(mean);
+        result.out[index * length + d] = narrow<T>(mean);
       } else {
-        result.running[place * length + d] = mean;
+        result.out_accum[index * length + d] = mean;
       }
     }
-    // Every thread has read the old log sum.
+    // Every thread has read the old log-sum-exp.
     __syncthreads();
-    if (threadIdx.x == 0 && result.lse != nullptr) result.lse[place] = peak + std::log(total);
+    if (threadIdx.x == 0 && result.lse != nullptr) result.lse[index] = row_max + std::log(total);
   }
 }
 
 // From scores and the gradients of their probabilities, to the probabilities and the gradients of the unscaled scores.
-// Each output may be its input, if they have one type.
+// Each reads `wide` and writes `narrow`, which may be the same memory.
 template <Floating T>
-struct TileGradients {
-  T *probabilities, *d_scores;
-  const Wide<T>*scores, *d_probabilities;
-};
-
-template <Floating T>
-__global__ void differentiate_scores_kernel(ScoreTile tile, TileGradients<T> g, const Wide<T>* lse,
-                                            const Wide<T>* delta) {
+__global__ void softmax_backward_kernel(ScoreTile tile, TileBuffer<T> scores, TileBuffer<T> gradients,
+                                        const Wide<T>* lse, const Wide<T>* delta) {
   using V = Wide<T>;
   constexpr int w = lanes_for<T>;
-  for (Index line = blockIdx.x; line < tile.lines(); line += gridDim.x) {
-    const Index position = tile.position_of(line);
-    const V shift = shift_for(lse[tile.place_of(line)]);
-    const V overlap = delta[tile.place_of(line)];
-    const Index start = line * tile.keys;
+  for (Index row = blockIdx.x; row < tile.all_rows(); row += gridDim.x) {
+    const Index position = tile.position_of(row);
+    const V shift = shift_for(lse[tile.row_index(row)]);
+    const V row_delta = delta[tile.row_index(row)];
+    const Index start = row * tile.keys;
     for (Index key = Index{threadIdx.x} * w; key < tile.keys; key += Index{blockDim.x} * w) {
-      auto weights = masked_scores<w>(tile, g.scores + start, key, position);
-      auto slopes = load<w>(g.d_probabilities + start + key, w);
+      auto weights = masked_scores<w>(tile, scores.wide + start, key, position);
+      auto d_scores = load<w>(gradients.wide + start + key, w);
       TYPESHARD_EACH_LANE
       for (int lane = 0; lane < w; ++lane) {
         weights.at[lane] = math::exp_for<T>(weights.at[lane] - shift);
-        slopes.at[lane] = weights.at[lane] * (slopes.at[lane] - overlap) * static_cast<V>(tile.sizes.scale);
+        d_scores.at[lane] = weights.at[lane] * (d_scores.at[lane] - row_delta) * static_cast<V>(tile.sizes.scale);
       }
-      store(g.probabilities + start + key, w, weights);
-      store(g.d_scores + start + key, w, slopes);
+      store(scores.narrow + start + key, w, weights);
+      store(gradients.narrow + start + key, w, d_scores);
     }
   }
 }

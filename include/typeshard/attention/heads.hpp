@@ -15,16 +15,16 @@ struct group_axis : Axis<"group"> {};
 
 namespace detail {
 
-// The size of `group_axis` that leaves the busiest rank the fewest heads' weights; of equals, the one with fewest
-// copies.
-constexpr Index kv_copies(Index ranks, Index kv_heads, Index group) {
+// The size of `group_axis` that leaves the most loaded rank the fewest heads' weights; of equals, the one with fewest
+// replicas.
+constexpr Index kv_replicas(Index ranks, Index kv_heads, Index group) {
   Index best = 1;
   Index least = INT64_MAX;
-  for (Index copies = 1; copies <= ranks; ++copies) {
-    if (ranks % copies != 0) continue;
+  for (Index replicas = 1; replicas <= ranks; ++replicas) {
+    if (ranks % replicas != 0) continue;
     // A query head has its part of Q and of the output; a KV head has K and V.
-    const Index load = ceil_div(kv_heads, ranks / copies) * (ceil_div(group, copies) + 1);
-    if (load < least) best = copies;
+    const Index load = ceil_div(kv_heads, ranks / replicas) * (ceil_div(group, replicas) + 1);
+    if (load < least) best = replicas;
     least = min(least, load);
   }
   return best;
@@ -52,7 +52,7 @@ struct HeadView<M, At, std::index_sequence<N...>> {
     const Layout& given = device_mesh_of(mesh).grid().layout;
     Grid grid = MeshTraits<type>::grid;
     for (int a = 0; a < given.axes; ++a) grid.layout.size[a > At ? a + 1 : a] = given.size[a];
-    grid.layout.size[At + 1] = kv_copies(given.size[At], kv_heads, group);
+    grid.layout.size[At + 1] = kv_replicas(given.size[At], kv_heads, group);
     grid.layout.size[At] /= grid.layout.size[At + 1];
     return type(view_as(device_mesh_of(mesh), grid, site));
   }

@@ -4,20 +4,19 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/attention/cpu.hpp"
 #include "typeshard/attention/ring.hpp"
 #include "typeshard/runtime/data.hpp"
 
 namespace typeshard {
 namespace detail {
 
-// The arrays' layouts are [batch, capacity, kv_heads, length], as the rule wants them, but each piece lies head by
-// head, so that decoding reads memory in order. They are uninitialised past `length`, and never reach a user.
+// The arrays' layouts are [batch, capacity, kv_heads, length], as the rule wants them, but each piece is stored
+// head-major, so that decoding reads memory in order. They are uninitialised past `length`, and never reach a user.
 struct CacheStorage {
   Array keys, values;
   Index length = 0;
 
-  // How the tokens from `first` on, and all before them, were made.
+  // The lineage of the tokens from `first` on, and of all before them.
   struct Appended {
     Index first;
     Lineage lineage;
@@ -28,11 +27,11 @@ struct CacheStorage {
 template <class K>
 Heads<K> cached_heads(const TensorImpl& x, Index first_token) {
   const Index* extent = x.box.extent;
-  const Index head_step = extent[attention_dim::tokens] * extent[3];
-  return {x.as<K>() + first_token * extent[3], extent[attention_dim::heads] * head_step, extent[3], head_step};
+  const Index head_stride = extent[attention_dim::tokens] * extent[3];
+  return {x.as<K>() + first_token * extent[3], extent[attention_dim::heads] * head_stride, extent[3], head_stride};
 }
 
-inline void require_room(const TensorImpl& v, const CacheStorage& cache, const CallSite& site) {
+inline void require_capacity(const TensorImpl& v, const CacheStorage& cache, const CallSite& site) {
   const Layout& stored = cache.values->layout;
   if (v.layout.extent[3] != stored.extent[3]) {
     require({rule::different_extents,
@@ -51,8 +50,8 @@ template <Device D, Floating K, Floating T>
 void append_tokens(const TensorImpl& x, const TensorImpl& cache, Index first) {
   if (x.box.count == 0) return;
   const Index* extent = x.box.extent;
-  AttentionKernels<D>::copy_heads(x.rank().queue(), HeadCounts{extent[0], extent[1], extent[2], extent[3]},
-                                  cached_heads<K>(cache, first), dense_heads<const T>(x));
+  copy_heads(D{}, x.rank().queue(), HeadCounts{extent[0], extent[1], extent[2], extent[3]},
+             cached_heads<K>(cache, first), dense_heads<const T>(x));
 }
 
 // The cache is no operand: it is written, and its replicas differ where it is uninitialised. A call that throws leaves
@@ -74,7 +73,7 @@ struct CachedAttentionOp {
   template <Device D, Floating T>
   void forward(const Context<D>& ctx, Out<T> y, In<T> q, In<T> k, In<T> v) const {
     require_scale(options.scale, "attention's scale", ctx->mesh, ctx->site);
-    require_room(*v, *cache, ctx->site);
+    require_capacity(*v, *cache, ctx->site);
     ctx.require(!ctx->call->is_recorded(),
                 "gradients do not flow through a KV cache; decode under NoGrad, or train without the cache");
     if (OpScope* scope = OpScope::of_user(ctx->rank())) {
@@ -89,7 +88,7 @@ struct CachedAttentionOp {
       const Attention<T, K> problem{
           attention_sizes(q->box, length, v.extent(3), options, {nullptr, nullptr, cache->length}, {}), q.data(),
           cached_heads<const K>(*cache->keys, 0), cached_heads<const K>(*cache->values, 0)};
-      attend<D>(ctx->rank(), problem, Attended<T>{y.data(), nullptr, nullptr, false}, ctx->site);
+      attention_forward(D{}, ctx->rank(), problem, AttentionOutput<T>{y.data(), nullptr, nullptr, false}, ctx->site);
     }
     cache->length = length;
   }

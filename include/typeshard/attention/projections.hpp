@@ -1,5 +1,5 @@
 // Several linear layers on one input, such as Q, K and V. They stay separate parameters, since each may be split in its
-// own way, but their pieces lie end to end, so that one product computes them all.
+// own way, but their pieces are contiguous, so that one GEMM computes them all.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +15,7 @@ struct Qkv {
 };
 
 // Zeros. Their memory counts as exposed, so that a write to one stays in place.
-TYPESHARD_COLD inline Qkv zeros_end_to_end(const TensorSpec (&plans)[3], const CallSite& site) {
+TYPESHARD_COLD inline Qkv contiguous_zeros(const TensorSpec (&plans)[3], const CallSite& site) {
   const DeviceMesh& mesh = plans[0].mesh;
   Layout layouts[3];
   Layout flat{plans[0].dtype, 1};
@@ -34,8 +34,8 @@ TYPESHARD_COLD inline Qkv zeros_end_to_end(const TensorSpec (&plans)[3], const C
   return parts;
 }
 
-// All three as one flat array; an empty handle if they do not lie end to end.
-inline Array as_one(const Array& a, const Array& b, const Array& c) {
+// All three as one flat array; an empty handle if they are not contiguous.
+inline Array flat_view(const Array& a, const Array& b, const Array& c) {
   const auto follows = [](const Array& x, const Array& before) {
     return x && before && x->storage && x->storage.get() == before->storage.get() &&
            x->data == before->data + before->bytes();
@@ -69,10 +69,10 @@ struct ProjectionOp : affine {
 
 // x is whole along its last dimension, and on the axes that split the weights. A bias may be an empty handle.
 template <Device D, Floating X, Floating W>
-[[gnu::noinline]] Qkv project(const Array& x, const Array* const (&weights)[3], const Array* const (&biases)[3],
-                              const CallSite& site) {
-  const Array weight = as_one(*weights[0], *weights[1], *weights[2]);
-  const Array bias = as_one(*biases[0], *biases[1], *biases[2]);
+[[gnu::noinline]] Qkv project_qkv(const Array& x, const Array* const (&weights)[3], const Array* const (&biases)[3],
+                                  const CallSite& site) {
+  const Array weight = flat_view(*weights[0], *weights[1], *weights[2]);
+  const Array bias = flat_view(*biases[0], *biases[1], *biases[2]);
   const Index in = x->box.extent[2];
   Array fused;
   if (weight && in == (*weights[0])->box.extent[3] && (bias || (!*biases[0] && !*biases[1] && !*biases[2]))) {

@@ -1,10 +1,12 @@
-// Ring attention's traffic: blocks of keys and values, and then their gradients, go round the ranks that split tokens.
+// Ring attention: blocks of keys and values, and then their gradients, go round the context-parallel ranks.
 #pragma once
 
+#include <cstddef>
 #include <utility>
 
+#include "typeshard/attention/cpu.hpp"
 #include "typeshard/attention/rules.hpp"
-#include "typeshard/attention/token_order.hpp"
+#include "typeshard/core/fixed_array.hpp"
 #include "typeshard/ops/op.hpp"
 #include "typeshard/runtime/send_recv.hpp"
 
@@ -19,6 +21,55 @@ struct AttentionOptions {
 };
 
 namespace detail {
+
+struct HostPositions : Counted {
+  explicit HostPositions(Index count) : at(to_size(count)) {}
+
+  FixedArray<Index> at;
+  Digest digest = 0;
+};
+
+// The tokens' position ids. Every rank knows the whole sequence's, so they need not travel with the keys.
+struct TokenOrder {
+  // Empty if each token's position is its index.
+  Array listed;
+  // Null if only the device knows them.
+  Ref<HostPositions> on_host;
+
+  // Of the tokens from index `first` on.
+  Positions from(Index first) const {
+    if (!listed) return {nullptr, nullptr, first};
+    return {listed->as<const Index>() + first, on_host ? on_host->at.begin() + first : nullptr};
+  }
+};
+
+[[gnu::noinline]] inline TokenOrder order_from_host(Rank& rank, const Index* positions, Index count,
+                                                    const CallSite& site) {
+  rank.require_current(site);
+  TokenOrder order{{}, Ref<HostPositions>(new HostPositions(count))};
+  bool is_plain = true;
+  for (Index i = 0; i < count; ++i) {
+    order.on_host->at[to_size(i)] = positions[i];
+    order.on_host->digest = mix_index(order.on_host->digest, positions[i]);
+    is_plain = is_plain && positions[i] == i;
+  }
+  if (is_plain) return order;
+  order.listed = allocate(rank.alone(), Layout{DType::i64, 1, 0, {count}}, site);
+  rank.queue().upload(dense_copy(count), sizeof(Index), reinterpret_cast<const std::byte*>(positions),
+                      order.listed->data);
+  return order;
+}
+
+// For a sequence of `tokens` on this mesh.
+inline void require_order(const TokenOrder& order, const DeviceMesh& mesh, Index tokens, const CallSite& site) {
+  if (!order.on_host) fail_as_empty(site);
+  if (order.listed && &usable(order.listed, site).rank() != &mesh.rank()) refuse_meshes(mesh, order.listed->mesh, site);
+  const auto count = static_cast<Index>(order.on_host->at.size());
+  if (count != tokens) {
+    fail_on(mesh.rank().index(), site, "typeshard: a CausalMask has one position for each token of the whole sequence",
+            join({"given ", count, ", expected ", tokens}));
+  }
+}
 
 // Of a piece q against `keys` keys.
 inline AttentionSizes attention_sizes(const Box& q, Index keys, Index value_dim, const AttentionOptions& options,
@@ -45,13 +96,7 @@ Heads<T> dense_heads(const TensorImpl& x) {
   return {x.as<T>(), steps.at[0], steps.at[1], steps.at[2]};
 }
 
-template <Device D, Floating T, Floating K>
-void attend(Rank& rank, const Attention<T, K>& problem, const Attended<T>& result, const CallSite& site) {
-  const Workspace workspace(rank, AttentionKernels<D>::scratch_bytes(problem, result), site);
-  AttentionKernels<D>::attend(rank.queue(), problem, result, workspace.data());
-}
-
-// Each member's keys and values in turn, our own first. The next are on their way while these are in hand.
+// Iterates over each rank's keys and values, our own first. The next block's transfer overlaps with work on this one.
 class KeyBlocks {
  public:
   KeyBlocks(Array k, Array v, const CallSite& site)
@@ -100,16 +145,16 @@ class KeyBlocks {
   Index hops_ = 0;
 };
 
-// The gradient of keys or of values. It follows each block round the ring, a hop behind, and gains every member's term.
+// The gradient of keys or of values. It follows each block round the ring, a hop behind, summed over the ranks.
 class RingGradient {
  public:
   RingGradient(const char* name, const BackwardContext& grad) : purpose_(mix_text(0, name)), grad_(grad) {}
 
-  void add(const KeyBlocks& blocks, Array term) {
+  void add(const KeyBlocks& blocks, Array partial) {
     if (blocks.hops() == 0) {
-      own_ = std::move(term);
+      own_ = std::move(partial);
     } else {
-      arriving_ = blocks.ring().shift(with_arrival(std::move(term)), blocks.hops(), purpose_, grad_.site());
+      arriving_ = blocks.ring().shift(with_arrival(std::move(partial)), blocks.hops(), purpose_, grad_.site());
     }
   }
   Array finish() { return with_arrival(std::move(own_)); }

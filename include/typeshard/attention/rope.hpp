@@ -1,6 +1,7 @@
 // Rotary position embeddings: a table of cosines and sines for some positions, and the rotation of heads by it.
 #pragma once
 
+#include <concepts>
 #include <utility>
 
 #include "typeshard/attention/rope_frequencies.hpp"
@@ -23,12 +24,12 @@ struct RopePair {
 // and the signed sine by which its partner is multiplied. The frequencies travel in the functor, since a CUDA graph
 // refuses a copy from the host.
 struct FillRopeTable {
-  static constexpr int most = 128;
+  static constexpr int max_pairs = 128;
 
   Index head_dim, first, count;
   RopePairs pairs;
-  float amplitude;
-  float frequencies[most];
+  float attention_factor;
+  float frequencies[max_pairs];
 
   template <Integer Id>
   TYPESHARD_KERNEL void operator()(Index item, float* table, const Id* positions) const {
@@ -36,13 +37,13 @@ struct FillRopeTable {
     // As in transformers, an angle is rounded to fp32 before its sine is taken.
     const float angle = static_cast<float>(positions[item / count]) * frequencies[item % count];
     float* row = table + item / count * 2 * head_dim;
-    row[pair.first] = row[pair.second] = math::cos(angle) * amplitude;
-    row[head_dim + pair.second] = math::sin(angle) * amplitude;
+    row[pair.first] = row[pair.second] = math::cos(angle) * attention_factor;
+    row[head_dim + pair.second] = math::sin(angle) * attention_factor;
     row[head_dim + pair.first] = -row[head_dim + pair.second];
   }
 };
 
-// x is [batch, tokens, heads, length], and not empty. rope_cpu.hpp has a tuned form.
+// x is [batch, tokens, heads, length], and not empty. The CPU has a tuned form, below.
 template <Floating T>
 struct RotateHeads {
   Index batch, tokens, heads, length;
@@ -77,6 +78,59 @@ struct RotateHeads {
   Index bytes() const { return 2 * batch * tokens * heads * length * Index{sizeof(T)}; }
 };
 
+namespace cpu {
+
+// Rotates all the heads of one token, a vector at a time. Its cosines and sines have the type of the arithmetic.
+struct RotateToken {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(const RotateHeads<T>* p, const Wide<T>* cosines, T* out, const T* x) {
+    constexpr int w = width<Bytes, T>;
+    const Index length = p->length;
+    const bool is_halved = p->pairs == RopePairs::halves;
+    const Index run = is_halved ? length / 2 : length;
+    const auto direction = static_cast<Wide<T>>(p->direction);
+    for (Index head = 0; head < p->heads; ++head, out += length, x += length) {
+      for (Index start = 0; start < length; start += run) {
+        for (Index i = start, left = run; left > 0; i += w, left -= w) {
+          const auto own = load_next<w>(x + i, left);
+          const auto partner =
+              is_halved ? load_next<w>(x + (start == 0 ? i + run : i - run), left) : swap_neighbours(own);
+          const auto sines = load_next<w>(cosines + length + i, left) * direction;
+          store_next<w>(out + i, left, own * load_next<w>(cosines + i, left) + partner * sines);
+        }
+      }
+    }
+  }
+
+  template <Vector V>
+  TYPESHARD_INLINE static V swap_neighbours(const V& x) {
+    V evens = x;
+    V odds = x;
+    exchange_runs<1>(evens, odds, std::make_integer_sequence<int, lanes<V>>{});
+    exchange_runs<1>(odds, evens, std::make_integer_sequence<int, lanes<V>>{});
+    return odds;
+  }
+};
+
+}  // namespace cpu
+
+template <Floating T>
+void launch_kernel(Cpu /*device*/, Queue& /*queue*/, const RotateHeads<T>& p) {
+  const Index each = p.heads * p.length;
+  cpu::in_parallel(p.batch * p.tokens, ceil_div(cpu::least_share, each), [&](Index begin, Index end) {
+    const FixedArray<double> widened(std::same_as<T, double> ? to_size(2 * p.length) : 0);
+    for (Index i = begin; i < end; ++i) {
+      const float* row = p.table + i % p.tokens * 2 * p.length;
+      if constexpr (std::same_as<T, double>) {
+        for (double& entry : widened) entry = *row++;
+        cpu::dispatch<cpu::RotateToken>(&p, widened.begin(), p.out + i * each, p.x + i * each);
+      } else {
+        cpu::dispatch<cpu::RotateToken>(&p, row, p.out + i * each, p.x + i * each);
+      }
+    }
+  });
+}
+
 }  // namespace detail
 
 namespace op {
@@ -105,12 +159,12 @@ struct rope_rotation {
 
   template <Device D, Integer Id>
   void forward(const Context<D>& ctx, Out<float> table, In<Id> positions) const {
-    for (Index first = 0; first < head_dim / 2; first += FillRopeTable::most) {
+    for (Index first = 0; first < head_dim / 2; first += FillRopeTable::max_pairs) {
       FillRopeTable fill{head_dim,
                          first,
-                         detail::min(FillRopeTable::most, head_dim / 2 - first),
+                         detail::min(FillRopeTable::max_pairs, head_dim / 2 - first),
                          options.pairs,
-                         rope_amplitude(options),
+                         rope_attention_factor(options),
                          {}};
       for (Index i = 0; i < fill.count; ++i) fill.frequencies[i] = rope_frequency(options, first + i, head_dim);
       ctx.for_each(fill, positions.numel() * fill.count, table, positions);

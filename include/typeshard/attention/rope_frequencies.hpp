@@ -32,7 +32,7 @@ struct RopeOptions {
 
 namespace detail {
 
-inline constexpr double full_turn = 6.283185307179586;
+inline constexpr double two_pi = 6.283185307179586;
 
 inline bool is_positive(double x) { return x > 0 && x < __builtin_huge_val(); }
 
@@ -58,25 +58,25 @@ inline float llama3_frequency(const RopeOptions& o, float frequency) {
   const auto context = static_cast<double>(o.original_context);
   const auto factor = static_cast<float>(o.factor);
   // PyTorch divides a number by a tensor by multiplying with the reciprocal.
-  const float wavelength = 1 / frequency * static_cast<float>(full_turn);
+  const float wavelength = 1 / frequency * static_cast<float>(two_pi);
   if (wavelength < static_cast<float>(context / o.high_freq_factor)) return frequency;
   if (wavelength > static_cast<float>(context / o.low_freq_factor)) return frequency / factor;
-  const float turns = 1 / wavelength * static_cast<float>(context);
+  const float rotations = 1 / wavelength * static_cast<float>(context);
   const float kept =
-      (turns - static_cast<float>(o.low_freq_factor)) / static_cast<float>(o.high_freq_factor - o.low_freq_factor);
+      (rotations - static_cast<float>(o.low_freq_factor)) / static_cast<float>(o.high_freq_factor - o.low_freq_factor);
   const float unstretched = kept * frequency;
   return (1 - kept) * frequency / factor + unstretched;
 }
 
-// The pair that makes so many turns in the original context.
-inline double yarn_pair(const RopeOptions& o, Index head_dim, double turns) {
-  return static_cast<double>(head_dim) * __builtin_log(static_cast<double>(o.original_context) / (turns * full_turn)) /
+// The pair that makes so many rotations in the original context.
+inline double yarn_correction_dim(const RopeOptions& o, Index head_dim, double rotations) {
+  return static_cast<double>(head_dim) * __builtin_log(static_cast<double>(o.original_context) / (rotations * two_pi)) /
          (2 * __builtin_log(o.theta));
 }
 
 inline float yarn_frequency(const RopeOptions& o, Index pair, Index head_dim, float period) {
-  double low = yarn_pair(o, head_dim, o.beta_fast);
-  double high = yarn_pair(o, head_dim, o.beta_slow);
+  double low = yarn_correction_dim(o, head_dim, o.beta_fast);
+  double high = yarn_correction_dim(o, head_dim, o.beta_slow);
   low = __builtin_fmax(o.truncate ? __builtin_floor(low) : low, 0);
   high = __builtin_fmin(o.truncate ? __builtin_ceil(high) : high, static_cast<double>(head_dim - 1));
   if (low == high) high += 0.001;
@@ -97,7 +97,7 @@ inline float rope_frequency(const RopeOptions& o, Index pair, Index head_dim) {
 }
 
 // What sines and cosines are multiplied by.
-inline float rope_amplitude(const RopeOptions& o) {
+inline float rope_attention_factor(const RopeOptions& o) {
   if (o.scaling != RopeScaling::yarn) return 1;
   if (o.attention_factor > 0) return static_cast<float>(o.attention_factor);
   const double growth = o.factor > 1 ? 0.1 * __builtin_log(o.factor) : 0;

@@ -14,9 +14,7 @@ inline constexpr int batch = 0, tokens = 1, heads = 2, group = 3, features = 4;
 
 enum class Tokens : std::uint8_t { whole, may_be_split };
 
-}  // namespace typeshard::detail
-
-namespace typeshard::detail::rules {
+namespace rules {
 
 constexpr Status check_positions(const Layout& positions) {
   if (is_floating(positions.dtype)) return refuse_floating(positions.dtype);
@@ -77,4 +75,5 @@ constexpr Aligned cached_attention(const Layout& q, const Layout& k, const Layou
   return aligned;
 }
 
-}  // namespace typeshard::detail::rules
+}  // namespace rules
+}  // namespace typeshard::detail

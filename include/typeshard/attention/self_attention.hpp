@@ -9,7 +9,7 @@
 #include "typeshard/attention/heads.hpp"
 #include "typeshard/attention/kv_cache.hpp"
 #include "typeshard/attention/projections.hpp"
-#include "typeshard/attention/rope_cpu.hpp"
+#include "typeshard/attention/rope.hpp"
 #include "typeshard/nn/mlp.hpp"
 #include "typeshard/nn/norm.hpp"
 
@@ -36,6 +36,14 @@ struct NoRotation {};
 
 namespace detail {
 
+template <class R>
+concept AnyRotation = std::same_as<R, NoRotation> || std::same_as<R, RopeRotation<decltype(R::table)>>;
+
+template <class C>
+concept MaskOrCache = std::same_as<std::remove_cvref_t<C>, CausalMask> || requires(C& cache) { cache.truncate(0); };
+
+struct InOrder {};
+
 template <AnyTensor Weight, AnyTensor Bias>
 struct Projection {
   Weight weight;
@@ -48,7 +56,7 @@ struct Projection {
   }
 };
 
-TYPESHARD_COLD inline SelfAttentionOptions completed(SelfAttentionOptions o, Index hidden, const CallSite& site) {
+TYPESHARD_COLD inline SelfAttentionOptions with_defaults(SelfAttentionOptions o, Index hidden, const CallSite& site) {
   if (o.hidden == 0 && hidden != dyn) o.hidden = hidden;
   if (o.kv_heads == 0) o.kv_heads = o.heads;
   if (o.head_dim == 0 && o.heads > 0 && o.hidden % o.heads == 0) o.head_dim = o.hidden / o.heads;
@@ -73,24 +81,12 @@ struct self_attention {
     const Layout& x = Traits<X>::declared;
     if (!outcome.ok()) return outcome;
     if (x.dims != 3) return Status{rule::self_attention_input, {{Label::dimensions, x.dims}}};
-    const Mask unwhole = partial_axes(x) | axes_splitting(x, bit(2));
-    return unwhole == 0 ? outcome : refuse_placement(rule::self_attention_input, x, first_of(unwhole));
+    const Mask not_replicated = partial_axes(x) | axes_splitting(x, bit(2));
+    return not_replicated == 0 ? outcome : refuse_placement(rule::self_attention_input, x, first_of(not_replicated));
   }
 };
 
 }  // namespace op
-
-namespace detail {
-
-template <class R>
-concept AnyRotation = std::same_as<R, NoRotation> || std::same_as<R, RopeRotation<decltype(R::table)>>;
-
-template <class C>
-concept MaskOrCache = std::same_as<std::remove_cvref_t<C>, CausalMask> || requires(C& cache) { cache.truncate(0); };
-
-struct InOrder {};
-
-}  // namespace detail
 
 /// x [batch, tokens, Hidden] attends to itself, with the heads split along axis `A`. The output has the input's
 /// placements: Replicate on `A` costs one all-reduce, and split along the batch or the tokens one all-gather and one
@@ -130,12 +126,14 @@ class SelfAttention {
 
   /// Weights of zeros, to be loaded. No communication.
   SelfAttention(const M& mesh, const SelfAttentionOptions& options, detail::SourceLocation where = {})
-      : options_(detail::completed(options, Hidden, {name, where})),
+      : options_(detail::with_defaults(options, Hidden, {name, where})),
         mesh_(mesh),
         view_(Heads::of(mesh, options_.kv_heads, options_.heads / options_.kv_heads, {name, where})) {
     const Index kv = options_.kv_heads, group = options_.heads / kv, dim = options_.head_dim, hidden = options_.hidden;
-    fuse(query.weight, key.weight, value.weight, {4, {kv, group, dim, hidden}}, {3, {kv, dim, hidden}}, where);
-    if (options.qkv_bias) fuse(query.bias, key.bias, value.bias, {3, {kv, group, dim}}, {2, {kv, dim}}, where);
+    allocate_fused(query.weight, key.weight, value.weight, {4, {kv, group, dim, hidden}}, {3, {kv, dim, hidden}},
+                   where);
+    if (options.qkv_bias)
+      allocate_fused(query.bias, key.bias, value.bias, {3, {kv, group, dim}}, {2, {kv, dim}}, where);
     output.weight = detail::zeros_of<decltype(output.weight)>(view_, {4, {hidden, kv, group, dim}}, where);
     if (options.output_bias) output.bias = detail::zeros_of<decltype(output.bias)>(view_, {1, {hidden}}, where);
     if (!options.head_norms) return;
@@ -146,10 +144,10 @@ class SelfAttention {
   /// Xavier-normal weights, the same on any mesh, and biases of zeros.
   SelfAttention(const M& mesh, const SelfAttentionOptions& options, Key seed, detail::SourceLocation where = {})
       : SelfAttention(mesh, options, where) {
-    randomise(query.weight, seed.fold(0), where);
-    randomise(key.weight, seed.fold(1), where);
-    randomise(value.weight, seed.fold(2), where);
-    randomise(output.weight, seed.fold(3), where);
+    initialize(query.weight, seed.fold(0), where);
+    initialize(key.weight, seed.fold(1), where);
+    initialize(value.weight, seed.fold(2), where);
+    initialize(output.weight, seed.fold(3), where);
   }
 
   void parameters(auto& list) const {
@@ -165,10 +163,10 @@ class SelfAttention {
 
   /// Whether Q, K and V are one product. They are three once their weights have been assigned or `fully_shard`ed.
   bool is_fused() const {
-    return static_cast<bool>(detail::as_one(array_of(query.weight), array_of(key.weight), array_of(value.weight)));
+    return static_cast<bool>(detail::flat_view(array_of(query.weight), array_of(key.weight), array_of(value.weight)));
   }
 
-  /// Room for `capacity` tokens of this rank's KV heads.
+  /// A cache for `capacity` tokens of this rank's KV heads.
   template <detail::Floating K, class... Batch>
   cache_type<K, Batch...> make_cache(Index batch, Index capacity, detail::SourceLocation where = {}) const {
     return {view_, Shape<dyn, dyn, dyn, dyn>{batch, capacity, options_.kv_heads, options_.head_dim}, dyn, where};
@@ -191,9 +189,9 @@ class SelfAttention {
       if constexpr (detail::Traits<std::remove_const_t<decltype(y)>>::is_refused) {
         return detail::RefusedTensor<typename X::element_type, M>();
       } else {
-        const auto terms = output.bias.has_value() ? linear<3>(y, output.weight, output.bias, where)
-                                                   : linear<3>(y, output.weight, where);
-        return detail::placed_like<X>(Heads::leave(terms, mesh_, {name, where}), where);
+        const auto partial = output.bias.has_value() ? linear<3>(y, output.weight, output.bias, where)
+                                                     : linear<3>(y, output.weight, where);
+        return detail::placed_like<X>(Heads::leave(partial, mesh_, {name, where}), where);
       }
     } else {
       detail::Reason<Inferred>::raise();
@@ -205,17 +203,17 @@ class SelfAttention {
   static constexpr const char* name = "SelfAttention";
 
   template <class Q, class K>
-  void fuse(Q& q, K& k, K& v, const detail::Extents& queries, const detail::Extents& keys,
-            detail::SourceLocation where) {
+  void allocate_fused(Q& q, K& k, K& v, const detail::Extents& queries, const detail::Extents& keys,
+                      detail::SourceLocation where) {
     const detail::TensorSpec first = detail::spec_of<Q>(view_, queries), other = detail::spec_of<K>(view_, keys);
-    detail::Qkv parts = detail::zeros_end_to_end({first, other, other}, {name, where});
+    detail::Qkv parts = detail::contiguous_zeros({first, other, other}, {name, where});
     q = Q(std::move(parts.at[0]));
     k = K(std::move(parts.at[1]));
     v = K(std::move(parts.at[2]));
   }
 
   template <class W>
-  void randomise(const W& weight, Key seed, detail::SourceLocation where) const {
+  void initialize(const W& weight, Key seed, detail::SourceLocation where) const {
     const Index fans = options_.hidden + weight.shape().size() / options_.hidden;
     const W values = detail::xavier_normal<W>(view_, extents_of(weight.shape(where)), fans, seed, where);
     redistribute_into(weight, values, where);
@@ -233,7 +231,7 @@ class SelfAttention {
   auto attend(const X& x, const R& rotation, Keys& keys, detail::SourceLocation where) const {
     using Q = decltype(linear(x, query.weight));
     using K = decltype(linear(x, key.weight));
-    detail::Qkv qkv = detail::project<typename M::device_type, typename X::element_type, T>(
+    detail::Qkv qkv = detail::project_qkv<typename M::device_type, typename X::element_type, T>(
         array_of(x), {&array_of(query.weight), &array_of(key.weight), &array_of(value.weight)},
         {&array_of(query.bias), &array_of(key.bias), &array_of(value.bias)}, {name, where});
     Q q(std::move(qkv.at[0]));
@@ -242,16 +240,16 @@ class SelfAttention {
     if (query_norm.weight.has_value()) q = query_norm(q, where);
     if (key_norm.weight.has_value()) k = key_norm(k, where);
     if constexpr (std::same_as<R, NoRotation>) {
-      return score(q, k, v, keys, where);
+      return core_attention(q, k, v, keys, where);
     } else {
       auto table = enter(rotation.table, where);
       const RopeRotation<decltype(table)> entered{std::move(table), rotation.pairs};
-      return score(rope(q, entered, where), rope(k, entered, where), v, keys, where);
+      return core_attention(rope(q, entered, where), rope(k, entered, where), v, keys, where);
     }
   }
 
   template <class Q, class K, class V, class Keys>
-  auto score(const Q& q, const K& k, const V& v, Keys& keys, detail::SourceLocation where) const {
+  auto core_attention(const Q& q, const K& k, const V& v, Keys& keys, detail::SourceLocation where) const {
     if constexpr (std::same_as<Keys, detail::InOrder>) {
       return attention(q, k, v, options_.scores, where);
     } else if constexpr (std::same_as<std::remove_const_t<Keys>, CausalMask>) {

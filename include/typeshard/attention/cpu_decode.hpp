@@ -1,32 +1,29 @@
 // Attention of a few queries, as in decoding: it reads a KV head from memory once for all of them, in its own type.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 #include <utility>
 
 #include "typeshard/attention/arguments.hpp"
 #include "typeshard/attention/cpu_tiles.hpp"
-#include "typeshard/core/kernel.hpp"
 #include "typeshard/ops/softmax.hpp"
 
 namespace typeshard::detail::cpu::attention {
 
-// Three rows by four vectors of sums leave just enough of sixteen registers for the operands.
+// The register tile of a pass over the keys or values. Three rows by four vectors of sums leave just enough of sixteen
+// registers for the operands.
 inline constexpr int pass_rows = 3;
 inline constexpr int pass_vectors = 4;
 
 // The processor's own prefetcher stops at each page.
 inline constexpr Index bytes_ahead = 4096;
 
-// The memory need not be ours, so its address is only a number.
-TYPESHARD_INLINE void prefetch(const void* base, Index offset, Index bytes) {
-  const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(base) + to_size(offset);
-  for (Index at = 0; at < bytes; at += cache_line) {
-    __builtin_prefetch(reinterpret_cast<const void*>(first + to_size(at)));  // NOLINT(performance-no-int-to-ptr)
-  }
+TYPESHARD_INLINE void prefetch_range(const void* base, Index offset, Index bytes) {
+  for (Index at = 0; at < bytes; at += cache_line) prefetch(base, offset + at);
 }
 
-// Some rows of queries, or of results, with their scores against `count` keys, or values. `length` is whole passes.
+// Some rows of queries, or of outputs, with their scores against `count` keys, or values. `length` is a multiple of the
+// register tile.
 template <Floating K>
 struct RowPass {
   Index count, length;
@@ -66,7 +63,7 @@ struct ScoreKeys {
     constexpr int keys = w < pass_vectors ? w : pass_vectors;
     const RowPass<K> p = *pass;
     for (Index first = 0; first < p.count; first += keys) {
-      prefetch(p.stored + first * p.stored_ld, bytes_ahead, keys * p.length * bytes_of<K>);
+      prefetch_range(p.stored + first * p.stored_ld, bytes_ahead, keys * p.length * bytes_of<K>);
       Vec<Wide<K>, w> sums[pass_rows][keys];
       const K* key[keys];
       TYPESHARD_UNROLL
@@ -92,25 +89,25 @@ struct ScoreKeys {
   }
 };
 
-// Turns one query's scores, whole vectors of them, into weights. Returns their peak and their sum.
-struct WeighRow {
+// Turns one query's scores, whole vectors of them, into exp(score - max). Returns the max and the sum.
+struct SoftmaxRow {
   template <int Bytes, Floating T>
   TYPESHARD_INLINE static Exponentials<T> run(Index count, T* scores) {
     constexpr int w = Bytes / bytes_of<T>;
-    auto peaks = broadcast<w>(lowest<T>);
+    auto maxima = broadcast<w>(lowest<T>);
     for (Index j = 0; j < count; j += w) {
       const auto score = load<w>(scores + j);
-      peaks = score > peaks ? score : peaks;
+      maxima = score > maxima ? score : maxima;
     }
-    const T peak = horizontal_max(peaks);
-    const auto shift = shift_for(broadcast<w>(peak));
+    const T row_max = horizontal_max(maxima);
+    const auto shift = shift_for(broadcast<w>(row_max));
     Vec<T, w> sums{};
     for (Index j = 0; j < count; j += w) {
-      const auto weight = weight_of(load<w>(scores + j) - shift);
+      const auto weight = exp_or_zero(load<w>(scores + j) - shift);
       store<w>(scores + j, weight);
       sums += weight;
     }
-    return {peak, horizontal_sum(sums)};
+    return {row_max, horizontal_sum(sums)};
   }
 };
 
@@ -135,7 +132,7 @@ struct SumValues {
       for (auto& sum : sums) sum = Vec<Wide<K>, w>{};
       for (Index j = 0; j < p.count; ++j) {
         const K* value = p.stored + j * p.stored_ld + d;
-        prefetch(value, bytes_ahead, Index{pass_vectors} * w * bytes_of<K>);
+        prefetch_range(value, bytes_ahead, Index{pass_vectors} * w * bytes_of<K>);
         TYPESHARD_UNROLL
         for (int v = 0; v < pass_vectors; ++v) {
           const auto part = load<w>(value + v * w);
@@ -153,50 +150,44 @@ struct SumValues {
 };
 
 template <Floating T, Floating K>
-class FewRowsAttention {
+class DecodeAttention {
   using V = Wide<T>;
-  static constexpr Index most_rows = 18;
+  static constexpr Index max_rows = 18;
   // Stays in the first-level cache while every row passes over it.
   static constexpr Index chunk_keys = 32;
 
  public:
-  static bool suits(const Attention<T, K>& a, bool resumes) {
-    return a.rows() <= most_rows && a.key_at.listed == nullptr && a.keys > 0 && a.head_dim > 0 && !resumes;
+  static bool suits(const Attention<T, K>& a, bool accumulates) {
+    return a.rows() <= max_rows && a.key_at.listed == nullptr && a.keys > 0 && a.head_dim > 0 && !accumulates;
   }
 
-  static Index most_parts(const AttentionSizes& /*a*/) { return 1; }
+  static Index max_parts(const AttentionSizes& /*a*/) { return 1; }
 
-  FewRowsAttention(const Attention<T, K>& a, BumpAllocator<V>& workspace, Isa isa)
-      : a_(a),
-        isa_(isa),
-        height_(round_up(a.rows(), pass_rows)),
-        row_ld_(strip_stride<V>(max(a.head_dim, a.value_dim))),
-        score_ld_(round_up(a.keys, line_of<V>)),
-        rows_(workspace.take(height_ * row_ld_)),
-        chunk_(reinterpret_cast<K*>(workspace.take(chunk_keys * row_ld_))),
-        scores_(workspace.take(height_ * score_ld_)) {}
+  DecodeAttention(const Attention<T, K>& a, std::byte* workspace, Isa isa)
+      : a_(a), isa_(isa), workspace_(workspace, cache_line) {}
 
-  void run(const HeadPart& at, const Attended<T>& result) {
-    const Index sequence = at.sequence;
-    const Index head = at.head;
-    prefetch(a_.k.at(sequence, 0, head), 0, min(bytes_ahead, a_.keys * a_.head_dim * bytes_of<K>));
+  Index workspace_bytes() const { return workspace_.bytes(); }
+
+  void run(const HeadPart& at, const AttentionOutput<T>& result) {
+    const auto [sequence, head, part, parts] = at;
+    prefetch_range(a_.k.at(sequence, 0, head), 0, min(bytes_ahead, a_.keys * a_.head_dim * bytes_of<K>));
     fill_zero(rows_, height_ * row_ld_);
     for (Index r = 0; r < a_.rows(); ++r) {
-      copy_block(isa_, 1, a_.head_dim, a_.q + a_.place(sequence, head, r) * a_.head_dim, 0, rows_ + r * row_ld_, 0);
+      copy_block(isa_, 1, a_.head_dim, a_.q + a_.row_index(sequence, head, r) * a_.head_dim, 0, rows_ + r * row_ld_, 0);
       scale(r, a_.head_dim, static_cast<V>(a_.scale));
     }
     pass_over<ScoreKeys>(a_.k, sequence, head, a_.head_dim);
 
-    prefetch(a_.v.at(sequence, 0, head), 0, min(bytes_ahead, a_.keys * a_.value_dim * bytes_of<K>));
-    Exponentials<V> totals[most_rows];
+    prefetch_range(a_.v.at(sequence, 0, head), 0, min(bytes_ahead, a_.keys * a_.value_dim * bytes_of<K>));
+    Exponentials<V> stats[max_rows];
     for (Index r = 0; r < a_.rows(); ++r) {
       V* scores = scores_ + r * score_ld_;
       for (Index j = seen_by(r); j < score_ld_; ++j) scores[j] = lowest<V>;
-      totals[r] = dispatch_on<WeighRow>(isa_, score_ld_, scores);
+      stats[r] = dispatch_on<SoftmaxRow>(isa_, score_ld_, scores);
     }
     fill_zero(rows_, height_ * row_ld_);
     pass_over<SumValues>(a_.v, sequence, head, a_.value_dim);
-    for (Index r = 0; r < a_.rows(); ++r) finish(r, totals[r], a_.place(sequence, head, r), result);
+    for (Index r = 0; r < a_.rows(); ++r) finish(r, stats[r], a_.row_index(sequence, head, r), result);
   }
 
  private:
@@ -206,22 +197,17 @@ class FewRowsAttention {
     dispatch_on<ScaleRow>(isa_, length, rows_ + row * row_ld_, factor);
   }
 
-  // Vectors that are not whole passes long go through a copy that is padded with zeros.
+  // Vectors whose length is no multiple of the register tile go through a copy that is padded with zeros.
   template <class Kernel>
   void pass_over(const Heads<const K>& stored, Index sequence, Index head, Index length) const {
     const Index padded = round_up(length, pass_vectors * vector_bytes(isa_) / bytes_of<V>);
     if (padded != length) fill_zero(chunk_, min(chunk_keys, a_.keys) * padded);
     for (Index key = 0; key < a_.keys; key += chunk_keys) {
-      RowPass<K> pass{min(chunk_keys, a_.keys - key),
-                      padded,
-                      stored.at(sequence, key, head),
-                      stored.token_step,
-                      nullptr,
-                      row_ld_,
-                      nullptr,
-                      score_ld_};
+      const Index count = min(chunk_keys, a_.keys - key);
+      RowPass<K> pass{count,         padded,   stored.at(sequence, key, head), stored.token_stride, rows_, row_ld_,
+                      scores_ + key, score_ld_};
       if (padded != length) {
-        copy_block(isa_, pass.count, length, pass.stored, pass.stored_ld, chunk_, padded);
+        copy_block(isa_, count, length, pass.stored, pass.stored_ld, chunk_, padded);
         pass.stored = chunk_;
         pass.stored_ld = padded;
       }
@@ -233,25 +219,28 @@ class FewRowsAttention {
     }
   }
 
-  void finish(Index r, const Exponentials<V>& total, Index place, const Attended<T>& result) const {
-    scale(r, a_.value_dim, total.sum == 0 ? 0 : 1 / total.sum);
+  void finish(Index r, const Exponentials<V>& total, Index row_index, const AttentionOutput<T>& result) const {
+    const auto [row_max, sum] = total;
+    scale(r, a_.value_dim, sum == 0 ? 0 : 1 / sum);
     if (result.out != nullptr) {
-      copy_block<V>(isa_, 1, a_.value_dim, rows_ + r * row_ld_, 0, result.out + place * a_.value_dim, 0);
+      copy_block<V>(isa_, 1, a_.value_dim, rows_ + r * row_ld_, 0, result.out + row_index * a_.value_dim, 0);
     } else {
-      copy_block<V>(isa_, 1, a_.value_dim, rows_ + r * row_ld_, 0, result.running + place * a_.value_dim, 0);
+      copy_block<V>(isa_, 1, a_.value_dim, rows_ + r * row_ld_, 0, result.out_accum + row_index * a_.value_dim, 0);
     }
-    if (result.lse != nullptr) result.lse[place] = static_cast<V>(total.peak + __builtin_log(total.sum));
+    if (result.lse != nullptr) result.lse[row_index] = static_cast<V>(row_max + __builtin_log(sum));
   }
 
   const Attention<T, K>& a_;
   Isa isa_;
-  // The rows, and zeros up to whole passes.
-  Index height_;
-  Index row_ld_, score_ld_;
-  // The queries, and then the results.
-  V* rows_;
-  K* chunk_;
-  V* scores_;
+  WorkspaceAllocator workspace_;
+  // The rows, padded with zeros to whole register tiles.
+  Index height_ = round_up(a_.rows(), pass_rows);
+  Index row_ld_ = strip_stride<V>(max(a_.head_dim, a_.value_dim));
+  Index score_ld_ = round_up(a_.keys, line_of<V>);
+  // The queries, and then the outputs.
+  V* rows_ = workspace_.take<V>(height_ * row_ld_);
+  K* chunk_ = reinterpret_cast<K*>(workspace_.take<V>(chunk_keys * row_ld_));
+  V* scores_ = workspace_.take<V>(height_ * score_ld_);
 };
 
 }  // namespace typeshard::detail::cpu::attention
