@@ -1,12 +1,10 @@
-// The weights of SwiGLU experts, which a shared expert and routed ones hold alike.
+// The weights of SwiGLU experts, which a shared expert and routed ones hold alike, and their shapes.
 #pragma once
 
 #include <type_traits>
 #include <utility>
 
-#include "typeshard/moe/grouped_ops.hpp"
-#include "typeshard/nn/gate_up.hpp"
-#include "typeshard/nn/linear.hpp"
+#include "typeshard/moe/grouped.hpp"
 
 namespace typeshard::op {
 
@@ -24,7 +22,43 @@ struct expert_layer {
 
 namespace typeshard::detail {
 
-// If the layer is refused it says so once, and its parameters keep quiet.
+// The shapes of an MLP's weights, after the `Lead` extents that count experts.
+template <PairLayout Pairs, Index Hidden, Index Ffn, Index... Lead>
+struct MlpShapes {
+  static constexpr Index blocks = Ffn == dyn ? dyn : Ffn / Pairs::block;
+  static constexpr int feature_dim = sizeof...(Lead);
+  using gate_up = Shape<Lead..., blocks, 2, Pairs::block, Hidden>;
+  using down = Shape<Lead..., Hidden, blocks, Pairs::block>;
+  // A checkpoint of one layout then has nothing for a layer of the other to misread.
+  static constexpr const char* gate_up_name = "gate_up_interleaved.weight";
+};
+
+template <Index Hidden, Index Ffn, Index... Lead>
+struct MlpShapes<Halves, Hidden, Ffn, Lead...> {
+  static constexpr int feature_dim = sizeof...(Lead) + 1;
+  using gate_up = Shape<Lead..., 2, Ffn, Hidden>;
+  using down = Shape<Lead..., Hidden, Ffn>;
+  static constexpr const char* gate_up_name = "gate_up.weight";
+};
+
+// The same at run time, from sizes [experts, hidden, ffn] or [hidden, ffn].
+struct MlpExtents {
+  Extents gate_up, down;
+
+  constexpr MlpExtents(const Extents& sizes, Index block) : gate_up(sizes), down(sizes) {
+    const int lead = sizes.dims - 2;
+    const Index hidden = sizes.at[lead];
+    const Index ffn = sizes.at[lead + 1];
+    gate_up.dims = lead;
+    if (block > 0) {
+      gate_up.at[gate_up.dims++] = down.at[lead + 1] = ffn / block;
+      down.at[down.dims++] = block;
+    }
+    for (const Index extent : {Index{2}, block > 0 ? block : ffn, hidden}) gate_up.at[gate_up.dims++] = extent;
+  }
+};
+
+// If the layer is invalid it raises one compile error, and its parameters raise none.
 template <class Inferred, Element T, AnyShape S, AnyMesh M, class... P>
 using ExpertParameter = std::conditional_t<Inferred::ok, TensorOn<T, S, M, P...>, RefusedTensor<T, M>>;
 

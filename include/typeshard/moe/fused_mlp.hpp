@@ -15,8 +15,10 @@ namespace typeshard::detail {
   return allocate(rank.alone(), layout, whole_box(layout), site);
 }
 
-// A piece of weights, read as [groups, out, in], and its three products with `counts` rows for each group. Operands are
-// read as matrices, whatever their layouts; results are rank-local.
+inline Index token_count(const TensorImpl& x) { return product(x.box.extent, 0, x.box.dims - 1); }
+
+// A piece of weights, read as [groups, out, in], and its three products with `counts` rows for each group.
+// Operands are read as matrices, whatever their layouts; results are rank-local.
 template <Device D, class Gemm, Element X, class W>
 struct GroupedProducts {
   const TensorImpl& weights;
@@ -61,7 +63,7 @@ struct GroupedProducts {
 // The SwiGLU of rows of `features` pairs, in blocks of `block` gates and `block` up values, or, for 0, in two halves.
 // A `scale` may be an empty handle.
 template <Device D, Floating X>
-struct Gating {
+struct ScaledSwiGlu {
   Index features;
   Index block;
 
@@ -97,9 +99,16 @@ struct Gating {
 
 struct MlpSizes {
   Index in, features, out;
-  // As for Gating.
+  // As for ScaledSwiGlu.
   Index block;
 };
+
+// Of this rank's piece of FC2: [groups, out, features] if `lead` is 1, or as rules::MlpWeights says.
+inline MlpSizes mlp_sizes(const TensorImpl& x, const TensorImpl& fc2, int lead, Index block = 0) {
+  const Box& box = fc2.box;
+  return {x.box.extent[x.box.dims - 1], product(box.extent, lead + 1, box.dims), box.extent[lead],
+          box.dims == lead + 3 ? box.extent[lead + 2] : block};
+}
 
 // Those that were not asked for are empty.
 struct MlpGradients {
@@ -112,7 +121,7 @@ class FusedMlp {
   FusedMlp(const TensorImpl& fc1, const TensorImpl& fc2, const MlpSizes& sizes, Counts counts, const CallSite& site)
       : fc1_{fc1, 2 * sizes.features, sizes.in, counts, site},
         fc2_{fc2, sizes.out, sizes.features, counts, site},
-        gating_{sizes.features, sizes.block} {}
+        swiglu_{sizes.features, sizes.block} {}
 
   // `pairs`, if given, receives FC1's output, which is all that the gradient needs besides the operands.
   [[gnu::noinline]] Array forward(const TensorImpl& x, const Array& scale, Array* pairs) const {
@@ -121,7 +130,7 @@ class FusedMlp {
       if (pairs == nullptr) return forward_in_tiles(x, scale);
     }
     Array whole = fc1_.forward(x);
-    Array y = fc2_.forward(*gating_.forward(*whole, scale, fc1_.site));
+    Array y = fc2_.forward(*swiglu_.forward(*whole, scale, fc1_.site));
     if (pairs != nullptr) *pairs = std::move(whole);
     return y;
   }
@@ -130,8 +139,8 @@ class FusedMlp {
   [[gnu::noinline]] MlpGradients backward(const BackwardContext& grad, int fc1, const TensorImpl& x, const Array& scale,
                                           const TensorImpl& pairs, const TensorImpl& dy) const {
     MlpGradients d;
-    if (grad.needs_gradient(fc1 + 1)) d.fc2 = fc2_.weight_gradient(dy, *gating_.forward(pairs, scale, fc1_.site));
-    auto [d_pairs, d_scale] = gating_.backward(pairs, scale, *fc2_.input_gradient(dy), fc1_.site);
+    if (grad.needs_gradient(fc1 + 1)) d.fc2 = fc2_.weight_gradient(dy, *swiglu_.forward(pairs, scale, fc1_.site));
+    auto [d_pairs, d_scale] = swiglu_.backward(pairs, scale, *fc2_.input_gradient(dy), fc1_.site);
     d.scale = std::move(d_scale);
     if (grad.needs_gradient(fc1)) d.fc1 = fc1_.weight_gradient(*d_pairs, x);
     if (grad.needs_gradient(0)) d.x = fc1_.input_gradient(*d_pairs);
@@ -143,11 +152,11 @@ class FusedMlp {
   static constexpr Index tile_rows = 384, tile_features = 64;
 
   Array forward_in_tiles(const TensorImpl& x, const Array& scale) const {
-    const Index features = gating_.features;
+    const Index features = swiglu_.features;
     Index height = 0;
     for (const Index count : fc1_.counts) height = max(height, min(count, tile_rows));
-    // A lower tile is wider, since a product fetches its weights ahead only within itself.
-    const Index block = max(gating_.block, 1);
+    // A tile of fewer rows is wider, since a GEMM prefetches its weights only within one call.
+    const Index block = max(swiglu_.block, 1);
     const Index width = min(features, ceil_div(tile_rows / max(height, 1) * tile_features, block) * block);
     Array y = fc2_.matrix(fc2_.rows(), fc2_.out);
     const Array tile = fc1_.matrix(height, 2 * width);
@@ -159,7 +168,7 @@ class FusedMlp {
         rows = min(ceil_div(count, ceil_div(count, height)), end - row);
         for (Index f = 0; f < features; f += width) {
           gate_tile(group, {f, min(width, features - f)}, rows, x.as<const X>() + row * fc1_.in,
-                    gating_.scales_of(scale, row), *tile, *gated);
+                    swiglu_.scales_of(scale, row), *tile, *gated);
         }
         fc2_.forward(group, {0, fc2_.out}, rows, gated->as<const X>(), y->as<X>() + row * fc2_.out);
       }
@@ -170,24 +179,24 @@ class FusedMlp {
   // Fills columns `part` of `gated`.
   void gate_tile(Index group, Range part, Index rows, const X* x, const Wide<X>* scale, const TensorImpl& tile,
                  const TensorImpl& gated) const {
-    const Index features = gating_.features;
+    const Index features = swiglu_.features;
     const Index width = part.extent;
     X* gate = tile.as<X>();
     Glu<X> glu{rows, width, width, gate, gate + rows * width, width, scale, gated.as<X>() + part.offset, features};
-    if (gating_.block == 0) {
+    if (swiglu_.block == 0) {
       fc1_.forward(group, part, rows, x, gate);
       fc1_.forward(group, {features + part.offset, width}, rows, x, gate + rows * width);
     } else {
       fc1_.forward(group, {2 * part.offset, 2 * width}, rows, x, gate);
-      glu.block = gating_.block;
-      glu.up = gate + gating_.block;
+      glu.block = swiglu_.block;
+      glu.up = gate + swiglu_.block;
       glu.stride = 2 * width;
     }
     run_kernel<D>(tile.rank().queue(), glu);
   }
 
   GroupedProducts<D, Gemm, X, W> fc1_, fc2_;
-  Gating<D, X> gating_;
+  ScaledSwiGlu<D, X> swiglu_;
 };
 
 }  // namespace typeshard::detail

@@ -7,12 +7,81 @@
 #include <utility>
 
 #include "typeshard/moe/grouped_ops.hpp"
-#include "typeshard/nn/gate_up.hpp"
 #include "typeshard/nn/linear.hpp"
-#include "typeshard/nn/precision.hpp"
 #include "typeshard/ops/reshape.hpp"
 
 namespace typeshard {
+
+/// All the gates, and then all the up projections: [2, F, hidden].
+struct Halves {
+  static constexpr Index block = 0;
+};
+
+/// `Block` gates, their up projections, and so on: [F / Block, 2, Block, hidden].
+template <Index Block = 32>
+  requires(Block > 0)
+struct Interleaved {
+  static constexpr Index block = Block;
+};
+
+/// How an MLP runs: as one operation, or as FC1, `scaled_swiglu` and FC2. Neither ever falls back on the other.
+struct Fused {};
+struct Unfused {};
+
+/// Operands are multiplied as they are. The other precisions are in <typeshard/mxfp8_experts.hpp>.
+struct FullPrecision {};
+
+namespace detail {
+
+template <class P>
+concept PairLayout = std::same_as<P, Halves> || std::same_as<P, Interleaved<P::block>>;
+
+template <class P>
+concept MlpPath = std::same_as<P, Fused> || std::same_as<P, Unfused>;
+
+// How a layer of some precision stores its weights and multiplies by them.
+template <class Precision>
+struct PrecisionOf;
+
+template <class Precision>
+concept AnyPrecision = requires { sizeof(PrecisionOf<Precision>); };
+
+template <>
+struct PrecisionOf<FullPrecision> {
+  // What a layer calls in place of `Op`.
+  template <class Op>
+  using Operation = Op;
+
+  // What it stores in place of one weight, and of an expert's two.
+  template <AnyTensor W>
+  using Weight = W;
+  template <class Weights>
+  using Pair = Weights;
+
+  template <AnyTensor W>
+  static W store(const W& weight, SourceLocation /*where*/) {
+    return weight;
+  }
+
+  // A stored weight, as an operand in the weight's own layout.
+  template <AnyTensor W>
+  static const W& operand(const W& stored, SourceLocation /*where*/) {
+    return stored;  // NOLINT(bugprone-return-const-ref-from-parameter)
+  }
+
+  // This rank's piece of a stored weight, as [groups, out, in].
+  template <AnyTensor W>
+  static auto stacked(const W& stored, const LocalShape<dyn, dyn, dyn>& shape, SourceLocation where) {
+    return reshape(to_local(stored, where), shape, where);
+  }
+};
+
+template <AnyPrecision Precision, class Op>
+using OperationIn = typename PrecisionOf<Precision>::template Operation<Op>;
+
+constexpr Index times(Index a, Index b) { return a == dyn || b == dyn ? dyn : a * b; }
+
+}  // namespace detail
 
 namespace op {
 
@@ -29,12 +98,6 @@ struct grouped_features {
 };
 
 }  // namespace op
-
-namespace detail {
-
-constexpr Index times(Index a, Index b) { return a == dyn || b == dyn ? dyn : a * b; }
-
-}  // namespace detail
 
 /// The outputs of a fused gate/up product that feeds `features` inputs: the one way to double a `Local`.
 template <Index N>
@@ -56,7 +119,7 @@ auto scaled_swiglu(const X& x, const Scale& scale, detail::SourceLocation where 
 template <Element T, Index Out, Index In, detail::Device D = Cpu, detail::PairLayout Pairs = Halves,
           detail::AnyPrecision Precision = FullPrecision>
 class GroupedLinear {
-  using Keeper = detail::PrecisionOf<Precision>;
+  using Policy = detail::PrecisionOf<Precision>;
 
  public:
   using weight_type = LocalTensor<T, LocalShape<dyn, Out, In>, D>;
@@ -64,7 +127,7 @@ class GroupedLinear {
   using precision_type = Precision;
 
   /// [groups, out_features, in_features]
-  typename Keeper::template Weight<weight_type> weight;
+  typename Policy::template Weight<weight_type> weight;
 
   GroupedLinear() = default;
 
@@ -72,12 +135,12 @@ class GroupedLinear {
   template <Index Groups>
   explicit GroupedLinear(const LocalTensor<T, LocalShape<Groups, Out, In>, D>& weights,
                          detail::SourceLocation where = {})
-      : weight(Keeper::keep(weight_type(weights), where)) {}
+      : weight(Policy::store(weight_type(weights), where)) {}
 
   /// The same weights in another precision.
   template <class Other>
   explicit GroupedLinear(const GroupedLinear<T, Out, In, D, Pairs, Other>& other, detail::SourceLocation where = {})
-      : weight(Keeper::keep(other.weight, where)) {}
+      : weight(Policy::store(other.weight, where)) {}
 
   /// Weights of zeros, to be filled through `weight.mutable_local()`.
   template <detail::AnyAxis... Axes, detail::AnySize Groups, detail::AnySize OutFeatures, detail::AnySize InFeatures>
@@ -85,7 +148,7 @@ class GroupedLinear {
                 detail::SourceLocation where = {}) {
     using Inferred = detail::Infer<op::grouped_features<Out, In>, Mesh<D, Axes...>, OutFeatures, InFeatures>;
     if constexpr (Inferred::ok) {
-      weight = Keeper::keep(
+      weight = Policy::store(
           weight_type(mesh, LocalShape<dyn, Out, In>({groups, where}, out_features, in_features), where), where);
     } else {
       detail::Reason<Inferred>::raise();
@@ -97,7 +160,7 @@ class GroupedLinear {
   auto operator()(const X& x, std::span<const Index> counts, detail::SourceLocation where = {}) const {
     using Op = detail::OperationIn<Precision, op::grouped_linear>;
     return detail::call_op<detail::Infer<Op, X, decltype(weight)>>(where, Op{{{{counts.begin(), counts.end()}}}}, x,
-                                                                   Keeper::operand(weight, where));
+                                                                   Policy::operand(weight, where));
   }
 };
 
@@ -131,7 +194,7 @@ class GroupedMlp {
   using Checked = decltype(detail::Reason<Inferred>::raise());
   using Pairs = typename Fc1::pairs_type;
   using Precision = typename Fc1::precision_type;
-  using Keeper = detail::PrecisionOf<Precision>;
+  using Policy = detail::PrecisionOf<Precision>;
 
  public:
   static constexpr bool is_fused = std::same_as<Path, Fused>;
@@ -142,8 +205,8 @@ class GroupedMlp {
   GroupedMlp(Fc1 first, Fc2 second, Path /*path*/ = {}, detail::SourceLocation where = {})
       : fc1(std::move(first)), fc2(std::move(second)) {
     const detail::CallSite site{"GroupedMlp", where};
-    const detail::Array gate_up = array_of(Keeper::operand(fc1.weight, where));
-    const detail::Array down = array_of(Keeper::operand(fc2.weight, where));
+    const detail::Array gate_up = array_of(Policy::operand(fc1.weight, where));
+    const detail::Array down = array_of(Policy::operand(fc2.weight, where));
     const detail::DeviceMesh& mesh = detail::enter({&gate_up, &down}, site);
     detail::require(detail::rules::grouped_mlp(gate_up->layout, down->layout), mesh, site);
   }
@@ -155,8 +218,8 @@ class GroupedMlp {
     if constexpr (is_fused || !Inferred::ok) {
       using Op = detail::OperationIn<Precision, op::fused_mlp<Pairs>>;
       return detail::call_op<detail::Infer<Op, X, decltype(fc1.weight), decltype(fc2.weight), Scale>>(
-          where, Op{{{{counts.begin(), counts.end()}}}}, x, Keeper::operand(fc1.weight, where),
-          Keeper::operand(fc2.weight, where), detail::scale_operand<X>(scale));
+          where, Op{{{{counts.begin(), counts.end()}}}}, x, Policy::operand(fc1.weight, where),
+          Policy::operand(fc2.weight, where), detail::scale_operand<X>(scale));
     } else {
       return fc2(scaled_swiglu<Pairs>(fc1(x, counts, where), scale, where), counts, where);
     }

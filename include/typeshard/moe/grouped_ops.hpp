@@ -1,5 +1,5 @@
 // The operations on groups of rows that need no communication: a grouped product, scaled SwiGLU, and MLPs of those.
-// Each takes the class that multiplies for it, and `with_gemm` is the same operation with another.
+// Each takes its GEMM as a template argument, and `with_gemm` is the same operation with another.
 #pragma once
 
 #include <type_traits>
@@ -15,7 +15,7 @@ struct NoScale {};
 
 namespace detail {
 
-// A number is one too, so that it is refused in our words.
+// A number is one too, so that it gets this library's compile error.
 template <class S>
 concept RowScale = std::same_as<S, NoScale> || TensorOrScalar<S>;
 
@@ -75,15 +75,6 @@ struct GroupedLinearOp : GroupCounts {
   }
 };
 
-// Of this rank's piece of FC2: [groups, out, features] if `lead` is 1, or as rules::MlpWeights says.
-inline MlpSizes mlp_sizes(const TensorImpl& x, const TensorImpl& fc2, int lead, Index block = 0) {
-  const Box& box = fc2.box;
-  return {x.box.extent[x.box.dims - 1], product(box.extent, lead + 1, box.dims), box.extent[lead],
-          box.dims == lead + 3 ? box.extent[lead + 2] : block};
-}
-
-inline Index token_count(const TensorImpl& x) { return product(x.box.extent, 0, x.box.dims - 1); }
-
 // The forward and backward of an MLP whose operands are x, FC1, FC2 and a scale, which may be absent.
 template <Device D, class Gemm, Floating X, class W>
 auto mlp_forward(const Context<D>& ctx, const FusedMlp<D, Gemm, X, W>& mlp, Out<X> y, In<X> x, In<W> fc1, In<W> fc2,
@@ -109,7 +100,7 @@ struct FusedMlpOp : GroupCounts {
 
   template <class Scale>
   static constexpr InferResult rule(const Layout& x, const Layout& first, const Layout& second, Scale scale) {
-    // At compile time, the layer has said so already.
+    // At compile time, the layer has raised this error already.
     if (const Status status = rules::grouped_mlp(first, second); !status.ok())
       return std::is_constant_evaluated() ? already_refused : status;
     return rules::fused_mlp(x, first, second, scale_layout(scale), Pairs::block);
@@ -187,12 +178,13 @@ struct scaled_swiglu {
 
   template <Device D, Floating X>
   static auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<Wide<X>> scale) {
-    share_memory(*y, *Gating<D, X>{y.extent(1), Pairs::block}.forward(*x, array_of(scale), ctx->site), ctx->site);
+    share_memory(*y, *ScaledSwiGlu<D, X>{y.extent(1), Pairs::block}.forward(*x, array_of(scale), ctx->site), ctx->site);
     return ctx.save_for_backward(x, scale);
   }
   template <Device D, Floating X>
   static void backward(const Context<D>& ctx, In<X> dy, In<X> x, In<Wide<X>> scale) {
-    const auto [dx, d_scale] = Gating<D, X>{dy.extent(1), Pairs::block}.backward(*x, array_of(scale), *dy, ctx->site);
+    const auto [dx, d_scale] =
+        ScaledSwiGlu<D, X>{dy.extent(1), Pairs::block}.backward(*x, array_of(scale), *dy, ctx->site);
     ctx->grad->accumulate_piece(0, dx);
     ctx->grad->accumulate_piece(1, d_scale);
   }

@@ -1,18 +1,17 @@
 // The router of a mixture of experts, and the two ways to keep the experts evenly loaded.
 #pragma once
 
-#include <cstdint>
-#include <type_traits>
+#include <concepts>
 #include <utility>
 
 #include "typeshard/moe/router_ops.hpp"
 #include "typeshard/nn/mlp.hpp"
 #include "typeshard/ops/cast.hpp"
 #include "typeshard/ops/reduce.hpp"
+#include "typeshard/ops/scalar.hpp"
 #include "typeshard/ops/softmax.hpp"
 
 namespace typeshard {
-
 namespace detail {
 
 template <AnyTensor X>
@@ -20,7 +19,76 @@ auto replicated(const X& x, SourceLocation where) {
   return placed_like<TensorOn<typename X::element_type, Shape<>, typename X::mesh_type>>(x, where);
 }
 
+// For each expert: moves its bias by `rate` against the way in which its load differs from the mean.
+template <std::floating_point T>
+struct UpdateExpertBias {
+  Index experts;
+  T rate;
+
+  TYPESHARD_HOST_DEVICE void operator()(Index expert, T* bias, const Index* load) const {
+    Index surplus = 0;
+    for (Index e = 0; e < experts; ++e) surplus += load[expert] - load[e];
+    if (surplus != 0) bias[expert] += surplus > 0 ? -rate : rate;
+  }
+};
+
+// Both are Replicate.
+template <Device D, std::floating_point T>
+[[gnu::noinline]] void update_expert_bias(const Array& bias, const Array& load, double rate, const CallSite& site) {
+  const Traced traced = operation_span(site);
+  const OpScope scope = scope_of(bias, site);
+  const DeviceMesh& mesh = enter({&bias, &load}, site);
+  require(rules::same_extent(load->layout, 0, bias->layout, 0), mesh, site);
+  require_scale(rate, "the rate", mesh, site);
+  check_arguments(mesh, {argument_bits(rate)}, site);
+  prepare_write(*bias, site);
+  const Index experts = bias->box.count;
+  Kernels<D>::for_each(mesh.rank().queue(), UpdateExpertBias<T>{experts, static_cast<T>(rate)}, experts, bias->as<T>(),
+                       load->as<const Index>());
+  finished(scope, bias, site);
+  note_written(*bias);
+}
+
 }  // namespace detail
+
+namespace op {
+
+/// Input, weight.
+struct route {
+  static constexpr InferResult rule(const Layout& x, const Layout& weight) {
+    const Status status = rules::token_rows(x);
+    return status.ok() ? rules::linear(x, weight, nullptr, 1).outcome : status;
+  }
+};
+
+/// Tensor, loss. Passes x's gradient on, and gives the loss a constant one.
+struct with_loss {
+  static constexpr const char* name = "with_loss";
+  static constexpr OpTraits traits{.kind = GradFn::Kind::auxiliary_loss, .partial_gradient = PartialGradient::kept};
+
+  double weight;
+  // `backward` runs once for each replica set that has a partial sum of the gradient.
+  mutable bool is_given = false;
+
+  static constexpr InferResult rule(const Layout& x, const Layout& loss) {
+    if (loss.dims != 0) return Status{rule::loss_is_scalar, {{Label::dimensions, loss.dims}}};
+    if (!is_floating(x.dtype)) return rules::refuse_integer(x.dtype);
+    return loss.dtype == x.dtype ? InferResult(x) : rules::refuse_elements(x.dtype, loss.dtype);
+  }
+
+  template <Device D, Floating T>
+  static void forward(const Context<D>& ctx, Out<T> y, In<T> x, In<T> /*loss*/) {
+    share_memory(*y, *x, ctx->site);
+  }
+  template <Device D, Floating T>
+  void backward(const Context<D>& ctx, In<T> dy) const {
+    ctx->grad->accumulate(0, array_of(dy));
+    if (std::exchange(is_given, true)) return;
+    ctx->grad->accumulate(1, scalar_array<T>(array_of(dy), weight * ctx->rank().gradients().loss_weight, ctx->site));
+  }
+};
+
+}  // namespace op
 
 /// What a router has decided. All three lie like its input, and the floating ones are float, or double for doubles.
 template <detail::AnyTensor Ids, detail::AnyTensor Weights, detail::AnyTensor All>
@@ -70,8 +138,8 @@ class TopKRouter {
     if constexpr (Inferred::ok) {
       const auto logits = linear(cast<detail::Wide<T>>(x, where), weight, where);
       auto scores = options.scores == RouterScores::softmax ? softmax<-1>(logits, where) : sigmoid(logits, where);
-      auto ids = detail::call_op(where, detail::ChooseExperts{options}, scores, bias);
-      auto weights = detail::call_op(where, detail::WeighExperts{options.normalize, options.scale}, scores, ids);
+      auto ids = detail::call_op(where, detail::SelectExperts{options}, scores, bias);
+      auto weights = detail::call_op(where, detail::RoutingWeights{options.normalize, options.scale}, scores, ids);
       return Routing<decltype(ids), decltype(weights), decltype(scores)>{std::move(ids), std::move(weights),
                                                                          std::move(scores)};
     } else {
@@ -86,7 +154,7 @@ class TopKRouter {
   template <Index Extent, class... P>
   void update_bias(const Tensor<Index, Shape<Extent>, M, P...>& load, double rate,
                    detail::SourceLocation where = {}) const {
-    detail::nudge_bias<typename M::device_type, detail::Wide<T>>(
+    detail::update_expert_bias<typename M::device_type, detail::Wide<T>>(
         array_of(bias), array_of(detail::replicated(load, where)), rate, {"update_bias", where});
   }
 };
@@ -95,7 +163,7 @@ class TopKRouter {
 /// communication.
 template <class Ids, class Weights, class All>
 auto expert_load(const Routing<Ids, Weights, All>& routing, detail::SourceLocation where = {}) {
-  return detail::call_op(where, detail::CountChoices{}, routing.scores, routing.experts);
+  return detail::call_op(where, detail::ExpertLoad{}, routing.scores, routing.experts);
 }
 
 /// The number of experts times the sum, over them, of the share of all choices times the mean normalised score: 1 when
@@ -103,8 +171,8 @@ auto expert_load(const Routing<Ids, Weights, All>& routing, detail::SourceLocati
 template <class Ids, class Weights, class All>
 auto balance_loss(const Routing<Ids, Weights, All>& routing, detail::SourceLocation where = {}) {
   const auto load = detail::replicated(expert_load(routing, where), where);
-  const detail::Imbalance imbalance{routing.experts.shape(where).to_array().back()};
-  return detail::replicated(sum(detail::call_op(where, imbalance, routing.scores, load), where), where);
+  const detail::BalanceLoss per_token{routing.experts.shape(where).to_array().back()};
+  return detail::replicated(sum(detail::call_op(where, per_token, routing.scores, load), where), where);
 }
 
 /// `x` itself; but a backward pass that goes through the result also adds `weight` times the gradient of the scalar

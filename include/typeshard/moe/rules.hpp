@@ -72,7 +72,7 @@ constexpr InferResult fused_mlp(const Layout& x, const Layout& fc1, const Layout
   return gated.ok() ? grouped_linear(gated.layout, fc2) : gated;
 }
 
-// x [tokens..., features] of whole rows, which are values rather than terms.
+// x [tokens..., features] of whole rows, which are not partial sums.
 constexpr Status token_rows(const Layout& x) {
   if (x.dims < 2) return refuse_dims(x, 2);
   if (!is_floating(x.dtype)) return refuse_integer(x.dtype);
@@ -88,7 +88,7 @@ constexpr Layout with_last(Layout x, DType dtype, Index extent) {
   return x;
 }
 
-// Whether y [tokens..., any] has x's tokens, and lies like them.
+// Whether y [tokens..., any] has x's tokens, in the same placements.
 constexpr Status same_tokens(const Layout& x, const Layout& y) {
   if (y.dims != x.dims) return refuse_dims(y, x.dims);
   for (int d = 0; d + 1 < x.dims; ++d) {
@@ -111,7 +111,7 @@ struct MlpWeights {
   // The one that tensor parallelism splits.
   constexpr int feature_dim() const { return is_interleaved() ? lead : lead + 1; }
 
-  constexpr Status take(const Layout& x) const {
+  constexpr Status check_input(const Layout& x) const {
     if (const Status v = token_rows(x); !v.ok()) return v;
     if (!mixes(x.dtype, gate_up.dtype)) return refuse_elements(x.dtype, gate_up.dtype);
     Status v = same_extent(x, x.dims - 1, gate_up, gate_up.dims - 1);
@@ -121,21 +121,21 @@ struct MlpWeights {
   }
 };
 
-constexpr Layout with_terms(const Layout& x, Mask axes) { return partial_on(x, axes, Reduction::sum); }
+constexpr Layout partial_sum_on(const Layout& x, Mask axes) { return partial_on(x, axes, Reduction::sum); }
 
 // x is Replicate along the axes that split the features, and the result is Partial there.
 constexpr InferResult shared_expert(const Layout& x, const MlpWeights& w) {
-  if (const Status v = w.take(x); !v.ok()) return v;
+  if (const Status v = w.check_input(x); !v.ok()) return v;
   const Mask both = shard_axes(x) & shard_axes(w.gate_up);
   if (both != 0) return refuse_placements(rule::placements_conflict, x, w.gate_up, first_of(both));
-  return with_terms(x, shard_axes(w.gate_up));
+  return partial_sum_on(x, shard_axes(w.gate_up));
 }
 
-// Ranks that hold the same tokens and different weights each give a term. Where the weights lie on another mesh, that
-// is known only if all ranks are such; otherwise ranks that hold the same tokens share them out.
+// Ranks that hold the same tokens and different weights each give a partial sum. Where the weights lie on another mesh,
+// that is known only if all ranks are such; otherwise ranks that hold the same tokens share them out.
 constexpr InferResult routed_experts(const Layout& x, const Layout& ids, const Layout& weights, const MlpWeights& w,
                                      bool is_same_mesh) {
-  Status v = w.take(x);
+  Status v = w.check_input(x);
   if (v.ok() && is_floating(ids.dtype)) v = refuse_floating(ids.dtype);
   if (v.ok() && ids.dtype != DType::i64) v = refuse_elements(ids.dtype, DType::i64);
   if (v.ok() && weights.dtype != wide_type(x.dtype)) v = refuse_elements(weights.dtype, wide_type(x.dtype));
@@ -145,8 +145,8 @@ constexpr InferResult routed_experts(const Layout& x, const Layout& ids, const L
   if (!v.ok()) return v;
 
   const Mask replicas = axes_of(x, Placement::Kind::replicate);
-  if (is_same_mesh) return with_terms(x, replicas & shard_axes(w.gate_up));
-  if (shard_axes(x) == 0 && axes_of(w.gate_up, Placement::Kind::replicate) == 0) return with_terms(x, replicas);
+  if (is_same_mesh) return partial_sum_on(x, replicas & shard_axes(w.gate_up));
+  if (shard_axes(x) == 0 && axes_of(w.gate_up, Placement::Kind::replicate) == 0) return partial_sum_on(x, replicas);
   Layout result = x;
   for (int a = 0; a < x.axes; ++a) {
     if (has(replicas, a)) split_innermost(result, a, x.dims - 2);

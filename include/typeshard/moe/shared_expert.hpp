@@ -4,7 +4,6 @@
 #include <concepts>
 
 #include "typeshard/moe/expert_weights.hpp"
-#include "typeshard/moe/grouped.hpp"
 #include "typeshard/nn/mlp.hpp"
 
 namespace typeshard {
@@ -23,13 +22,13 @@ struct SharedTypes {
 // The same result as op::shared_expert, from the rank-local layers one after another.
 template <class Layer, AnyPrecision Precision, AnyTensor X>
 auto unfused_expert(const X& x, const Layer& layer, SourceLocation where) {
-  using Keeper = PrecisionOf<Precision>;
+  using Policy = PrecisionOf<Precision>;
   using GateUp = typename Layer::gate_up_type;
   using Inferred = Infer<op::shared_expert, X, GateUp, typename Layer::down_type>;
   using Result = typename Build<typename X::element_type, typename X::mesh_type, Inferred>::type;
   const CallSite site{"SharedExpert", where};
-  const Array gate_up = array_of(Keeper::operand(layer.gate_up, where));
-  const Array down = array_of(Keeper::operand(layer.down, where));
+  const Array gate_up = array_of(Policy::operand(layer.gate_up, where));
+  const Array down = array_of(Policy::operand(layer.down, where));
   const DeviceMesh& mesh = enter({&array_of(x), &gate_up, &down}, site);
   const TensorImpl& input = *array_of(x);
   using Op = OperationIn<Precision, op::shared_expert>;
@@ -41,14 +40,14 @@ auto unfused_expert(const X& x, const Layer& layer, SourceLocation where) {
   using T = typename GateUp::element_type;
   GroupedLinear<T, dyn, dyn, typename X::device_type, typename Layer::pairs_type, Precision> fc1;
   GroupedLinear<T, dyn, dyn, typename X::device_type, Halves, Precision> fc2;
-  fc1.weight = Keeper::stacked(layer.gate_up, Stack{1, 2 * features, hidden}, where);
-  fc2.weight = Keeper::stacked(layer.down, Stack{1, out, features}, where);
+  fc1.weight = Policy::stacked(layer.gate_up, Stack{1, 2 * features, hidden}, where);
+  fc2.weight = Policy::stacked(layer.down, Stack{1, out, features}, where);
   const GroupedMlp mlp(fc1, fc2, Unfused{}, where);
   const auto piece = to_local(x, where);
-  const auto term = mlp(reshape(piece, LocalShape<dyn, dyn>{rows, hidden}, where), {&rows, 1}, NoScale{}, where);
+  const auto partial = mlp(reshape(piece, LocalShape<dyn, dyn>{rows, hidden}, where), {&rows, 1}, NoScale{}, where);
   const auto shape = x.shape(where);
   const TensorSpec plan{mesh, input.layout.dtype, extents_of(shape), packed<Inferred>};
-  return Result(make_from_local(plan, array_of(reshape(term, piece.shape(where), where)), site));
+  return Result(make_from_local(plan, array_of(reshape(partial, piece.shape(where), where)), site));
 }
 
 }  // namespace detail
@@ -85,9 +84,9 @@ class SharedExpert : public detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs, Pre
   auto terms(const X& x, detail::SourceLocation where = {}) const {
     using Op = detail::OperationIn<Precision, op::shared_expert>;
     if constexpr (is_fused || !allowed<Op, X, decltype(this->gate_up), decltype(this->down)>) {
-      using Keeper = detail::PrecisionOf<Precision>;
+      using Policy = detail::PrecisionOf<Precision>;
       return detail::call_op<detail::Infer<Op, X, decltype(this->gate_up), decltype(this->down)>>(
-          where, Op{}, x, Keeper::operand(this->gate_up, where), Keeper::operand(this->down, where),
+          where, Op{}, x, Policy::operand(this->gate_up, where), Policy::operand(this->down, where),
           detail::scale_operand<X>(NoScale{}));
     } else {
       return detail::unfused_expert<Base, Precision>(x, *this, where);

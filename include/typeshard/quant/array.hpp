@@ -18,8 +18,8 @@ constexpr Index blocks_in(const Box& box) { return product(box.extent, 0, box.di
 // Over the memory of x from block `first` on.
 inline Array view_blocks(const TensorImpl& x, const DeviceMesh& mesh, const Layout& layout, Box box, Index first = 0) {
   box.count = blocks_in(box) * block_bytes / size_of(layout.dtype);
-  void* room = mesh.rank().spare_nodes().take(sizeof(TensorImpl));
-  return Array(new (room) TensorImpl(mesh, layout, box, x.storage, x.data + first * block_bytes));
+  void* node = mesh.rank().spare_nodes().take(sizeof(TensorImpl));
+  return Array(new (node) TensorImpl(mesh, layout, box, x.storage, x.data + first * block_bytes));
 }
 
 // Uninitialised. Kernels may read the whole of any word that holds part of a block.

@@ -1,8 +1,5 @@
-// The CPU's kernels for MXFP8.
+// The CPU's MXFP8 GEMM.
 #pragma once
-
-#include <concepts>
-#include <cstddef>
 
 #include "typeshard/backend/cpu/gemm.hpp"
 #include "typeshard/quant/cpu_codec.hpp"
@@ -34,7 +31,7 @@ struct MultiplyBlocks {
       V sums[Rows] = {};
       for (Index b = 0; b < p.blocks; ++b) {
         V values[vectors];
-        prefetch(row + b, block_lead);
+        prefetch(row + b, prefetch_distance);
         decode_values<w>(row[b], values);
         const float scale = scale_values.at[row[b].scale];
         TYPESHARD_UNROLL
@@ -54,7 +51,7 @@ struct MultiplyBlocks {
   }
 };
 
-// Some rows of A at a time are decoded. Few of them meet B where it lies; many, a decoded panel of it at a time.
+// Some rows of A at a time are decoded. Few of them read B in place; many, a decoded panel of it at a time.
 template <mx::Quantizable X>
 class BlockProduct {
   static constexpr Index panel = 64;
@@ -62,15 +59,9 @@ class BlockProduct {
   static constexpr Index few_rows = 16;
 
  public:
-  BlockProduct(const mx::Product<X>& p, Isa isa)
-      : p_(p),
-        isa_(isa),
-        depth_(p.blocks * mx::block_values),
-        height_(even_block(p.m, 768, 1)),
-        threads_(min(team_size(), ceil_div(p.n, panel))),
-        thread_elements_(thread_elements()) {}
+  BlockProduct(const mx::Product<X>& p, Isa isa) : p_(p), isa_(isa) {}
 
-  Index scratch_bytes() const { return (decoded_elements() + threads_ * thread_elements_) * bytes_of<float>; }
+  Index workspace_bytes() const { return (decoded_elements() + threads_ * thread_elements_) * bytes_of<float>; }
 
   // `workspace` holds the rows of A, and for each thread their sums, the panel, and what the plain product needs.
   void run(float* workspace) const {
@@ -117,9 +108,9 @@ class BlockProduct {
     const Index columns = min(panel, p_.n - j);
     const mx::Block* b = p_.b + j * p_.blocks;
     if (p_.m > few_rows) {
-      float* room = sums + height_ * panel;
-      dispatch_on<DecodeBlocks>(isa_, columns * p_.blocks, b, room);
-      gemm<Order::k_last, Order::k_last>(decoded(rows, columns, a, sums), room + min(panel, p_.n) * depth_, isa_);
+      float* decoded_b = sums + height_ * panel;
+      dispatch_on<DecodeBlocks>(isa_, columns * p_.blocks, b, decoded_b);
+      gemm<Order::k_last, Order::k_last>(decoded(rows, columns, a, sums), decoded_b + min(panel, p_.n) * depth_, isa_);
     } else {
       multiply_in_place({rows, columns, p_.blocks, a, b, sums});
     }
@@ -140,37 +131,19 @@ class BlockProduct {
 
   const mx::Product<X>& p_;
   Isa isa_;
-  Index depth_;
-  Index height_;
-  Index threads_;
-  Index thread_elements_;
+  Index depth_ = p_.blocks * mx::block_values;
+  Index height_ = even_block(p_.m, 768, 1);
+  Index threads_ = min(team_size(), ceil_div(p_.n, panel));
+  Index thread_elements_ = thread_elements();
 };
 
 }  // namespace cpu
 
-template <>
-struct mx::BlockKernels<Cpu> {
-  template <Quantizable T>
-  static void quantize(Queue& /*queue*/, const Quantization<T>& p) {
-    cpu::encode_blocks(cpu::best_isa(), p);
-  }
-
-  template <Quantizable T>
-  static void dequantize(Queue& /*queue*/, const Dequantization<T>& p) {
-    for (Index row = 0; row < p.rows; ++row) {
-      cpu::dispatch<cpu::DecodeBlocks>(p.blocks, p.x + row * p.stride, p.out + row * p.blocks * block_values);
-    }
-  }
-
-  template <Quantizable X>
-  static Index product_scratch_bytes(Queue& /*queue*/, const Product<X>& p) {
-    return cpu::BlockProduct<X>(p, cpu::best_isa()).scratch_bytes();
-  }
-
-  template <Quantizable X>
-  static void product(Queue& /*queue*/, const Product<X>& p, std::byte* workspace) {
-    cpu::BlockProduct<X>(p, cpu::best_isa()).run(reinterpret_cast<float*>(workspace));
-  }
-};
+template <mx::Quantizable X>
+void scaled_mm(Cpu /*device*/, Rank& rank, const mx::Product<X>& p, const CallSite& site) {
+  const cpu::BlockProduct<X> product(p, cpu::best_isa());
+  const Workspace workspace(rank, product.workspace_bytes(), site);
+  product.run(reinterpret_cast<float*>(workspace.data()));
+}
 
 }  // namespace typeshard::detail

@@ -5,8 +5,10 @@
 
 #include "typeshard/backend/cpu/gemm_pack.hpp"
 #include "typeshard/quant/mxfp8.hpp"
+#include "typeshard/runtime/rank.hpp"
 
-namespace typeshard::detail::cpu {
+namespace typeshard::detail {
+namespace cpu {
 
 #ifdef __x86_64__
 // g++ 12 splits these conversions into many steps.
@@ -26,7 +28,7 @@ struct ScaleValues {
 inline constexpr ScaleValues scale_values;
 
 // The processor's own prefetcher stops at each page, so blocks are asked for this many bytes ahead.
-inline constexpr Index block_lead = 2048;
+inline constexpr Index prefetch_distance = 2048;
 
 // A block's values without their scale, and too small by `half_factor`.
 template <int W>
@@ -80,15 +82,15 @@ struct EncodeBlocks {
     for (Index b = 0; b < count; ++b) {
       mx::Block& block = out[b * step];
       Vec<float, w> v[vectors];
-      Bits peak{};
-      prefetch(x + b * mx::block_values, block_lead);
-      prefetch(x + b * mx::block_values + mx::block_values / 2, block_lead);
+      Bits amax{};
+      prefetch(x + b * mx::block_values, prefetch_distance);
+      prefetch(x + b * mx::block_values + mx::block_values / 2, prefetch_distance);
       TYPESHARD_UNROLL
       for (int i = 0; i < vectors; ++i) {
         v[i] = load<w>(x + b * mx::block_values + Index{i} * w);
-        peak = vmax(peak, same_bits<Bits>(v[i]) & 0x7fffffff);
+        amax = vmax(amax, same_bits<Bits>(v[i]) & 0x7fffffff);
       }
-      const std::uint32_t scale = mx::scale_for(static_cast<std::uint32_t>(horizontal_max(peak)), rule);
+      const std::uint32_t scale = mx::scale_for(static_cast<std::uint32_t>(horizontal_max(amax)), rule);
       block.scale = static_cast<std::uint8_t>(scale);
       if (scale == mx::nan_scale) {
         __builtin_memset(block.values, mx::nan_value, sizeof block.values);
@@ -112,7 +114,7 @@ struct DecodeBlocks {
     constexpr int w = Bytes / 4;
     for (Index b = 0; b < count; ++b) {
       Vec<float, w> v[mx::block_values / w];
-      prefetch(x + b, block_lead);
+      prefetch(x + b, prefetch_distance);
       decode_values<w>(x[b], v);
       const float scale = scale_values.at[x[b].scale];
       TYPESHARD_UNROLL
@@ -123,30 +125,41 @@ struct DecodeBlocks {
   }
 };
 
+}  // namespace cpu
+
 template <mx::Quantizable T>
-void encode_blocks(Isa isa, const mx::Quantization<T>& p) {
+void launch_kernel(Cpu /*device*/, Queue& /*queue*/, const mx::Quantization<T>& p) {
+  const cpu::Isa isa = cpu::best_isa();
   const Index blocks = p.blocks();
   if (!p.is_transposed && p.length % mx::block_values == 0) {
-    dispatch_on<EncodeBlocks>(isa, p.rows * blocks, p.x, p.rule, p.out, Index{1});
+    cpu::dispatch_on<cpu::EncodeBlocks>(isa, p.rows * blocks, p.x, p.rule, p.out, Index{1});
     return;
   }
   // One block of each of some rows at a time is laid out densely.
-  constexpr Index most_rows = 64;
-  alignas(cache_line) float tile[most_rows * mx::block_values];
-  for (Index row = 0; row < p.rows; row += most_rows) {
-    const Index rows = min(most_rows, p.rows - row);
+  constexpr Index tile_rows = 64;
+  alignas(cpu::cache_line) float tile[tile_rows * mx::block_values];
+  for (Index row = 0; row < p.rows; row += tile_rows) {
+    const Index rows = min(tile_rows, p.rows - row);
     for (Index b = 0; b < blocks; ++b) {
       const Index first = b * mx::block_values;
       const Index length = min(mx::block_values, p.length - first);
-      if (length < mx::block_values) fill_zero(tile, rows * mx::block_values);
+      if (length < mx::block_values) cpu::fill_zero(tile, rows * mx::block_values);
       if (p.is_transposed) {
-        transpose_block(isa, length, rows, p.x + first * p.rows + row, p.rows, tile, mx::block_values);
+        cpu::transpose_block(isa, length, rows, p.x + first * p.rows + row, p.rows, tile, mx::block_values);
       } else {
-        copy_block(isa, rows, length, p.x + row * p.length + first, p.length, tile, mx::block_values);
+        cpu::copy_block(isa, rows, length, p.x + row * p.length + first, p.length, tile, mx::block_values);
       }
-      dispatch_on<EncodeBlocks>(isa, rows, static_cast<const float*>(tile), p.rule, p.out + row * blocks + b, blocks);
+      cpu::dispatch_on<cpu::EncodeBlocks>(isa, rows, static_cast<const float*>(tile), p.rule, p.out + row * blocks + b,
+                                          blocks);
     }
   }
 }
 
-}  // namespace typeshard::detail::cpu
+template <mx::Quantizable T>
+void launch_kernel(Cpu /*device*/, Queue& /*queue*/, const mx::Dequantization<T>& p) {
+  for (Index row = 0; row < p.rows; ++row) {
+    cpu::dispatch<cpu::DecodeBlocks>(p.blocks, p.x + row * p.stride, p.out + row * p.blocks * mx::block_values);
+  }
+}
+
+}  // namespace typeshard::detail

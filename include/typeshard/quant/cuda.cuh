@@ -1,8 +1,6 @@
 // The GPU's kernels for MXFP8.
 #pragma once
 
-#include <concepts>
-#include <cstddef>
 #include <cstdint>
 
 #include "typeshard/backend/cuda/blas.hpp"
@@ -11,6 +9,7 @@
 #include "typeshard/backend/cuda/options.hpp"
 #include "typeshard/quant/cuda_workspace.hpp"
 #include "typeshard/quant/mxfp8.hpp"
+#include "typeshard/runtime/rank.hpp"
 
 namespace typeshard::detail {
 namespace gpu {
@@ -60,12 +59,12 @@ __device__ __forceinline__ Pack<float, mx::block_values> load_block(const mx::Qu
   return x;
 }
 
-// A thread encodes a block, and neighbours take blocks whose values are neighbours. The bytes go out through shared
-// memory, so that neighbours write neighbours too.
+// A thread encodes a block, and adjacent threads take blocks of adjacent values. The bytes go out through shared
+// memory, so that stores are coalesced too.
 template <mx::Quantizable T>
 __global__ void quantize_kernel(mx::Quantization<T> p) {
   __shared__ mx::Block staged[block_threads];
-  __shared__ Index places[block_threads];
+  __shared__ Index destinations[block_threads];
   const Index blocks = p.blocks();
   const Index count = p.rows * blocks;
   for (Index start = Index{blockIdx.x} * blockDim.x; start < count; start += item_step()) {
@@ -73,13 +72,13 @@ __global__ void quantize_kernel(mx::Quantization<T> p) {
       const Index row = p.is_transposed ? item % p.rows : item / blocks;
       const Index b = p.is_transposed ? item / p.rows : item % blocks;
       const Pack<float, mx::block_values> x = load_block(p, row, b * mx::block_values);
-      std::uint32_t peak = 0;
+      std::uint32_t amax = 0;
       TYPESHARD_EACH_LANE
       for (const float value : x.at) {
         const std::uint32_t magnitude = bits_of(value) & 0x7fffffffU;
-        peak = magnitude > peak ? magnitude : peak;
+        amax = magnitude > amax ? magnitude : amax;
       }
-      const std::uint32_t scale = mx::scale_for(peak, p.rule);
+      const std::uint32_t scale = mx::scale_for(amax, p.rule);
       const bool is_nan = scale == mx::nan_scale;
       const float inverse = is_nan ? 0 : mx::inverse_scale(scale);
       mx::Block& block = staged[threadIdx.x];
@@ -88,13 +87,14 @@ __global__ void quantize_kernel(mx::Quantization<T> p) {
         block.values[i] = static_cast<std::uint8_t>(is_nan ? mx::nan_value : mx::encode_value(x.at[i] * inverse));
       }
       block.scale = static_cast<std::uint8_t>(scale);
-      places[threadIdx.x] = row * blocks + b;
+      destinations[threadIdx.x] = row * blocks + b;
     }
     __syncthreads();
     constexpr auto size = static_cast<unsigned>(sizeof(mx::Block));
     const auto bytes = static_cast<unsigned>(min(blockDim.x, count - start)) * size;
     for (unsigned i = threadIdx.x; i < bytes; i += blockDim.x) {
-      reinterpret_cast<std::uint8_t*>(p.out + places[i / size])[i % size] = reinterpret_cast<std::uint8_t*>(staged)[i];
+      reinterpret_cast<std::uint8_t*>(p.out + destinations[i / size])[i % size] =
+          reinterpret_cast<std::uint8_t*>(staged)[i];
     }
     __syncthreads();
   }
@@ -146,7 +146,7 @@ __global__ void block_dots_kernel(mx::Product<X> p, const bf16* a) {
 
 // Rounds dense sums [rows, columns] into rows of c that lie `stride` apart.
 template <mx::Quantizable X>
-__global__ void place_sums_kernel(Index rows, Index columns, const float* sums, X* c, Index stride) {
+__global__ void store_tile_kernel(Index rows, Index columns, const float* sums, X* c, Index stride) {
   for (Index item = first_item(); item < rows * columns; item += item_step()) {
     c[item / columns * stride + item % columns] = narrow<X>(sums[item]);
   }
@@ -154,48 +154,42 @@ __global__ void place_sums_kernel(Index rows, Index columns, const float* sums, 
 
 }  // namespace gpu
 
-template <>
-struct mx::BlockKernels<Cuda> {
-  template <Quantizable T>
-  static void quantize(Queue& queue, const Quantization<T>& p) {
-    gpu::run_items(gpu::stream_of(queue), gpu::quantize_kernel<T>, p.rows * p.blocks(), p);
-  }
+template <mx::Quantizable T>
+void launch_kernel(Cuda /*device*/, Queue& queue, const mx::Quantization<T>& p) {
+  gpu::run_items(gpu::stream_of(queue), gpu::quantize_kernel<T>, p.rows * p.blocks(), p);
+}
 
-  template <Quantizable T>
-  static void dequantize(Queue& queue, const Dequantization<T>& p) {
-    gpu::run_items(gpu::stream_of(queue), gpu::dequantize_kernel<T>, p.rows * p.blocks * gpu::parts_in_block, p);
-  }
+template <mx::Quantizable T>
+void launch_kernel(Cuda /*device*/, Queue& queue, const mx::Dequantization<T>& p) {
+  gpu::run_items(gpu::stream_of(queue), gpu::dequantize_kernel<T>, p.rows * p.blocks * gpu::parts_in_block, p);
+}
 
-  template <Quantizable X>
-  static Index product_scratch_bytes(Queue& /*queue*/, const Product<X>& p) {
-    return gpu::BlockTiling(p.m, p.n, p.blocks).bytes;
-  }
-
-  // bf16 holds the decoded values exactly, so many rows go through the tensor cores, a tile of each operand at a time.
-  template <Quantizable X>
-  static void product(Queue& queue, const Product<X>& p, std::byte* workspace) {
-    const gpu::BlockTiling tiling(p.m, p.n, p.blocks);
-    auto* a = reinterpret_cast<bf16*>(workspace);
-    auto* b = reinterpret_cast<bf16*>(workspace + tiling.b);
-    auto* sums = reinterpret_cast<float*>(workspace + tiling.sums);
-    for (Index i = 0; i < p.m; i += tiling.rows) {
-      const Index rows = min(tiling.rows, p.m - i);
-      dequantize(queue, Dequantization<bf16>{1, rows * p.blocks, p.a + i * p.blocks, 0, a});
-      if (p.m <= gpu::few_rows) {
-        gpu::run_blocks(gpu::stream_of(queue), gpu::block_dots_kernel<X>, gpu::grid_of(p.n), gpu::warp_threads, p, a);
-        return;
-      }
-      for (Index j = 0; j < p.n; j += tiling.columns) {
-        const Index columns = min(tiling.columns, p.n - j);
-        dequantize(queue, Dequantization<bf16>{1, columns * p.blocks, p.b + j * p.blocks, 0, b});
-        gpu::Blas::of(gpu::device_of(queue))
-            .multiply(
-                {rows, columns, p.blocks * block_values, Transpose::nt, DType::bf16, DType::f32, a, b, nullptr, sums});
-        gpu::run_items(gpu::stream_of(queue), gpu::place_sums_kernel<X>, rows * columns, rows, columns, sums,
-                       p.c + i * p.n + j, p.n);
-      }
+// bf16 holds the decoded values exactly, so many rows go through the tensor cores, a tile of each operand at a time.
+template <mx::Quantizable X>
+void scaled_mm(Cuda device, Rank& rank, const mx::Product<X>& p, const CallSite& site) {
+  Queue& queue = rank.queue();
+  const gpu::BlockTiling tiling(p.m, p.n, p.blocks);
+  const Workspace workspace(rank, tiling.bytes, site);
+  auto* a = reinterpret_cast<bf16*>(workspace.data());
+  auto* b = reinterpret_cast<bf16*>(workspace.data() + tiling.b);
+  auto* sums = reinterpret_cast<float*>(workspace.data() + tiling.sums);
+  for (Index i = 0; i < p.m; i += tiling.rows) {
+    const Index rows = min(tiling.rows, p.m - i);
+    launch_kernel(device, queue, mx::Dequantization<bf16>{1, rows * p.blocks, p.a + i * p.blocks, 0, a});
+    if (p.m <= gpu::few_rows) {
+      gpu::run_blocks(gpu::stream_of(queue), gpu::block_dots_kernel<X>, gpu::grid_of(p.n), gpu::warp_threads, p, a);
+      return;
+    }
+    for (Index j = 0; j < p.n; j += tiling.columns) {
+      const Index columns = min(tiling.columns, p.n - j);
+      launch_kernel(device, queue, mx::Dequantization<bf16>{1, columns * p.blocks, p.b + j * p.blocks, 0, b});
+      gpu::Blas::of(gpu::device_of(queue))
+          .multiply({rows, columns, p.blocks * mx::block_values, Transpose::nt, DType::bf16, DType::f32, a, b, nullptr,
+                     sums});
+      gpu::run_items(gpu::stream_of(queue), gpu::store_tile_kernel<X>, rows * columns, rows, columns, sums,
+                     p.c + i * p.n + j, p.n);
     }
   }
-};
+}
 
 }  // namespace typeshard::detail

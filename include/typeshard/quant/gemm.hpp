@@ -10,15 +10,23 @@
 
 namespace typeshard::detail::mx {
 
+inline Copy strided_rows(Index rows, Index length, Index from_stride, Index to_stride) {
+  if (rows == 0 || length == 0) return dense_copy(0);
+  Copy loops;
+  loops.nest(rows, {from_stride, to_stride});
+  loops.nest(length, {1, 1});
+  return loops;
+}
+
 // A quantised copy of a matrix, for the length of one product.
 template <Device D>
-class Rounded {
+class QuantizedMatrix {
  public:
   template <Quantizable T>
-  Rounded(Rank& rank, Quantization<T> p, const CallSite& site)
+  QuantizedMatrix(Rank& rank, Quantization<T> p, const CallSite& site)
       : memory_(rank, ceil_div(p.rows * p.blocks() * block_bytes, 4) * 4, site) {
     p.out = reinterpret_cast<Block*>(memory_.data());
-    BlockKernels<D>::quantize(rank.queue(), p);
+    run_kernel<D>(rank.queue(), p);
   }
 
   const Block* blocks() const { return reinterpret_cast<const Block*>(memory_.data()); }
@@ -33,9 +41,7 @@ template <Device D, Quantizable X>
                                   const CallSite& site) {
   if (m == 0 || n == 0) return;
   if (k == 0) return rank.queue().fill(reinterpret_cast<std::byte*>(c), m * n, sizeof(X), 0);
-  const Product<X> p{m, n, ceil_div(k, block_values), a, b, c};
-  const Workspace workspace(rank, BlockKernels<D>::product_scratch_bytes(rank.queue(), p), site);
-  BlockKernels<D>::product(rank.queue(), p, workspace.data());
+  scaled_mm(D{}, rank, Product<X>{m, n, ceil_div(k, block_values), a, b, c}, site);
 }
 
 // Takes the place of `DefaultGemm`. Blocks start at each matrix's first element, so groups share no scale.
@@ -46,8 +52,8 @@ struct Gemm {
 
   template <Device D, Transpose B, Quantizable X, Quantizable W>
   static void run(Rank& rank, const detail::Product<X, W>& p, const CallSite& site) {
-    const Rounded<D> b(rank, Quantization<W>{p.n, p.k, p.b, B != Transpose::nt, Rule, nullptr}, site);
-    const Rounded<D> a(rank, Quantization<X>{p.m, p.k, p.a, B == Transpose::tn, Rule, nullptr}, site);
+    const QuantizedMatrix<D> b(rank, Quantization<W>{p.n, p.k, p.b, B != Transpose::nt, Rule, nullptr}, site);
+    const QuantizedMatrix<D> a(rank, Quantization<X>{p.m, p.k, p.a, B == Transpose::tn, Rule, nullptr}, site);
     block_gemm<D>(rank, p.m, p.n, p.k, a.blocks(), b.blocks(), p.c, site);
   }
 
@@ -56,12 +62,11 @@ struct Gemm {
   template <Device D, Transpose B, Quantizable X>
   static void run(Rank& rank, const detail::Product<X, Block>& p, const CallSite& site) {
     if constexpr (B == Transpose::nt) {
-      const Rounded<D> a(rank, Quantization<X>{p.m, p.k, p.a, false, Rule, nullptr}, site);
+      const QuantizedMatrix<D> a(rank, Quantization<X>{p.m, p.k, p.a, false, Rule, nullptr}, site);
       block_gemm<D>(rank, p.m, p.n, p.k, a.blocks(), p.b, p.c, site);
     } else {
       using W = std::conditional_t<Half<X>, bf16, float>;
-      const Index stride = p.n;
-      const Index blocks = stride / block_values;
+      const Index blocks = p.n / block_values;
       const Index width = min(blocks, max(2, (Index{1} << 16) / max(p.k, 1)));
       const Workspace panel(rank, p.k * width * block_values * Index{sizeof(W)}, site);
       const Workspace tile(rank, p.m * width * block_values * Index{sizeof(X)}, site);
@@ -69,14 +74,12 @@ struct Gemm {
         const Dequantization<W> part{p.k, min(width, blocks - first), p.b + first, blocks,
                                      reinterpret_cast<W*>(panel.data())};
         const Index columns = part.blocks * block_values;
-        BlockKernels<D>::dequantize(rank.queue(), part);
+        run_kernel<D>(rank.queue(), part);
         gemm<D, B>(rank,
                    detail::Product<X, W>{p.m, columns, p.k, p.a, part.out, nullptr, reinterpret_cast<X*>(tile.data())},
                    site);
-        Copy loops = dense_copy(1, 0, first * block_values);
-        loops.nest(p.m, {columns, stride});
-        loops.nest(columns, {1, 1});
-        rank.queue().copy(loops, sizeof(X), tile.data(), reinterpret_cast<std::byte*>(p.c));
+        rank.queue().copy(strided_rows(p.m, columns, columns, p.n), sizeof(X), tile.data(),
+                          reinterpret_cast<std::byte*>(p.c + first * block_values));
       }
     }
   }

@@ -32,7 +32,7 @@ struct quantize_weight : quantize {
 namespace detail {
 
 template <AnyTensor W, class Inferred = Infer<op::quantize_weight, W>, bool = Inferred::ok>
-struct KeptWeight {
+struct StoredWeight {
   using type = BuildQuantized<typename Traits<W>::mesh, Inferred>;
 
   static type from(const W& weight, BlockScaling rule, SourceLocation where) {
@@ -42,7 +42,7 @@ struct KeptWeight {
 };
 
 template <AnyTensor W, class Inferred>
-struct KeptWeight<W, Inferred, false> {
+struct StoredWeight<W, Inferred, false> {
   using Checked = decltype(Reason<Inferred>::raise());
   using type = RefusedQuantized<typename Traits<W>::mesh>;
 
@@ -58,8 +58,8 @@ struct QuantizedExpertWeights {
   using gate_up_type = typename Weights::gate_up_type;
   using down_type = typename Weights::down_type;
 
-  typename KeptWeight<gate_up_type>::type gate_up;
-  typename KeptWeight<down_type>::type down;
+  typename StoredWeight<gate_up_type>::type gate_up;
+  typename StoredWeight<down_type>::type down;
 
   QuantizedExpertWeights() = default;
   QuantizedExpertWeights(decltype(gate_up) first, decltype(down) second)
@@ -67,8 +67,8 @@ struct QuantizedExpertWeights {
 
   /// From the same layer in another precision.
   explicit QuantizedExpertWeights(const Weights& layer, SourceLocation where = {})
-      : gate_up(KeptWeight<gate_up_type>::from(layer.gate_up, Rule, where)),
-        down(KeptWeight<down_type>::from(layer.down, Rule, where)) {}
+      : gate_up(StoredWeight<gate_up_type>::from(layer.gate_up, Rule, where)),
+        down(StoredWeight<down_type>::from(layer.down, Rule, where)) {}
 
   // There is nothing to train.
   void parameters(auto& /*list*/) const {}
@@ -83,22 +83,22 @@ struct PrecisionOf<Mxfp8<Rule>> : PrecisionOf<FullPrecision> {
 template <BlockScaling Rule>
 struct PrecisionOf<Mxfp8Weights<Rule>> : PrecisionOf<Mxfp8<Rule>> {
   template <AnyTensor W>
-  using Weight = typename KeptWeight<W>::type;
+  using Weight = typename StoredWeight<W>::type;
   template <class Weights>
   using Pair = QuantizedExpertWeights<Weights, Rule>;
 
   template <AnyTensor W>
-  static Weight<W> keep(const W& weight, SourceLocation where) {
-    return KeptWeight<W>::from(weight, Rule, where);
+  static Weight<W> store(const W& weight, SourceLocation where) {
+    return StoredWeight<W>::from(weight, Rule, where);
   }
 
-  static ArrayOf<mx::Block> operand(const base::Handle& kept, SourceLocation where) {
-    return {mx::unblocked(array_of(kept), {"a layer", where})};
+  static ArrayOf<mx::Block> operand(const base::Handle& stored, SourceLocation where) {
+    return {mx::unblocked(array_of(stored), {"a layer", where})};
   }
 
   template <QuantizedTensor Q>
-  static auto stacked(const Q& kept, const LocalShape<dyn, dyn, dyn>& shape, SourceLocation /*where*/) {
-    const TensorImpl& piece = *array_of(kept);
+  static auto stacked(const Q& stored, const LocalShape<dyn, dyn, dyn>& shape, SourceLocation /*where*/) {
+    const TensorImpl& piece = *array_of(stored);
     const Layout layout = rules::in_blocks(with_shape(Layout{}, rules::decoded_type, extents_of(shape))).layout;
     return LocalMxfp8Tensor<LocalShape<dyn, dyn, dyn, mx::block_values>, typename Q::device_type>(
         mx::view_blocks(piece, piece.rank().alone(), layout, whole_box(layout)));
@@ -120,8 +120,8 @@ struct Unblocked<Q> {
 };
 
 template <BlockScaling Rule>
-struct Wire<mx::Gemm<Rule>> {
-  // A row on the wire is its blocks, padded to the smallest element that an exchange takes.
+struct DispatchFormat<mx::Gemm<Rule>> {
+  // A packed row is its blocks, padded to the smallest element that an all-to-all takes.
   template <Device D, mx::Quantizable X>
   static Array pack(const Array& tokens, const CallSite& site) {
     Rank& rank = tokens->rank();
@@ -129,36 +129,27 @@ struct Wire<mx::Gemm<Rule>> {
     const mx::Quantization<X> p{
         product(box.extent, 0, box.dims - 1), box.extent[box.dims - 1], tokens->as<const X>(), false, Rule, nullptr};
     const Index bytes = p.blocks() * mx::block_bytes;
-    Array wire = local_matrix(rank, DType::bf16, p.rows, ceil_div(bytes, 2), site);
-    if (bytes % 2 != 0) fill_identity(*wire, Reduction::sum);
-    const mx::Rounded<D> rounded(rank, p, site);
-    rank.queue().copy(byte_rows(p.rows, bytes, bytes, bytes + bytes % 2), 1,
-                      reinterpret_cast<const std::byte*>(rounded.blocks()), wire->data);
-    return wire;
+    Array payload = local_matrix(rank, DType::bf16, p.rows, ceil_div(bytes, 2), site);
+    if (bytes % 2 != 0) fill_identity(*payload, Reduction::sum);
+    const mx::QuantizedMatrix<D> quantized(rank, p, site);
+    rank.queue().copy(mx::strided_rows(p.rows, bytes, bytes, bytes + bytes % 2), 1,
+                      reinterpret_cast<const std::byte*>(quantized.blocks()), payload->data);
+    return payload;
   }
 
   // FC1 rounds these again, which changes no value.
   template <Device D, mx::Quantizable X>
-  static Array unpack(const Array& wire, Index length, const CallSite& site) {
-    Rank& rank = wire->rank();
-    const Index rows = wire->box.extent[0];
+  static Array unpack(const Array& payload, Index length, const CallSite& site) {
+    Rank& rank = payload->rank();
+    const Index rows = payload->box.extent[0];
     const Index bytes = length / mx::block_values * mx::block_bytes;
     const Workspace blocks(rank, ceil_div(rows * bytes, 4) * 4, site);
-    rank.queue().copy(byte_rows(rows, bytes, bytes + bytes % 2, bytes), 1, wire->data, blocks.data());
+    rank.queue().copy(mx::strided_rows(rows, bytes, bytes + bytes % 2, bytes), 1, payload->data, blocks.data());
     Array tokens = local_matrix(rank, dtype_of<X>, rows, length, site);
-    mx::BlockKernels<D>::dequantize(
-        rank.queue(), mx::Dequantization<X>{1, rows * length / mx::block_values,
-                                            reinterpret_cast<const mx::Block*>(blocks.data()), 0, tokens->as<X>()});
+    run_kernel<D>(rank.queue(),
+                  mx::Dequantization<X>{1, rows * length / mx::block_values,
+                                        reinterpret_cast<const mx::Block*>(blocks.data()), 0, tokens->as<X>()});
     return tokens;
-  }
-
- private:
-  static Copy byte_rows(Index rows, Index bytes, Index from_stride, Index to_stride) {
-    if (rows == 0 || bytes == 0) return dense_copy(0);
-    Copy loops;
-    loops.nest(rows, {from_stride, to_stride});
-    loops.nest(bytes, {1, 1});
-    return loops;
   }
 };
 
@@ -173,7 +164,7 @@ struct quantized<Op, Mxfp8<Rule>> : Op::template with_gemm<mx::Gemm<Rule>> {
   using Plain = typename Op::template with_gemm<mx::Gemm<Rule>>;
 
   static constexpr Status check_blocks(const Layout& fc1, const Layout& fc2) {
-    return Op::fc1 == Op::fc2 ? rules::both_ways(fc1, 1, 2) : rules::block_mlp(fc1, fc2, Op::lead);
+    return Op::fc1 == Op::fc2 ? rules::rowwise_and_columnwise(fc1, 1, 2) : rules::block_mlp(fc1, fc2, Op::lead);
   }
 
   template <class X, class... Args>

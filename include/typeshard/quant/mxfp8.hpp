@@ -1,4 +1,5 @@
-// The MXFP8 format, and the plain values that every device's kernels for it take.
+// The MXFP8 format, and the plain values that every device's kernels for it take. cpu.hpp, cuda.cuh and dry.hpp
+// hold those, so that only programs that use MXFP8 parse them.
 #pragma once
 
 #include <concepts>
@@ -36,11 +37,11 @@ inline constexpr std::uint32_t nan_scale = 0xff;
 template <class T>
 concept Quantizable = Half<T> || std::same_as<T, float>;
 
-// `peak` is the largest of the magnitudes' bits, which is a NaN's if there is one.
-TYPESHARD_HOST_DEVICE constexpr std::uint32_t scale_for(std::uint32_t peak, BlockScaling rule) {
-  if (peak >= 0x7f800000U) return peak == 0x7f800000U ? nan_scale - 1 : nan_scale;
-  if (rule == BlockScaling::floor) return peak >> 23U > 8 ? (peak >> 23U) - 8 : 0;
-  const std::uint32_t ratio = bits_of(float_of(peak) * (1.0F / 448.0F));
+// `amax` is the largest of the magnitudes' bits, which is a NaN's if there is one.
+TYPESHARD_HOST_DEVICE constexpr std::uint32_t scale_for(std::uint32_t amax, BlockScaling rule) {
+  if (amax >= 0x7f800000U) return amax == 0x7f800000U ? nan_scale - 1 : nan_scale;
+  if (rule == BlockScaling::floor) return amax >> 23U > 8 ? (amax >> 23U) - 8 : 0;
+  const std::uint32_t ratio = bits_of(float_of(amax) * (1.0F / 448.0F));
   return ratio <= 0x400000U ? 0 : (ratio + 0x7fffffU) >> 23U;
 }
 
@@ -76,6 +77,7 @@ struct Quantization {
   Block* out;
 
   TYPESHARD_HOST_DEVICE Index blocks() const { return ceil_div(length, block_values); }
+  Index bytes() const { return rows * blocks() * (block_bytes + block_values * Index{sizeof(T)}); }
 };
 
 // `out` is dense, and takes the first `blocks` of each row; rows lie `stride` blocks apart.
@@ -85,9 +87,12 @@ struct Dequantization {
   const Block* x;
   Index stride;
   T* out;
+
+  Index bytes() const { return rows * blocks * (block_bytes + block_values * Index{sizeof(T)}); }
 };
 
-// c [m, n] = a [m, blocks] times the transpose of b [n, blocks], summed in fp32. No size is 0.
+// c [m, n] = a [m, blocks] times the transpose of b [n, blocks], summed in fp32. No size is 0. Each device overloads
+// `scaled_mm` for it.
 template <Quantizable X>
 struct Product {
   Index m, n, blocks;
@@ -95,10 +100,6 @@ struct Product {
   const Block* b;
   X* c;
 };
-
-// Each device specialises this, apart from `Kernels`, so that only programs that use MXFP8 parse it.
-template <Device D>
-struct BlockKernels;
 
 }  // namespace detail::mx
 }  // namespace typeshard

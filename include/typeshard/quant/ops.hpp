@@ -105,7 +105,7 @@ struct quantize {
 
   static constexpr InferResult rule(const Layout& x) { return rules::quantize(x); }
 
-  // Rounds every piece where it lies.
+  // Each rank quantises its own piece.
   template <Device D, mx::Quantizable T>
   void forward(const Context<D>& ctx, Out<mx::Block> y, In<T> x) const {
     // Dropping the gradient in silence would leave a parameter untrained.
@@ -113,7 +113,7 @@ struct quantize {
                 "a quantised tensor carries no gradient; train with linear(x, w, Mxfp8<>{}) or a layer of that "
                 "precision, or quantise under NoGrad");
     ctx->call->result() = mx::allocate_blocks(ctx->mesh, y->layout, y->box, ctx->site);
-    mx::BlockKernels<D>::quantize(ctx->queue(), mx::Quantization<T>{1, x.numel(), x.data(), false, scaling, y.data()});
+    run_kernel<D>(ctx->queue(), mx::Quantization<T>{1, x.numel(), x.data(), false, scaling, y.data()});
   }
 };
 
@@ -127,8 +127,7 @@ struct dequantize {
 
   template <Device D>
   static void forward(const Context<D>& ctx, Out<To> y, In<mx::Block> x) {
-    mx::BlockKernels<D>::dequantize(ctx->queue(),
-                                    mx::Dequantization<To>{1, mx::blocks_in(x->box), x.data(), 0, y.data()});
+    run_kernel<D>(ctx->queue(), mx::Dequantization<To>{1, mx::blocks_in(x->box), x.data(), 0, y.data()});
   }
 };
 

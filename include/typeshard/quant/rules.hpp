@@ -1,4 +1,4 @@
-// The placement rules of MXFP8, all of which come down to this: no cut falls inside a block.
+// The placement rules of MXFP8, all of which come down to this: no shard boundary falls inside a block.
 #pragma once
 
 #include "typeshard/ops/linear.hpp"
@@ -49,15 +49,15 @@ constexpr Status block_inputs(const Layout& x, int first) {
   return keeps_blocks(x, first, x.dims);
 }
 
-// Of what is about to be rounded.
-constexpr Status roundable(const Layout& x) {
-  const Mask terms = partial_axes(x);
-  return terms != 0 ? refuse_placement(rule::partial_blocks, x, first_of(terms)) : block_elements(x.dtype);
+// Of what is about to be quantised.
+constexpr Status quantizable(const Layout& x) {
+  const Mask partial = partial_axes(x);
+  return partial != 0 ? refuse_placement(rule::partial_blocks, x, first_of(partial)) : block_elements(x.dtype);
 }
 
 // x [..., blocks, 32].
 constexpr InferResult quantize(Layout x) {
-  if (const Status v = roundable(x); !v.ok()) return v;
+  if (const Status v = quantizable(x); !v.ok()) return v;
   if (x.dims < 2) return refuse_dims(x, 2);
   const int last = x.dims - 1;
   if (!may_equal(x.extent[last], mx::block_values))
@@ -94,8 +94,8 @@ constexpr Layout unblocked(Layout x) {
 
 // A weight [..., out..., in...] that is quantised along its inputs for the product, and along its outputs for the
 // input's gradient.
-constexpr Status both_ways(const Layout& w, int first_output, int first_input) {
-  Status v = roundable(w);
+constexpr Status rowwise_and_columnwise(const Layout& w, int first_output, int first_input) {
+  Status v = quantizable(w);
   if (v.ok()) v = block_inputs(w, first_input);
   return v.ok() ? keeps_blocks(w, first_output, first_input) : v;
 }
@@ -103,12 +103,12 @@ constexpr Status both_ways(const Layout& w, int first_output, int first_input) {
 // `linear`, which rounds both operands. A stored weight is quantised already, and only along its inputs.
 constexpr InferResult block_linear(const Layout& x, const Layout& w, int in, bool is_stored) {
   for (const Layout* operand : {&x, &w}) {
-    if (const Status v = roundable(*operand); !v.ok()) return v;
+    if (const Status v = quantizable(*operand); !v.ok()) return v;
   }
   const Aligned aligned = linear(x, w, nullptr, in);
   if (!aligned.outcome.ok()) return aligned.outcome;
   const Layout fitted = fitted_layout(aligned.pattern, aligned.agreed, 1);
-  const Status v = is_stored ? quantize(fitted).status : both_ways(fitted, 0, w.dims - in);
+  const Status v = is_stored ? quantize(fitted).status : rowwise_and_columnwise(fitted, 0, w.dims - in);
   return v.ok() ? aligned.outcome : v;
 }
 
@@ -121,8 +121,8 @@ constexpr InferResult stored_linear(const Layout& x, const Layout& w, int in) {
 
 // An MLP's weights after `lead` dimensions of experts: FC1 [outputs..., hidden] and FC2 [hidden, features...].
 constexpr Status block_mlp(const Layout& fc1, const Layout& fc2, int lead) {
-  const Status v = both_ways(fc2, lead, lead + 1);
-  return v.ok() ? both_ways(fc1, lead, fc1.dims - 1) : v;
+  const Status v = rowwise_and_columnwise(fc2, lead, lead + 1);
+  return v.ok() ? rowwise_and_columnwise(fc1, lead, fc1.dims - 1) : v;
 }
 
 }  // namespace typeshard::detail::rules

@@ -15,6 +15,14 @@ namespace typeshard {
 template <detail::AnyShape S, detail::MeshOrAlone M, class... P>
 class Mxfp8Tensor;
 
+/// The encodings of a quantised tensor, row-major: `float8_e4m3fn` and `float8_e8m0fnu` to PyTorch.
+struct Mxfp8Bytes {
+  std::vector<std::uint8_t> values;
+  std::vector<std::uint8_t> scales;
+
+  friend bool operator==(const Mxfp8Bytes&, const Mxfp8Bytes&) = default;
+};
+
 namespace detail {
 
 template <class X>
@@ -64,6 +72,25 @@ struct Traits<Mxfp8Tensor<S, M, P...>> {
   static constexpr bool is_refused = !outcome.ok();
 };
 
+namespace mx {
+
+// Blocks [first, first + count) of this rank's piece.
+[[gnu::noinline]] inline Mxfp8Bytes download_blocks(const TensorImpl& x, Index first, Index count) {
+  std::vector<Block> blocks(to_size(count));
+  if (count > 0) {
+    x.rank().queue().download(x.data + first * block_bytes, reinterpret_cast<std::byte*>(blocks.data()),
+                              count * block_bytes);
+  }
+  Mxfp8Bytes bytes;
+  bytes.values.reserve(blocks.size() * block_values);
+  for (const Block& block : blocks) {
+    bytes.values.insert(bytes.values.end(), block.values, block.values + block_values);
+    bytes.scales.push_back(block.scale);
+  }
+  return bytes;
+}
+
+}  // namespace mx
 }  // namespace detail
 
 namespace op {
@@ -183,34 +210,6 @@ auto to_local(const Q& x, detail::SourceLocation where = {}) {
   return LocalMxfp8Tensor<typename detail::BuildLocalShape<detail::Traits<Q>>::type, typename Q::device_type>(
       detail::mx::view_blocks(node, node.rank().alone(), layout, whole_box(layout)));
 }
-
-/// The encodings of a quantised tensor, row-major: `float8_e4m3fn` and `float8_e8m0fnu` to PyTorch.
-struct Mxfp8Bytes {
-  std::vector<std::uint8_t> values;
-  std::vector<std::uint8_t> scales;
-
-  friend bool operator==(const Mxfp8Bytes&, const Mxfp8Bytes&) = default;
-};
-
-namespace detail::mx {
-
-// Blocks [first, first + count) of this rank's piece.
-[[gnu::noinline]] inline Mxfp8Bytes download_blocks(const TensorImpl& x, Index first, Index count) {
-  std::vector<Block> blocks(to_size(count));
-  if (count > 0) {
-    x.rank().queue().download(x.data + first * block_bytes, reinterpret_cast<std::byte*>(blocks.data()),
-                              count * block_bytes);
-  }
-  Mxfp8Bytes bytes;
-  bytes.values.reserve(blocks.size() * block_values);
-  for (const Block& block : blocks) {
-    bytes.values.insert(bytes.values.end(), block.values, block.values + block_values);
-    bytes.scales.push_back(block.scale);
-  }
-  return bytes;
-}
-
-}  // namespace detail::mx
 
 /// The whole tensor's bytes, on every rank. Collective.
 template <detail::QuantizedTensor Q>

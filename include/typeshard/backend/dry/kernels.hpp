@@ -22,8 +22,10 @@ struct Kernels<Dry> {
     dry::pass(queue, positions.size(), out, in...);
   }
 
-  // For a functor that holds its own pointers, and handles an index and a weight or two.
-  static void for_each(Queue& queue, const auto& /*function*/, Index count) { dry::accounts(queue).stream(count, 16); }
+  // For a functor that handles an index and a weight or two.
+  static void for_each(Queue& queue, const auto& /*function*/, Index count, auto*... /*data*/) {
+    dry::accounts(queue).stream(count, 16);
+  }
 
   template <Reduction Op, Element T>
   static void reduce(Queue& queue, const Span& span, T* /*out*/, const T* x, Wide<T> /*divisor*/) {
