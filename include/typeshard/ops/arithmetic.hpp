@@ -179,10 +179,7 @@ struct divide : BinaryOp<divide> {
   static constexpr Role role_of(int k, bool is_real) { return k == 0 && is_real ? Role::factor : Role::opaque; }
 
   struct Function : Vectorized {
-    template <Numeric V>
-    TYPESHARD_KERNEL V operator()(const V& a, const V& b) const {
-      return a / b;
-    }
+    TYPESHARD_KERNEL auto operator()(const Numeric auto& a, const Numeric auto& b) const { return a / b; }
   };
 
   struct DivisorGradient : Vectorized {

@@ -102,10 +102,7 @@ struct abs : UnaryOp<abs, Saves::input> {
 
 struct silu : UnaryOp<silu, Saves::input> {
   static constexpr const char* name = "silu";
-  template <Numeric V>
-  TYPESHARD_KERNEL V operator()(const V& x) const {
-    return math::silu(x);
-  }
+  TYPESHARD_KERNEL auto operator()(const Numeric auto& x) const { return math::silu(x); }
   template <Numeric V>
   TYPESHARD_KERNEL static V gradient(const V& dy, const V& x) {
     const V b = bounded(x);
@@ -116,10 +113,7 @@ struct silu : UnaryOp<silu, Saves::input> {
 
 struct gelu : UnaryOp<gelu, Saves::input> {
   static constexpr const char* name = "gelu";
-  template <Numeric V>
-  TYPESHARD_KERNEL V operator()(const V& x) const {
-    return math::gelu(x);
-  }
+  TYPESHARD_KERNEL auto operator()(const Numeric auto& x) const { return math::gelu(x); }
   template <Numeric V>
   TYPESHARD_KERNEL static V gradient(const V& dy, const V& x) {
     using T = math::Lane<V>;
@@ -145,10 +139,7 @@ struct gelu : UnaryOp<gelu, Saves::input> {
 
 struct gelu_tanh : UnaryOp<gelu_tanh, Saves::input> {
   static constexpr const char* name = "gelu_tanh";
-  template <Numeric V>
-  TYPESHARD_KERNEL V operator()(const V& x) const {
-    return math::gelu_tanh(x);
-  }
+  TYPESHARD_KERNEL auto operator()(const Numeric auto& x) const { return math::gelu_tanh(x); }
   template <Numeric V>
   TYPESHARD_KERNEL static V gradient(const V& dy, const V& x) {
     constexpr auto first = math::Lane<V>(1.5957691216057308);
@@ -161,62 +152,32 @@ struct gelu_tanh : UnaryOp<gelu_tanh, Saves::input> {
 
 struct exp : UnaryOp<exp, Saves::result> {
   static constexpr const char* name = "exp";
-  template <Numeric V>
-  TYPESHARD_KERNEL V operator()(const V& x) const {
-    return math::exp(x);
-  }
-  template <Numeric V>
-  TYPESHARD_KERNEL static V gradient(const V& dy, const V& y) {
-    return dy * y;
-  }
+  TYPESHARD_KERNEL auto operator()(const Numeric auto& x) const { return math::exp(x); }
+  TYPESHARD_KERNEL static auto gradient(const Numeric auto& dy, const Numeric auto& y) { return dy * y; }
 };
 
 struct log : UnaryOp<log, Saves::input> {
   static constexpr const char* name = "log";
-  template <Numeric V>
-  TYPESHARD_KERNEL V operator()(const V& x) const {
-    return math::log(x);
-  }
-  template <Numeric V>
-  TYPESHARD_KERNEL static V gradient(const V& dy, const V& x) {
-    return dy / x;
-  }
+  TYPESHARD_KERNEL auto operator()(const Numeric auto& x) const { return math::log(x); }
+  TYPESHARD_KERNEL static auto gradient(const Numeric auto& dy, const Numeric auto& x) { return dy / x; }
 };
 
 struct sqrt : UnaryOp<sqrt, Saves::result> {
   static constexpr const char* name = "sqrt";
-  template <Numeric V>
-  TYPESHARD_KERNEL V operator()(const V& x) const {
-    return math::sqrt(x);
-  }
-  template <Numeric V>
-  TYPESHARD_KERNEL static V gradient(const V& dy, const V& y) {
-    return dy / (y + y);
-  }
+  TYPESHARD_KERNEL auto operator()(const Numeric auto& x) const { return math::sqrt(x); }
+  TYPESHARD_KERNEL static auto gradient(const Numeric auto& dy, const Numeric auto& y) { return dy / (y + y); }
 };
 
 struct tanh : UnaryOp<tanh, Saves::result> {
   static constexpr const char* name = "tanh";
-  template <Numeric V>
-  TYPESHARD_KERNEL V operator()(const V& x) const {
-    return math::tanh(x);
-  }
-  template <Numeric V>
-  TYPESHARD_KERNEL static V gradient(const V& dy, const V& y) {
-    return dy * (1 - y * y);
-  }
+  TYPESHARD_KERNEL auto operator()(const Numeric auto& x) const { return math::tanh(x); }
+  TYPESHARD_KERNEL static auto gradient(const Numeric auto& dy, const Numeric auto& y) { return dy * (1 - y * y); }
 };
 
 struct sigmoid : UnaryOp<sigmoid, Saves::result> {
   static constexpr const char* name = "sigmoid";
-  template <Numeric V>
-  TYPESHARD_KERNEL V operator()(const V& x) const {
-    return math::sigmoid(x);
-  }
-  template <Numeric V>
-  TYPESHARD_KERNEL static V gradient(const V& dy, const V& y) {
-    return dy * (y * (1 - y));
-  }
+  TYPESHARD_KERNEL auto operator()(const Numeric auto& x) const { return math::sigmoid(x); }
+  TYPESHARD_KERNEL static auto gradient(const Numeric auto& dy, const Numeric auto& y) { return dy * (y * (1 - y)); }
 };
 
 }  // namespace op
