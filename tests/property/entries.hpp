@@ -124,14 +124,21 @@ Entry unary(const char* name, bool has_infinite_slope = false) {
 }
 
 template <class Op, Dense (*Function)(const Dense&, const Dense&)>
-Entry binary(const char* name, bool (*draw)(Draft&) = Op::compares ? sample::comparison : sample::arithmetic) {
-  using Y = std::conditional_t<Op::compares, Int, Any>;
+Entry arithmetic(const char* name, bool (*draw)(Draft&) = sample::arithmetic) {
   return {name,
           [](const Step& s, const Denses& in) {
             return is_floating(s.expected.layout.dtype) ? Function(in[0], in[1]) : truncate(Function(in[0], in[1]));
           },
-          [](auto c) { return run<Y, Any, Any>(c, Op{{c.step.scalar_value()}}); },
-          {.sample = draw, .weight = Op::compares ? 1 : 6}};
+          [](auto c) { return run<Any, Any, Any>(c, Op{{c.step.scalar_value()}}); },
+          {.sample = draw, .weight = 6}};
+}
+
+template <class Op, Dense (*Function)(const Dense&, const Dense&)>
+Entry comparison(const char* name) {
+  return {name,
+          [](const Step&, const Denses& in) { return Function(in[0], in[1]); },
+          [](auto c) { return run<Int, Any, Any>(c, Op{{c.step.scalar_value()}}); },
+          {.sample = sample::comparison, .weight = 1}};
 }
 
 template <template <int> class Op, Dense (*Function)(const Dense&, Index), class T = Any>
@@ -198,16 +205,16 @@ inline std::vector<Entry> make_entries() {
       unary<op::sqrt, ref::sqrt>("sqrt", /*has_infinite_slope=*/true),
       unary<op::tanh, ref::tanh>("tanh"),
       unary<op::sigmoid, ref::sigmoid>("sigmoid"),
-      binary<op::add, (ref::operator+)>("a + b"),
-      binary<op::subtract, (ref::operator-)>("a - b"),
-      binary<op::multiply, (ref::operator*)>("a * b"),
-      binary<op::divide, (ref::operator/)>("a / b", sample::division),
-      binary<op::less, (ref::operator<)>("a < b"),
-      binary<op::less_equal, (ref::operator<=)>("a <= b"),
-      binary<op::greater, greater>("a > b"),
-      binary<op::greater_equal, greater_equal>("a >= b"),
-      binary<op::equal, ref::equal>("equal"),
-      binary<op::not_equal, ref::not_equal>("not_equal"),
+      arithmetic<op::add, (ref::operator+)>("a + b"),
+      arithmetic<op::subtract, (ref::operator-)>("a - b"),
+      arithmetic<op::multiply, (ref::operator*)>("a * b"),
+      arithmetic<op::divide, (ref::operator/)>("a / b", sample::division),
+      comparison<op::less, (ref::operator<)>("a < b"),
+      comparison<op::less_equal, (ref::operator<=)>("a <= b"),
+      comparison<op::greater, greater>("a > b"),
+      comparison<op::greater_equal, greater_equal>("a >= b"),
+      comparison<op::equal, ref::equal>("equal"),
+      comparison<op::not_equal, ref::not_equal>("not_equal"),
       {"where", [](S, In in) { return where(in[0], in[1], in[2]); },
        [](auto c) { return run<Any, Int, Any, Any>(c, op::where{c.step.scalar_value()}); }, {.sample = sample::where}},
       {"swiglu", [](S, In in) { return swiglu(in[0]); }, [](auto c) { return run<F, F>(c, op::swiglu{}); }},

@@ -154,7 +154,8 @@ inline constexpr const char* wrong_type = "wrong type";
     given[k] = k < length_of(in) && k != step.scalar ? &item(in, k) : &detail::absent_array;
     if (!*given[k]) continue;
     const unsigned units = item(step.operands, k).units;
-    Layout& type = types[k] = (*given[k])->layout;
+    Layout& type = types[k];
+    type = (*given[k])->layout;
     for (int a = 0; a < type.axes; ++a) forget(type.size[a], a);
     for (int d = 0; d < type.dims; ++d) {
       if (!detail::has(units, d)) forget(type.extent[d], 8 * (k + 1) + d);
