@@ -144,7 +144,8 @@ TEST_CASE("cross_entropy with masked classes, and with nothing to count") {
 
     const auto three = place<Ids>(mesh, {{3}, {0, 0, 0}});
     expect.refusal([&] { cross_entropy(x, three); }, {"in cross_entropy: dimension 0, extent 3, other extent 2"});
-    expect.refusal([&] { loss(0, 0, 1.5); }, {"between 0 and 1", "given 1.5"});
+    const auto two = place<Ids>(mesh, {{2}, {0, 0}});
+    expect.refusal([&] { cross_entropy(x, two, {.label_smoothing = 1.5}); }, {"between 0 and 1", "given 1.5"});
   });
 }
 
