@@ -244,7 +244,7 @@ void bridge([[maybe_unused]] const Array& x) {
 
 template <Device D, Floating T>
 void track(const Array& x, const CallSite& site) {
-  Engine& engine = engine_for<D, T>(described(x, site).rank());
+  Engine& engine = engine_for<D, T>((described(x, site).strides != nullptr ? usable(x, site) : *x).rank());
   x->is_frozen = false;
   TensorImpl& value = *stored(x);
   const GradNode* origin = origin_of(value);

@@ -42,7 +42,7 @@ class HostTransport : public Transport {
   }
 
  protected:
-  // Runs a collective of two or more members. Only one thread calls this at a time.
+  // Runs a collective of two or more members, or a neighbour exchange. Only one thread calls this at a time.
   virtual void run(const Call& call) = 0;
   // If false, every collective finishes before `start` returns.
   virtual bool may_use_thread() const { return true; }
@@ -52,11 +52,11 @@ class HostTransport : public Transport {
  private:
   void perform(const Call& call) {
     const Transfer& transfer = *call.transfer;
-    if (transfer.members.size() > 1) {
+    if (transfer.members.size() > 1 || transfer.message_list) {
       const Traced traced = collective_span(call);
       run(call);
     } else {
-      cpu::copy_on_team(transfer.own().incoming, transfer.element_size, call.source, call.result);
+      cpu::copy_on_team(call.local_copy(), transfer.element_size, call.source, call.result);
     }
   }
 

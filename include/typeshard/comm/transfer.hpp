@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "typeshard/core/fixed_array.hpp"
 #include "typeshard/core/hash.hpp"
 #include "typeshard/core/ref.hpp"
 #include "typeshard/layout/box.hpp"
@@ -20,7 +21,7 @@ struct Member {
   Box needed;
   // From this member's source into our result.
   Copy incoming;
-  // In a ragged transfer: the range of our source that this member receives.
+  // In a ragged transfer: the range of our source that this member receives. With `Messages`, only its extent.
   Range sent{};
 };
 
@@ -108,6 +109,24 @@ class Members {
   std::size_t self_ = 0;
 };
 
+// The point-to-point messages of a neighbour exchange, as in MPI_Neighbor_alltoallw. Both lists are sorted by member, and
+// two ranks list the messages that pass between them in the same order.
+struct Messages : Erased {
+  struct Message {
+    std::size_t member;
+    // From the sender's source into the receiver's result.
+    Copy copy;
+  };
+
+  Messages(std::size_t sent, std::size_t received) : sends(sent), receives(received) {}
+
+  FixedArray<Message> sends;
+  // With those from this rank itself, which `sends` leaves out.
+  FixedArray<Message> receives;
+  // At least the most elements that any rank sends to another, and the same on all.
+  Index longest = 0;
+};
+
 // One step of a plan, as one rank sees it. Every member gets what it needs of what each member holds: copied, or
 // combined in member order if the kind reduces.
 struct Transfer {
@@ -135,6 +154,11 @@ struct Transfer {
   // only the counts of our own boxes are valid, and no plan is worth caching.
   Index longest_run = dyn;
 
+  // If set, these say what moves, and of the members' boxes and copies only the counts are valid. Source and result may
+  // then be one buffer. On the host, the members are only this rank and its neighbours, so each has a list of its own.
+  Ref<Erased> message_list{};
+
+  const Messages* messages() const { return static_cast<const Messages*>(message_list.get()); }
   bool is_ragged() const { return longest_run != dyn; }
   const Member& own() const { return members.stored(to_size(self)); }
   // The key under which a transport caches its plan.

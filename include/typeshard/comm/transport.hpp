@@ -33,7 +33,7 @@ struct AncestorList : Erased {
   virtual void append_to(std::string& list, Index last, const Transfer& transfer) const = 0;
 };
 
-// One rank's collective. Source and result are contiguous, disjoint, and hold `own().held` and `own().needed`.
+// One rank's collective. Source and result are disjoint, and hold `own().held` and `own().needed`.
 struct Call {
   const Transfer* transfer = nullptr;
   const std::byte* source = nullptr;
@@ -53,6 +53,24 @@ struct Call {
   // Null if the call involves no user tensor.
   const AncestorList* ancestors = nullptr;
   Index last_ancestor = 0;
+  // Null for a dense buffer. Only a call on host memory that reduces nothing has strides, which peers do not know.
+  const Strides* source_strides = nullptr;
+  const Strides* result_strides = nullptr;
+
+  bool is_strided() const { return source_strides != nullptr || result_strides != nullptr; }
+
+  // From a member's source, which has these strides, into our result.
+  Copy incoming(const Member& member, const Strides* strides = nullptr) const {
+    if (strides == nullptr && result_strides == nullptr) return member.incoming;
+    return copy_between(member.held, transfer->own().needed, strides, result_strides);
+  }
+
+  Copy local_copy() const { return incoming(transfer->own(), source_strides); }
+
+  // Neighbours have no group over which to add up lineages, so each pair compares theirs.
+  bool matches(const LineageSum& neighbor) const {
+    return lineage.by_line == neighbor.by_line || lineage.by_order == neighbor.by_order;
+  }
 };
 
 // The call as an error message shows it, followed by the ancestors that `list_ranks` parses.

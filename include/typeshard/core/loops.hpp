@@ -100,6 +100,17 @@ constexpr bool has_dense_rows(const Copy& copy) {
 
 constexpr bool is_one_run(const Copy& copy) { return copy.dims == 0 || (copy.dims == 1 && has_dense_rows(copy)); }
 
+// The same elements, of which buffer number `side` holds only these, in order, from `offset` on.
+constexpr Copy with_dense_side(const Copy& copy, int side, Index offset = 0) {
+  Copy result = dense_copy(1, side == 0 ? offset : copy.offset[0], side == 0 ? copy.offset[1] : offset);
+  Index inner = copy.size();
+  for (int d = 0; d < copy.dims; ++d) {
+    inner /= max(copy.count[d], 1);
+    result.nest(copy.count[d], {side == 0 ? inner : copy.stride[d][0], side == 0 ? copy.stride[d][1] : inner});
+  }
+  return result;
+}
+
 // Calls visit(from, to, count) on the contiguous runs that make up elements [begin, end) of a copy.
 template <class Visit>
   requires requires(Visit visit, Index i) { visit(i, i, i); }

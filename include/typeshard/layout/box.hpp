@@ -126,12 +126,14 @@ constexpr Strides row_major_strides(const Box& box) {
   return strides;
 }
 
-// Copies the intersection of two boxes, from a dense buffer that holds `from` into one that holds `to`.
-[[gnu::noinline]] constexpr Copy copy_between(const Box& from, const Box& to) {
+// Copies the intersection of two boxes, from a buffer that holds `from` into one that holds `to`. A buffer without
+// strides is dense.
+[[gnu::noinline]] constexpr Copy copy_between(const Box& from, const Box& to, const Strides* source = nullptr,
+                                              const Strides* target = nullptr) {
   const Box shared = intersect(from, to);
   if (shared.count == 0) return dense_copy(0);
-  const Strides from_strides = row_major_strides(from);
-  const Strides to_strides = row_major_strides(to);
+  const Strides from_strides = source != nullptr ? *source : row_major_strides(from);
+  const Strides to_strides = target != nullptr ? *target : row_major_strides(to);
   Copy copy;
   for (int d = 0; d < shared.dims; ++d) {
     copy.nest(shared.extent[d], {from_strides.at[d], to_strides.at[d]});

@@ -76,6 +76,9 @@ struct TensorImpl : Counted {
   const TensorImpl* shard = nullptr;
   // If it borrows a view of another tensor. Its storage keeps this alive.
   const ViewedMemory* lent_view = nullptr;
+  // If it borrows memory that is not dense, which only redistribution reads and writes. Its storage owns them.
+  const Strides* strides = nullptr;
+
   bool is_away() const {
     return shard != nullptr ? !storage || shard->version != version : lent_view != nullptr && lent_view->is_stale;
   }
@@ -104,9 +107,17 @@ using Array = Ref<TensorImpl>;
   return *array;
 }
 
-inline TensorImpl& usable(const Array& array, const CallSite& site) {
+// For code that follows `strides`.
+inline TensorImpl& usable_strided(const Array& array, const CallSite& site) {
   if (described(array, site).is_away()) fail_as_away(*array, site);
   return *array;
+}
+
+[[gnu::noinline]] inline TensorImpl& usable(const Array& array, const CallSite& site) {
+  if (usable_strided(array, site).strides == nullptr) return *array;
+  fail_on(array->rank().index(), site,
+          "typeshard: the tensor borrows strided memory, which can only be redistributed or gathered; clone it first",
+          "");
 }
 
 [[noreturn]] TYPESHARD_COLD inline void refuse_meshes(const DeviceMesh& a, const DeviceMesh& b, const CallSite& site) {
@@ -173,8 +184,14 @@ inline void copy(const TensorImpl& from, const TensorImpl& to, const Copy& loops
 [[gnu::noinline]] inline Array duplicate(const TensorImpl& x, const DeviceMesh& mesh, const Layout& layout,
                                          const Box& box, const CallSite& site) {
   Array result = allocate(mesh, layout, box, site);
-  copy(x, *result, dense_copy(box.count));
+  copy(x, *result, x.strides != nullptr ? copy_between(x.box, x.box, x.strides) : dense_copy(box.count));
   return result;
+}
+
+// x's piece in dense memory, for the length of one operation.
+inline Array contiguous(const Array& x, const CallSite& site) {
+  if (usable_strided(x, site).strides == nullptr) return x;
+  return duplicate(*x, x->mesh, x->layout, x->box, site);
 }
 
 // x's piece as a separate value. The memory is shared until either side asks to write it.
@@ -196,7 +213,7 @@ inline Array reinterpret(const TensorImpl& x, const DeviceMesh& mesh, const Layo
 
 // x's piece for later, safe from writes through a pointer that its user holds.
 inline Array snapshot(const TensorImpl& x, const CallSite& site) {
-  return x.is_watched() ? duplicate(x, x.mesh, x.layout, x.box, site) : alias(x, x.mesh, x.layout, x.box);
+  return x.is_watched() || x.strides != nullptr ? duplicate(x, x.mesh, x.layout, x.box, site) : alias(x, x.mesh, x.layout, x.box);
 }
 
 // Makes x the only tensor that a write to its memory changes.

@@ -181,7 +181,7 @@ inline Box checked_piece(const DeviceMesh& mesh, const Layout& layout, const Ind
 
 [[gnu::noinline]] inline Array make_clone(const Array& x, const CallSite& site) {
   const Traced traced = operation_span(site);
-  const TensorImpl& node = usable(x, site);
+  const TensorImpl& node = usable_strided(x, site);
   return with_value_of(duplicate(node, node.mesh, node.layout, node.box, site), x, &redistribute_backward, site);
 }
 
@@ -212,7 +212,7 @@ TYPESHARD_COLD inline void add_data_of_copies(OpScope& scope, const TensorImpl& 
 [[gnu::noinline]] inline AsyncWork start_move(const Array& x, const DeviceMesh* target, Packed placements,
                                               Combine combine, Overlap overlap, const CallSite& site) {
   OpScope scope(described(x, site).rank(), site);
-  const DeviceMesh& source = enter({&x}, site);
+  const DeviceMesh& source = enter_source(x, site);
   const DeviceMesh& mesh = target != nullptr ? *target : source;
   if (&mesh.rank() != &source.rank()) refuse_meshes(source, mesh, site);
   const Layout to = with_placements(target != nullptr ? replicated_over(x->layout, mesh) : x->layout, placements);
@@ -236,13 +236,18 @@ TYPESHARD_COLD inline void add_data_of_copies(OpScope& scope, const TensorImpl& 
 [[gnu::noinline]] inline void move_into(const Array& out, const Array& x, Combine combine, const CallSite& site) {
   const Traced traced = operation_span(site);
   const OpScope scope(described(x, site).rank(), site);
-  const DeviceMesh& mesh = enter({&x}, site);
-  TensorImpl& target = usable(out, site);
+  const DeviceMesh& mesh = enter_source(x, site);
+  TensorImpl& target = usable_strided(out, site);
   if (&target.mesh != &mesh) refuse_meshes(target.mesh, mesh, site);
   require(rules::same_tensor(target.layout, x->layout), mesh, site);
   if (&target == x.get()) return;
   prepare_write(target, site);
-  move_to(*x, {mesh, target.layout, combine}, site, &out);
+  if (target.strides == nullptr || follows_strides(*x, target.layout)) {
+    move_to(*x, {mesh, target.layout, combine}, site, &out);
+  } else {
+    const Copy all = copy_between(target.box, target.box, nullptr, target.strides);
+    copy(*move_to(*x, {mesh, target.layout, combine}, site), target, all);
+  }
   scope.finish(target);
   target.is_overwritten = true;
   note_written(target);
@@ -256,7 +261,7 @@ TYPESHARD_COLD inline void add_data_of_copies(OpScope& scope, const TensorImpl& 
   OpScope scope(x->rank(), site);
   // As part of another operation, such as `sample`, it compares that one's arguments too.
   if (outer != nullptr) scope.add_lineage(outer->lineage());
-  const DeviceMesh& mesh = enter({&x}, site);
+  const DeviceMesh& mesh = enter_source(x, site);
   const Layout whole = with_placements(x->layout, {});
   Queue& queue = mesh.rank().queue();
   auto* bytes = static_cast<std::byte*>(host);

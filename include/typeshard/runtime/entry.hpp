@@ -75,8 +75,10 @@ Digest digest_of_arguments(Arguments... arguments) {
 }
 
 // x must lie on `mesh`.
-inline void enter_operand(const Array& x, const DeviceMesh& mesh, const CallSite& site) {
-  if (!x || &x->mesh != &mesh || x->is_away()) refuse_meshes(mesh, usable(x, site).mesh, site);
+inline void enter_operand(const Array& x, const DeviceMesh& mesh, const CallSite& site, bool may_be_strided = false) {
+  if (!x || &x->mesh != &mesh || x->is_away() || (x->strides != nullptr && !may_be_strided)) {
+    refuse_meshes(mesh, usable(x, site).mesh, site);
+  }
   if (OpScope* scope = OpScope::of_user(mesh.rank())) scope->add_operand(*x);
   if (!mesh.rank().checks()) return;
   verify_sizes(mesh, x->layout, site);
@@ -90,6 +92,12 @@ inline void enter_operand(const Array& x, const DeviceMesh& mesh, const CallSite
     if (operand != nullptr) enter_operand(*operand, mesh, site);
   }
   return mesh;
+}
+
+// The same for the one operand of a redistribution, which may be strided.
+[[gnu::noinline]] inline const DeviceMesh& enter_source(const Array& x, const CallSite& site) {
+  enter_operand(x, described(x, site).mesh, site, true);
+  return x->mesh;
 }
 
 // An operation on x, by its name.

@@ -13,6 +13,7 @@ inline bool has_replicas(const Layout& layout) { return group_size(layout, repli
 // Of this rank's piece. On a device, the host waits for it.
 TYPESHARD_COLD inline Digest digest_of(const TensorImpl& x) {
   Queue& queue = x.rank().queue();
+  if (x.strides != nullptr) return digest_of(*duplicate(x, x.mesh, x.layout, x.box, x.exposed_by));
   if (queue.is_host()) return hash_bytes(x.data, x.bytes());
   const FixedArray<std::byte> buffer(to_size(min(x.bytes(), Index{16} << 20U)));
   Digest digest = 0;

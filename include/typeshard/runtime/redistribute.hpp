@@ -20,6 +20,11 @@ struct Request {
   bool may_defer_release = false;
 };
 
+// Whether the transport can move x into that layout from strided memory, and to strided memory.
+inline bool follows_strides(const TensorImpl& x, const Layout& to) {
+  return x.rank().queue().is_host() && (partial_axes(x.layout) | partial_axes(to)) == 0;
+}
+
 // An asynchronous redistribution. Owns its buffers; the destructor waits for completion.
 class AsyncWork {
  public:
@@ -44,35 +49,38 @@ class AsyncWork {
                               const CallSite& site) {
     Rank& rank = x.rank();
     Schedule& schedule = rank.schedules().find(x.mesh, x.layout, request.mesh, request.layout);
-    const std::byte* data = x.data;
+    Call call{nullptr, x.data, nullptr, request.combine, request.purpose, site};
+    call.source_strides = x.strides;
     if (into != nullptr) {
       result_ = *into;
-      if (schedule.count() == 0 && data == result_->data) return;
-      if (overlaps(x, *result_)) {
-        source_ = duplicate(x, x.mesh, x.layout, x.box, site)->storage;
-        data = source_->block.data;
-      }
-      if (schedule.count() == 0) rank.queue().copy(dense_copy(x.box.count), x.element_size(), data, result_->data);
+      if (schedule.count() == 0 && x.data == result_->data && x.strides == result_->strides) return;
     } else if (schedule.count() == 0) {
       result_ = reinterpret(x, request.mesh, request.layout, schedule.box(), site);
+      return;
     } else {
       result_ = allocate(request.mesh, request.layout, schedule.box(), site);
     }
-    // Copy a source that the user could write during the transfer.
-    if (overlap == Overlap::with_compute && x.is_watched() && schedule.count() > 0 && !source_) {
-      source_ = snapshot(x, site)->storage;
-      data = source_->block.data;
+    // The source is copied if it could be written during the transfer, or if the transport cannot follow its strides.
+    if ((into != nullptr && overlaps(x, *result_)) || (overlap == Overlap::with_compute && x.is_watched()) ||
+        (x.strides != nullptr && !follows_strides(x, request.layout))) {
+      source_ = duplicate(x, x.mesh, x.layout, x.box, site)->storage;
+      call.source = source_->block.data;
+      call.source_strides = nullptr;
+    }
+    if (schedule.count() == 0) {
+      const Copy all = copy_between(x.box, x.box, call.source_strides, result_->strides);
+      rank.queue().copy(all, x.element_size(), call.source, result_->data);
     }
     if (schedule.count() == 2) middle_ = allocate(x.mesh, x.layout, schedule.stage(0).box, site);
     if (overlap == Overlap::with_compute) {
       if (!source_) source_ = x.storage;
       schedule_ = Ref<Schedule>::share(schedule);
     }
-    const bool defers = request.may_defer_release && overlap == Overlap::none && schedule.count() == 1 &&
-                        schedule.stage(0).transfer.members.size() > 1 && x.storage->access == Access::ours &&
-                        x.shard == nullptr && rank.is_kept_here() && rank.queue().is_host();
-    start(schedule, data, request, overlap, defers, site);
-    if (defers) rank.defer_release(*x.storage);
+    call.defers_release = request.may_defer_release && overlap == Overlap::none && schedule.count() == 1 &&
+                          schedule.stage(0).transfer.members.size() > 1 && x.storage->access == Access::ours &&
+                          x.shard == nullptr && rank.is_kept_here() && rank.queue().is_host();
+    start(schedule, call, overlap);
+    if (call.defers_release) rank.defer_release(*x.storage);
     if (source_) source_->reader = ticket_ != 0 ? ticket_ : source_->reader;
   }
 
@@ -80,7 +88,7 @@ class AsyncWork {
   const Array& result() const { return result_; }
 
   Array wait(const CallSite& site) {
-    if (ticket_ != 0 || !result_) usable(result_, site).rank().transport().wait(ticket_);
+    if (ticket_ != 0 || !result_) described(result_, site).rank().transport().wait(ticket_);
     source_ = {};
     middle_ = {};
     workspace_ = {};
@@ -88,32 +96,40 @@ class AsyncWork {
   }
 
  private:
-  static bool overlaps(const TensorImpl& a, const TensorImpl& b) {
-    const auto first = reinterpret_cast<std::uintptr_t>(a.data);
-    const auto second = reinterpret_cast<std::uintptr_t>(b.data);
-    return first < second + to_size(b.bytes()) && second < first + to_size(a.bytes());
+  // The address after the last element.
+  static std::uintptr_t end_of(const TensorImpl& x) {
+    Index last = x.strides != nullptr ? 0 : x.box.count - 1;
+    for (int d = 0; x.strides != nullptr && d < x.box.dims; ++d) last += (x.box.extent[d] - 1) * x.strides->at[d];
+    return reinterpret_cast<std::uintptr_t>(x.data) + to_size((last + 1) * x.element_size());
   }
 
-  void start(const Schedule& schedule, const std::byte* data, const Request& request, Overlap overlap, bool defers,
-             const CallSite& site) {
+  static bool overlaps(const TensorImpl& a, const TensorImpl& b) {
+    return reinterpret_cast<std::uintptr_t>(a.data) < end_of(b) && reinterpret_cast<std::uintptr_t>(b.data) < end_of(a);
+  }
+
+  // `call` comes with its source, and with the request's purpose as its signature.
+  void start(const Schedule& schedule, Call& call, Overlap overlap) {
     Rank& rank = result_->rank();
-    std::byte* workspace = rank.queue().is_host() ? nullptr : make_workspace(rank, schedule, site);
+    const Digest purpose = call.signature;
+    call.workspace = rank.queue().is_host() ? nullptr : make_workspace(rank, schedule, call.site);
     for (int i = 0; i < schedule.count(); ++i) {
       const Stage& stage = schedule.stage(i);
       const TensorImpl& target = i + 1 < schedule.count() ? *middle_ : *result_;
-      if (stage.pads) fill_identity(target, reduction_of(request.layout));
+      if (stage.pads) fill_identity(target, reduction_of(result_->layout));
+      call.transfer = &stage.transfer;
+      call.result = target.data;
+      call.result_strides = target.strides;
       const bool is_local = stage.transfer.kind == Collective::none;
       if (is_local && i == 0) {
-        rank.queue().copy(stage.transfer.own().incoming, target.element_size(), data, target.data);
+        rank.queue().copy(call.local_copy(), target.element_size(), call.source, target.data);
       } else {
-        const Digest signature = stage.transfer.signature + request.purpose;
-        Call call{&stage.transfer, data, target.data, request.combine, signature, site, nullptr, workspace, defers};
+        call.signature = stage.transfer.signature + purpose;
         OpScope::sign(call, rank);
         ticket_ = rank.transport().start(call, overlap);
       }
       rank.traffic().collectives += is_local ? 0 : 1;
       rank.traffic().bytes_received += stage.bytes_received;
-      data = target.data;
+      call.source = target.data;
     }
   }
 

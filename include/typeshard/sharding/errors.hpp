@@ -60,6 +60,8 @@ TYPESHARD_RULE(creates_partial, "typeshard: this function makes whole values, ne
 TYPESHARD_RULE(tabulate_function, "typeshard: tabulate calls its function with one Index for each dimension, and needs a float, double, bf16, f16 or 32- or 64-bit integer back; change the function to match")
 TYPESHARD_RULE(plan_is_dynamic, "typeshard: a plan is a constant only if every extent and axis size is static; call plan<From, To>(mesh, shape)")
 
+TYPESHARD_RULE(const_halo, "typeshard: a halo exchange writes the padded array; pass a view of memory that is not const")
+TYPESHARD_RULE(broadcast_value, "typeshard: broadcast takes a trivially copyable value that is no pointer or view, or a std::string or std::vector of such; pack the value into one, or move a tensor with redistribute")
 // Operands that do not belong together.
 
 TYPESHARD_RULE(different_meshes, "typeshard: the operands are on different meshes; move one with redistribute<Placements...>(x, mesh)")
@@ -74,6 +76,7 @@ TYPESHARD_RULE(not_one_element, "typeshard: item takes a tensor of one element; 
 TYPESHARD_RULE(squeeze_extent, "typeshard: squeeze drops a dimension of extent 1; name such a one, or slice or reduce this one")
 TYPESHARD_RULE(dimension_count, "typeshard: an operand has the wrong number of dimensions for this operation; reshape it")
 TYPESHARD_RULE(no_such_dimension, "typeshard: the tensor has no such dimension; count from 0, or from -1 for the last")
+TYPESHARD_RULE(dimension_twice, "typeshard: a dimension is named twice; name each once")
 TYPESHARD_RULE(shape_dimension, "typeshard: the tensor has no such extent; count its dimensions from 0")
 TYPESHARD_RULE(assignment_type, "typeshard: a compound assignment keeps its tensor's type, but this result has another shape or other placements; redistribute the right side to match, or name the result, as in auto z = x + y")
 TYPESHARD_RULE(too_large, "typeshard: a tensor has at most 6 dimensions and 2^58 elements; make the result smaller")

@@ -80,7 +80,7 @@ constexpr Combine combine_for() {
 
 template <Element T>
 [[gnu::noinline]] std::vector<T> whole_vector(const Array& x, Combine combine, const CallSite& site) {
-  const Index count = whole_box(usable(x, site).layout).count;
+  const Index count = whole_box(usable_strided(x, site).layout).count;
   std::vector<T> values;
   try {
     values = std::vector<T>(to_size(count));
@@ -94,7 +94,7 @@ template <Element T>
 
 template <Element T>
 [[gnu::noinline]] T only_element(const Array& x, Combine combine, const CallSite& site) {
-  const TensorImpl& node = usable(x, site);
+  const TensorImpl& node = usable_strided(x, site);
   require(op::item::rule(node.layout), node.mesh, site);
   T value{};
   gather_whole(x, &value, combine, site);

@@ -45,7 +45,8 @@ inline double seconds_for(const Transfer& transfer, const Hardware& hardware, do
     local_members += is_on_host ? 1 : 0;
     if (!is_direct || &member == &own) continue;
     in.add(is_on_host, member.incoming.size() * transfer.element_size);
-    const Index sent = transfer.is_ragged() ? member.sent.extent : intersect(own.held, member.needed).count;
+    const bool is_listed = transfer.is_ragged() || transfer.message_list;
+    const Index sent = is_listed ? member.sent.extent : intersect(own.held, member.needed).count;
     out.add(is_on_host, sent * transfer.element_size);
   }
   Load load{std::max(in.within, out.within), std::max(in.between, out.between)};

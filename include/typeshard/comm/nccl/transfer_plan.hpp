@@ -76,8 +76,8 @@ inline Runs runs_of(const std::vector<Copy>& boxes, int buffer, bool must_adjoin
 
 struct TransferPlan {
   TYPESHARD_COLD TransferPlan(const Transfer& transfer, Reducer reducer) : size_(transfer.element_size) {
-    if (transfer.is_ragged()) {
-      take_runs(transfer);
+    if (transfer.is_ragged() || transfer.message_list) {
+      transfer.is_ragged() ? take_runs(transfer) : pack_messages(transfer);
       return;
     }
     const std::vector<Member>& members = transfer.members;
@@ -117,6 +117,8 @@ struct TransferPlan {
   Index incoming_offset() const { return room_for(outgoing.staged * size_); }
   Index scratch_bytes() const { return incoming_offset() + incoming.staged * size_; }
 
+  // Straight from the source to the result.
+  std::vector<Copy> local;
   Runs outgoing;
   CommOp first;
   Runs incoming;
@@ -160,6 +162,27 @@ struct TransferPlan {
       first.sent.push_back(member.sent);
       first.received.push_back({member.incoming.offset[1], member.incoming.size()});
     }
+  }
+
+  // The messages for each member become one run in the workspace. Those for this rank itself are copied directly.
+  void pack_messages(const Transfer& transfer) {
+    const Messages& messages = *transfer.messages();
+    const auto pack = [&](const FixedArray<Messages::Message>& list, int packed, Runs& runs) {
+      runs.ranges.resize(transfer.members.size());
+      for (const auto& [member, copy] : list) {
+        if (member == to_size(transfer.self)) {
+          local.push_back(copy);
+          continue;
+        }
+        if (runs.ranges[member].extent == 0) runs.ranges[member].offset = runs.staged;
+        runs.boxes.push_back(with_dense_side(copy, packed, runs.staged));
+        runs.ranges[member].extent += copy.size();
+        runs.staged += copy.size();
+      }
+      return runs.ranges;
+    };
+    first = {messages.longest > 0 ? Collective::exchange : Collective::none, pack(messages.sends, 1, outgoing),
+             pack(messages.receives, 0, incoming), messages.longest};
   }
 
   // NCCL reduces only equal runs. A few short ones among many empty ones are better sent as they are.

@@ -176,6 +176,7 @@ class DeviceTransport final : public Transport {
     const TransferPlan& plan = cached->plan;
     const std::shared_ptr<const ProcessGroup> group(cached, &cached->group);
     if (CapturedGraph* capture = queue_.capture()) capture->note_collective({group, call, call.signature});
+    copy_boxes(stream, plan.local, size, call.source, call.result);
     if (plan.first.kind == Collective::none) {
       backend_->compare({call, group, plan.first, nullptr, nullptr, stream});
       return;

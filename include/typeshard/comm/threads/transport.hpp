@@ -63,7 +63,9 @@ class ThreadTransport final : public HostTransport {
       const Transfer& transfer = *call.transfer;
       post(call, call.source);
       const bool is_large = is_non_temporal(transfer);
-      if (is_large) {
+      if (transfer.message_list) {
+        receive_messages(call);
+      } else if (is_large) {
         run_non_temporal(call);
       } else if (reduces(transfer.kind)) {
         reduce(call);
@@ -81,8 +83,9 @@ class ThreadTransport final : public HostTransport {
   void gather(const Call& call) {
     const Transfer& transfer = *call.transfer;
     // The local copy needs no peer, so it overlaps the wait for the others.
-    cpu::copy_on_team(transfer.own().incoming, transfer.element_size, call.source, call.result);
+    if (!call.is_strided()) cpu::copy_on_team(transfer.own().incoming, transfer.element_size, call.source, call.result);
     await_posts(call);
+    if (call.is_strided() || has_strided_peer_) return gather_strided(call, !call.is_strided());
     // Starting from the next rank spreads the readers over the sources.
     const std::size_t count = transfer.members.size();
     for (std::size_t step = 1, i = to_size(transfer.self); step < count; ++step) {
@@ -93,10 +96,30 @@ class ThreadTransport final : public HostTransport {
     }
   }
 
+  TYPESHARD_COLD void gather_strided(const Call& call, bool has_own_part) {
+    const Members& members = call.transfer->members;
+    const auto self = to_size(call.transfer->self);
+    for (std::size_t step = has_own_part ? 1 : 0; step < members.size(); ++step) {
+      const std::size_t i = (self + step) % members.size();
+      const ThreadWorld::Slot& slot = world_.slot(members.rank(i));
+      // A strided call never defers its release, so it is still there.
+      const bool is_strided = (slot.post_of(stamp_).signature & 1U) != 0;
+      cpu::copy_on_team(call.incoming(members[i], is_strided ? slot.call_of(stamp_).source_strides : nullptr),
+                        call.transfer->element_size, posted_->data[i], call.result);
+    }
+  }
+
+  [[gnu::noinline]] void receive_messages(const Call& call) {
+    await_posts(call);
+    for (const auto& [member, copy] : call.transfer->messages()->receives) {
+      cpu::copy_on_team(copy, call.transfer->element_size, posted_->data[member], call.result);
+    }
+  }
+
   // With short rows, several ranks would write to one cache line. All members of an all-gather or an all-reduce need
   // the same box, so they all decide alike.
   static bool is_non_temporal(const Transfer& transfer) {
-    if (transfer.own().needed.count * transfer.element_size < non_temporal_bytes) return false;
+    if (transfer.own().needed.count * transfer.element_size < non_temporal_bytes || transfer.message_list) return false;
     const Copy first = transfer.members[0].incoming;
     return has_dense_rows(first) && first.count[first.dims - 1] * transfer.element_size >= chunk_bytes;
   }
@@ -110,6 +133,7 @@ class ThreadTransport final : public HostTransport {
     const Transfer& transfer = *call.transfer;
     const int members = static_cast<int>(transfer.members.size());
     await_posts(call);
+    if (call.is_strided() || has_strided_peer_) return gather_strided(call, false);
     for (int i = 0; i < members; ++i) {
       if (i != transfer.self && (has_common_result(transfer) || reduces(transfer.kind))) continue;
       const Copy incoming = transfer.members[to_size(i)].incoming;
@@ -195,12 +219,13 @@ class ThreadTransport final : public HostTransport {
       groups_.grow_to(g + 1);
       groups_[g].id = id;
     }
-    stamp_ = mix(id, ++groups_[g].rounds);
+    // Ranks that plan different neighbour exchanges need not list each other, so they must not see each other's posts.
+    stamp_ = mix(id + (call.transfer->message_list ? call.signature : 0), ++groups_[g].rounds);
     data_ = data;
 
     parity_ ^= 1U;
     ThreadWorld::Post& own = world_.slot(rank_).posts[parity_];
-    own.signature = call.signature;
+    own.signature = call.signature << 1U | (call.is_strided() ? 1U : 0U);
     own.data = data;
     own.lineage = call.lineage;
     world_.slot(rank_).calls[parity_] = &call;
@@ -226,7 +251,9 @@ class ThreadTransport final : public HostTransport {
     const Members& members = call.transfer->members;
     if (members.is_computed() || !posted_ || posted_->data.size() < members.size()) allocate_posted(call);
     const Posted& posted = *posted_;
+    const bool is_pairwise = static_cast<bool>(call.transfer->message_list);
     bool agreed = true;
+    has_strided_peer_ = false;
     LineageSum lineage = call.lineage;
     for (std::size_t i = 0; i < members.size(); ++i) {
       const int peer = members.rank(i);
@@ -234,15 +261,17 @@ class ThreadTransport final : public HostTransport {
       if (peer == rank_) continue;
       const ThreadWorld::Slot& slot = await_post(call, peer);
       const std::size_t parity = slot.parity_of(stamp_);
-      agreed = agreed && slot.posts[parity].signature == call.signature;
-      lineage += slot.posts[parity].lineage;
-      posted.data[i] = slot.posts[parity].data;
+      const ThreadWorld::Post& theirs = slot.posts[parity];
+      agreed = agreed && (theirs.signature ^ call.signature << 1U) <= 1 && (!is_pairwise || call.matches(theirs.lineage));
+      has_strided_peer_ = has_strided_peer_ || (theirs.signature & 1U) != 0;
+      lineage += theirs.lineage;
+      posted.data[i] = theirs.data;
       posted.parities[i] = static_cast<std::byte>(parity);
     }
     // Either a failing peer sees this flag and waits for us, or we see its failure.
     world_.slot(rank_).reading.store(true);
     world_.throw_if_failed();
-    if (!agreed || !lineage.agrees()) report_disagreement(members);
+    if (!agreed || !(is_pairwise || lineage.agrees())) report_disagreement(members);
   }
 
   // With `defers`, the rank does not wait for its peers to release its source, so the collective is a single hop.
@@ -302,6 +331,7 @@ class ThreadTransport final : public HostTransport {
   // Whether peers may still be reading the source of the last finished round, and their group.
   bool is_release_deferred_ = false;
   Digest deferred_group_ = 0;
+  bool has_strided_peer_ = false;
   Ref<Posted> posted_;
 };
 

@@ -49,6 +49,7 @@ class ThreadWorld {
   struct Post {
     // Identifies the round that the other fields belong to. They stay valid until every peer has released them.
     std::atomic<Digest> stamp{0};
+    // The call's, shifted left. The last bit says whether the call is strided.
     Digest signature = 0;
     const std::byte* data = nullptr;
     LineageSum lineage;
