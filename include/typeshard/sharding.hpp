@@ -11,3 +11,4 @@
 #include "typeshard/tensor/plan.hpp"
 #include "typeshard/tensor/redistribute.hpp"
 #include "typeshard/tensor/tabulate.hpp"
+#include "typeshard/tensor/with_split.hpp"

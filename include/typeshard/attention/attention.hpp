@@ -8,25 +8,41 @@
 
 namespace typeshard {
 
-/// Where to put the tokens of a sequence that `ranks` ranks will split, so that a causal mask leaves each the same
-/// work: element i is the position of the token that belongs at index i. A rank gets as many from the start as from the
-/// end: 8 tokens on 2 ranks give 0, 1, 6, 7 and 2, 3, 4, 5. One rank gets them in order.
-inline std::vector<Index> balanced_order(Index tokens, Index ranks, detail::SourceLocation where = {}) {
-  if (tokens < 0 || tokens > (Index{1} << 32) || ranks < 1 || ranks > detail::max_ranks) {
-    detail::fail({"balanced_order", where},
-                 {"a sequence has 0 to 2^32 tokens, on 1 to 2^20 ranks; given ", tokens, " on ", ranks});
+namespace detail {
+
+inline std::vector<Index> order_for_axis(Index tokens, const Layout& grid, int axis, SourceLocation where) {
+  const Index ranks = grid.size[axis];
+  if (tokens < 0 || tokens > (Index{1} << 32) || ranks < 1 || ranks > max_ranks) {
+    fail({"balanced_order", where},
+         {"a sequence has 0 to 2^32 tokens, on 1 to 2^20 ranks; given ", tokens, " on ", ranks});
   }
-  std::vector<Index> order(detail::to_size(tokens));
+  std::vector<Index> order(to_size(tokens));
   for (Index rank = 0, front = 0, back = tokens; rank < ranks; ++rank) {
-    const detail::Range piece = detail::piece_of({0, tokens}, ranks, rank);
+    const Range piece = piece_along(grid, axis, {0, tokens}, rank);
     // The odd token of a piece comes from each end alternately.
     const Index late = (piece.extent + rank % 2) / 2;
     const Index early = piece.extent - late;
     back -= late;
-    for (Index i = 0; i < piece.extent; ++i)
-      order[detail::to_size(piece.offset + i)] = i < early ? front++ : back + i - early;
+    for (Index i = 0; i < piece.extent; ++i) order[to_size(piece.offset + i)] = i < early ? front++ : back + i - early;
   }
   return order;
+}
+
+}  // namespace detail
+
+/// Where to put the tokens of a sequence that `ranks` ranks will split, so that a causal mask leaves each the same
+/// work: element i is the position of the token that belongs at index i. A rank gets as many from the start as from the
+/// end: 8 tokens on 2 ranks give 0, 1, 6, 7 and 2, 3, 4, 5. One rank gets them in order.
+inline std::vector<Index> balanced_order(Index tokens, Index ranks, detail::SourceLocation where = {}) {
+  return detail::order_for_axis(tokens, {.axes = 1, .size = {ranks}}, 0, where);
+}
+
+/// The same for the pieces that axis `A` of this mesh cuts, by whatever rule `with_split` has given it.
+template <detail::AnyAxis A, detail::AnyMesh M>
+auto balanced_order(Index tokens, const M& mesh, detail::SourceLocation where = {}) {
+  detail::Reason<detail::Infer<op::axes<A>, M>>::raise();
+  const auto axis = static_cast<int>(detail::max(detail::MeshTraits<M>::template index_of<A>(), 0));
+  return detail::order_for_axis(tokens, device_mesh_of(mesh).grid().layout, axis, where);
 }
 
 /// The positions of a whole sequence's tokens, known to the host too, which lets a GPU skip masked tiles without being

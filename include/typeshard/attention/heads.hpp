@@ -30,6 +30,46 @@ constexpr Index kv_replicas(Index ranks, Index kv_heads, Index group) {
   return best;
 }
 
+// The same for an axis with a rule of its own, where a rank's load counts relative to its share.
+inline Index kv_replicas(const Split& split, Index ranks, Index kv_heads, Index group) {
+  const auto heads = [](const Split& rule, Index all, Index parts, Index index) {
+    return rule.start(all, parts, index + 1) - rule.start(all, parts, index);
+  };
+  Index best = 1;
+  double least = __builtin_inf();
+  for (Index replicas = 1; replicas <= ranks; ++replicas) {
+    if (ranks % replicas != 0) continue;
+    const Ref<Split> by_kv = split.factor(replicas, ranks / replicas);
+    const Ref<Split> by_group = split.factor(1, replicas);
+    double most = 0;
+    for (Index rank = 0; rank < ranks; ++rank) {
+      const auto load = static_cast<double>(heads(*by_kv, kv_heads, ranks / replicas, rank / replicas) *
+                                            (heads(*by_group, group, replicas, rank % replicas) + 1));
+      const auto share = static_cast<double>(split.share(rank));
+      if (load > 0) most = share > 0 ? __builtin_fmax(most, load / share) : __builtin_inf();
+    }
+    if (most < least) best = replicas;
+    least = __builtin_fmin(least, most);
+  }
+  return best;
+}
+
+// `mesh` with `axis` as the two axes of `declared` from there on.
+TYPESHARD_COLD inline const DeviceMesh& head_view(const DeviceMesh& mesh, const Grid& declared, int axis,
+                                                  Index kv_heads, Index group, Index head_dim, const CallSite& site) {
+  mesh.rank().require_current(site);
+  const Layout& given = mesh.grid().layout;
+  const Index ranks = given.size[axis];
+  const Ref<Split> split =
+      split_of(given, axis) != nullptr ? split_of(given, axis)->in_units_of(head_dim) : Ref<Split>();
+  Grid grid = declared;
+  for (int a = 0; a < given.axes; ++a) grid.layout.size[a > axis ? a + 1 : a] = given.size[a];
+  grid.layout.size[axis + 1] =
+      split ? kv_replicas(*split, ranks, kv_heads, group) : kv_replicas(ranks, kv_heads, group);
+  grid.layout.size[axis] /= grid.layout.size[axis + 1];
+  return view_as(split ? view_with(mesh, axis, split) : mesh, declared, grid, site);
+}
+
 // The same piece on another view, which may mark it Partial.
 [[gnu::noinline]] inline Released on_view(const base::Handle& x, const MeshHandle& view, Packed placements,
                                           Combine combine, const CallSite& site) {
@@ -48,13 +88,8 @@ struct HeadView<M, At, std::index_sequence<N...>> {
       std::conditional_t<A == At + 1, group_axis, typename MeshTraits<M>::template axis<(A > At ? A - 1 : A)>>>;
   using type = Mesh<typename M::device_type, axis<static_cast<int>(N)>...>;
 
-  static type of(const M& mesh, Index kv_heads, Index group, const CallSite& site) {
-    const Layout& given = device_mesh_of(mesh).grid().layout;
-    Grid grid = MeshTraits<type>::grid;
-    for (int a = 0; a < given.axes; ++a) grid.layout.size[a > At ? a + 1 : a] = given.size[a];
-    grid.layout.size[At + 1] = kv_replicas(given.size[At], kv_heads, group);
-    grid.layout.size[At] /= grid.layout.size[At + 1];
-    return type(view_as(device_mesh_of(mesh), grid, site));
+  static type of(const M& mesh, Index kv_heads, Index group, Index head_dim, const CallSite& site) {
+    return type(head_view(device_mesh_of(mesh), MeshTraits<type>::grid, At, kv_heads, group, head_dim, site));
   }
 
   // x is Replicate on the axis, and so is the result on both.

@@ -128,7 +128,8 @@ class SelfAttention {
   SelfAttention(const M& mesh, const SelfAttentionOptions& options, detail::SourceLocation where = {})
       : options_(detail::with_defaults(options, Hidden, {name, where})),
         mesh_(mesh),
-        view_(Heads::of(mesh, options_.kv_heads, options_.heads / options_.kv_heads, {name, where})) {
+        view_(
+            Heads::of(mesh, options_.kv_heads, options_.heads / options_.kv_heads, options_.head_dim, {name, where})) {
     const Index kv = options_.kv_heads, group = options_.heads / kv, dim = options_.head_dim, hidden = options_.hidden;
     allocate_fused(query.weight, key.weight, value.weight, {4, {kv, group, dim, hidden}}, {3, {kv, dim, hidden}},
                    where);

@@ -138,10 +138,10 @@ class NodeBackward final : public BackwardContext {
   bool must_reduce() const {
     const PartialGradient policy = node_.fn->partial_gradient;
     if (policy != PartialGradient::reduced_if_smaller) return policy == PartialGradient::reduced;
-    const Index own = box_of(node_.layout, {}).count;
+    const Index own = largest_box(node_.layout).count;
     bool is_smaller = false;
     for (const Edge& operand : node_.edges) {
-      is_smaller = is_smaller || (operand.needs_grad && box_of(operand.layout, {}).count > 2 * own);
+      is_smaller = is_smaller || (operand.needs_grad && largest_box(operand.layout).count > 2 * own);
     }
     return is_smaller;
   }

@@ -40,8 +40,7 @@ inline bool is_free(const Array& x) {
   return !x->is_shared() && !x->storage->is_shared() && x->storage->access == Access::ours;
 }
 
-// The size of the largest piece, which is the first rank's.
-inline Index largest_bytes(const Layout& layout) { return box_of(layout, {}).count * size_of(layout.dtype); }
+inline Index largest_bytes(const Layout& layout) { return largest_box(layout).count * size_of(layout.dtype); }
 
 inline bool communicates(const Layout& from, const Layout& to) {
   const Route route = route_between(from, to);

@@ -82,7 +82,7 @@ inline std::vector<Band> bands_of(const Layout& layout, Mask dims) {
       const int axis = chain.axis[link];
       for (const Band& whole : std::exchange(bands, {})) {
         for (Band band = whole; band.at.at[axis] < layout.size[axis]; ++band.at.at[axis]) {
-          const Range part = piece_of({whole.box.offset[d], whole.box.extent[d]}, layout.size[axis], band.at.at[axis]);
+          const Range part = piece_along(layout, axis, {whole.box.offset[d], whole.box.extent[d]}, band.at.at[axis]);
           band.box.offset[d] = part.offset;
           band.box.extent[d] = part.extent;
           band.box.count = whole.box.count / whole.box.extent[d] * part.extent;

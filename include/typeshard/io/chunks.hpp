@@ -139,7 +139,7 @@ inline int dimension_of_short_runs(const Layout& layout) {
   int d = layout.dims - 1;
   while (d > 0 && group_size(layout, axes_splitting(layout, bit(d))) == 1) --d;
   if (d <= 0) return 0;
-  const Box largest = box_of(layout, Coordinate{});
+  const Box largest = largest_box(layout);
   const Index run_bytes = product(largest.extent, d, layout.dims) * size_of(layout.dtype);
   return run_bytes > 0 && run_bytes < long_run_bytes && product(largest.extent, 0, d) > few_runs ? d : 0;
 }
@@ -147,7 +147,7 @@ inline int dimension_of_short_runs(const Layout& layout) {
 // The ranks that split dimension `d` trade their parts of many rows for fewer whole rows, by one all-to-all a slab.
 TYPESHARD_COLD inline void for_each_slab(const TensorImpl& x, int d, const VisitChunk& visit, const CallSite& site) {
   const Mask axes = axes_splitting(x.layout, bit(d));
-  const Box largest = box_of(x.layout, Coordinate{});
+  const Box largest = largest_box(x.layout);
   const Index most_rows = product(largest.extent, 0, d);
   const Index own_rows = product(x.box.extent, 0, d);
   const Index own_length = product(x.box.extent, d, x.box.dims);

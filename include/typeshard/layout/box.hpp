@@ -59,6 +59,23 @@ constexpr Range piece_of(Range whole, Index parts, Index index) {
   return {whole.offset + begin, min(chunk, whole.extent - begin)};
 }
 
+// The piece of `whole` at coordinate `index` of `axis`, by that axis's rule. Pieces ascend, and any may be empty.
+constexpr Range piece_along(const Layout& layout, int axis, Range whole, Index index) {
+  const Split* split = split_of(layout, axis);
+  if (split == nullptr) return piece_of(whole, layout.size[axis], index);
+  const Index begin = split->start(whole.extent, layout.size[axis], index);
+  return {whole.offset + begin, split->start(whole.extent, layout.size[axis], index + 1) - begin};
+}
+
+// A rank's range along `dim`. Even an empty one has its true offset, between its neighbours'.
+constexpr Range range_of(const Layout& layout, int dim, const Coordinate& coordinate) {
+  const Chain chain = chain_of(layout, dim);
+  Range range{0, layout.extent[dim]};
+  for (int i = 0; i < chain.length; ++i)
+    range = piece_along(layout, chain.axis[i], range, coordinate.at[chain.axis[i]]);
+  return range;
+}
+
 // A block of a tensor, in global indices. `count` is stored so that a box of zero dimensions can be empty.
 struct Box {
   int dims = 0;
@@ -87,16 +104,27 @@ constexpr Layout local_layout(DType dtype, const Box& piece) {
 [[gnu::noinline]] constexpr Box box_of(const Layout& layout, const Coordinate& coordinate) {
   Box box{layout.dims, 1};
   for (int d = 0; d < layout.dims; ++d) {
-    const Chain chain = chain_of(layout, d);
-    Range range{0, layout.extent[d]};
-    for (int i = 0; i < chain.length; ++i) {
-      range = piece_of(range, layout.size[chain.axis[i]], coordinate.at[chain.axis[i]]);
-    }
+    const Range range = range_of(layout, d, coordinate);
     box.offset[d] = range.extent == 0 ? layout.extent[d] : range.offset;
     box.extent[d] = range.extent;
     box.count *= range.extent;
   }
   return box;
+}
+
+// The piece that is longest in every dimension. By default that is the first rank's.
+[[gnu::noinline]] constexpr Box largest_box(const Layout& layout) {
+  Coordinate best;
+  for (int d = 0; d < layout.dims && layout.splits != nullptr; ++d) {
+    const Mask axes = axes_splitting(layout, bit(d));
+    for (Index i = 0, longest = 0; i < group_size(layout, axes); ++i) {
+      const Coordinate at = group_member(layout, axes, best, i);
+      const Index extent = range_of(layout, d, at).extent;
+      if (extent > longest) best = at;
+      longest = max(longest, extent);
+    }
+  }
+  return box_of(layout, best);
 }
 
 [[gnu::noinline]] constexpr Box intersect(const Box& a, const Box& b) {

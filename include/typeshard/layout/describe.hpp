@@ -27,11 +27,16 @@ TYPESHARD_COLD inline std::string describe_placement(Index code) {
   return join({p.is_partial() ? partials[static_cast<int>(p.reduction)] : "Replicate"});
 }
 
+inline void append_split(std::string& out, const Layout& layout, int axis) {
+  if (const Split* split = split_of(layout, axis)) append(out, {" by ", split->text});
+}
+
 // (dp: Shard<0>, tp: Replicate)
 TYPESHARD_COLD inline std::string describe_placements(const Layout& layout, const AxisNames& names) {
   std::string out = join({"("});
   for (int a = 0; a < layout.axes; ++a) {
     append(out, {a > 0 ? ", " : "", names.at[a], ": ", describe_placement(encode_placement(layout, a))});
+    if (layout.placement[a].is_shard()) append_split(out, layout, a);
   }
   append(out, {")"});
   return out;
@@ -44,11 +49,12 @@ TYPESHARD_COLD inline std::string describe(const Layout& layout, const AxisNames
   return out;
 }
 
-// (dp: 2, tp: 3)
+// (dp: 2, tp: 3 by Shares{2, 1, 1})
 TYPESHARD_COLD inline std::string describe_sizes(const Layout& layout, const AxisNames& names) {
   std::string out = join({"("});
   for (int a = 0; a < layout.axes; ++a) {
     append(out, {a > 0 ? ", " : "", names.at[a], ": ", layout.size[a] == dyn ? Word("dyn") : Word(layout.size[a])});
+    append_split(out, layout, a);
   }
   append(out, {")"});
   return out;

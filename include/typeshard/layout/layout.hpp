@@ -8,6 +8,7 @@
 #include "typeshard/core/error.hpp"
 #include "typeshard/core/hash.hpp"
 #include "typeshard/core/index.hpp"
+#include "typeshard/layout/split.hpp"
 
 namespace typeshard::detail {
 
@@ -43,9 +44,11 @@ struct Layout {
   Index extent[max_dims] = {};
   Index size[max_axes] = {};
   Placement placement[max_axes] = {};
+  // Owned by the mesh. Null if every axis cuts by the default rule, as at compile time.
+  const Splits* splits = nullptr;
 
   [[gnu::noinline]] friend constexpr bool operator==(const Layout& a, const Layout& b) {
-    if (a.dtype != b.dtype || a.dims != b.dims || a.axes != b.axes) return false;
+    if (a.dtype != b.dtype || a.dims != b.dims || a.axes != b.axes || a.splits != b.splits) return false;
     for (int d = 0; d < a.dims; ++d) {
       if (a.extent[d] != b.extent[d]) return false;
     }
@@ -55,6 +58,17 @@ struct Layout {
     return true;
   }
 };
+
+// Null for the default rule.
+constexpr Split* split_of(const Layout& layout, int axis) {
+  return layout.splits != nullptr ? layout.splits->at(axis) : nullptr;
+}
+
+// For the library's own messages, which have one row, or equal pieces, for each rank.
+constexpr Layout evenly_split(Layout layout) {
+  layout.splits = nullptr;
+  return layout;
+}
 
 struct Extents {
   int dims = 0;
@@ -232,11 +246,15 @@ constexpr Packed pack_placements(const Layout& layout) {
   return layout;
 }
 
+constexpr Digest mix_splits(Digest digest, const Layout& layout) {
+  return layout.splits != nullptr ? mix(digest, layout.splits->digest()) : digest;
+}
+
 [[gnu::noinline]] constexpr Digest mix_layout(Digest digest, const Layout& layout) {
   digest = mix(digest, static_cast<Digest>(pack_placements(layout)) * 64 + static_cast<Digest>(layout.dtype) * 8 +
                            to_size(layout.dims));
   for (int d = 0; d < layout.dims; ++d) digest = mix_index(digest, layout.extent[d]);
-  return digest;
+  return mix_splits(digest, layout);
 }
 
 }  // namespace typeshard::detail

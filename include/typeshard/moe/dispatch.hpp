@@ -143,7 +143,7 @@ class TokenDispatcher {
     Array assignments = pack_assignments<D>(ids, weights.as<const G>(), experts(), site_);
     const Array counts = slot_list(rank_, local_.extent + 1, site_);
     if (plan.exchanges()) {
-      all_gather_counts(*assignments);
+      all_gather_counts(*assignments, *x);
       // Handing a transfer to another thread pays only if this one has something to do.
       const Overlap overlap = overlap_work.function != nullptr ? Overlap::with_compute : Overlap::none;
       RaggedExchange first(plan.routes, RaggedRoutes::Way::out, permute_assignments(*assignments), overlap, site_);
@@ -156,7 +156,7 @@ class TokenDispatcher {
       permutations.by_expert = sort_by_expert<D, G>(*assignments, local_, counts->as<Slot>(), site_);
     } else {
       permutations.by_expert = sort_by_expert<D, G>(*assignments, local_, counts->as<Slot>(), site_);
-      read_counts(*counts, *assignments);
+      read_counts(*counts, *assignments, *x);
       overlap_work();
       received = DispatchFormat<Gemm>::template pack<D, X>(x, site_);
     }
@@ -195,7 +195,7 @@ class TokenDispatcher {
   }
 
   // Every rank gets every count, so that one host sync sizes both all-to-alls and the experts' GEMMs.
-  void all_gather_counts(const TensorImpl& assignments) {
+  void all_gather_counts(const TensorImpl& assignments, const TensorImpl& x) {
     const RaggedRoutes& routes = plan.routes;
     const Index width = assignments.box.extent[1] / 2;
     const Array own = allocate_bytes(*routes.mesh, (routes.members + experts() + 1) * Index{sizeof(Slot)}, site_);
@@ -206,11 +206,11 @@ class TokenDispatcher {
         sort_slots<D>(rank_, assignments.box.extent[0], width * shards(), keys, routes.members, own->as<Slot>(), site_);
     sort_by_expert<D, G>(assignments, {0, experts()}, own->as<Slot>() + routes.members, site_);
     const Array all = gather_bytes(*own, routes.axes, mix_index(mix_layout(0, gate_up_.layout), width), site_);
-    read_counts(*all, assignments);
+    read_counts(*all, assignments, x);
   }
 
   // The one device-to-host sync. `table` is as SplitSizes takes it, and lists all experts if there is an all-to-all.
-  void read_counts(const TensorImpl& table, const TensorImpl& assignments) {
+  void read_counts(const TensorImpl& table, const TensorImpl& assignments, const TensorImpl& x) {
     const Index sources = plan.routes.members;
     const Index members = plan.exchanges() ? sources : 0;
     constexpr Index lane_words = sizeof(RaggedLane) / sizeof(Index);
@@ -227,25 +227,38 @@ class TokenDispatcher {
     plan.routes.lanes.resize(to_size(members));
     if (members > 0) __builtin_memcpy(plan.routes.lanes.data(), host.data(), to_size(members) * sizeof(RaggedLane));
     for (Index e = 0; e < local_.extent; ++e) plan.counts[to_size(e)] = host[to_size(members * lane_words + e)];
-    if (!rank_.queue().holds_data()) assume_balanced(assignments.box.extent[0], assignments.box.extent[1] / 2);
+    if (!rank_.queue().holds_data()) assume_balanced(x, assignments.box.extent[1] / 2);
     for (const Index count : plan.counts) plan.expert_rows += count;
   }
 
-  // For a dry run: every rank has as many tokens as this one, and they choose their experts at random.
-  void assume_balanced(Index tokens, Index top_k) {
-    const auto all = static_cast<double>(max(experts(), 1));
+  // For a dry run: tokens choose their experts at random.
+  void assume_balanced(const TensorImpl& x, Index top_k) {
     const auto rounded = [](double rows) { return Index{__builtin_lround(rows)}; };
-    const double share = static_cast<double>(tokens * top_k * plan.routes.members) / all;
+    const auto tokens_in = [](const Box& box) { return static_cast<double>(product(box.extent, 0, box.dims - 1)); };
+    // The chance that a token chooses any of the experts in this piece of the weights.
+    const auto chosen = [&](const Box& piece) {
+      double missed = 1;
+      for (Index j = 0; j < top_k && piece.count > 0; ++j) {
+        missed *=
+            static_cast<double>(max(experts() - piece.extent[0] - j, 0)) / static_cast<double>(max(experts() - j, 1));
+      }
+      return 1 - missed;
+    };
+    RaggedRoutes& routes = plan.routes;
+    double tokens = 0;
+    for (Index m = 0; m < routes.members; ++m) {
+      const Coordinate at = routes.member(m);
+      const double theirs = tokens_in(box_of(x.layout, x.mesh.coordinate_of_rank(routes.mesh->rank_at(at))));
+      tokens += theirs;
+      const Index sent = rounded(tokens_in(x.box) * chosen(box_of(gate_up_.layout, at)));
+      const Index arriving = rounded(theirs * chosen(gate_up_.box));
+      if (plan.exchanges()) routes.lanes[to_size(m)] = {sent, arriving, 0, 0, max(sent, arriving), 0};
+    }
+    const double share = tokens * static_cast<double>(top_k) / static_cast<double>(max(experts(), 1));
     for (Index e = 0; e < local_.extent; ++e) {
       const auto before = static_cast<double>(local_.offset + e);
       plan.counts[to_size(e)] = rounded(share * (before + 1)) - rounded(share * before);
     }
-    double missed = 1;
-    for (Index j = 0; j < top_k; ++j) {
-      missed *= static_cast<double>(max(experts() - local_.extent - j, 0)) / static_cast<double>(max(experts() - j, 1));
-    }
-    const Index rows = rounded(static_cast<double>(tokens) * (1 - missed));
-    for (RaggedLane& lane : plan.routes.lanes) lane = {rows, rows, 0, 0, rows, 0};
   }
 
   Array permute_assignments(const TensorImpl& assignments) const {

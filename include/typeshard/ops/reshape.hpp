@@ -67,9 +67,12 @@ constexpr InferResult reshape_to(const Layout& from, const Layout& to) {
   }
   const Mask axes = shard_axes(from) & ~untouched_axes(from, to);
   if (axes == 0 || !is_static(from) || !is_static(to)) return to;
+  // The other dimensions are taken whole, since a piece that is empty along one of them would show nothing.
+  const Layout before = replicated_on(from, ~axes);
+  const Layout after = replicated_on(to, ~axes);
   for (Index i = 0; i < group_size(from, axes); ++i) {
     const Coordinate at = group_member(from, axes, {}, i);
-    if (!same_positions(flat_positions(from, at), flat_positions(to, at))) {
+    if (!same_positions(flat_positions(before, at), flat_positions(after, at))) {
       return refuse_placements(rule::reshape_moves_data, from, to, first_of(axes));
     }
   }

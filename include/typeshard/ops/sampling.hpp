@@ -170,7 +170,7 @@ inline std::vector<Index> sample_on_host(const TensorImpl& x, const std::vector<
   const Index length = x.box.extent[last];
   const Index first = x.box.offset[last];
   const Index vocabulary = x.layout.extent[last];
-  const Index count = Draw::candidates(options, box_of(x.layout, {}).extent[last]) + ties;
+  const Index count = Draw::candidates(options, largest_box(x.layout).extent[last]) + ties;
   std::vector<Token> own;
   std::vector<Token> tokens;
   for (Index row = 0; row < product(x.box.extent, 0, last); ++row) {
@@ -189,10 +189,12 @@ inline std::vector<Index> sample_on_host(const TensorImpl& x, const std::vector<
   }
 
   // The candidates take the place of each rank's logits, as two words each.
-  const Index each_row = group_size(x.layout, axes_splitting(x.layout, bit(last))) * count;
+  const Mask axes = axes_splitting(x.layout, bit(last));
+  const Index each_row = group_size(x.layout, axes) * count;
   Layout layout = x.layout;
   layout.dtype = DType::i64;
   layout.extent[last] = 2 * each_row;
+  if (layout.splits != nullptr) layout.splits = layout.splits->without(axes);
   const Array sent = allocate(x.mesh, layout, site);
   x.rank().queue().upload(dense_copy(sent->box.count), 8, reinterpret_cast<const std::byte*>(own.data()), sent->data);
   std::vector<Index> chosen(to_size(product(layout.extent, 0, last)));

@@ -18,12 +18,17 @@ constexpr Status block_elements(DType type) {
 constexpr Status cuts_between_blocks(const Layout& x, int dim, int level, Index extent, Index inner) {
   const Chain chain = chain_of(x, dim);
   if (level == chain.length || extent == 0 || x.size[chain.axis[level]] == dyn) return {};
-  const Index piece = ceil_div(extent, x.size[chain.axis[level]]);
-  if (piece < extent && piece * inner % mx::block_values != 0) {
-    return {rule::block_cut, {{Label::axis, chain.axis[level]}, {Label::dimension, dim}, {Label::local, piece}}};
+  const int axis = chain.axis[level];
+  for (Index i = 0, checked = 0; i < x.size[axis]; ++i) {
+    const Range piece = piece_along(x, axis, {0, extent}, i);
+    if (piece.offset + piece.extent < extent && piece.extent * inner % mx::block_values != 0) {
+      return {rule::block_cut, {{Label::axis, axis}, {Label::dimension, dim}, {Label::local, piece.extent}}};
+    }
+    if (piece.extent == checked) continue;
+    checked = piece.extent;
+    if (const Status v = cuts_between_blocks(x, dim, level + 1, piece.extent, inner); !v.ok()) return v;
   }
-  const Status whole = cuts_between_blocks(x, dim, level + 1, piece, inner);
-  return whole.ok() ? cuts_between_blocks(x, dim, level + 1, extent % piece, inner) : whole;
+  return {};
 }
 
 // Whether every rank holds whole blocks, where those run through dimensions [first, end) taken as one.

@@ -80,16 +80,24 @@ class ConnectedPeers {
       const Chain chain = chain_of(*side, d);
       if (level == chain.length) return descend(d + 1, 0, {0, d + 1 < side->dims ? side->extent[d + 1] : 0});
       const int a = chain.axis[level];
-      const Index chunk = ceil_div(range.extent, side->size[a]);
-      Index first = max(box.offset[d] - range.offset, 0) / chunk;
-      Index end = ceil_div(min(box.offset[d] + box.extent[d] - range.offset, range.extent), chunk);
-      if (!has(free, a)) {
-        first = max(first, at.at[a]);
-        end = min(end, at.at[a] + 1);
+      const auto piece = [&](Index index) { return piece_along(*side, a, range, index); };
+      Index first = has(free, a) ? 0 : at.at[a];
+      const Index end = has(free, a) ? side->size[a] : first + 1;
+      // Bisects for the first piece that ends past the start of `box`.
+      for (Index last = end; first < last;) {
+        const Index middle = (first + last) / 2;
+        const Range part = piece(middle);
+        if (part.offset + part.extent > box.offset[d]) {
+          last = middle;
+        } else {
+          first = middle + 1;
+        }
       }
       for (; first < end && steps_left >= 0; ++first) {
+        const Range part = piece(first);
+        if (part.offset >= min(box.offset[d] + box.extent[d], range.offset + range.extent)) break;
         at.at[a] = first;
-        descend(d, level + 1, piece_of(range, side->size[a], first));
+        if (part.extent > 0) descend(d, level + 1, part);
       }
     }
 

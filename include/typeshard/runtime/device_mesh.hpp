@@ -72,7 +72,7 @@ class DeviceMesh {
     index_ = position_[to_size(self)] % size_;
     first_ = position_[to_size(self)] - index_;
     coordinate_ = coordinate_of_rank(self);
-    digest_ = shared_->digest;
+    digest_ = mix_splits(shared_->digest, grid.layout);
     for (int a = 0; a < grid.layout.axes; ++a)
       digest_ = mix_text(mix_index(digest_, grid.layout.size[a]), grid.names.at[a]);
   }
@@ -143,6 +143,7 @@ class DeviceMesh {
  private:
   Rank& rank_;
   Grid grid_;
+  Ref<Erased> splits_ = keep_alive(grid_.layout.splits);
   Index size_;
   Ref<RankOrder> shared_;
   const std::vector<int>& order_ = shared_->ranks;

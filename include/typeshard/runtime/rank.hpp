@@ -116,7 +116,7 @@ class Rank final : public Memory {
   // The submesh of `mesh` that keeps `axes`; if that is null, the same ranks in the same order. Only the first call
   // takes time proportional to the world size.
   TYPESHARD_COLD const DeviceMesh& derive(const DeviceMesh& mesh, const Grid& grid, const int* axes) {
-    Digest key = mix_index(mesh.digest(), grid.layout.axes);
+    Digest key = mix_splits(mix_index(mesh.digest(), grid.layout.axes), grid.layout);
     for (int a = 0; a < grid.layout.axes; ++a) {
       key = mix_text(mix_index(mix_index(key, axes != nullptr ? axes[a] : -1), grid.layout.size[a]), grid.names.at[a]);
     }

@@ -147,7 +147,7 @@ class AsyncWork {
 
 // All-gathers the raw bytes of x over `axes`, in group order. All members give the same number, a multiple of 4.
 [[gnu::noinline]] inline Array gather_bytes(const TensorImpl& x, Mask axes, Digest purpose, const CallSite& site) {
-  const Layout& grid = x.mesh.grid().layout;
+  const Layout grid = evenly_split(x.mesh.grid().layout);
   const Layout whole = with_shape(grid, DType::i32, {2, {group_size(grid, axes), x.bytes() / 4}});
   Layout split = whole;
   for (int a = 0; a < split.axes; ++a) {

@@ -150,7 +150,7 @@ class Ring {
   class Shift final : public MemberSource {
    public:
     Shift(const DeviceMesh& mesh, Mask axes, const Layout& layout, Index hops)
-        : mesh_(mesh), axes_(axes), layout_(layout), hops_(hops), slot_size_(box_of(layout, {}).count) {}
+        : mesh_(mesh), axes_(axes), layout_(layout), hops_(hops), slot_size_(largest_box(layout).count) {}
 
     int rank(std::size_t i) const override { return mesh_.rank_at(Ring(mesh_, axes_).member(static_cast<Index>(i))); }
 

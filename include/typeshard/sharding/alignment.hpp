@@ -164,6 +164,7 @@ constexpr Status admit_partial(const Pattern& pattern, const Alignment& agreed, 
 
   const Layout& first = *pattern.operand[0].layout;
   Layout result{pattern.dtype, pattern.dims, first.axes};
+  result.splits = first.splits;
   for (int d = 0; d < pattern.dims; ++d) {
     result.extent[d] = has(agreed.seen, pattern.label[d]) ? agreed.extent[pattern.label[d]] : 1;
   }

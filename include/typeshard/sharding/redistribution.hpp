@@ -75,7 +75,7 @@ TYPESHARD_COLD constexpr Step scatter_step(const Layout& from, Layout sliced, Ma
   if (from.dims == 0) return {Collective::all_reduce, axes, from, replicated_on(from, axes)};
   for (int a = 0; a < from.axes; ++a) {
     if (!has(axes, a) || sliced.placement[a].is_shard()) continue;
-    const Box piece = box_of(sliced, {});
+    const Box piece = largest_box(sliced);
     int longest = 0;
     for (int d = 1; d < from.dims; ++d) longest = piece.extent[d] > piece.extent[longest] ? d : longest;
     split_innermost(sliced, a, longest);

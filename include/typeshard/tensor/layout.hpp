@@ -17,6 +17,7 @@ class TensorLayout {
   friend constexpr const detail::Grid& value_of(const TensorLayout& layout) { return layout.value_; }
 
   detail::Grid value_;
+  detail::Ref<detail::Erased> splits_ = keep_alive(value_.layout.splits);
 };
 
 /// The layout of `x`. No communication.

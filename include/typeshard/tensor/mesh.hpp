@@ -52,17 +52,55 @@ constexpr Status require_static_sizes() {
   return {};
 }
 
-TYPESHARD_COLD inline const DeviceMesh& view_along(const DeviceMesh& mesh, Grid grid, const int* axes,
-                                                   const CallSite& site) {
-  mesh.rank().require_current(site);
-  for (int a = 0; a < grid.layout.axes; ++a) grid.layout.size[a] = mesh.grid().layout.size[axes[a]];
+inline Ref<Split> shared_split(const Layout& layout, int axis) {
+  Split* split = split_of(layout, axis);
+  return split != nullptr ? Ref<Split>::share(*split) : Ref<Split>();
+}
+
+inline const DeviceMesh& derive_view(const DeviceMesh& mesh, Grid grid, const Splits::Rules& kept, const int* axes) {
+  const Ref<Splits> splits = Splits::of(kept);
+  grid.layout.splits = splits.get();
   return mesh.rank().derive(mesh, grid, axes);
 }
 
-TYPESHARD_COLD inline const DeviceMesh& view_as(const DeviceMesh& mesh, const Grid& grid, const CallSite& site) {
+TYPESHARD_COLD inline const DeviceMesh& view_along(const DeviceMesh& mesh, Grid grid, const int* axes,
+                                                   const CallSite& site) {
+  mesh.rank().require_current(site);
+  Splits::Rules kept;
+  for (int a = 0; a < grid.layout.axes; ++a) {
+    grid.layout.size[a] = mesh.grid().layout.size[axes[a]];
+    kept[a] = shared_split(mesh.grid().layout, axes[a]);
+  }
+  return derive_view(mesh, grid, kept, axes);
+}
+
+TYPESHARD_COLD inline const DeviceMesh& view_with(const DeviceMesh& mesh, int axis, const Ref<Split>& split) {
+  Splits::Rules kept;
+  for (int a = 0; a < max_axes; ++a) kept[a] = a == axis ? split : shared_split(mesh.grid().layout, a);
+  return derive_view(mesh, mesh.grid(), kept, nullptr);
+}
+
+// The rule of the axis of `from` of which `axis` of `to` is a factor, if there is one.
+inline Ref<Split> inherited_split(const Layout& from, const Layout& to, int axis) {
+  const Index stride = product(to.size, axis + 1, to.axes);
+  for (int a = 0; a < from.axes && to.size[axis] > 1; ++a) {
+    const Index inner = product(from.size, a + 1, from.axes);
+    if (stride % inner != 0 || from.size[a] * inner % (to.size[axis] * stride) != 0) continue;
+    if (const Split* split = split_of(from, a)) return split->factor(stride / inner, to.size[axis]);
+  }
+  return {};
+}
+
+// `grid` is `declared` with every size known. An axis of a static size keeps the default rule, on which types rely.
+TYPESHARD_COLD inline const DeviceMesh& view_as(const DeviceMesh& mesh, const Grid& declared, const Grid& grid,
+                                                const CallSite& site) {
   mesh.rank().require_current(site);
   require(rules::rank_count(group_size(grid.layout, ~Mask{0}), mesh.size()), mesh, site);
-  return mesh.rank().derive(mesh, grid, nullptr);
+  Splits::Rules kept;
+  for (int a = 0; a < grid.layout.axes; ++a) {
+    if (declared.layout.size[a] == dyn) kept[a] = inherited_split(mesh.grid().layout, grid.layout, a);
+  }
+  return derive_view(mesh, grid, kept, nullptr);
 }
 
 // The part of a mesh that does not depend on its type. A mesh is never empty, so it has no moves.
@@ -86,7 +124,7 @@ class MeshHandle {
     owner_->set_allocator(std::move(allocator));
   }
 
-  /// Whether these are the same ranks, arranged alike.
+  /// Whether these are the same ranks, arranged and splitting alike.
   friend bool operator==(const MeshHandle& a, const MeshHandle& b) { return a.mesh_ == b.mesh_; }
 
  private:
@@ -185,8 +223,8 @@ auto refactor(const M& mesh, const detail::Sizes& sizes, detail::SourceLocation 
   detail::Reason<detail::Infer<op::refactor<true>, Result, M>>::raise();
   const detail::CallSite site{"refactor", where};
   const detail::DeviceMesh& ranks = device_mesh_of(mesh);
-  return Result(
-      detail::view_as(ranks, sizes.applied_to(detail::MeshTraits<Result>::grid, ranks.rank().index(), site), site));
+  const detail::Grid& declared = detail::MeshTraits<Result>::grid;
+  return Result(detail::view_as(ranks, declared, sizes.applied_to(declared, ranks.rank().index(), site), site));
 }
 
 /// The same, for axes of static sizes.
@@ -194,7 +232,8 @@ template <detail::AnyAxis... Axes, detail::AnyMesh M>
 auto refactor(const M& mesh, detail::SourceLocation where = {}) {
   using Result = Mesh<typename M::device_type, Axes...>;
   detail::Reason<detail::Infer<op::refactor<false>, Result, M>>::raise();
-  return Result(detail::view_as(device_mesh_of(mesh), detail::MeshTraits<Result>::grid, {"refactor", where}));
+  const detail::Grid& grid = detail::MeshTraits<Result>::grid;
+  return Result(detail::view_as(device_mesh_of(mesh), grid, grid, {"refactor", where}));
 }
 
 /// `(dp: 2, tp: 3) of ranks 0, 1, 2, 3, 4, 5`

@@ -92,6 +92,7 @@ class Plan {
   detail::Layout to_;
   detail::AxisNames names_;
   detail::Route route_;
+  detail::Ref<detail::Erased> splits_ = keep_alive(from_.splits);
 };
 
 namespace op {

@@ -127,7 +127,7 @@ struct TransferPlan {
 
  private:
   // Sets `first.longest`, and returns whether all runs are equal. In a built-in collective a run's length is a sender's
-  // factor times a receiver's, and member 0 has the largest of both, so its runs are enough to check.
+  // factor times a receiver's, so the runs of the largest sender and of the largest receiver are enough to check.
   bool measure(const Transfer& transfer, bool need_same_box) {
     constexpr std::size_t few_members = 64;
     const std::vector<Member>& members = transfer.members;
@@ -136,9 +136,16 @@ struct TransferPlan {
       first.longest = largest_overlap(transfer);
       return false;
     }
+    std::size_t sender = 0;
+    std::size_t receiver = 0;
+    for (std::size_t i = 0; i < members.size(); ++i) {
+      if (members[i].held.count > members[sender].held.count) sender = i;
+      if (members[i].needed.count > members[receiver].needed.count) receiver = i;
+    }
     Index shortest = max_elements;
     for (std::size_t to = 0; to < members.size(); ++to) {
-      for (std::size_t from = 0; from < (to == 0 || members.size() <= few_members ? members.size() : 1); ++from) {
+      const bool checks_all = to == receiver || members.size() <= few_members;
+      for (std::size_t from = checks_all ? 0 : sender; from < (checks_all ? members.size() : sender + 1); ++from) {
         const Index count = intersect(members[from].held, members[to].needed).count;
         shortest = min(shortest, count);
         first.longest = max(first.longest, count);

@@ -59,7 +59,7 @@ class Unit final : public autograd::FsdpHook {
     while (p < buckets_.size() && !can_share_buffer(params_[buckets_[p].slots[0]].sharding, param.sharding)) ++p;
     if (p == buckets_.size()) buckets_.emplace_back();
     buckets_[p].slots.push_back(params_.size());
-    param.offset = std::exchange(buckets_[p].width, buckets_[p].width + param.sharding.width());
+    param.offset = std::exchange(buckets_[p].width, buckets_[p].width + param.sharding.width);
     x.shard = param.shard.get();
     if (x.views) x.views->is_stale = true;
     x.exposed_by = {};
@@ -247,7 +247,7 @@ class Unit final : public autograd::FsdpHook {
       if (!param.gradient) continue;
       const ParamSharding& sharding = param.sharding;
       if (sharding.ranks > 1 && param.gradient->layout.placement[sharding.axis].is_partial()) {
-        width += sharding.width();
+        width += sharding.width;
         most_bytes += autograd::largest_bytes(param.gradient->layout);
         has_gaps = has_gaps || !sharding.is_even();
       } else {
@@ -271,7 +271,7 @@ class Unit final : public autograd::FsdpHook {
       param.sharding.pack(*unsharded, *terms, offset);
       entries = Ref<autograd::BucketEntry>(
           new autograd::BucketEntry(*autograd::origin_of(*param.shard), {}, std::move(entries)));
-      entries->offset = std::exchange(offset, offset + param.sharding.width());
+      entries->offset = std::exchange(offset, offset + param.sharding.width);
       entries->layout = param.sharding.applied_to(unsharded->layout);
     }
     reducer.send(terms, buffer_layout(first, width, detail::shard(0)), std::move(entries), most_bytes, site);

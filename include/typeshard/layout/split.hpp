@@ -1,0 +1,72 @@
+// Where a mesh view's axes cut a dimension, if not into the default pieces of ceil(N / n).
+#pragma once
+
+#include <string>
+
+#include "typeshard/core/hash.hpp"
+#include "typeshard/core/index.hpp"
+#include "typeshard/core/ref.hpp"
+
+namespace typeshard::detail {
+
+// One axis's rule. Its methods are virtual so that only a program that calls with_split compiles them.
+struct Split : Erased {
+  // Where piece number `index` of `parts` starts. Ascends from 0 to `extent`, which `index == parts` gives.
+  virtual Index start(Index extent, Index parts, Index index) const = 0;
+  // The rule for a factor of the axis, on which coordinate i of the axis becomes i / stride % size.
+  virtual Ref<Split> factor(Index stride, Index size) const = 0;
+  // The same rule for a dimension that counts runs of `elements`, such as heads or quantisation blocks.
+  virtual Ref<Split> in_units_of(Index elements) const = 0;
+  // What piece number `index` is meant to hold, relative to the others.
+  virtual Index share(Index index) const = 0;
+
+  // As the user wrote it.
+  std::string text;
+  Digest digest = 0;
+};
+
+// The rules of a mesh's axes; an empty handle stands for the default.
+class Splits final : public Erased {
+ public:
+  using Rules = Ref<Split>[max_axes];
+
+  // An empty handle if every axis has the default.
+  static Ref<Splits> of(const Rules& rules) {
+    Ref<Splits> splits;
+    for (int a = 0; a < max_axes; ++a) {
+      if (!rules[a]) continue;
+      if (!splits) splits = Ref<Splits>(new Splits);
+      splits->rules_[a] = rules[a];
+      splits->digest_ = mix(mix_index(splits->digest_, a), rules[a]->digest);
+    }
+    return splits;
+  }
+
+  Split* at(int axis) const { return rules_[axis].get(); }
+  Digest digest() const { return digest_; }
+
+  // These rules with the default on the axes whose bits are set. The result lives as long as this object does.
+  const Splits* without(unsigned axes) const {
+    Rules kept;
+    for (int a = 0; a < max_axes; ++a) kept[a] = (axes >> a & 1U) == 0 ? rules_[a] : Ref<Split>();
+    Ref<Splits> fewer = of(kept);
+    if (!fewer) return nullptr;
+    const Splits* known = this;
+    for (; known->digest_ != fewer->digest_; known = known->next_.get()) {
+      if (!known->next_) return (known->next_ = std::move(fewer)).get();
+    }
+    return known;
+  }
+
+ private:
+  Rules rules_;
+  Digest digest_ = 0;
+  mutable Ref<Splits> next_;
+};
+
+// For whatever holds a layout and may outlive its mesh.
+constexpr Ref<Erased> keep_alive(const Splits* splits) {
+  return splits != nullptr ? Ref<Erased>::share(*const_cast<Splits*>(splits)) : Ref<Erased>();
+}
+
+}  // namespace typeshard::detail
