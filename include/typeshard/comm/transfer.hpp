@@ -109,8 +109,8 @@ class Members {
   std::size_t self_ = 0;
 };
 
-// The point-to-point messages of a neighbour exchange, as in MPI_Neighbor_alltoallw. Both lists are sorted by member, and
-// two ranks list the messages that pass between them in the same order.
+// The point-to-point messages of a neighbour exchange, as in MPI_Neighbor_alltoallw. Both lists are sorted by member,
+// and two ranks list the messages that pass between them in the same order.
 struct Messages : Erased {
   struct Message {
     std::size_t member;

@@ -213,7 +213,8 @@ inline Array reinterpret(const TensorImpl& x, const DeviceMesh& mesh, const Layo
 
 // x's piece for later, safe from writes through a pointer that its user holds.
 inline Array snapshot(const TensorImpl& x, const CallSite& site) {
-  return x.is_watched() || x.strides != nullptr ? duplicate(x, x.mesh, x.layout, x.box, site) : alias(x, x.mesh, x.layout, x.box);
+  return x.is_watched() || x.strides != nullptr ? duplicate(x, x.mesh, x.layout, x.box, site)
+                                                : alias(x, x.mesh, x.layout, x.box);
 }
 
 // Makes x the only tensor that a write to its memory changes.

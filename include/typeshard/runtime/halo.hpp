@@ -34,7 +34,8 @@ TYPESHARD_COLD inline void check_halo(const HaloPlan& plan, const DeviceMesh& me
   }
 }
 
-// Fills the widened box. The source holds this rank's piece; or, `in_place`, source and result are both the widened box.
+// Fills the widened box. The source holds this rank's piece; or, `in_place`, source and result are both the widened
+// box.
 TYPESHARD_COLD inline Transfer halo_transfer(const DeviceMesh& mesh, const HaloPlan& plan, bool in_place) {
   MessageList list(mesh, plan.axes());
   for (const bool is_owner : {true, false}) {

@@ -7,6 +7,7 @@
 
 #include "typeshard/core/device.hpp"
 #include "typeshard/core/error.hpp"
+#include "typeshard/core/ref.hpp"
 
 namespace typeshard::detail {
 
@@ -20,14 +21,25 @@ inline int size_class_of(std::size_t bytes) {
   return 8 * shift + static_cast<int>(lines >> shift);
 }
 
+// A source of regions other than the system's allocator. It is told of each block before that is used.
+struct RegionSource : Erased, Allocator {
+  virtual void commit(const std::byte* end) = 0;
+};
+
 // Blocks are page-aligned, since memory streams at slightly different page offsets slow each other down.
 class Heap {
  public:
   static constexpr std::size_t least_block = std::size_t{64} << 10U;
 
-  explicit Heap(Allocator& system) : system_(system) {}
+  explicit Heap(Allocator& system) : system_(&system) {}
   Heap(const Heap&) = delete;
   ~Heap() { trim(); }
+
+  // Call before the first allocation.
+  void take_regions_from(RegionSource& source) {
+    source_ = Ref<Erased>::share(source);
+    system_ = &source;
+  }
 
   // Null if the system is out of memory.
   TYPESHARD_COLD void* allocate(std::size_t bytes) {
@@ -43,6 +55,7 @@ class Heap {
       span->size = size;
       add_to_free_list(rest);
     }
+    if (source_) static_cast<RegionSource&>(*source_).commit(bytes_of(span + 1) + bytes);
     return span + 1;
   }
 
@@ -68,7 +81,7 @@ class Heap {
         if (span->below != nullptr || span->above != nullptr) continue;
         remove_from_free_list(*span);
         reserved_bytes_ -= span->size + page;
-        system_.deallocate(bytes_of(span + 1) - page, span->size + page);
+        system_->deallocate(bytes_of(span + 1) - page, span->size + page);
       }
     }
   }
@@ -112,10 +125,10 @@ class Heap {
   Span* add_region(std::size_t size) {
     std::size_t bytes = to_size(min(max(2 * static_cast<Index>(reserved_bytes_), min_region_bytes), max_growth_bytes));
     trim();
-    void* region = bytes > size + page ? system_.allocate(bytes) : nullptr;
+    void* region = bytes > size + page ? system_->allocate(bytes) : nullptr;
     if (region == nullptr) {
       bytes = size + page;
-      region = system_.allocate(bytes);
+      region = system_->allocate(bytes);
     }
     if (region == nullptr) return nullptr;
     ++system_allocations_;
@@ -144,7 +157,8 @@ class Heap {
     if (span.above != nullptr) span.above->below = &span;
   }
 
-  Allocator& system_;
+  Allocator* system_;
+  Ref<Erased> source_;
   Span* free_[size_classes] = {};
   std::size_t reserved_bytes_ = 0;
   Index system_allocations_ = 0;

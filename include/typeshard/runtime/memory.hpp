@@ -109,6 +109,8 @@ class Memory : public Erased {
   // Call `take` on the rank's thread, and `give` only if is_kept_here(), when the rank is sure to be alive.
   FreeList& spare_nodes() { return impl_free_list_; }
 
+  Heap& heap() { return pool_.heap(); }
+
   Allocator* allocator() const { return allocator_; }
 
   // Installs `allocator` temporarily, without owning it. Returns the previous one.

@@ -58,6 +58,8 @@ class Pool final : public Allocator {
     heap_from_ = 0;
   }
 
+  Heap& heap() { return heap_; }
+
   // While the pool is pinned, `trim` does nothing: a CUDA graph goes on using the blocks that its step has freed.
   void pin(bool is_pinned) { is_pinned_ = is_pinned; }
 

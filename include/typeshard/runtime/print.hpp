@@ -107,7 +107,9 @@ TYPESHARD_COLD inline std::string print(const TensorImpl& x) {
   if (x.is_away()) return layout + (x.shard != nullptr ? ", split by fully_shard and not gathered" : ", a stale view");
   std::string heading = join({layout, ", ", describe_holding(x)});
   if (x.box.count == 0) return heading;
-  return heading + (x.rank().queue().holds_data() ? ":\n" + ValuePrinter::print(x.strides != nullptr ? *snapshot(x, x.exposed_by) : x) : ", with no data");
+  return heading + (x.rank().queue().holds_data()
+                        ? ":\n" + ValuePrinter::print(x.strides != nullptr ? *snapshot(x, x.exposed_by) : x)
+                        : ", with no data");
 }
 
 }  // namespace typeshard::detail

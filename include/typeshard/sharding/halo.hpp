@@ -57,7 +57,8 @@ struct HaloPlan {
 
   Digest digest() const {
     auto all = static_cast<Digest>(corners);
-    for (const Halo& h : halo) all = mix_index(mix_index(mix_index(all, h.before), h.after), static_cast<Index>(h.boundary));
+    for (const Halo& h : halo)
+      all = mix_index(mix_index(mix_index(all, h.before), h.after), static_cast<Index>(h.boundary));
     return all;
   }
 

@@ -45,7 +45,8 @@ TYPESHARD_COLD inline Ref<Erased> pad(const TensorSpec& spec, const Foreign& vie
   const DeviceMesh& mesh = spec.mesh;
   HaloPlan plan{checked_layout(spec, site), {}, corners};
   if (halos.size() != to_size(plan.layout.dims)) {
-    fail_on(mesh.rank().index(), site, "typeshard: a halo exchange takes one Halo for each dimension; write {} for none",
+    fail_on(mesh.rank().index(), site,
+            "typeshard: a halo exchange takes one Halo for each dimension; write {} for none",
             join({"given ", static_cast<Index>(halos.size()), ", dimensions ", plan.layout.dims}));
   }
   for (int d = 0; d < plan.layout.dims; ++d) plan.halo[d] = halos.begin()[d];

@@ -50,7 +50,8 @@ TYPESHARD_COLD inline Array with_strides(Array x, const Index* given, const Call
     if (box.extent[d] == 1) continue;
     double reach = 0;
     for (int e = 0; e < box.dims; ++e) {
-      if (e != d && given[e] <= given[d]) reach += static_cast<double>(given[e]) * static_cast<double>(box.extent[e] - 1);
+      if (e != d && given[e] <= given[d])
+        reach += static_cast<double>(given[e]) * static_cast<double>(box.extent[e] - 1);
     }
     if (given[d] > 0 && static_cast<double>(given[d]) > reach && given[d] <= max_elements / box.extent[d]) continue;
     fail_on(x->rank().index(), site,

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "typeshard/backend/cpu/simd_isa.hpp"
 #include "typeshard/backend/cpu/team.hpp"
@@ -11,32 +12,58 @@
 
 namespace typeshard::detail::cpu {
 
-// Copies element by element, the two innermost loops in tiles, so that a transpose uses whole cache lines.
-inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
-  constexpr Index tile = 16;
-  const int inner = copy.dims - 1;
-  const int outer = inner > 0 ? inner - 1 : 0;
-  const Index rows = inner > 0 ? copy.count[outer] : 1;
-  Cursor<2> at(copy, outer);
+// `rows` steps of one loop around `columns` steps of another. Strides count bytes: in the source, and in the target.
+struct Tile {
+  Index rows, columns;
+  Index row_stride[2], column_stride[2];
+};
+
+// A constant `Size` makes each element one move; 0 stands for any other.
+template <Index Size>
+void copy_tile(Tile tile, Index size, const std::byte* from, std::byte* to) {
+  for (Index row = 0; row < tile.rows; ++row, from += tile.row_stride[0], to += tile.row_stride[1]) {
+    for (Index i = 0; i < tile.columns; ++i) {
+      std::memcpy(to + i * tile.column_stride[1], from + i * tile.column_stride[0], to_size(Size != 0 ? Size : size));
+    }
+  }
+}
+
+// Runs the innermost loop along the target's memory. If another loop follows the source's, the two go in tiles, so
+// that a transpose uses whole cache lines. Rows that are dense on both sides count as elements.
+[[gnu::noinline]] inline void copy_strided(Copy copy, Index size, const std::byte* from, std::byte* to) {
+  from += copy.offset[0] * size;
+  to += copy.offset[1] * size;
+  copy.offset[0] = copy.offset[1] = 0;
+  // Takes out the loop with the least stride on that side.
+  const auto take = [&](int side, Index(&strides)[2]) {
+    int least = -1;
+    for (int d = 0; d < copy.dims; ++d) {
+      if (copy.count[d] > 1 && (least < 0 || copy.stride[d][side] <= copy.stride[least][side])) least = d;
+    }
+    for (int b = 0; b < 2; ++b) strides[b] = least < 0 ? 0 : copy.stride[least][b] * size;
+    return least < 0 ? 1 : std::exchange(copy.count[least], 1);
+  };
+  Tile tile{};
+  Index columns = take(1, tile.column_stride);
+  const bool has_rows = tile.column_stride[0] == size && tile.column_stride[1] == size;
+  const Index run = has_rows ? size * std::exchange(columns, take(1, tile.column_stride)) : size;
+  const Index rows = take(0, tile.row_stride);
+  const bool transposes = rows > 1 && tile.row_stride[0] < tile.column_stride[0];
+  const Index height = transposes ? 32 : rows;
+  const Index width = transposes ? 16 : columns;
+  const auto copy_one = run == 4    ? copy_tile<4>
+                        : run == 8  ? copy_tile<8>
+                        : run == 16 ? copy_tile<16>
+                        : run == 2  ? copy_tile<2>
+                                    : copy_tile<0>;
+  Cursor<2> at(copy, copy.dims);
   do {
-    for (Index top = 0; top < rows; top += tile) {
-      for (Index left = 0; left < copy.count[inner]; left += tile) {
-        for (Index row = top; row < min(top + tile, rows); ++row) {
-          const std::byte* source = from + (at[0] + row * copy.stride[outer][0]) * size;
-          std::byte* target = to + (at[1] + row * copy.stride[outer][1]) * size;
-          for (Index i = left; i < min(left + tile, copy.count[inner]); ++i) {
-            const std::byte* element = source + i * copy.stride[inner][0] * size;
-            std::byte* slot = target + i * copy.stride[inner][1] * size;
-            // Constant sizes become single moves.
-            if (size == 4) {
-              std::memcpy(slot, element, 4);
-            } else if (size == 2) {
-              std::memcpy(slot, element, 2);
-            } else {
-              std::memcpy(slot, element, 8);
-            }
-          }
-        }
+    for (Index top = 0; top < rows; top += height) {
+      for (Index left = 0; left < columns; left += width) {
+        tile.rows = min(height, rows - top);
+        tile.columns = min(width, columns - left);
+        copy_one(tile, run, from + at[0] * size + top * tile.row_stride[0] + left * tile.column_stride[0],
+                 to + at[1] * size + top * tile.row_stride[1] + left * tile.column_stride[1]);
       }
     }
   } while (at.next());
@@ -53,14 +80,7 @@ inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, 
     }
     return;
   }
-  const Index total = copy.size();
-  if (total > 1 && !has_dense_rows(copy)) {
-    copy_scattered(copy, size, from, to);
-    return;
-  }
-  for_each_run(copy, 0, total, [=](Index source, Index target, Index count) {
-    std::memcpy(to + target * size, from + source * size, to_size(count * size));
-  });
+  if (copy.size() > 0) copy_strided(copy, size, from, to);
 }
 
 // Copying less takes no longer than handing it to another thread.

@@ -54,6 +54,7 @@ class Collectives {
 
   void run(const Call& call) {
     const Transfer& transfer = *call.transfer;
+    if (transfer.message_list) return exchange_messages(call);
     const NodeGroups& hosts = node_groups_.by_host(transfer);
     // On a single host, the first shared-memory round checks agreement.
     if (hosts.count() > 1) network_.agree(call, hosts.all);
@@ -61,7 +62,7 @@ class Collectives {
       reduce(call, hosts);
     } else if (transfer.kind == Collective::all_gather) {
       portions_.clear();
-      for (std::size_t m = 0; m < transfer.members.size(); ++m) portions_.push_back(incoming(transfer, m));
+      for (std::size_t m = 0; m < transfer.members.size(); ++m) portions_.push_back(incoming(call, m));
       gather(call, hosts, Side::source);
     } else {
       exchange(call, hosts);
@@ -78,9 +79,44 @@ class Collectives {
     std::vector<Portion> portions;
   };
 
-  static Portion incoming(const Transfer& transfer, std::size_t m) {
-    const Members& members = transfer.members;
-    return members.is_computed() ? all_of(members[m].incoming) : all_of(members.stored(m).incoming);
+  static Portion incoming(const Call& call, std::size_t m) {
+    const Members& members = call.transfer->members;
+    if (!call.is_strided() && !members.is_computed()) return all_of(members.stored(m).incoming);
+    return all_of(m == to_size(call.transfer->self) ? call.local_copy() : call.incoming(members[m]));
+  }
+
+  // First with the neighbours on this host, and then with the others.
+  [[gnu::noinline]] void exchange_messages(const Call& call) {
+    const Transfer& transfer = *call.transfer;
+    const Messages& messages = *transfer.messages();
+    const auto self = to_size(transfer.self);
+    for (const auto& [member, copy] : messages.receives) {
+      if (member == self) cpu::copy_on_team(copy, transfer.element_size, call.source, call.result);
+    }
+    const Segment& segment = shared_.segment();
+    for (const bool on_host : {true, false}) {
+      neighbors_.ranks.clear();
+      routes_.reset(transfer.members.size(), false);
+      const Messages::Message* send = messages.sends.begin();
+      const Messages::Message* receive = messages.receives.begin();
+      for (std::size_t m = 0; m < transfer.members.size(); ++m) {
+        const int rank = transfer.members.rank(m);
+        const bool is_peer = m != self && (segment.host_of(rank) == segment.host_of(transfer.own().rank)) == on_host;
+        const std::size_t i = neighbors_.size();
+        for (; send != messages.sends.end() && send->member == m; ++send) {
+          if (is_peer) routes_.out[i].add(all_of(send->copy), Side::source);
+        }
+        for (; receive != messages.receives.end() && receive->member == m; ++receive) {
+          if (is_peer) routes_.in[i].add(all_of(receive->copy), Side::result);
+        }
+        if (m == self) neighbors_.self = i;
+        if (m == self || is_peer) neighbors_.ranks.push_back(rank);
+      }
+      const std::size_t found = neighbors_.size();
+      if (found > 1 && on_host) shared_.exchange(call, neighbors_, routes_, Side::source, nullptr);
+      if (found > 1 && !on_host) network_.exchange_with_neighbors(call, neighbors_, routes_);
+      if (found == transfer.members.size()) return;
+    }
   }
 
   // All-gathers `portions_`. This rank's portion is in the buffer that `side` names.
@@ -92,9 +128,7 @@ class Collectives {
     for (std::size_t i = 0; i < local_members.size(); ++i) {
       if (i != hosts.local.self) routes_.in[i].add(portions_[local_members[i]], Side::result);
     }
-    const bool is_placed = side == Side::result;
-    shared_.exchange(call, hosts.local, routes_, is_placed ? call.result : call.source,
-                     is_placed ? nullptr : &own.loops);
+    shared_.exchange(call, hosts.local, routes_, side, side == Side::result ? nullptr : &own.loops);
     if (hosts.count() > 1) gather_across(call, hosts);
   }
 
@@ -118,18 +152,21 @@ class Collectives {
       const std::size_t rail = hosts.local_rank_of[m] % hosts.rails;
       (rail == own_rail ? routes_.common : routes_.in[rail]).add(portions_[m], Side::result);
     }
-    shared_.exchange(call, hosts.local, routes_, call.result, nullptr);
+    shared_.exchange(call, hosts.local, routes_, Side::result, nullptr);
   }
 
   // What each member needs of our source. Cached, since intersecting the boxes costs a tenth of a small collective.
-  const std::vector<Portion>& outgoing(const Transfer& transfer) {
-    const Digest key = transfer.cache_key();
+  const std::vector<Portion>& outgoing(const Call& call) {
+    const Transfer& transfer = *call.transfer;
+    const Strides* strides = call.source_strides;
+    const Digest key = mix_bytes(transfer.cache_key(), strides, strides != nullptr ? sizeof *strides : 0);
     CachedPortions& entry = transfer.is_ragged() ? ragged_ : recent_[key % cached_transfers];
     if (entry.key == key) return entry.portions;
     entry.portions.clear();
     for (const Member& member : transfer.members) {
-      entry.portions.push_back(all_of(transfer.is_ragged() ? dense_copy(member.sent.extent, member.sent.offset, 0)
-                                                           : copy_between(transfer.own().held, member.needed)));
+      entry.portions.push_back(all_of(transfer.is_ragged()
+                                          ? dense_copy(member.sent.extent, member.sent.offset, 0)
+                                          : copy_between(transfer.own().held, member.needed, strides)));
     }
     entry.key = key;
     return entry.portions;
@@ -141,10 +178,11 @@ class Collectives {
     routes_.reset(local_members.size(), false);
     for (std::size_t i = 0; i < local_members.size(); ++i) {
       if (i == hosts.local.self) continue;
-      routes_.out[i].add(outgoing(transfer)[local_members[i]], Side::source);
-      routes_.in[i].add(incoming(transfer, local_members[i]), Side::result);
+      routes_.out[i].add(outgoing(call)[local_members[i]], Side::source);
+      routes_.in[i].add(incoming(call, local_members[i]), Side::result);
     }
-    shared_.exchange(call, hosts.local, routes_, call.source, &transfer.own().incoming);
+    const Copy own = call.local_copy();
+    shared_.exchange(call, hosts.local, routes_, Side::source, &own);
     if (hosts.count() > 1) exchange_across(call, hosts);
   }
 
@@ -164,9 +202,9 @@ class Collectives {
     routes_.reset(hosts.all.size(), false);
     for (std::size_t m = 0; m < hosts.all.size(); ++m) {
       if (hosts.node_of[m] == hosts.own) continue;
-      const Portion& out = outgoing(transfer)[m];
+      const Portion& out = outgoing(call)[m];
       if (out.range.extent > 0 && receiver_for(transfer, hosts, m) == m) routes_.out[m].add(out, Side::source);
-      if (receiver == hosts.all.self) routes_.in[m].add(incoming(transfer, m), Side::result);
+      if (receiver == hosts.all.self) routes_.in[m].add(incoming(call, m), Side::result);
     }
     network_.exchange(call, hosts.all, routes_, call.source, largest_overlap(transfer));
     if (transfer.kind == Collective::all_to_all) return;
@@ -178,9 +216,9 @@ class Collectives {
     routes_.reset(hosts.local.size(), true);
     ElementStream& stream = receiver == hosts.all.self ? routes_.common : routes_.in[hosts.local_rank_of[receiver]];
     for (std::size_t m = 0; m < hosts.all.size() && sharers > 1; ++m) {
-      if (hosts.node_of[m] != hosts.own) stream.add(incoming(transfer, m), Side::result);
+      if (hosts.node_of[m] != hosts.own) stream.add(incoming(call, m), Side::result);
     }
-    shared_.exchange(call, hosts.local, routes_, call.result, nullptr);
+    shared_.exchange(call, hosts.local, routes_, Side::result, nullptr);
   }
 
   // Each element is summed by one rank, or by all in the same order, so replicas get the same bits. MPI's own
@@ -203,7 +241,7 @@ class Collectives {
       portions_.clear();
       for (Index m = 0; m < members; ++m) portions_.push_back({whole.loops, piece_of(whole.range, members, m)});
     } else {
-      portions_ = outgoing(transfer);
+      portions_ = outgoing(call);
     }
     std::byte* result = call.result + portions_[nodes.all.self].range.offset * size;
     if (nodes.count() == 1) {
@@ -214,7 +252,7 @@ class Collectives {
       // On one host agreement is still unchecked, and a member that disagrees would be waiting in shared memory.
       if (hosts.count() == 1) {
         routes_.reset(hosts.all.size(), true);
-        shared_.exchange(call, hosts.all, routes_, nullptr, nullptr);
+        shared_.exchange(call, hosts.all, routes_, Side::source, nullptr);
       }
       reduce_across(call, nodes, result);
     }
@@ -262,6 +300,7 @@ class Collectives {
   SharedMemory& shared_;
   Network& network_;
   NodeGroupCache node_groups_;
+  ProcessGroup neighbors_;
   Routes routes_;
   CachedPortions recent_[cached_transfers];
   CachedPortions ragged_;

@@ -61,13 +61,16 @@ TYPESHARD_COLD inline std::shared_ptr<World> open_world(MPI_Comm comm, const Lau
   MPI_Comm own = MPI_COMM_NULL;
   check(MPI_Comm_split(comm, 0, 0, &own), "MPI_Comm_split");
   MPI_Comm_set_errhandler(own, MPI_ERRORS_RETURN);
-  return std::make_shared<World>(own, level, timeout, spec.tuning);
+  auto world = std::make_shared<World>(own, level, timeout, spec.tuning);
+  if (spec.computes_on_host) world->shared.heaps().connect(own, world->shared.segment());
+  return world;
 }
 
 TYPESHARD_COLD inline Ref<Rank> make_process_rank(const std::shared_ptr<World>& world, const LaunchSpec& spec) {
   Ref<Rank> rank =
       spec.make({rank_in(world->comm), spec.grid, spec.options, spec.site}, std::make_unique<MpiTransport>(world));
   rank->schedules().store_all_members();
+  if (SharedHeap* heap = world->shared.heaps().own()) rank->heap().take_regions_from(*heap);
   return rank;
 }
 

@@ -1,6 +1,7 @@
 // Communication between hosts through MPI: the check that ranks agree, and their data, in messages of bounded size.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <map>
@@ -99,16 +100,55 @@ class Network {
         out_.add(min(most, routes.out[i].left()) * size);
         in_.add(min(most, (routes.is_common && i == group.self ? routes.common : routes.in[i]).left()) * size);
       }
-      for (std::size_t i = 0; i < group.size(); ++i) routes.out[i].pack(most, size, source, out_.at(i));
+      for (std::size_t i = 0; i < group.size(); ++i) routes.out[i].pack(most * size, size, source, out_.at(i));
       if (routes.is_common) {
-        routes.common.pack(most, size, source, in_.at(group.self));
+        routes.common.pack(most * size, size, source, in_.at(group.self));
         all_gather(call, group);
       } else if (call.transfer->kind == Collective::all_to_all) {
         all_to_all(call, group);
       } else {
         point_to_point(call, group);
       }
-      for (std::size_t i = 0; i < group.size(); ++i) routes.in[i].unpack(most, size, in_.at(i), call.result);
+      for (std::size_t i = 0; i < group.size(); ++i) routes.in[i].unpack(most * size, size, in_.at(i), call.result);
+    }
+  }
+
+  // The same where each rank has a group of its own. Each pair compares its calls, and settles the size of its steps.
+  void exchange_with_neighbors(const Call& call, const ProcessGroup& group, Routes& routes) {
+    const Index size = call.transfer->element_size;
+    vote_ = {call.transfer->group, call.signature, group.size(), call.lineage, {}};
+    votes_.assign(group.size(), vote_);
+    for (const int peer : group.ranks) {
+      if (peer == group.ranks[group.self]) continue;
+      check(MPI_Isend(&vote_, sizeof(Vote), MPI_BYTE, peer, vote_tag, comm_, request()), "MPI_Isend");
+      ++detector_.sent_to(peer).network;
+    }
+    for (std::size_t i = 0; i < group.size(); ++i) {
+      const int peer = group.ranks[i];
+      if (i == group.self) continue;
+      check(MPI_Irecv(&votes_[i], sizeof(Vote), MPI_BYTE, peer, vote_tag, comm_, request()), "MPI_Irecv");
+      detector_.await(call, {peer, {0, ++received_[to_size(peer)]}}, [&] { return is_complete(&requests_.back()); });
+      if (votes_[i].group != vote_.group) detector_.give_up(call, absence_text);
+      if (votes_[i].signature != vote_.signature || !call.matches(votes_[i].window)) {
+        detector_.give_up(call, disagreement_text);
+      }
+    }
+    for (bool more = true; more;) {
+      out_.clear();
+      in_.clear();
+      for (std::size_t i = 0; i < group.size(); ++i) {
+        const Index most = chunk_elements(std::max<std::size_t>(group.size(), votes_[i].agreed), size);
+        out_.add(min(most, routes.out[i].left()) * size);
+        in_.add(min(most, routes.in[i].left()) * size);
+      }
+      for (std::size_t i = 0; i < group.size(); ++i)
+        routes.out[i].pack(out_.counts()[i], size, call.source, out_.at(i));
+      point_to_point(call, group);
+      more = false;
+      for (std::size_t i = 0; i < group.size(); ++i) {
+        routes.in[i].unpack(in_.counts()[i], size, in_.at(i), call.result);
+        more = more || routes.in[i].left() + routes.out[i].left() > 0;
+      }
     }
   }
 
@@ -121,7 +161,8 @@ class Network {
   struct Vote {
     Digest group;
     Digest signature;
-    // Whether every rank that the sender has heard from has the sender's signature.
+    // Whether every rank that the sender has heard from has the sender's signature. Between neighbours, the size of the
+    // sender's group.
     Digest agreed;
     // Sums over the last `step` ranks up to the sender, and the last `size % step`: steps overlap, and sums must not.
     LineageSum window;
@@ -185,6 +226,7 @@ class Network {
   std::vector<MPI_Request> requests_;
   Vote vote_{};
   Vote other_vote_{};
+  std::vector<Vote> votes_;
   PackedMessages out_;
   PackedMessages in_;
 };

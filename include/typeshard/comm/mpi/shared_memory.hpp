@@ -1,4 +1,5 @@
-// Collectives within a host, in rounds: each rank fills a buffer that stays in the cache, and its peers read it.
+// Collectives within a host. Peers read a large source in place, if it lies in the rank's shared heap. Anything else
+// goes in rounds: the rank fills a buffer that stays in the cache, and its peers read that.
 #pragma once
 
 #include <atomic>
@@ -10,6 +11,7 @@
 #include "typeshard/comm/mpi/deadlock.hpp"
 #include "typeshard/comm/mpi/node_groups.hpp"
 #include "typeshard/comm/mpi/segment.hpp"
+#include "typeshard/comm/mpi/shared_heap.hpp"
 #include "typeshard/comm/mpi/stream.hpp"
 #include "typeshard/core/task.hpp"
 
@@ -27,18 +29,22 @@ struct LocalReduction {
 class SharedMemory {
   // Written by one rank for one peer. Counts the rounds between the two, which both must run in the same order.
   struct PeerFlags {
-    struct Signal {
+    struct alignas(64) Signal {
       std::atomic<Digest> round;
       Digest signature;
+      Digest group;
       LineageSum lineage;
-      // Half of the group's digest, so that both signals share a cache line.
-      std::uint32_t group;
-      std::uint8_t buffer;
+      // Of the reader's slot in the writer's region; or, if `room` is 0, of the whole source in the writer's heap.
+      Index offset;
+      Index room;
+      Index heap_bytes;
       bool more;
     };
     // Processors fetch cache lines in pairs.
     alignas(128) Signal signals[2];
     alignas(128) std::atomic<Digest> rounds_read;
+    // Set if the writer has failed, and so may have reused a source that the reader was still copying.
+    std::atomic<bool> has_abandoned;
   };
   static_assert(std::atomic<Digest>::is_always_lock_free);
 
@@ -50,42 +56,49 @@ class SharedMemory {
         rank_(rank_in(comm)),
         buffer_bytes_(buffer_bytes + padding_per_peer * segment_.ranks_on_host()),
         common_bytes_(buffer_bytes),
-        inbox_(to_size(segment_.ranks_on_host())),
-        terms_(inbox_.size()) {
+        peers_(to_size(segment_.ranks_on_host())),
+        terms_(peers_.size()) {
     detector.share_host_with(segment_.ranks_on_machine());
   }
 
   Segment& segment() { return segment_; }
 
-  // Sends `routes.out` from `source` and receives `routes.in` into the call's result. `own`, if given, is the local
-  // copy from source to result: each round does the part of it whose source is in the cache.
-  void exchange(const Call& call, const ProcessGroup& group, Routes& routes, const std::byte* source, const Copy* own) {
+  PeerHeaps& heaps() { return heaps_; }
+
+  // Sends `routes.out` from the call's buffer that `side` names, and receives `routes.in` into its result. `own`, if
+  // given, is the local copy from source to result: each round does the part of it whose source is in the cache.
+  void exchange(const Call& call, const ProcessGroup& group, Routes& routes, Side side, const Copy* own) {
     const Index size = call.transfer->element_size;
-    const Index slot = slot_bytes(group, routes);
-    const Index own_count = own != nullptr ? own->size() : 0;
-    Index copied = 0;
-    const auto copy_own = [&](Index end) {
-      if (copied == end) return;
-      if (end - copied == own_count) {
-        cpu::copy_on_team(*own, size, source, call.result);
-      } else {
-        for_each_run(*own, copied, end, [&](Index from, Index to, Index count) {
-          cpu::copy_on_team(source + from * size, call.result + to * size, count * size);
-        });
-      }
-      copied = end;
+    const bool is_large = call.transfer->own().needed.count * size >= non_temporal_bytes;
+    // A peer's result has the strides of ours only where both are sure to be dense.
+    const bool may_lend = side == Side::source ? call.source_strides == nullptr : reduces(call.transfer->kind);
+    Round round = begin(call, group, routes, side == Side::source ? call.source : call.result, may_lend);
+    Range own_left{0, own != nullptr ? own->size() : 0};
+    const auto copy_own = [&](Index most) {
+      const Index count = min(most, own_left.extent);
+      if (count == 0) return;
+      for_each_part(*own, {own_left.offset, count},
+                    [&](const Copy& part) { copy_to_result(part, size, call.source, call.result, is_large); });
+      own_left = {own_left.offset + count, own_left.extent - count};
     };
-    for (bool more = group.size() > 1; more;) {
-      more = post(call, group, routes, source, slot);
-      copy_own(min(copied + slot / size, own_count));
-      more = await_posts(call, group, routes, slot) || more;
+    const Loan loan(*this, round);
+    for (; round.active > 0; round.is_first = false) {
+      post(round);
+      copy_own(round.lends() || own_left.extent * size <= round.slot ? own_left.extent : round.slot / size);
+      await_posts(round);
       for (std::size_t step = 1, i = group.self; step < group.size(); ++step) {
         i = i + 1 == group.size() ? 0 : i + 1;
-        routes.in[i].unpack(slot / size, size, inbox_[i], call.result);
+        if (!peers_[i].is_active) continue;
+        if (peers_[i].room > 0) {
+          routes.in[i].unpack(peers_[i].room, size, peers_[i].inbox, call.result);
+        } else {
+          routes.in[i].pull(size, peers_[i].inbox, side, call.result, is_large);
+        }
       }
-      release(group);
+      release(round);
     }
-    copy_own(own_count);
+    copy_own(own_left.extent);
+    end(round);
   }
 
   // A reduce-scatter: every rank sends each peer the part of its term that the peer reduces. This rank's part is
@@ -93,31 +106,42 @@ class SharedMemory {
   void reduce(const Call& call, const ProcessGroup& group, Routes& routes, const LocalReduction& reduction,
               std::byte* result) {
     const Index size = call.transfer->element_size;
-    const int parts = static_cast<int>(group.size());
     ElementStream& own = routes.out[group.self];
     if (reduction.combine == nullptr) {
-      own.pack(own.left(), size, call.source, result);
+      own.pack(own.left() * size, size, call.source, result);
       return;
     }
+    Round round = begin(call, group, routes, call.source, true);
+    const Loan loan(*this, round);
     const auto sum = [&](Index most) {
-      const Index summed = own.advance(most, [&](Index at, Index done, Index count) {
+      const Index summed = own.for_each_run(most, [&](Index at, Index done, Index count) {
         for (std::size_t i = 0; i < group.size(); ++i) {
-          terms_[i] = i == group.self ? call.source + at * size : inbox_[i] + done * size;
+          terms_[i] =
+              i == group.self ? call.source + at * size : peers_[i].inbox + (peers_[i].room > 0 ? done : at) * size;
         }
-        cpu::in_parallel(count, cpu::grain_for(size), [&](Index begin, Index end) {
-          reduction.combine(result + (done + begin) * reduction.result_size, terms_.data(), parts, begin, end - begin);
+        cpu::in_parallel(count, cpu::grain_for(size), [&](Index first, Index last) {
+          reduction.combine(result + (done + first) * reduction.result_size, terms_.data(),
+                            static_cast<int>(group.size()), first, last - first);
         });
       });
       result += summed * reduction.result_size;
     };
-    if (parts == 1) return sum(own.left());
-    const Index slot = slot_bytes(group, routes);
-    for (bool more = true; more;) {
-      more = post(call, group, routes, call.source, slot);
-      more = await_posts(call, group, routes, slot) || more;
-      sum(slot / size);
-      release(group);
+    if (group.size() == 1) sum(own.left());
+    for (; round.active > 0; round.is_first = false) {
+      post(round);
+      await_posts(round);
+      bool more = false;
+      bool is_staged = false;
+      for (std::size_t i = 0; i < group.size(); ++i) {
+        more = more || (i != group.self && peers_[i].more);
+        is_staged = is_staged || (i != group.self && peers_[i].room > 0);
+      }
+      sum(is_staged ? round.slot / size : own.left());
+      // Every term is needed in every round, so all pairs go on together.
+      for (std::size_t i = 0; i < group.size(); ++i) peers_[i].more = more;
+      release(round);
     }
+    end(round);
   }
 
  private:
@@ -125,101 +149,173 @@ class SharedMemory {
   static constexpr Index padding_per_peer = 64;
   static constexpr Index small_round_bytes = 8192;
 
+  // Below this, or in shorter runs, a buffer costs less than the wait for readers at the end.
+  static constexpr Index least_lent_bytes = 16384;
+  static constexpr Index least_lent_run = 256;
+  static constexpr Index non_temporal_bytes = Index{16} << 20;
+
   struct Reader {
     int rank;
     Digest round;
   };
 
-  Index slot_bytes(const ProcessGroup& group, const Routes& routes) const {
-    if (routes.is_common || group.size() <= 2) return common_bytes_;
-    return buffer_bytes_ / static_cast<Index>(group.size() - 1) / 64 * 64;
+  // A member of the group. Two ranks go on with their rounds while either has more for the other.
+  struct Peer {
+    bool is_active = false;
+    bool more = false;
+    // What it has posted, and its signal's `room`.
+    const std::byte* inbox = nullptr;
+    Index room = 0;
+  };
+
+  struct Round {
+    const Call& call;
+    const ProcessGroup& group;
+    Routes& routes;
+    const std::byte* source;
+    // The bytes that a round has for each peer.
+    Index slot;
+    std::size_t active;
+    // Where the source lies in our heap, if peers read it there.
+    Index lent = -1;
+    bool is_first = true;
+
+    bool lends() const { return lent >= 0; }
+  };
+
+  // Tells the readers of a lent source if this rank leaves by an exception.
+  class Loan {
+   public:
+    Loan(SharedMemory& memory, const Round& round) : memory_(memory), round_(round) {}
+    Loan(const Loan&) = delete;
+    ~Loan() {
+      for (std::size_t i = 0; round_.lends() && i < round_.group.size(); ++i) {
+        memory_.flags_of(memory_.rank_, round_.group.ranks[i]).has_abandoned.store(true);
+      }
+    }
+
+   private:
+    SharedMemory& memory_;
+    const Round& round_;
+  };
+
+  Round begin(const Call& call, const ProcessGroup& group, Routes& routes, const std::byte* source, bool may_lend) {
+    const std::size_t others = group.size() - 1;
+    const Index size = call.transfer->element_size;
+    const bool is_shared = routes.is_common || others <= 1;
+    Round round{
+        call,  group, routes, source, is_shared ? common_bytes_ : buffer_bytes_ / static_cast<Index>(others) / 64 * 64,
+        others};
+    Index in_runs = 0;
+    for (std::size_t i = 0; i < group.size(); ++i) {
+      peers_[i].is_active = i != group.self;
+      const ElementStream& out = routes.is_common ? routes.common : routes.out[i];
+      if (i != group.self && out.has_runs_of(least_lent_run, size)) in_runs += out.left() * size;
+    }
+    if (may_lend && in_runs >= least_lent_bytes) round.lent = heaps_.offset_of(source);
+    return round;
   }
 
-  static Index slot_offset(const Routes& routes, Index slot, std::size_t writer, std::size_t reader) {
-    return routes.is_common ? 0 : slot * static_cast<Index>(reader > writer ? reader - 1 : reader);
+  // The source may change once its readers have finished.
+  void end(Round& round) {
+    for (std::size_t i = 0; round.lends() && i < round.group.size(); ++i) {
+      const int peer = round.group.ranks[i];
+      if (peer != rank_) await_read(round.call, {peer, detector_.sent_to(peer).shared});
+    }
+    round.lent = -1;
   }
 
   PeerFlags& flags_of(int writer, int reader) const {
     return reinterpret_cast<PeerFlags*>(segment_.region_of(writer))[segment_.index_on_host(reader)];
   }
 
-  std::byte* buffer(int writer, std::uint32_t which) const {
-    return segment_.region_of(writer) + Index{sizeof(PeerFlags)} * segment_.ranks_on_host() + which * buffer_bytes_;
+  Index buffer_offset(std::uint32_t which) const {
+    return Index{sizeof(PeerFlags)} * segment_.ranks_on_host() + which * buffer_bytes_;
   }
 
-  // Returns whether we have more to send.
-  bool post(const Call& call, const ProcessGroup& group, Routes& routes, const std::byte* source, Index slot) {
+  void post(const Round& round) {
+    const Call& call = round.call;
+    const ProcessGroup& group = round.group;
+    Routes& routes = round.routes;
     const Index size = call.transfer->element_size;
     current_ ^= 1U;
-    await_readers(call);
-    std::byte* out = buffer(rank_, current_);
-    posted_bytes_ = size * routes.common.pack(slot / size, size, source, out);
-    bool more = routes.common.left() > 0;
-    for (std::size_t i = 0; i < group.size() && !routes.is_common; ++i) {
-      if (i == group.self) continue;
-      const Index offset = slot_offset(routes, slot, group.self, i);
-      posted_bytes_ = offset + size * routes.out[i].pack(slot / size, size, source, out + offset);
-      more = more || routes.out[i].left() > 0;
-    }
-    for (const int peer : group.ranks) {
-      if (peer == rank_) continue;
-      const Digest round = ++detector_.sent_to(peer).shared;
-      PeerFlags::Signal& signal = flags_of(rank_, peer).signals[round % 2];
-      signal.group = static_cast<std::uint32_t>(call.transfer->group);
-      signal.lineage = call.lineage;
-      signal.signature = call.signature;
-      signal.buffer = static_cast<std::uint8_t>(current_);
-      signal.more = more;
-      signal.round.store(round, std::memory_order_release);
-      readers_[current_].push_back({peer, round});
-    }
-    return more;
-  }
-
-  // A reader that has joined a later round with us has finished, which is the usual case and costs no cache miss.
-  void await_readers(const Call& call) {
+    // A reader that has joined a later round with us has finished, which is the usual case and costs no cache miss.
     for (const Reader& reader : readers_[current_]) {
-      if (detector_.sent_to(reader.rank).shared > reader.round) continue;
-      const std::atomic<Digest>& read = flags_of(reader.rank, rank_).rounds_read;
-      detector_.await(call, {}, [&] { return read.load(std::memory_order_acquire) >= reader.round; });
+      if (detector_.sent_to(reader.rank).shared <= reader.round) await_read(call, reader);
     }
     readers_[current_].clear();
+
+    std::byte* region = segment_.region_of(rank_);
+    const Index first = buffer_offset(current_);
+    const auto slot_of = [&](std::size_t i) {
+      return first + (routes.is_common ? 0 : round.slot * static_cast<Index>(i > group.self ? i - 1 : i));
+    };
+    posted_bytes_ = round.lends() ? 0 : routes.common.pack(round.slot, size, round.source, region + first);
+    bool has_any_left = !round.lends() && routes.common.left() > 0;
+    for (std::size_t i = 0; i < group.size() && !routes.is_common && !round.lends(); ++i) {
+      if (!peers_[i].is_active) continue;
+      posted_bytes_ = slot_of(i) - first + routes.out[i].pack(round.slot, size, round.source, region + slot_of(i));
+      has_any_left = has_any_left || routes.out[i].left() > 0;
+    }
+    for (std::size_t i = 0; i < group.size(); ++i) {
+      if (!peers_[i].is_active) continue;
+      const int peer = group.ranks[i];
+      const Digest number = ++detector_.sent_to(peer).shared;
+      PeerFlags::Signal& signal = flags_of(rank_, peer).signals[number % 2];
+      signal.signature = call.signature;
+      signal.group = call.transfer->group;
+      signal.lineage = call.lineage;
+      signal.offset = round.lends() ? round.lent : slot_of(i);
+      signal.room = round.lends() ? 0 : round.slot;
+      signal.heap_bytes = round.lends() ? heaps_.own_bytes() : 0;
+      signal.more = peers_[i].more = has_any_left;
+      signal.round.store(number, std::memory_order_release);
+      readers_[current_].push_back({peer, number});
+    }
   }
 
-  // Waits for every peer's post, and checks it. Returns whether any has more to send.
-  bool await_posts(const Call& call, const ProcessGroup& group, const Routes& routes, Index slot) {
-    bool more = false;
+  void await_read(const Call& call, const Reader& reader) {
+    const std::atomic<Digest>& read = flags_of(reader.rank, rank_).rounds_read;
+    detector_.await(call, {}, [&] { return read.load(std::memory_order_acquire) >= reader.round; });
+  }
+
+  // Waits for the post of every peer that is still active, and checks it.
+  void await_posts(const Round& round) {
+    const Call& call = round.call;
+    const bool is_pairwise = static_cast<bool>(call.transfer->message_list);
     bool agreed = true;
     LineageSum lineage = call.lineage;
-    for (std::size_t i = 0; i < group.size(); ++i) {
-      if (i == group.self) continue;
-      const int peer = group.ranks[i];
-      const Digest round = detector_.sent_to(peer).shared;
-      const PeerFlags::Signal& signal = flags_of(peer, rank_).signals[round % 2];
-      detector_.await(call, {peer, {round, 0}}, [&] { return signal.round.load(std::memory_order_acquire) == round; });
-      if (signal.group != static_cast<std::uint32_t>(call.transfer->group)) detector_.give_up(call, absence_text);
-      agreed = agreed && signal.signature == call.signature;
+    for (std::size_t i = 0; i < round.group.size(); ++i) {
+      if (!peers_[i].is_active) continue;
+      const int peer = round.group.ranks[i];
+      const Digest number = detector_.sent_to(peer).shared;
+      const PeerFlags::Signal& signal = flags_of(peer, rank_).signals[number % 2];
+      detector_.await(call, {peer, {number, 0}},
+                      [&] { return signal.round.load(std::memory_order_acquire) == number; });
+      if (signal.group != call.transfer->group) detector_.give_up(call, absence_text);
+      agreed = agreed && signal.signature == call.signature && (!is_pairwise || call.matches(signal.lineage));
       lineage += signal.lineage;
-      more = more || signal.more;
-      inbox_[i] = buffer(peer, signal.buffer) + slot_offset(routes, slot, i, group.self);
+      const std::byte* inbox = signal.room > 0 ? segment_.region_of(peer) : heaps_.map(peer, signal.heap_bytes);
+      peers_[i] = {true, peers_[i].more || signal.more, inbox + signal.offset, signal.room};
     }
     // A transfer that spans hosts has already summed its lineages, in Network::agree.
-    agreed = agreed && (lineage.agrees() || group.size() < call.transfer->members.size());
-    if (!agreed) detector_.give_up(call, disagreement_text);
-    if (posted_bytes_ <= small_round_bytes) claim_next_buffer();
-    return more;
+    const bool sums = round.is_first && !is_pairwise && round.group.size() == call.transfer->members.size();
+    if (!agreed || (sums && !lineage.agrees())) detector_.give_up(call, disagreement_text);
+    // The peers have finished with the next buffer. Taking its cache lines back now saves the next small round a hop.
+    const std::byte* next = segment_.region_of(rank_) + buffer_offset(current_ ^ 1U);
+    for (Index at = 0; at < posted_bytes_ && posted_bytes_ <= small_round_bytes; at += 64)
+      prefetch_for_writing(next + at);
   }
 
-  // The peers have finished with the next buffer. Taking its cache lines back now saves the next small round a hop.
-  void claim_next_buffer() const {
-    const std::byte* next = buffer(rank_, current_ ^ 1U);
-    for (Index at = 0; at < posted_bytes_; at += 64) prefetch_for_writing(next + at);
-  }
-
-  void release(const ProcessGroup& group) {
-    for (const int peer : group.ranks) {
-      if (peer == rank_) continue;
+  void release(Round& round) {
+    for (std::size_t i = 0; i < round.group.size(); ++i) {
+      Peer& state = peers_[i];
+      if (!state.is_active) continue;
+      const int peer = round.group.ranks[i];
+      if (state.room == 0 && flags_of(peer, rank_).has_abandoned.load()) detector_.give_up(round.call, absence_text);
       flags_of(rank_, peer).rounds_read.store(detector_.sent_to(peer).shared, std::memory_order_release);
+      state.is_active = state.more;
+      round.active -= state.more ? 0 : 1;
     }
   }
 
@@ -231,7 +327,8 @@ class SharedMemory {
   std::uint32_t current_ = 0;
   Index posted_bytes_ = 0;
   std::vector<Reader> readers_[2];
-  std::vector<const std::byte*> inbox_;
+  PeerHeaps heaps_;
+  std::vector<Peer> peers_;
   std::vector<const std::byte*> terms_;
 };
 

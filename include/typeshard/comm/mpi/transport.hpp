@@ -90,6 +90,7 @@ class Process {
     const std::lock_guard lock(mutex_);
     world.transport = nullptr;
     world.shared.segment().unmap();
+    world.shared.heaps().disconnect();
     if (world.detector.may_call_mpi()) free_finished();
   }
 

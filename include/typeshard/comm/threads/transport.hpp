@@ -262,7 +262,8 @@ class ThreadTransport final : public HostTransport {
       const ThreadWorld::Slot& slot = await_post(call, peer);
       const std::size_t parity = slot.parity_of(stamp_);
       const ThreadWorld::Post& theirs = slot.posts[parity];
-      agreed = agreed && (theirs.signature ^ call.signature << 1U) <= 1 && (!is_pairwise || call.matches(theirs.lineage));
+      agreed =
+          agreed && (theirs.signature ^ call.signature << 1U) <= 1 && (!is_pairwise || call.matches(theirs.lineage));
       has_strided_peer_ = has_strided_peer_ || (theirs.signature & 1U) != 0;
       lineage += theirs.lineage;
       posted.data[i] = theirs.data;
