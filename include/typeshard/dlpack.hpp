@@ -73,10 +73,12 @@ template <ManagedTensor Managed>
 using Owned = std::unique_ptr<Managed, CallDeleter>;
 
 constexpr DLDataType type_of(DType type) {
-  const DLDataTypeCode code = type == DType::bf16                        ? kDLBfloat
-                              : is_floating(type)                        ? kDLFloat
-                              : type == DType::i32 || type == DType::i64 ? kDLInt
-                                                                         : kDLUInt;
+  // Headers before DLPack 0.8 have no name for it.
+  constexpr int bool_code = 6;
+  int code = is_unsigned(type) ? kDLUInt : kDLInt;
+  if (is_floating(type)) code = type == DType::bf16 ? kDLBfloat : kDLFloat;
+  if (is_complex(type)) code = kDLComplex;
+  if (type == DType::boolean) code = bool_code;
   return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(type)), 1};
 }
 
@@ -150,9 +152,10 @@ Ref<Erased> start_loan([[maybe_unused]] Rank& rank, [[maybe_unused]] void* strea
     if (given.data == nullptr) refuse("the DLPack tensor has elements, but a null pointer", "");
     data = static_cast<std::byte*>(given.data) + given.byte_offset;
   }
-  if (const auto excess = reinterpret_cast<std::uintptr_t>(data) % to_size(size_of(layout.dtype)); excess != 0) {
+  const Index alignment = size_of(part_type(layout.dtype));
+  if (const auto excess = reinterpret_cast<std::uintptr_t>(data) % to_size(alignment); excess != 0) {
     refuse("the DLPack tensor's address is not a multiple of its element's size; copy it first",
-           join({"remainder ", static_cast<Index>(excess), ", element size ", size_of(layout.dtype)}));
+           join({"remainder ", static_cast<Index>(excess), ", element size ", alignment}));
   }
   return borrowed(mesh, layout, box, data, access, site);
 }
@@ -236,6 +239,7 @@ template <Device D, ManagedTensor Managed>
 template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S, detail::dlpack::ManagedTensor Managed>
 auto from_dlpack(const M& mesh, const S& shape, Managed* piece, const DlpackOptions& options = {},
                  detail::SourceLocation where = {}) {
+  detail::RefusalOfStructs<T>::raise();
   using D = typename M::device_type;
   using Inferred = detail::Infer<op::declare<P...>, M, S>;
   [[maybe_unused]] const detail::CallSite site{"from_dlpack", where};
@@ -259,6 +263,7 @@ auto from_dlpack(const M& mesh, const S& shape, Managed* piece, const DlpackOpti
 /// once, on any thread, during the launch or after it. No communication.
 template <detail::dlpack::ManagedTensor Managed = detail::dlpack::Newest, detail::AnyTensor X>
 [[nodiscard]] Managed* to_dlpack(const X& x, const DlpackOptions& options = {}, detail::SourceLocation where = {}) {
+  detail::RefusalOfStructs<typename X::element_type>::raise();
   return detail::dlpack::export_piece<typename X::device_type, Managed>(array_of(x), options, {"to_dlpack", where});
 }
 

@@ -22,9 +22,9 @@ namespace detail {
 template <class Span>
 auto require_plain_span() {
   using T = typename Span::element_type;
-  static_assert(Element<std::remove_const_t<T>>,
-                "typeshard: the mdspan's elements are not float, double, bf16, f16 or 32- or 64-bit integers; make "
-                "their parts a last dimension");
+  static_assert(
+      Element<std::remove_const_t<T>>,
+      "typeshard: the mdspan's elements are not numbers, enums or trivially copyable structs; convert them first");
   static_assert(
       Span::is_always_strided() && std::convertible_to<typename Span::accessor_type, std::default_accessor<T>>,
       "typeshard: the mdspan has a layout or an accessor of its own, and is not plain memory; copy it");

@@ -3,6 +3,7 @@
 
 #if __has_include(<dlpack/dlpack.h>)
 
+#include <complex>
 #include <cstdint>
 #include <functional>
 #include <numeric>
@@ -80,6 +81,21 @@ void check_export() {
     CHECK(mesh.memory().bytes_in_use == 2 * rows * 12);
     managed->deleter(managed);
     CHECK(mesh.memory().bytes_in_use == rows * 12);
+  });
+}
+
+TEST_CASE("bool, small integers and complex numbers go out and in under DLPack's own codes") {
+  launch<Line>({2}, [](const Line& mesh) {
+    const auto check = [&]<class T>(T value, int code) {
+      Newest* managed = to_dlpack(tabulate<Shard<0>>(mesh, Shape<3>{}, [=](Index) { return value; }));
+      CHECK(int{managed->dl_tensor.dtype.code} == code);
+      CHECK(managed->dl_tensor.dtype.bits == 8 * sizeof(T));
+      CHECK(to_vector(from_dlpack<T, Shard<0>>(mesh, Shape<3>{}, managed)) == std::vector<T>(3, value));
+    };
+    check(true, 6);
+    check(std::int8_t{-3}, kDLInt);
+    check(std::uint16_t{9}, kDLUInt);
+    check(std::complex<double>(1, 2), kDLComplex);
   });
 }
 

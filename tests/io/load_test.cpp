@@ -1,4 +1,6 @@
 // The typed front of the safetensors reader.
+#include <complex>
+#include <cstdint>
 #include <fstream>
 #include <numeric>
 #include <vector>
@@ -99,4 +101,31 @@ TEST_CASE("a config gives typed values, fallbacks for what is absent or null, an
   CHECK(config.get<Index>("n") == 768);
   CHECK(config.get<Index>("inner", 5) == 5);
   CHECK(mentions(support::error_of([&] { config.get<Index>("eps"); }), "eps"));
+}
+
+TEST_CASE("bool, small integers and complex numbers are saved and loaded") {
+  using Single = std::complex<float>;
+  const io_fixtures::ScratchFolder folder;
+  const bool mask[] = {true, false, true};
+  const std::int16_t levels[] = {-2, 3, 300};
+  const Single waves[] = {{1, 2}, {3, 4}, {5, -6}};
+  const Shape<3> three;
+  save(folder / "model.safetensors",
+       {{"mask", View{mask, three}}, {"levels", View{levels, three}}, {"waves", View{waves, three}}});
+
+  const Safetensors files(folder.path());
+  CHECK(files.element("mask") + files.element("levels") + files.element("waves") == "BOOLI16C64");
+  CHECK(files.rows<bool>("mask", 1, 2) == std::vector{false, true});
+  CHECK(files.rows<std::int8_t>("levels", 0, 2) == std::vector<std::int8_t>{-2, 3});
+  launch<Line>({4}, [&](const Line& mesh) {
+    CHECK(to_vector(load<bool, Shard<0>>(mesh, three, files, "mask")) == std::vector{true, false, true});
+    CHECK(to_vector(load<Single, Shard<0>>(mesh, three, files, "waves")) == std::vector(waves, waves + 3));
+  });
+  CHECK(files.rows<std::complex<double>>("waves", 2, 1)[0] == std::complex<double>(5, -6));
+
+  using io_fixtures::check_error;
+  check_error([&] { files.rows<std::int8_t>("levels", 0, 3); }, {"300", "int8"});
+  check_error([&] { files.rows<Single>("levels", 0, 3); }, {"I16", "complex<float>", "C64"});
+  const Safetensors damaged(folder.write("two", io_fixtures::one_tensor_file("mask", "BOOL", "[1]", "\2")));
+  check_error([&] { damaged.rows<bool>("mask", 0, 1); }, {"holds 2", "bool"});
 }

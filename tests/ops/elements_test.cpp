@@ -1,121 +1,226 @@
-// Tests what differs between element types: each one's kernels, rounding, wrapping and casts.
-#include <limits>
+// Tensors of bool, small integers, complex numbers and structs: what moves them, and what computes on them.
+#include <algorithm>
+#include <cmath>
+#include <complex>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <vector>
 
-#include "support/expect.hpp"
+#include "support/ranks.hpp"
+#include "typeshard/typeshard.hpp"
 
 namespace {
 
 using namespace typeshard;
-using namespace support;
-namespace ref = reference;
-using ref::integers;
-using ref::sample;
-using ref::scalar;
+using support::error_of;
+using support::Line;
+using support::mentions;
+using support::on_mesh;
 
-template <class From, class To, class Kind = P>
-constexpr bool casts = allowed<op::cast<To>, Vector<R, Kind, From>>;
+using Single = std::complex<float>;
+using Double = std::complex<double>;
+using Length = Shape<dyn>;
+using Sides = Shape<dyn, dyn>;
+template <class T, class P = Shard<0>>
+using Matrix = Tensor<T, Sides, Line, P>;
 
-static_assert(casts<bf16, float> && casts<f16, double> && casts<float, double> && !casts<std::int32_t, Index>);
-static_assert(!casts<float, bf16> && !casts<bf16, f16> && !casts<double, float> && !casts<float, Index>);
-static_assert(!casts<Index, double> && !casts<std::int32_t, float> && !casts<std::int32_t, std::uint64_t>);
-static_assert(!casts<std::uint32_t, std::uint64_t> && !casts<float, double, Partial<Max>>);
-static_assert(casts<float, float, Partial<Max>> && casts<double, bf16, S0>);
-static_assert(!allowed<op::mean<>, Vector<R, R, Index>> && !allowed<op::softmax<0>, Vector<R, R, Index>>);
+struct Colour {
+  std::uint8_t red, green, blue;
+  friend bool operator==(const Colour&, const Colour&) = default;
+};
 
-// Small whole numbers, whose sums and products every type holds exactly.
+struct Position {
+  float x, y, z;
+};
+
+struct Velocity {
+  float x, y, z;
+};
+
+// Padded, over-aligned, and with neither a default constructor nor an assignment.
+struct alignas(64) Cell {
+  explicit Cell(Index number) : flag(number % 2 == 0), id(number) {}
+  friend bool operator==(const Cell&, const Cell&) = default;
+
+  bool flag;
+  const Index id;
+};
+
+template <class Op, class... X>
+constexpr bool lacks = refusal<Op, X...> == detail::rule::lacks_operation.text;
+
+static_assert(Element<Cell> && Element<std::byte> && !Element<Shard<0>> && !Element<std::vector<int>> &&
+              !Element<int*>);
+static_assert(detail::is_padded(detail::dtype_of<Cell>) && !detail::is_padded(detail::dtype_of<Position>));
+static_assert(lacks<op::exp, Matrix<Single>> && lacks<op::max<0>, Matrix<Single>> && lacks<op::sum<>, Matrix<bool>>);
+static_assert(lacks<op::less, Matrix<Single>, float> && lacks<op::add, Matrix<Colour>, Matrix<Colour>>);
+static_assert(lacks<op::matmul, Matrix<std::int8_t>, Matrix<std::int8_t>> && lacks<op::cast<float>, Matrix<Single>>);
+static_assert(lacks<op::embedding, Matrix<float>, Matrix<bool, Replicate>>);
+static_assert(!allowed<op::multiply, Matrix<float>, Single> && !allowed<op::add, Matrix<std::int8_t>, float>);
+static_assert(!allowed<op::requires_grad, Matrix<Single>> && !allowed<op::cast<Colour>, Matrix<float>>);
+static_assert(allowed<op::concat<1>, Matrix<Position>, Matrix<Position>> &&
+              !allowed<op::concat<1>, Matrix<Position>, Matrix<Velocity>> &&
+              !allowed<op::redistribute_into, Matrix<Position>, Matrix<Velocity>>);
+static_assert(allowed<op::redistribute<Partial<Max>>, Matrix<bool>> &&
+              allowed<op::redistribute<Partial<>>, Matrix<Single>>);
+static_assert(!allowed<op::redistribute<Partial<>>, Matrix<bool>> &&
+              !allowed<op::redistribute<Partial<>>, Matrix<Colour>> &&
+              !allowed<op::redistribute<Partial<Max>>, Matrix<Single>>);
+
+template <class F>
+auto listed(Index count, F at) {
+  std::vector<decltype(at(0))> values;
+  for (Index i = 0; i < count; ++i) values.push_back(at(i));
+  return values;
+}
+
+// Long enough for whole vectors and a tail.
+constexpr Index rows = 5, columns = 37, count = rows * columns;
+
+template <class F>
+auto matrix_of(const Line& mesh, F at) {
+  return tabulate<Shard<0>>(mesh, Sides{rows, columns}, [&](Index i, Index j) { return at(i * columns + j); });
+}
+
+template <class F>
+void check_moves(const Line& mesh, F at) {
+  const auto whole = listed(count, at);
+  const auto x = matrix_of(mesh, at);
+  CHECK(reinterpret_cast<std::uintptr_t>(x.local().data()) % alignof(decltype(at(0))) == 0);
+  CHECK(to_vector(redistribute<Shard<1>>(x)) == whole);
+  CHECK(to_vector(distribute<Shard<1>>(mesh, Sides{rows, columns}, whole)) == whole);
+  CHECK(to_vector(transpose<0, 1>(x)) == listed(count, [&](Index i) { return at(i % rows * columns + i / rows); }));
+  CHECK(to_vector(concat<1>(slice<1>(x, 0, 3), slice<1>(x, 3, columns - 3))) == whole);
+  CHECK(item(tabulate<Shard<0>>(mesh, Length{1}, [&](Index) { return at(6); })) == at(6));
+}
+
+TEST_CASE("elements of any type are made, moved, rearranged and gathered") {
+  on_mesh<Line>({4}, [](const Line& mesh) {
+    const auto colour = [](Index i) { return Colour{std::uint8_t(i), std::uint8_t(i / 2), std::uint8_t(255 - i)}; };
+    check_moves(mesh, [](Index i) { return i % 3 == 0; });
+    check_moves(mesh, colour);
+    check_moves(mesh, [](Index i) { return Cell(i); });
+    CHECK(to_vector(zeros<Colour, Shard<0>>(mesh, Length{7})) == std::vector<Colour>(7));
+    CHECK(plan<Matrix<Colour>, Matrix<Colour, Replicate>>(mesh, Sides{5, 2}).bytes_received(3) == 30);
+
+    const auto text = [&](auto at) { return to_string(tabulate<Replicate>(mesh, Length{2}, at)); };
+    CHECK(text(colour) == "opaque<3>[2] (tp: Replicate), the whole:\n[<0000ff>, <0100fe>]");
+    CHECK(text([](Index i) { return i == 1; }).ends_with("[false, true]"));
+    CHECK(text([](Index i) { return std::int8_t(-i); }).ends_with("[0, -1]"));
+    CHECK(text([](Index i) { return Single(0.5F, float(1 - 3 * i)); }).ends_with("[0.5+1i, 0.5-2i]"));
+  });
+}
+
+TEST_CASE("replicas of a struct may differ in their padding, but not in their members") {
+  on_mesh<Line>({2}, [](const Line& mesh) {
+    Cell cell(4);
+    std::memset(reinterpret_cast<char*>(&cell) + 1, int(mesh.rank()), 7);
+    CHECK(item(distribute<Shard<0>>(mesh, View{&cell, Length{1}})) == Cell(4));
+  });
+  CHECK(mentions(error_of([] {
+                   launch<Line>({2}, [](const Line& mesh) {
+                     const Position own{1, 2, float(mesh.rank())};
+                     item(distribute<Shard<0>>(mesh, View{&own, Length{1}}));
+                   });
+                 }),
+                 "distribute"));
+}
+
+TEST_CASE("small integers and bool cast, compare and select") {
+  on_mesh<Line>({4}, [](const Line& mesh) {
+    const auto byte = [](Index i) { return std::int8_t(i * 7); };
+    const auto real = [](Index i) { return i == 1 ? NAN : float(i - 90) * 3.75F; };
+    const auto x = matrix_of(mesh, byte);
+    const auto y = matrix_of(mesh, real);
+    CHECK(to_vector(cast<float>(x)) == listed(count, [&](Index i) { return float(byte(i)); }));
+    CHECK(to_vector(cast<std::uint16_t>(x)) == listed(count, [&](Index i) { return std::uint16_t(byte(i)); }));
+    CHECK(to_vector(cast<std::uint8_t>(y)) ==
+          listed(count, [&](Index i) { return std::uint8_t(i == 1 ? 0 : std::clamp(real(i), 0.0F, 255.0F)); }));
+    CHECK(to_vector(cast<bool>(y)) == listed(count, [](Index i) { return i != 90; }));
+    CHECK(to_vector(cast<bool>(matrix_of(mesh, [](Index i) { return int(i % 3) * 256; }))) ==
+          listed(count, [](Index i) { return i % 3 != 0; }));
+
+    const auto is_negative = cast<bool>(x < 0);
+    CHECK(to_vector(where(is_negative, x, 5)) ==
+          listed(count, [&](Index i) { return byte(i) < 0 ? byte(i) : std::int8_t{5}; }));
+    CHECK(to_vector(equal(where(x, is_negative, true), false)) ==
+          listed(count, [&](Index i) { return int(byte(i) > 0); }));
+    CHECK(item(max(is_negative)));
+    CHECK(!item(min(is_negative)));
+    CHECK(mentions(error_of([&] { return x < 128; }), "does not fit"));
+  });
+}
+
+TEST_CASE("arithmetic on small integers wraps") {
+  on_mesh<Line>({4}, [](const Line& mesh) {
+    const auto at = [](Index i) { return std::int16_t(i * 977); };
+    const auto x = matrix_of(mesh, at);
+    CHECK(to_vector(-x * x + 3) == listed(count, [&](Index i) { return std::int16_t(3 - at(i) * at(i)); }));
+    CHECK(item(sum(x)) == std::int16_t(977 * count * (count - 1) / 2));
+    CHECK(to_vector(max<0>(x)) == listed(columns, [&](Index j) {
+            return std::ranges::max(listed(rows, [&](Index i) { return at(i * columns + j); }));
+          }));
+  });
+}
+
+// Parts are small integers, so every result is exact.
 template <class T>
-void check_common_kernels(Plane mesh) {
-  Expect expect(mesh);
-  const Index low = std::is_unsigned_v<T> ? 0 : -3;
-  const Dense a = integers({5, 37}, 1, low, 4);
-  const Dense b = integers({37}, 2, 1, 4);
-  const auto x = place<Matrix<S0, S1, T>>(mesh, a);
-  const auto y = place<Vector<R, R, T>>(mesh, b);
-  expect.exactly(typed<Matrix<S0, S1, T>>(x * y), a * b);
-  expect.exactly(where(x < y, x, y), where(a < b, a, b));
-  expect.exactly(where(x < y, x, 3), where(a < b, a, scalar(3)));
-  expect.exactly(typed<Vector<S0, P, T>>(sum<1>(x)), sum(a, 1));
-  expect.exactly(top_k<1>(x, 3).values, top_values(a, 1, 3), {mesh.size(tp{}) > 1, any_bytes});
+void check_complex(const Line& mesh) {
+  using Real = typename T::value_type;
+  const auto at = [](Index i) { return T(Real(i % 7 - 3), Real(i % 11 - 4)); };
+  const auto x = matrix_of(mesh, at);
+  const auto row = tabulate<Replicate>(mesh, Length{columns}, at);
+  const T turn(0, 2);
+  CHECK(to_vector(turn * -x * row + 2 * x / turn - T(1, 5)) ==
+        listed(count, [&](Index i) { return turn * -at(i) * at(i % columns) + at(i) * T(0, -1) - T(1, 5); }));
+  CHECK(to_vector(full<T, Shard<0>>(mesh, Length{7}, T(1, -2))) == std::vector<T>(7, T(1, -2)));
+  CHECK(to_vector(cast<T>(matrix_of(mesh, [](Index i) { return int(i); }))) ==
+        listed(count, [](Index i) { return T(Real(i)); }));
+
+  std::vector<T> totals(columns);
+  T total;
+  for (Index i = 0; i < count; ++i) {
+    totals[std::size_t(i % columns)] += at(i);
+    total += at(i);
+  }
+  CHECK(to_vector(redistribute<Shard<0>>(sum<0>(x))) == totals);
+  CHECK(item(sum(x) * turn + T(1, 1)) == total * turn + T(1, 1));
+  CHECK(item(cast<Double>(sum(x))) == Double(total));
 }
 
-TEST_CASE("every element type has its kernels") {
-  on_planes(check_common_kernels<double>);
-  on_planes(check_common_kernels<bf16>);
-  on_planes(check_common_kernels<f16>);
-  on_planes(check_common_kernels<std::int32_t>);
-  on_planes(check_common_kernels<std::uint64_t>);
-}
-
-TEST_CASE("16-bit values are summed in fp32 and rounded once") {
-  on_mesh<Plane>({1, 1}, [](Plane mesh) {
-    Expect expect(mesh);
-    // A running bf16 sum of ones stops at 256, and an f16 one of these overflows.
-    expect.exactly(sum(place<Vector<R, S0, bf16>>(mesh, integers({32768}, 0, 1, 2))), scalar(32768));
-    expect.exactly(sum<0>(place<Matrix<R, R, bf16>>(mesh, integers({1024, 3}, 0, 1, 2))), integers({3}, 0, 1024, 1025));
-    expect.exactly(mean(place<Vector<R, S0, f16>>(mesh, integers({100}, 0, 60000, 60001))), scalar(60000));
-    // The scalar is not rounded to bf16 first, which would give 3 * 1.
-    expect.exactly(place<Scalar<R, R, bf16>>(mesh, scalar(3)) * 1.0035, scalar(3.015625));
+TEST_CASE("complex numbers add, multiply, divide and sum, also as Partial terms") {
+  on_mesh<Line>({4}, [](const Line& mesh) {
+    check_complex<Single>(mesh);
+    check_complex<Double>(mesh);
   });
 }
 
-TEST_CASE("integers wrap, divide towards zero, and keep all 64 bits") {
-  on_planes([](Plane mesh) {
-    Expect expect(mesh);
-    constexpr Index top = std::numeric_limits<Index>::max();
-    const auto x = tabulate<S0, S0>(mesh, Shape<3>{}, [](Index i) { return top - i; });
-    CHECK((to_vector(x * 2) == Sizes{-2, -4, -6}));
-    CHECK((to_vector((top - 1) < x) == std::vector<std::int32_t>{1, 0, 0}));
-    CHECK((to_vector((-x - 1) / -1) == Sizes{-top - 1, top, top - 1}));
-    CHECK((to_vector(min(x)) == Sizes{top - 2}));
-    CHECK((to_vector(argmax<0>(-x)) == Sizes{2}));
-    // Two spellings of one 64-bit type mix.
-    CHECK((to_vector(cast<long long>(x) - x) == std::vector<long long>{0, 0, 0}));
+#ifndef TYPESHARD_TEST_CUDA
 
-    expect = Expect(mesh);
-    const Dense a = integers({5, 7}, 1, -20, 20);
-    const Dense b = integers({7}, 2, -6, 0);
-    const auto n = place<Matrix<S0, S1, std::int32_t>>(mesh, a);
-    expect.exactly(n / place<Vector<R, R, std::int32_t>>(mesh, b), truncate(a / b));
-    expect.exactly(relu(n), relu(a));
-    expect.exactly(max<0>(place<Matrix<S0, S0, std::int32_t>>(mesh, a - scalar(30))), max(a, 0) - scalar(30));
+// Only the imaginary part depends on where a piece starts.
+struct Phases {
+  static constexpr Signature signature{"ij->ij"};
+  bool knows_offset;
 
-    const auto u = place<Vector<S0, S0, std::uint32_t>>(mesh, {{3}, {1, 4e9, 7}});
-    expect.exactly(relu(u), {{3}, {1, 4e9, 7}});
-    expect.exactly(u < 8, {{3}, {1, 0, 1}});
-    expect.exactly(min(u), scalar(1));
-    expect.refusal([&] { return u < -1; }, {"does not fit", "element uint32, given -1"});
-    expect.refusal([&] { n* top; }, {"does not fit", "element int32"});
+  void kernel(auto y, auto x) const {
+    const Index first = knows_offset ? x.template offset<0>() * x.shape().to_array()[1] : 0;
+    for (Index i = 0; i < x.size(); ++i) y[i] = x[i] + Single(0, float(first + i));
+  }
+};
+
+TEST_CASE("a user's kernel takes complex numbers, and is held to its signature in both parts") {
+  on_mesh<Line>({2}, [](const Line& mesh) {
+    const auto x = matrix_of(mesh, [](Index i) { return Single(float(i), 1); });
+    CHECK(to_vector(apply_op(Phases{true}, x)) ==
+          listed(count, [](Index i) { return Single(float(i), float(1 + i)); }));
+  });
+  on_mesh<Line>({2}, [](const Line& mesh) {
+    const auto x = matrix_of(mesh, [](Index i) { return Single(float(i), 1); });
+    CHECK(mentions(error_of([&] { apply_op(Phases{false}, x); }), "does not keep to its signature"));
   });
 }
 
-TEST_CASE("dividing an integer by zero is an error") {
-  on_planes([](Plane mesh) {
-    const auto x = place<Vector<R, R, Index>>(mesh, {{3}, {4, 0, 2}});
-    Expect(mesh).refusal([&] { to_vector(x / x); }, {"divided by zero", "in divide"});
-  });
-}
-
-TEST_CASE("casts round to even, saturate into integers and wrap between them") {
-  on_planes([](Plane mesh) {
-    Expect expect(mesh);
-    constexpr double inf = ref::infinity;
-    constexpr double nan = ref::not_a_number;
-    const Dense a{{7}, {257, 259, -2.75, 65520, -0x1p40, inf, nan}};
-    const auto x = place<Vector<S0, S0>>(mesh, a);
-    expect.exactly(typed<Vector<S0, S0, bf16>>(cast<bf16>(x)), {{7}, {256, 260, -2.75, 65536, -0x1p40, inf, nan}});
-    expect.exactly(cast<f16>(x), {{7}, {257, 259, -2.75, inf, -inf, inf, nan}});
-    expect.exactly(cast<double>(x), a);
-    expect.exactly(cast<std::int32_t>(x), {{7}, {257, 259, -2, 65520, -0x1p31, 0x1p31 - 1, 0}});
-    expect.exactly(cast<std::uint32_t>(x), {{7}, {257, 259, 0, 65520, 0, 0x1p32 - 1, 0}});
-    // Rounding through float would land on the tie, and then on 256.
-    expect.exactly(cast<bf16>(place<Scalar<R, R, double>>(mesh, scalar(257 + 0x1p-30))), scalar(258));
-    const auto wide = place<Vector<S0, S0, Index>>(mesh, {{2}, {0x1p32 + 5, -1}});
-    expect.exactly(cast<std::uint32_t>(wide), {{2}, {5, 0x1p32 - 1}});
-    expect.exactly(cast<double>(wide), {{2}, {0x1p32 + 5, -1}});
-
-    const Dense b = sample({5}, 1);
-    expect.exactly(typed<Vector<P, P>>(cast<float>(place<Vector<P, P, bf16>>(mesh, b))), b);
-  });
-}
+#endif
 
 }  // namespace

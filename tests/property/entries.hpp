@@ -27,7 +27,7 @@ inline constexpr typeshard::BlockScaling scaling = typeshard::BlockScaling::roun
 inline Dense converted_to(DType type, const Dense& x) {
   if (type == DType::f32) return map(x, [](double v) { return double(float(v)); });
   if (type == DType::f64) return x;
-  const double limit = type == DType::i32 ? 0x1p31 : 0x1p63;
+  const double limit = std::ldexp(1, int(8 * size_of(type) - 1));
   Dense y = truncate(x);
   for (double& value : y.values) value = std::isnan(value) ? 0 : std::clamp(value, -limit, limit - 1);
   return y;
@@ -61,6 +61,7 @@ Array cast_from(Call<D> call) {
   const DType to = call.step.expected.layout.dtype;
   if (to == DType::f32) return run<float, From>(call, op::cast<float>{});
   if (to == DType::f64) return run<double, From>(call, op::cast<double>{});
+  if (to == DType::i8) return run<std::int8_t, From>(call, op::cast<std::int8_t>{});
   return to == DType::i32 ? run<Int, From>(call, op::cast<Int>{}) : run<Index, From>(call, op::cast<Index>{});
 }
 
@@ -68,6 +69,7 @@ template <class D>
 Array call_cast(Call<D> call) {
   const DType from = call.in[0]->layout.dtype;
   if (is_floating(from)) return from == DType::f32 ? cast_from<float>(call) : cast_from<double>(call);
+  if (from == DType::i8) return cast_from<std::int8_t>(call);
   return from == DType::i32 ? cast_from<Int>(call) : cast_from<Index>(call);
 }
 
@@ -101,6 +103,8 @@ template <class D>
 Array call_redistribute(Call<D> call) {
   const Array& x = call.in[0];
   const Layout& target = call.step.expected.layout;
+  if (x->layout.dtype == DType::i8) return redistribute_as<D, std::int8_t>(x, target);
+  if (x->layout.dtype == DType::i16) return redistribute_as<D, std::int16_t>(x, target);
   return is_floating(x->layout.dtype) ? redistribute_as<D, double>(x, target) : redistribute_as<D, Int>(x, target);
 }
 
@@ -189,6 +193,7 @@ inline Dense greater_equal(const Dense& a, const Dense& b) { return b <= a; }
 inline Dense reshaped(const Step& step, const Denses& in) { return reshape(in[0], shape_of(step.expected.layout)); }
 
 inline std::vector<Entry> make_entries() {
+  const std::vector<DType> moved{DType::f64, DType::f64, DType::f64, DType::i32, DType::i8, DType::i16};
   using S = const Step&;
   using In = const Denses&;
   using F = double;
@@ -219,7 +224,7 @@ inline std::vector<Entry> make_entries() {
        [](auto c) { return run<Any, Int, Any, Any>(c, op::where{c.step.scalar_value()}); }, {.sample = sample::where}},
       {"swiglu", [](S, In in) { return swiglu(in[0]); }, [](auto c) { return run<F, F>(c, op::swiglu{}); }},
       {"cast<U>", cast_reference, [](auto c) { return call_cast(c); },
-       {.sample = sample::cast, .types = {DType::f32, DType::f64, DType::i32, DType::i64},
+       {.sample = sample::cast, .types = {DType::f32, DType::f64, DType::i32, DType::i64, DType::i8},
         .unrounded = [](S s, In in) { return is_floating(s.expected.layout.dtype) ? in[0] : cast_reference(s, in); }}},
       {"dropout", [](S s, In in) { return dropout(in[0], s.fraction, seed); },
        [](auto c) { return run<F, F>(c, op::dropout{c.step.fraction, typeshard::Key{seed}}); }},
@@ -252,11 +257,11 @@ inline std::vector<Entry> make_entries() {
       {"cross_entropy", [](S s, In in) { return cross_entropy(in[0], in[1], s.fraction); },
        [](auto c) { return run<F, F, Int>(c, op::cross_entropy{{c.step.fraction}}); }, {.sample = sample::cross_entropy}},
       {"transpose<I, J>", [](S s, In in) { return transpose(in[0], s.dim, s.other_dim); },
-       [](auto c) { return call_transpose(c); }, {.sample = sample::transpose, .is_ever_refused = false}},
+       [](auto c) { return call_transpose(c); }, {.sample = sample::transpose, .types = moved, .is_ever_refused = false}},
       slice_entry("slice<Dim>", sample::slice),
       slice_entry("split<Dim>", sample::split),
       {"concat<Dim>", [](S s, In in) { return concat(in[0], in[1], s.dim); },
-       [](auto c) { return call_concat(c); }, {.sample = sample::concat}},
+       [](auto c) { return call_concat(c); }, {.sample = sample::concat, .types = moved}},
       {"rope", rope_reference,
        [](auto c) { return run<F, F, float>(c, op::rope{c.step.flag ? typeshard::RopePairs::adjacent : typeshard::RopePairs::halves}); },
        {.sample = sample::rope, .weight = 10, .constants = 0b10}},
@@ -279,8 +284,8 @@ inline std::vector<Entry> make_entries() {
        {.weight = 4, .types = {DType::f32}, .constants = 0b10,
         .unrounded = [](S, In in) { return linear(in[0], in_mxfp8(in[1]), 2); }, .tolerance = 1e-5}},
       // These two have no row, so the generator draws them itself.
-      {"reshape", reshaped, [](auto c) { return call_reshape(c); }},
-      {"redistribute", reshaped, [](auto c) { return call_redistribute(c); }, {.weight = 16, .is_ever_refused = false}},
+      {"reshape", reshaped, [](auto c) { return call_reshape(c); }, {.types = moved}},
+      {"redistribute", reshaped, [](auto c) { return call_redistribute(c); }, {.weight = 16, .types = moved, .is_ever_refused = false}},
   };
   // clang-format on
 }

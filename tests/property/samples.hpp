@@ -39,8 +39,9 @@ inline bool where(Draft& draft) {
 }
 
 inline bool cast(Draft& draft) {
-  constexpr DType types[] = {DType::f32, DType::f64, DType::f64, DType::f64, DType::i32, DType::i32, DType::i64};
-  while (draft.type == draft.layout(0).dtype) draft.type = types[draft.random.below(7)];
+  constexpr DType types[] = {DType::f32, DType::f64, DType::f64, DType::f64,
+                             DType::i32, DType::i32, DType::i64, DType::i8};
+  while (draft.type == draft.layout(0).dtype) draft.type = types[draft.random.below(8)];
   return true;
 }
 

@@ -254,7 +254,8 @@ class Trial {
       const double want = expected.values[i];
       const double got = result.whole.values[i];
       if (got == want || (std::isnan(got) && std::isnan(want))) continue;
-      if (type == DType::i32 && std::fmod(got - want, 0x1p32) == 0) continue;
+      if (is_integral(type) && size_of(type) <= 4 && std::fmod(got - want, double(Index{1} << 8 * size_of(type))) == 0)
+        continue;
       // Terms of opposite signs that are each made infinite add up to NaN.
       if (has_terms && std::isinf(want) && std::isnan(got)) continue;
       if (!is_floating(type) || !(std::abs(got - want) <= tolerance)) return false;

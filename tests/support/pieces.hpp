@@ -94,6 +94,8 @@ void with_element(DType type, Visit visit) {
   if (type == DType::i64) visit(std::int64_t{});
   if (type == DType::u32) visit(std::uint32_t{});
   if (type == DType::u64) visit(std::uint64_t{});
+  if (type == DType::i8) visit(std::int8_t{});
+  if (type == DType::i16) visit(std::int16_t{});
 }
 
 inline Values decoded(DType type, const void* data, std::size_t count) {

@@ -1,7 +1,9 @@
 // Redistributes between every pair of layouts, below the typed front so that no pair needs compiling.
 #include <algorithm>
+#include <complex>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -14,7 +16,8 @@ namespace {
 using namespace typeshard;
 using oracle::Numbers;
 using oracle::Spots;
-using Values = std::vector<std::int32_t>;
+// The bytes of some elements.
+using Values = std::vector<std::uint8_t>;
 
 detail::Packed packed(const Spots& spots) {
   detail::Layout layout;
@@ -34,11 +37,54 @@ char pending_kind(const Spots& spots) {
   return found == spots.end() ? '\0' : found->kind;
 }
 
-detail::Combine combine_for(const Spots& spots) {
-  using Backend = detail::Backend<support::Device>;
-  if (pending_kind(spots) == '>') return Backend::combine<std::int32_t, detail::Reduction::max>;
-  if (pending_kind(spots) == '<') return Backend::combine<std::int32_t, detail::Reduction::min>;
-  return Backend::combine<std::int32_t, detail::Reduction::sum>;
+// An element type, as the numbers that it is made of. Only those that have `combines` can be Partial.
+struct Type {
+  detail::DType dtype;
+  void (*append)(Values& bytes, std::int32_t number);
+  Index numbers = 1;
+  detail::Combine combines[3] = {};
+};
+
+template <class Number>
+void append_as(Values& bytes, std::int32_t number) {
+  const auto value = static_cast<Number>(number);
+  bytes.resize(bytes.size() + sizeof value);
+  std::memcpy(&bytes[bytes.size() - sizeof value], &value, sizeof value);
+}
+
+template <class T, detail::Reduction Op>
+constexpr detail::Combine combine = detail::Backend<support::Device>::combine<T, Op>;
+
+template <class T>
+constexpr Type ordered{
+    detail::dtype_of<T>,
+    append_as<T>,
+    1,
+    {combine<T, detail::Reduction::sum>, combine<T, detail::Reduction::max>, combine<T, detail::Reduction::min>}};
+template <class T, class Number = T>
+constexpr Type summed{
+    detail::dtype_of<T>, append_as<Number>, sizeof(T) / sizeof(Number), {combine<T, detail::Reduction::sum>}};
+template <std::size_t Size>
+constexpr Type opaque{detail::dtype_of<detail::Opaque<Size>>, append_as<std::uint8_t>, Size};
+
+// Successive sources have the next of those types that all their Partial placements allow.
+const Type& type_for(std::size_t turn, char from_partial, char to_partial) {
+  static constexpr Type types[] = {ordered<std::int32_t>,
+                                   ordered<std::int16_t>,
+                                   summed<std::complex<double>, double>,
+                                   summed<std::int8_t>,
+                                   summed<std::complex<float>, float>,
+                                   opaque<3>,
+                                   opaque<12>,
+                                   opaque<24>,
+                                   opaque<100>};
+  if (from_partial == 0 && to_partial == 0) return types[turn % 9];
+  const auto is_sum = [](char kind) { return kind == 0 || kind == '+'; };
+  return types[turn % (is_sum(from_partial) && is_sum(to_partial) ? 5 : 2)];
+}
+
+detail::Combine combine_for(const Spots& spots, const Type& type) {
+  return type.combines[pending_kind(spots) == '>' ? 1 : (pending_kind(spots) == '<' ? 2 : 0)];
 }
 
 // Of mixed signs, and not proportional between terms.
@@ -55,6 +101,8 @@ class Subject {
     for (const Index extent : shape) extents_.at[extents_.dims++] = extent;
   }
 
+  Type type = ordered<std::int32_t>;
+
   const detail::DeviceMesh& mesh() const { return mesh_; }
   std::vector<Spots> layouts(char partial) const {
     return oracle::all_layouts(extents_.dims, static_cast<int>(sizes_.size()), partial);
@@ -66,13 +114,12 @@ class Subject {
     Index number = 0;
     for (std::size_t a = 0; a < spots.size(); ++a) number = spots[a].is_partial() ? number * sizes_[a] + at[a] : number;
     Values values;
-    for (const Index position : held(spots)) values.push_back(term(position, number));
-    const auto fill = [](const void* source, const detail::Box& box, std::byte* host) {
+    for (const Index position : numbers_at(held(spots))) type.append(values, term(position, number));
+    const auto fill = [](const void* source, const detail::Box& /*box*/, std::byte* host) {
       const Values& own = *static_cast<const Values*>(source);
-      std::copy_n(own.begin(), std::min<Index>(box.count, static_cast<Index>(own.size())),
-                  reinterpret_cast<std::int32_t*>(host));
+      std::copy(own.begin(), own.end(), reinterpret_cast<std::uint8_t*>(host));
     };
-    return detail::make_filled({mesh_, detail::DType::i32, extents_, packed(spots)}, {fill, &values}, site());
+    return detail::make_filled({mesh_, type.dtype, extents_, packed(spots)}, {fill, &values}, site());
   }
 
   // The values at `positions` of a tensor that `make` made with these placements.
@@ -81,13 +128,13 @@ class Subject {
     for (std::size_t a = 0; a < made.size(); ++a) terms *= made[a].is_partial() ? sizes_[a] : 1;
     const char kind = pending_kind(made);
     Values values;
-    for (const Index position : positions) {
+    for (const Index position : numbers_at(positions)) {
       std::int32_t total = term(position, 0);
       for (Index number = 1; number < terms; ++number) {
         const std::int32_t next = term(position, number);
         total = kind == '+' ? total + next : (kind == '>' ? std::max(total, next) : std::min(total, next));
       }
-      values.push_back(total);
+      type.append(values, total);
     }
     return values;
   }
@@ -96,13 +143,23 @@ class Subject {
   Values read(const detail::Array& x, const Spots& spots) const {
     Spots settled = spots;
     for (oracle::Spot& spot : settled) spot.kind = spot.is_partial() ? 'R' : spot.kind;
-    const detail::Array y = detail::move_now(x, nullptr, packed(settled), combine_for(spots), site());
-    return detail::whole_vector<std::int32_t>(detail::piece_as_local(y, site()), nullptr, site());
+    const detail::Array y = detail::move_now(x, nullptr, packed(settled), combine_for(spots, type), site());
+    Values values(detail::to_size(y->bytes()));
+    y->rank().queue().download(y->data, reinterpret_cast<std::byte*>(values.data()), y->bytes());
+    return values;
   }
 
   static detail::CallSite site() { return {"a test", detail::SourceLocation{}}; }
 
  private:
+  Numbers numbers_at(const Numbers& positions) const {
+    Numbers all;
+    for (const Index position : positions) {
+      for (Index i = 0; i < type.numbers; ++i) all.push_back(position * type.numbers + i);
+    }
+    return all;
+  }
+
   const detail::DeviceMesh& mesh_;
   Numbers shape_;
   Numbers sizes_;
@@ -113,7 +170,8 @@ class Subject {
 std::string try_pair(const Subject& source, const detail::Array& x, const Spots& from, const Subject& target,
                      const Spots& to) {
   const Traffic before = source.mesh().rank().traffic();
-  const detail::Array y = detail::move_now(x, &target.mesh(), packed(to), combine_for(from), Subject::site());
+  const detail::Array y =
+      detail::move_now(x, &target.mesh(), packed(to), combine_for(from, source.type), Subject::site());
   const Traffic after = source.mesh().rank().traffic();
   const Index bytes = after.bytes_received - before.bytes_received;
   const Index collectives = after.collectives - before.collectives;
@@ -122,18 +180,19 @@ std::string try_pair(const Subject& source, const detail::Array& x, const Spots&
   const bool is_pending = pending_kind(from) != 0 || pending_kind(to) != 0;
   std::string wrong;
   if (target.read(y, to) != source.expected(from, needed)) wrong += "values ";
-  if (!is_pending && bytes != 4 * oracle::missing(needed, source.held(from))) wrong += "bytes ";
+  if (!is_pending && bytes != x->element_size() * oracle::missing(needed, source.held(from))) wrong += "bytes ";
   if (collectives > (pending_kind(from) != 0 ? 2 : 1)) wrong += "rounds ";
   if (&source.mesh() == &target.mesh()) {
     const Plan plan(x->layout, y->layout, {});
     if (plan.bytes_received(source.mesh().index()) != bytes || plan.collectives() != collectives) wrong += "plan ";
   }
-  return wrong.empty() ? wrong : wrong + "of " + oracle::name(from) + "-> " + oracle::name(to) + "\n";
+  return wrong.empty()
+             ? wrong
+             : wrong + "of " + name_of(x->layout.dtype) + " " + oracle::name(from) + "-> " + oracle::name(to) + "\n";
 }
 
 // Every pair, or every `stride`-th where there are very many.
-void try_pairs(const Subject& source, char from_partial, const Subject& target, char to_partial,
-               std::size_t stride = 1) {
+void try_pairs(Subject source, char from_partial, Subject target, char to_partial, std::size_t stride = 1) {
   const std::vector<Spots> targets = target.layouts(to_partial);
 #ifdef TYPESHARD_TEST_CUDA
   // A pair takes GPUs, real or pretend, milliseconds. A stride with no factor in common still reaches every target.
@@ -143,6 +202,7 @@ void try_pairs(const Subject& source, char from_partial, const Subject& target, 
   std::string wrong;
   std::size_t pair = 0;
   for (const Spots& from : source.layouts(from_partial)) {
+    source.type = target.type = type_for(pair / targets.size(), from_partial, to_partial);
     const detail::Array x = source.make(from);
     for (const Spots& to : targets) {
       if (pair++ % stride == 0) wrong += try_pair(source, x, from, target, to);
@@ -206,6 +266,16 @@ TEST_CASE("tensors of no dimensions, of no elements and of six dimensions are re
     try_mesh<support::Plane>({2, 2}, shape, '+', '>');
   }
   try_mesh<support::Plane>({2, 2}, {2, 1, 3, 2, 1, 3}, '+', 0, 7);
+}
+
+TEST_CASE("elements that are larger than a transport's buffers are redistributed") {
+  support::on_mesh<support::Line>({3}, [](const support::Line& mesh) {
+    Subject subject(device_mesh_of(mesh), {2, 2});
+    subject.type = opaque<300001>;
+    const detail::Array x = subject.make({{'S', 0}});
+    CHECK(try_pair(subject, x, {{'S', 0}}, subject, {{'S', 1}}) + try_pair(subject, x, {{'S', 0}}, subject, {{'R'}}) ==
+          "");
+  });
 }
 
 TEST_CASE("a mesh of five axes is redistributed over") {

@@ -1,5 +1,6 @@
 // Checkpoints across meshes, and plain files of sharded tensors. The other cases that need JSON are included here,
 // since compiling its parser takes most of the time.
+#include <complex>
 #include <numeric>
 
 #include "train/saving.hpp"
@@ -279,6 +280,39 @@ TEST_CASE("SafetensorsWriter stores parts, other orders, merged shapes and other
     writer.add("up", fused);
     expect_error([&] { writer.write(file); }, {"two tensors as 'up'"});
     CHECK(names_in(folder) == std::set<std::string>{"model.safetensors"});
+  });
+}
+
+TEST_CASE("a checkpoint holds bool, small integers and complex numbers") {
+  in_folder({2, 2}, [](const Plane& mesh, const fs::path& folder) {
+    // Rows this many and this short are traded before they are written.
+    const Indices shape{70, 3};
+    const Values numbers = pattern({70, 3, 2}, 1).values;
+    std::vector<std::uint8_t> bits(70 * 3 * 8);
+    for (std::size_t i = 0; i < bits.size(); ++i) bits[i] = i * i % 7 < 2 ? 1 : 0;
+    const auto split = [&](DType type, const void* data, int dim) {
+      Layout layout = with_shape(device_mesh_of(mesh).grid().layout, type, extents_of(shape));
+      layout.placement[dim] = shard(dim);
+      return make_from_whole({device_mesh_of(mesh), type, extents_of(shape), pack_placements(layout)},
+                             detail::Foreign{data, extents_of(shape), true}, here);
+    };
+    const auto bytes_of = [](const detail::Array& x) {
+      std::vector<std::byte> bytes(detail::to_size(x->bytes()));
+      x->rank().queue().download(x->data, bytes.data(), x->bytes());
+      return bytes;
+    };
+    for (const DType type : {DType::boolean, DType::i8, DType::u16, DType::c64, DType::c128}) {
+      const void* data = type == DType::c128 ? static_cast<const void*>(numbers.data()) : bits.data();
+      const std::vector<double> zeros(numbers.size());
+      const detail::Array loaded = split(type, zeros.data(), 0);
+      // A list of parameters goes by the array's own type.
+      using Any = Tensor<int, Shape<dyn, dyn>, Plane, Replicate, Replicate>;
+      const Checkpoint checkpoint(mesh, folder / std::to_string(int(type)));
+      checkpoint.save(std::vector{Any(split(type, data, 1))});
+      checkpoint.load(std::vector{Any(detail::Array(loaded))});
+      CHECK(bytes_of(loaded) == bytes_of(split(type, data, 0)));
+      if (type == DType::c128) CHECK(stored(checkpoint.model_file(), "0", {70, 3, 2}) == numbers);
+    }
   });
 }
 

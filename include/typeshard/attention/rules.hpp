@@ -17,7 +17,7 @@ enum class Tokens : std::uint8_t { whole, may_be_split };
 namespace rules {
 
 constexpr Status check_positions(const Layout& positions) {
-  if (is_floating(positions.dtype)) return refuse_floating(positions.dtype);
+  if (!is_one_of(positions.dtype, kinds::integer)) return refuse_floating(positions.dtype);
   return positions.dims == 1 ? Status{} : refuse_dims(positions, 1);
 }
 

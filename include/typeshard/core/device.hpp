@@ -49,7 +49,7 @@ class Queue : public Allocator {
   // Writes `to` densely from its start. The host's memory is free again on return.
   virtual void upload(const Copy& copy, Index size, const std::byte* host, std::byte* to) = 0;
   virtual void download(const std::byte* from, std::byte* host, Index bytes) = 0;
-  // Repeats the low `size` bytes of `pattern`.
+  // Repeats the low `size` bytes of `pattern`: 1, 2, 4 or 8, or any number if it is 0.
   virtual void fill(std::byte* to, Index count, Index size, std::uint64_t pattern) = 0;
 
   // If not, `download` gives zeros, and the rank has no peers that could answer it.

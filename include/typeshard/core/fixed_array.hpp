@@ -25,6 +25,7 @@ class FixedArray {
   }
 
   std::size_t size() const { return size_; }
+  T* data() const { return data_; }
   T* begin() const { return data_; }
   T* end() const { return data_ + size_; }
   T& operator[](std::size_t i) const { return data_[i]; }

@@ -10,7 +10,7 @@ namespace typeshard::detail {
 
 // A scalar, or on the CPU a GNU vector.
 template <class V>
-concept Numeric = !std::is_class_v<V> && !std::is_pointer_v<V>;
+concept Numeric = (!std::is_class_v<V> && !std::is_pointer_v<V>) || AnyComplex<V>;
 
 // The base of a functor that takes vectors too. The CPU calls any other one lane at a time.
 struct Vectorized {};
@@ -134,7 +134,8 @@ TYPESHARD_HOST_DEVICE V gelu_tanh(V x) {
 
 // The value that a reduction ignores.
 template <Reduction Op, Element T>
-inline constexpr Wide<T> identity = Op == Reduction::sum ? Wide<T>{} : (Op == Reduction::max ? lowest<T> : highest<T>);
+inline constexpr Wide<RealPart<T>> identity =
+    Op == Reduction::sum ? 0 : (Op == Reduction::max ? lowest<RealPart<T>> : highest<RealPart<T>>);
 
 // One step of a reduction. NaN wins, as in PyTorch.
 template <Reduction Op>

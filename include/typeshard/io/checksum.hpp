@@ -34,8 +34,11 @@ Checksum checksum_of(const void* data, Index first, Index count) {
   return sum;
 }
 
-// Elements have `size` bytes: 2, 4 or 8. `first` is the index of data[0] in the whole tensor.
+// Elements have `size` bytes: 1, 2, 4 or 8, or 16, which are stored as two of 8. `first` is the index of data[0] in the
+// whole tensor.
 inline Checksum checksum_of(const void* data, Index size, Index first, Index count) {
+  if (size == 16) return checksum_of<std::uint64_t>(data, 2 * first, 2 * count);
+  if (size == 1) return checksum_of<std::uint8_t>(data, first, count);
   if (size == 2) return checksum_of<std::uint16_t>(data, first, count);
   return size == 4 ? checksum_of<std::uint32_t>(data, first, count) : checksum_of<std::uint64_t>(data, first, count);
 }

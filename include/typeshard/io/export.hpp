@@ -54,6 +54,8 @@ class SafetensorsWriter {
     requires(std::is_void_v<T> || Element<T>)
   void add(const std::string& name, const X& x, const StoredAs& form = {}, detail::SourceLocation where = {}) {
     using Stored = std::conditional_t<std::is_void_v<T>, typename X::element_type, T>;
+    detail::RefusalToWrite<std::conditional_t<is_number(detail::dtype_of<typename X::element_type>), Stored,
+                                              typename X::element_type>>::raise();
     tensors_.push_back(detail::rearranged(name, array_of(x), detail::dtype_of<Stored>, form, {"add", where}));
   }
 
@@ -61,6 +63,7 @@ class SafetensorsWriter {
   /// must be on the same mesh, and is stored in the same type.
   template <detail::MeshTensor X>
   void append(int dimension, const X& x, const StoredAs& form = {}, detail::SourceLocation where = {}) {
+    detail::RefusalToWrite<typename X::element_type>::raise();
     join(dimension, array_of(x), form, {"append", where});
   }
 

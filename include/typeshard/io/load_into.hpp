@@ -28,7 +28,7 @@ class PieceLoader {
 
   template <Element T>
   static void read_as(const TensorFiles& files, const std::string& name, const Copy& runs, std::byte* out) {
-    files.read(name, runs_of(runs), reinterpret_cast<T*>(out));
+    if constexpr (is_number(dtype_of<T>)) files.read(name, runs_of(runs), reinterpret_cast<T*>(out));
   }
 
   PieceLoader(TensorImpl& x, const TensorFiles& files, const std::string& name, Read read, const CallSite& site)
@@ -164,6 +164,7 @@ class PieceLoader {
 template <detail::MeshTensor X>
 void load_into(const X& x, const Safetensors& files, const std::string& name, const StoredAs& form = {},
                const StoredWithin& within = {}, detail::SourceLocation where = {}) {
+  detail::RefusalOfStructs<typename X::element_type>::raise();
   using Loader = detail::PieceLoader;
   const detail::CallSite site{"load_into", where};
   described(array_of(x), site);

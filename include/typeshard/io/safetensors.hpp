@@ -24,6 +24,7 @@ template <class T, class... P>
 struct load {
   template <AnyMesh M, AnyShape S>
   static constexpr InferResult infer() {
+    if (!is_number(dtype_of<T>)) return rules::has_operation(dtype_of<T>, kinds::numbers, rule::needs_number);
     return rules::whole_values(detail::declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
   }
 };
@@ -31,6 +32,12 @@ struct load {
 }  // namespace op
 
 namespace detail {
+
+// `raise()` is the error, if a safetensors file cannot hold elements of T.
+template <Element T>
+using RefusalToWrite =
+    std::conditional_t<dtype_of<T> == DType::c128, CompileError<rule::complex_in_file.id, fact::element<T>>,
+                       RefusalOfStructs<T>>;
 
 template <Element T>
 [[gnu::noinline]] Array load_piece(const TensorFiles& files, const std::string& name, const TensorSpec& spec,
@@ -53,6 +60,7 @@ struct NamedView : TensorToWrite {
   template <class T, Index... E>
   NamedView(std::string key, const View<T, Shape<E...>>& view)
       : TensorToWrite{std::move(key), dtype_of<std::remove_const_t<T>>, {}, view.data()} {
+    RefusalToWrite<std::remove_const_t<T>>::raise();
     const Extents extents = extents_of(view.shape());
     shape.assign(extents.at, extents.at + extents.dims);
   }
@@ -76,6 +84,7 @@ class Safetensors {
   /// Indices [first, first + count) of a tensor's first dimension, converted as by `load`, in host memory.
   template <Element T>
   std::vector<T> rows(const std::string& name, Index first, Index count) const {
+    detail::RefusalOfStructs<T>::raise();
     const detail::StoredTensor& stored = files_->entry(name);
     if (stored.shape.empty()) detail::throw_tensor_error(stored.file, name, "is a scalar, which has no rows");
     std::vector<Index> offset(stored.shape.size());
@@ -83,9 +92,16 @@ class Safetensors {
     offset[0] = first;
     extent[0] = count;
     const detail::StoredRuns runs = runs_of(stored, stored.shape, offset, extent);
-    std::vector<T> values(detail::to_size(runs.count * runs.length));
-    files_->read(name, runs, values.data());
-    return values;
+    const std::size_t size = detail::to_size(runs.count * runs.length);
+    if constexpr (std::same_as<T, bool>) {
+      const detail::FixedArray<bool> values(size);
+      files_->read(name, runs, values.data());
+      return {values.begin(), values.end()};
+    } else {
+      std::vector<T> values(size, detail::zeroed<T>());
+      if constexpr (is_number(detail::dtype_of<T>)) files_->read(name, runs, values.data());
+      return values;
+    }
   }
 
   /// Bytes of tensor data read so far, by all the ranks that share this object.

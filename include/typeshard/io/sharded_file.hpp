@@ -93,6 +93,7 @@ class ShardedFile {
     for (const auto& [name, entry] : shard_index_.entries()) {
       index_of_[name] = all.size();
       all.push_back({name, entry.dtype, {entry.shape.at, entry.shape.at + entry.shape.dims}});
+      if (entry.dtype == DType::c128) all.back().shape.push_back(2);
     }
     for (const CopiedTensor& copy : copies_)
       all.push_back({copy.name, {}, copy.source.shape, nullptr, copy.source.dtype});

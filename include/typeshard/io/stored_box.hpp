@@ -75,12 +75,12 @@ inline StoredRuns runs_of(const StoredTensor& tensor, std::span<const Index> sha
   return {length == 0 ? 0 : checked_element_count(extent.first(outer)).value_or(0), length, start};
 }
 
-template <Scalar From, Element To>
+template <ScalarOrComplex From, Element To>
 void convert_stored(const StoredTensor& tensor, const char* bytes, Index count, To* out) {
   for (Index i = 0; i < count; ++i) {
     From value;
     std::memcpy(&value, bytes + to_size(i) * sizeof(From), sizeof(From));
-    if constexpr (Integer<To>) {
+    if constexpr (Integral<To>) {
       // Unary plus promotes the character types, which std::cmp_less rejects, to plain integers.
       if (std::cmp_less(value, +lowest<To>) || std::cmp_greater(value, +highest<To>)) {
         throw_tensor_error(tensor.file, tensor.name,
@@ -99,6 +99,10 @@ auto stored_converter(const StoredTensor& tensor) {
     if (stored == "F64") return &convert_stored<double, To>;
     if (stored == "BF16") return &convert_stored<bf16, To>;
     if (stored == "F16") return &convert_stored<f16, To>;
+  } else if constexpr (AnyComplex<To>) {
+    if (stored == "C64") return &convert_stored<Complex<float>, To>;
+  } else if constexpr (std::same_as<To, bool>) {
+    if (stored == "BOOL") return &convert_stored<std::uint8_t, To>;
   } else {
     if (stored == "I8") return &convert_stored<std::int8_t, To>;
     if (stored == "I16") return &convert_stored<std::int16_t, To>;
@@ -109,9 +113,10 @@ auto stored_converter(const StoredTensor& tensor) {
     if (stored == "U32") return &convert_stored<std::uint32_t, To>;
     if (stored == "U64") return &convert_stored<std::uint64_t, To>;
   }
+  const char* expected = Floating<To> ? "F16, BF16, F32 or F64" : (AnyComplex<To> ? "C64" : "an integer type");
   throw_tensor_error(tensor.file, tensor.name,
                      "is stored as " + std::string(stored) + ", which cannot be read as " + name_of(dtype_of<To>) +
-                         (Floating<To> ? "; expected F16, BF16, F32 or F64" : "; expected an integer type"));
+                         "; expected " + (std::same_as<To, bool> ? "BOOL" : expected));
 }
 
 inline void require_unchanged(const InputFile& file, const StoredTensor& tensor) {
@@ -127,7 +132,8 @@ void read_stored_runs(const StoredTensor& tensor, const StoredRuns& runs, T* out
   require_unchanged(file, tensor);
 
   const Index element_bytes = tensor.dtype.bits / 8;
-  const bool same_type = tensor.dtype.name == stored_type_of(dtype_of<T>).name;
+  // A byte that is neither 0 nor 1 must not become a bool.
+  const bool same_type = !std::same_as<T, bool> && tensor.dtype.name == stored_type_of(dtype_of<T>).name;
   const Index chunk = same_type ? runs.length : min(runs.length, Index{1} << 15);
   std::vector<char> staging(same_type ? 0 : to_size(chunk * element_bytes));
   for (Index run = 0; run < runs.count; ++run) {

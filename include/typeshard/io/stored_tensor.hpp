@@ -30,14 +30,17 @@ struct StoredType {
   Index bytes_of(Index count) const { return count / 8 * bits + count % 8 * bits / 8; }
 };
 
-// The first eight are in the order of DType.
+// Up to C64, in the order of DType.
 inline constexpr StoredType stored_types[] = {
     {"F32", 32},    {"F64", 64},        {"BF16", 16},       {"F16", 16},    {"I32", 32},    {"I64", 64},
     {"U32", 32},    {"U64", 64},        {"I8", 8},          {"I16", 16},    {"U8", 8},      {"U16", 16},
     {"BOOL", 8},    {"C64", 64},        {"F4", 4},          {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"F8_E4M3", 8},
     {"F8_E5M2", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"F8_E8M0", 8}};
 
-constexpr StoredType stored_type_of(DType type) { return stored_types[static_cast<int>(type)]; }
+// The format has none for a complex<double>, which a checkpoint holds as a last dimension of two doubles.
+constexpr StoredType stored_type_of(DType type) {
+  return stored_types[static_cast<int>(type == DType::c128 ? DType::f64 : type)];
+}
 
 struct StoredTensor {
   std::string name;

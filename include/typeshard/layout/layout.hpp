@@ -233,8 +233,8 @@ constexpr Packed pack_placements(const Layout& layout) {
 }
 
 [[gnu::noinline]] constexpr Digest mix_layout(Digest digest, const Layout& layout) {
-  digest = mix(digest, static_cast<Digest>(pack_placements(layout)) * 64 + static_cast<Digest>(layout.dtype) * 8 +
-                           to_size(layout.dims));
+  digest = mix(digest, static_cast<Digest>(pack_placements(layout)) * 8 + to_size(layout.dims) +
+                           static_cast<Digest>(layout.dtype) * 0x9e3779b97f4a7c15U);
   for (int d = 0; d < layout.dims; ++d) digest = mix_index(digest, layout.extent[d]);
   return digest;
 }

@@ -28,11 +28,13 @@ struct WholeNumber {
 template <class Op, bool Compares = false>
 struct BinaryOp {
   static constexpr OpTraits traits{.is_pointwise = true, .is_binary_map = !Compares};
+  static constexpr Kinds elements = kinds::arithmetic;
   static constexpr bool commutes = false;
 
   Number scalar = 0;
+  double imaginary = 0;
 
-  static constexpr Role role(int k, DType type) { return Op::role_of(k, is_floating(type)); }
+  static constexpr Role role(int k, DType type) { return Op::role_of(k, !is_integral(type)); }
 
   static constexpr Aligned rule(rules::OperandLayout a, rules::OperandLayout b) {
     const DType type = (a.layout != nullptr ? a : b).layout->dtype;
@@ -46,9 +48,8 @@ struct BinaryOp {
   template <class S>
   static constexpr Aligned rule(rules::OperandLayout x, std::type_identity<S> /*scalar*/, bool is_on_left = false) {
     if (LocalExtent<S> && x.layout->axes > 0) return Status{rule::local_scalar};
-    if (!is_floating(x.layout->dtype) && !AnySize<S> && !std::same_as<S, WholeNumber>) {
-      return Status{rule::real_scalar, {element_fact(x.layout->dtype)}};
-    }
+    const Status status = check_scalar<S>(x.layout->dtype, AnySize<S> || std::same_as<S, WholeNumber>);
+    if (!status.ok()) return status;
     return is_on_left ? rule(rules::OperandLayout{}, x) : rule(x, rules::OperandLayout{});
   }
 
@@ -63,7 +64,7 @@ struct BinaryOp {
   template <Device D, Element Y, Element T>
   auto forward(const Context<D>& ctx, Out<Y> y, In<T> a, In<T> b) const {
     Wide<T> value{};
-    if (!a || !b) value = checked_scalar<T>(scalar, ctx->mesh, ctx->site);
+    if (!a || !b) value = checked_scalar<T>(scalar, ctx->mesh, ctx->site, imaginary);
     if (Op::role_of(0, true) == Role::addend && (!a || !b)) value = counted_once(value, *y);
     const TensorOrValue<T> left{a, value};
     const TensorOrValue<T> right{b, value};
@@ -189,7 +190,7 @@ struct divide : BinaryOp<divide> {
     }
   };
 
-  template <Device D, Integer T>
+  template <Device D, Integral T>
   static auto integer_function(const Context<D>& ctx, const TensorOrValue<T>& b) {
     const DeviceAssert check{report_division, ctx->rank().index(), ctx->site};
     // The host can see a scalar, so it need not wait for a GPU to refuse one.
@@ -212,9 +213,10 @@ struct divide : BinaryOp<divide> {
 
 // clang-format off
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define TYPESHARD_COMPARISON(tag, symbol) \
+#define TYPESHARD_COMPARISON(tag, symbol, taken) \
   struct tag : BinaryOp<tag, true> { \
     static constexpr const char* name = #tag; \
+    static constexpr Kinds elements = kinds::taken; \
     static constexpr Role role_of(int, bool) { return Role::opaque; } \
     struct Function : Vectorized { \
       template <Numeric V> TYPESHARD_KERNEL auto operator()(const V& a, const V& b) const { return math::flags(a symbol b); } \
@@ -222,12 +224,12 @@ struct divide : BinaryOp<divide> {
   };
 // NOLINTEND(bugprone-macro-parentheses)
 // clang-format on
-TYPESHARD_COMPARISON(less, <)
-TYPESHARD_COMPARISON(less_equal, <=)
-TYPESHARD_COMPARISON(greater, >)
-TYPESHARD_COMPARISON(greater_equal, >=)
-TYPESHARD_COMPARISON(equal, ==)
-TYPESHARD_COMPARISON(not_equal, !=)
+TYPESHARD_COMPARISON(less, <, ordered)
+TYPESHARD_COMPARISON(less_equal, <=, ordered)
+TYPESHARD_COMPARISON(greater, >, ordered)
+TYPESHARD_COMPARISON(greater_equal, >=, ordered)
+TYPESHARD_COMPARISON(equal, ==, numbers)
+TYPESHARD_COMPARISON(not_equal, !=, numbers)
 #undef TYPESHARD_COMPARISON
 
 /// `x += y` and its like, for `Op` one of the first four.
@@ -253,9 +255,9 @@ auto call_binary(SourceLocation where, const A& a, const B& b) {
     Reason<Inferred>::raise();
     return RefusedTensor<T, typename Inferred::mesh>();
   } else if constexpr (!AnyTensor<A>) {
-    return call_op<Inferred>(where, Op{{static_cast<Number>(a)}}, Absent<T>{}, b);
+    return call_op<Inferred>(where, Op{{real_part(a), imaginary_part(a)}}, Absent<T>{}, b);
   } else if constexpr (!AnyTensor<B>) {
-    return call_op<Inferred>(where, Op{{static_cast<Number>(b)}}, a, Absent<T>{});
+    return call_op<Inferred>(where, Op{{real_part(b), imaginary_part(b)}}, a, Absent<T>{});
   } else {
     return call_op<Inferred>(where, Op{}, a, b);
   }
@@ -311,11 +313,13 @@ TYPESHARD_SCALAR_ON_LEFT(>=, greater_equal)
 #undef TYPESHARD_SCALAR_ON_LEFT
 
 /// Elementwise comparisons like `<`. They have names, so that `==` never means anything but one truth value.
-template <detail::AnyTensor A, detail::TensorOrScalar B>
+template <detail::AnyTensor A, class B>
+  requires detail::TensorOrScalar<B> || detail::AnyComplex<B>
 auto equal(const A& a, const B& b, detail::SourceLocation where = {}) {
   return detail::call_binary<op::equal>(where, a, b);
 }
-template <detail::AnyTensor A, detail::TensorOrScalar B>
+template <detail::AnyTensor A, class B>
+  requires detail::TensorOrScalar<B> || detail::AnyComplex<B>
 auto not_equal(const A& a, const B& b, detail::SourceLocation where = {}) {
   return detail::call_binary<op::not_equal>(where, a, b);
 }

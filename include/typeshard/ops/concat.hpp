@@ -92,6 +92,8 @@ namespace op {
 
 template <int Dim>
 struct concat {
+  static constexpr Kinds elements = kinds::all;
+
   template <std::same_as<rules::OperandLayout>... Parts>
   static constexpr InferResult rule(const Layout& first, Parts... rest) {
     InferResult joined = first;

@@ -13,9 +13,11 @@ namespace op {
 /// Mesh, shape, scalar.
 template <class T, class... P>
 struct full {
-  template <AnyMesh M, AnyShape S, Scalar Value = int>
+  template <AnyMesh M, AnyShape S, Element Value = int>
   static constexpr InferResult infer() {
-    if (!Floating<T> && !std::integral<Value>) return Status{rule::real_scalar, {element_fact(dtype_of<T>)}};
+    if (!is_number(dtype_of<T>)) return rules::has_operation(dtype_of<T>, kinds::numbers);
+    if (!ScalarOrComplex<Value>) return rules::refuse_elements(dtype_of<T>, dtype_of<Value>);
+    if (const Status status = check_scalar<Value>(dtype_of<T>); !status.ok()) return status;
     return rules::whole_values(detail::declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
   }
 };
@@ -29,24 +31,34 @@ struct ones : op::full<T, P...> {};
 namespace detail {
 
 template <Element T>
-[[gnu::noinline]] Array make_full(const TensorSpec& plan, Number value, const CallSite& site) {
+[[gnu::noinline]] Array make_full(const TensorSpec& plan, Number value, [[maybe_unused]] double imaginary,
+                                  const CallSite& site) {
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
-  fill_with<T>(*array, value, site);
+  const Index count = array->box.count;
+  if constexpr (AnyComplex<T>) {
+    // The first real part is copied to the others.
+    fill_with<RealPart<T>>(*array, 2 * count, imaginary, site);
+    fill_with<RealPart<T>>(*array, min(count, 1), value, site);
+    if (count > 1)
+      array->rank().queue().copy({1, {count - 1}, {{0, 2}}, {0, 2}}, sizeof(T) / 2, array->data, array->data);
+  } else {
+    fill_with<T>(*array, count, value, site);
+  }
   return created(scope, std::move(array), site);
 }
 
 }  // namespace detail
 
 /// Every element is `value`. `P...` is Shard or Replicate. No communication.
-template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S, detail::Scalar Value>
+template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S, Element Value>
 auto full(const M& mesh, const S& shape, Value value, detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::full<T, P...>, M, S, Value>;
   if constexpr (Inferred::ok) {
     return typename detail::Build<T, M, Inferred>::type(
         detail::make_full<T>({device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Inferred>},
-                             static_cast<detail::Number>(value), {"full", where}));
+                             detail::real_part(value), detail::imaginary_part(value), {"full", where}));
   } else {
     detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();

@@ -162,6 +162,11 @@ struct custom {
   static constexpr InferResult first_refusal(std::index_sequence<R...> /*results*/) {
     for (const InferResult& result : {Fitted<Operation, max_operands + R, X...>::outcome...}) {
       if (!result.ok()) return result;
+      // A Context computes on real numbers, where a kernel gets the memory.
+      for (const DType type : {Traits<X>::declared.dtype..., result.layout.dtype}) {
+        if (!NamesKernel<Operation> && !is_one_of(type, kinds::ordered))
+          return rules::has_operation(type, kinds::ordered);
+      }
     }
     return Fitted<Operation, max_operands, X...>::outcome;
   }

@@ -166,7 +166,8 @@ template <class Op, Device D, class Results, class Operands>
 struct InfoOf;
 template <class Op, Device D, class... Y, class... X>
 struct InfoOf<Op, D, Types<Y...>, Types<X...>> {
-  using Typed = TypedOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence_for<Y...>, std::index_sequence_for<X...>>;
+  using Typed = TypedOp<Op, D, Types<typename InKernels<Y>::type...>, Types<typename InKernels<X>::type...>,
+                        std::index_sequence_for<Y...>, std::index_sequence_for<X...>>;
   using SavedValues = decltype(Typed::call_forward(std::declval<const Op&>(), std::declval<OpCall&>()));
 
   static constexpr OpInfo value{Typed::grad_fn(static_cast<SavedValues*>(nullptr)),
@@ -244,7 +245,7 @@ struct KernelElement {
 
 // Two integer types can have one DType. Kernels see both as the one that the result has.
 template <class T, class First>
-using SeenAs = std::conditional_t<Integer<T> && Integer<First> && dtype_or_any<T> == dtype_or_any<First>, First, T>;
+using SeenAs = std::conditional_t<Integral<T> && Integral<First> && dtype_or_any<T> == dtype_or_any<First>, First, T>;
 
 template <class... X>
 constexpr UnitDims unit_dims_of() {

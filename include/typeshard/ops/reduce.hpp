@@ -8,6 +8,8 @@ namespace detail {
 
 template <Reduction Op, int Dim, bool IsMean = false>
 struct ReduceOp {
+  static constexpr Kinds elements = IsMean ? kinds::standard : rules::reducible_by(Op);
+
   // It drops dimensions [begin, end).
   static constexpr int begin(const Layout& x) { return Dim == all_dims ? 0 : rules::dim_in(x, Dim); }
   static constexpr int end(const Layout& x) { return Dim == all_dims ? x.dims : begin(x) + 1; }

@@ -43,30 +43,26 @@ class HostPiece {
   std::byte* data() { return bytes_.data(); }
   const std::byte* data() const { return bytes_.data(); }
 
+  // `get` and `set` count real numbers, of which a complex element has two, and a struct none.
+  Index parts() const { return is_number(type_) ? size_of(type_) / size_of(part_type(type_)) : 0; }
+  Index numbers() const { return parts() * box.count; }
+  bool is_inexact() const { return is_floating(part_type(type_)); }
+
   Number get(Index i) const {
-    Number value = 0;
-    visit([&]<class T>(T element) {
+    return visit_dtype(part_type(type_), [&]<class T>(T element) {
       __builtin_memcpy(&element, data() + to_size(i) * sizeof element, sizeof element);
-      value = static_cast<Number>(static_cast<Wide<T>>(element));
+      return static_cast<Number>(static_cast<Wide<T>>(element));
     });
-    return value;
   }
 
   void set(Index i, Number value) {
-    visit([&]<class T>(T element) {
-      element = static_cast<T>(value);
+    visit_dtype(part_type(type_), [&]<class T>(T element) {
+      element = static_cast<T>(static_cast<std::conditional_t<SmallInteger<T>, Index, Number>>(value));
       __builtin_memcpy(data() + to_size(i) * sizeof element, &element, sizeof element);
     });
   }
 
  private:
-  template <class Visit>
-  void visit(Visit action) const {
-    [&]<std::size_t... N>(std::index_sequence<N...> /*types*/) {
-      ((type_ == DType{N} ? action(ElementOf<DType{N}>{}) : void()), ...);
-    }(std::make_index_sequence<dtype_count>{});
-  }
-
   DType type_;
   std::vector<std::byte> bytes_;
 };
@@ -152,7 +148,7 @@ class SignatureCheck {
   // False if this rank has no integers to give it: made-up ones might be no valid indices.
   bool has_integers() const {
     for (std::size_t k = call_.outputs; k < call_.count; ++k) {
-      if (!is_floating(node(k).layout.dtype) && node(k).box.count == 0 && window(k).count > 0) return false;
+      if (!is_floating(part_type(node(k).layout.dtype)) && node(k).box.count == 0 && window(k).count > 0) return false;
     }
     return true;
   }
@@ -201,7 +197,7 @@ class SignatureCheck {
 
   bool has_16_bits() const {
     bool found = false;
-    for (std::size_t k = 0; k < call_.count; ++k) found = found || node(k).element_size() == 2;
+    for (std::size_t k = 0; k < call_.count; ++k) found = found || is_half(node(k).layout.dtype);
     return found;
   }
 
@@ -254,7 +250,7 @@ class SignatureCheck {
         copy(x, *dense, loops);
         x.rank().queue().download(dense->data, piece.data(), dense->bytes());
       }
-      for (Index i = 0; i < piece.box.count && is_floating(piece.type()); ++i) {
+      for (Index i = 0; i < piece.numbers() && piece.is_inexact(); ++i) {
         const Number value = piece.get(i);
         piece.set(i, (value != 0 ? value : 1) * static_cast<Number>(16 + random(k, i, seed, 16)) / 32);
       }
@@ -311,7 +307,7 @@ class SignatureCheck {
       const Box second = half(k, label, 1);
       if (half(k, label, 0).count == 0) return;
       if (second.count == a[k].box.count) b[k] = ba[k] = a[k];
-      for_each_in(second, a[k].box, [&](Index i) {
+      for_each_in(second, a[k], [&](Index i) {
         ab[k].set(i, b[k].get(i));
         ba[k].set(i, a[k].get(i));
       });
@@ -332,9 +328,9 @@ class SignatureCheck {
     Pieces b = a;
     Pieces sum = a;
     for (std::size_t k = call_.outputs; k < call_.count; ++k) {
-      const Index least = a[k].type() >= DType::u32 ? 0 : -3;
-      const Number step = is_floating(a[k].type()) ? size / 2 : size;
-      for (Index i = 0; has(terms, static_cast<int>(k)) && i < a[k].box.count; ++i) {
+      const Index least = is_unsigned(a[k].type()) ? 0 : -3;
+      const Number step = a[k].is_inexact() ? size / 2 : size;
+      for (Index i = 0; has(terms, static_cast<int>(k)) && i < a[k].numbers(); ++i) {
         // The first are fixed, so that even one element changes sign.
         a[k].set(i, step * static_cast<Number>(least + (i == 0 ? 6 : random(k, i, 1, 7))));
         b[k].set(i, step * static_cast<Number>(least + (i == 0 ? 1 : random(k, i, 2, 7))));
@@ -348,11 +344,11 @@ class SignatureCheck {
     }
   }
 
-  // Visits the position in `within` of each element of `box`.
+  // Visits the position in `within` of each number of `box`.
   template <std::invocable<Index> Visit>
-  static void for_each_in(const Box& box, const Box& within, Visit visit) {
-    for_each_run(copy_between(box, within), 0, box.count, [&](Index /*from*/, Index to, Index count) {
-      for (Index i = 0; i < count; ++i) visit(to + i);
+  static void for_each_in(const Box& box, const HostPiece& within, Visit visit) {
+    for_each_run(copy_between(box, within.box), 0, box.count, [&](Index /*from*/, Index to, Index count) {
+      for (Index i = 0; i < count * within.parts(); ++i) visit(to * within.parts() + i);
     });
   }
 
@@ -365,13 +361,13 @@ class SignatureCheck {
   // The terms must cancel, up to rounding. The first covers all the others.
   void compare(std::initializer_list<Term> terms, bool tests_linearity) {
     const HostPiece& whole = terms.begin()->piece;
-    std::vector<Number> sums(to_size(whole.box.count));
+    std::vector<Number> sums(to_size(whole.numbers()));
     Number largest = 0;
     for (const Term& term : terms) {
       std::vector<Number> values;
-      for_each_in(term.box, term.piece.box, [&](Index i) { values.push_back(term.piece.get(i)); });
+      for_each_in(term.box, term.piece, [&](Index i) { values.push_back(term.piece.get(i)); });
       const Number* value = values.data();
-      for_each_in(term.box, whole.box, [&](Index i) {
+      for_each_in(term.box, whole, [&](Index i) {
         if (__builtin_isfinite(*value) && __builtin_fabsl(*value) > largest) largest = __builtin_fabsl(*value);
         sums[to_size(i)] += term.factor * *value++;
       });
@@ -379,9 +375,9 @@ class SignatureCheck {
     has_seen_values_ = has_seen_values_ || largest > 0;
     // Integers wrap. A kernel of floats may round as TF32 does, and subnormal numbers have fewer digits.
     const Number least_normal = whole.type() == DType::f16 ? 0x1p-14L : 0x1p-126L;
-    const bool is_exact = !is_floating(whole.type());
+    const bool is_exact = !whole.is_inexact();
     const Number tolerance = is_exact ? 0 : (largest + least_normal) * (has_16_bits() ? 0x1p-4L : 0x1p-8L);
-    const Number modulus = size_of(whole.type()) == 4 ? 0x1p32L : 0x1p64L;
+    const Number modulus = __builtin_ldexpl(1, static_cast<int>(8 * min(size_of(whole.type()), 8)));
     for (const Number sum : sums) {
       const Number error = __builtin_fabsl(is_exact ? __builtin_fmodl(sum, modulus) : sum);
       if (__builtin_isfinite(error) && error > tolerance) refuse(tests_linearity);

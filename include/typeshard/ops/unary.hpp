@@ -62,6 +62,7 @@ namespace op {
 
 struct negate : UnaryOp<negate, Saves::nothing> {
   static constexpr const char* name = "negate";
+  static constexpr Kinds elements = kinds::arithmetic;
   static constexpr bool takes_integers = true;
   template <Numeric V>
   TYPESHARD_KERNEL V operator()(const V& x) const {

@@ -10,9 +10,11 @@ namespace op {
 struct where {
   static constexpr const char* name = "where";
   static constexpr OpTraits traits{.result_like = 1};
+  static constexpr Kinds elements = kinds::numbers;
 
   // Stands for b if that is absent.
   Number scalar = 0;
+  double imaginary = 0;
 
   struct Select : Vectorized {
     template <Numeric C, Numeric V>
@@ -32,7 +34,7 @@ struct where {
 
   static constexpr Aligned rule(rules::OperandLayout condition, rules::OperandLayout a, rules::OperandLayout b) {
     const DType type = a.layout->dtype;
-    if (is_floating(condition.layout->dtype)) return rules::refuse_floating(condition.layout->dtype);
+    if (!is_integral(condition.layout->dtype)) return rules::refuse_floating(condition.layout->dtype);
     if (b.layout == nullptr) return rules::broadcast({condition.as(Role::opaque), a.as(Role::addend)}, type);
     if (type != b.layout->dtype) return rules::refuse_elements(type, b.layout->dtype);
     return rules::broadcast({condition.as(Role::opaque), a.as(Role::addend), b.as(Role::addend)}, type);
@@ -40,22 +42,21 @@ struct where {
 
   template <class S>
   static constexpr Aligned rule(rules::OperandLayout condition, rules::OperandLayout a, std::type_identity<S> /*b*/) {
-    const DType type = a.layout->dtype;
-    if (!is_floating(type) && !std::integral<S>) return Status{rule::real_scalar, {element_fact(type)}};
+    if (const Status status = check_scalar<S>(a.layout->dtype); !status.ok()) return status;
     return rule(condition, a, rules::OperandLayout{});
   }
 
   // `checked_scalar` adds the scalar.
   static Digest digest(const OpCall& /*call*/) { return 0; }
 
-  template <Device D, Element T, Integer C>
+  template <Device D, Element T, Integral C>
   auto forward(const Context<D>& ctx, Out<T> y, In<C> condition, In<T> a, In<T> b) const {
-    const Wide<T> value = b ? Wide<T>{} : counted_once(checked_scalar<T>(scalar, ctx->mesh, ctx->site), *y);
+    const Wide<T> value = b ? Wide<T>{} : counted_once(checked_scalar<T>(scalar, ctx->mesh, ctx->site, imaginary), *y);
     ctx.map(Select{}, y, condition, a, TensorOrValue<T>{b, value});
     return ctx.save_for_backward(condition);
   }
 
-  template <Device D, Floating T, Integer C>
+  template <Device D, Floating T, Integral C>
   static void backward(const Context<D>& ctx, Out<C> /*none*/, Out<T> da, Out<T> db, In<T> dy, In<C> condition) {
     map_to_gradient(ctx, 1, da, Gradient{{}, true}, dy, condition);
     map_to_gradient(ctx, 2, db, Gradient{{}, false}, dy, condition);
@@ -64,16 +65,18 @@ struct where {
 
 }  // namespace op
 
-/// `a` where the integer `condition` is not 0, else `b`, which may be a scalar. `a` and `b` may be `Partial<Sum>`.
+/// `a` where the bool or integer `condition` is not 0, else `b`, which may be a scalar. `a` and `b` may be
+/// `Partial<Sum>`.
 template <detail::AnyTensor C, detail::AnyTensor A, detail::AnyTensor B>
 auto where(const C& condition, const A& a, const B& b, detail::SourceLocation call = {}) {
   return detail::call_op(call, op::where{}, condition, a, b);
 }
 
-template <detail::AnyTensor C, detail::AnyTensor A, detail::Scalar B>
+template <detail::AnyTensor C, detail::AnyTensor A, detail::ScalarOrComplex B>
 auto where(const C& condition, const A& a, const B& b, detail::SourceLocation call = {}) {
-  return detail::call_op<detail::Infer<op::where, C, A, B>>(call, op::where{static_cast<detail::Number>(b)}, condition,
-                                                            a, detail::Absent<typename A::element_type>{});
+  return detail::call_op<detail::Infer<op::where, C, A, B>>(call,
+                                                            op::where{detail::real_part(b), detail::imaginary_part(b)},
+                                                            condition, a, detail::Absent<typename A::element_type>{});
 }
 
 }  // namespace typeshard

@@ -28,6 +28,14 @@ struct Block {
   std::uint8_t scale;
 };
 
+}  // namespace detail::mx
+
+// It stands for 32 elements.
+template <>
+inline constexpr bool detail::is_plain_data<detail::mx::Block> = false;
+
+namespace detail::mx {
+
 inline constexpr Index block_bytes = sizeof(Block);
 static_assert(block_bytes == block_values + 1);
 

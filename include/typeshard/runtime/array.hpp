@@ -231,11 +231,8 @@ inline Array snapshot(const TensorImpl& x, const CallSite& site) {
 
 // The encoding of the value that a reduction ignores.
 constexpr std::uint64_t identity_bits(DType type, Reduction reduction) {
-  constexpr std::uint64_t highest_bits[] = {0x7f800000U, 0x7ff0000000000000U, 0x7f80U,    0x7c00U,
-                                            INT32_MAX,   INT64_MAX,           UINT32_MAX, UINT64_MAX};
-  const std::uint64_t bits = highest_bits[static_cast<int>(type)];
-  if (reduction != Reduction::max) return reduction == Reduction::min ? bits : 0;
-  return is_floating(type) ? bits | (std::uint64_t{1} << (8 * size_of(type) - 1)) : ~bits;
+  if (reduction == Reduction::sum) return 0;
+  return reduction == Reduction::max ? number_type(type).lowest : number_type(type).highest;
 }
 
 inline void fill_identity(const TensorImpl& x, Reduction reduction) {

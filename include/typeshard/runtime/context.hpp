@@ -186,7 +186,8 @@ Index bytes_of(const TensorRef<T>& x) {
 }  // namespace detail
 
 /// Runs an operation's work on its device. A functor is a trivially copyable struct whose `operator()` is const and
-/// marked `TYPESHARD_KERNEL`. It gets and returns 16-bit values as `float`. A dry run counts the bytes, and calls none.
+/// marked `TYPESHARD_KERNEL`. It gets and returns `bf16` and `f16` as `float`, and `bool` and small integers as
+/// `std::int32_t`. A dry run counts the bytes, and calls none.
 template <detail::Device D>
 class Context {
   using Kernels = detail::Kernels<D>;

@@ -47,7 +47,7 @@ struct TensorSpec {
   const TensorImpl& x = *array;
   scope.add_source_of_pieces(x.mesh, x.layout);
   if (on_host != nullptr && x.box.count > 0 && scope.wants_data(x.layout)) {
-    scope.add_data({&x.mesh, replica_axes(x.layout)}, hash_bytes(on_host, x.bytes()), site);
+    scope.add_data({&x.mesh, replica_axes(x.layout)}, hash_elements(x.layout.dtype, on_host, x.box.count), site);
   }
   return created(scope, std::move(array), site);
 }
@@ -110,7 +110,7 @@ inline void copy_in(const TensorImpl& x, const Foreign& view, const Copy& loops,
   const Box all = whole_box(array->layout);
   copy_in(*array, whole, copy_between(all, array->box), site);
   if (whole.on_host && scope.wants_data(with_placements(array->layout, {}))) {
-    scope.add_data({&plan.mesh, ~Mask{0}}, hash_bytes(whole.data, all.count * array->element_size()), site);
+    scope.add_data({&plan.mesh, ~Mask{0}}, hash_elements(plan.dtype, whole.data, all.count), site);
   }
   return created(scope, std::move(array), site);
 }

@@ -10,10 +10,15 @@ namespace typeshard::detail {
 inline Mask replica_axes(const Layout& layout) { return axes_of(layout, Placement::Kind::replicate); }
 inline bool has_replicas(const Layout& layout) { return group_size(layout, replica_axes(layout)) > 1; }
 
+// Padding may hold anything, so types that have some are not compared.
+inline Digest hash_elements(DType type, const void* data, Index count) {
+  return hash_bytes(data, is_padded(type) ? 0 : count * size_of(type));
+}
+
 // Of this rank's piece. On a device, the host waits for it.
 TYPESHARD_COLD inline Digest digest_of(const TensorImpl& x) {
   Queue& queue = x.rank().queue();
-  if (queue.is_host()) return hash_bytes(x.data, x.bytes());
+  if (queue.is_host() || is_padded(x.layout.dtype)) return hash_elements(x.layout.dtype, x.data, x.box.count);
   const FixedArray<std::byte> buffer(to_size(min(x.bytes(), Index{16} << 20U)));
   Digest digest = 0;
   for (Index at = 0; at < x.bytes(); at += static_cast<Index>(buffer.size())) {

@@ -62,16 +62,38 @@ class ValuePrinter {
     return text;
   }
 
-  std::string text_at(Index position) const {
-    return visit_dtype(x_.layout.dtype, [&]<class T>(T element) {
-      x_.rank().queue().download(x_.data + position * x_.element_size(), reinterpret_cast<std::byte*>(&element),
-                                 sizeof(T));
-      if constexpr (Integer<T>) {
+  // `at` is in the device's memory.
+  std::string number_at(const std::byte* at, DType type) const {
+    return visit_dtype(type, [&]<class T>(T element) {
+      x_.rank().queue().download(at, reinterpret_cast<std::byte*>(&element), sizeof(T));
+      if constexpr (Integral<T>) {
         return std::to_string(element);
       } else {
         return real(convert<double>(element));
       }
     });
+  }
+
+  // The first bytes, in the order of memory.
+  std::string bytes_at(const std::byte* at) const {
+    unsigned char bytes[8] = {};
+    const Index count = min(x_.element_size(), sizeof bytes);
+    x_.rank().queue().download(at, reinterpret_cast<std::byte*>(bytes), count);
+    std::string text = "<";
+    for (Index i = 0; i < 2 * count; ++i)
+      text += "0123456789abcdef"[i % 2 == 0 ? bytes[i / 2] / 16 : bytes[i / 2] % 16];
+    return text + (count < x_.element_size() ? "...>" : ">");
+  }
+
+  std::string text_at(Index position) const {
+    const DType type = x_.layout.dtype;
+    const std::byte* at = x_.data + position * x_.element_size();
+    if (!is_number(type)) return bytes_at(at);
+    std::string text = number_at(at, part_type(type));
+    if (type == DType::boolean) return text == "0" ? "false" : "true";
+    if (!is_complex(type)) return text;
+    const std::string imaginary = number_at(at + x_.element_size() / 2, part_type(type));
+    return join({text, imaginary[0] == '-' ? "" : "+", imaginary, "i"});
   }
 
   void value(Index position) {

@@ -57,7 +57,7 @@ TYPESHARD_RULE(group_counts, "typeshard: the row counts are one for each group, 
 TYPESHARD_RULE(row_scales, "typeshard: a scaled SwiGLU takes one scale for each row; pass a LocalTensor [rows], or NoScale{} for none")
 TYPESHARD_RULE(pair_blocks, "typeshard: the features do not make whole blocks of gate/up pairs; choose a block that divides them, or Halves")
 TYPESHARD_RULE(creates_partial, "typeshard: this function makes whole values, never Partial ones; wrap each rank's term with from_local, or choose Shard or Replicate")
-TYPESHARD_RULE(tabulate_function, "typeshard: tabulate calls its function with one Index for each dimension, and needs a float, double, bf16, f16 or 32- or 64-bit integer back; change the function to match")
+TYPESHARD_RULE(tabulate_function, "typeshard: tabulate calls its function with one Index for each dimension, and needs a number or a trivially copyable struct back; change the function to match")
 TYPESHARD_RULE(plan_is_dynamic, "typeshard: a plan is a constant only if every extent and axis size is static; call plan<From, To>(mesh, shape)")
 
 // Operands that do not belong together.
@@ -65,6 +65,9 @@ TYPESHARD_RULE(plan_is_dynamic, "typeshard: a plan is a constant only if every e
 TYPESHARD_RULE(different_meshes, "typeshard: the operands are on different meshes; move one with redistribute<Placements...>(x, mesh)")
 TYPESHARD_RULE(different_devices, "typeshard: the operands are on different devices; copy one to the other's device")
 TYPESHARD_RULE(different_elements, "typeshard: the operands have different element types; convert one with cast<T>")
+TYPESHARD_RULE(lacks_operation, "typeshard: the element type lacks this operation; cast<T> a bool or a small integer to a wider type, or compute on complex numbers and structs in a kernel given to apply_op")
+TYPESHARD_RULE(needs_number, "typeshard: files and DLPack hold only numbers; keep each member of the struct in a tensor of its own")
+TYPESHARD_RULE(complex_in_file, "typeshard: safetensors has no type for complex<double>; cast it to complex<float>, or save it in a Checkpoint")
 TYPESHARD_RULE(needs_floating, "typeshard: this operation is for floating-point elements; convert with cast<float>")
 TYPESHARD_RULE(needs_integer, "typeshard: ids, targets and conditions are integers; convert with cast<Index>")
 TYPESHARD_RULE(different_extents, "typeshard: the operands' extents differ (where an operation broadcasts, only a missing dimension or an unsplit static 1 does); correct the shapes")
@@ -108,6 +111,7 @@ TYPESHARD_RULE(partial_blocks, "typeshard: a quantised tensor cannot be Partial,
 // Partial values.
 
 TYPESHARD_RULE(partial_not_linear, "typeshard: this operation is not linear, so it cannot be applied to the terms of a Partial value; reduce it first with redistribute<Axis, Replicate>")
+TYPESHARD_RULE(partial_element, "typeshard: Partial<Sum> needs numbers other than bool, and Partial<Max> and Partial<Min> need real numbers; choose another element type or placement")
 TYPESHARD_RULE(partial_product, "typeshard: the product of two Partial values is not the sum of their terms' products; reduce one first with redistribute<Axis, Replicate>")
 TYPESHARD_RULE(partial_cast, "typeshard: a narrowing or integer cast would round each term of a Partial value apart; reduce it first with redistribute<Axis, Replicate>")
 TYPESHARD_RULE(partial_extremum, "typeshard: Partial<Max> and Partial<Min> admit only shape operations and their own reduction; reduce first with redistribute<Axis, Replicate>")
@@ -135,14 +139,15 @@ TYPESHARD_RULE(range_outside, "typeshard: the range does not lie within the dime
 TYPESHARD_RULE(id_outside, "typeshard: an id is out of range; ids run from 0 to one less than the global extent that they index")
 TYPESHARD_RULE(tensor_as_number, "typeshard: a tensor is not a number or a truth value; read its one element with item(x), as in if (item(x) > 0)")
 TYPESHARD_RULE(local_scalar, "typeshard: a Local extent differs between ranks, so it cannot be a scalar of the whole tensor; use x.extent<Dim>(), or mean")
-TYPESHARD_RULE(data_element, "typeshard: a tensor's elements are float, double, bf16, f16 or 32- or 64-bit integers; convert the data to one of them first")
+TYPESHARD_RULE(data_element, "typeshard: a tensor's elements are numbers, enums or trivially copyable structs, aligned to at most 64 bytes; convert the data first")
 TYPESHARD_RULE(real_scalar, "typeshard: a floating-point scalar would be truncated by a tensor of integers; cast<float> the tensor, or pass an integer")
+TYPESHARD_RULE(complex_scalar, "typeshard: a complex scalar would lose its imaginary part in a real tensor; cast the tensor to a complex type")
 TYPESHARD_RULE(bad_signature, "typeshard: the operation's signature is malformed; write one group of letters for each operand, as in \"...k,nk->...n\", with each result letter taken from an operand; forward may have up to four results, and kernel has one")
 
 // Calls that are spelled as another library would have them.
 
 TYPESHARD_RULE(launch_mesh, "typeshard: launch takes the type of a mesh, not its axes; write launch<Mesh<Cpu, Axes...>>")
-TYPESHARD_RULE(element_first, "typeshard: the first template argument here is the element type, which is float, double, bf16, f16 or a 32- or 64-bit integer; write it before any placements, as in zeros<float, Shard<0>>")
+TYPESHARD_RULE(element_first, "typeshard: the first template argument here is the element type, which is a number, an enum or a trivially copyable struct; write it before any placements, as in zeros<float, Shard<0>>")
 TYPESHARD_RULE(placement_argument, "typeshard: placements are template arguments, and each is a whole type; write redistribute<Axis, Replicate>(x), with Shard<Dim> or Partial<> likewise")
 TYPESHARD_RULE(needs_shape, "typeshard: the second argument is the whole tensor's Shape, which is never inferred; write Shape<4, 8>{}, or Shape<dyn, 8>{rows}")
 TYPESHARD_RULE(needs_view, "typeshard: memory is passed as a View, which says its shape; write View{data.data(), shape} or distribute<Placements...>(mesh, shape, data), or move a tensor with redistribute")

@@ -46,6 +46,8 @@ struct Listed {
   Placement placement;
 };
 
+constexpr Kinds reducible_by(Reduction op) { return op == Reduction::sum ? kinds::arithmetic : kinds::ordered; }
+
 constexpr Status check_placements(const Layout& layout) {
   int pending = -1;
   for (int a = 0; a < layout.axes; ++a) {
@@ -54,6 +56,10 @@ constexpr Status check_placements(const Layout& layout) {
       return {rule::shard_dimension, {{Label::axis, a}, {Label::dimension, p.dim}, {Label::dimensions, layout.dims}}};
     }
     if (!p.is_partial()) continue;
+    if (!is_one_of(layout.dtype, reducible_by(p.reduction))) {
+      return {rule::partial_element,
+              {{Label::axis, a}, {Label::placement, encode_placement(layout, a)}, element_fact(layout.dtype)}};
+    }
     if (pending >= 0 && layout.placement[pending] != p)
       return refuse_two_axes(rule::mixed_partials, layout, pending, layout, a);
     pending = a;

@@ -19,6 +19,9 @@ constexpr Status refuse_elements(DType a, DType b) {
 }
 constexpr Status refuse_integer(DType type) { return {rule::needs_floating, {element_fact(type)}}; }
 constexpr Status refuse_floating(DType type) { return {rule::needs_integer, {element_fact(type)}}; }
+constexpr Status has_operation(DType type, Kinds set, const Rule& otherwise = rule::lacks_operation) {
+  return is_one_of(type, set) ? Status{} : Status{otherwise, {element_fact(type)}};
+}
 constexpr Status refuse_dims(const Layout& x, Index expected) {
   return {rule::dimension_count, {{Label::dimensions, x.dims}, {Label::expected, expected}}};
 }

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "typeshard/tensor/local_tensor.hpp"
 
@@ -137,6 +138,14 @@ auto distribute(const M& mesh, const S& shape, const Data& whole, detail::Source
     detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<typename Whole::value_type, M>();
   }
+}
+
+template <class... P, detail::AnyMesh M, detail::AnyShape S, class Allocate>
+auto distribute(const M& mesh, const S& shape, const std::vector<bool, Allocate>& whole,
+                detail::SourceLocation where = {}) {
+  const detail::FixedArray<bool> unpacked(whole.size());
+  for (std::size_t i = 0; i < whole.size(); ++i) unpacked[i] = whole[i];
+  return distribute<P...>(mesh, shape, unpacked, where);
 }
 
 /// The tensor of global shape `shape` of which `piece`, a view or a LocalTensor, is a copy of this rank's piece, or

@@ -124,12 +124,12 @@ class Handle {
 
 // clang-format off
 #define TYPESHARD_OPERATOR(symbol, tag) \
-  template <class B> requires(TensorOrScalar<B> || AnyExtent<B>) \
+  template <class B> requires(TensorOrScalar<B> || AnyExtent<B> || AnyComplex<B>) \
   friend auto operator symbol(Located<const Self> a, const B& b) { return call_binary<op::tag>(a.where, a.tensor, b); } \
-  template <AnyExtent A> \
+  template <class A> requires(AnyExtent<A> || AnyComplex<A>) \
   friend auto operator symbol(const A& a, Located<const Self> b) { return call_binary<op::tag>(b.where, a, b.tensor); }
 #define TYPESHARD_ASSIGNMENT(symbol, tag) \
-  template <class B> requires(TensorOrScalar<B> || AnyExtent<B>) \
+  template <class B> requires(TensorOrScalar<B> || AnyExtent<B> || AnyComplex<B>) \
   friend auto& operator symbol(Located<Self> a, const B& b) { call_assign<op::tag>(a.where, a.tensor, b); return a.tensor; }
 // clang-format on
 
@@ -256,6 +256,7 @@ concept ConvertsTo = AnyTensor<From> && !std::same_as<From, To> &&
 template <class From, class To>
 concept DiffersInPlacementFrom = AnyTensor<From> && !std::same_as<From, To> && !ConvertsTo<From, To> &&
                                  std::same_as<typename Traits<From>::mesh, typename Traits<To>::mesh> &&
+                                 (check_element<To, From>(kinds::all).ok()) &&
                                  (rules::same_tensor(Traits<From>::declared, Traits<To>::declared).ok());
 
 template <AnyTensor From, AnyTensor To>

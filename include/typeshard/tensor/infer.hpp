@@ -90,13 +90,47 @@ constexpr std::type_identity<T> as_operand(std::type_identity<T> other) {
   return other;
 }
 
+// The kinds of elements that a `rule` is asked about. An operation names them as `elements`, unless it only moves
+// bytes.
+template <class Op>
+constexpr Kinds kinds_taken_by() {
+  if constexpr (requires { Op::elements; }) {
+    return Op::elements;
+  } else if constexpr (requires { Op::traits; }) {
+    return Op::traits.is_untyped ? kinds::all : kinds::standard;
+  } else {
+    return kinds::standard;
+  }
+}
+
+template <class First, class X>
+constexpr Status check_element([[maybe_unused]] Kinds taken) {
+  if constexpr (AnyTensor<X>) {
+    constexpr DType type = Traits<X>::declared.dtype;
+    if (!is_one_of(type, taken)) return rules::has_operation(type, taken);
+    // A layout tells structs apart only by their size.
+    if constexpr (!is_number(type) && AnyTensor<First>) {
+      if (!std::same_as<typename Traits<First>::element, typename Traits<X>::element>) return rule::different_elements;
+    }
+  }
+  return {};
+}
+
+// For operands that lie on one mesh, and whose structs are of one type.
+template <class... Args>
+constexpr Status check_operands_of(Kinds taken) {
+  Status status = check_operands<Args...>();
+  static_cast<void>(status.ok() && ((status = check_element<Anchor<Args...>, Args>(taken)).ok() && ...));
+  return status;
+}
+
 // An operation has `infer<Args...>()`, or else a static `rule` of its arguments' layouts, in which an argument that is
 // no tensor is a std::type_identity.
 template <class Op, class... Args>
 constexpr InferResult infer_op() {
   if constexpr (requires { Op::template infer<Args...>(); }) {
     return Op::template infer<Args...>();
-  } else if constexpr (constexpr Status status = check_operands<Args...>(); !status.ok()) {
+  } else if constexpr (constexpr Status status = check_operands_of<Args...>(kinds_taken_by<Op>()); !status.ok()) {
     return status;
   } else {
     return Aligned(Op::rule(as_operand(copy_of(Traits<Args>::declared))...)).outcome;
@@ -139,6 +173,10 @@ struct ReasonOf<Infer<Op, Args...>> : Explain<Op, typename Traits<Anchor<Args...
 // assertion and the user's line adds lines to the message.
 template <class N>
 using Reason = typename ReasonOf<N>::type;
+
+// The same where elements go to a file or to another library.
+template <Element T>
+using RefusalOfStructs = CompileError<is_number(dtype_of<T>) ? 0 : rule::needs_number.id, fact::element<T>>;
 
 }  // namespace detail
 

@@ -42,7 +42,7 @@ struct redistribute<A, P> : op::redistribute<On<A, P>> {};
 struct redistribute_into {
   template <AnyTensor Out, AnyTensor X>
   static constexpr InferResult infer() {
-    const Status status = check_operands<Out, X>();
+    const Status status = check_operands_of<Out, X>(kinds::all);
     return status.ok() ? rules::same_tensor(Traits<Out>::declared, Traits<X>::declared) : status;
   }
 };
@@ -81,22 +81,28 @@ constexpr Combine combine_for() {
 template <Element T>
 [[gnu::noinline]] std::vector<T> whole_vector(const Array& x, Combine combine, const CallSite& site) {
   const Index count = whole_box(usable(x, site).layout).count;
-  std::vector<T> values;
+  // The elements of a std::vector<bool> have no address.
+  using Stored = std::conditional_t<std::same_as<T, bool>, unsigned char, T>;
+  std::vector<Stored> values;
   try {
-    values = std::vector<T>(to_size(count));
+    values = std::vector<Stored>(to_size(count), zeroed<Stored>());
   } catch (const std::bad_alloc&) {
     fail_on(x->rank().index(), site, "typeshard: out of memory for the whole tensor; read it piece by piece",
             join({count, " elements"}));
   }
   gather_whole(x, values.data(), combine, site);
-  return values;
+  if constexpr (std::same_as<T, bool>) {
+    return {values.begin(), values.end()};
+  } else {
+    return values;
+  }
 }
 
 template <Element T>
 [[gnu::noinline]] T only_element(const Array& x, Combine combine, const CallSite& site) {
   const TensorImpl& node = usable(x, site);
   require(op::item::rule(node.layout), node.mesh, site);
-  T value{};
+  T value = zeroed<T>();
   gather_whole(x, &value, combine, site);
   return value;
 }

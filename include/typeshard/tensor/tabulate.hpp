@@ -22,8 +22,15 @@ struct Tabulator<F, std::index_sequence<D...>> {
 
   static void fill_row(const void* function, [[maybe_unused]] const Index* first, Index count, std::byte* row) {
     F& f = **static_cast<F* const*>(function);
-    for (Index i = 0; i < count; ++i)
-      reinterpret_cast<element*>(row)[i] = f((first[D] + (D + 1 == sizeof...(D) ? i : 0))...);
+    for (Index i = 0; i < count; ++i) {
+      const element value = f((first[D] + (D + 1 == sizeof...(D) ? i : 0))...);
+      if constexpr (Scalar<element>) {
+        reinterpret_cast<element*>(row)[i] = value;
+      } else {
+        // A struct may have no assignment, and need more alignment than `row` has.
+        __builtin_memcpy(row + to_size(i) * sizeof value, __builtin_addressof(value), sizeof value);
+      }
+    }
   }
 };
 

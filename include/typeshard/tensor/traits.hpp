@@ -191,10 +191,12 @@ struct BuildLocalShape<Source, std::index_sequence<D...>> {
 };
 
 template <DType Type>
-using ElementOf = typename Nth<static_cast<std::size_t>(Type), float, double, bf16, f16, std::int32_t, std::int64_t,
-                               std::uint32_t, std::uint64_t>::type;
+using ElementOf =
+    typename Nth<static_cast<std::size_t>(is_number(Type) ? Type : DType::opaque), float, double, bf16, f16,
+                 std::int32_t, std::int64_t, std::uint32_t, std::uint64_t, std::int8_t, std::int16_t, std::uint8_t,
+                 std::uint16_t, bool, Complex<float>, Complex<double>, Opaque<to_size(size_of(Type))>>::type;
 
-// Two integer types can have one DType, so a result keeps its operand's where it can.
+// Several types can have one DType, so a result keeps its operand's where it can.
 template <DType Type, Element Preferred>
 using ElementLike = std::conditional_t<Type == dtype_of<Preferred>, Preferred, ElementOf<Type>>;
 

@@ -24,6 +24,8 @@ struct parameter {
   static constexpr InferResult infer() {
     if (Traits<X>::is_refused) return Status{already_refused};
     if (!MeshTensor<X>) return Status{rule::local_parameter};
+    if (!is_number(Traits<X>::declared.dtype))
+      return rules::has_operation(Traits<X>::declared.dtype, kinds::numbers, rule::needs_number);
     return partial_axes(Traits<X>::declared) == 0 ? Status{} : Status{rule::partial_parameter};
   }
 };

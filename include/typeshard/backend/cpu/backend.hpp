@@ -52,6 +52,7 @@ class HostQueue final : public Queue {
   // Repeatedly doubles the filled prefix, up to a block that stays in the cache.
   [[gnu::noinline]] void fill(std::byte* to, Index count, Index size, std::uint64_t pattern) override {
     in_parallel(count * size, min_grain_bytes, [=](Index begin, Index end) {
+      if (pattern == 0) return static_cast<void>(std::memset(to + begin, 0, to_size(end - begin)));
       std::memcpy(to + begin, &pattern, to_size(size));
       for (Index filled = size, step = 0; begin + filled < end; filled += step) {
         step = min(min(filled, 16384), end - begin - filled);
@@ -97,7 +98,10 @@ struct Backend<Cpu> {
 
   template <Element T, Reduction Op>
   static void combine(std::byte* result, const std::byte* const* terms, int parts, Index first, Index count) {
-    cpu::dispatch<cpu::CombineTerms<T, Op>>(reinterpret_cast<T*>(result), terms, parts, first, count);
+    using Real = RealPart<T>;
+    constexpr Index each = AnyComplex<T> ? 2 : 1;
+    cpu::dispatch<cpu::CombineTerms<Real, Op>>(reinterpret_cast<Real*>(result), terms, parts, each * first,
+                                               each * count);
   }
 };
 

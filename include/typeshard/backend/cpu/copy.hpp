@@ -32,8 +32,14 @@ inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, 
               std::memcpy(slot, element, 4);
             } else if (size == 2) {
               std::memcpy(slot, element, 2);
-            } else {
+            } else if (size == 8) {
               std::memcpy(slot, element, 8);
+            } else if (size == 16) {
+              std::memcpy(slot, element, 16);
+            } else if (size == 1) {
+              *slot = *element;
+            } else {
+              std::memcpy(slot, element, to_size(size));
             }
           }
         }
@@ -42,7 +48,7 @@ inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, 
   } while (at.next());
 }
 
-// `size` is the element size: 2, 4 or 8 bytes.
+// `size` is the element size, in bytes.
 [[gnu::noinline]] inline void copy_on_host(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
   if (is_one_run(copy)) {
     const Index bytes = copy.dims == 0 ? size : copy.count[0] * size;
@@ -66,8 +72,8 @@ inline void copy_scattered(const Copy& copy, Index size, const std::byte* from, 
 // Copying less takes no longer than handing it to another thread.
 inline constexpr Index min_grain_bytes = Index{64} << 10;
 
-// The grain in elements of `size` 2, 4 or 8 bytes.
-constexpr Index grain_for(Index size) { return min_grain_bytes >> (size / 4 + 1); }
+// The grain in elements of `size` bytes, without a division.
+constexpr Index grain_for(Index size) { return max(min_grain_bytes >> (63 - __builtin_clzll(to_size(size))), 1); }
 
 // Splits the longest loop. If it has 16 steps for each thread, the grain is a multiple of 16, so that a transpose keeps
 // its tiles.

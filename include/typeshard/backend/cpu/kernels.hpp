@@ -19,8 +19,7 @@ struct Kernels<Cpu> {
     if constexpr (cpu::is_host_pass) {
       using Map = cpu::Map<Function, std::index_sequence_for<In...>, Out, In...>;
       const Map map{function, out, {&in...}};
-      cpu::map_rows<sizeof...(In)>(
-          loops, cpu::best_kernel<Map, const void*, Index, Index, const Index*, const Index*>(), &map);
+      cpu::map_rows<sizeof...(In)>(loops, Map::best(), &map);
     }
   }
 

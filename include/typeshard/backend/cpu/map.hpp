@@ -72,6 +72,26 @@ struct Map<Function, std::index_sequence<K...>, Out, In...> {
                    along(*static_cast<const Input<In>*>(map.inputs[K]), offsets[K], steps[K])...);
   }
 
+  // For complex numbers, which have no vectors. It is compiled for the base instruction set alone: with FMA, compilers
+  // round a product differently in the body of a loop and in its tail, and so at the edge of a piece.
+  static void run_scalars(const void* erased, Index first, Index count, const Index* offsets, const Index* steps) {
+    const Map map = *static_cast<const Map*>(erased);
+    [&](const Input<In>... in) {
+      for (Index i = 0; i < count; ++i) {
+        map.out[first + i] =
+            convert<Out>(map.function((in.data != nullptr ? static_cast<Wide<In>>(in.data[i]) : in.value)...));
+      }
+    }(along(*static_cast<const Input<In>*>(map.inputs[K]), offsets[K], steps[K])...);
+  }
+
+  static MapRun best() {
+    if constexpr (AnyComplex<Out> || (AnyComplex<In> || ...)) {
+      return run_scalars;
+    } else {
+      return best_kernel<Map, const void*, Index, Index, const Index*, const Index*>();
+    }
+  }
+
   template <Element T>
   TYPESHARD_INLINE static Input<T> along(const Input<T>& input, Index offset, Index step) {
     if (input.data == nullptr) return input;

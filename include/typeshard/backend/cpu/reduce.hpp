@@ -63,7 +63,7 @@ Wide<T> fold_long_row(const T* x, Index length) {
   return dispatch<FoldRow<Op>>(+parts.results, parts.count);
 }
 
-template <Reduction Op, Element T>
+template <Reduction Op, Scalar T>
 void reduce(Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
   if (inner == 1) {
     return share_rows(outer, length,
@@ -77,6 +77,21 @@ void reduce(Index outer, Index length, Index inner, T* out, const T* x, Wide<T> 
       dispatch<FoldColumns<Op>>(length, columns, inner, out + begin, from, divisor);
     }
   });
+}
+
+template <Floating V>
+Complex<V> pairwise_sum(const Complex<V>* x, Index length) {
+  if (length > 32) return pairwise_sum(x, length / 2) + pairwise_sum(x + length / 2, length - length / 2);
+  Complex<V> total = 0;
+  for (Index i = 0; i < length; ++i) total = total + x[i];
+  return total;
+}
+
+// Complex numbers are only summed.
+template <Reduction Op, Floating V>
+void reduce(Index outer, Index length, Index inner, Complex<V>* out, const Complex<V>* x, Complex<V> /*divisor*/) {
+  if (inner == 1) return share_rows(outer, length, [=](Index o) { out[o] = pairwise_sum(x + o * length, length); });
+  reduce<Op>(outer, length, 2 * inner, reinterpret_cast<V*>(out), reinterpret_cast<const V*>(x), 1);
 }
 
 }  // namespace typeshard::detail::cpu

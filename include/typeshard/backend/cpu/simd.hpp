@@ -147,6 +147,11 @@ TYPESHARD_INLINE Vec<std::uint16_t, W> encode(const Vec<float, W>& v) {
   }
 }
 
+// What lanes hold in memory.
+template <Element T>
+using StoredLane =
+    std::conditional_t<Half<T>, std::uint16_t, std::conditional_t<std::same_as<T, bool>, std::uint8_t, T>>;
+
 // Loads and stores need no alignment. They convert as the scalar types do, apart from the payload of a NaN.
 template <int W, Element T>
 TYPESHARD_INLINE Vec<Wide<T>, W> load(const T* from) {
@@ -157,10 +162,12 @@ TYPESHARD_INLINE Vec<Wide<T>, W> load(const T* from) {
     return values;
   }
 #endif
-  Vec<std::conditional_t<Half<T>, std::uint16_t, T>, W> stored;
+  Vec<StoredLane<T>, W> stored;
   __builtin_memcpy(&stored, from, sizeof stored);
   if constexpr (Half<T>) {
     return decode<T, W>(stored);
+  } else if constexpr (SmallInteger<T>) {
+    return __builtin_convertvector(stored, Vec<Wide<T>, W>);
   } else {
     return stored;
   }
@@ -171,6 +178,11 @@ TYPESHARD_INLINE void store(T* to, const Vec<Wide<T>, W>& v) {
   if constexpr (Half<T>) {
     const auto halves = encode<T, W>(v);
     __builtin_memcpy(static_cast<void*>(to), &halves, sizeof halves);
+  } else if constexpr (SmallInteger<T>) {
+    Vec<Wide<T>, W> values = v;
+    if constexpr (std::same_as<T, bool>) values = -(v != 0);
+    const auto narrow = __builtin_convertvector(values, Vec<StoredLane<T>, W>);
+    __builtin_memcpy(to, &narrow, sizeof narrow);
   } else {
     __builtin_memcpy(to, &v, sizeof v);
   }
@@ -181,7 +193,7 @@ template <int W, Element T>
 TYPESHARD_INLINE Vec<Wide<T>, W> load_some(const T* from, Index count, Wide<T> fill) {
   Wide<T> buffer[W];
   store<W>(buffer, broadcast<W>(fill));
-  for (Index i = 0; i < count; ++i) buffer[i] = from[i];
+  for (Index i = 0; i < count; ++i) buffer[i] = static_cast<Wide<T>>(from[i]);
   return load<W>(buffer);
 }
 

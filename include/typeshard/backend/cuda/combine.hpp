@@ -30,7 +30,9 @@ __global__ void combine_kernel(Reduction reduction, Index parts, Index count, T*
 
 inline void combine_terms(cudaStream_t stream, DType type, Reduction reduction, Index parts, Index count,
                           std::byte* out, const std::byte* terms) {
-  visit_dtype(type, [&]<class T>(T /*element*/) {
+  if (count == 0) return;
+  if (is_complex(type)) count *= 2;
+  visit_dtype(part_type(type), [&]<class T>(T /*element*/) {
     run_items(stream, combine_kernel<T>, ceil_div(count, lanes_for<T>), reduction, parts, count,
               reinterpret_cast<T*>(out), reinterpret_cast<const T*>(terms));
   });

@@ -9,9 +9,10 @@
 
 namespace typeshard::detail::gpu {
 
-// Calls visit(Word{}) with the unsigned integer type of `size` 2, 4 or 8 bytes.
+// Calls visit(Word{}) with the unsigned integer type of `size` 1, 2, 4 or 8 bytes.
 template <class Visit>
 void visit_word(Index size, Visit visit) {
+  if (size == 1) visit(std::uint8_t{});
   if (size == 2) visit(std::uint16_t{});
   if (size == 4) visit(std::uint32_t{});
   if (size == 8) visit(std::uint64_t{});
@@ -22,14 +23,30 @@ struct WordCopy {
   Copy loops;
   Index words;
   Index word_size;
+  // The adjacent words in each step of the loops.
+  Index per_step;
   const std::byte* from;
   std::byte* to;
 };
+
+// The widest word of which elements of this size, at these addresses, are made.
+inline Index word_in(Index size, const std::byte* from, const std::byte* to) {
+  Index word = 16;
+  while (size % word != 0 || !is_aligned(from, word) || !is_aligned(to, word)) word /= 2;
+  return word;
+}
 
 inline WordCopy in_words(Copy loops, Index size, const std::byte* from, std::byte* to) {
   from += loops.offset[0] * size;
   to += loops.offset[1] * size;
   loops.offset[0] = loops.offset[1] = 0;
+  const Index per_step = size / word_in(size, from, to);
+  size /= per_step;
+  for (auto& strides : loops.stride) {
+    for (Index& stride : strides) stride *= per_step;
+  }
+  if (per_step > 1 && loops.dims == max_dims) return {loops, loops.size() * per_step, size, per_step, from, to};
+  loops.nest(per_step, {1, 1});
   const int inner = loops.dims - 1;
   for (; size < 16 && has_dense_rows(loops) && is_aligned(from, 2 * size) && is_aligned(to, 2 * size); size *= 2) {
     Index sizes = loops.count[inner];
@@ -41,14 +58,17 @@ inline WordCopy in_words(Copy loops, Index size, const std::byte* from, std::byt
       loops.stride[d][1] /= 2;
     }
   }
-  return {loops, loops.size(), size, from, to};
+  return {loops, loops.size(), size, 1, from, to};
 }
 
 template <class Word>
 __device__ __forceinline__ void copy_words(const WordCopy& copy) {
   for (Index i = first_item(); i < copy.words; i += item_step()) {
-    const Offsets<2> offsets = locate(copy.loops, copy.loops.dims, i);
-    reinterpret_cast<Word*>(copy.to)[offsets.at[1]] = reinterpret_cast<const Word*>(copy.from)[offsets.at[0]];
+    const Index step = copy.per_step == 1 ? i : i / copy.per_step;
+    const Index word = i - step * copy.per_step;
+    const Offsets<2> offsets = locate(copy.loops, copy.loops.dims, step);
+    reinterpret_cast<Word*>(copy.to)[offsets.at[1] + word] =
+        reinterpret_cast<const Word*>(copy.from)[offsets.at[0] + word];
   }
 }
 
@@ -127,7 +147,8 @@ inline bool try_transposing(cudaStream_t stream, const Copy& copy, Index size, c
   const int inner = copy.dims - 1;
   int dense = 0;
   while (dense < inner && copy.stride[dense][0] != 1) ++dense;
-  if (size == 1 || dense >= inner || copy.stride[inner][1] != 1 || min(copy.count[dense], copy.count[inner]) < min_side)
+  if (size == 1 || size > 8 || word_in(size, from, to) != size) return false;
+  if (dense >= inner || copy.stride[inner][1] != 1 || min(copy.count[dense], copy.count[inner]) < min_side)
     return false;
   Transposition t{dense_copy(1, copy.offset[0], copy.offset[1]), copy.count[inner], copy.count[dense],
                   copy.stride[inner][0], copy.stride[dense][1]};

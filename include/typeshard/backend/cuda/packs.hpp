@@ -24,7 +24,11 @@ namespace typeshard::detail::gpu {
 
 // Enough elements that the narrowest of these types fills 16 bytes.
 template <Element... T>
-inline constexpr int lanes_for = ((sizeof(T) == 2) || ...) ? 8 : (((sizeof(T) == 4) || ...) ? 4 : 2);
+inline constexpr int lanes_for = [] {
+  Index narrowest = 16;
+  ((narrowest = min(narrowest, sizeof(T))), ...);
+  return static_cast<int>(16 / narrowest);
+}();
 
 template <class T, int W>
 struct Pack {

@@ -97,6 +97,12 @@ void run_pass(cudaStream_t stream, const Pass& pass, Out* out, const T* x, Wide<
 template <Reduction Op, Element T>
 void reduce(Queue& queue, Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
   if (outer == 0 || inner == 0) return;
+  if constexpr (AnyComplex<T>) {
+    using Real = RealPart<T>;
+    if (inner > 1)
+      return reduce<Op>(queue, outer, length, 2 * inner, reinterpret_cast<Real*>(out), reinterpret_cast<const Real*>(x),
+                        1);
+  }
   cudaStream_t stream = stream_of(queue);
   Pass pass = pass_over(outer, length, inner);
   if (pass.chunks == 1) {

@@ -16,6 +16,11 @@ class Staging {
   // `await(query)` waits until `query()` returns cudaSuccess.
   template <class Await>
   void upload(const Copy& copy, Index size, const std::byte* host, std::byte* to, cudaStream_t stream, Await await) {
+    if (size > chunk_bytes) {
+      return for_each_run(copy, 0, copy.size(), [&](Index source, Index target, Index count) {
+        upload(dense_copy(count * size), 1, host + source * size, to + target * size, stream, await);
+      });
+    }
     for (Index begin = 0, total = copy.size(); begin < total;) {
       const Index end = min(total, begin + chunk_bytes / size);
       const Index bytes = (end - begin) * size;

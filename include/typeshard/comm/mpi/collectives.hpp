@@ -40,7 +40,7 @@ struct TwoLevelReduction {
 inline TwoLevelReduction two_level_reduction(const Call& call, const NodeGroups& nodes) {
   const Layout& from = call.transfer->from;
   const Index size = call.transfer->element_size;
-  if (size != 2 || reduction_of(from) != Reduction::sum || nodes.largest == 1) {
+  if (!is_half(from.dtype) || reduction_of(from) != Reduction::sum || nodes.largest == 1) {
     return {{nodes.local.size() > 1 ? call.combine : nullptr, size}, call.combine};
   }
   if (from.dtype == DType::bf16) return {{SumAs<float, bf16>::combine, 4}, SumAs<bf16, float>::combine};

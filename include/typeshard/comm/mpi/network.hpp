@@ -99,16 +99,16 @@ class Network {
         out_.add(min(most, routes.out[i].left()) * size);
         in_.add(min(most, (routes.is_common && i == group.self ? routes.common : routes.in[i]).left()) * size);
       }
-      for (std::size_t i = 0; i < group.size(); ++i) routes.out[i].pack(most, size, source, out_.at(i));
+      for (std::size_t i = 0; i < group.size(); ++i) routes.out[i].pack(most * size, size, source, out_.at(i));
       if (routes.is_common) {
-        routes.common.pack(most, size, source, in_.at(group.self));
+        routes.common.pack(most * size, size, source, in_.at(group.self));
         all_gather(call, group);
       } else if (call.transfer->kind == Collective::all_to_all) {
         all_to_all(call, group);
       } else {
         point_to_point(call, group);
       }
-      for (std::size_t i = 0; i < group.size(); ++i) routes.in[i].unpack(most, size, in_.at(i), call.result);
+      for (std::size_t i = 0; i < group.size(); ++i) routes.in[i].unpack(most * size, size, in_.at(i), call.result);
     }
   }
 

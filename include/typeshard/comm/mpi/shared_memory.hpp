@@ -81,7 +81,7 @@ class SharedMemory {
       more = await_posts(call, group, routes, slot) || more;
       for (std::size_t step = 1, i = group.self; step < group.size(); ++step) {
         i = i + 1 == group.size() ? 0 : i + 1;
-        routes.in[i].unpack(slot / size, size, inbox_[i], call.result);
+        routes.in[i].unpack(slot, size, inbox_[i], call.result);
       }
       release(group);
     }
@@ -96,7 +96,7 @@ class SharedMemory {
     const int parts = static_cast<int>(group.size());
     ElementStream& own = routes.out[group.self];
     if (reduction.combine == nullptr) {
-      own.pack(own.left(), size, call.source, result);
+      own.pack(own.left() * size, size, call.source, result);
       return;
     }
     const auto sum = [&](Index most) {
@@ -153,12 +153,12 @@ class SharedMemory {
     current_ ^= 1U;
     await_readers(call);
     std::byte* out = buffer(rank_, current_);
-    posted_bytes_ = size * routes.common.pack(slot / size, size, source, out);
+    posted_bytes_ = routes.common.pack(slot, size, source, out);
     bool more = routes.common.left() > 0;
     for (std::size_t i = 0; i < group.size() && !routes.is_common; ++i) {
       if (i == group.self) continue;
       const Index offset = slot_offset(routes, slot, group.self, i);
-      posted_bytes_ = offset + size * routes.out[i].pack(slot / size, size, source, out + offset);
+      posted_bytes_ = offset + routes.out[i].pack(slot, size, source, out + offset);
       more = more || routes.out[i].left() > 0;
     }
     for (const int peer : group.ranks) {

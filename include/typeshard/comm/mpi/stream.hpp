@@ -28,7 +28,7 @@ class ElementStream {
   void clear() {
     entries_.clear();
     next_ = 0;
-    left_ = 0;
+    left_ = bytes_done_ = 0;
   }
 
   void add(const Portion& portion, Side side) {
@@ -61,14 +61,13 @@ class ElementStream {
     return total;
   }
 
-  [[gnu::noinline]] Index pack(Index most, Index size, const std::byte* buffer, std::byte* dense) {
-    return advance(most,
-                   [=](Index at, Index done, Index n) { copy_run(dense + done * size, buffer + at * size, n * size); });
+  // These two move at most `room` bytes, and return how many.
+  [[gnu::noinline]] Index pack(Index room, Index size, const std::byte* buffer, std::byte* dense) {
+    return advance_bytes(room, size, [=](Index at, Index done, Index n) { copy_run(dense + done, buffer + at, n); });
   }
 
-  [[gnu::noinline]] Index unpack(Index most, Index size, const std::byte* dense, std::byte* buffer) {
-    return advance(most,
-                   [=](Index at, Index done, Index n) { copy_run(buffer + at * size, dense + done * size, n * size); });
+  [[gnu::noinline]] Index unpack(Index room, Index size, const std::byte* dense, std::byte* buffer) {
+    return advance_bytes(room, size, [=](Index at, Index done, Index n) { copy_run(buffer + at, dense + done, n); });
   }
 
  private:
@@ -76,6 +75,24 @@ class ElementStream {
     Portion portion;
     Side side;
   };
+
+  // Like `advance`, in bytes. It takes whole elements, or else a part of one that is larger than `room`.
+  template <std::invocable<Index, Index, Index> Visit>
+  Index advance_bytes(Index room, Index size, Visit visit) {
+    if (size <= room || left_ == 0) {
+      return size *
+             advance(room / size, [=](Index at, Index done, Index n) { visit(at * size, done * size, n * size); });
+    }
+    if (bytes_done_ == 0) {
+      // The element counts as left until its last byte has gone.
+      left_ += advance(1, [&](Index at, Index /*done*/, Index /*count*/) { large_element_ = at; });
+    }
+    const Index bytes = min(room, size - bytes_done_);
+    visit(large_element_ * size + bytes_done_, 0, bytes);
+    bytes_done_ = (bytes_done_ + bytes) % size;
+    if (bytes_done_ == 0) --left_;
+    return bytes;
+  }
 
   // A piece one column wide has runs of a single element, and a constant size becomes one move.
   static void copy_run(std::byte* to, const std::byte* from, Index bytes) {
@@ -89,6 +106,8 @@ class ElementStream {
   std::vector<Entry> entries_;
   std::size_t next_ = 0;
   Index left_ = 0;
+  Index large_element_ = 0;
+  Index bytes_done_ = 0;
 };
 
 // What one step of a collective sends and receives, by group rank. Reused, so that it seldom allocates.

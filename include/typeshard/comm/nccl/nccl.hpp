@@ -108,10 +108,12 @@ class NcclBackend final : public CommBackend {
     constexpr ncclRedOp_t operations[] = {ncclSum, ncclMax, ncclMin};
     const Layout& layout = t.call.transfer->from;
     const DType dtype = t.op.is_widened ? DType::f32 : layout.dtype;
-    // MXFP8 blocks are sent as bytes, for which a layout has no type.
-    const ncclDataType_t type = t.size() == 1 ? ncclUint8 : types[static_cast<int>(dtype)];
+    // What NCCL never reduces is sent as bytes. So are MXFP8 blocks, for which a layout has no type.
+    const bool as_bytes = t.size() == 1 || !is_one_of(dtype, kinds::standard);
+    const ncclDataType_t type = as_bytes ? ncclUint8 : types[static_cast<int>(dtype)];
+    const Index each = as_bytes ? t.size() : 1;
     const ncclRedOp_t operation = operations[static_cast<int>(reduction_of(layout))];
-    const std::size_t count = to_size(t.op.longest);
+    const std::size_t count = to_size(t.op.longest * each);
     switch (t.op.kind) {
       case Collective::all_gather:
         return ncclAllGather(t.sent(0), t.received(0), count, type, comm, t.stream);
@@ -124,18 +126,18 @@ class NcclBackend final : public CommBackend {
         return ncclAlltoAll(t.sent(0), t.received(0), count, type, comm, t.stream);
 #endif
       default:
-        return send_and_receive(t, type, comm, connects_all);
+        return send_and_receive(t, type, each, comm, connects_all);
     }
   }
 
   // Both ends skip an empty run, unless it is sent to connect them.
-  static ncclResult_t send_and_receive(const DeviceTransfer& t, ncclDataType_t type, ncclComm_t comm,
+  static ncclResult_t send_and_receive(const DeviceTransfer& t, ncclDataType_t type, Index each, ncclComm_t comm,
                                        bool connects_all) {
     ncclResult_t result = ncclGroupStart();
     if (!is_ok(result)) return result;
     for (std::size_t i = 0; i < t.group->ranks.size(); ++i) {
-      const std::size_t sent = to_size(t.op.sent[i].extent);
-      const std::size_t count = to_size(t.op.received[i].extent);
+      const std::size_t sent = to_size(t.op.sent[i].extent * each);
+      const std::size_t count = to_size(t.op.received[i].extent * each);
       const int peer = static_cast<int>(i);
       const bool connects = connects_all && peer != t.group->self;
       if ((sent > 0 || connects) && is_ok(result)) result = ncclSend(t.sent(i), sent, type, peer, comm, t.stream);

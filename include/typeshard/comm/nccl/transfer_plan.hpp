@@ -27,6 +27,7 @@ inline bool is_repeated_by_other_groups(const Transfer& transfer) {
 // follows each communicator's topology, so two groups could round the same terms to different bits.
 inline Reducer reducer_with_nccl(const Transfer& transfer, bool may_round) {
   const DType type = transfer.from.dtype;
+  if (!is_one_of(type, kinds::standard)) return Reducer::kernel;
   if (!is_floating(type)) return Reducer::nccl;
   if (reduction_of(transfer.from) != Reduction::sum) return Reducer::kernel;
   if (size_of(type) == 2 && may_round) return Reducer::nccl;

@@ -97,6 +97,7 @@ class ThreadTransport final : public HostTransport {
   // the same box, so they all decide alike.
   static bool is_non_temporal(const Transfer& transfer) {
     if (transfer.own().needed.count * transfer.element_size < non_temporal_bytes) return false;
+    if (transfer.element_size > chunk_bytes / 2) return false;
     const Copy first = transfer.members[0].incoming;
     return has_dense_rows(first) && first.count[first.dims - 1] * transfer.element_size >= chunk_bytes;
   }

@@ -36,12 +36,13 @@ class CheckpointFile {
   // The tensor `name`. Throws unless it has x's shape, and an element type that converts to x's.
   TYPESHARD_COLD const StoredTensor& source_for(const std::string& name, const TensorImpl& x) const {
     const StoredTensor& tensor = find_tensor(tensors_, file_.path(), name);
-    const std::span<const Index> shape(x.layout.extent, to_size(x.layout.dims));
+    const DType stored = dtype_for(tensor, x);
+    std::vector<Index> shape(x.layout.extent, x.layout.extent + x.layout.dims);
+    if (stored == DType::c128) shape.push_back(2);
     if (!std::ranges::equal(shape, tensor.shape)) {
       throw_tensor_error(tensor.file, name,
                          "has shape " + list_text(tensor.shape) + ", but the model's has " + list_text(shape));
     }
-    const DType stored = dtype_of_stored(tensor);
     if (stored != x.layout.dtype && !(is_floating(stored) && is_floating(x.layout.dtype))) {
       throw_tensor_error(tensor.file, name,
                          join({"holds ", name_of(stored), ", but the model's holds ", name_of(x.layout.dtype)}));
@@ -84,11 +85,12 @@ class CheckpointFile {
     const auto put = [&](Index first, Index count, const std::byte* in) {
       x.rank().queue().upload(dense_copy(count), size, in, x.data + first * size);
     };
-    stream_elements(copy_between(whole_box(x.layout), x.box), 0, x.box.count, source_of(tensor), {x.layout.dtype, put});
+    stream_elements(copy_between(whole_box(x.layout), x.box), 0, x.box.count, source_of(tensor, dtype_for(tensor, x)),
+                    {x.layout.dtype, put});
   }
 
   static DType dtype_of_stored(const StoredTensor& tensor) {
-    for (int t = 0; t <= static_cast<int>(DType::u64); ++t) {
+    for (int t = 0; t <= static_cast<int>(DType::c64); ++t) {
       if (stored_types[t].name == tensor.dtype.name) return static_cast<DType>(t);
     }
     throw_tensor_error(tensor.file, tensor.name, "has an element type that no checkpoint holds");
@@ -100,16 +102,22 @@ class CheckpointFile {
     return path;
   }
 
-  Source source_of(const StoredTensor& tensor) const {
-    const Index size = tensor.dtype.bits / 8;
-    return {dtype_of_stored(tensor), tensor.bytes / size,
+  // A complex<double> is stored as two doubles.
+  static DType dtype_for(const StoredTensor& tensor, const TensorImpl& x) {
+    const DType stored = dtype_of_stored(tensor);
+    return stored == DType::f64 && x.layout.dtype == DType::c128 ? DType::c128 : stored;
+  }
+
+  Source source_of(const StoredTensor& tensor, DType type) const {
+    const Index size = size_of(type);
+    return {type, tensor.bytes / size,
             [this, size, position = tensor.position](Index first, Index count, std::byte* out) {
               file_.read(position + first * size, count * size, out);
             }};
   }
 
   Checksum sum_of_share(const StoredTensor& tensor, Index parts, Index part) const {
-    const Source source = source_of(tensor);
+    const Source source = source_of(tensor, dtype_of_stored(tensor));
     const Range share = share_of(source.count, parts, part);
     Checksum sum = 0;
     const auto put = [&](Index first, Index count, const std::byte* in) {
