@@ -38,7 +38,7 @@ foreach name : ['generate', 'finetune', 'dry_run']
 endforeach
 
 # These get their ranks from support::on_mesh, so the same object files also run under mpirun.
-portable_tests = 'quant/*_test.cpp attention/*_test.cpp moe/*_test.cpp tensor/redistribute*_test.cpp ops/*_test.cpp nn/*_test.cpp autograd/*_test.cpp train/*_test.cpp'
+portable_tests = 'quant/*_test.cpp attention/*_test.cpp moe/*_test.cpp tensor/redistribute*_test.cpp tensor/halo_test.cpp tensor/root_test.cpp tensor/strided_test.cpp ops/*_test.cpp nn/*_test.cpp autograd/*_test.cpp train/*_test.cpp'
 portable_files = run_command(list_files, meson.current_source_dir(), portable_tests, check: true).stdout().split()
 host_files = []
 

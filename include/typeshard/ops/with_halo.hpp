@@ -91,6 +91,8 @@ namespace op {
 
 template <int... Dims>
 struct with_halo {
+  static constexpr Kinds elements = kinds::all;
+
   static constexpr InferResult rule(const Layout& x) {
     if (sizeof...(Dims) == 0) return Status{rule::dimension_argument};
     if (reduction_of(x) != Reduction::sum) {

@@ -54,6 +54,7 @@ void copy_tile(Tile tile, Index size, const std::byte* from, std::byte* to) {
   const auto copy_one = run == 4    ? copy_tile<4>
                         : run == 8  ? copy_tile<8>
                         : run == 16 ? copy_tile<16>
+                        : run == 1  ? copy_tile<1>
                         : run == 2  ? copy_tile<2>
                                     : copy_tile<0>;
   Cursor<2> at(copy, copy.dims);
@@ -69,7 +70,7 @@ void copy_tile(Tile tile, Index size, const std::byte* from, std::byte* to) {
   } while (at.next());
 }
 
-// `size` is the element size: 2, 4 or 8 bytes.
+// `size` is the element size, in bytes.
 [[gnu::noinline]] inline void copy_on_host(const Copy& copy, Index size, const std::byte* from, std::byte* to) {
   if (is_one_run(copy)) {
     const Index bytes = copy.dims == 0 ? size : copy.count[0] * size;
@@ -86,8 +87,8 @@ void copy_tile(Tile tile, Index size, const std::byte* from, std::byte* to) {
 // Copying less takes no longer than handing it to another thread.
 inline constexpr Index min_grain_bytes = Index{64} << 10;
 
-// The grain in elements of `size` 2, 4 or 8 bytes.
-constexpr Index grain_for(Index size) { return min_grain_bytes >> (size / 4 + 1); }
+// The grain in elements of `size` bytes, without a division.
+constexpr Index grain_for(Index size) { return max(min_grain_bytes >> (63 - __builtin_clzll(to_size(size))), 1); }
 
 // Splits the longest loop. If it has 16 steps for each thread, the grain is a multiple of 16, so that a transpose keeps
 // its tiles.

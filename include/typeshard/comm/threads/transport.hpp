@@ -119,7 +119,8 @@ class ThreadTransport final : public HostTransport {
   // With short rows, several ranks would write to one cache line. All members of an all-gather or an all-reduce need
   // the same box, so they all decide alike.
   static bool is_non_temporal(const Transfer& transfer) {
-    if (transfer.own().needed.count * transfer.element_size < non_temporal_bytes || transfer.message_list) return false;
+    if (transfer.own().needed.count * transfer.element_size < non_temporal_bytes) return false;
+    if (transfer.element_size > chunk_bytes / 2 || transfer.message_list) return false;
     const Copy first = transfer.members[0].incoming;
     return has_dense_rows(first) && first.count[first.dims - 1] * transfer.element_size >= chunk_bytes;
   }
