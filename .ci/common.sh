@@ -39,7 +39,7 @@ use_all_headers() {
   local folder
   need python
   need_program "$gcc" "$gcc"
-  CXX=$gcc need doctest json cli11 dlpack text_libraries debian_peers mpi
+  CXX=$gcc need doctest json cli11 dlpack text_libraries debian_peers mpi numerical_peers
   for folder in $(mpicxx --showme:incdirs) "$deps"/debian/usr/include{,/*/openblas-pthread}; do
     flags+=(-isystem "$folder")
   done

@@ -307,6 +307,12 @@ need_debian_peers() {
     die "OpenBLAS and oneDNN could not be installed"
 }
 
+need_numerical_peers() {
+  [[ -f $deps/debian/usr/include/fftw3-mpi.h ]] && return
+  debian_unpack libfftw3-mpi-dev libfftw3-dev libscalapack-openmpi-dev libopenblas0-pthread ||
+    die "FFTW and ScaLAPACK could not be installed"
+}
+
 # need NAME...: runs need_NAME for each, in one script at a time.
 need() {
   local name

@@ -1,12 +1,10 @@
 # Builds one program from each .cpp file in this folder, with the peer libraries that it is measured against.
 peers = get_option('peers')
-if peers == ''
-  openblas = dependency('openblas', include_type: 'system', required: false, disabler: true)
-  onednn = cpp.find_library('dnnl', required: false, disabler: true)
-else
+library_folders = []
+peer_setup = []
+if peers != ''
   # A conda environment has the libraries in lib; unpacked Debian packages have them further down.
   multiarch = host_machine.cpu_family() + '-linux-gnu'
-  library_folders = []
   peer_flags = []
   foreach folder : [multiarch / 'openblas-pthread', multiarch, '.']
     if fs.is_dir(peers / 'lib' / folder)
@@ -17,14 +15,21 @@ else
   # An old-style run path also serves the libraries that the peers themselves need.
   run_path = ['-Wl,--disable-new-dtags', '-Wl,-rpath,' + ':'.join(library_folders)]
   peer_setup = declare_dependency(compile_args: peer_flags, link_args: run_path + ['-Wl,--allow-shlib-undefined'])
-  openblas = [peer_setup, cpp.find_library('openblas', dirs: library_folders)]
-  onednn = cpp.find_library('dnnl', dirs: library_folders)
 endif
-
+peer = {}
+foreach name : ['openblas', 'dnnl', 'fftw3_mpi', 'fftw3', 'scalapack-openmpi']
+  peer += {name: [peer_setup, cpp.find_library(name, dirs: library_folders, required: false, disabler: true)]}
+endforeach
 has_json = cpp.has_header('nlohmann/json.hpp', args: extra_headers)
 json = has_json ? declare_dependency(compile_args: extra_headers) : disabler()
 
-peers_of = {'moe': json, 'linear': [openblas, onednn], 'redistribute': mpi.found() ? mpi : disabler()}
+needs_mpi = mpi.found() ? mpi : disabler()
+peers_of = {
+  'moe': json,
+  'linear': [peer['openblas'], peer['dnnl']],
+  'redistribute': needs_mpi,
+  'numerics': [needs_mpi, peer['fftw3_mpi'], peer['fftw3'], peer['scalapack-openmpi']],
+}
 
 # The files of examples/ that read a model's folder.
 model_folder = '../examples/lm/settings.cpp ../examples/lm/decoding.cpp ../examples/lm/weights.cpp ../examples/lm/folder.cpp'

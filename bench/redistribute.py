@@ -12,7 +12,12 @@ from typing import NamedTuple
 from sides import Side, print_table, say
 
 COLLECTIVES = ("all-gather", "all-to-all", "all-reduce", "reduce-scatter")
-SIZES = {"4K": ("4 KiB", 4 << 10), "1M": ("1 MiB", 1 << 20), "64M": ("64 MiB", 64 << 20)}
+SIZES = {
+    "4K": ("4 KiB", 4 << 10),
+    "odd": ("100,048 bytes", 100_048),
+    "1M": ("1 MiB", 1 << 20),
+    "64M": ("64 MiB", 64 << 20),
+}
 SECONDS_PER_TURN = 0.02
 
 
@@ -53,7 +58,7 @@ def rows_of(results: dict[str, Microseconds]) -> list[list[str]]:
             row(f"{case}, against DTensor", t.threads, t.dtensor, "500" if case.startswith("4 KiB") else "10")
             for case, t in results.items()
         ),
-        *(row(f"{case} on processes, against Open MPI", t.processes, t.mpi, "") for case, t in results.items()),
+        *(row(f"{case} on processes, against Open MPI", t.processes, t.mpi, "1.2") for case, t in results.items()),
         row("geometric mean on processes, against Open MPI", mean.processes, mean.mpi, ""),
     ]
 

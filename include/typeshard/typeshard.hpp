@@ -6,6 +6,7 @@
 
 #include "typeshard/ops/op.hpp"
 
+#include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/nn/linear.hpp"
 #include "typeshard/nn/mlp.hpp"
 #include "typeshard/ops/arithmetic.hpp"

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "support/ranks.hpp"
+#include "typeshard/typeshard.hpp"
 
 namespace {
 

@@ -4,7 +4,7 @@
 #include <concepts>
 
 #include "typeshard/autograd/sums.hpp"
-#include "typeshard/backend/cpu/kernels.hpp"
+#include "typeshard/backend/cpu/math.hpp"
 #include "typeshard/runtime/context.hpp"
 
 namespace typeshard::detail {

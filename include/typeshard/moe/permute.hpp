@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/moe/arguments.hpp"
 #include "typeshard/moe/fused_mlp.hpp"
 

@@ -3,6 +3,7 @@
 
 #include <concepts>
 
+#include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/ops/split_rows.hpp"
 
 namespace typeshard {

@@ -1,6 +1,7 @@
 // SwiGLU, and the kernel structs that grouped MLPs share with it.
 #pragma once
 
+#include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/ops/op.hpp"
 
 namespace typeshard {

@@ -1,6 +1,7 @@
 // The CPU's kernels for SwiGLU, which take a row at a time however short its blocks are.
 #pragma once
 
+#include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/ops/swiglu.hpp"
 
 namespace typeshard::detail {

@@ -1,6 +1,7 @@
 // The CPU's kernels for `top_k`.
 #pragma once
 
+#include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/ops/top_k.hpp"
 
 namespace typeshard::detail {

@@ -1,6 +1,7 @@
 // Functions of one element at a time. They keep x's type, and all but `negate` refuse Partial.
 #pragma once
 
+#include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/ops/op.hpp"
 
 namespace typeshard {

@@ -13,14 +13,14 @@
 namespace typeshard::detail::cpu {
 
 // `rows` steps of one loop around `columns` steps of another. Strides count bytes: in the source, and in the target.
-struct Tile {
+struct CopyTile {
   Index rows, columns;
   Index row_stride[2], column_stride[2];
 };
 
 // A constant `Size` makes each element one move; 0 stands for any other.
 template <Index Size>
-void copy_tile(Tile tile, Index size, const std::byte* from, std::byte* to) {
+void copy_tile(CopyTile tile, Index size, const std::byte* from, std::byte* to) {
   for (Index row = 0; row < tile.rows; ++row, from += tile.row_stride[0], to += tile.row_stride[1]) {
     for (Index i = 0; i < tile.columns; ++i) {
       std::memcpy(to + i * tile.column_stride[1], from + i * tile.column_stride[0], to_size(Size != 0 ? Size : size));
@@ -43,7 +43,7 @@ void copy_tile(Tile tile, Index size, const std::byte* from, std::byte* to) {
     for (int b = 0; b < 2; ++b) strides[b] = least < 0 ? 0 : copy.stride[least][b] * size;
     return least < 0 ? 1 : std::exchange(copy.count[least], 1);
   };
-  Tile tile{};
+  CopyTile tile{};
   Index columns = take(1, tile.column_stride);
   const bool has_rows = tile.column_stride[0] == size && tile.column_stride[1] == size;
   const Index run = has_rows ? size * std::exchange(columns, take(1, tile.column_stride)) : size;
