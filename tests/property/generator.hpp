@@ -22,6 +22,7 @@ class Generator : Random {
       grid_ = Layout{DType::f64, 0, int(1 + stream % 3)};
       for (int a = 0; a < grid_.axes; ++a) grid_.size[a] = one_of({1, 2, 2, 2, 3, 3, 4, 5});
     }
+    if (stream % 5 < 2) draw_rules();
   }
 
   const Layout& grid() const { return grid_; }
@@ -40,6 +41,22 @@ class Generator : Random {
 
  private:
   static constexpr Index most_elements = 250;
+
+  // The layouts only carry the rules' names to the oracle and to the ranks, and outlive the generator.
+  void draw_rules() {
+    static std::vector<typeshard::TensorLayout> kept;
+    oracle::Rules drawn;
+    for (int a = 0; a < grid_.axes; ++a)
+      drawn.push_back(percent(80) ? some_rule(grid_.size[a], below(5)) : oracle::Rule{});
+    const auto keep = [&](const auto& mesh) {
+      if (mesh.rank() == 0) kept.emplace_back(device_mesh_of(with_rules(mesh, drawn)).grid());
+    };
+    Sizes sizes(grid_.size, grid_.size + grid_.axes);
+    sizes.resize(3, 1);
+    drawn.resize(3);
+    typeshard::launch<typeshard::Mesh<typeshard::Cpu, dp, cp, tp>>(sizes, keep);
+    grid_.splits = value_of(kept.back()).layout.splits;
+  }
 
   Index any_extent() { return percent(3) ? 0 : one_of({1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7}); }
   Reduction any_kind() { return Reduction(one_of({0, 0, 0, 0, 1, 2})); }

@@ -41,7 +41,7 @@ TEST_CASE("each step of a random program is refused as the table says, or equals
   at_least("refused", programs);
   at_least("refused for its placements", programs / 2);
   for (const char* kind : {"Partial<Sum>", "Partial<Max>", "Partial<Min>", "nested against mesh order",
-                           "an empty piece", "an empty tensor", "a scalar"}) {
+                           "an empty piece", "an empty first piece", "an empty tensor", "a scalar"}) {
     at_least(kind, programs / 100);
   }
   for (const Entry& entry : entries()) {

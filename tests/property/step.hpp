@@ -156,7 +156,11 @@ inline constexpr const char* wrong_type = "wrong type";
     const unsigned units = item(step.operands, k).units;
     Layout& type = types[k];
     type = (*given[k])->layout;
-    for (int a = 0; a < type.axes; ++a) forget(type.size[a], a);
+    for (int a = 0; a < type.axes; ++a) {
+      forget(type.size[a], a);
+      if (split_of(type, a) != nullptr) type.size[a] = typeshard::dyn;
+    }
+    type.splits = nullptr;
     for (int d = 0; d < type.dims; ++d) {
       if (!detail::has(units, d)) forget(type.extent[d], 8 * (k + 1) + d);
     }

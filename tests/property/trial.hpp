@@ -64,6 +64,9 @@ inline std::vector<Observation> observe(const Program& program, Library library,
     seen.collectives = mesh.rank().traffic().collectives - before.collectives;
     seen.bytes_received = mesh.rank().traffic().bytes_received - before.bytes_received;
     if (seen.is_accepted) seen.layout = value->layout;
+    // Each rank has its own copy of the rules.
+    if (seen.is_accepted && seen.layout.splits == mesh.grid().layout.splits)
+      seen.layout.splits = step.operands[0].layout.splits;
     if (seen.is_accepted && mesh.rank().queue().holds_data()) seen.piece = downloaded(value);
     if (!is_as_predicted(step, seen)) break;
   }
@@ -84,7 +87,8 @@ inline Programs draw_batch(const Table& table, Index stream, Index programs) {
 }
 
 template <class Body>
-void on_grid(const Layout& grid, const Body& body) {
+void on_grid(const Layout& grid, const Body& on_view) {
+  const auto body = [&](const auto& mesh) { on_view(with_rules(mesh, rules_of(grid))); };
   const Sizes sizes(grid.size, grid.size + grid.axes);
   if (sizes.size() == 1) on_mesh<Line>(sizes, body);
   if (sizes.size() == 2) on_mesh<Plane>(sizes, body);
@@ -107,7 +111,7 @@ inline Record observe_dry(const Programs& batch, Library library, Index rank) {
   using typeshard::Dry;
   using typeshard::Mesh;
   Record record;
-  const auto body = [&](const detail::MeshHandle& mesh) { record = observe(batch, library, mesh); };
+  const auto body = [&](const auto& mesh) { record = observe(batch, library, with_rules(mesh, rules_of(batch.grid))); };
   const Sizes sizes(batch.grid.size, batch.grid.size + batch.grid.axes);
   if (sizes.size() == 1) typeshard::dry_run<Mesh<Dry, tp>>(sizes, rank, body);
   if (sizes.size() == 2) typeshard::dry_run<Mesh<Dry, dp, tp>>(sizes, rank, body);
@@ -194,7 +198,8 @@ class Trial {
     if (partial_axes(x) != 0) ++counts[kinds[int(reduction_of(x))]];
     for (int a = 0; a < x.axes; ++a) counts["nested against mesh order"] += depth_of(x, a) > 0 ? 1 : 0;
     counts["an empty piece"] += seen_.back()->piece.empty() && !seen_[0]->piece.empty() ? 1 : 0;
-    counts["an empty tensor"] += seen_[0]->piece.empty() ? 1 : 0;
+    counts["an empty first piece"] += seen_[0]->piece.empty() && !seen_.back()->piece.empty() ? 1 : 0;
+    counts["an empty tensor"] += whole_box(seen_[0]->layout).count == 0 ? 1 : 0;
     counts["a scalar"] += step_->scalar >= 0 ? 1 : 0;
   }
 

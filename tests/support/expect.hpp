@@ -14,6 +14,7 @@
 #include "support/pieces.hpp"
 #include "support/ranks.hpp"
 #include "support/reference.hpp"
+#include "typeshard/runtime/host_collectives.hpp"
 #include "typeshard/typeshard.hpp"
 
 namespace support {
@@ -138,11 +139,8 @@ class Expect {
     std::uint64_t digest = 0;
     for (const double value : values)
       digest = digest * 0x100000001b3U + (digest >> 40U) + __builtin_bit_cast(std::uint64_t, value);
-    Layout layout = with_shape(mesh.grid().layout, DType::i64, {1, {mesh.size()}});
-    for (int a = 0; a < layout.axes; ++a) layout.placement[a] = typeshard::detail::shard(0, a);
     Indices all(static_cast<std::size_t>(mesh.size()));
-    gather_whole(array_from(mesh, layout, {{mesh.size()}, Values(all.size(), double(digest % 0xfffffffffffbU))}),
-                 all.data(), nullptr, {"a test", SourceLocation{}});
+    all_gather_on_host(mesh, &digest, sizeof digest, all.data(), {"a test", SourceLocation{}});
     return all == Indices(all.size(), all[0]);
   }
 

@@ -50,8 +50,47 @@ inline Numbers chunk(const Numbers& list, Number parts, Number part) {
   return kept;
 }
 
+// How an axis cuts: by torch.chunk ('c'), in balanced blocks of values[0] ('b'), or by the shares in `values` ('s').
+struct Rule {
+  char kind = 'c';
+  Numbers values{};
+};
+
+using Rules = std::vector<Rule>;
+
+inline Numbers deal(const Numbers& list, Number parts, Number part, const Rule& rule) {
+  if (rule.kind == 'c') return chunk(list, parts, part);
+  const auto count = static_cast<Number>(list.size());
+  Numbers owners;
+  if (rule.kind == 'b') {
+    // Blocks are dealt like cards, and then put in order. Only the very last can be short.
+    for (Number block = 0; block * rule.values[0] < count; ++block) owners.push_back(block % parts);
+    std::sort(owners.begin(), owners.end());
+  }
+  const Number all = std::accumulate(rule.values.begin(), rule.values.end(), Number{0});
+  Numbers kept;
+  for (Number i = 0; i < count; ++i) {
+    Number owner = rule.kind == 'b' ? owners[static_cast<std::size_t>(i / rule.values[0])] : 0;
+    // An element goes to the first rank whose shares, with all before them, reach its far end.
+    for (Number reach = rule.values[0]; rule.kind == 's' && reach * count < (i + 1) * all;)
+      reach += rule.values[static_cast<std::size_t>(++owner)];
+    if (owner == part) kept.push_back(list[static_cast<std::size_t>(i)]);
+  }
+  return kept;
+}
+
+// The rule that a text such as "Shares{5, 0, 2}" spells.
+inline Rule rule_named(const std::string& text) {
+  Rule rule{text.empty() ? 'c' : (text[0] == 'S' ? 's' : 'b')};
+  if (text.starts_with("Balanced")) return {'b', {1}};
+  for (std::size_t at = text.find('{'); at != std::string::npos; at = text.find(',', at + 1))
+    rule.values.push_back(std::stoll(text.substr(at + 1)));
+  return rule;
+}
+
 // The row-major positions, in ascending order, of the elements that a rank holds.
-inline Numbers held(const Numbers& shape, const Numbers& mesh, const Spots& spots, Number rank) {
+inline Numbers held(const Numbers& shape, const Numbers& mesh, const Spots& spots, Number rank,
+                    const Rules& rules = {}) {
   const Numbers at = coordinates(mesh, rank);
   Numbers positions{0};
   for (std::size_t dim = 0; dim < shape.size(); ++dim) {
@@ -61,7 +100,7 @@ inline Numbers held(const Numbers& shape, const Numbers& mesh, const Spots& spot
       for (std::size_t axis = 0; axis < mesh.size(); ++axis) {
         const Spot& spot = spots[axis];
         if (spot.kind == 'S' && spot.dim == static_cast<int>(dim) && spot.depth == depth)
-          indices = chunk(indices, mesh[axis], at[axis]);
+          indices = deal(indices, mesh[axis], at[axis], axis < rules.size() ? rules[axis] : Rule{});
       }
     }
     Numbers longer;

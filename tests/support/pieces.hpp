@@ -4,9 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <vector>
 
 #include "support/reference.hpp"
+#include "support/splits.hpp"
 #include "typeshard/sharding.hpp"
 
 namespace support {
@@ -43,15 +45,16 @@ inline Index number_among(const Layout& layout, Index rank, Placement::Kind kind
 inline Dense positions_on(const Layout& layout, Index rank) {
   Indices first(shape_of(layout).size());
   Indices extents = shape_of(layout);
+  const oracle::Rules rules = rules_of(layout);
   for (int order = 0; order < layout.axes; ++order) {
     for (int a = 0; a < layout.axes; ++a) {
       const Placement& p = layout.placement[a];
       if (!p.is_shard() || p.order != order) continue;
-      Index& extent = item(extents, p.dim);
-      const Index full = (extent + layout.size[a] - 1) / layout.size[a];
-      const Index skipped = std::min(extent, full * coordinate_on(layout, rank, a));
-      item(first, p.dim) += skipped;
-      extent = std::min(full, extent - skipped);
+      oracle::Numbers indices(std::size_t(item(extents, p.dim)));
+      std::iota(indices.begin(), indices.end(), item(first, p.dim));
+      indices = oracle::deal(indices, layout.size[a], coordinate_on(layout, rank, a), item(rules, a));
+      item(first, p.dim) = indices.empty() ? 0 : indices[0];
+      item(extents, p.dim) = std::ssize(indices);
     }
   }
   return reference::generate(extents, [&](const Indices& index) {

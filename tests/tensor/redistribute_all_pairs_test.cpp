@@ -8,6 +8,7 @@
 
 #include "support/oracle.hpp"
 #include "support/ranks.hpp"
+#include "support/splits.hpp"
 
 namespace {
 
@@ -59,7 +60,7 @@ class Subject {
   std::vector<Spots> layouts(char partial) const {
     return oracle::all_layouts(extents_.dims, static_cast<int>(sizes_.size()), partial);
   }
-  Numbers held(const Spots& spots) const { return oracle::held(shape_, sizes_, spots, mesh_.index()); }
+  Numbers held(const Spots& spots) const { return oracle::held(shape_, sizes_, spots, mesh_.index(), rules_); }
 
   detail::Array make(const Spots& spots) const {
     const Numbers at = oracle::coordinates(sizes_, mesh_.index());
@@ -106,6 +107,7 @@ class Subject {
   const detail::DeviceMesh& mesh_;
   Numbers shape_;
   Numbers sizes_;
+  oracle::Rules rules_ = support::rules_of(mesh_.grid().layout);
   detail::Extents extents_;
 };
 
@@ -171,6 +173,10 @@ TEST_CASE("the oracle splits as the documentation says") {
   CHECK(oracle::held({5}, {4}, {{'S'}}, 3).empty());
   CHECK(oracle::held({5}, {2, 2}, {{'S', 0, 0}, {'S', 0, 1}}, 1) == Numbers{2});
   CHECK(oracle::held({5}, {2, 2}, {{'S', 0, 1}, {'S', 0, 0}}, 1) == Numbers{3});
+  CHECK(oracle::held({10}, {4}, {{'S'}}, 2, {{'b', {1}}}) == Numbers{6, 7});
+  CHECK(oracle::held({7}, {3}, {{'S'}}, 2, {{'b', {2}}}) == Numbers{6});
+  CHECK(oracle::held({10}, {4}, {{'S'}}, 2, {{'s', {5, 0, 2, 3}}}) == Numbers{5, 6});
+  CHECK(oracle::held({7}, {4}, {{'S'}}, 3, {{'s', {5, 0, 2, 3}}}) == Numbers{4, 5, 6});
   CHECK(oracle::all_layouts(2, 2).size() == 11);
   CHECK(oracle::all_layouts(3, 3).size() == 106);
 }
@@ -239,6 +245,39 @@ TEST_CASE("a group of more than 64 ranks exchanges in circles") {
       const detail::Array x = plane.make(rows);
       CHECK(try_pair(plane, x, rows, plane, {{'S', 0, 1}, {'S', 0, 0}}) == "");
       CHECK(try_pair(plane, x, rows, view, {{'S'}, {'R'}}) == "");
+    }
+  });
+}
+
+TEST_CASE("every pair of layouts holds under every splitting rule, on one view and between two") {
+  for (const support::Sizes& sizes : {support::Sizes{1, 4}, {2, 2}, {3, 2}}) {
+    support::on_mesh<support::Plane>(sizes, [&](const support::Plane& mesh) {
+      const Numbers shape{5, 7};
+      for (Index choice = 0; choice < 5; ++choice) {
+        const support::Plane split = support::split_view(mesh, choice);
+        const Subject view(device_mesh_of(split), shape);
+        const Subject others[] = {{device_mesh_of(mesh), shape},
+                                  {device_mesh_of(support::split_view(mesh, choice + 1)), shape},
+                                  {device_mesh_of(submesh<support::tp>(split)), shape}};
+        try_pairs(view, '+', view, '+');
+        for (const Subject& other : others) {
+          try_pairs(view, '+', other, '+', 5);
+          try_pairs(other, 0, view, 0);
+        }
+      }
+    });
+  }
+}
+
+TEST_CASE("circles among more than 64 ranks pass over empty pieces") {
+  support::on_mesh<support::Plane>({6, 12}, [](const support::Plane& mesh) {
+    const Subject plane(device_mesh_of(mesh), {101});
+    const Spots rows{{'S', 0, 0}, {'S', 0, 1}};
+    for (const Index choice : {0, 1, 4}) {
+      const Subject view(device_mesh_of(support::split_view(mesh, choice)), {101});
+      CHECK(try_pair(view, view.make(rows), rows, view, {{'S', 0, 1}, {'S', 0, 0}}) == "");
+      CHECK(try_pair(view, view.make(rows), rows, plane, rows) == "");
+      CHECK(try_pair(plane, plane.make(rows), rows, view, rows) == "");
     }
   });
 }

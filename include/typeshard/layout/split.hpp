@@ -23,6 +23,8 @@ struct Split : Erased {
   // As the user wrote it.
   std::string text;
   Digest digest = 0;
+  // Set on a view that the library made for a dimension of quantisation blocks: the rule for their elements.
+  Ref<Split> in_elements;
 };
 
 // The rules of a mesh's axes; an empty handle stands for the default.

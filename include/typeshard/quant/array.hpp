@@ -10,6 +10,7 @@
 #include "typeshard/core/trace.hpp"
 #include "typeshard/quant/rules.hpp"
 #include "typeshard/runtime/data.hpp"
+#include "typeshard/tensor/mesh.hpp"
 
 namespace typeshard::detail::mx {
 
@@ -76,11 +77,39 @@ constexpr Layout as_bytes(Layout layout) {
   return y;
 }
 
-// x [..., blocks, 32] as [..., blocks * 32], which must be split at the same values.
+// x [..., K] as [..., K / 32, 32]. Where an axis cuts K into multiples of a block, the result lies on a view of x's
+// mesh whose rule counts blocks.
+[[gnu::noinline]] inline Array blocked(const Array& x, const CallSite& site) {
+  const DeviceMesh* mesh = &usable(x, site).mesh;
+  InferResult result = rules::in_blocks(x->layout);
+  require(result.status, *mesh, site);
+  for (int a = 0; a < x->layout.axes; ++a) {
+    const Ref<Split> split = shared_split(x->layout, a);
+    if (!split || !has(axes_splitting(x->layout, bit(x->layout.dims - 1)), a)) continue;
+    const Ref<Split> in_blocks = split->in_units_of(block_values);
+    if (in_blocks->digest == split->digest) continue;
+    in_blocks->in_elements = split;
+    in_blocks->digest = mix(in_blocks->digest, split->digest);
+    append(in_blocks->text, {" in MXFP8 blocks"});
+    mesh = &view_with(*mesh, a, in_blocks);
+  }
+  result.layout.splits = mesh->grid().layout.splits;
+  require(rules::same_blocks(x->layout, result.layout), *mesh, site);
+  return with_value_of(alias(*x, *mesh, result.layout, own_box(*mesh, result.layout)), x, nullptr, site);
+}
+
+// The way back, for blocks that have been quantised. The two must be split at the same values.
 [[gnu::noinline]] inline Array unblocked(const Array& x, const CallSite& site) {
-  const Layout layout = rules::unblocked(usable(x, site).layout);
-  require(rules::block_inputs(layout, layout.dims - 1), x->mesh, site);
-  return with_value_of(view_blocks(*x, x->mesh, layout, own_box(x->mesh, layout)), x, nullptr, site);
+  const DeviceMesh* mesh = &usable(x, site).mesh;
+  for (int a = 0; a < x->layout.axes; ++a) {
+    const Split* split = split_of(x->layout, a);
+    if (split != nullptr && split->in_elements) mesh = &view_with(*mesh, a, split->in_elements);
+  }
+  Layout layout = rules::unblocked(x->layout);
+  layout.splits = mesh->grid().layout.splits;
+  require(rules::block_inputs(layout, layout.dims - 1), *mesh, site);
+  require(rules::same_blocks(layout, x->layout), *mesh, site);
+  return with_value_of(view_blocks(*x, *mesh, layout, own_box(*mesh, layout)), x, nullptr, site);
 }
 
 // x in a layout that needs nothing from other ranks, and without a copy where its blocks lie in one run.

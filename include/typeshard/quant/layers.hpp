@@ -18,9 +18,7 @@ struct Mxfp8Weights {};
 namespace op {
 
 /// Weight. Keeping it quantised in a layer.
-struct quantize_weight : quantize {
-  static constexpr const char* name = "a layer";
-
+struct quantize_weight {
   static constexpr InferResult rule(const Layout& w) {
     const InferResult blocked = rules::in_blocks(w);
     return blocked.ok() ? rules::quantize(blocked.layout) : blocked;
@@ -37,7 +35,8 @@ struct StoredWeight {
 
   static type from(const W& weight, BlockScaling rule, SourceLocation where) {
     const Unrecorded unrecorded(described(array_of(weight), {"a layer", where}).rank());
-    return call_op(where, op::quantize_weight{{rule}}, weight);
+    const ArrayOf<typename W::element_type> blocks{mx::blocked(array_of(weight), {"a layer", where})};
+    return call_op<Inferred>(where, op::quantize{rule}, blocks);
   }
 };
 

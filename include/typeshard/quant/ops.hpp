@@ -32,7 +32,11 @@ struct ResultTensor<mx::Block, Inferred, 0, false> {
 // x [..., K] as [..., K / 32, 32].
 struct InBlocksOp : ViewOp {
   static constexpr const char* name = "linear";
-  static constexpr InferResult rule(const Layout& x) { return rules::in_blocks(x); }
+  static constexpr InferResult rule(const Layout& x) {
+    const InferResult blocked = rules::in_blocks(x);
+    const Status status = blocked.ok() ? rules::same_blocks(x, blocked.layout) : blocked.status;
+    return status.ok() ? blocked : status;
+  }
 };
 
 // The result has elements Y. Either operand may be stored as blocks, which the driver cannot slice.

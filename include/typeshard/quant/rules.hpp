@@ -97,6 +97,21 @@ constexpr Layout unblocked(Layout x) {
   return x;
 }
 
+// Whether each rank's values of x [..., K] are its blocks of [..., K / 32, 32]. By the default rule, they are if no
+// block is cut.
+constexpr Status same_blocks(const Layout& x, const Layout& blocked) {
+  const int last = x.dims - 1;
+  const Mask axes = x.splits != nullptr && is_static(x) ? axes_splitting(x, bit(last)) : 0;
+  for (Index i = 0; axes != 0 && i < group_size(x, axes); ++i) {
+    const Coordinate at = group_member(x, axes, {}, i);
+    const Index own = range_of(x, last, at).extent;
+    if (own != range_of(blocked, last, at).extent * mx::block_values) {
+      return {rule::block_split, {{Label::axis, first_of(axes)}, {Label::dimension, last}, {Label::local, own}}};
+    }
+  }
+  return {};
+}
+
 // A weight [..., out..., in...] that is quantised along its inputs for the product, and along its outputs for the
 // input's gradient.
 constexpr Status rowwise_and_columnwise(const Layout& w, int first_output, int first_input) {
