@@ -29,6 +29,7 @@ using Clock = std::chrono::steady_clock;
 struct Arguments {
   std::string model;
   Index ranks = example::default_ranks(1);
+  std::vector<Index> shares;
   Index ep = 1;
   LaunchOptions launch;
   std::string device = "cpu";
@@ -202,7 +203,8 @@ double megabytes_over_ranks(const M& mesh, Index own_bytes) {
 }
 
 template <class M>
-void generate(const M& mesh, const Job& job) {
+void generate(const M& ranks, const Job& job) {
+  const M mesh = job.arguments.shares.empty() ? ranks : with_split<tp>(ranks, Shares(job.arguments.shares));
   if (mesh.rank() == 0) print_notes(job);
   Clock::time_point clock = Clock::now();
   const auto decoder = load(mesh, job);
@@ -232,9 +234,9 @@ void generate(const M& mesh, const Job& job) {
   const double decoding = lap(clock);
   printer.finish();
 
-  const double tensors = megabytes_over_ranks(mesh, mesh.memory().peak_bytes);
+  const double tensors = megabytes_over_ranks(ranks, mesh.memory().peak_bytes);
   const double resident =
-      megabytes_over_ranks(mesh, mesh.rank() == 0 || example::processes() > 0 ? resident_bytes() : 0);
+      megabytes_over_ranks(ranks, mesh.rank() == 0 || example::processes() > 0 ? resident_bytes() : 0);
   if (mesh.rank() != 0) return;
   const Settings& model = job.settings;
   // Every rank has the latents, which are both its keys and its values.
@@ -262,11 +264,30 @@ void generate(const M& mesh, const Job& job) {
 }
 
 // CLI11 alone would read "" as 0, and "010" as 8.
-std::string decimal_id(const std::string& item) {
+std::string decimal(const std::string& item, Index least, Index most, const std::string& refusal) {
   std::istringstream stream(item);
-  if (Index id = 0; stream >> id && (stream >> std::ws).eof()) return std::to_string(id);
-  throw CLI::ValidationError(typeshard::detail::in_quotes(item) +
-                             " is not a token id; give whole numbers such as 1,2,3");
+  if (Index n = 0; stream >> n && (stream >> std::ws).eof() && n >= least && n <= most) return std::to_string(n);
+  throw CLI::ValidationError(typeshard::detail::in_quotes(item) + refusal);
+}
+
+std::string decimal_id(const std::string& item) {
+  return decimal(item, INT64_MIN, INT64_MAX, " is not a token id; give whole numbers such as 1,2,3");
+}
+
+std::string decimal_share(const std::string& item) {
+  return decimal(item, 0, Index{1} << 48, " is not a share; give whole numbers from 0 to 2^48, such as 2,1");
+}
+
+// Without --ranks or a launcher, the shares say how many ranks there are.
+void match_shares(Arguments& given, bool has_ranks) {
+  if (given.shares.empty()) return;
+  const Index count = std::ssize(given.shares);
+  if (!has_ranks && example::processes() == 0) given.ranks = count;
+  if (count != given.ranks) {
+    throw Error("typeshard: --shares takes one share for each rank; given " + std::to_string(count) + " for " +
+                std::to_string(given.ranks) + " ranks");
+  }
+  if (std::ranges::max(given.shares) == 0) throw Error("typeshard: --shares are all 0; give some rank a share");
 }
 
 TYPESHARD_COLD void describe(CLI::App& app, Arguments& arguments) {
@@ -278,6 +299,10 @@ TYPESHARD_COLD void describe(CLI::App& app, Arguments& arguments) {
   app.add_option("--ranks", arguments.ranks, "How many ranks share the model")
       ->check(CLI::Range(1, 4096))
       ->capture_default_str();
+  app.add_option("--shares", arguments.shares, "Each rank's share of the model, such as 2,1, for ranks that differ")
+      ->delimiter(',')
+      ->expected(1, 4096)
+      ->transform(decimal_share);
   app.add_option("--ep", arguments.ep,
                  "Into how many parts those share out the experts; each part's ranks split its features")
       ->check(CLI::Range(1, 4096))
@@ -320,6 +345,7 @@ int main(int argc, char** argv) try {
   CLI::App app;
   describe(app, arguments);
   if (const auto status = example::parse(app, argc, argv)) return *status;
+  match_shares(arguments, app.count("--ranks") > 0);
   const Job job(arguments);
 #ifdef __GLIBC__
   // Parsing tokenizer.json has left tens of megabytes free, in a heap that the ranks' threads do not use.

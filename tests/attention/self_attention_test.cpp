@@ -135,7 +135,7 @@ void check_training(const Cube& mesh, const SelfAttentionOptions& options, bool 
 
 TEST_CASE("self-attention has the unsharded values and gradients, whatever its heads and ranks") {
   for (const support::Sizes& sizes : {support::Sizes{1, 1, 1}, {1, 1, 2}, {1, 1, 3}, {2, 1, 2}, {1, 2, 2}, {1, 1, 6}}) {
-    support::on_mesh<Cube>(sizes, [](const Cube& mesh) {
+    support::on_mesh_and_view<Cube>(sizes, [](const Cube& mesh) {
       check_training(mesh, options_for(9, 3, true), false);
       check_training(mesh, options_for(5, 1, true), mesh.size(dp{}) > 1);
       check_training(mesh, options_for(2, 2, false), false);
@@ -145,7 +145,7 @@ TEST_CASE("self-attention has the unsharded values and gradients, whatever its h
 
 TEST_CASE("decoding from a cache gives the same values, by one all-reduce a call") {
   for (const Index ranks : {1, 2, 4, 5, 6}) {
-    support::on_mesh<Cube>({1, 1, ranks}, [](const Cube& mesh) {
+    support::on_mesh_and_view<Cube>({1, 1, ranks}, [](const Cube& mesh) {
       const Layer layer(mesh, options_for(6, 2, true));
       const Inputs inputs = fill(layer);
       const auto x = support::place<Whole>(mesh, {{batch, tokens, hidden}, inputs[input]});
@@ -191,6 +191,19 @@ TEST_CASE("4 KV heads on 8 ranks lie whole, each on two of them") {
                 detail::kv_replicas(5, 3, 3) == 1);
   static_assert(detail::kv_replicas(6, 3, 3) == 2 && detail::kv_replicas(9, 3, 3) == 3 &&
                 detail::kv_replicas(3, 1, 5) == 3);
+}
+
+TEST_CASE("heads and the order of tokens follow an axis's rule") {
+  support::on_mesh<Cube>({1, 1, 2}, [](const Cube& mesh) {
+    const auto heads_on = [](const Cube& view, Index heads, Index kv_heads) {
+      return Layer(view, options_for(heads, kv_heads, false)).query.weight.local().size() / (head_dim * hidden);
+    };
+    const Cube view = with_split<tp>(mesh, Shares{1, 2});
+    CHECK(heads_on(view, 6, 3) == 2 + 2 * mesh.rank());
+    CHECK(heads_on(view, 6, 1) == 2 + 2 * mesh.rank());
+    CHECK(heads_on(with_split<tp>(mesh, MultipleOf{2 * head_dim}), 6, 6) == 4 - 2 * mesh.rank());
+    CHECK(balanced_order<tp>(6, view) == std::vector<Index>{0, 5, 1, 2, 3, 4});
+  });
 }
 
 TEST_CASE("a random layer is the same on any mesh, and training keeps Q, K and V fused") {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "support/ranks.hpp"
+#include "support/splits.hpp"
 #include "typeshard/backend/dry/launch.hpp"
 #include "typeshard/sharding.hpp"
 
@@ -52,13 +53,13 @@ TEST_CASE("circles hold what their members need, and do not overlap") {
     dry_run<DryCube>({2, 9, 8}, static_cast<Index>(rank), [&](const DryCube& mesh) {
       const DeviceMesh& cube = device_mesh_of(mesh);
       const DeviceMesh* views[] = {&cube, &device_mesh_of(refactor<dp, tp>(mesh, {36, 4})),
-                                   &device_mesh_of(submesh<tp, cp>(mesh))};
+                                   &device_mesh_of(submesh<tp, cp>(mesh)), &device_mesh_of(split_view(mesh, 1))};
       std::mt19937 random(1);
       for (std::size_t trial = 0; trial < trials; ++trial) {
         const Index lengths[] = {144, 288, 100, 301};
         const detail::Extents shape{2, {lengths[random() % 4], lengths[random() % 4]}};
-        const DeviceMesh& source = *views[random() % 3];
-        const DeviceMesh& target = *views[random() % 3];
+        const DeviceMesh& source = *views[random() % 4];
+        const DeviceMesh& target = *views[random() % 4];
         const Layout from = some_layout(source, shape, random);
         const Layout to = some_layout(target, shape, random);
         met[trial * ranks + rank] = ranks_met(source, from, target, to);
@@ -77,6 +78,22 @@ TEST_CASE("circles hold what their members need, and do not overlap") {
     narrowed += all[1].size() > 1 && std::ssize(all[1]) < group[trial] ? 1 : 0;
   }
   CHECK(narrowed >= 10);
+}
+
+TEST_CASE("GPUs agree on how to run a large collective in which the first rank has nothing") {
+  for (const Index rank : {0, 1, 69}) {
+    dry_run<DryPlane>({1, 70}, rank, [](const DryPlane& mesh) {
+      const DeviceMesh& view = device_mesh_of(split_view(mesh, 0));
+      Layout rows = with_shape(view.grid().layout, detail::DType::f32, {2, {92, 92}});
+      Layout columns = rows;
+      rows.placement[1] = detail::shard(0);
+      columns.placement[1] = detail::shard(1);
+      const detail::Transfer& transfer = view.rank().schedules().find(view, rows, view, columns).stage(0).transfer;
+      const detail::gpu::TransferPlan planned(transfer, detail::gpu::Reducer::nccl);
+      CHECK(planned.first.kind == Collective::exchange);
+      CHECK(planned.first.longest == 3 * 3);
+    });
+  }
 }
 
 TEST_CASE("on a million ranks, a plan lists only the few that are involved") {

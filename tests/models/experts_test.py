@@ -87,6 +87,8 @@ def check_refusals():
 def check_on_cpu():
     for model in MODELS:
         check_sizes(model, range(1, 7))
+        for ep, shares in ((1, "2,1"), (3, "0,1,3"), (2, "1,2,0,4")):
+            check_generation(model, shares.count(",") + 1, "--ep", ep, "--shares", shares)
         check_output(model)
     # In bf16 a close choice of experts can go the other way, and the runs then drift apart: transformers' own
     # bf16 run of this model ends 0.32 from its fp32 one.

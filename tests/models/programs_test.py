@@ -175,6 +175,15 @@ def check_sampling():
     check("seeds", seeds[0] != seeds[1])
 
 
+def check_shares():
+    for model, shares in zip(MODELS, ("2,1", "0,1", "1,0,3", "1,2,2,7", "0,0,1", "1,1,5,1,1,1"), strict=True):
+        check_generation(model, shares.count(",") + 1, "--shares", shares)
+    options = ("--top-p", 0.9, "--seed", 5)
+    alone, split = (continuation("llama-bf16", *options, *more) for more in ((), ("--shares", "0,1,4")))
+    implies_ranks = "0 collectives" in alone.stderr and " 0 collectives" not in split.stderr
+    check("sampling with --shares alone", implies_ranks and alone.stdout == split.stdout, split)
+
+
 def changed(model, **settings):
     folder = Path(tempfile.mkdtemp(dir=".")) / model
     shutil.copytree(FIXTURES / model, folder)
@@ -237,6 +246,8 @@ def check_refusals():
         ("--ranks", "--token-ids", 1, "--ranks"),
         ("--ranks", "--token-ids", 1, "--ranks", 1, "--ranks=2"),
         ("--ranks: Value 2x", "--token-ids", 1, "--ranks", "2x"),
+        ("given 2 for 3 ranks", "--token-ids", 1, "--ranks", 3, "--shares", "2,1"),
+        ("--shares are all 0", "--token-ids", 1, "--shares", "0,0"),
         ("--seed", "--token-ids", 1, "--seed", "x"),
         ("top_p", "--token-ids", 1, "--top-p", "nan"),
         ("--device", "--token-ids", 1, "--device", "tpu"),
@@ -319,7 +330,7 @@ def check_on_cpu():
             check_training(model, layout)
         check_training(model, "--dp 2 --tp 2 --fsdp --bf16", tolerance=0.1)
         check_output(model)
-    for each in (check_text, check_sampling, check_long_prompt, check_stored_forms, check_refusals):
+    for each in (check_text, check_sampling, check_shares, check_long_prompt, check_stored_forms, check_refusals):
         each()
     check_interruption(0)
     if not MPIRUN:
@@ -329,6 +340,7 @@ def check_on_cpu():
     for model, processes in (("gpt2-f32", 2), ("llama-bf16", 4), ("qwen2-f16", 4), ("qwen3-bf16", 3)):
         check_generation(model, processes, on_mpi=True)
         check_training(model, "--tp 2 --fsdp", processes=4)
+    check_generation("llama-bf16", 2, "--shares", "1,2", on_mpi=True)
     check_interruption(2)
 
 

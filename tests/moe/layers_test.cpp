@@ -52,7 +52,7 @@ void check_shared(const Plane& mesh, const Indices& gate_up, const Indices& down
 }
 
 TEST_CASE("a shared expert matches one device, fused or not, in either layout, with or without sequence parallelism") {
-  on_planes([](Plane mesh) {
+  on_planes_and_views([](Plane mesh) {
     check_shared<Shared<>, Tokens<S0, S1>>(mesh, {2, 5, 3}, {3, 5});
     check_shared<Shared<>, Tokens<R, R>>(mesh, {2, 5, 3}, {3, 5});
     check_shared<Shared<Interleaved<2>>, Tokens<S0, S1>>(mesh, {3, 2, 2, 3}, {3, 3, 2});
@@ -167,7 +167,7 @@ void check_layer(const Plane& mesh, const typename Routed::mesh_type& experts) {
 }
 
 TEST_CASE("the layer and its gradients match one device, with the experts on the tokens' mesh") {
-  on_planes([](Plane mesh) {
+  on_planes_and_views([](Plane mesh) {
     check_layer<Tokens<S0, S1>, Beside>(mesh, mesh);
     check_layer<Tokens<S0, R>, Beside>(mesh, mesh);
     check_layer<Tokens<R, R>, Beside>(mesh, mesh);
@@ -177,7 +177,7 @@ TEST_CASE("the layer and its gradients match one device, with the experts on the
 
 TEST_CASE("the layer and its gradients match one device, with the experts on another arrangement of the ranks") {
   for (const Sizes& sizes : {Sizes{1, 4, 1}, {2, 2, 1}, {1, 2, 3}, {3, 1, 2}}) {
-    on_mesh<Plane>({2, sizes[0] * sizes[1] * sizes[2] / 2}, [&](Plane mesh) {
+    on_mesh_and_view<Plane>({2, sizes[0] * sizes[1] * sizes[2] / 2}, [&](Plane mesh) {
       const auto experts = refactor<edp, ep, etp>(mesh, sizes);
       check_layer<Tokens<S0, S1>, Apart>(mesh, experts);
       check_layer<Tokens<S0, R>, Apart>(mesh, experts);

@@ -92,7 +92,7 @@ void check_layers(typename Whole::mesh_type mesh) {
 }
 
 TEST_CASE("layers match one device, with and without sequence parallelism, on any mesh that has their axis") {
-  on_planes(check_layers<Matrix<S0, R>, Matrix<S0, S0>>);
+  on_planes_and_views(check_layers<Matrix<S0, R>, Matrix<S0, S0>>);
   on_planes<Flipped>(check_layers<Tokens<Flipped, R, S0>, Tokens<Flipped, Inner, S0>>);
   for (const Sizes& sizes : {Sizes{1, 1, 1}, {1, 1, 3}, {2, 1, 2}, {2, 2, 2}}) {
     on_mesh<Cube>(sizes, check_layers<Tokens<Cube, Inner, S0, R>, Tokens<Cube, Inner, S0, Inner>>);

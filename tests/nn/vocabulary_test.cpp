@@ -30,7 +30,7 @@ static_assert(std::is_constructible_v<Head, support::Matrix<R, S0>> &&
 }  // namespace
 
 TEST_CASE("an embedding, norms and the tied head have the unsharded loss and gradients") {
-  support::on_planes([](const Plane& mesh) {
+  support::on_planes_and_views([](const Plane& mesh) {
     const Dense ids{{4}, {4, 0, 2, 4}};
     const Dense targets{{4}, {1, 4, 3, 0}};
     const auto library = [&](const support::Matrix<R, S0>& table, const support::Vector<R, R>& scale) {
@@ -68,7 +68,7 @@ TEST_CASE("each way of sampling has its distribution, and the same tokens on any
     SamplingOptions options;
     std::vector<double> odds;
   };
-  support::on_planes([](const Plane& mesh) {
+  support::on_planes_and_views([](const Plane& mesh) {
     constexpr Index draws = 1500;
     std::vector<float> row{2, 8, 1, 0, 5};
     for (float& odds : row) odds = std::log(odds);
@@ -122,7 +122,7 @@ TEST_CASE("top-k keeps the tokens that tie with the k-th, wherever they lie") {
     SamplingOptions options;
     Tokens drawn;
   };
-  support::on_planes([](const Plane& mesh) {
+  support::on_planes_and_views([](const Plane& mesh) {
     const Case cases[] = {{{1, 2, 2, 2, 3}, {.temperature = 1, .top_k = 2}, {1, 2, 3, 4}},
                           {{2, 2, 2, 2, 0, 0, 0, 2}, {.temperature = 1, .top_k = 1}, {0, 1, 2, 3, 7}},
                           // The ties count towards the total: without them, the last token alone would be 73%.

@@ -37,7 +37,7 @@ void check_log_sum_exp(const Plane& mesh, const Indices& shape, double tolerance
 }
 
 TEST_CASE("a user's row statistics cross ranks, on even, uneven and empty pieces") {
-  on_planes([](const Plane& mesh) {
+  on_planes_and_views([](const Plane& mesh) {
     check_log_sum_exp<Matrix<S0, S1, double>>(mesh, {5, 5});
     check_log_sum_exp<Matrix<S0, S1, double>>(mesh, {1, 1});
     check_log_sum_exp<Matrix<S1, R, double>>(mesh, {2, 70});
@@ -237,7 +237,7 @@ struct Positions {
 };
 
 TEST_CASE("a user's functors get global positions, and results have their own element types") {
-  on_planes([](const Plane& mesh) {
+  on_planes_and_views([](const Plane& mesh) {
     using X = Matrix<S0, S1, double>;
     const Dense positions = reference::generate({4, 5}, [](const Indices& i) { return double(5 * i[0] + i[1]); });
     const Dense columns = reference::generate({4, 5}, [](const Indices& i) { return double(i[1]); });

@@ -109,6 +109,15 @@ TEST_CASE("a shared expert in MXFP8 gives one device's values at any TP size tha
       Expect expect(mesh);
       expect.refusal([&] { halves(x); }, {"would cut an MXFP8 block", "axis tp"});
       expect.refusal([&] { Shared<Mxfp8Weights<>>{halves}; }, {"would cut an MXFP8 block", "axis tp"});
+
+      mesh = with_split<tp>(mesh, MultipleOf{32});
+      const auto whole_blocks = layer_of<Shared<Mxfp8<>, Halves, Unfused>>(mesh, gate_up, down);
+      check(whole_blocks, expected.d_fc1);
+      const auto y = Shared<Mxfp8Weights<>>{whole_blocks}(place<Matrix<R, S0>>(mesh, input));
+      expect_close(values_of(y), expected.y.values, tolerance);
+      const auto by_blocks = quantize(place<Batch<R, S1>>(mesh, ref::reshape(down, {32, 3, 32})));
+      expect.refusal([&] { linear(place<Matrix<R, S1>>(mesh, down), by_blocks); },
+                     {"cuts a dimension of MXFP8 blocks"});
     });
   }
 }

@@ -50,6 +50,11 @@ void on_planes(F&& body) {
   for (const Sizes& sizes : planes) on_mesh<M>(sizes, body);
 }
 
+template <class F>
+void on_planes_and_views(F&& body) {
+  for (const Sizes& sizes : planes) on_mesh_and_view<Plane>(sizes, body);
+}
+
 template <class Expected, class X>
 X typed(X x) {
   static_assert(std::same_as<X, Expected>);

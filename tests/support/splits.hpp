@@ -49,12 +49,12 @@ M split_view(const M& mesh, typeshard::Index choice) {
   return with_rules(mesh, rules);
 }
 
-// As on_mesh, on that view.
+// As on_mesh, and then again on such a view.
 template <class M, class F>
-void on_split_mesh(const Sizes& sizes, typeshard::Index choice, F&& body) {
+void on_mesh_and_view(const Sizes& sizes, F&& body) {
   on_mesh<M>(sizes, [&](const M& mesh) {
-    M view = split_view(mesh, choice);
-    body(view);
+    body(mesh);
+    if (mesh.size() > 1) body(split_view(mesh, mesh.size() + sizes[0] + 2));
   });
 }
 

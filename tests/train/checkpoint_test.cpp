@@ -46,7 +46,7 @@ TEST_CASE("a checkpoint holds whole tensors, and loads on any mesh and number of
       checkpoint.save(first.model, first.optimizer, progress);
       const Index half = detail::max(mesh.size() / 2, 1);
       const auto fewer = submesh<dp, tp>(refactor<cp, dp, tp>(mesh, {mesh.size() / half, 1, half}));
-      for (const Plane& other : {mesh, refactor<dp, tp>(mesh, {mesh.size(), 1}), fewer}) {
+      for (const Plane& other : {mesh, refactor<dp, tp>(mesh, {mesh.size(), 1}), fewer, split_view(mesh, 0)}) {
         Run resumed(other, assortment(other, DType::bf16, 9), 1);
         CHECK(Checkpoint(other, folder / "new" / "run").load(resumed.model, resumed.optimizer) == progress);
         resumed.step();
@@ -54,6 +54,23 @@ TEST_CASE("a checkpoint holds whole tensors, and loads on any mesh and number of
       }
     });
   }
+}
+
+TEST_CASE("a checkpoint that is saved under one splitting rule loads under another") {
+  in_folder({2, 3}, [](const Plane& mesh, const fs::path& folder) {
+    const Indices shape{200, 9};
+    for (Index choice = 0; choice < 5; ++choice) {
+      const Plane view = split_view(mesh, choice);
+      const Checkpoint checkpoint(view, folder);
+      checkpoint.save(small(view, DType::f32, shape));
+      CHECK(stored(checkpoint.model_file(), "weight", shape) == pattern(shape, 1).values);
+      const Plane other = split_view(mesh, choice + 1);
+      Model loaded;
+      loaded.add("weight", laid_out(other, DType::f32, pattern(shape, 2), {shard(0), shard(1)}));
+      checkpoint.load(loaded);
+      CHECK(loaded.pieces() == small(other, DType::f32, shape).pieces());
+    }
+  });
 }
 
 TEST_CASE("large tensors, split along any dimension, pass through small buffers") {

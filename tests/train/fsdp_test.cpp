@@ -125,7 +125,7 @@ TEST_CASE("a model's tensors are listed once each, by path") {
 
 TEST_CASE("replicated, fully sharded and hybrid gradients equal one device's, beside tensor and sequence parallelism") {
   for (const Sizes& sizes : {Sizes{1, 1, 1}, {2, 1, 1}, {4, 1, 1}, {2, 2, 1}, {2, 1, 2}, {3, 2, 2}}) {
-    on_mesh<Cube>(sizes, [](Cube mesh) {
+    on_mesh_and_view<Cube>(sizes, [](Cube mesh) {
       const Values expected = one_device_gradients(mesh, 5, 3);
       for (int variant = 0; variant < 4; ++variant) {
         const Model model(mesh, 5, 3);

@@ -168,7 +168,7 @@ TEST_CASE("a pipeline gives one device's loss and gradients, whatever the counts
   };
   for (const Case& given : cases) {
     CAPTURE(&given - cases);
-    on_mesh<World>(given.sizes, [&](World world) {
+    on_mesh_and_view<World>(given.sizes, [&](World world) {
       Pipe pipeline(world, pp{}, given.options);
       const Model model(world, pipeline, given.options.layers);
       if (given.fsdp) model.shard();
@@ -188,7 +188,7 @@ TEST_CASE("a pipeline gives one device's loss and gradients, whatever the counts
 }
 
 TEST_CASE("clipping and updates cover all stages, and tied copies keep the same bits") {
-  on_mesh<World>({2, 2, 1}, [](World world) {
+  on_mesh_and_view<World>({2, 2, 1}, [](World world) {
     Pipe pipeline(world, pp{}, {3, 2, 3});
     const Model model(world, pipeline, 3);
     model.shard();

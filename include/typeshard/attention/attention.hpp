@@ -34,7 +34,7 @@ inline std::vector<Index> order_for_axis(Index tokens, const Layout& grid, int a
 /// work: element i is the position of the token that belongs at index i. A rank gets as many from the start as from the
 /// end: 8 tokens on 2 ranks give 0, 1, 6, 7 and 2, 3, 4, 5. One rank gets them in order.
 inline std::vector<Index> balanced_order(Index tokens, Index ranks, detail::SourceLocation where = {}) {
-  return detail::order_for_axis(tokens, {.axes = 1, .size = {ranks}}, 0, where);
+  return detail::order_for_axis(tokens, detail::Layout{detail::DType::f32, 0, 1, {}, {ranks}}, 0, where);
 }
 
 /// The same for the pieces that axis `A` of this mesh cuts, by whatever rule `with_split` has given it.

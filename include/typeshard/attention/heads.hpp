@@ -31,16 +31,16 @@ constexpr Index kv_replicas(Index ranks, Index kv_heads, Index group) {
 }
 
 // The same for an axis with a rule of its own, where a rank's load counts relative to its share.
-inline Index kv_replicas(const Split& split, Index ranks, Index kv_heads, Index group) {
-  const auto heads = [](const Split& rule, Index all, Index parts, Index index) {
+inline Index kv_replicas(const SplitRule& split, Index ranks, Index kv_heads, Index group) {
+  const auto heads = [](const SplitRule& rule, Index all, Index parts, Index index) {
     return rule.start(all, parts, index + 1) - rule.start(all, parts, index);
   };
   Index best = 1;
   double least = __builtin_inf();
   for (Index replicas = 1; replicas <= ranks; ++replicas) {
     if (ranks % replicas != 0) continue;
-    const Ref<Split> by_kv = split.factor(replicas, ranks / replicas);
-    const Ref<Split> by_group = split.factor(1, replicas);
+    const Ref<SplitRule> by_kv = split.factor(replicas, ranks / replicas);
+    const Ref<SplitRule> by_group = split.factor(1, replicas);
     double most = 0;
     for (Index rank = 0; rank < ranks; ++rank) {
       const auto load = static_cast<double>(heads(*by_kv, kv_heads, ranks / replicas, rank / replicas) *
@@ -60,8 +60,8 @@ TYPESHARD_COLD inline const DeviceMesh& head_view(const DeviceMesh& mesh, const 
   mesh.rank().require_current(site);
   const Layout& given = mesh.grid().layout;
   const Index ranks = given.size[axis];
-  const Ref<Split> split =
-      split_of(given, axis) != nullptr ? split_of(given, axis)->in_units_of(head_dim) : Ref<Split>();
+  const Ref<SplitRule> split =
+      split_of(given, axis) != nullptr ? split_of(given, axis)->in_units_of(head_dim) : Ref<SplitRule>();
   Grid grid = declared;
   for (int a = 0; a < given.axes; ++a) grid.layout.size[a > axis ? a + 1 : a] = given.size[a];
   grid.layout.size[axis + 1] =

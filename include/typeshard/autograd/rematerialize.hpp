@@ -25,7 +25,7 @@ inline Digest cuts_of(const Layout& layout) {
     const Placement& p = layout.placement[a];
     if (!p.is_shard() || layout.size[a] == 1) continue;
     cuts = mix_index(mix_index(mix_index(mix_index(cuts, p.dim), p.order), layout.size[a]), stride);
-    if (const Split* split = split_of(layout, a)) cuts = mix(cuts, split->digest);
+    if (const SplitRule* split = split_of(layout, a)) cuts = mix(cuts, split->digest);
   }
   return mix_index(cuts, stride);
 }

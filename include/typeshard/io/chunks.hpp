@@ -152,7 +152,8 @@ TYPESHARD_COLD inline void for_each_slab(const TensorImpl& x, int d, const Visit
   const Index own_rows = product(x.box.extent, 0, d);
   const Index own_length = product(x.box.extent, d, x.box.dims);
   const Index length = product(x.layout.extent, d, x.layout.dims);
-  const Index members = group_size(x.layout, axes);
+  // As many as there would be if all had the largest part of a row.
+  const Index members = ceil_div(length, product(largest.extent, d, largest.dims));
 
   // Every group must use the same layouts, so groups with fewer rows send padding rows that are ignored.
   Extents shape{1 + x.layout.dims - d};

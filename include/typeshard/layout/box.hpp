@@ -61,7 +61,7 @@ constexpr Range piece_of(Range whole, Index parts, Index index) {
 
 // The piece of `whole` at coordinate `index` of `axis`, by that axis's rule. Pieces ascend, and any may be empty.
 constexpr Range piece_along(const Layout& layout, int axis, Range whole, Index index) {
-  const Split* split = split_of(layout, axis);
+  const SplitRule* split = split_of(layout, axis);
   if (split == nullptr) return piece_of(whole, layout.size[axis], index);
   const Index begin = split->start(whole.extent, layout.size[axis], index);
   return {whole.offset + begin, split->start(whole.extent, layout.size[axis], index + 1) - begin};

@@ -28,7 +28,7 @@ TYPESHARD_COLD inline std::string describe_placement(Index code) {
 }
 
 inline void append_split(std::string& out, const Layout& layout, int axis) {
-  if (const Split* split = split_of(layout, axis)) append(out, {" by ", split->text});
+  if (const SplitRule* split = split_of(layout, axis)) append(out, {" by ", split->text});
 }
 
 // (dp: Shard<0>, tp: Replicate)

@@ -45,7 +45,7 @@ struct Layout {
   Index size[max_axes] = {};
   Placement placement[max_axes] = {};
   // Owned by the mesh. Null if every axis cuts by the default rule, as at compile time.
-  const Splits* splits = nullptr;
+  const SplitRules* splits = nullptr;
 
   [[gnu::noinline]] friend constexpr bool operator==(const Layout& a, const Layout& b) {
     if (a.dtype != b.dtype || a.dims != b.dims || a.axes != b.axes || a.splits != b.splits) return false;
@@ -60,7 +60,7 @@ struct Layout {
 };
 
 // Null for the default rule.
-constexpr Split* split_of(const Layout& layout, int axis) {
+constexpr SplitRule* split_of(const Layout& layout, int axis) {
   return layout.splits != nullptr ? layout.splits->at(axis) : nullptr;
 }
 

@@ -10,13 +10,13 @@
 namespace typeshard::detail {
 
 // One axis's rule. Its methods are virtual so that only a program that calls with_split compiles them.
-struct Split : Erased {
+struct SplitRule : Erased {
   // Where piece number `index` of `parts` starts. Ascends from 0 to `extent`, which `index == parts` gives.
   virtual Index start(Index extent, Index parts, Index index) const = 0;
   // The rule for a factor of the axis, on which coordinate i of the axis becomes i / stride % size.
-  virtual Ref<Split> factor(Index stride, Index size) const = 0;
+  virtual Ref<SplitRule> factor(Index stride, Index size) const = 0;
   // The same rule for a dimension that counts runs of `elements`, such as heads or quantisation blocks.
-  virtual Ref<Split> in_units_of(Index elements) const = 0;
+  virtual Ref<SplitRule> in_units_of(Index elements) const = 0;
   // What piece number `index` is meant to hold, relative to the others.
   virtual Index share(Index index) const = 0;
 
@@ -24,36 +24,36 @@ struct Split : Erased {
   std::string text;
   Digest digest = 0;
   // Set on a view that the library made for a dimension of quantisation blocks: the rule for their elements.
-  Ref<Split> in_elements;
+  Ref<SplitRule> in_elements;
 };
 
 // The rules of a mesh's axes; an empty handle stands for the default.
-class Splits final : public Erased {
+class SplitRules final : public Erased {
  public:
-  using Rules = Ref<Split>[max_axes];
+  using List = Ref<SplitRule>[max_axes];
 
   // An empty handle if every axis has the default.
-  static Ref<Splits> of(const Rules& rules) {
-    Ref<Splits> splits;
+  static Ref<SplitRules> of(const List& rules) {
+    Ref<SplitRules> splits;
     for (int a = 0; a < max_axes; ++a) {
       if (!rules[a]) continue;
-      if (!splits) splits = Ref<Splits>(new Splits);
+      if (!splits) splits = Ref<SplitRules>(new SplitRules);
       splits->rules_[a] = rules[a];
       splits->digest_ = mix(mix_index(splits->digest_, a), rules[a]->digest);
     }
     return splits;
   }
 
-  Split* at(int axis) const { return rules_[axis].get(); }
+  SplitRule* at(int axis) const { return rules_[axis].get(); }
   Digest digest() const { return digest_; }
 
   // These rules with the default on the axes whose bits are set. The result lives as long as this object does.
-  const Splits* without(unsigned axes) const {
-    Rules kept;
-    for (int a = 0; a < max_axes; ++a) kept[a] = (axes >> a & 1U) == 0 ? rules_[a] : Ref<Split>();
-    Ref<Splits> fewer = of(kept);
+  const SplitRules* without(unsigned axes) const {
+    List kept;
+    for (int a = 0; a < max_axes; ++a) kept[a] = (axes >> a & 1U) == 0 ? rules_[a] : Ref<SplitRule>();
+    Ref<SplitRules> fewer = of(kept);
     if (!fewer) return nullptr;
-    const Splits* known = this;
+    const SplitRules* known = this;
     for (; known->digest_ != fewer->digest_; known = known->next_.get()) {
       if (!known->next_) return (known->next_ = std::move(fewer)).get();
     }
@@ -61,14 +61,14 @@ class Splits final : public Erased {
   }
 
  private:
-  Rules rules_;
+  List rules_;
   Digest digest_ = 0;
-  mutable Ref<Splits> next_;
+  mutable Ref<SplitRules> next_;
 };
 
 // For whatever holds a layout and may outlive its mesh.
-constexpr Ref<Erased> keep_alive(const Splits* splits) {
-  return splits != nullptr ? Ref<Erased>::share(*const_cast<Splits*>(splits)) : Ref<Erased>();
+constexpr Ref<Erased> keep_alive(const SplitRules* splits) {
+  return splits != nullptr ? Ref<Erased>::share(*const_cast<SplitRules*>(splits)) : Ref<Erased>();
 }
 
 }  // namespace typeshard::detail

@@ -84,9 +84,9 @@ constexpr Layout as_bytes(Layout layout) {
   InferResult result = rules::in_blocks(x->layout);
   require(result.status, *mesh, site);
   for (int a = 0; a < x->layout.axes; ++a) {
-    const Ref<Split> split = shared_split(x->layout, a);
+    const Ref<SplitRule> split = shared_split(x->layout, a);
     if (!split || !has(axes_splitting(x->layout, bit(x->layout.dims - 1)), a)) continue;
-    const Ref<Split> in_blocks = split->in_units_of(block_values);
+    const Ref<SplitRule> in_blocks = split->in_units_of(block_values);
     if (in_blocks->digest == split->digest) continue;
     in_blocks->in_elements = split;
     in_blocks->digest = mix(in_blocks->digest, split->digest);
@@ -102,7 +102,7 @@ constexpr Layout as_bytes(Layout layout) {
 [[gnu::noinline]] inline Array unblocked(const Array& x, const CallSite& site) {
   const DeviceMesh* mesh = &usable(x, site).mesh;
   for (int a = 0; a < x->layout.axes; ++a) {
-    const Split* split = split_of(x->layout, a);
+    const SplitRule* split = split_of(x->layout, a);
     if (split != nullptr && split->in_elements) mesh = &view_with(*mesh, a, split->in_elements);
   }
   Layout layout = rules::unblocked(x->layout);

@@ -52,13 +52,13 @@ constexpr Status require_static_sizes() {
   return {};
 }
 
-inline Ref<Split> shared_split(const Layout& layout, int axis) {
-  Split* split = split_of(layout, axis);
-  return split != nullptr ? Ref<Split>::share(*split) : Ref<Split>();
+inline Ref<SplitRule> shared_split(const Layout& layout, int axis) {
+  SplitRule* split = split_of(layout, axis);
+  return split != nullptr ? Ref<SplitRule>::share(*split) : Ref<SplitRule>();
 }
 
-inline const DeviceMesh& derive_view(const DeviceMesh& mesh, Grid grid, const Splits::Rules& kept, const int* axes) {
-  const Ref<Splits> splits = Splits::of(kept);
+inline const DeviceMesh& derive_view(const DeviceMesh& mesh, Grid grid, const SplitRules::List& kept, const int* axes) {
+  const Ref<SplitRules> splits = SplitRules::of(kept);
   grid.layout.splits = splits.get();
   return mesh.rank().derive(mesh, grid, axes);
 }
@@ -66,7 +66,7 @@ inline const DeviceMesh& derive_view(const DeviceMesh& mesh, Grid grid, const Sp
 TYPESHARD_COLD inline const DeviceMesh& view_along(const DeviceMesh& mesh, Grid grid, const int* axes,
                                                    const CallSite& site) {
   mesh.rank().require_current(site);
-  Splits::Rules kept;
+  SplitRules::List kept;
   for (int a = 0; a < grid.layout.axes; ++a) {
     grid.layout.size[a] = mesh.grid().layout.size[axes[a]];
     kept[a] = shared_split(mesh.grid().layout, axes[a]);
@@ -74,19 +74,19 @@ TYPESHARD_COLD inline const DeviceMesh& view_along(const DeviceMesh& mesh, Grid 
   return derive_view(mesh, grid, kept, axes);
 }
 
-TYPESHARD_COLD inline const DeviceMesh& view_with(const DeviceMesh& mesh, int axis, const Ref<Split>& split) {
-  Splits::Rules kept;
+TYPESHARD_COLD inline const DeviceMesh& view_with(const DeviceMesh& mesh, int axis, const Ref<SplitRule>& split) {
+  SplitRules::List kept;
   for (int a = 0; a < max_axes; ++a) kept[a] = a == axis ? split : shared_split(mesh.grid().layout, a);
   return derive_view(mesh, mesh.grid(), kept, nullptr);
 }
 
 // The rule of the axis of `from` of which `axis` of `to` is a factor, if there is one.
-inline Ref<Split> inherited_split(const Layout& from, const Layout& to, int axis) {
+inline Ref<SplitRule> inherited_split(const Layout& from, const Layout& to, int axis) {
   const Index stride = product(to.size, axis + 1, to.axes);
   for (int a = 0; a < from.axes && to.size[axis] > 1; ++a) {
     const Index inner = product(from.size, a + 1, from.axes);
     if (stride % inner != 0 || from.size[a] * inner % (to.size[axis] * stride) != 0) continue;
-    if (const Split* split = split_of(from, a)) return split->factor(stride / inner, to.size[axis]);
+    if (const SplitRule* split = split_of(from, a)) return split->factor(stride / inner, to.size[axis]);
   }
   return {};
 }
@@ -96,7 +96,7 @@ TYPESHARD_COLD inline const DeviceMesh& view_as(const DeviceMesh& mesh, const Gr
                                                 const CallSite& site) {
   mesh.rank().require_current(site);
   require(rules::rank_count(group_size(grid.layout, ~Mask{0}), mesh.size()), mesh, site);
-  Splits::Rules kept;
+  SplitRules::List kept;
   for (int a = 0; a < grid.layout.axes; ++a) {
     if (declared.layout.size[a] == dyn) kept[a] = inherited_split(mesh.grid().layout, grid.layout, a);
   }

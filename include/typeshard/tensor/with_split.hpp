@@ -41,7 +41,7 @@ namespace detail {
 template <class R>
 concept AnySplit = std::same_as<R, Balanced> || std::same_as<R, MultipleOf> || std::same_as<R, Shares>;
 
-class BlockSplit final : public Split {
+class BlockSplit final : public SplitRule {
  public:
   explicit BlockSplit(Index block) : block_(block) {
     text = block == 1 ? "Balanced{}" : join({"MultipleOf{", block, "}"});
@@ -52,11 +52,13 @@ class BlockSplit final : public Split {
     const Index blocks = extent / block_ + (extent % block_ != 0 ? 1 : 0);
     return min((blocks / parts * index + min(index, blocks % parts)) * block_, extent);
   }
-  Ref<Split> factor(Index /*stride*/, Index /*size*/) const override { return Ref<Split>(new BlockSplit(block_)); }
-  Ref<Split> in_units_of(Index elements) const override {
+  Ref<SplitRule> factor(Index /*stride*/, Index /*size*/) const override {
+    return Ref<SplitRule>(new BlockSplit(block_));
+  }
+  Ref<SplitRule> in_units_of(Index elements) const override {
     Index common = block_;
     for (Index rest = elements; rest != 0;) common = std::exchange(rest, common % rest);
-    return Ref<Split>(new BlockSplit(block_ / common));
+    return Ref<SplitRule>(new BlockSplit(block_ / common));
   }
   Index share(Index /*index*/) const override { return 1; }
 
@@ -64,7 +66,7 @@ class BlockSplit final : public Split {
   Index block_;
 };
 
-class ShareSplit final : public Split {
+class ShareSplit final : public SplitRule {
  public:
   explicit ShareSplit(const std::vector<Index>& shares) : before_(1) {
     constexpr std::size_t shown = 16;
@@ -81,12 +83,12 @@ class ShareSplit final : public Split {
   Index start(Index extent, Index /*parts*/, Index index) const override {
     return static_cast<Index>(static_cast<__int128_t>(extent) * before_[to_size(index)] / before_.back());
   }
-  Ref<Split> factor(Index stride, Index size) const override {
+  Ref<SplitRule> factor(Index stride, Index size) const override {
     std::vector<Index> sums(to_size(size));
     for (Index i = 0; to_size(i + 1) < before_.size(); ++i) sums[to_size(i / stride % size)] += share(i);
-    return Ref<Split>(new ShareSplit(sums));
+    return Ref<SplitRule>(new ShareSplit(sums));
   }
-  Ref<Split> in_units_of(Index /*elements*/) const override {
+  Ref<SplitRule> in_units_of(Index /*elements*/) const override {
     return factor(1, static_cast<Index>(before_.size()) - 1);
   }
   Index share(Index index) const override { return before_[to_size(index + 1)] - before_[to_size(index)]; }
@@ -96,17 +98,18 @@ class ShareSplit final : public Split {
   std::vector<Index> before_;
 };
 
-inline Ref<Split> make_split(Balanced /*rule*/, const DeviceMesh& /*mesh*/, int /*axis*/, const CallSite& /*site*/) {
-  return Ref<Split>(new BlockSplit(1));
+inline Ref<SplitRule> make_split(Balanced /*rule*/, const DeviceMesh& /*mesh*/, int /*axis*/,
+                                 const CallSite& /*site*/) {
+  return Ref<SplitRule>(new BlockSplit(1));
 }
 
-inline Ref<Split> make_split(MultipleOf multiple, const DeviceMesh& mesh, int axis, const CallSite& site) {
+inline Ref<SplitRule> make_split(MultipleOf multiple, const DeviceMesh& mesh, int axis, const CallSite& site) {
   if (multiple.block < 1)
     require({rule::split_block, {{Label::axis, axis}, {Label::given, multiple.block}}}, mesh, site);
-  return Ref<Split>(new BlockSplit(multiple.block));
+  return Ref<SplitRule>(new BlockSplit(multiple.block));
 }
 
-inline Ref<Split> make_split(const Shares& given, const DeviceMesh& mesh, int axis, const CallSite& site) {
+inline Ref<SplitRule> make_split(const Shares& given, const DeviceMesh& mesh, int axis, const CallSite& site) {
   const std::vector<Index>& shares = value_of(given);
   const auto count = static_cast<Index>(shares.size());
   if (const Index ranks = mesh.grid().layout.size[axis]; count != ranks) {
@@ -120,7 +123,7 @@ inline Ref<Split> make_split(const Shares& given, const DeviceMesh& mesh, int ax
     total += share;
   }
   if (total == 0) require({rule::share_values, {{Label::axis, axis}, {Label::given, 0}}}, mesh, site);
-  return Ref<Split>(new ShareSplit(shares));
+  return Ref<SplitRule>(new ShareSplit(shares));
 }
 
 }  // namespace detail
