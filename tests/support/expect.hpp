@@ -14,6 +14,7 @@
 #include "support/pieces.hpp"
 #include "support/ranks.hpp"
 #include "support/reference.hpp"
+#include "typeshard/runtime/host_collectives.hpp"
 #include "typeshard/typeshard.hpp"
 
 namespace support {
@@ -47,6 +48,11 @@ inline const Sizes planes[] = {{1, 1}, {1, 2}, {3, 1}, {2, 2}, {1, 4}, {2, 3}};
 template <class M = Plane, class F>
 void on_planes(F&& body) {
   for (const Sizes& sizes : planes) on_mesh<M>(sizes, body);
+}
+
+template <class F>
+void on_planes_and_views(F&& body) {
+  for (const Sizes& sizes : planes) on_mesh_and_view<Plane>(sizes, body);
 }
 
 template <class Expected, class X>
@@ -138,11 +144,8 @@ class Expect {
     std::uint64_t digest = 0;
     for (const double value : values)
       digest = digest * 0x100000001b3U + (digest >> 40U) + __builtin_bit_cast(std::uint64_t, value);
-    Layout layout = with_shape(mesh.grid().layout, DType::i64, {1, {mesh.size()}});
-    for (int a = 0; a < layout.axes; ++a) layout.placement[a] = typeshard::detail::shard(0, a);
     Indices all(static_cast<std::size_t>(mesh.size()));
-    gather_whole(array_from(mesh, layout, {{mesh.size()}, Values(all.size(), double(digest % 0xfffffffffffbU))}),
-                 all.data(), nullptr, {"a test", SourceLocation{}});
+    all_gather_on_host(mesh, &digest, sizeof digest, all.data(), {"a test", SourceLocation{}});
     return all == Indices(all.size(), all[0]);
   }
 
