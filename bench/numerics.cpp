@@ -43,7 +43,8 @@ void require(bool holds, const std::string& side) {
   if (!holds) throw std::runtime_error(side + " gave a wrong result");
 }
 
-void report(const Pair& mesh, const std::string& name, const bench::Work& ours, const bench::Work& peer, double target) {
+void report(const Pair& mesh, const std::string& name, const bench::Work& ours, const bench::Work& peer,
+            double target) {
   std::vector<std::int64_t> calls;
   for (const bench::Work& side : {ours, peer}) {
     side();
@@ -52,7 +53,8 @@ void report(const Pair& mesh, const std::string& name, const bench::Work& ours, 
   }
   const Doubles times = bench::median_seconds({ours, peer}, calls, 15);
   if (mesh.rank() != 0) return;
-  std::printf("| %s | %.2f | %.2f | %.2f | %g |\n", name.c_str(), times[0] * 1e6, times[1] * 1e6, times[1] / times[0], target);
+  std::printf("| %s | %.2f | %.2f | %.2f | %g |\n", name.c_str(), times[0] * 1e6, times[1] * 1e6, times[1] / times[0],
+              target);
 }
 
 std::string times(Index a, Index b) { return std::to_string(a) + " × " + std::to_string(b); }
@@ -60,8 +62,11 @@ std::string times(Index a, Index b) { return std::to_string(a) + " × " + std::t
 void transpose(const Pair& mesh, Index rows, Index columns) {
   const auto element = [](Index i, Index j) { return Complex(value_at(i, j), value_at(j, i)); };
   const auto x = tabulate<Shard<0>>(mesh, Matrix{rows, columns}, element);
-  const auto expected = tabulate<Shard<0>>(mesh, Matrix{columns, rows}, [&](Index j, Index i) { return element(i, j); });
-  const auto is_right = [&](const Complex* y) { return std::equal(expected.local().begin(), expected.local().end(), y); };
+  const auto expected =
+      tabulate<Shard<0>>(mesh, Matrix{columns, rows}, [&](Index j, Index i) { return element(i, j); });
+  const auto is_right = [&](const Complex* y) {
+    return std::equal(expected.local().begin(), expected.local().end(), y);
+  };
 
   const Piece own{columns, Index{x.local().extent<0>()}};
   const auto transposed = borrow<Shard<1>>(mesh, expected.shape(), column_major(x.local().data(), own));
@@ -72,13 +77,16 @@ void transpose(const Pair& mesh, Index rows, Index columns) {
 
   // FFTW's buffers are tensors too, so that both sides have the same alignment and pages.
   std::array<std::ptrdiff_t, 4> part{};
-  const Index room = fftw_mpi_local_size_2d_transposed(rows, columns, MPI_COMM_WORLD, &part[0], &part[1], &part[2], &part[3]);
-  const auto buffer = [&] { return LocalTensor<Complex, LocalShape<dyn>>(mesh, LocalShape<dyn>{room}).mutable_local(); };
+  const Index room =
+      fftw_mpi_local_size_2d_transposed(rows, columns, MPI_COMM_WORLD, &part[0], &part[1], &part[2], &part[3]);
+  const auto buffer = [&] {
+    return LocalTensor<Complex, LocalShape<dyn>>(mesh, LocalShape<dyn>{room}).mutable_local();
+  };
   const auto in = buffer();
   const auto out = buffer();
-  fftw_plan plan = fftw_mpi_plan_many_transpose(rows, columns, 2, FFTW_MPI_DEFAULT_BLOCK, FFTW_MPI_DEFAULT_BLOCK,
-                                                reinterpret_cast<double*>(in.data()), reinterpret_cast<double*>(out.data()),
-                                                MPI_COMM_WORLD, FFTW_PATIENT | FFTW_DESTROY_INPUT);
+  fftw_plan plan = fftw_mpi_plan_many_transpose(
+      rows, columns, 2, FFTW_MPI_DEFAULT_BLOCK, FFTW_MPI_DEFAULT_BLOCK, reinterpret_cast<double*>(in.data()),
+      reinterpret_cast<double*>(out.data()), MPI_COMM_WORLD, FFTW_PATIENT | FFTW_DESTROY_INPUT);
   std::ranges::copy(x.local(), in.data());
   fftw_execute(plan);
   require(is_right(out.data()), "FFTW");
@@ -91,7 +99,8 @@ template <int Dim>
 struct Blocks {
   Blocks(const Pair& mesh, Index rows, Index columns, Index first) {
     const Pair view = with_split<tp>(mesh, Shares{first, (Dim == 0 ? rows : columns) - first});
-    const auto whole = tabulate<Shard<Dim>>(view, Matrix{rows, columns}, [](Index i, Index j) { return value_at(i, j); });
+    const auto whole =
+        tabulate<Shard<Dim>>(view, Matrix{rows, columns}, [](Index i, Index j) { return value_at(i, j); });
     const auto [height, width] = whole.local().shape().to_array();
     for (Index j = 0; j < width; ++j) {
       for (Index i = 0; i < height; ++i) expected.push_back(whole.local()(i, j));
@@ -101,7 +110,15 @@ struct Blocks {
     Cblacs_get(-1, 0, &descriptor[1]);
     Cblacs_gridinit(&descriptor[1], "R", Dim == 0 ? 2 : 1, Dim == 0 ? 1 : 2);
     const auto as_int = [](Index n) { return static_cast<int>(n); };
-    descriptor = {1, descriptor[1], as_int(rows), as_int(columns), as_int(Dim == 0 ? first : rows), as_int(Dim == 0 ? columns : first), 0, 0, as_int(height)};
+    descriptor = {1,
+                  descriptor[1],
+                  as_int(rows),
+                  as_int(columns),
+                  as_int(Dim == 0 ? first : rows),
+                  as_int(Dim == 0 ? columns : first),
+                  0,
+                  0,
+                  as_int(height)};
   }
   Blocks(const Blocks&) = delete;
   ~Blocks() { Cblacs_gridexit(descriptor[1]); }
@@ -192,7 +209,8 @@ void halo(const Pair& mesh, Index side) {
   const LocalShape<dyn, dyn, dyn> widened{own[0] + 2, own[1] + 2, own[2] + 2};
   Doubles padded(size(widened.size()));
   const Halo one{1, 1, Boundary::periodic};
-  const auto exchange = halo_exchange<Shard<Dim>>(mesh, shape, View{padded.data(), widened}, {one, one, one}, Corners::skip);
+  const auto exchange =
+      halo_exchange<Shard<Dim>>(mesh, shape, View{padded.data(), widened}, {one, one, one}, Corners::skip);
   const auto as_int = [&](std::size_t d) { return static_cast<int>(own[d] + 2); };
   HandWrittenHalo by_hand(padded.data(), {as_int(0), as_int(1), as_int(2)}, Dim, 1 - mesh.rank());
 
@@ -214,7 +232,8 @@ void halo(const Pair& mesh, Index side) {
     (*work)();
     require(padded == expected, work == &ours ? "typeshard" : "MPI");
   }
-  report(mesh, "halos of " + std::to_string(side) + "³, dimension " + std::to_string(Dim) + ", against MPI", ours, peer, 1);
+  report(mesh, "halos of " + std::to_string(side) + "³, dimension " + std::to_string(Dim) + ", against MPI", ours, peer,
+         1);
 }
 
 }  // namespace
@@ -225,9 +244,13 @@ int main(int argc, char** argv) try {
   fftw_mpi_init();
   mpi::launch<Pair>({2}, [](const Pair& mesh) {
     if (mesh.rank() == 0) {
-      std::printf("Peers: %s; ScaLAPACK; Open MPI.\n\n| Case | typeshard, µs | Peer, µs | Ratio | Target |\n| --- | --: | --: | --: | --: |\n", static_cast<const char*>(fftw_version));
+      std::printf(
+          "Peers: %s; ScaLAPACK; Open MPI.\n\n| Case | typeshard, µs | Peer, µs | Ratio | Target |\n| --- | --: | --: "
+          "| --: | --: |\n",
+          static_cast<const char*>(fftw_version));
     }
-    for (const auto& [rows, columns] : {std::array<Index, 2>{32, 32}, {129, 251}, {512, 512}, {1001, 777}, {2048, 2048}}) {
+    for (const auto& [rows, columns] :
+         {std::array<Index, 2>{32, 32}, {129, 251}, {512, 512}, {1001, 777}, {2048, 2048}}) {
       transpose(mesh, rows, columns);
     }
     for (const auto& [rows, columns] : {std::array<Index, 2>{33, 47}, {512, 512}, {3001, 2003}}) {

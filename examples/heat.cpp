@@ -44,7 +44,8 @@ std::vector<double> simulate(const Ranks& mesh, const Cells& cells, int steps) {
   const auto exchange_of = [&](const Padded& array) {
     // Along z the padding stays 0, and the inner cells may read it at any time.
     return halo_exchange<Shard<0>, Shard<1>>(
-        mesh, cells, array, {{1, 1, Boundary::periodic}, {1, 1, Boundary::zero}, {1, 1, Boundary::unchanged}}, Corners::skip);
+        mesh, cells, array, {{1, 1, Boundary::periodic}, {1, 1, Boundary::zero}, {1, 1, Boundary::unchanged}},
+        Corners::skip);
   };
   const std::array halos{exchange_of(arrays[0]), exchange_of(arrays[1])};
 
@@ -68,8 +69,14 @@ int main(int argc, char** argv) try {
   std::vector<Index> sizes{ranks % 2 == 0 ? ranks / 2 : ranks, ranks % 2 == 0 ? 2 : 1};
   int steps = 50;
   CLI::App app("Solves the heat equation on a 3-D grid, with halos that travel while the interior is updated.");
-  app.add_option("--points", points, "The grid's points along x, y and z")->expected(3)->check(CLI::Range(1, 512))->capture_default_str();
-  app.add_option("--mesh", sizes, "The rows and columns of ranks")->expected(2)->check(CLI::Range(1, 64))->capture_default_str();
+  app.add_option("--points", points, "The grid's points along x, y and z")
+      ->expected(3)
+      ->check(CLI::Range(1, 512))
+      ->capture_default_str();
+  app.add_option("--mesh", sizes, "The rows and columns of ranks")
+      ->expected(2)
+      ->check(CLI::Range(1, 64))
+      ->capture_default_str();
   app.add_option("--steps", steps, "The number of time steps")->check(CLI::Range(0, 1000000))->capture_default_str();
   if (const auto status = example::parse(app, argc, argv)) return *status;
 
@@ -77,7 +84,8 @@ int main(int argc, char** argv) try {
   example::launch<Ranks>({sizes[0], sizes[1]}, [&](const Ranks& mesh) {
     const std::vector<double> sharded = simulate(with_split<rows>(mesh, Balanced{}), cells, steps);
     if (mesh.rank() != 0) return;
-    std::cout << steps << " steps of " << cells << " on " << mesh << "; the middle cell is at " << sharded[sharded.size() / 2] << ".\n";
+    std::cout << steps << " steps of " << cells << " on " << mesh << "; the middle cell is at "
+              << sharded[sharded.size() / 2] << ".\n";
     launch<Ranks>({1, 1}, [&](const Ranks& alone) {
       if (simulate(alone, cells, steps) != sharded) throw Error("the sharded result differs");
     });

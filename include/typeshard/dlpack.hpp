@@ -144,9 +144,6 @@ Ref<Erased> start_loan([[maybe_unused]] Rank& rank, [[maybe_unused]] void* strea
   }
   if (given.ndim > 0 && given.shape == nullptr) refuse("the DLPack tensor has dimensions, but a null shape", "");
   const Box box = checked_piece(mesh, layout, given.shape, site);
-  if (given.strides != nullptr && !is_row_major(given.shape, given.strides, given.ndim)) {
-    refuse(not_row_major, describe_strides(given.shape, given.strides, given.ndim));
-  }
   std::byte* data = nullptr;
   if (box.count > 0) {
     if (given.data == nullptr) refuse("the DLPack tensor has elements, but a null pointer", "");
@@ -178,10 +175,12 @@ template <Device D, ManagedTensor Managed>
   const bool is_read_only = is_flagged_read_only(*managed, rank.index(), site) || options.read_only;
   Array x = borrow_piece(spec.mesh, layout, managed->dl_tensor, device_of<D>(rank, site),
                          is_read_only ? Access::read_only : Access::exposed, site);
+  const Index* strides = managed->dl_tensor.strides;
   Ref<Erased> loan = start_loan<D>(rank, options.stream, false);
   // Without a deleter, the description need not outlive this call.
   if (managed->deleter == nullptr) managed.reset();
   x->storage->external_owner = Ref<Erased>(new Imported<Managed>(std::move(managed), std::move(loan)));
+  if (strides != nullptr) set_strides(*x, strides, site);
   return x;
 }
 

@@ -29,8 +29,8 @@ auto require_plain_span() {
       Span::is_always_strided() && std::convertible_to<typename Span::accessor_type, std::default_accessor<T>>,
       "typeshard: the mdspan has a layout or an accessor of its own, and is not plain memory; copy it");
   static_assert(Span::rank() < 2 || !std::same_as<typename Span::layout_type, std::layout_left>,
-                "typeshard: a view is row-major, and this mdspan is column-major; reverse its dimensions, and use "
-                "layout_right");
+                "typeshard: a view is row-major, and this mdspan is column-major; pass it to borrow itself, or "
+                "reverse its dimensions and use layout_right");
 }
 
 template <class Span, std::size_t... D>
@@ -65,6 +65,24 @@ auto from_mdspan(const std::mdspan<T, std::extents<Size, E...>, Layout, Accessor
   const detail::Extents extents =
       detail::row_major_extents(span, std::make_index_sequence<sizeof...(E)>(), {"from_mdspan", where});
   return View<T, Sized>(span.data_handle(), Sized(extents.at, detail::Unchecked{}));
+}
+
+/// `borrow` of a `std::mdspan` in any strided layout, as this rank's piece.
+template <class... P, detail::AnyMesh M, detail::AnyShape S, class T, class Size, std::size_t... E, class Layout>
+  requires(std::mdspan<T, std::extents<Size, E...>, Layout>::is_always_strided())
+auto borrow(const M& mesh, const S& shape, const std::mdspan<T, std::extents<Size, E...>, Layout>& piece,
+            detail::SourceLocation where = {}) {
+  using Piece = LocalShape<(E == std::dynamic_extent ? dyn : static_cast<Index>(E))...>;
+  detail::Extents extents;
+  std::array<Index, sizeof...(E)> strides{};
+  if constexpr (sizeof...(E) > 0) {
+    for (std::size_t d = 0; d < sizeof...(E); ++d) {
+      extents.at[d] = static_cast<Index>(piece.extent(d));
+      strides[d] = static_cast<Index>(piece.stride(d));
+    }
+  }
+  const StridedView<T, Piece> view{piece.data_handle(), Piece(extents.at, detail::Unchecked{}), strides};
+  return borrow<P...>(mesh, shape, view, where);
 }
 
 }  // namespace typeshard

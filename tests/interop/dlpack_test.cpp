@@ -145,6 +145,8 @@ TEST_CASE("offsets, unused strides, pinned memory and a missing deleter are acce
       return to_vector(from_dlpack<float, Shard<0>>(mesh, Sides{shape[0], shape[1]}, &producer.managed));
     };
     CHECK(accepted({2, 3}, {3, 1}) == counted(6, 1));
+    CHECK(accepted({2, 3}, {1, 2}) == Floats{1, 3, 5, 2, 4, 6});
+    CHECK(accepted({2, 2}, {4, 1}) == Floats{1, 2, 5, 6});
     CHECK(accepted({1, 3}, {0, 1}) == counted(3, 1));
     CHECK(accepted({3, 1}, {1, -9}) == counted(3, 1));
     CHECK(accepted({3, 0}, {5, 7}).empty());
@@ -180,8 +182,7 @@ TEST_CASE("memory that is not this rank's piece is refused, and released") {
     refused("wrong number of dimensions", [](Producer<>& p) { p.tensor.ndim = 70; });
     refused("null shape", [](Producer<>& p) { p.tensor.shape = nullptr; });
     refused("null pointer", [](Producer<>& p) { p.tensor.data = nullptr; });
-    refused("extents [2, 3], strides [1, 2]", [](Producer<>& p) { p.set_strides({1, 2}); });
-    refused("not contiguous", [](Producer<>& p) { p.set_strides({4, 1}); });
+    refused("extents [2, 3], strides [1, 1]", [](Producer<>& p) { p.set_strides({1, 1}); });
     refused("strides [0, 1]", [](Producer<>& p) { p.set_strides({0, 1}); });
     refused("strides [3, -1]", [](Producer<>& p) { p.set_strides({3, -1}); });
     refused("remainder 2, element size 4", [](Producer<>& p) { p.tensor.byte_offset = 6; });

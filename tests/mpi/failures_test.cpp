@@ -137,3 +137,13 @@ TEST_CASE("a rank that does not come in time is named, and every rank's later co
     });
   }
 }
+
+TEST_CASE("neighbours that pass other widths get an error, on one host and across hosts") {
+  for (const char* hosts : {"aaaaaa", "abcdef"}) {
+    const OnCluster cluster({hosts});
+    support::on_mesh<Line>({2}, [](const Line& mesh) {
+      const auto x = zeros<float, Shard<0>>(mesh, Shape<8>{});
+      CHECK(mentions(error_of([&] { with_halo<0>(x, 1, 1 + mesh.rank(), Boundary::zero); }), "called with_halo"));
+    });
+  }
+}

@@ -1,6 +1,9 @@
 // Collectives between processes on simulated hosts: their values, their bits and their messages.
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <fstream>
+#include <iterator>
 #include <map>
 #include <string>
 #include <utility>
@@ -205,4 +208,61 @@ TEST_CASE("a started collective finishes on its peers before its rank waits for 
       CHECK((support::piece(whole) == support::piece(tabulate<R>(mesh, shape, ramp))));
     });
   }
+}
+
+TEST_CASE("large sources are right whether they lie in the shared heap or in a program's own memory") {
+  for (const char* hosts : {"aaaaaa", "aabaab"}) {
+    for (const Index ranks : {2, 3, 5}) {
+      const OnCluster cluster({hosts});
+      support::on_mesh<Line>({ranks}, [](const Line& mesh) {
+        const Matrix shape{613, 541};
+        for (const int borrower : {-1, 0, 1}) {
+          std::vector<float> memory;
+          const auto on_borrower = [&]<class P>(const Tensor<float, Matrix, Line, P>& x) {
+            memory = support::piece(x);
+            const auto borrowed = borrow<P>(mesh, shape, View{memory.data(), x.local().shape()});
+            const auto owned = from_local<P>(mesh, shape, x.local());
+            const auto& chosen = mesh.rank() == borrower ? borrowed : owned;
+            // Both ways to make it have one lineage.
+            array_of(chosen)->lineage = array_of(x)->lineage;
+            return chosen;
+          };
+          const auto columns = support::piece(tabulate<S1>(mesh, shape, ramp));
+          const auto whole = support::piece(tabulate<R>(mesh, shape, ramp));
+          const auto rows = on_borrower(tabulate<S0>(mesh, shape, ramp));
+          CHECK(support::piece(redistribute<S1>(rows)) == columns);
+          CHECK(support::piece(redistribute<R>(rows)) == whole);
+          const auto terms = on_borrower(term_of(mesh, shape));
+          CHECK(support::piece(redistribute<S1>(terms)) == columns);
+          CHECK(support::piece(redistribute<R>(terms)) == whole);
+        }
+      });
+    }
+  }
+}
+
+TEST_CASE("a peer's heap is read in place, also after it has grown") {
+  support::on_mesh<Line>({2}, [](const Line& mesh) {
+    for (const Index rows : {100, 40000, 100}) {
+      const auto x = tabulate<S0>(mesh, Matrix{rows, 1000}, ramp);
+      std::ifstream maps("/proc/self/maps");
+      const std::string mapped(std::istreambuf_iterator<char>(maps), {});
+      CHECK(support::mentions(mapped, "memfd:typeshard"));
+      const auto y = redistribute<S1>(x);
+      CHECK(std::ranges::equal(y.local(), tabulate<S1>(mesh, x.shape(), ramp).local()));
+    }
+  });
+}
+
+TEST_CASE("across hosts, a halo comes from the neighbours alone") {
+  const OnCluster cluster({"abcdef"});
+  support::on_mesh<Line>({6}, [](const Line& mesh) {
+    const auto x = tabulate<S0>(mesh, Matrix{12, 5}, ramp);
+    support::take_mpi_calls();
+    with_halo<0>(x, 1, 2, Boundary::periodic);
+    std::vector<long long> received;
+    for (const support::MpiCall& call : support::take_mpi_calls()) received.push_back(call.bytes_received);
+    std::ranges::sort(received);
+    CHECK(received == std::vector<long long>{20, 40});
+  });
 }

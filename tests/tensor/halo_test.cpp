@@ -42,11 +42,11 @@ struct Stretch {
 template <int Dim, class X, class Before>
 Stretch stretch_of(const X& x, Before before) {
   const auto mesh = x.mesh();
-  const std::int64_t own = Index{x.local().template extent<Dim>()};
-  const auto all = to_vector(from_local<S0, S0>(refactor<dp, tp>(mesh, {mesh.size(), 1}), Shape<dyn>{mesh.size()},
-                                                View{&own, LocalShape<1>{}}));
-  Stretch stretch{Index{x.template extent<Dim>()}, 0, own};
-  for (Index rank = 0; rank < mesh.size(); ++rank) stretch.first += before(rank) ? all[position(rank)] : 0;
+  Stretch stretch{Index{x.template extent<Dim>()}, 0, Index{x.local().template extent<Dim>()}};
+  for (Index rank = 0; rank < mesh.size(); ++rank) {
+    const Index count = broadcast(mesh, stretch.count, rank);
+    stretch.first += before(rank) ? count : 0;
+  }
   return stretch;
 }
 
@@ -104,7 +104,8 @@ void check_in_place(const Plane& mesh, const Stretch (&own)[2], const Halo (&hal
     }
     Values expected;
     for_each_cell(own, halo, [&](Index i, Index j, int halos) {
-      const bool is_zero = (i < 0 && halo[0].boundary == Boundary::zero) || (j < 0 && halo[1].boundary == Boundary::zero);
+      const bool is_zero =
+          (i < 0 && halo[0].boundary == Boundary::zero) || (j < 0 && halo[1].boundary == Boundary::zero);
       const double beyond = is_zero ? 0 : untouched;
       expected.push_back(halos == 2 && corners == Corners::skip ? untouched
                                                                 : (i < 0 || j < 0 ? beyond : scale * value_at(i, j)));
@@ -117,12 +118,15 @@ template <class... P, class RowsBefore, class ColumnsBefore>
 void check_halos(const Plane& mesh, const Matrix& shape, RowsBefore rows_before, ColumnsBefore columns_before) {
   const auto x = tabulate<P...>(mesh, shape, value_at);
   const Stretch own[] = {stretch_of<0>(x, rows_before), stretch_of<1>(x, columns_before)};
-  const Halo cases[][2] = {
-      {{1, 1, Boundary::periodic}, {1, 1, Boundary::periodic}}, {{2, 0, Boundary::zero}, {}},
-      {{0, 3, Boundary::periodic}, {4, 1, Boundary::zero}},     {{9, 12, Boundary::periodic}, {2, 7, Boundary::periodic}},
-      {{8, 1, Boundary::unchanged}, {1, 2, Boundary::periodic}}, {{1, 1, Boundary::zero}, {1, 1, Boundary::unchanged}}};
+  const Halo cases[][2] = {{{1, 1, Boundary::periodic}, {1, 1, Boundary::periodic}},
+                           {{2, 0, Boundary::zero}, {}},
+                           {{0, 3, Boundary::periodic}, {4, 1, Boundary::zero}},
+                           {{9, 12, Boundary::periodic}, {2, 7, Boundary::periodic}},
+                           {{8, 1, Boundary::unchanged}, {1, 2, Boundary::periodic}},
+                           {{1, 1, Boundary::zero}, {1, 1, Boundary::unchanged}}};
   for (const auto& halo : cases) {
-    if (halo[0].boundary != Boundary::unchanged && halo[1].boundary != Boundary::unchanged) check_new_halo(x, own, halo);
+    if (halo[0].boundary != Boundary::unchanged && halo[1].boundary != Boundary::unchanged)
+      check_new_halo(x, own, halo);
     for (const Corners corners : {Corners::fill, Corners::skip}) check_in_place<P...>(mesh, own, halo, corners);
   }
 }
@@ -154,7 +158,8 @@ TEST_CASE("large halos arrive whole") {
   on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
     const Index own = mesh.rank();
     const Stretch piece_of_rank[] = {{101, own / 2 * 51, 51 - own / 2}, {600, own % 2 * 300, 300}};
-    check_in_place<S0, S1>(mesh, piece_of_rank, {{20, 9, Boundary::periodic}, {1, 40, Boundary::periodic}}, Corners::fill);
+    check_in_place<S0, S1>(mesh, piece_of_rank, {{20, 9, Boundary::periodic}, {1, 40, Boundary::periodic}},
+                           Corners::fill);
   });
 }
 
@@ -186,7 +191,8 @@ TEST_CASE("roll moves only the elements that change rank, and its gradient rolls
 
 TEST_CASE("roll takes unsplit dimensions, Partial values, local tensors and any element") {
   on_mesh<Line>({3}, [](const Line& mesh) {
-    const auto x = tabulate<S0>(mesh, Shape<2, 3>{}, [](Index i, Index j) { return static_cast<std::int8_t>(3 * i + j); });
+    const auto x =
+        tabulate<S0>(mesh, Shape<2, 3>{}, [](Index i, Index j) { return static_cast<std::int8_t>(3 * i + j); });
     using Bytes = std::vector<std::int8_t>;
     CHECK(to_vector(roll<-1>(x, 1)) == Bytes{2, 0, 1, 5, 3, 4});
     CHECK(mesh.traffic().collectives == 1);

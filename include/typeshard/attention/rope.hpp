@@ -4,9 +4,9 @@
 #include <concepts>
 #include <utility>
 
-#include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/attention/rope_frequencies.hpp"
 #include "typeshard/attention/rules.hpp"
+#include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/ops/op.hpp"
 
 namespace typeshard {

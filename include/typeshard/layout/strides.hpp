@@ -9,7 +9,7 @@
 namespace typeshard::detail {
 
 inline constexpr const char* not_row_major =
-    "the data is not contiguous and row-major; make a contiguous copy, or reverse the dimensions of column-major data";
+    "the data is not contiguous and row-major; pass the mdspan itself to borrow, or make a contiguous copy";
 
 // The stride of a dimension of extent 1, or of an empty tensor, may be anything.
 constexpr bool is_row_major(const Index* extents, const Index* strides, int dims) {

@@ -233,20 +233,30 @@ TYPESHARD_COLD inline void add_data_of_copies(OpScope& scope, const TensorImpl& 
   return y;
 }
 
+TYPESHARD_COLD inline bool has_same_ranks(const DeviceMesh& a, const DeviceMesh& b) {
+  for (int axis = 0; axis < max_axes; ++axis) {
+    if (a.grid().layout.size[axis] != b.grid().layout.size[axis]) return false;
+  }
+  return a.order() == b.order();
+}
+
 [[gnu::noinline]] inline void move_into(const Array& out, const Array& x, Combine combine, const CallSite& site) {
   const Traced traced = operation_span(site);
   const OpScope scope(described(x, site).rank(), site);
   const DeviceMesh& mesh = enter_source(x, site);
   TensorImpl& target = usable_strided(out, site);
-  if (&target.mesh != &mesh) refuse_meshes(target.mesh, mesh, site);
+  // Views that differ only in their splitting rules have the same ranks in the same places.
+  if (&target.rank() != &mesh.rank() || (&target.mesh != &mesh && !has_same_ranks(target.mesh, mesh))) {
+    refuse_meshes(target.mesh, mesh, site);
+  }
   require(rules::same_tensor(target.layout, x->layout), mesh, site);
   if (&target == x.get()) return;
   prepare_write(target, site);
   if (target.strides == nullptr || follows_strides(*x, target.layout)) {
-    move_to(*x, {mesh, target.layout, combine}, site, &out);
+    move_to(*x, {target.mesh, target.layout, combine}, site, &out);
   } else {
     const Copy all = copy_between(target.box, target.box, nullptr, target.strides);
-    copy(*move_to(*x, {mesh, target.layout, combine}, site), target, all);
+    copy(*move_to(*x, {target.mesh, target.layout, combine}, site), target, all);
   }
   scope.finish(target);
   target.is_overwritten = true;

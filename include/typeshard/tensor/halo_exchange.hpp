@@ -71,7 +71,8 @@ TYPESHARD_COLD inline Ref<Erased> pad(const TensorSpec& spec, const Foreign& vie
     return x;
   };
   const Box own = own_box(mesh, plan.layout);
-  interior = with_strides(borrow_part(plan.layout, own, own.count > 0 ? first : 0), strides.at, site);
+  interior = borrow_part(plan.layout, own, own.count > 0 ? first : 0);
+  set_strides(*interior, strides.at, site);
   return Ref<Erased>(new PaddedArray(mesh, plan, borrow_part(plan.layout, all, 0), site));
 }
 

@@ -101,7 +101,8 @@ std::vector<T> host_vector(const TensorImpl& x, Index count, const CallSite& sit
 template <Element T>
 [[gnu::noinline]] std::vector<T> whole_vector(const Array& x, Combine combine, const CallSite& site) {
   const TensorImpl& node = usable_strided(x, site);
-  return host_vector<T>(node, whole_box(node.layout).count, site, [&](void* host) { gather_whole(x, host, combine, site); });
+  return host_vector<T>(node, whole_box(node.layout).count, site,
+                        [&](void* host) { gather_whole(x, host, combine, site); });
 }
 
 template <Element T>

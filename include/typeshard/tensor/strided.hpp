@@ -39,13 +39,9 @@ namespace detail {
 
 // Gives x, which has just been borrowed, these strides. Each must reach past all the smaller ones, so that no two
 // indices name one element.
-TYPESHARD_COLD inline Array with_strides(Array x, const Index* given, const CallSite& site) {
-  struct Kept final : Erased {
-    Strides strides;
-    Ref<Erased> owner;
-  };
-  const Box& box = x->box;
-  if (is_row_major(box.extent, given, box.dims)) return x;
+TYPESHARD_COLD inline void set_strides(TensorImpl& x, const Index* given, const CallSite& site) {
+  const Box& box = x.box;
+  if (is_row_major(box.extent, given, box.dims)) return;
   for (int d = 0; d < box.dims; ++d) {
     if (box.extent[d] == 1) continue;
     double reach = 0;
@@ -54,15 +50,18 @@ TYPESHARD_COLD inline Array with_strides(Array x, const Index* given, const Call
         reach += static_cast<double>(given[e]) * static_cast<double>(box.extent[e] - 1);
     }
     if (given[d] > 0 && static_cast<double>(given[d]) > reach && given[d] <= max_elements / box.extent[d]) continue;
-    fail_on(x->rank().index(), site,
+    fail_on(x.rank().index(), site,
             "typeshard: borrowed memory has positive strides that give each element a place of its own; copy the data",
             describe_strides(box.extent, given, box.dims));
   }
+  struct Kept final : Erased {
+    Strides strides;
+    Ref<Erased> owner;
+  };
   auto* kept = new Kept;
   for (int d = 0; d < box.dims; ++d) kept->strides.at[d] = box.extent[d] == 1 ? 1 : given[d];
-  kept->owner = std::exchange(x->storage->external_owner, Ref<Erased>(kept));
-  x->strides = &kept->strides;
-  return x;
+  kept->owner = std::exchange(x.storage->external_owner, Ref<Erased>(kept));
+  x.strides = &kept->strides;
 }
 
 }  // namespace detail
@@ -73,7 +72,7 @@ template <class... P, detail::AnyMesh M, detail::AnyShape S, class T, class Piec
 auto borrow(const M& mesh, const S& shape, const StridedView<T, Piece, D>& piece, detail::SourceLocation where = {}) {
   auto x = borrow<P...>(mesh, shape, View<T, Piece, D>(piece.data, piece.shape), where);
   if constexpr (!detail::Traits<decltype(x)>::is_refused) {
-    detail::with_strides(array_of(x), piece.strides.data(), {"borrow", where});
+    detail::set_strides(*array_of(x), piece.strides.data(), {"borrow", where});
   }
   return x;
 }

@@ -173,7 +173,6 @@ class Collectives {
   }
 
   void exchange(const Call& call, const NodeGroups& hosts) {
-    const Transfer& transfer = *call.transfer;
     const std::vector<std::size_t>& local_members = hosts.members[hosts.own];
     routes_.reset(local_members.size(), false);
     for (std::size_t i = 0; i < local_members.size(); ++i) {

@@ -176,11 +176,25 @@ class ThreadWorld {
     int at = rank;
     for (std::size_t hops = 0; hops < slots_.size(); ++hops) {
       const Condition& condition = slot(at).asleep_until;
-      if (condition.peer < 0 || condition.is_met()) return false;
-      at = condition.peer;
+      at = condition.peer >= 0 ? condition.peer : late_neighbor(at);
+      if (at < 0 || condition.is_met()) return false;
       if (at == rank || slot(at).returned) return true;
     }
     return false;
+  }
+
+  // A rank that waits to be released in a neighbour exchange depends on any neighbour that still waits for a post in
+  // it.
+  int late_neighbor(int rank) {
+    const Call* call = slot(rank).asleep_until.call;
+    for (std::size_t i = 0; call != nullptr && call->transfer->message_list && i < call->transfer->members.size();
+         ++i) {
+      const Condition& theirs = slot(call->transfer->members.rank(i)).asleep_until;
+      if (theirs.peer >= 0 && slot(rank).post_of(theirs.value).stamp.load() == theirs.value) {
+        return call->transfer->members.rank(i);
+      }
+    }
+    return -1;
   }
 
   TYPESHARD_COLD void give_up(int rank, const char* reason) {

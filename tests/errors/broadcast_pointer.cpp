@@ -1,0 +1,11 @@
+// A pointer is broadcast
+// error: typeshard: broadcast takes a trivially copyable value
+#include "prelude.hpp"
+
+void example(const Floats<Shape<8>, Shard<0>>& x) {
+#ifdef MISTAKE
+  broadcast(x.mesh(), "a request");
+#else
+  broadcast(x.mesh(), std::string("a request"));
+#endif
+}
