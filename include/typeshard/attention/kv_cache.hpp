@@ -1,7 +1,6 @@
 // The cache that lets a model decode one token after another.
 #pragma once
 
-#include <utility>
 #include <vector>
 
 #include "typeshard/attention/ring.hpp"

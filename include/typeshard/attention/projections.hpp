@@ -2,9 +2,6 @@
 // own way, but their pieces are contiguous, so that one GEMM computes them all.
 #pragma once
 
-#include <cstddef>
-#include <utility>
-
 #include "typeshard/nn/linear.hpp"
 #include "typeshard/runtime/data.hpp"
 

@@ -2,7 +2,6 @@
 // both times.
 #pragma once
 
-#include <initializer_list>
 #include <utility>
 
 #include "typeshard/autograd/node.hpp"

@@ -1,8 +1,6 @@
 // Carries a gradient back to another view of the ranks, or between a tensor and its pieces.
 #pragma once
 
-#include <utility>
-
 #include "typeshard/autograd/replica_sets.hpp"
 #include "typeshard/autograd/sums.hpp"
 #include "typeshard/runtime/entry.hpp"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <concepts>
-#include <initializer_list>
 #include <utility>
 
 #include "typeshard/autograd/grad_kernels.hpp"

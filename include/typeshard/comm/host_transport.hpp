@@ -10,7 +10,6 @@
 #include "typeshard/comm/trace.hpp"
 #include "typeshard/comm/transport.hpp"
 #include "typeshard/core/fixed_array.hpp"
-#include "typeshard/core/loops.hpp"
 #include "typeshard/core/task.hpp"
 
 namespace typeshard::detail {

@@ -13,7 +13,6 @@
 #include "typeshard/io/safetensors.hpp"
 #include "typeshard/io/sharded_file.hpp"
 #include "typeshard/io/stored_as.hpp"
-#include "typeshard/tensor/tensor.hpp"
 
 namespace typeshard {
 

@@ -1,8 +1,6 @@
 // Looks up rows of a table, which may be split.
 #pragma once
 
-#include <concepts>
-
 #include "typeshard/ops/op.hpp"
 
 namespace typeshard {

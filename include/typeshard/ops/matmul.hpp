@@ -1,8 +1,6 @@
 // Matrix products, in batches. Contracting a split dimension gives a Partial sum.
 #pragma once
 
-#include <concepts>
-
 #include "typeshard/ops/op.hpp"
 
 namespace typeshard {

@@ -5,8 +5,6 @@
 // such array is ever written again, so results may share its memory.
 #pragma once
 
-#include <utility>
-
 #include "typeshard/core/trace.hpp"
 #include "typeshard/quant/rules.hpp"
 #include "typeshard/runtime/data.hpp"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "typeshard/backend/cuda/workspace.hpp"
-#include "typeshard/quant/mxfp8.hpp"
 
 namespace typeshard::detail::gpu {
 

@@ -4,7 +4,6 @@
 
 #include <initializer_list>
 #include <string>
-#include <vector>
 
 #include "typeshard/core/hash.hpp"
 #include "typeshard/runtime/array.hpp"

@@ -2,9 +2,7 @@
 // autograd/, and only a program that asks for gradients compiles it.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
-#include <initializer_list>
 #include <utility>
 
 #include "typeshard/runtime/array.hpp"

@@ -4,7 +4,6 @@
 #include <initializer_list>
 
 #include "typeshard/layout/box.hpp"
-#include "typeshard/layout/describe.hpp"
 #include "typeshard/sharding/errors.hpp"
 
 namespace typeshard::detail::rules {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <concepts>
-#include <utility>
 
 #include "typeshard/tensor/tensor.hpp"
 

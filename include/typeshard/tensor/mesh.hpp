@@ -1,7 +1,6 @@
 // The typed mesh, and views of it.
 #pragma once
 
-#include <concepts>
 #include <memory>
 #include <string>
 #include <type_traits>

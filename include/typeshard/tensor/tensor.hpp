@@ -2,8 +2,6 @@
 #pragma once
 
 #include <string>
-#include <type_traits>
-#include <utility>
 
 #include "typeshard/layout/view.hpp"
 #include "typeshard/runtime/data.hpp"

@@ -9,7 +9,6 @@
 #include "typeshard/backend/cpu/simd.hpp"
 #include "typeshard/core/element.hpp"
 #include "typeshard/core/index.hpp"
-#include "typeshard/core/loops.hpp"
 
 namespace typeshard::detail::cpu {
 

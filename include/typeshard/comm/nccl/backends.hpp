@@ -9,7 +9,6 @@
 #include <utility>
 #include <vector>
 
-#include "typeshard/backend/cuda/copy.hpp"
 #include "typeshard/backend/cuda/queue.hpp"
 #include "typeshard/comm/nccl/channel.hpp"
 #include "typeshard/comm/nccl/transfer_plan.hpp"
