@@ -98,7 +98,7 @@ TYPESHARD_COLD inline std::string describe(DLDevice device) {
 template <Device D>
 DLDevice device_of(Rank& rank, const CallSite& site) {
   if constexpr (!holds_data<D>) {
-    fail_on(rank.index(), site, "typeshard: a dry run has no memory to share; make the tensor with zeros", "");
+    fail_on(rank.index(), site, "typeshard: a dry run has no memory to share; make the tensor with zeros");
   } else if constexpr (std::same_as<D, Cpu>) {
     return {kDLCPU, 0};
   } else {
@@ -171,7 +171,7 @@ template <Device D, ManagedTensor Managed>
                                      const CallSite& site) {
   const Layout layout = checked_layout(spec, site);
   Rank& rank = spec.mesh.rank();
-  if (!managed) fail_on(rank.index(), site, "typeshard: the pointer to the DLPack tensor is null", "");
+  if (!managed) fail_on(rank.index(), site, "typeshard: the pointer to the DLPack tensor is null");
   const bool is_read_only = is_flagged_read_only(*managed, rank.index(), site) || options.read_only;
   Array x = borrow_piece(spec.mesh, layout, managed->dl_tensor, device_of<D>(rank, site),
                          is_read_only ? Access::read_only : Access::exposed, site);
@@ -200,8 +200,7 @@ template <Device D, ManagedTensor Managed>
   if (!can_be_written && !options.read_only && std::same_as<Managed, DLManagedTensor>) {
     fail_on(node.rank().index(), site,
             "typeshard: the tensor cannot be written, and a legacy DLManagedTensor has no flag to say so; export a "
-            "versioned one or a clone, or promise {.read_only = true}",
-            "");
+            "versioned one or a clone, or promise {.read_only = true}");
   }
   const bool is_read_only = options.read_only || !can_be_written;
   if (!is_read_only) exposed(x, site);

@@ -177,8 +177,7 @@ struct rope_rotation {
       fail_on(rank.index(), site, "typeshard: RoPE rotates pairs, so head_dim is even, and from 0 to 65536",
               join({"given ", head_dim}));
     }
-    if (const char* problem = rope_problem(options))
-      fail_on(rank.index(), site, join({"typeshard: RoPE's ", problem}), "");
+    if (const char* problem = rope_problem(options)) fail_on(rank.index(), site, join({"typeshard: RoPE's ", problem}));
   }
 };
 

@@ -11,8 +11,7 @@ namespace typeshard::detail::autograd {
 [[noreturn]] TYPESHARD_COLD inline void fail_as_written(const GradNode& node) {
   fail_on(node.mesh.rank().index(), node.site,
           "typeshard: a tensor that backward needs was written after the forward pass made or read it; write to a "
-          "clone, or after backward",
-          "");
+          "clone, or after backward");
 }
 
 class CheckpointRegion : public Erased {
@@ -61,8 +60,7 @@ class CheckpointRegion : public Erased {
     if (!has_same_calls || runs_[0].inputs != runs_[1].inputs) {
       fail_on(node.mesh.rank().index(), node.site,
               "typeshard: the function given to recompute did something else the second time, or read other data; pass "
-              "what changes, such as a loop's index or a key, as an argument",
-              "");
+              "what changes, such as a loop's index or a key, as an argument");
     }
     return std::move(recomputed_[to_size(node.place_in_region)]);
   }

@@ -29,8 +29,7 @@ inline CrossMeshGrad back_to_view(const Sums& sums, ReplicaSets& replica_sets, c
     if (!g->mesh.lies_within(mesh)) {
       fail_on(mesh.rank().index(), node.site,
               "typeshard: the copies of the target mesh did different work, and their gradients cannot meet on the "
-              "source mesh; move the tensor through a mesh that contains both",
-              "");
+              "source mesh; move the tensor through a mesh that contains both");
     }
     const Array own = sums.moved(g, summed_on(g->layout, always), node);
     const Array terms = alias(*own, mesh, summed_on(whole, always), whole_box(whole));
@@ -54,7 +53,7 @@ inline CrossMeshGrad back_to_tensor(const Sums& sums, ReplicaSets& replica_sets,
   const Layout& x = node.edges[0].layout;
   if (reduction_of(x) != Reduction::sum) {
     fail_on(mesh.rank().index(), node.site,
-            "typeshard: a term of Partial<Max> or Partial<Min> has no gradient; reduce it before to_local", "");
+            "typeshard: a term of Partial<Max> or Partial<Min> has no gradient; reduce it before to_local");
   }
   const auto [replica_set, within] = replica_sets.copies(given, mesh);
   // Replicas that all did the same work each have the whole gradient already.

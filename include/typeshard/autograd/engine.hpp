@@ -44,7 +44,7 @@ class Engine final : public Tape {
     const Traced traced = operation_span(site);
     Rank& rank = result.rank();
     if (is_in_pass_ || region_ != nullptr) {
-      fail_on(rank.index(), site, "typeshard: backward cannot run inside recompute, or inside another backward", "");
+      fail_on(rank.index(), site, "typeshard: backward cannot run inside recompute, or inside another backward");
     }
     const Ref<GradNode> root = Ref<GradNode>::share(*origin_of(result));
     if (!root->is_leaf() && root->version != result.version) fail_as_written(*root);

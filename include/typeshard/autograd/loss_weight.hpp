@@ -57,8 +57,7 @@ inline void require_stated_weight(const Pass& pass, const GradNode& loss, const 
   fail_on(rank.index(), site,
           "typeshard: this micro-batch's loss was multiplied by a constant, which its with_loss terms would not get; "
           "pass a weight or loss scale as in backward(loss, 0.25), or call backward(loss, 1) if the constant is for "
-          "the main loss alone",
-          "");
+          "the main loss alone");
 }
 
 }  // namespace typeshard::detail::autograd

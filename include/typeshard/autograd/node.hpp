@@ -170,7 +170,7 @@ inline GradNode& finished_leaf(const TensorImpl& x, const CallSite& site, bool i
   } else if (is_read && leaf->is_grad_invalid) {
     problem = "typeshard: a failure has left this gradient unfinished; call zero_grad, and start the step again";
   }
-  if (problem != nullptr) fail_on(x.rank().index(), site, problem, "");
+  if (problem != nullptr) fail_on(x.rank().index(), site, problem);
   return *leaf;
 }
 

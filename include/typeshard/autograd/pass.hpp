@@ -123,13 +123,12 @@ class Pass {
   void check_and_expand(const GradNode& node) {
     if (node.is_freed && node.is_leaf()) {
       fail_on(node.mesh.rank().index(), node.site,
-              "typeshard: fully_shard split this parameter after the forward pass used it; call it before", "");
+              "typeshard: fully_shard split this parameter after the forward pass used it; call it before");
     }
     if (node.is_freed) {
       fail_on(node.mesh.rank().index(), node.site,
               "typeshard: backward has already passed through this operation and freed what it saved; add the losses "
-              "and call backward once, or run the forward pass again",
-              "");
+              "and call backward once, or run the forward pass again");
     }
     if (node.has_written_operand) fail_as_written(node);
     if (!node.is_leaf() && node.fn->kind == GradFn::Kind::auxiliary_loss) {

@@ -118,7 +118,7 @@ struct DivideIntegers {
 };
 
 [[noreturn]] TYPESHARD_COLD inline void report_division(const DeviceAssert& failed, Index /*divisor*/) {
-  fail_on(failed.rank, failed.site, "typeshard: an integer was divided by zero", "");
+  fail_on(failed.rank, failed.site, "typeshard: an integer was divided by zero");
 }
 
 }  // namespace detail
@@ -271,8 +271,7 @@ auto call_binary(SourceLocation where, const A& a, const B& b) {
       x->rank().index(), site,
       "typeshard: a compound assignment gives the handle a new tensor, so it cannot update a parameter, or anything "
       "else that requires a gradient or is frozen; write into it, as in redistribute_into(w, w - step), use an "
-      "optimizer, or name the new tensor, as in auto z = x + y",
-      "");
+      "optimizer, or name the new tensor, as in auto z = x + y");
 }
 
 template <class Op, class X, class B>

@@ -52,17 +52,15 @@ template <Device D, Floating T>
   if (root == nullptr || !root->collects()) {
     fail_on(mesh.rank().index(), site,
             "typeshard: the result depends on no tensor that requires a gradient; call requires_grad() before the "
-            "forward pass, and run that outside NoGrad",
-            "");
+            "forward pass, and run that outside NoGrad");
   }
   if (result->layout.axes == 0 && root->has_shared_leaf) {
     fail_on(mesh.rank().index(), site,
             "typeshard: one rank's own loss does not say what the whole loss is; make it a tensor with from_local, as "
-            "Partial<> if the ranks' losses add up",
-            "");
+            "Partial<> if the ranks' losses add up");
   }
   if (scale != nullptr) {
-    if (!__builtin_isfinite(*scale)) fail_on(mesh.rank().index(), site, "typeshard: the scale must be finite", "");
+    if (!__builtin_isfinite(*scale)) fail_on(mesh.rank().index(), site, "typeshard: the scale must be finite");
     check_arguments(mesh, {argument_bits(*scale)}, site);
   }
   autograd::Engine& engine = autograd::engine_for<D, T>(mesh.rank());

@@ -205,8 +205,7 @@ inline Array rematerialize_op(const GradFn& fn, const void* op, const Array* ope
 [[noreturn]] TYPESHARD_COLD inline void fail_without_backward(const void* /*op*/, OpState& state) {
   fail_on(state.rank().index(), state.site,
           "typeshard: the operation has no gradient; give it a member backward(gradients..., result_gradient, "
-          "operands...), or detach its operands",
-          "");
+          "operands...), or detach its operands");
 }
 
 }  // namespace typeshard::detail

@@ -395,8 +395,7 @@ class SignatureCheck {
                       ? "it is not linear, so the terms of a Partial operand give another result; correct its Linearity"
                       : "cut in two along a dimension that is split, it gives another result; write a dimension "
                         "that it needs whole as a capital, and take positions and sizes from offset<I>() and "
-                        "global_extent<I>()"}),
-            "");
+                        "global_extent<I>()"}));
   }
 
   const KernelCall& call_;

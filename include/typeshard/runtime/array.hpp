@@ -93,8 +93,7 @@ using Array = Ref<TensorImpl>;
               ? "typeshard: the view that this tensor borrows is stale: its owner has been written since, and had to "
                 "leave memory that other tensors share; borrow it again"
               : "typeshard: fully_shard has split this parameter; use it while a Gathered of its layer is in scope, "
-                "one that began after the last optimizer step or load, and inside any function given to recompute",
-          "");
+                "one that began after the last optimizer step or load, and inside any function given to recompute");
 }
 
 // The way in for every handle that a user passes: to ask about it, and to use its data.
@@ -203,12 +202,10 @@ inline Array snapshot(const TensorImpl& x, const CallSite& site) {
 [[gnu::noinline]] inline void prepare_write(TensorImpl& x, const CallSite& site) {
   if (x.shard != nullptr) {
     fail_on(x.rank().index(), site,
-            "typeshard: a gathered parameter is a copy, so a write to it would be lost; write it before fully_shard",
-            "");
+            "typeshard: a gathered parameter is a copy, so a write to it would be lost; write it before fully_shard");
   }
   if (x.storage->access == Access::read_only) {
-    fail_on(x.rank().index(), site, "typeshard: the tensor borrows const memory; borrow a mutable view, or clone it",
-            "");
+    fail_on(x.rank().index(), site, "typeshard: the tensor borrows const memory; borrow a mutable view, or clone it");
   }
   x.rank().transport().wait(x.storage->reader);
   ++x.version;

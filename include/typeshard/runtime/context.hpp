@@ -318,7 +318,7 @@ class Context {
 
   /// Unless `holds`, throws an `Error` with this message, the operation's name and its caller's line.
   void require(bool holds, const char* message) const {
-    if (!holds) detail::fail_on(state_->rank().index(), state_->site, detail::join({"typeshard: ", message}), "");
+    if (!holds) detail::fail_on(state_->rank().index(), state_->site, detail::join({"typeshard: ", message}));
   }
 
  private:

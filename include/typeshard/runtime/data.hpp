@@ -92,7 +92,7 @@ struct Foreign {
 
   const std::byte* bytes(const DeviceMesh& mesh, const CallSite& site) const {
     if (data == nullptr && product(shape.at, 0, shape.dims) > 0) {
-      fail_on(mesh.rank().index(), site, "typeshard: a view of one or more elements has a null pointer", "");
+      fail_on(mesh.rank().index(), site, "typeshard: a view of one or more elements has a null pointer");
     }
     return static_cast<const std::byte*>(data);
   }

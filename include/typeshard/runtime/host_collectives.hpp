@@ -99,7 +99,7 @@ class DeferredError {
       const std::string& failure = failures.distinct[failures.of_member[to_size(member)]];
       if (failure.empty()) continue;
       if (failure.find("\n  in ") != std::string::npos) throw Error(failure);
-      fail_on(global_rank(mesh_, member), site_, failure, "");
+      fail_on(global_rank(mesh_, member), site_, failure);
     }
   }
 

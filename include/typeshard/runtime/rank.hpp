@@ -29,7 +29,7 @@ namespace detail {
 
 // `rank` is -1 outside a launch.
 [[noreturn]] TYPESHARD_COLD inline void fail_on(int rank, const CallSite& site, const std::string& text,
-                                                const std::string& facts) {
+                                                const std::string& facts = {}) {
   throw Error(
       join({text, "\n  in ", site.operation, facts.empty() ? "" : ": ", facts, "\n  ",
             rank < 0 ? std::string() : join({"on rank ", rank, ", "}), "at ", site.where.file, ":", site.where.line}));

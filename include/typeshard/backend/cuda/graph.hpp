@@ -82,8 +82,7 @@ class CapturedStep {
     if (rank.memory().bytes_in_use - memory_->bytes_in_use() < others_before) {
       fail_on(rank.index(), site,
               "typeshard: the step let go of a tensor that was made before it, which a replay would still read; "
-              "update it with redistribute_into instead of assigning to it",
-              "");
+              "update it with redistribute_into instead of assigning to it");
     }
   }
 

@@ -114,8 +114,7 @@ inline GlobalNorm global_norm(const DeviceMesh& mesh, std::vector<Trained>& para
   if (presence != 0 && queue.holds_data()) {
     fail_on(mesh.rank().index(), site,
             "typeshard: a parameter has a gradient on only some of the ranks that hold it; every rank must use it, "
-            "even on no rows",
-            "");
+            "even on no rows");
   }
   if (lineage_sum != 0) verify_lineage(mesh, lineage, site);
   if ((flags & NormMessage::any_uncompared) != 0 && queue.holds_data() && __builtin_isfinite(total)) {
