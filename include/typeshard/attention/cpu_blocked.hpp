@@ -75,7 +75,7 @@ class BlockedAttention {
 
   void load_block(Index first) {
     rows_ = min(block_rows, a_.rows() - first);
-    columns_ = round_up(rows_, strip_width<V>(isa_));
+    columns_ = round_up(rows_, panel_width<V>(isa_));
     earliest_ = latest_ = a_.query_at[first / a_.group];
     for (Index r = 0; r < rows_; ++r) {
       row_index_[r] = a_.row_index(sequence_, head_, first + r);

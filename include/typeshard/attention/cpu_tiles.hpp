@@ -6,18 +6,10 @@
 
 namespace typeshard::detail::cpu::attention {
 
-// Two vectors, or four where there are the registers for it.
-constexpr int strip_vectors(int bytes) { return vector_registers(bytes) / 8; }
-
-template <Floating T>
-Index strip_width(Isa isa) {
-  return strip_vectors(vector_bytes(isa)) * vector_bytes(isa) / bytes_of<T>;
-}
-
-// Holds whole strips of any instruction set.
+// Holds whole strips of any instruction set. A strip is as wide as a panel of the GEMM.
 template <Floating T>
 constexpr Index strip_stride(Index columns) {
-  return padded_stride<T>(round_up(columns, 256 / bytes_of<T>));
+  return padded_stride<T>(round_up(columns, widest_panel<T>));
 }
 
 // Part `part` of `parts` of one KV head's queries.
@@ -47,8 +39,8 @@ struct MultiplyStrips {
   TYPESHARD_INLINE static void run(const StripProduct<T>* product) {
     constexpr int w = Bytes / bytes_of<T>;
     const StripProduct<T> p = *product;
-    for (Index j = 0; j < p.columns; j += Index{strip_vectors(Bytes)} * w) {
-      for (Index i = 0; i < p.rows; i += height) tile<w, strip_vectors(Bytes)>(p, i, j);
+    for (Index j = 0; j < p.columns; j += Index{tile_vectors(Bytes)} * w) {
+      for (Index i = 0; i < p.rows; i += height) tile<w, tile_vectors(Bytes)>(p, i, j);
     }
   }
 
@@ -116,7 +108,7 @@ struct ScoreTile {
 };
 
 // A step of the online softmax: turns scores into exp(score - max) with each query's new max, and rescales its sum and
-// its output so far. NaN stays out of the max, and is_visible in the sum.
+// its output so far. NaN stays out of the max, and shows in the sum.
 struct OnlineSoftmax {
   template <int Bytes, Floating T>
   TYPESHARD_INLINE static void run(const ScoreTile<T>* tile, T* maxima, T* sums, T* results, Index value_dim) {

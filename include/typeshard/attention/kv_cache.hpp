@@ -125,7 +125,6 @@ class KvCache {
   KvCache() = default;
   KvCache(KvCache&&) noexcept = default;
   KvCache& operator=(KvCache&&) noexcept = default;
-  ~KvCache() = default;
 
   /// `shape` is [batch, capacity, kv_heads, head_dim]. Values are as long as keys, unless `value_dim` is given. No
   /// communication.

@@ -55,9 +55,8 @@ struct ProjectionOp : affine {
       y->storage = fused->storage;
       y->data = fused->data + first_column * fused->element_size();
     } else if (y.numel() > 0) {
-      Copy loops{.offset = {first_column, 0}};
-      loops.nest(n.rows, {fused->box.count / n.rows, n.out});
-      loops.nest(n.out, {1, 1});
+      Copy loops = strided_rows(n.rows, n.out, fused->box.count / n.rows, n.out);
+      loops.offset[0] = first_column;
       copy(*fused, *array_of(y), loops);
     }
     return save(ctx, array_of(x), array_of(w));

@@ -35,7 +35,7 @@ inline Array operand_of(const Edge& edge, const CallSite& site) {
 }
 
 // Differentiates a node for those terms of its gradient that one replica set holds. `saver` has the saved values:
-// the node itself, or its recomputed from a recomputation.
+// the node itself, or its counterpart in a recomputation.
 // It is a template so that g++ does not devirtualize calls to it, and compile it into programs that only infer.
 template <class = void>
 class NodeBackward final : public BackwardContext {
@@ -139,11 +139,10 @@ class NodeBackward final : public BackwardContext {
     const PartialGradient policy = node_.fn->partial_gradient;
     if (policy != PartialGradient::reduced_if_smaller) return policy == PartialGradient::reduced;
     const Index own = box_of(node_.layout, {}).count;
-    bool is_smaller = false;
     for (const Edge& operand : node_.edges) {
-      is_smaller = is_smaller || (operand.needs_grad && box_of(operand.layout, {}).count > 2 * own);
+      if (operand.needs_grad && box_of(operand.layout, {}).count > 2 * own) return true;
     }
-    return is_smaller;
+    return false;
   }
 
   // Along the axes in `pending` it may stay Partial.

@@ -7,6 +7,7 @@
 #include "typeshard/autograd/grad_kernels.hpp"
 #include "typeshard/autograd/loss_weight.hpp"
 #include "typeshard/autograd/rematerialize.hpp"
+#include "typeshard/core/scope_exit.hpp"
 
 namespace typeshard::detail::autograd {
 
@@ -33,7 +34,7 @@ class Engine final : public Tape {
     leaf->has_shared_leaf = x.layout.axes > 0;
     Count* count = leaves_.get();
     while (count != nullptr && count->mesh != &x.mesh) count = count->next.get();
-    if (count == nullptr) count = (leaves_ = Ref<Count>(new Count(x.mesh, std::move(leaves_)))).get();
+    if (count == nullptr) count = (leaves_ = Ref<Count>(new Count{{}, &x.mesh, 0, std::move(leaves_)})).get();
     leaf->sequence = count->leaves++;
     return *leaf;
   }
@@ -103,23 +104,16 @@ class Engine final : public Tape {
     const Assigned<CheckpointRegion*> inside(region_, &region);
     const Assigned<bool> recording(rank.gradients().is_on, true);
     const Assigned<bool> saving(rank.gradients().saves_pieces, false);
-    struct Run {
-      CheckpointRegion& region;
-      Rank& rank;
-      ~Run() { region.end(rank); }
-    };
     region.begin(rank);
-    const Run run{region, rank};
+    const ScopeExit end_run([&] { region.end(rank); });
     const Assigned<Index> recomputed(rank.gradients().recomputed_from, region.first_array());
     return body();
   }
 
  private:
   struct Count : Counted {
-    Count(const DeviceMesh& of, Ref<Count> rest) : mesh(&of), next(std::move(rest)) {}
-
     const DeviceMesh* mesh;
-    Index leaves = 0;
+    Index leaves;
     Ref<Count> next;
   };
 

@@ -23,16 +23,19 @@ struct LossScale {
   bool is_seed = false;
 };
 
-// Waits for the device.
+// Of a float or a double. Waits for the device.
+inline double download_scalar(Queue& queue, const std::byte* data, DType type) {
+  float narrow = 0;
+  double wide = 0;
+  auto* target = type == DType::f64 ? reinterpret_cast<std::byte*>(&wide) : reinterpret_cast<std::byte*>(&narrow);
+  queue.download(data, target, size_of(type));
+  return wide + static_cast<double>(narrow);
+}
+
 TYPESHARD_COLD inline double scalar_value(const Sums& sums, const TensorImpl& x, const GradNode& node) {
   const DType wide = wide_type(x.layout.dtype);
   const Array whole = sums.moved(alias(x, x.mesh, x.layout, x.box), whole_layout(x.layout), node);
-  float as_float = 0;
-  double as_double = 0;
-  auto* target =
-      wide == DType::f64 ? reinterpret_cast<std::byte*>(&as_double) : reinterpret_cast<std::byte*>(&as_float);
-  x.rank().queue().download(sums.convert(whole, wide, node.site)->data, target, size_of(wide));
-  return as_double + static_cast<double>(as_float);
+  return download_scalar(x.rank().queue(), sums.convert(whole, wide, node.site)->data, wide);
 }
 
 // Whether the loss ends by multiplying or dividing a scalar by a constant, as in `loss / 4`.

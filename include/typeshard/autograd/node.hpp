@@ -16,8 +16,6 @@ class Reducer;
 
 // Part of a gradient. Parts in different placements stay apart until the sum is needed.
 struct Term : Counted {
-  Term(Array part, const ReplicaSet* repeats) : value(std::move(part)), replica_set(repeats) {}
-
   Array value;
   const ReplicaSet* replica_set;
   Ref<Term> next;
@@ -58,7 +56,6 @@ struct GradNode : Erased {
   GradNode(const TensorImpl& value, std::size_t uses, const CallSite& call)
       : mesh(value.mesh), layout(value.layout), version(value.version), site(call), edges(uses) {}
   GradNode(const GradNode&) = delete;
-  GradNode& operator=(const GradNode&) = delete;
 
   // A loop, since a graph may be deeper than the stack.
   ~GradNode() override {

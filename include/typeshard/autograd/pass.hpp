@@ -60,7 +60,6 @@ class Pass {
   Pass(const Sums& sums, ReplicaSets& replica_sets, Reducer& reducer, Index visit)
       : sums_(sums), replica_sets_(replica_sets), reducer_(reducer), visit_(visit) {}
   Pass(const Pass&) = delete;
-  Pass& operator=(const Pass&) = delete;
 
   ~Pass() {
     for (GradNodeList* list : {&found_, &nodes_, &leaves_}) {

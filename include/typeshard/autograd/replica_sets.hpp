@@ -72,14 +72,9 @@ class ReplicaSets {
     for (const int rank : mesh.order()) {
       if (axes == whole_copies) replica_set->has[to_size(rank)] = touched[to_size(mesh.copy_of_rank(rank))];
     }
-    Ref<Cached> known(new Cached);
-    known->given = given;
-    known->mesh = &mesh;
-    known->axes = axes;
-    known->result = {interned(std::move(replica_set)), within};
-    known->next = std::move(cache_);
-    cache_ = std::move(known);
-    return cache_->result;
+    const Result result{interned(std::move(replica_set)), within};
+    cache_ = Ref<Cached>(new Cached{{}, given, &mesh, axes, result, std::move(cache_)});
+    return result;
   }
 
   const ReplicaSet* interned(Ref<ReplicaSet> replica_set) {

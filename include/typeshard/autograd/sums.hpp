@@ -48,8 +48,6 @@ inline bool communicates(const Layout& from, const Layout& to) {
   return route.count > 0 && route.step[0].kind != Collective::none;
 }
 
-constexpr Layout summed_on(const Layout& layout, Mask axes) { return partial_on(layout, axes, Reduction::sum); }
-
 // The placements of a finished gradient of a value that lies like this.
 constexpr Layout whole_layout(const Layout& value) { return replicated_on(value, partial_axes(value)); }
 
@@ -97,7 +95,7 @@ class Sums {
       if (node.is_leaf()) label(*term.value, Holding::gradients);
       return;
     }
-    *end = Ref<Term>(new Term(std::move(part), replica_set));
+    *end = Ref<Term>(new Term{{}, std::move(part), replica_set, {}});
   }
 
   // What a part of this layout would be added to, for a kernel to do that itself; or an empty handle. Whether there

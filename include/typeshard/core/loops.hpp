@@ -94,6 +94,14 @@ constexpr Copy dense_copy(Index count, Index from = 0, Index to = 0) {
   return copy;
 }
 
+constexpr Copy strided_rows(Index rows, Index length, Index from_stride, Index to_stride) {
+  if (rows == 0 || length == 0) return dense_copy(0);
+  Copy loops;
+  loops.nest(rows, {from_stride, to_stride});
+  loops.nest(length, {1, 1});
+  return loops;
+}
+
 constexpr bool has_dense_rows(const Copy& copy) {
   return copy.dims > 0 && copy.stride[copy.dims - 1][0] == 1 && copy.stride[copy.dims - 1][1] == 1;
 }

@@ -1,7 +1,7 @@
 // Dispatches a rank's tokens to their experts by an all-to-all, and combines the experts' outputs.
 #pragma once
 
-#include <concepts>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -11,19 +11,8 @@
 
 namespace typeshard::detail {
 
-// Work that needs no result of the all-to-all, and overlaps with it.
-struct OverlapWork {
-  void (*function)(void* state) = nullptr;
-  void* state = nullptr;
-
-  template <std::invocable Work>
-  static OverlapWork of(Work& work) {
-    return {[](void* erased) { (*static_cast<Work*>(erased))(); }, &work};
-  }
-  void operator()() const {
-    if (function != nullptr) function(state);
-  }
-};
+// Work that needs no result of the all-to-all, and overlaps with it. May be empty.
+using OverlapWork = std::function<void()>;
 
 // Packs rows of tokens for the all-to-all to experts that multiply with `Gemm`, and unpacks them to rows of `length`.
 template <class Gemm>
@@ -134,7 +123,6 @@ class TokenDispatcher {
         // A rank that has none of its experts' features gets no tokens.
         local_{gate_up.box.offset[0], gate_up.box.count > 0 ? gate_up.box.extent[0] : 0} {}
   TokenDispatcher(const TokenDispatcher&) = delete;
-  TokenDispatcher& operator=(const TokenDispatcher&) = delete;
 
   // Tokens are packed even without an all-to-all, so that experts see the same values on any mesh.
   template <class Gemm>
@@ -145,19 +133,19 @@ class TokenDispatcher {
     if (plan.exchanges()) {
       all_gather_counts(*assignments);
       // Handing a transfer to another thread pays only if this one has something to do.
-      const Overlap overlap = overlap_work.function != nullptr ? Overlap::with_compute : Overlap::none;
+      const Overlap overlap = overlap_work ? Overlap::with_compute : Overlap::none;
       RaggedExchange first(plan.routes, RaggedRoutes::Way::out, permute_assignments(*assignments), overlap, site_);
       RaggedExchange second(plan.routes, RaggedRoutes::Way::out,
                             DispatchFormat<Gemm>::template pack<D, X>(permutations.permute_by_rank(*x), site_), overlap,
                             site_);
-      overlap_work();
+      if (overlap_work) overlap_work();
       assignments = first.wait();
       received = second.wait();
       permutations.by_expert = sort_by_expert<D, G>(*assignments, local_, counts->as<Slot>(), site_);
     } else {
       permutations.by_expert = sort_by_expert<D, G>(*assignments, local_, counts->as<Slot>(), site_);
       read_counts(*counts, *assignments);
-      overlap_work();
+      if (overlap_work) overlap_work();
       received = DispatchFormat<Gemm>::template pack<D, X>(x, site_);
     }
     received = DispatchFormat<Gemm>::template unpack<D, X>(std::move(received), x->box.extent[x->box.dims - 1], site_);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <concepts>
+#include <functional>
 #include <utility>
 
 #include "typeshard/moe/routed_experts.hpp"
@@ -90,8 +91,8 @@ class MixtureOfExperts {
       const auto gathered = redistribute<A, Replicate>(x, where);
       decltype(shared.terms(gathered, where)) partial;
       auto run_shared = [&] { partial = shared.terms(gathered, where); };
-      const auto routed = detail::call_experts<op::routed_experts>(experts, x, ids, weights,
-                                                                   detail::OverlapWork::of(run_shared), where);
+      const auto routed =
+          detail::call_experts<op::routed_experts>(experts, x, ids, weights, std::ref(run_shared), where);
       return Result(detail::placed_like<X>(detail::add_shared<A>(routed, partial, where), where));
     } else {
       detail::Reason<Inferred>::raise();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <concepts>
+#include <numeric>
 #include <utility>
 
 #include "typeshard/ops/swiglu_cpu.hpp"
@@ -43,11 +44,7 @@ struct GroupedProducts {
                                          site);
   }
 
-  Index rows() const {
-    Index total = 0;
-    for (const Index count : counts) total += count;
-    return total;
-  }
+  Index rows() const { return std::accumulate(counts.begin(), counts.end(), Index{0}); }
   Array matrix(Index rows, Index length) const { return local_matrix(weights.rank(), dtype_of<X>, rows, length, site); }
 
  private:

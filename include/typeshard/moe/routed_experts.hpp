@@ -115,7 +115,7 @@ auto call_experts(const Layer& layer, const X& x, const Ids& ids, const Weights&
       is_on_experts_mesh(array_of(x), array_of(gate_up), array_of(down),
                          std::same_as<typename Traits<X>::mesh, typename Layer::mesh_type>, {Op::name, where});
   return call_op<Infer<Op, X, Ids, Weights, decltype(layer.gate_up), decltype(layer.down)>>(
-      where, Op{{is_same_mesh, overlap_work}}, x, ids, weights, gate_up, down);
+      where, Op{{is_same_mesh, std::move(overlap_work)}}, x, ids, weights, gate_up, down);
 }
 
 template <class A>

@@ -205,8 +205,8 @@ struct ExpertLoad {
 
   static constexpr InferResult rule(const Layout& scores, const Layout& ids) {
     if (const Status status = rules::same_tokens(scores, ids); !status.ok()) return status;
-    return rules::partial_sum_on(
-        with_shape(with_placements(ids, {}), DType::i64, {1, {scores.extent[scores.dims - 1]}}), shard_axes(ids));
+    return summed_on(with_shape(with_placements(ids, {}), DType::i64, {1, {scores.extent[scores.dims - 1]}}),
+                     shard_axes(ids));
   }
 
   template <Device D, std::floating_point T>

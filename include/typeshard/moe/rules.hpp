@@ -121,14 +121,12 @@ struct MlpWeights {
   }
 };
 
-constexpr Layout partial_sum_on(const Layout& x, Mask axes) { return partial_on(x, axes, Reduction::sum); }
-
 // x is Replicate along the axes that split the features, and the result is Partial there.
 constexpr InferResult shared_expert(const Layout& x, const MlpWeights& w) {
   if (const Status v = w.check_input(x); !v.ok()) return v;
   const Mask both = shard_axes(x) & shard_axes(w.gate_up);
   if (both != 0) return refuse_placements(rule::placements_conflict, x, w.gate_up, first_of(both));
-  return partial_sum_on(x, shard_axes(w.gate_up));
+  return summed_on(x, shard_axes(w.gate_up));
 }
 
 // Ranks that hold the same tokens and different weights each give a partial sum. Where the weights lie on another mesh,
@@ -145,8 +143,8 @@ constexpr InferResult routed_experts(const Layout& x, const Layout& ids, const L
   if (!v.ok()) return v;
 
   const Mask replicas = axes_of(x, Placement::Kind::replicate);
-  if (is_same_mesh) return partial_sum_on(x, replicas & shard_axes(w.gate_up));
-  if (shard_axes(x) == 0 && axes_of(w.gate_up, Placement::Kind::replicate) == 0) return partial_sum_on(x, replicas);
+  if (is_same_mesh) return summed_on(x, replicas & shard_axes(w.gate_up));
+  if (shard_axes(x) == 0 && axes_of(w.gate_up, Placement::Kind::replicate) == 0) return summed_on(x, replicas);
   Layout result = x;
   for (int a = 0; a < x.axes; ++a) {
     if (has(replicas, a)) split_innermost(result, a, x.dims - 2);

@@ -108,7 +108,6 @@ class UserOp {
   explicit UserOp(const Op& op) : op_(&op) {}
   UserOp(const UserOp& other) : owner_(Boxed<Op>::copy(other.op_, op_)) {}
   UserOp& operator=(const UserOp&) = delete;
-  ~UserOp() = default;
 
   static Aligned rule_of_result(int result, const rules::OperandLayout* operands) {
     const Layout* layouts[max_operands] = {};

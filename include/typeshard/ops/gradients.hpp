@@ -98,14 +98,9 @@ template <bool Gradients::* Switch, bool Value>
 class GradientScope {
  public:
   [[nodiscard]] explicit GradientScope(const MeshHandle& mesh, SourceLocation where = {})
-      : mesh_(mesh), assigned_(current(mesh, where).*Switch, Value) {}
+      : mesh_(mesh), assigned_(current_rank(mesh, {"a scope", where}).gradients().*Switch, Value) {}
 
  private:
-  static Gradients& current(const MeshHandle& mesh, SourceLocation where) {
-    device_mesh_of(mesh).rank().require_current({"a scope", where});
-    return device_mesh_of(mesh).rank().gradients();
-  }
-
   MeshHandle mesh_;
   Assigned<bool> assigned_;
 };
@@ -188,8 +183,7 @@ class [[nodiscard]] SavePieces : detail::GradientScope<&detail::Gradients::saves
 /// across ranks are made once, at the end. Inside, `grad()` throws. Collective.
 template <detail::AnyMesh M, std::invocable Body>
 void accumulate_grad(const M& mesh, Body body, detail::SourceLocation where = {}) {
-  detail::Rank& rank = device_mesh_of(mesh).rank();
-  rank.require_current({"accumulate_grad", where});
+  detail::Rank& rank = current_rank(mesh, {"accumulate_grad", where});
   detail::autograd::Engine::of(rank).accumulate(rank, body);
 }
 

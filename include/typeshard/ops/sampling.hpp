@@ -94,11 +94,7 @@ class Draw {
     tokens.erase(std::remove_if(rest, tokens.end(), loses), tokens.end());
   }
 
-  static Token best_of(const std::vector<Token>& tokens) {
-    Token best = tokens[0];
-    for (const Token& token : tokens) best = token.beats(best) ? token : best;
-    return best;
-  }
+  static Token best_of(const std::vector<Token>& tokens) { return *std::ranges::min_element(tokens, beats); }
 
   bool limits() const { return options_.temperature > 0 && (options_.top_k > 0 || options_.top_p < 1); }
 

@@ -10,14 +10,6 @@
 
 namespace typeshard::detail::mx {
 
-inline Copy strided_rows(Index rows, Index length, Index from_stride, Index to_stride) {
-  if (rows == 0 || length == 0) return dense_copy(0);
-  Copy loops;
-  loops.nest(rows, {from_stride, to_stride});
-  loops.nest(length, {1, 1});
-  return loops;
-}
-
 // A quantised copy of a matrix, for the length of one product.
 template <Device D>
 class QuantizedMatrix {

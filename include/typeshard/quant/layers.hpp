@@ -21,10 +21,7 @@ namespace op {
 struct quantize_weight : quantize {
   static constexpr const char* name = "a layer";
 
-  static constexpr InferResult rule(const Layout& w) {
-    const InferResult blocked = rules::in_blocks(w);
-    return blocked.ok() ? rules::quantize(blocked.layout) : blocked;
-  }
+  static constexpr InferResult rule(const Layout& w) { return as_quantized(rules::in_blocks(w)); }
 };
 
 }  // namespace op
@@ -132,7 +129,7 @@ struct DispatchFormat<mx::Gemm<Rule>> {
     Array payload = local_matrix(rank, DType::bf16, p.rows, ceil_div(bytes, 2), site);
     if (bytes % 2 != 0) fill_identity(*payload, Reduction::sum);
     const mx::QuantizedMatrix<D> quantized(rank, p, site);
-    rank.queue().copy(mx::strided_rows(p.rows, bytes, bytes, bytes + bytes % 2), 1,
+    rank.queue().copy(strided_rows(p.rows, bytes, bytes, bytes + bytes % 2), 1,
                       reinterpret_cast<const std::byte*>(quantized.blocks()), payload->data);
     return payload;
   }
@@ -144,7 +141,7 @@ struct DispatchFormat<mx::Gemm<Rule>> {
     const Index rows = payload->box.extent[0];
     const Index bytes = length / mx::block_values * mx::block_bytes;
     const Workspace blocks(rank, ceil_div(rows * bytes, 4) * 4, site);
-    rank.queue().copy(mx::strided_rows(rows, bytes, bytes + bytes % 2, bytes), 1, payload->data, blocks.data());
+    rank.queue().copy(strided_rows(rows, bytes, bytes + bytes % 2, bytes), 1, payload->data, blocks.data());
     Array tokens = local_matrix(rank, dtype_of<X>, rows, length, site);
     run_kernel<D>(rank.queue(),
                   mx::Dequantization<X>{1, rows * length / mx::block_values,

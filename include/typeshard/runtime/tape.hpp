@@ -154,7 +154,6 @@ class Assigned {
  public:
   Assigned(T& variable, T value) : variable_(variable), before_(std::exchange(variable, value)) {}
   Assigned(const Assigned&) = delete;
-  Assigned& operator=(const Assigned&) = delete;
   ~Assigned() { variable_ = before_; }
 
  private:

@@ -78,6 +78,8 @@ constexpr Layout partial_on(const Layout& layout, Mask axes, Reduction op) {
   return terms;
 }
 
+constexpr Layout summed_on(const Layout& layout, Mask axes) { return partial_on(layout, axes, Reduction::sum); }
+
 constexpr Fact element_fact(DType type, Label label = Label::element) { return {label, static_cast<Index>(type)}; }
 
 TYPESHARD_COLD constexpr Status refuse_placement(const Rule& rule, const Layout& layout, int axis) {

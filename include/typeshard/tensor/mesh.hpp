@@ -90,6 +90,11 @@ class MeshHandle {
 
  private:
   friend const DeviceMesh& device_mesh_of(const MeshHandle& handle) { return *handle.mesh_; }
+  // Throws unless this is the rank's own thread.
+  friend Rank& current_rank(const MeshHandle& mesh, const CallSite& site) {
+    mesh.owner_->require_current(site);
+    return *mesh.owner_;
+  }
 
   Ref<Rank> owner_;
   const DeviceMesh* mesh_;

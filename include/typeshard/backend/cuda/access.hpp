@@ -51,19 +51,13 @@ TYPESHARD_COLD inline const DeviceMesh& on_cpu(const DeviceMesh& mesh, const Cal
   return with_value_of(std::move(y), x, nullptr, site);
 }
 
-inline Rank& current_rank(const MeshHandle& mesh, const CallSite& site) {
-  Rank& rank = device_mesh_of(mesh).rank();
-  rank.require_current(site);
-  return rank;
-}
-
 }  // namespace detail::gpu
 
 /// This rank's compute stream. A kernel launched on it runs in order with the operations on the mesh. Waits until the
 /// peers' hosts have started the collectives that this rank has, and throws if they disagree.
 template <detail::AnyAxis... Axes>
 cudaStream_t cuda_stream(const Mesh<Cuda, Axes...>& mesh, detail::SourceLocation where = {}) {
-  const auto& queue = detail::gpu::device_of(detail::gpu::current_rank(mesh, {"cuda_stream", where}).queue());
+  const auto& queue = detail::gpu::device_of(current_rank(mesh, {"cuda_stream", where}).queue());
   queue.compare_collectives();
   return queue.stream();
 }
@@ -78,7 +72,7 @@ cudaStream_t cuda_stream(const Piece<T, S, Cuda>& piece) {
 /// Waits for all that this rank has started on its GPU, and throws any error that was found there. No communication.
 template <detail::AnyAxis... Axes>
 void synchronize(const Mesh<Cuda, Axes...>& mesh, detail::SourceLocation where = {}) {
-  detail::Rank& rank = detail::gpu::current_rank(mesh, {"synchronize", where});
+  detail::Rank& rank = current_rank(mesh, {"synchronize", where});
   detail::gpu::transport_of(rank).join();
   detail::gpu::device_of(rank.queue()).wait();
 }

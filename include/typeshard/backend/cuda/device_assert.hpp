@@ -47,10 +47,7 @@ class DeviceAsserts {
     return number;
   }
 
-  void raise(const Fault& fault) const {
-    const DeviceAssert& check = asserts_[fault.number - 1];
-    check.raise(fault.value);
-  }
+  void raise(const Fault& fault) const { asserts_[fault.number - 1].raise(fault.value); }
 
  private:
   std::vector<DeviceAssert> asserts_;

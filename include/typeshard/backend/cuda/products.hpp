@@ -53,13 +53,6 @@ __global__ void few_rows_kernel(Product<float, W> p) {
   }
 }
 
-inline Loops<2> bias_loops(Index rows, Index length) {
-  Loops<2> loops;
-  loops.nest(rows, {length, 0});
-  loops.nest(length, {1, 1});
-  return loops;
-}
-
 struct GemmKernels {
   static constexpr bool takes_narrow_bias = true;
   static constexpr bool has_half_backward_gemm = true;
@@ -136,7 +129,7 @@ struct GemmKernels {
   // Writes sums + bias to the result. Either may be absent.
   template <Floating S, Floating X, Floating W>
   static void add_bias(Queue& queue, const Product<X, W>& p, const S* sums) {
-    const Loops<2> loops = bias_loops(p.m, p.n);
+    const Loops<2> loops = strided_rows(p.m, p.n, p.n, 0);
     if (p.narrow_bias != nullptr) {
       map(queue, Add{}, loops, p.c, Input<S>{sums}, Input<X>{p.narrow_bias});
     } else {

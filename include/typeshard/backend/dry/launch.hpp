@@ -25,8 +25,7 @@ TYPESHARD_COLD inline Ref<Rank> make_dry_rank(int index, const Hardware& hardwar
 
 inline DryTransport& transport_of(Rank& rank) { return static_cast<DryTransport&>(rank.transport()); }
 
-TYPESHARD_COLD inline DryReport report_of(Rank& rank, const CallSite& site) {
-  rank.require_current(site);
+TYPESHARD_COLD inline DryReport report_of(Rank& rank) {
   DryReport report = accounts(rank.queue()).report();
   report.traffic = transport_of(rank).report();
   return report;
@@ -41,7 +40,7 @@ TYPESHARD_COLD inline DryReport run(const Grid& grid, Index index, const Hardwar
   rank->schedules().store_all_members();
   const ScopeExit end_launch([&] { rank->close(); });
   body.call(body.function, arrange_in_order(*rank, grid));
-  return report_of(*rank, site);
+  return report_of(*rank);
 }
 
 template <class M>
@@ -71,14 +70,13 @@ DryReport dry_run(const detail::Sizes& sizes, Index rank, F&& function, const Ha
 /// What this rank has cost so far, over all views of the mesh.
 template <detail::dry::DryMesh M>
 DryReport dry_report(const M& mesh, detail::SourceLocation where = {}) {
-  return detail::dry::report_of(device_mesh_of(mesh).rank(), {"dry_report", where});
+  return detail::dry::report_of(current_rank(mesh, {"dry_report", where}));
 }
 
 /// Leaves all that came before out of the report, such as set-up and a first step. Memory still in use counts.
 template <detail::dry::DryMesh M>
 void restart_dry_report(const M& mesh, detail::SourceLocation where = {}) {
-  detail::Rank& rank = device_mesh_of(mesh).rank();
-  rank.require_current({"restart_dry_report", where});
+  detail::Rank& rank = current_rank(mesh, {"restart_dry_report", where});
   detail::dry::accounts(rank.queue()).restart();
   detail::dry::transport_of(rank).restart();
 }

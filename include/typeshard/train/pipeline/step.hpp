@@ -112,12 +112,7 @@ class StepRunner {
     for (const Index first : config_.starts) tag = mix_index(tag, first);
     for (const double weight : weights_) tag = mix(tag, argument_bits(weight));
     const Array all = gather_bytes(*own, bit(0), tag, site_);
-    float narrow = 0;
-    double wide = 0;
-    auto* target =
-        config_.wide == DType::f64 ? reinterpret_cast<std::byte*>(&wide) : reinterpret_cast<std::byte*>(&narrow);
-    queue.download(all->data + (size_.ranks - 1) * bytes, target, bytes);
-    return wide + static_cast<double>(narrow);
+    return autograd::download_scalar(queue, all->data + (size_.ranks - 1) * bytes, config_.wide);
   }
 
  private:
