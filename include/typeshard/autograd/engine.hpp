@@ -4,9 +4,9 @@
 #include <concepts>
 #include <utility>
 
+#include "typeshard/autograd/checkpoint.hpp"
 #include "typeshard/autograd/grad_kernels.hpp"
 #include "typeshard/autograd/loss_weight.hpp"
-#include "typeshard/autograd/rematerialize.hpp"
 #include "typeshard/core/scope_exit.hpp"
 
 namespace typeshard::detail::autograd {
