@@ -60,7 +60,7 @@ void attention_forward(Dry /*device*/, Rank& rank, const Attention<T, K>& a, con
                        const CallSite& /*site*/) {
   using Decode = cpu::attention::DecodeAttention<T, K>;
   using Blocked = cpu::attention::BlockedAttention<T, K, AttentionPass::forward>;
-  dry::DryQueue& queue = dry::accounts(rank.queue());
+  dry::DryQueue& queue = dry::queue_of(rank.queue());
   if (queue.hardware().is_gpu) {
     queue.use_workspace(gpu::attention::Buffers<T>(a, gpu::attention::forward_pass(a)).workspace.bytes());
   } else {
@@ -75,7 +75,7 @@ template <Floating T>
 void attention_backward(Dry /*device*/, Rank& rank, const Attention<T>& a, const AttentionGradients<T>& /*g*/,
                         const CallSite& /*site*/) {
   using Blocked = cpu::attention::BlockedAttention<T, T, AttentionPass::backward>;
-  dry::DryQueue& queue = dry::accounts(rank.queue());
+  dry::DryQueue& queue = dry::queue_of(rank.queue());
   queue.use_workspace(queue.hardware().is_gpu ? gpu::attention::Buffers<T>(a, AttentionPass::backward).workspace.bytes()
                                               : cpu::attention::workspace_bytes<Blocked>(a));
   dry::attention::count_work<T, T>(queue, a, 3 * a.head_dim + 2 * a.value_dim, 2);

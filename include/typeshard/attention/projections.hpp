@@ -12,12 +12,12 @@ struct Qkv {
 };
 
 // Zeros. Their memory counts as exposed, so that a write to one stays in place.
-TYPESHARD_COLD inline Qkv contiguous_zeros(const TensorSpec (&plans)[3], const CallSite& site) {
-  const DeviceMesh& mesh = plans[0].mesh;
+TYPESHARD_COLD inline Qkv contiguous_zeros(const TensorSpec (&specs)[3], const CallSite& site) {
+  const DeviceMesh& mesh = specs[0].mesh;
   Layout layouts[3];
-  Layout flat{plans[0].dtype, 1};
+  Layout flat{specs[0].dtype, 1};
   for (int i = 0; i < 3; ++i) {
-    layouts[i] = checked_layout(plans[i], site);
+    layouts[i] = checked_layout(specs[i], site);
     flat.extent[0] += own_box(mesh, layouts[i]).count;
   }
   const Array all = allocate(mesh, flat, whole_box(flat), site);

@@ -10,7 +10,7 @@ namespace typeshard::detail {
 // CUB's workspace is taken to be a second copy of the keys and the slots.
 inline void stable_sort(Dry /*device*/, Rank& rank, const SlotSort& p, const CallSite& /*site*/) {
   Queue& queue = rank.queue();
-  dry::accounts(queue).use_workspace((Kernels<Dry>::is_gpu(queue) ? 3 * p.count : p.bins) * Index{sizeof(Slot)});
+  dry::queue_of(queue).use_workspace((Kernels<Dry>::is_gpu(queue) ? 3 * p.count : p.bins) * Index{sizeof(Slot)});
   dry::pass(queue, p.count, p.keys, p.destinations, p.slots, p.rows);
 }
 

@@ -46,8 +46,8 @@ auto unfused_expert(const X& x, const Layer& layer, SourceLocation where) {
   const auto piece = to_local(x, where);
   const auto partial = mlp(reshape(piece, LocalShape<dyn, dyn>{rows, hidden}, where), {&rows, 1}, NoScale{}, where);
   const auto shape = x.shape(where);
-  const TensorSpec plan{mesh, input.layout.dtype, extents_of(shape), packed<Inferred>};
-  return Result(make_from_local(plan, array_of(reshape(partial, piece.shape(where), where)), site));
+  const TensorSpec spec{mesh, input.layout.dtype, extents_of(shape), packed<Inferred>};
+  return Result(make_from_local(spec, array_of(reshape(partial, piece.shape(where), where)), site));
 }
 
 }  // namespace detail

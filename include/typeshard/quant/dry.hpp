@@ -9,7 +9,7 @@ namespace typeshard::detail {
 
 template <mx::Quantizable X>
 void scaled_mm(Dry /*device*/, Rank& rank, const mx::Product<X>& p, const CallSite& site) {
-  dry::DryQueue& queue = dry::accounts(rank.queue());
+  dry::DryQueue& queue = dry::queue_of(rank.queue());
   const Index bytes = queue.hardware().is_gpu ? gpu::BlockTiling(p.m, p.n, p.blocks).bytes
                                               : cpu::BlockProduct<X>(p, cpu::best_isa()).workspace_bytes();
   const Workspace workspace(rank, bytes, site);

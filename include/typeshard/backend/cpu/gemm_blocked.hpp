@@ -201,9 +201,9 @@ class BlockedProduct {
     const Index width = panel_width<T>(isa);
     const Index columns = min(block_columns_, g_.n - j);
     const Index depth = min(block_depth_, k_ - p);
-    const Index dealt = B == Order::k_first ? columns & -width : 0;
-    if constexpr (B == Order::k_first) dispatch_on<SplitRows>(isa, depth, dealt, b_at(j, p), g_.ldb, workspace);
-    for (Index c = dealt; c < columns; c += width) {
+    const Index in_panels = B == Order::k_first ? columns & -width : 0;
+    if constexpr (B == Order::k_first) dispatch_on<SplitRows>(isa, depth, in_panels, b_at(j, p), g_.ldb, workspace);
+    for (Index c = in_panels; c < columns; c += width) {
       const Index count = min(width, columns - c);
       if (count < width) fill_zero(workspace + c * depth, width * depth);
       pack<B, Order::k_first>(isa, count, depth, b_at(j + c, p), g_.ldb / per_unit, workspace + c * depth, width);

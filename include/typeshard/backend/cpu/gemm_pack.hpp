@@ -98,7 +98,7 @@ template <Element From, Element To>
   }
 }
 
-// Deals rows out to panels of `rows` x the panel width, of which `columns` is a multiple. A few rows at a time keep
+// Splits rows into panels of `rows` x the panel width, of which `columns` is a multiple. A few rows at a time keep
 // both the reads and the writes in runs.
 struct SplitRows {
   template <int Bytes, Element T>

@@ -27,13 +27,13 @@ class SharedTransport final : public Transport {
 TYPESHARD_COLD inline const DeviceMesh& on_cpu(const DeviceMesh& mesh, const CallSite& site) {
   Rank& rank = mesh.rank();
   rank.require_current(site);
-  Ref<Rank>& twin = transport_of(rank).cpu_rank();
-  if (!twin) {
-    twin = Ref<Rank>(new Rank(rank.index(), rank.checks(), std::make_unique<cpu::HostQueue>(),
+  Ref<Rank>& host = transport_of(rank).cpu_rank();
+  if (!host) {
+    host = Ref<Rank>(new Rank(rank.index(), rank.checks(), std::make_unique<cpu::HostQueue>(),
                               std::make_unique<SharedTransport>(transport_of(rank).channel())));
-    twin->share_log_of(rank);
+    host->share_log_of(rank);
   }
-  return twin->arrange(mesh.grid(), mesh.order());
+  return host->arrange(mesh.grid(), mesh.order());
 }
 
 [[gnu::noinline]] inline Array downloaded(const Array& x, const CallSite& site) {
@@ -45,7 +45,7 @@ TYPESHARD_COLD inline const DeviceMesh& on_cpu(const DeviceMesh& mesh, const Cal
 
 [[gnu::noinline]] inline Array uploaded(const Array& x, const DeviceMesh& mesh, const CallSite& site) {
   const TensorImpl& node = usable(x, site);
-  if (const DeviceMesh& twin = on_cpu(mesh, site); &node.mesh != &twin) refuse_meshes(node.mesh, twin, site);
+  if (const DeviceMesh& host = on_cpu(mesh, site); &node.mesh != &host) refuse_meshes(node.mesh, host, site);
   Array y = allocate(mesh, node.layout, node.box, site);
   mesh.rank().queue().upload(dense_copy(node.box.count), node.element_size(), node.data, y->data);
   return with_value_of(std::move(y), x, nullptr, site);

@@ -10,7 +10,7 @@ namespace typeshard::detail {
 // runtime/context.hpp, which knows the tensors' sizes, counts `for_each_row` and tuned kernels with `count_bytes`.
 template <>
 struct Kernels<Dry> {
-  static void count_bytes(Queue& queue, Index bytes) { dry::accounts(queue).stream(bytes, 1); }
+  static void count_bytes(Queue& queue, Index bytes) { dry::queue_of(queue).stream(bytes, 1); }
 
   template <Element Out, Element... In>
   static void map(Queue& queue, const auto& /*function*/, const Loops<sizeof...(In)>& loops, Out* out,
@@ -24,7 +24,7 @@ struct Kernels<Dry> {
 
   // For a functor that handles an index and a weight or two.
   static void for_each(Queue& queue, const auto& /*function*/, Index count, auto*... /*data*/) {
-    dry::accounts(queue).stream(count, 16);
+    dry::queue_of(queue).stream(count, 16);
   }
 
   template <Reduction Op, Element T>
@@ -37,7 +37,7 @@ struct Kernels<Dry> {
   static constexpr bool takes_narrow_bias = true;
   // Only if it stands for a GPU.
   static constexpr bool has_half_backward_gemm = true;
-  static bool is_gpu(Queue& queue) { return dry::accounts(queue).hardware().is_gpu; }
+  static bool is_gpu(Queue& queue) { return dry::queue_of(queue).hardware().is_gpu; }
 
   // None: only `gemm` has the queue that says which device is meant, so it takes the workspace itself.
   template <Transpose B, Element X, Element W>
@@ -48,7 +48,7 @@ struct Kernels<Dry> {
   template <Transpose B, Element X, Element W>
   static void gemm(Queue& queue, const Product<X, W>& p, std::byte* /*workspace*/) {
     if (p.m == 0 || p.n == 0) return;
-    dry::DryQueue& dry = dry::accounts(queue);
+    dry::DryQueue& dry = dry::queue_of(queue);
     dry.use_workspace(is_gpu(queue) ? gpu::product_workspace<B>(p) : Kernels<Cpu>::gemm_workspace_bytes<B>(p));
     const auto m = static_cast<double>(p.m);
     const auto n = static_cast<double>(p.n);

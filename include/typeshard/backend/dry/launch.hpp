@@ -26,7 +26,7 @@ TYPESHARD_COLD inline Ref<Rank> make_dry_rank(int index, const Hardware& hardwar
 inline DryTransport& transport_of(Rank& rank) { return static_cast<DryTransport&>(rank.transport()); }
 
 TYPESHARD_COLD inline DryReport report_of(Rank& rank) {
-  DryReport report = accounts(rank.queue()).report();
+  DryReport report = queue_of(rank.queue()).report();
   report.traffic = transport_of(rank).report();
   return report;
 }
@@ -77,7 +77,7 @@ DryReport dry_report(const M& mesh, detail::SourceLocation where = {}) {
 template <detail::dry::DryMesh M>
 void restart_dry_report(const M& mesh, detail::SourceLocation where = {}) {
   detail::Rank& rank = current_rank(mesh, {"restart_dry_report", where});
-  detail::dry::accounts(rank.queue()).restart();
+  detail::dry::queue_of(rank.queue()).restart();
   detail::dry::transport_of(rank).restart();
 }
 

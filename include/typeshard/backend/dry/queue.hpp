@@ -181,12 +181,12 @@ class DryQueue final : public Queue {
   Index pass_activations_ = 0;
 };
 
-inline DryQueue& accounts(Queue& queue) { return static_cast<DryQueue&>(queue); }
+inline DryQueue& queue_of(Queue& queue) { return static_cast<DryQueue&>(queue); }
 
 // A kernel that, for each of `count` items, touches one element of every buffer that is not null.
 template <class... T>
 void pass(Queue& queue, Index count, const T*... buffers) {
-  accounts(queue).stream(count, ((buffers != nullptr ? Index{sizeof(T)} : 0) + ...));
+  queue_of(queue).stream(count, ((buffers != nullptr ? Index{sizeof(T)} : 0) + ...));
 }
 
 }  // namespace dry

@@ -12,7 +12,7 @@ struct OptimizerKernels<Dry> {
   static void add_squares(Queue& queue, std::span<const Elements> pieces, double* /*total*/) {
     Index elements = 0;
     for (const Elements& piece : pieces) elements += piece.count;
-    dry::accounts(queue).stream(elements, sizeof(T));
+    dry::queue_of(queue).stream(elements, sizeof(T));
   }
 
   template <Floating T, class Rule>
@@ -27,7 +27,7 @@ struct OptimizerKernels<Dry> {
         queue.label(state, Holding::optimizer_state);
       }
     }
-    dry::accounts(queue).stream(bytes, 1);
+    dry::queue_of(queue).stream(bytes, 1);
   }
 };
 

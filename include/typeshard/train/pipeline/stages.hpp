@@ -150,7 +150,7 @@ struct pipeline {
       return Status{rule::stage_mesh};
     } else {
       const Layout& x = Traits<X>::declared;
-      const Status verdicts[] = {
+      const Status statuses[] = {
           op::backward::infer<X, X>().status,
           check_operands<X, Y>(),
           detail::pipeline::require_alike(Traits<Y>::declared, x),
@@ -160,7 +160,7 @@ struct pipeline {
           op::backward::infer<Loss>().status,
           reduction_of(Traits<Loss>::declared) == Reduction::sum ? Status{} : Status{rule::partial_extremum},
       };
-      for (const Status& status : verdicts) {
+      for (const Status& status : statuses) {
         if (!status.ok()) return status;
       }
       return x;
