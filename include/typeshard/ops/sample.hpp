@@ -82,7 +82,7 @@ class Draw {
   }
 
  private:
-  static bool beats(const Token& a, const Token& b) { return a.beats(b); }
+  static constexpr auto beats = [](const Token& a, const Token& b) { return a.beats(b); };
 
   // Ties with the last stay, unless they are masked with -infinity, and so cannot be drawn.
   static void keep_best(std::vector<Token>& tokens, Index count) {
