@@ -29,9 +29,6 @@ class TensorFiles {
       : path_(locate(path).string()),
         entries_(path_.ends_with(".json") ? read_index() : read_safetensors_header(path_)) {}
 
-  // The safetensors file or the index, as an absolute path.
-  const std::string& path() const { return path_; }
-
   // In alphabetical order.
   std::vector<std::string> names() const {
     std::vector<std::string> names;
