@@ -104,7 +104,8 @@ def main() -> int:
 
         def check(chain: list[str]) -> str:
             common = common_part(chain[0])
-            first = [f"-include{stand_in(common)}"] if common else []
+            # A precompiled header loses the pragma with which simd.hpp turns that warning off.
+            first = [f"-include{stand_in(common)}", "-Wno-psabi"] if common else []
             return run([*command, *first, "-x", "c++", "-fsyntax-only", "-"], including(chain))
 
         linked = pool.submit(link_twice, command, Path(scratch))

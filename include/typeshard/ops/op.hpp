@@ -310,11 +310,10 @@ auto call_op(SourceLocation where, const Op& op, const X&... operands) {
   using First = typename KernelElement<typename Nth<to_size(traits_of<Op>.result_like), X...>::type>::type;
   using Like = std::conditional_t<Element<First>, First, float>;
   using Default = ElementLike<Inferred::ok ? Inferred::outcome.layout.dtype : dtype_of<Like>, Like>;
-  using Elements = typename ResultElements<typename StatedResult<Op>::type, Default>::type;
-  using Results = ResultTensors<Inferred, Elements>;
+  using Y = typename ResultElements<typename StatedResult<Op>::type, Default>::type;
+  using Results = ResultTensors<Inferred, Y>;
   if constexpr (Inferred::ok) {
-    using Info =
-        InfoFor<Op, typename Inferred::mesh::device_type, Elements, SeenAs<typename KernelElement<X>::type, Like>...>;
+    using Info = InfoFor<Op, typename Inferred::mesh::device_type, Y, SeenAs<typename KernelElement<X>::type, Like>...>;
     constexpr UnitDims units = unit_dims_of<X...>();
     const Array* const given[] = {&array_of(operands)...};
     if constexpr (requires { Results::wrap(nullptr); }) {

@@ -1,6 +1,8 @@
 // The primitives that every device supplies, on a GPU. backend/cpu/kernels.hpp says what each does.
 #pragma once
 
+#include <type_traits>
+
 #include "typeshard/backend/cuda/backend.hpp"
 #include "typeshard/backend/cuda/products.hpp"
 #include "typeshard/backend/cuda/reduce.hpp"
@@ -19,8 +21,8 @@ __global__ void each_kernel(const __grid_constant__ Function function, Index cou
 template <>
 struct Kernels<Cuda> : gpu::GemmKernels {
   template <class Function, Element Out, Element... In>
-  static void map(Queue& queue, const Function& function, const Loops<sizeof...(In)>& loops, Out* out,
-                  Input<In>... in) {
+  static void map(Queue& queue, const Function& function, const std::type_identity_t<Loops<sizeof...(In)>>& loops,
+                  Out* out, Input<In>... in) {
     gpu::map(queue, function, loops, out, in...);
   }
 

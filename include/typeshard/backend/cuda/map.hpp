@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "typeshard/backend/cuda/queue.hpp"
@@ -135,7 +136,8 @@ bool try_even_map(std::index_sequence<K...> /*operands*/, cudaStream_t stream, c
 
 // The result is dense, and `loops` has the operands' strides.
 template <class Function, Element Out, Element... In>
-void map(Queue& queue, Function function, const Loops<sizeof...(In)>& loops, Out* out, Input<In>... in) {
+void map(Queue& queue, Function function, const std::type_identity_t<Loops<sizeof...(In)>>& loops, Out* out,
+         Input<In>... in) {
   const Packs packs = packs_of(loops, lanes_for<Out, In...>);
   if (try_even_map(std::index_sequence_for<In...>{}, stream_of(queue), function, loops, packs, out, in...)) return;
   run_items(stream_of(queue), map_kernel<Function, sizeof...(In), Out, In...>, packs.count, function, loops, packs, out,

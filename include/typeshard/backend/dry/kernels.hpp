@@ -1,6 +1,8 @@
 // The primitives that every device supplies, in a dry run: each counts its bytes and FLOPs, and calls no functor.
 #pragma once
 
+#include <type_traits>
+
 #include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/backend/cuda/workspace.hpp"
 #include "typeshard/backend/dry/queue.hpp"
@@ -13,8 +15,8 @@ struct Kernels<Dry> {
   static void count_bytes(Queue& queue, Index bytes) { dry::queue_of(queue).stream(bytes, 1); }
 
   template <Element Out, Element... In>
-  static void map(Queue& queue, const auto& /*function*/, const Loops<sizeof...(In)>& loops, Out* out,
-                  Input<In>... in) {
+  static void map(Queue& queue, const auto& /*function*/, const std::type_identity_t<Loops<sizeof...(In)>>& loops,
+                  Out* out, Input<In>... in) {
     dry::pass(queue, loops.size(), out, in.data...);
   }
 
