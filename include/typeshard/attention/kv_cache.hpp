@@ -1,7 +1,6 @@
 // The cache that lets a model decode one token after another.
 #pragma once
 
-#include <utility>
 #include <vector>
 
 #include "typeshard/attention/ring.hpp"
@@ -126,7 +125,6 @@ class KvCache {
   KvCache() = default;
   KvCache(KvCache&&) noexcept = default;
   KvCache& operator=(KvCache&&) noexcept = default;
-  ~KvCache() = default;
 
   /// `shape` is [batch, capacity, kv_heads, head_dim]. Values are as long as keys, unless `value_dim` is given. No
   /// communication.

@@ -2,9 +2,6 @@
 // own way, but their pieces are contiguous, so that one GEMM computes them all.
 #pragma once
 
-#include <cstddef>
-#include <utility>
-
 #include "typeshard/nn/linear.hpp"
 #include "typeshard/runtime/data.hpp"
 
@@ -15,12 +12,12 @@ struct Qkv {
 };
 
 // Zeros. Their memory counts as exposed, so that a write to one stays in place.
-TYPESHARD_COLD inline Qkv contiguous_zeros(const TensorSpec (&plans)[3], const CallSite& site) {
-  const DeviceMesh& mesh = plans[0].mesh;
+TYPESHARD_COLD inline Qkv contiguous_zeros(const TensorSpec (&specs)[3], const CallSite& site) {
+  const DeviceMesh& mesh = specs[0].mesh;
   Layout layouts[3];
-  Layout flat{plans[0].dtype, 1};
+  Layout flat{specs[0].dtype, 1};
   for (int i = 0; i < 3; ++i) {
-    layouts[i] = checked_layout(plans[i], site);
+    layouts[i] = checked_layout(specs[i], site);
     flat.extent[0] += own_box(mesh, layouts[i]).count;
   }
   const Array all = allocate(mesh, flat, whole_box(flat), site);
@@ -58,9 +55,8 @@ struct ProjectionOp : affine {
       y->storage = fused->storage;
       y->data = fused->data + first_column * fused->element_size();
     } else if (y.numel() > 0) {
-      Copy loops{.offset = {first_column, 0}};
-      loops.nest(n.rows, {fused->box.count / n.rows, n.out});
-      loops.nest(n.out, {1, 1});
+      Copy loops = strided_rows(n.rows, n.out, fused->box.count / n.rows, n.out);
+      loops.offset[0] = first_column;
       copy(*fused, *array_of(y), loops);
     }
     return save(ctx, array_of(x), array_of(w));

@@ -16,8 +16,6 @@ class Reducer;
 
 // Part of a gradient. Parts in different placements stay apart until the sum is needed.
 struct Term : Counted {
-  Term(Array part, const ReplicaSet* repeats) : value(std::move(part)), replica_set(repeats) {}
-
   Array value;
   const ReplicaSet* replica_set;
   Ref<Term> next;
@@ -58,7 +56,6 @@ struct GradNode : Erased {
   GradNode(const TensorImpl& value, std::size_t uses, const CallSite& call)
       : mesh(value.mesh), layout(value.layout), version(value.version), site(call), edges(uses) {}
   GradNode(const GradNode&) = delete;
-  GradNode& operator=(const GradNode&) = delete;
 
   // A loop, since a graph may be deeper than the stack.
   ~GradNode() override {
@@ -170,7 +167,7 @@ inline GradNode& finished_leaf(const TensorImpl& x, const CallSite& site, bool i
   } else if (is_read && leaf->is_grad_invalid) {
     problem = "typeshard: a failure has left this gradient unfinished; call zero_grad, and start the step again";
   }
-  if (problem != nullptr) fail_on(x.rank().index(), site, problem, "");
+  if (problem != nullptr) fail_on(x.rank().index(), site, problem);
   return *leaf;
 }
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <concepts>
-#include <cstddef>
 #include <utility>
 
 #include "typeshard/autograd/checkpoint.hpp"
@@ -61,7 +60,6 @@ class Pass {
   Pass(const Sums& sums, ReplicaSets& replica_sets, Reducer& reducer, Index visit)
       : sums_(sums), replica_sets_(replica_sets), reducer_(reducer), visit_(visit) {}
   Pass(const Pass&) = delete;
-  Pass& operator=(const Pass&) = delete;
 
   ~Pass() {
     for (GradNodeList* list : {&found_, &nodes_, &leaves_}) {
@@ -124,13 +122,12 @@ class Pass {
   void check_and_expand(const GradNode& node) {
     if (node.is_freed && node.is_leaf()) {
       fail_on(node.mesh.rank().index(), node.site,
-              "typeshard: fully_shard split this parameter after the forward pass used it; call it before", "");
+              "typeshard: fully_shard split this parameter after the forward pass used it; call it before");
     }
     if (node.is_freed) {
       fail_on(node.mesh.rank().index(), node.site,
               "typeshard: backward has already passed through this operation and freed what it saved; add the losses "
-              "and call backward once, or run the forward pass again",
-              "");
+              "and call backward once, or run the forward pass again");
     }
     if (node.has_written_operand) fail_as_written(node);
     if (!node.is_leaf() && node.fn->kind == GradFn::Kind::auxiliary_loss) {

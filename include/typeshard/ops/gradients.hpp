@@ -2,7 +2,6 @@
 #pragma once
 
 #include <concepts>
-#include <type_traits>
 #include <utility>
 
 #include "typeshard/ops/op.hpp"
@@ -53,17 +52,15 @@ template <Device D, Floating T>
   if (root == nullptr || !root->collects()) {
     fail_on(mesh.rank().index(), site,
             "typeshard: the result depends on no tensor that requires a gradient; call requires_grad() before the "
-            "forward pass, and run that outside NoGrad",
-            "");
+            "forward pass, and run that outside NoGrad");
   }
   if (result->layout.axes == 0 && root->has_shared_leaf) {
     fail_on(mesh.rank().index(), site,
             "typeshard: one rank's own loss does not say what the whole loss is; make it a tensor with from_local, as "
-            "Partial<> if the ranks' losses add up",
-            "");
+            "Partial<> if the ranks' losses add up");
   }
   if (scale != nullptr) {
-    if (!__builtin_isfinite(*scale)) fail_on(mesh.rank().index(), site, "typeshard: the scale must be finite", "");
+    if (!__builtin_isfinite(*scale)) fail_on(mesh.rank().index(), site, "typeshard: the scale must be finite");
     check_arguments(mesh, {argument_bits(*scale)}, site);
   }
   autograd::Engine& engine = autograd::engine_for<D, T>(mesh.rank());
@@ -101,14 +98,9 @@ template <bool Gradients::* Switch, bool Value>
 class GradientScope {
  public:
   [[nodiscard]] explicit GradientScope(const MeshHandle& mesh, SourceLocation where = {})
-      : mesh_(mesh), assigned_(current(mesh, where).*Switch, Value) {}
+      : mesh_(mesh), assigned_(current_rank(mesh, {"a scope", where}).gradients().*Switch, Value) {}
 
  private:
-  static Gradients& current(const MeshHandle& mesh, SourceLocation where) {
-    device_mesh_of(mesh).rank().require_current({"a scope", where});
-    return device_mesh_of(mesh).rank().gradients();
-  }
-
   MeshHandle mesh_;
   Assigned<bool> assigned_;
 };
@@ -191,8 +183,7 @@ class [[nodiscard]] SavePieces : detail::GradientScope<&detail::Gradients::saves
 /// across ranks are made once, at the end. Inside, `grad()` throws. Collective.
 template <detail::AnyMesh M, std::invocable Body>
 void accumulate_grad(const M& mesh, Body body, detail::SourceLocation where = {}) {
-  detail::Rank& rank = device_mesh_of(mesh).rank();
-  rank.require_current({"accumulate_grad", where});
+  detail::Rank& rank = current_rank(mesh, {"accumulate_grad", where});
   detail::autograd::Engine::of(rank).accumulate(rank, body);
 }
 

@@ -2,9 +2,7 @@
 // autograd/, and only a program that asks for gradients compiles it.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
-#include <initializer_list>
 #include <utility>
 
 #include "typeshard/runtime/array.hpp"
@@ -156,7 +154,6 @@ class Assigned {
  public:
   Assigned(T& variable, T value) : variable_(variable), before_(std::exchange(variable, value)) {}
   Assigned(const Assigned&) = delete;
-  Assigned& operator=(const Assigned&) = delete;
   ~Assigned() { variable_ = before_; }
 
  private:

@@ -27,13 +27,13 @@ class SharedTransport final : public Transport {
 TYPESHARD_COLD inline const DeviceMesh& on_cpu(const DeviceMesh& mesh, const CallSite& site) {
   Rank& rank = mesh.rank();
   rank.require_current(site);
-  Ref<Rank>& twin = transport_of(rank).cpu_rank();
-  if (!twin) {
-    twin = Ref<Rank>(new Rank(rank.index(), rank.checks(), std::make_unique<cpu::HostQueue>(),
+  Ref<Rank>& host = transport_of(rank).cpu_rank();
+  if (!host) {
+    host = Ref<Rank>(new Rank(rank.index(), rank.checks(), std::make_unique<cpu::HostQueue>(),
                               std::make_unique<SharedTransport>(transport_of(rank).channel())));
-    twin->share_log_of(rank);
+    host->share_log_of(rank);
   }
-  return twin->arrange(mesh.grid(), mesh.order());
+  return host->arrange(mesh.grid(), mesh.order());
 }
 
 [[gnu::noinline]] inline Array downloaded(const Array& x, const CallSite& site) {
@@ -45,16 +45,10 @@ TYPESHARD_COLD inline const DeviceMesh& on_cpu(const DeviceMesh& mesh, const Cal
 
 [[gnu::noinline]] inline Array uploaded(const Array& x, const DeviceMesh& mesh, const CallSite& site) {
   const TensorImpl& node = usable(x, site);
-  if (const DeviceMesh& twin = on_cpu(mesh, site); &node.mesh != &twin) refuse_meshes(node.mesh, twin, site);
+  if (const DeviceMesh& host = on_cpu(mesh, site); &node.mesh != &host) refuse_meshes(node.mesh, host, site);
   Array y = allocate(mesh, node.layout, node.box, site);
   mesh.rank().queue().upload(dense_copy(node.box.count), node.element_size(), node.data, y->data);
   return with_value_of(std::move(y), x, nullptr, site);
-}
-
-inline Rank& current_rank(const MeshHandle& mesh, const CallSite& site) {
-  Rank& rank = device_mesh_of(mesh).rank();
-  rank.require_current(site);
-  return rank;
 }
 
 }  // namespace detail::gpu
@@ -63,7 +57,7 @@ inline Rank& current_rank(const MeshHandle& mesh, const CallSite& site) {
 /// peers' hosts have started the collectives that this rank has, and throws if they disagree.
 template <detail::AnyAxis... Axes>
 cudaStream_t cuda_stream(const Mesh<Cuda, Axes...>& mesh, detail::SourceLocation where = {}) {
-  const auto& queue = detail::gpu::device_of(detail::gpu::current_rank(mesh, {"cuda_stream", where}).queue());
+  const auto& queue = detail::gpu::device_of(current_rank(mesh, {"cuda_stream", where}).queue());
   queue.compare_collectives();
   return queue.stream();
 }
@@ -78,7 +72,7 @@ cudaStream_t cuda_stream(const Piece<T, S, Cuda>& piece) {
 /// Waits for all that this rank has started on its GPU, and throws any error that was found there. No communication.
 template <detail::AnyAxis... Axes>
 void synchronize(const Mesh<Cuda, Axes...>& mesh, detail::SourceLocation where = {}) {
-  detail::Rank& rank = detail::gpu::current_rank(mesh, {"synchronize", where});
+  detail::Rank& rank = current_rank(mesh, {"synchronize", where});
   detail::gpu::transport_of(rank).join();
   detail::gpu::device_of(rank.queue()).wait();
 }
