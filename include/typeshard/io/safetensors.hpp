@@ -96,7 +96,7 @@ class Safetensors {
     if constexpr (std::same_as<T, bool>) {
       const detail::FixedArray<bool> values(size);
       files_->read(name, runs, values.data());
-      return {values.begin(), values.end()};
+      return std::vector<bool>(values.begin(), values.end());
     } else {
       std::vector<T> values(size, detail::zeroed<T>());
       if constexpr (is_number(detail::dtype_of<T>)) files_->read(name, runs, values.data());

@@ -92,7 +92,7 @@ template <Element T>
   }
   gather_whole(x, values.data(), combine, site);
   if constexpr (std::same_as<T, bool>) {
-    return {values.begin(), values.end()};
+    return std::vector<bool>(values.begin(), values.end());
   } else {
     return values;
   }
