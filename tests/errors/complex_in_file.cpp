@@ -2,7 +2,7 @@
 // error: typeshard: safetensors has no type for complex<double>
 // shows: complex<double>
 #include <complex>
-#include <typeshard/safetensors.hpp>
+#include <typeshard/checkpoint.hpp>
 
 #include "prelude.hpp"
 

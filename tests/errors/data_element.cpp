@@ -7,10 +7,10 @@ struct Name {
   std::string text;
 };
 
-void example(const Line& mesh, [[maybe_unused]] const Name* names, [[maybe_unused]] const int* ids) {
+void example(const Line& mesh, [[maybe_unused]] std::span<Name> names, [[maybe_unused]] std::span<int> ids) {
 #ifdef MISTAKE
-  distribute<Shard<0>>(mesh, View{names, Shape<4>{}});
+  distribute<Shard<0>>(mesh, Shape<4>{}, names);
 #else
-  distribute<Shard<0>>(mesh, View{ids, Shape<4>{}});
+  distribute<Shard<0>>(mesh, Shape<4>{}, ids);
 #endif
 }

@@ -1,7 +1,7 @@
 // A tensor of structs is saved
 // error: typeshard: files and DLPack hold only numbers
 // shows: Point
-#include <typeshard/safetensors.hpp>
+#include <typeshard/checkpoint.hpp>
 
 #include "prelude.hpp"
 
