@@ -116,7 +116,7 @@ std::vector<Complex> solve_on(const Ranks& mesh, const Problem& problem, const c
 
   double largest = 0;
   for (const Complex error : to_vector(u - problem.sampled(mesh, &Problem::solution))) {
-    if (!(std::abs(error) <= largest)) largest = std::abs(error);
+    if (std::isnan(std::abs(error)) || std::abs(error) > largest) largest = std::abs(error);
   }
   if (mesh.rank() == 0) std::cout << "  largest error: " << largest << '\n';
   if (!(largest < 1e-9)) throw Error("the result does not solve the equation");

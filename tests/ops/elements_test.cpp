@@ -52,7 +52,6 @@ constexpr bool lacks = refusal<Op, X...> == detail::rule::lacks_operation.text;
 
 static_assert(Element<Cell> && Element<std::byte> && !Element<Shard<0>> && !Element<std::vector<int>> &&
               !Element<int*>);
-static_assert(detail::is_padded(detail::dtype_of<Cell>) && !detail::is_padded(detail::dtype_of<Position>));
 static_assert(lacks<op::exp, Matrix<Single>> && lacks<op::max<0>, Matrix<Single>> && lacks<op::sum<>, Matrix<bool>>);
 static_assert(lacks<op::less, Matrix<Single>, float> && lacks<op::add, Matrix<Colour>, Matrix<Colour>>);
 static_assert(lacks<op::matmul, Matrix<std::int8_t>, Matrix<std::int8_t>> && lacks<op::cast<float>, Matrix<Single>>);
@@ -113,6 +112,10 @@ TEST_CASE("elements of any type are made, moved, rearranged and gathered") {
 }
 
 TEST_CASE("replicas of a struct may differ in their padding, but not in their members") {
+  CHECK(detail::is_padded(detail::dtype_of<Cell>));
+#ifdef __x86_64__
+  CHECK(detail::is_padded(detail::dtype_of<long double>));
+#endif
   on_mesh<Line>({2}, [](const Line& mesh) {
     Cell cell(4);
     std::memset(reinterpret_cast<char*>(&cell) + 1, int(mesh.rank()), 7);

@@ -211,19 +211,21 @@ struct Opaque {
   unsigned char bytes[Size];
 };
 
-// No constant expression if T has padding, or members such as pointers, whose bytes the compiler will not show.
+// False, or no constant expression, if T has padding, or members such as pointers whose bytes a compiler will not show.
 template <class T>
-constexpr bool shows_every_byte() {
-  const auto copy = __builtin_bit_cast(Opaque<sizeof(T)>, __builtin_bit_cast(T, Opaque<sizeof(T)>{}));
-  unsigned bits = 0;
-  for (const unsigned char byte : copy.bytes) bits |= byte;
-  return bits == 0;
+constexpr bool keeps_every_byte() {
+  Opaque<sizeof(T)> ones{};
+  for (unsigned char& byte : ones.bytes) byte = 1;
+  const auto copy = __builtin_bit_cast(Opaque<sizeof(T)>, __builtin_bit_cast(T, ones));
+  std::size_t kept = 0;
+  for (const unsigned char byte : copy.bytes) kept += byte == 1 ? 1 : 0;
+  return kept == sizeof(T);
 }
 
 // The standard's trait is false for every struct that holds a float.
 template <class T>
 concept WithoutPadding = std::has_unique_object_representations_v<T> ||
-                         (sizeof(T) <= 4096 && requires { typename std::bool_constant<shows_every_byte<T>()>; });
+                         (sizeof(T) <= 4096 && requires { typename std::enable_if_t<keeps_every_byte<T>()>; });
 
 template <Element T>
 inline constexpr DType dtype_of = [] {
