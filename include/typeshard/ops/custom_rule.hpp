@@ -163,7 +163,8 @@ struct custom {
     for (const InferResult& result : {Fitted<Operation, max_operands + R, X...>::outcome...}) {
       if (!result.ok()) return result;
       // A Context computes on real numbers, where a kernel gets the memory.
-      for (const DType type : {Traits<X>::declared.dtype..., result.layout.dtype}) {
+      const DType types[] = {result.layout.dtype, dtype_or_any<typename Traits<X>::element>...};
+      for (const DType type : types) {
         if (!NamesKernel<Operation> && !is_one_of(type, kinds::ordered))
           return rules::has_operation(type, kinds::ordered);
       }

@@ -18,9 +18,10 @@ __global__ void each_kernel(const __grid_constant__ Function function, Index cou
 
 template <>
 struct Kernels<Cuda> : gpu::GemmKernels {
+  // nvcc 13 would try to deduce from `loops`, and so refuse a DenseLoop.
   template <class Function, Element Out, Element... In>
-  static void map(Queue& queue, const Function& function, const Loops<sizeof...(In)>& loops, Out* out,
-                  Input<In>... in) {
+  static void map(Queue& queue, const Function& function, const std::type_identity_t<Loops<sizeof...(In)>>& loops,
+                  Out* out, Input<In>... in) {
     gpu::map(queue, function, loops, out, in...);
   }
 

@@ -13,8 +13,8 @@ struct Kernels<Dry> {
   static void count_bytes(Queue& queue, Index bytes) { dry::accounts(queue).stream(bytes, 1); }
 
   template <Element Out, Element... In>
-  static void map(Queue& queue, const auto& /*function*/, const Loops<sizeof...(In)>& loops, Out* out,
-                  Input<In>... in) {
+  static void map(Queue& queue, const auto& /*function*/, const std::type_identity_t<Loops<sizeof...(In)>>& loops,
+                  Out* out, Input<In>... in) {
     dry::pass(queue, loops.size(), out, in.data...);
   }
 
