@@ -10,6 +10,10 @@
 #include "support/ranks.hpp"
 #include "typeshard/typeshard.hpp"
 
+#ifndef TYPESHARD_TEST_CUDA
+#include "typeshard/dry_run.hpp"
+#endif
+
 namespace {
 
 using namespace typeshard;
@@ -200,6 +204,16 @@ TEST_CASE("complex numbers add, multiply, divide and sum, also as Partial terms"
 }
 
 #ifndef TYPESHARD_TEST_CUDA
+
+TEST_CASE("a dry run counts the bytes of any element type") {
+  dry_run<Mesh<Dry, support::tp>>({2}, 0, [](const auto& mesh) {
+    redistribute<Replicate>(zeros<Colour, Shard<0>>(mesh, Length{10}));
+    CHECK(mesh.traffic().bytes_received == 15);
+    const auto mask = zeros<bool, Shard<0>>(mesh, Sides{2, 4});
+    redistribute<Shard<0>>(sum<0>(cast<Double>(mask) * Double(0, 1)));
+    CHECK(mesh.traffic().bytes_received == 15 + 32);
+  });
+}
 
 // Only the imaginary part depends on where a piece starts.
 struct Phases {

@@ -30,9 +30,13 @@ struct Block {
 
 }  // namespace detail::mx
 
+namespace detail {
+
 // It stands for 32 elements.
 template <>
-inline constexpr bool detail::is_plain_data<detail::mx::Block> = false;
+inline constexpr bool is_plain_data<mx::Block> = false;
+
+}  // namespace detail
 
 namespace detail::mx {
 
