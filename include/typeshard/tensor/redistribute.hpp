@@ -92,7 +92,7 @@ std::vector<T> host_vector(const TensorImpl& x, Index count, const CallSite& sit
   }
   fill(values.data());
   if constexpr (std::same_as<T, bool>) {
-    return {values.begin(), values.end()};
+    return std::vector<bool>(values.begin(), values.end());
   } else {
     return values;
   }
