@@ -274,8 +274,15 @@ std::string decimal_id(const std::string& item) {
   return decimal(item, INT64_MIN, INT64_MAX, " is not a token id; give whole numbers such as 1,2,3");
 }
 
-std::string decimal_share(const std::string& item) {
-  return decimal(item, 0, Index{1} << 48, " is not a share; give whole numbers from 0 to 2^48, such as 2,1");
+// CLI11 alone would pass over an empty item.
+std::vector<Index> shares_in(const std::string& list) {
+  std::vector<Index> shares;
+  std::istringstream items(list + ',');
+  for (std::string item; std::getline(items, item, ',');) {
+    shares.push_back(std::stoll(decimal(item, 0, Index{1} << 48, " is not a share; give whole numbers such as 2,1")));
+  }
+  if (shares.size() > 4096) throw CLI::ValidationError("--shares lists more than 4096 ranks");
+  return shares;
 }
 
 // Without --ranks or a launcher, the shares say how many ranks there are.
@@ -299,10 +306,9 @@ TYPESHARD_COLD void describe(CLI::App& app, Arguments& arguments) {
   app.add_option("--ranks", arguments.ranks, "How many ranks share the model")
       ->check(CLI::Range(1, 4096))
       ->capture_default_str();
-  app.add_option("--shares", arguments.shares, "Each rank's share of the model, such as 2,1, for ranks that differ")
-      ->delimiter(',')
-      ->expected(1, 4096)
-      ->transform(decimal_share);
+  app.add_option_function<std::string>(
+      "--shares", [&](const std::string& list) { arguments.shares = shares_in(list); },
+      "Each rank's share of the model, such as 2,1, for ranks of unequal speed or memory");
   app.add_option("--ep", arguments.ep,
                  "Into how many parts those share out the experts; each part's ranks split its features")
       ->check(CLI::Range(1, 4096))

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "support/ranks.hpp"
+#include "support/splits.hpp"
 #include "typeshard/checkpoint.hpp"
 #include "typeshard/dry_run.hpp"
 #include "typeshard/train.hpp"
@@ -82,9 +83,12 @@ TEST_CASE("every rank of a dry run has the traffic and the peak memory of a real
   for (const Sizes& sizes : {Sizes{1, 1, 1}, {2, 1, 1}, {1, 1, 4}, {1, 3, 1}, {2, 2, 1}, {2, 1, 2}}) {
     for (const bool with_fsdp : {false, true}) {
       on_mesh<Cube>(sizes, [&](const Cube& mesh) {
-        train(mesh, with_fsdp);
-        const DryReport dry =
-            dry_run<DryCube>(sizes, mesh.rank(), [&](const DryCube& twin) { train(twin, with_fsdp); }, like_real);
+        const auto run = [&](const auto& ranks) {
+          train(ranks, with_fsdp);
+          train(split_view(ranks, ranks.size()), with_fsdp);
+        };
+        run(mesh);
+        const DryReport dry = dry_run<DryCube>(sizes, mesh.rank(), run, like_real);
         Traffic total;
         for (const AxisTraffic& axis : dry.traffic) {
           total.collectives += axis.collectives;

@@ -1,5 +1,6 @@
 // Redistributes between every pair of layouts, below the typed front so that no pair needs compiling.
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
@@ -253,7 +254,9 @@ TEST_CASE("every pair of layouts holds under every splitting rule, on one view a
   for (const support::Sizes& sizes : {support::Sizes{1, 4}, {2, 2}, {3, 2}}) {
     support::on_mesh<support::Plane>(sizes, [&](const support::Plane& mesh) {
       const Numbers shape{5, 7};
-      for (Index choice = 0; choice < 5; ++choice) {
+      // A pair takes GPUs milliseconds, so they get one rule on each mesh.
+      const bool is_sampled = !std::same_as<support::Device, Cpu>;
+      for (Index choice = is_sampled ? sizes[0] - 1 : 0; choice < (is_sampled ? sizes[0] : 5); ++choice) {
         const support::Plane split = support::split_view(mesh, choice);
         const Subject view(device_mesh_of(split), shape);
         const Subject others[] = {{device_mesh_of(mesh), shape},

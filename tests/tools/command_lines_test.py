@@ -21,7 +21,7 @@ def checks(program):
     for word in ("--no-such-flag", "--no-such-flag=3", "-Z", "stray"):
         done = run(program, word)
         yield word, done, 0 < done.returncode < 128 and word.split("=")[0] in done.stderr and not done.stdout
-    for word in ("-1", "1.5", "x", str(2**63)) if "--shares" in flags else ():
+    for word in ("-1", "1.5", "x", "", str(2**63)) if "--shares" in flags else ():
         done = run(program, "--model", "unread", "--token-ids", "1", f"--shares=2,{word}")
         yield word, done, 0 < done.returncode < 128 and f"'{word}' is not a share" in done.stderr and not done.stdout
 

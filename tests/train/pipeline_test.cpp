@@ -143,7 +143,7 @@ struct OneDevice {
 // Every stage's, in order; zeros where there are none.
 std::vector<Values> along_stages(const World& world, Values own, Index count) {
   own.resize(detail::to_size(count));
-  const auto line = submesh<pp>(world);
+  const auto line = with_split<pp>(submesh<pp>(world), Balanced{});
   const auto all = to_vector(
       tabulate<S0>(line, Shape<dyn, dyn>{line.size(), count}, [&](Index, Index i) { return own[detail::to_size(i)]; }));
   std::vector<Values> parts;
