@@ -6,6 +6,7 @@
 
 #include "support/ranks.hpp"
 #include "typeshard/draw.hpp"
+#include "typeshard/ops/reshape.hpp"
 
 namespace {
 
@@ -70,6 +71,18 @@ TEST_CASE("bad rules, and operands on two views, are refused by name") {
     CHECK(mentions(error_of([&] { with_split<tp>(mesh, MultipleOf{0}); }), "at least 1 element"));
     const Row x = counting(with_split<tp>(mesh, Shares{2, 1}), 6);
     CHECK(mentions(error_of([&] { redistribute_into(counting(mesh, 6), x); }), "other mesh (tp: 2 by Shares{2, 1})"));
+  });
+}
+
+TEST_CASE("reshape compares the real cuts, also where the first rank has nothing") {
+  on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
+    const auto error_with = [&](const Shares& shares) {
+      const Plane view = with_split<tp>(with_split<dp>(mesh, Shares{0, 1}), shares);
+      const auto x = zeros<float, Shard<0>, Shard<1>>(view, Shape<dyn, dyn>{2, 12});
+      return error_of([&] { reshape<Shard<0>, Shard<1>>(x, Shape<dyn, dyn, dyn>{2, 3, 4}); });
+    };
+    CHECK(error_with({2, 1}) == "(no error)");
+    CHECK(mentions(error_with({1, 1}), "this reshape would move data"));
   });
 }
 
