@@ -45,7 +45,8 @@ template <class M>
 M split_view(const M& mesh, typeshard::Index choice) {
   const typeshard::detail::Layout& grid = device_mesh_of(mesh).grid().layout;
   oracle::Rules rules;
-  for (int a = 0; a < grid.axes; ++a) rules.push_back(some_rule(grid.size[a], choice + 2 * (grid.axes - 1 - a)));
+  for (int a = 0; a < grid.axes; ++a)
+    rules.push_back(some_rule(grid.size[a], choice + typeshard::Index{2} * (grid.axes - 1 - a)));
   return with_rules(mesh, rules);
 }
 
