@@ -31,8 +31,8 @@ struct ones : op::full<T, P...> {};
 namespace detail {
 
 template <Element T>
-[[gnu::noinline]] Array make_full(const TensorSpec& plan, Number value, [[maybe_unused]] double imaginary,
-                                  const CallSite& site) {
+[[gnu::noinline]] Array make_full(const TensorSpec& plan, Number value, const CallSite& site,
+                                  [[maybe_unused]] double imaginary = 0) {
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
   Array array = allocate(plan.mesh, checked_layout(plan, site), site);
@@ -58,7 +58,7 @@ auto full(const M& mesh, const S& shape, Value value, detail::SourceLocation whe
   if constexpr (Inferred::ok) {
     return typename detail::Build<T, M, Inferred>::type(
         detail::make_full<T>({device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Inferred>},
-                             detail::real_part(value), detail::imaginary_part(value), {"full", where}));
+                             detail::real_part(value), {"full", where}, detail::imaginary_part(value)));
   } else {
     detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, M>();
