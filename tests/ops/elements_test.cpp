@@ -74,6 +74,7 @@ static_assert(!allowed<op::redistribute<Partial<>>, Matrix<bool>> &&
 template <class F>
 auto listed(Index count, F at) {
   std::vector<decltype(at(0))> values;
+  values.reserve(std::size_t(count));
   for (Index i = 0; i < count; ++i) values.push_back(at(i));
   return values;
 }

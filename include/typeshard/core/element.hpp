@@ -229,8 +229,9 @@ concept WithoutPadding = std::has_unique_object_representations_v<T> ||
 
 template <Element T>
 inline constexpr DType dtype_of = [] {
-  if constexpr (Floating<T>) {
-    if (Half<T>) return std::same_as<T, bf16> ? DType::bf16 : DType::f16;
+  if constexpr (Half<T>) {
+    return std::same_as<T, bf16> ? DType::bf16 : DType::f16;
+  } else if constexpr (Floating<T>) {
     return sizeof(T) == 4 ? DType::f32 : DType::f64;
   } else if constexpr (Integer<T>) {
     if (sizeof(T) == 4) return std::is_signed_v<T> ? DType::i32 : DType::u32;

@@ -193,7 +193,7 @@ template <int W, Element T>
 TYPESHARD_INLINE Vec<Wide<T>, W> load_some(const T* from, Index count, Wide<T> fill) {
   Wide<T> buffer[W];
   store<W>(buffer, broadcast<W>(fill));
-  for (Index i = 0; i < count; ++i) buffer[i] = static_cast<Wide<T>>(from[i]);
+  for (Index i = 0; i < count; ++i) buffer[i] = from[i];  // NOLINT(bugprone-signed-char-misuse)
   return load<W>(buffer);
 }
 
