@@ -230,7 +230,7 @@ TEST_CASE("gemm gives the same bits on any number of threads") {
 
 TEST_CASE("threads share a large product evenly, and leave a small one alone") {
   constexpr Sharing sharing{6, 64, 4};
-  const Shares large = share_out(1024, 576, 576, sharing, 32);
+  const WorkSplit large = share_out(1024, 576, 576, sharing, 32);
   CHECK(large.count <= 32);
   CHECK(large.rows * large.columns < 1024 * 576 / 26);
   CHECK(share_out(1, 4096, 1024, sharing, 8).count == 8);

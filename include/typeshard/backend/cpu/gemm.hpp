@@ -18,23 +18,23 @@
 namespace typeshard::detail::cpu {
 
 // Rectangles of `rows` x `columns`, `across` to a row of them. The last of a row or column may be smaller.
-struct Shares {
+struct WorkSplit {
   Index rows, columns, across, count;
 };
 
 // The cut into at most `threads` rectangles whose largest takes least time.
-[[gnu::noinline]] inline Shares share_out(Index m, Index n, Index k, const Sharing& sharing, Index threads) {
+[[gnu::noinline]] inline WorkSplit share_out(Index m, Index n, Index k, const Sharing& sharing, Index threads) {
   // Reading B costs as much as so many more rows would, and a thread is worth waking for so many multiplications.
   constexpr Index rows_for_b = 16;
   constexpr Index least_work = 1 << 18;
-  Shares best{m, n, 1, 1};
+  WorkSplit best{m, n, 1, 1};
   if (threads == 1) return best;
-  const auto cost = [&](const Shares& s) { return (s.rows + rows_for_b) * (s.columns + sharing.columns_for_a); };
+  const auto cost = [&](const WorkSplit& s) { return (s.rows + rows_for_b) * (s.columns + sharing.columns_for_a); };
   threads = min(threads, cost(best) / ceil_div(least_work, k));
   for (Index down = 1; down <= threads; ++down) {
     const Index rows = min(m, round_up(ceil_div(m, down), sharing.rows));
     const Index columns = min(n, round_up(ceil_div(n, threads / down), sharing.columns));
-    const Shares cut{rows, columns, ceil_div(n, columns), ceil_div(m, rows) * ceil_div(n, columns)};
+    const WorkSplit cut{rows, columns, ceil_div(n, columns), ceil_div(m, rows) * ceil_div(n, columns)};
     if (cost(cut) < cost(best)) best = cut;
   }
   return best;
@@ -73,7 +73,7 @@ class SharedProduct {
   }
 
   const Gemm<X, W>& g_;
-  Shares shares_;
+  WorkSplit shares_;
   Index each_ = 0;
 };
 
