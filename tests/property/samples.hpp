@@ -77,6 +77,11 @@ inline bool slice(Draft& draft) {
   return split(draft);
 }
 
+inline bool roll(Draft& draft) {
+  draft.step.start = draft.random.below(4 * draft.extent() + 1) - 2 * draft.extent();
+  return along(draft);
+}
+
 inline bool top_k(Draft& draft) {
   draft.step.result = draft.step.flag ? 1 : 0;
   if (draft.step.flag) draft.type = DType::i64;

@@ -206,6 +206,11 @@ inline Dense slice(const Dense& x, Index dim, Index start, Index length) {
   return along(x, dim, length, [=](Values& line, Index i) { return item(line, start + i); });
 }
 
+inline Dense roll(const Dense& x, Index dim, Index shift) {
+  const Index n = item(x.shape, dim);
+  return along(x, dim, n, [=](Values& line, Index i) { return item(line, ((i - shift) % n + n) % n); });
+}
+
 inline Dense concat(const Dense& a, const Dense& b, Index dim) {
   Indices shape = a.shape;
   item(shape, dim) += item(b.shape, dim);
