@@ -53,7 +53,7 @@ struct Call {
   // Null if the call involves no user tensor.
   const AncestorList* ancestors = nullptr;
   Index last_ancestor = 0;
-  // Null for a dense buffer. Only a call on host memory that reduces nothing has strides, which peers do not know.
+  // Null for a dense buffer. Only a call on host memory that reduces nothing has strides. Each rank's may differ.
   const Strides* source_strides = nullptr;
   const Strides* result_strides = nullptr;
 

@@ -49,8 +49,9 @@ void copy_tile(CopyTile tile, Index size, const std::byte* from, std::byte* to) 
   const Index run = has_rows ? size * std::exchange(columns, take(1, tile.column_stride)) : size;
   const Index rows = take(0, tile.row_stride);
   const bool transposes = rows > 1 && tile.row_stride[0] < tile.column_stride[0];
-  const Index height = transposes ? 32 : rows;
-  const Index width = transposes ? 16 : columns;
+  // Few columns, so that the source's lines stay in the cache whatever their stride.
+  const Index height = transposes ? 4096 : rows;
+  const Index width = transposes ? 8 : columns;
   const auto copy_one = run == 4    ? copy_tile<4>
                         : run == 8  ? copy_tile<8>
                         : run == 16 ? copy_tile<16>

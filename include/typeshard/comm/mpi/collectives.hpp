@@ -124,6 +124,7 @@ class Collectives {
     const Portion& own = portions_[hosts.all.self];
     const std::vector<std::size_t>& local_members = hosts.members[hosts.own];
     routes_.reset(local_members.size(), true);
+    routes_.members = &local_members;
     routes_.common.add(own, side);
     for (std::size_t i = 0; i < local_members.size(); ++i) {
       if (i != hosts.local.self) routes_.in[i].add(portions_[local_members[i]], Side::result);
@@ -175,6 +176,7 @@ class Collectives {
   void exchange(const Call& call, const NodeGroups& hosts) {
     const std::vector<std::size_t>& local_members = hosts.members[hosts.own];
     routes_.reset(local_members.size(), false);
+    routes_.members = &local_members;
     for (std::size_t i = 0; i < local_members.size(); ++i) {
       if (i == hosts.local.self) continue;
       routes_.out[i].add(outgoing(call)[local_members[i]], Side::source);

@@ -39,6 +39,8 @@ class SharedMemory {
       Index room;
       Index heap_bytes;
       bool more;
+      bool is_strided;
+      Strides strides;
     };
     // Processors fetch cache lines in pairs.
     alignas(128) Signal signals[2];
@@ -71,8 +73,11 @@ class SharedMemory {
     const Index size = call.transfer->element_size;
     const bool is_large = call.transfer->own().needed.count * size >= non_temporal_bytes;
     // A peer's result has the strides of ours only where both are sure to be dense.
-    const bool may_lend = side == Side::source ? call.source_strides == nullptr : reduces(call.transfer->kind);
+    const bool may_lend = side == Side::source || reduces(call.transfer->kind);
+    const Strides* strides = side == Side::source ? call.source_strides : nullptr;
+    if (strides != nullptr) own = &send_in_source_order(call, group, routes);
     Round round = begin(call, group, routes, side == Side::source ? call.source : call.result, may_lend);
+    round.strides = strides;
     Range own_left{0, own != nullptr ? own->size() : 0};
     const auto copy_own = [&](Index most) {
       const Index count = min(most, own_left.extent);
@@ -89,6 +94,7 @@ class SharedMemory {
       for (std::size_t step = 1, i = group.self; step < group.size(); ++step) {
         i = i + 1 == group.size() ? 0 : i + 1;
         if (!peers_[i].is_active) continue;
+        if (round.is_first && peers_[i].strides != nullptr) receive_in_source_order(call, routes, i);
         if (peers_[i].room > 0) {
           routes.in[i].unpack(peers_[i].room, size, peers_[i].inbox, call.result);
         } else {
@@ -166,6 +172,7 @@ class SharedMemory {
     // What it has posted, and its signal's `room`.
     const std::byte* inbox = nullptr;
     Index room = 0;
+    const Strides* strides = nullptr;
   };
 
   struct Round {
@@ -179,6 +186,7 @@ class SharedMemory {
     // Where the source lies in our heap, if peers read it there.
     Index lent = -1;
     bool is_first = true;
+    const Strides* strides = nullptr;
 
     bool lends() const { return lent >= 0; }
   };
@@ -198,6 +206,30 @@ class SharedMemory {
     SharedMemory& memory_;
     const Round& round_;
   };
+
+  // Returns the local copy, in that order too.
+  [[gnu::noinline]] const Copy& send_in_source_order(const Call& call, const ProcessGroup& group, Routes& routes) {
+    const Transfer& transfer = *call.transfer;
+    for (std::size_t i = 0; i < group.size(); ++i) {
+      if ((i == group.self) != routes.is_common) continue;
+      ElementStream& out = routes.is_common ? routes.common : routes.out[i];
+      out.clear();
+      transfer.members.visit((*routes.members)[i], [&](const Member& reader) {
+        out.add(in_source_order(transfer.own().held, reader.needed, *call.source_strides, nullptr), Side::source);
+      });
+    }
+    const Member& own = transfer.own();
+    return local_copy_ = in_source_order(own.held, own.needed, *call.source_strides, call.result_strides).loops;
+  }
+
+  [[gnu::noinline]] void receive_in_source_order(const Call& call, Routes& routes, std::size_t i) const {
+    routes.in[i].clear();
+    call.transfer->members.visit((*routes.members)[i], [&](const Member& writer) {
+      routes.in[i].add(
+          in_source_order(writer.held, call.transfer->own().needed, *peers_[i].strides, call.result_strides),
+          Side::result);
+    });
+  }
 
   Round begin(const Call& call, const ProcessGroup& group, Routes& routes, const std::byte* source, bool may_lend) {
     const std::size_t others = group.size() - 1;
@@ -269,6 +301,8 @@ class SharedMemory {
       signal.room = round.lends() ? 0 : round.slot;
       signal.heap_bytes = round.lends() ? heaps_.own_bytes() : 0;
       signal.more = peers_[i].more = has_any_left;
+      signal.is_strided = round.strides != nullptr;
+      if (signal.is_strided) signal.strides = *round.strides;
       signal.round.store(number, std::memory_order_release);
       readers_[current_].push_back({peer, number});
     }
@@ -296,7 +330,8 @@ class SharedMemory {
       agreed = agreed && signal.signature == call.signature && (!is_pairwise || call.matches(signal.lineage));
       lineage += signal.lineage;
       const std::byte* inbox = signal.room > 0 ? segment_.region_of(peer) : heaps_.map(peer, signal.heap_bytes);
-      peers_[i] = {true, peers_[i].more || signal.more, inbox + signal.offset, signal.room};
+      peers_[i] = {true, peers_[i].more || signal.more, inbox + signal.offset, signal.room,
+                   signal.is_strided ? &signal.strides : nullptr};
     }
     // A transfer that spans hosts has already summed its lineages, in Network::agree.
     const bool sums = round.is_first && !is_pairwise && round.group.size() == call.transfer->members.size();
@@ -328,6 +363,7 @@ class SharedMemory {
   Index posted_bytes_ = 0;
   std::vector<Reader> readers_[2];
   PeerHeaps heaps_;
+  Copy local_copy_;
   std::vector<Peer> peers_;
   std::vector<const std::byte*> terms_;
 };

@@ -13,13 +13,32 @@
 
 namespace typeshard::detail::mpi {
 
-// A range of a copy's elements, counted in row-major order, which is the same for sender and receiver.
+// A range of a copy's elements, counted in the order of its loops, which is the same for sender and receiver.
 struct Portion {
   Copy loops;
   Range range;
 };
 
 inline Portion all_of(const Copy& loops) { return {loops, {0, loops.size()}}; }
+
+// As `copy_between`, with the loops in the order of a strided source's memory, so that packing it is no transpose.
+inline Portion in_source_order(const Box& from, const Box& to, const Strides& source, const Strides* result) {
+  const Strides target = result != nullptr ? *result : row_major_strides(to);
+  Box boxes[2] = {from, to};
+  Strides strides[2];
+  for (int d = 0; d < from.dims; ++d) {
+    int place = 0;
+    for (int e = 0; e < from.dims; ++e) {
+      if (source.at[e] > source.at[d] || (source.at[e] == source.at[d] && e < d)) ++place;
+    }
+    for (int b = 0; b < 2; ++b) {
+      boxes[b].offset[place] = (b == 0 ? from : to).offset[d];
+      boxes[b].extent[place] = (b == 0 ? from : to).extent[d];
+      strides[b].at[place] = (b == 0 ? source : target).at[d];
+    }
+  }
+  return all_of(copy_between(boxes[0], boxes[1], &strides[0], &strides[1]));
+}
 
 // Whether a portion is addressed by its copy's source offsets or by its result offsets.
 enum class Side : bool { source, result };
@@ -76,11 +95,12 @@ class ElementStream {
 
   Index left() const { return left_; }
 
-  // Whether the elements lie in runs of at least this many bytes, as far as the first portion tells.
+  // Whether the elements lie in our buffer in runs of at least this many bytes, as far as the first portion tells.
   bool has_runs_of(Index bytes, Index size) const {
     if (next_ == entries_.size()) return false;
     const Copy& copy = entries_[next_].portion.loops;
-    return (has_dense_rows(copy) ? copy.count[copy.dims - 1] : 1) * size >= bytes;
+    const bool is_dense = copy.dims > 0 && copy.stride[copy.dims - 1][static_cast<int>(entries_[next_].side)] == 1;
+    return (is_dense ? copy.count[copy.dims - 1] : 1) * size >= bytes;
   }
 
   // Advances by at most `most` elements, and returns how many. Calls visit(offset in the buffer, elements that this
@@ -191,6 +211,8 @@ struct Routes {
   // If set, `common` is sent to every peer instead of `out`.
   bool is_common = false;
   ElementStream common;
+  // The transfer's member for each group rank. Set where a source may be strided.
+  const std::vector<std::size_t>* members = nullptr;
 
   void reset(std::size_t ranks, bool sends_common) {
     if (out.size() < ranks) {
