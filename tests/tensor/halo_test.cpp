@@ -120,6 +120,7 @@ void check_halos(const Plane& mesh, const Matrix& shape, RowsBefore rows_before,
   const Stretch own[] = {stretch_of<0>(x, rows_before), stretch_of<1>(x, columns_before)};
   const Halo cases[][2] = {{{1, 1, Boundary::periodic}, {1, 1, Boundary::periodic}},
                            {{2, 0, Boundary::zero}, {}},
+                           {{0, 2, Boundary::zero}, {0, 1, Boundary::zero}},
                            {{0, 3, Boundary::periodic}, {4, 1, Boundary::zero}},
                            {{9, 12, Boundary::periodic}, {2, 7, Boundary::periodic}},
                            {{8, 1, Boundary::unchanged}, {1, 2, Boundary::periodic}},

@@ -59,11 +59,12 @@ class ZeroBoundary {
     const Box all = plan.needed(mesh.coordinate());
     const Strides none{};
     for (int d = 0; d < all.dims; ++d) {
-      if (plan.halo[d].boundary != Boundary::zero) continue;
-      for (const Index first : {-plan.halo[d].before, plan.layout.extent[d]}) {
+      const Halo& halo = plan.halo[d];
+      if (halo.boundary != Boundary::zero) continue;
+      for (const auto [first, count] : {Range{-halo.before, halo.before}, Range{plan.layout.extent[d], halo.after}}) {
         Box outside = plan.corners == Corners::fill ? all : plan.held(mesh.coordinate());
         outside.offset[d] = first;
-        outside.extent[d] = first < 0 ? -first : plan.halo[d].after;
+        outside.extent[d] = count;
         outside.count = product(outside.extent, 0, outside.dims);
         if (intersect(outside, all).count > 0) slabs_.push_back(copy_between(outside, all, &none));
       }
