@@ -1,6 +1,6 @@
 // A user's backward lacks the operand
 // `expected` is the number of parameters.
-// error: typeshard: the operation's backward cannot be called
+// error: typeshard: the operation's backward cannot be called as backward(gradients
 // shows: op::custom<Short>
 // shows: expected<3>
 #include "prelude.hpp"

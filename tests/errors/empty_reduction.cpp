@@ -1,5 +1,5 @@
 // The maximum of no elements is taken
-// error: typeshard: a dimension of no elements
+// error: typeshard: a dimension of no elements has no largest
 // shows: op::max<1>
 // shows: dimension<1>
 #include "prelude.hpp"
