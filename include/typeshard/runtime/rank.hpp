@@ -64,7 +64,12 @@ class Rank final : public Memory {
   Rank(int index, bool checks, std::unique_ptr<Queue> queue, std::unique_ptr<Transport> transport)
       : Memory(std::move(queue)), index_(index), checks_(checks), transport_(std::move(transport)) {}
   // The transport is destroyed first, since a call that is still being compared reads the mesh views for its message.
-  TYPESHARD_COLD ~Rank() override { transport_.reset(); }
+  // Those are freed in a loop, since a long list would otherwise overflow the stack.
+  TYPESHARD_COLD ~Rank() override {
+    transport_.reset();
+    while (derived_) derived_ = Ref<Derived>(std::move(derived_->next));
+    while (views_) views_ = Ref<View>(std::move(views_->next));
+  }
 
   int index() const { return index_; }
   bool checks() const { return checks_; }
@@ -120,13 +125,11 @@ class Rank final : public Memory {
     for (int a = 0; a < grid.layout.axes; ++a) {
       key = mix_text(mix_index(mix_index(key, axes != nullptr ? axes[a] : -1), grid.layout.size[a]), grid.names.at[a]);
     }
-    for (const Erased* link = derived_.get(); link != nullptr;) {
-      const auto& known = static_cast<const Derived&>(*link);
-      if (known.key == key) return known.view;
-      link = known.next.get();
+    for (const Derived* known = derived_.get(); known != nullptr; known = known->next.get()) {
+      if (known->key == key) return known->view;
     }
     const DeviceMesh& view = arrange(grid, axes != nullptr ? mesh.order_along(axes, grid.layout.axes) : mesh.order());
-    derived_ = Ref<Erased>(new Derived(key, view, derived_));
+    derived_ = Ref<Derived>(new Derived(key, view, derived_));
     return view;
   }
 
@@ -190,13 +193,13 @@ class Rank final : public Memory {
     Ref<Erased> earlier;
   };
 
-  struct Derived : Erased {
-    Derived(Digest digest, const DeviceMesh& result, Ref<Erased> rest)
+  struct Derived : Counted {
+    Derived(Digest digest, const DeviceMesh& result, Ref<Derived> rest)
         : key(digest), view(result), next(std::move(rest)) {}
 
     Digest key;
     const DeviceMesh& view;
-    Ref<Erased> next;
+    Ref<Derived> next;
   };
 
   struct View : Counted {
@@ -231,7 +234,7 @@ class Rank final : public Memory {
   Traffic traffic_;
   SharedOrders* orders_ = nullptr;
   Ref<View> views_;
-  Ref<Erased> derived_;
+  Ref<Derived> derived_;
   const DeviceMesh* alone_ = nullptr;
   ScheduleCache schedules_;
   Gradients gradients_;

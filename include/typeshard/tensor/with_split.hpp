@@ -27,7 +27,7 @@ class Shares {
   template <detail::AnySize... S>
   Shares(S... shares) : shares_{static_cast<Index>(shares)...} {}
   template <class Container>
-    requires std::integral<typename Container::value_type>
+    requires std::integral<typename Container::value_type> && (!std::same_as<typename Container::value_type, char>)
   Shares(const Container& shares) : shares_(shares.begin(), shares.end()) {}
 
  private:
