@@ -104,7 +104,7 @@ def main() -> None:
 
     regex, one = statistics.median(peer), statistics.median(small)
     rows = [
-        ("the sharded network", one, regex, "1.00"),
+        ("the sharded network", one, regex, "0.80"),
         (f"what {FURTHER_SHAPES} further shapes add", many - one, regex, ""),
     ]
     if arguments.build:
