@@ -57,9 +57,25 @@ TEST_CASE("a dry run counts the bytes of halos, rolls and gathers") {
 TEST_CASE("neighbours that pass other shifts, roots or tensors get an error") {
   const auto failure = [](void (*body)(const Line&)) { return error_of([&] { launch<Line>({3}, body); }); };
   CHECK(mentions(failure([](const Line& mesh) { roll<0>(counted(mesh), mesh.rank() == 1 ? 2 : 1); }), "called roll"));
-  CHECK(mentions(failure([](const Line& mesh) { broadcast(mesh, 1, mesh.rank() / 2); }), "called broadcast"));
+  CHECK(mentions(failure([](const Line& mesh) { (void)broadcast(mesh, 1, mesh.rank() / 2); }), "called broadcast"));
   CHECK(mentions(failure([](const Line& mesh) { with_halo<0>(counted(mesh) * mesh.rank(), 1, 1, Boundary::zero); }),
                  "ranks disagree"));
+  const auto swaps_fields = [](const Line& mesh) {
+    int cells[2][3] = {};
+    const auto u = halo_exchange<Shard<0>>(mesh, Shape<3>{}, View{cells[0], LocalShape<3>{}}, {{1, 1}});
+    const auto v = halo_exchange<Shard<0>>(mesh, Shape<3>{}, View{cells[1], LocalShape<3>{}}, {{1, 1}});
+    (mesh.rank() == 1 ? u : v).run();
+  };
+  CHECK(mentions(failure(swaps_fields), "ranks disagree"));
+}
+
+TEST_CASE("data-parallel replicas may exchange halos a different number of times") {
+  launch<Mesh<Cpu, support::dp, tp>>({2, 2}, [](const auto& mesh) {
+    int cells[3] = {};
+    const auto halos = halo_exchange<Replicate, Shard<0>>(mesh, Shape<2>{}, View{cells, LocalShape<3>{}}, {{1, 1}});
+    for (int step = 0; step < 10 + mesh.rank() / 2; ++step) halos.run();
+    CHECK(broadcast(mesh, int{mesh.rank()}, 3) == 3);
+  });
 }
 
 }  // namespace

@@ -4,8 +4,8 @@
 
 void example(const Floats<Shape<8>, Shard<0>>& x) {
 #ifdef MISTAKE
-  broadcast(x.mesh(), "a request");
+  (void)broadcast(x.mesh(), "a request");
 #else
-  broadcast(x.mesh(), std::string("a request"));
+  (void)broadcast(x.mesh(), std::string("a request"));
 #endif
 }

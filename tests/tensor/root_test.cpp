@@ -64,7 +64,11 @@ TEST_CASE("one rank broadcasts a value, a string or a vector") {
     CHECK(broadcast(mesh, std::string(static_cast<std::size_t>(rank), 'x'), 1) == "x");
     CHECK(broadcast(mesh, std::string(static_cast<std::size_t>(rank), 'x')).empty());
     CHECK(broadcast(mesh, Floats(rank == 2 ? 20001 : 1, float(rank)), 2) == Floats(20001, 2));
-    CHECK(mentions(error_of([&] { broadcast(mesh, 1, 4); }), "given 4, ranks 4"));
+    const std::vector<bool> mask{true, false, false, true, true};
+    const std::vector<bool> own = rank == 1 ? mask : std::vector<bool>();
+    CHECK(broadcast(mesh, own, 1) == mask);
+    CHECK(gather(scatter<S0>(mesh, Shape<5>{}, own, 1), 1) == own);
+    CHECK(mentions(error_of([&] { (void)broadcast(mesh, 1, 4); }), "given 4, ranks 4"));
     CHECK(mentions(error_of([&] { gather(zeros<float, S0>(mesh, Shape<3>{}), -1); }), "no such rank"));
   });
   on_mesh<Line>({1}, [](const Line& mesh) {

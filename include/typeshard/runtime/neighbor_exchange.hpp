@@ -19,7 +19,8 @@ class MessageList {
     if (index_of(to) != to_size(self_) && copy.size() > 0) sends_.push_back({index_of(to), copy});
   }
   void receive(const Coordinate& from, const Copy& copy) {
-    if (copy.size() > 0) receives_.push_back({index_of(from), copy});
+    if (copy.size() == 0 || (index_of(from) == to_size(self_) && fuse_with_last(copy))) return;
+    receives_.push_back({index_of(from), copy});
   }
 
   // GPUs need one communicator for the whole group, although data passes only between neighbours.
@@ -31,7 +32,7 @@ class MessageList {
     for (const Message& message : receives_) counts[message.member].add(message, 1);
 
     Transfer transfer{Collective::exchange, size_of(layout.dtype), {}};
-    transfer.group = lists_all ? 0 : mix_text(mesh_.digest(), "neighbors");
+    transfer.group = lists_all ? 0 : mix(mix_text(mesh_.digest(), "neighbors"), axes_);
     std::vector<Member> members;
     std::size_t listed[2] = {};
     for (Index i = 0; i < group_size(grid, axes_); ++i) {
@@ -73,6 +74,19 @@ class MessageList {
       elements[side] += message.copy.size();
     }
   };
+
+  // On the host, two local copies with the same loops run as one: the two ends of a row's halo share cache lines.
+  bool fuse_with_last(const Copy& copy) {
+    if (!mesh_.rank().queue().is_host() || receives_.empty() || receives_.back().member != to_size(self_)) return false;
+    Copy& last = receives_.back().copy;
+    bool fuses = last.dims == copy.dims && copy.dims < max_dims && copy.offset[1] > last.offset[1];
+    for (int d = 0; fuses && d < copy.dims; ++d) {
+      fuses = last.count[d] == copy.count[d] && last.stride[d][0] == copy.stride[d][0] &&
+              last.stride[d][1] == copy.stride[d][1];
+    }
+    if (fuses) last.nest(2, {copy.offset[0] - last.offset[0], copy.offset[1] - last.offset[1]});
+    return fuses;
+  }
 
   std::size_t index_of(const Coordinate& at) const { return to_size(index_in_group(mesh_.grid().layout, axes_, at)); }
 

@@ -21,6 +21,13 @@ concept HostRange = !AnyView<Data> && requires(const Data& data) {
   data.size();
 } && Element<StoredElement<Data>>;
 
+struct UnpackedBits : FixedArray<bool> {
+  template <class Allocate>
+  explicit UnpackedBits(const std::vector<bool, Allocate>& bits) : FixedArray(bits.size()) {
+    for (std::size_t i = 0; i < bits.size(); ++i) (*this)[i] = bits[i];
+  }
+};
+
 [[noreturn]] TYPESHARD_COLD inline void fail_as_other_size(const MeshHandle& mesh, Index given, Index expected,
                                                            SourceLocation where) {
   fail_on(device_mesh_of(mesh).rank().index(), {"distribute", where},
@@ -143,9 +150,7 @@ auto distribute(const M& mesh, const S& shape, const Data& whole, detail::Source
 template <class... P, detail::AnyMesh M, detail::AnyShape S, class Allocate>
 auto distribute(const M& mesh, const S& shape, const std::vector<bool, Allocate>& whole,
                 detail::SourceLocation where = {}) {
-  const detail::FixedArray<bool> unpacked(whole.size());
-  for (std::size_t i = 0; i < whole.size(); ++i) unpacked[i] = whole[i];
-  return distribute<P...>(mesh, shape, unpacked, where);
+  return distribute<P...>(mesh, shape, detail::UnpackedBits(whole), where);
 }
 
 /// The tensor of global shape `shape` of which `piece`, a view or a LocalTensor, is a copy of this rank's piece, or

@@ -21,7 +21,7 @@ struct PaddedArray final : Erased {
     if (is_started) fail_on(padded->rank().index(), site, "typeshard: a halo exchange is under way; wait() first", "");
     const Traced traced = operation_span(site);
     zeros.fill(padded->data);
-    exchange.start(padded->data, padded->data, {}, overlap, site);
+    exchange.start(padded->data, padded->data, {.digests = padded->lineage.digests}, overlap, site);
     is_started = true;
   }
 

@@ -42,6 +42,12 @@ auto scatter(const M& mesh, const S& shape, const Data& whole, Index src = 0, de
   }
 }
 
+template <class... P, detail::AnyMesh M, detail::AnyShape S>
+auto scatter(const M& mesh, const S& shape, const std::vector<bool>& whole, Index src = 0,
+             detail::SourceLocation where = {}) {
+  return scatter<P...>(mesh, shape, detail::UnpackedBits(whole), src, where);
+}
+
 /// `to_vector` on rank `dst` alone; the others get an empty vector. Collective.
 template <detail::MeshTensor X>
 std::vector<typename X::element_type> gather(const X& x, Index dst = 0, detail::SourceLocation where = {}) {
@@ -55,10 +61,13 @@ std::vector<typename X::element_type> gather(const X& x, Index dst = 0, detail::
 
 /// Rank `src`'s value, on every rank: one that is trivially copyable, or a string or vector of such. Collective.
 template <detail::AnyMesh M, class T>
-auto broadcast(const M& mesh, T value, Index src = 0, detail::SourceLocation where = {}) {
+[[nodiscard]] auto broadcast(const M& mesh, T value, Index src = 0, detail::SourceLocation where = {}) {
   const detail::CallSite site{"broadcast", where};
   if constexpr (detail::PlainValue<T>) {
     detail::broadcast_bytes(device_mesh_of(mesh), &value, sizeof value, src, site);
+  } else if constexpr (std::same_as<T, std::vector<bool>>) {
+    const auto bytes = broadcast(mesh, std::vector<char>(value.begin(), value.end()), src, where);
+    value.assign(bytes.begin(), bytes.end());
   } else if constexpr (detail::ResizableRange<T>) {
     value.resize(broadcast(mesh, value.size(), src, where));
     const auto bytes = static_cast<Index>(value.size() * sizeof *value.data());
