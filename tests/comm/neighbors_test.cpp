@@ -56,8 +56,15 @@ TEST_CASE("a dry run counts the bytes of halos, rolls and gathers") {
 
 TEST_CASE("neighbours that pass other shifts, roots or tensors get an error") {
   const auto failure = [](void (*body)(const Line&)) { return error_of([&] { launch<Line>({3}, body); }); };
-  CHECK(mentions(failure([](const Line& mesh) { roll<0>(counted(mesh), mesh.rank() == 1 ? 2 : 1); }), "called roll"));
-  CHECK(mentions(failure([](const Line& mesh) { (void)broadcast(mesh, 1, mesh.rank() / 2); }), "called broadcast"));
+  CHECK(mentions(failure([](const Line& mesh) { roll<0>(counted(mesh), mesh.rank() == 1 ? 2 : 1); }), "shifted by 2"));
+  CHECK(mentions(failure([](const Line& mesh) { (void)broadcast(mesh, 1, mesh.rank() / 2); }), "; root 1"));
+  const auto mixes_types = [](const Line& mesh) {
+    if (mesh.rank() == 0) (void)broadcast(mesh, 1.0F);
+    if (mesh.rank() != 0) (void)broadcast(mesh, 1);
+  };
+  CHECK(mentions(failure(mixes_types), "C++ type"));
+  CHECK(mentions(failure([](const Line& mesh) { with_halo<0>(counted(mesh), mesh.rank(), 1, Boundary::zero); }),
+                 "dimension 0 with 1 before and 1 after, zero"));
   CHECK(mentions(failure([](const Line& mesh) { with_halo<0>(counted(mesh) * mesh.rank(), 1, 1, Boundary::zero); }),
                  "ranks disagree"));
   const auto swaps_fields = [](const Line& mesh) {

@@ -104,9 +104,9 @@ void check_in_place(const Plane& mesh, const Stretch (&own)[2], const Halo (&hal
     }
     Values expected;
     for_each_cell(own, halo, [&](Index i, Index j, int halos) {
-      const bool is_zero =
-          (i < 0 && halo[0].boundary == Boundary::zero) || (j < 0 && halo[1].boundary == Boundary::zero);
-      const double beyond = is_zero ? 0 : untouched;
+      const bool is_kept =
+          (i < 0 && halo[0].boundary == Boundary::unchanged) || (j < 0 && halo[1].boundary == Boundary::unchanged);
+      const double beyond = is_kept ? untouched : 0;
       expected.push_back(halos == 2 && corners == Corners::skip ? untouched
                                                                 : (i < 0 || j < 0 ? beyond : scale * value_at(i, j)));
     });

@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -125,6 +126,8 @@ struct Messages : Erased {
   FixedArray<Message> receives;
   // At least the most elements that any rank sends to another, and the same on all.
   Index longest = 0;
+  // What the ranks must agree on besides the tensor, for error messages.
+  std::string arguments;
 };
 
 // One step of a plan, as one rank sees it. Every member gets what it needs of what each member holds: copied, or

@@ -80,6 +80,7 @@ TYPESHARD_COLD inline std::string describe(const Call& call) {
   std::string text = join({"called ", call.site.operation, " at ", call.site.where.file, ":", call.site.where.line,
                            ": ", name_of(t.kind), " over ", describe_axes(t.axes, t.from_names), " of ",
                            describe(t.from, t.from_names), " to ", describe_placements(t.to, t.to_names)});
+  if (t.messages() != nullptr) text += t.messages()->arguments;
   if (call.ancestors != nullptr) call.ancestors->append_to(text, call.last_ancestor, t);
   return text;
 }

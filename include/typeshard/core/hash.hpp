@@ -51,4 +51,14 @@ constexpr Digest mix_text(Digest digest, const char* text) {
   return digest;
 }
 
+// Of a type's name, with its template arguments.
+template <class T>
+constexpr Digest hash_name() {
+  Digest digest = 0;
+  for (const char* text = __PRETTY_FUNCTION__; *text != '\0'; ++text) digest = mix_index(digest, *text);
+  return digest;
+}
+template <class T>
+inline constexpr Digest digest_of_name = hash_name<T>();
+
 }  // namespace typeshard::detail

@@ -26,7 +26,8 @@ TYPESHARD_COLD inline ShardToWrite rearranged(const std::string& name, const Arr
   tensor.window = stored_window(*tensor.array, form, error_prefix, site);
   if (dtype != tensor.dtype && !(is_floating(dtype) && is_floating(tensor.dtype))) {
     fail_on(x->rank().index(), site,
-            join({error_prefix, "only floating types convert, and it was asked for as ", name_of(dtype)}),
+            join({error_prefix, "only floating types convert, and it was asked for as ", name_of(dtype),
+                  "; cast it first"}),
             describe(tensor.array->layout, tensor.array->mesh.names()));
   }
   tensor.dtype = dtype;

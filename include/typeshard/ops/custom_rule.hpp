@@ -78,16 +78,6 @@ struct Fitted {
   static constexpr InferResult outcome = fit();
 };
 
-// With its template arguments.
-template <class Op>
-constexpr Digest hash_name() {
-  Digest digest = 0;
-  for (const char* text = __PRETTY_FUNCTION__; *text != '\0'; ++text) digest = mix_index(digest, *text);
-  return digest;
-}
-template <class Op>
-inline constexpr Digest digest_of_name = hash_name<Op>();
-
 // The base of the two adapters through which the driver runs a user's operation. It refers to the user's struct, and
 // owns a copy of that once the tape has copied it.
 template <class Op, int Operands>

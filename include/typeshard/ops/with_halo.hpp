@@ -116,12 +116,14 @@ struct with_halo {
 
 /// This rank's piece, or its term of a `Partial<Sum>`, as a `LocalTensor` that is wider by a `Halo` along each of
 /// `Dims`, corners included. A halo may span several ranks. Collective along the axes that split those dimensions.
-template <int... Dims, detail::AnyTensor X>
-auto with_halo(const X& x, const Halo (&halos)[sizeof...(Dims) + (sizeof...(Dims) == 0 ? 1 : 0)],
-               detail::SourceLocation where = {}) {
+template <int... Dims, detail::AnyTensor X, std::size_t Count>
+auto with_halo(const X& x, const Halo (&halos)[Count], detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::with_halo<Dims...>, X>;
   using T = typename X::element_type;
-  if constexpr (Inferred::ok) {
+  if constexpr (Inferred::ok && Count != sizeof...(Dims)) {
+    detail::CompileError<detail::rule::halo_count.id, op::with_halo<Dims...>, Halo[Count]>::raise();
+    return detail::RefusedTensor<T, typename Inferred::mesh>();
+  } else if constexpr (Inferred::ok) {
     using Result = typename detail::Build<T, detail::Alone<typename X::device_type>, Inferred>::type;
     return Result(detail::make_with_halo(array_of(x), {Dims...}, &halos[0], {"with_halo", where}));
   } else {

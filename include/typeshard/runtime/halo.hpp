@@ -1,6 +1,7 @@
 // Turns a halo's plan into this rank's messages, after checking the widths that a user gave.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "typeshard/runtime/entry.hpp"
@@ -34,6 +35,22 @@ TYPESHARD_COLD inline void check_halo(const HaloPlan& plan, const DeviceMesh& me
   }
 }
 
+TYPESHARD_COLD inline std::string describe_widths(const HaloPlan& plan) {
+  constexpr const char* boundaries[] = {"periodic", "zero", "unchanged"};
+  std::string text = plan.corners == Corners::skip ? "; no corners" : "";
+  for (int d = 0; d < plan.layout.dims; ++d) {
+    const auto [before, after, boundary] = plan.halo[d];
+    if (!plan.has_halo(d)) continue;
+    append(text, {"; dimension ", d});
+    if (before == -after) {
+      append(text, {" shifted by ", before});
+    } else {
+      append(text, {" with ", before, " before and ", after, " after, ", boundaries[static_cast<int>(boundary)]});
+    }
+  }
+  return text;
+}
+
 // Fills the widened box. The source holds this rank's piece; or, `in_place`, source and result are both the widened
 // box.
 TYPESHARD_COLD inline Transfer halo_transfer(const DeviceMesh& mesh, const HaloPlan& plan, bool in_place) {
@@ -49,20 +66,27 @@ TYPESHARD_COLD inline Transfer halo_transfer(const DeviceMesh& mesh, const HaloP
     }
   }
   return list.transfer(plan.layout, mix(plan.digest(), in_place ? 1 : 0),
-                       mesh.rank().queue().is_host() ? 0 : plan.most_received());
+                       mesh.rank().queue().is_host() ? 0 : plan.most_received(), describe_widths(plan));
 }
 
-// Writes zeros to the cells of the widened box that lie beyond a `Boundary::zero`.
+// Writes zeros to the cells of the widened box that lie beyond a `Boundary::zero`, but not beyond an unchanged one.
 class ZeroBoundary {
  public:
   TYPESHARD_COLD ZeroBoundary(const DeviceMesh& mesh, const HaloPlan& plan, const CallSite& site) {
     const Box all = plan.needed(mesh.coordinate());
     const Strides none{};
+    Box filled = plan.corners == Corners::fill ? all : plan.held(mesh.coordinate());
+    for (int d = 0; d < all.dims; ++d) {
+      if (plan.halo[d].boundary != Boundary::unchanged) continue;
+      const Index end = min(filled.offset[d] + filled.extent[d], plan.layout.extent[d]);
+      filled.offset[d] = max(filled.offset[d], 0);
+      filled.extent[d] = end - filled.offset[d];
+    }
     for (int d = 0; d < all.dims; ++d) {
       const Halo& halo = plan.halo[d];
       if (halo.boundary != Boundary::zero) continue;
       for (const auto [first, count] : {Range{-halo.before, halo.before}, Range{plan.layout.extent[d], halo.after}}) {
-        Box outside = plan.corners == Corners::fill ? all : plan.held(mesh.coordinate());
+        Box outside = filled;
         outside.offset[d] = first;
         outside.extent[d] = count;
         outside.count = product(outside.extent, 0, outside.dims);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 #include <vector>
 
 #include "typeshard/runtime/op_scope.hpp"
@@ -24,7 +25,8 @@ class MessageList {
   }
 
   // GPUs need one communicator for the whole group, although data passes only between neighbours.
-  TYPESHARD_COLD Transfer transfer(const Layout& layout, Digest purpose, Index longest) const {
+  TYPESHARD_COLD Transfer transfer(const Layout& layout, Digest purpose, Index longest,
+                                   std::string arguments = {}) const {
     const Layout& grid = mesh_.grid().layout;
     const bool lists_all = !mesh_.rank().queue().is_host();
     const FixedArray<Counts> counts(to_size(group_size(grid, axes_)));
@@ -51,6 +53,7 @@ class MessageList {
     for (const auto& [i, copy] : sends_) sorted->sends[counts[i].messages[0]++] = {counts[i].member, copy};
     for (const auto& [i, copy] : receives_) sorted->receives[counts[i].messages[1]++] = {counts[i].member, copy};
     sorted->longest = longest;
+    sorted->arguments = std::move(arguments);
 
     transfer.members = std::move(members);
     transfer.signature = mix(mix_layout(mesh_.digest(), layout), purpose);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 
 #include "typeshard/runtime/data.hpp"
 #include "typeshard/runtime/neighbor_exchange.hpp"
@@ -22,7 +23,7 @@ TYPESHARD_COLD inline Coordinate checked_root(const DeviceMesh& mesh, Index root
 // is used. A gather takes a replicated piece from the replica that has the root's coordinate.
 TYPESHARD_COLD inline void exchange_with_root(const DeviceMesh& mesh, const Layout& layout, Index root, bool scatters,
                                               std::byte* whole, std::byte* piece, const Lineage& lineage,
-                                              const CallSite& site) {
+                                              const CallSite& site, Digest type = 0) {
   const Coordinate center = checked_root(mesh, root, site);
   const Box all = whole_box(layout);
   const Mask replicas = scatters ? 0 : replica_axes(layout);
@@ -42,7 +43,10 @@ TYPESHARD_COLD inline void exchange_with_root(const DeviceMesh& mesh, const Layo
   const Array staged = allocate_flat(mesh, layout.dtype, stages ? all.count : 0, site);
   if (stages && scatters) queue.upload(dense_copy(all.count), staged->element_size(), whole, staged->data);
   std::byte* memory = queue.is_host() ? whole : staged->data;
-  NeighborExchange(mesh.rank(), list.transfer(layout, mix_index(mix_text(0, site.operation), root), longest))
+  std::string arguments = join({"; root ", root});
+  if (type != 0) append(arguments, {", C++ type with digest ", static_cast<Index>(type % 1000000)});
+  const Digest purpose = mix_index(mix_text(type, site.operation), root);
+  NeighborExchange(mesh.rank(), list.transfer(layout, purpose, longest, std::move(arguments)))
       .run(scatters ? memory : piece, scatters ? piece : memory, lineage, site);
   if (stages && !scatters) queue.download(staged->data, whole, staged->bytes());
 }
@@ -78,12 +82,12 @@ TYPESHARD_COLD inline void exchange_with_root(const DeviceMesh& mesh, const Layo
 }
 
 // Overwrites `bytes` bytes of host memory with the root's. A dry run has no peers, and leaves them as they are.
-[[gnu::noinline]] inline void broadcast_bytes(const DeviceMesh& mesh, void* data, Index bytes, Index root,
+[[gnu::noinline]] inline void broadcast_bytes(const DeviceMesh& mesh, void* data, Index bytes, Digest type, Index root,
                                               const CallSite& site) {
   checked_root(mesh, root, site);
   const Array copy = allocate(mesh, with_shape(mesh.grid().layout, DType::u8, {1, {bytes}}), site);
   auto* host = static_cast<std::byte*>(data);
-  exchange_with_root(mesh, copy->layout, root, true, host, copy->data, {}, site);
+  exchange_with_root(mesh, copy->layout, root, true, host, copy->data, {}, site, type);
   Queue& queue = mesh.rank().queue();
   if (mesh.index() != root && bytes > 0 && queue.holds_data()) queue.download(copy->data, host, bytes);
 }

@@ -64,8 +64,9 @@ TYPESHARD_RULE(creates_partial, "typeshard: this function makes whole values, ne
 TYPESHARD_RULE(tabulate_function, "typeshard: tabulate calls its function with one Index for each dimension, and needs a number or a trivially copyable struct back; change the function to match")
 TYPESHARD_RULE(plan_is_dynamic, "typeshard: a plan is a constant only if every extent and axis size is static; call plan<From, To>(mesh, shape)")
 
+TYPESHARD_RULE(halo_count, "typeshard: with_halo takes one Halo for each dimension that it names; to give all the same, pass before, after and boundary")
 TYPESHARD_RULE(const_halo, "typeshard: a halo exchange writes the padded array; pass a view of memory that is not const")
-TYPESHARD_RULE(broadcast_value, "typeshard: broadcast takes a trivially copyable value that is no pointer or view, or a std::string or std::vector of such; pack the value into one, or move a tensor with redistribute")
+TYPESHARD_RULE(broadcast_value, "typeshard: broadcast takes a trivially copyable value that is no pointer or view, a std::string, or a std::vector of trivially copyable elements; pack the value into one, or move a tensor with redistribute")
 // Operands that do not belong together.
 
 TYPESHARD_RULE(different_meshes, "typeshard: the operands are on different meshes; move one with redistribute<Placements...>(x, mesh)")

@@ -59,19 +59,20 @@ std::vector<typename X::element_type> gather(const X& x, Index dst = 0, detail::
   });
 }
 
-/// Rank `src`'s value, on every rank: one that is trivially copyable, or a string or vector of such. Collective.
+/// Rank `src`'s value, on every rank: one that is trivially copyable, a string, or a vector of trivially copyable
+/// elements. Collective.
 template <detail::AnyMesh M, class T>
 [[nodiscard]] auto broadcast(const M& mesh, T value, Index src = 0, detail::SourceLocation where = {}) {
   const detail::CallSite site{"broadcast", where};
   if constexpr (detail::PlainValue<T>) {
-    detail::broadcast_bytes(device_mesh_of(mesh), &value, sizeof value, src, site);
+    detail::broadcast_bytes(device_mesh_of(mesh), &value, sizeof value, detail::digest_of_name<T>, src, site);
   } else if constexpr (std::same_as<T, std::vector<bool>>) {
     const auto bytes = broadcast(mesh, std::vector<char>(value.begin(), value.end()), src, where);
     value.assign(bytes.begin(), bytes.end());
   } else if constexpr (detail::ResizableRange<T>) {
     value.resize(broadcast(mesh, value.size(), src, where));
     const auto bytes = static_cast<Index>(value.size() * sizeof *value.data());
-    detail::broadcast_bytes(device_mesh_of(mesh), value.data(), bytes, src, site);
+    detail::broadcast_bytes(device_mesh_of(mesh), value.data(), bytes, detail::digest_of_name<T>, src, site);
   } else {
     detail::CompileError<detail::rule::broadcast_value.id, M, T>::raise();
   }
