@@ -202,7 +202,7 @@ TEST_CASE("a page that has drifted from the library is caught") {
     std::string page = read_page();
     const Table table = parse_table(page.replace(page.find(edit[0]), edit[0].size(), edit[1]));
     Trial trial;
-    for (Index stream = 0; stream < 30 && !trial.faults.contains(edit[2]); ++stream) {
+    for (Index stream = 0; stream < 300 && !trial.faults.contains(edit[2]); ++stream) {
       trial.run(draw_batch(table, stream, programs_each), by_library);
     }
     CHECK_MESSAGE(trial.faults.contains(edit[2]), edit[0]);

@@ -6,7 +6,7 @@
 
 #include "support/ranks.hpp"
 #include "typeshard/draw.hpp"
-#include "typeshard/ops/reshape.hpp"
+#include "typeshard/typeshard.hpp"
 
 namespace {
 
@@ -70,7 +70,7 @@ TEST_CASE("bad rules, and operands on two views, are refused by name") {
       CHECK(mentions(refusal(bad), "shares are not negative"));
     CHECK(mentions(error_of([&] { with_split<tp>(mesh, MultipleOf{0}); }), "at least 1 element"));
     const Row x = counting(with_split<tp>(mesh, Shares{2, 1}), 6);
-    CHECK(mentions(error_of([&] { redistribute_into(counting(mesh, 6), x); }), "other mesh (tp: 2 by Shares{2, 1})"));
+    CHECK(mentions(error_of([&] { counting(mesh, 6) + x; }), "other mesh (tp: 2 by Shares{2, 1})"));
   });
 }
 
