@@ -1,5 +1,6 @@
 // The library that torch_test.py loads: it takes PyTorch's tensors as pieces, and hands pieces back.
 #include <atomic>
+#include <complex>
 #include <cstdint>
 #include <exception>
 #include <memory>
@@ -32,31 +33,42 @@ class CountingAllocator final : public Allocator {
 using Visit = void (*)(int rank, void* exported, const void* rows, const void* columns);
 
 template <class T, class Managed>
-void exchange(const Line& mesh, const Shape<dyn, dyn>& shape, void* piece, Visit visit) {
+void exchange(const Line& mesh, const Shape<dyn, dyn>& shape, void* piece, bool is_dense, Visit visit) {
   const auto rows = from_dlpack<T, Shard<0>>(mesh, shape, static_cast<Managed*>(piece));
   const auto columns = redistribute<Shard<1>>(rows);
   auto* exported = to_dlpack<Managed>(columns);
-  visit(mesh.rank(), exported, rows.local().data(), columns.local().data());
+  visit(mesh.rank(), exported, is_dense ? rows.local().data() : nullptr, columns.local().data());
   redistribute_into(rows, columns);
 }
 
 template <class Managed>
-constexpr decltype(&exchange<float, Managed>) exchanges[] = {
-    exchange<float, Managed>,         exchange<double, Managed>,       exchange<bf16, Managed>,
-    exchange<f16, Managed>,           exchange<std::int32_t, Managed>, exchange<std::int64_t, Managed>,
-    exchange<std::uint32_t, Managed>, exchange<std::uint64_t, Managed>};
+constexpr decltype(&exchange<float, Managed>) exchanges[] = {exchange<float, Managed>,
+                                                             exchange<double, Managed>,
+                                                             exchange<bf16, Managed>,
+                                                             exchange<f16, Managed>,
+                                                             exchange<std::int32_t, Managed>,
+                                                             exchange<std::int64_t, Managed>,
+                                                             exchange<std::uint32_t, Managed>,
+                                                             exchange<std::uint64_t, Managed>,
+                                                             exchange<bool, Managed>,
+                                                             exchange<std::int8_t, Managed>,
+                                                             exchange<std::uint8_t, Managed>,
+                                                             exchange<std::int16_t, Managed>,
+                                                             exchange<std::uint16_t, Managed>,
+                                                             exchange<std::complex<float>, Managed>,
+                                                             exchange<std::complex<double>, Managed>};
 
 }  // namespace
 
 // Each rank takes its rows, shows its columns to `visit`, and then writes those back into the rows. Returns the error.
 extern "C" const char* run(int type, bool is_versioned, Index rows, Index columns, int ranks, void** pieces,
-                           Visit visit) {
+                           bool is_dense, Visit visit) {
   static std::string error;
   const auto body = (is_versioned ? exchanges<detail::dlpack::Newest> : exchanges<DLManagedTensor>)[type];
   try {
     launch<Line>({ranks}, [&](const Line& mesh) {
       mesh.set_allocator(std::make_shared<CountingAllocator>());
-      body(mesh, Shape<dyn, dyn>{rows, columns}, pieces[mesh.rank()], visit);
+      body(mesh, Shape<dyn, dyn>{rows, columns}, pieces[mesh.rank()], is_dense, visit);
     });
   } catch (const std::exception& failure) {
     error = failure.what();

@@ -24,6 +24,13 @@ TYPES = (
     torch.int64,
     torch.uint32,
     torch.uint64,
+    torch.bool,
+    torch.int8,
+    torch.uint8,
+    torch.int16,
+    torch.uint16,
+    torch.complex64,
+    torch.complex128,
 )
 # A capsule keeps a pointer to its name.
 NAMES = {True: b"dltensor_versioned", False: b"dltensor"}
@@ -31,7 +38,7 @@ USED = {True: b"used_dltensor_versioned", False: b"used_dltensor"}
 Visit = CFUNCTYPE(None, c_int, c_void_p, c_void_p, c_void_p)
 
 bridge = ctypes.CDLL(sys.argv[1])
-bridge.run.argtypes = [c_int, c_bool, c_int64, c_int64, c_int, c_void_p, Visit]
+bridge.run.argtypes = [c_int, c_bool, c_int64, c_int64, c_int, c_void_p, c_bool, Visit]
 bridge.run.restype = c_char_p
 bridge.has_versions.restype = c_bool
 pythonapi.PyCapsule_GetPointer.argtypes = pythonapi.PyCapsule_SetName.argtypes = [py_object, c_char_p]
@@ -59,7 +66,7 @@ def chunks(tensor, ranks, dim):
     return [tensor[(slice(None),) * dim + (slice(rank * size, (rank + 1) * size),)] for rank in range(ranks)]
 
 
-def run(pieces, shape, dtype, versioned, replacements=None):
+def run(pieces, shape, dtype, versioned, replacements=None, is_dense=True):
     """Returns the error, and for each rank its exported tensor, what that first held, and its two addresses."""
     seen = {}
 
@@ -70,7 +77,8 @@ def run(pieces, shape, dtype, versioned, replacements=None):
             tensor.copy_(replacements[rank])
 
     pointers = (c_void_p * len(pieces))(*(give_away(piece, versioned) for piece in pieces))
-    return bridge.run(TYPES.index(dtype), versioned, *shape, len(pieces), pointers, Visit(visit)).decode(), seen
+    error = bridge.run(TYPES.index(dtype), versioned, *shape, len(pieces), pointers, is_dense, Visit(visit))
+    return error.decode(), seen
 
 
 def round_trip(dtype, versioned, shape, ranks):
@@ -94,10 +102,19 @@ def round_trip(dtype, versioned, shape, ranks):
     yield "both let go", bridge.blocks_in_use() == 0 and storage.expired()
 
 
+def strided(versioned):
+    before = torch.arange(12.0).reshape(4, 3)
+    padded = torch.zeros(2, 6)
+    pieces = [torch.zeros(3, 2).t().copy_(before[:2]), padded[:, ::2].copy_(before[2:])]
+    error, seen = run(pieces, (4, 3), torch.float32, versioned, chunks(-before, 2, 1), is_dense=False)
+    is_read = not error and torch.equal(torch.cat([seen[0][1], seen[1][1]], 1), before)
+    is_written = torch.equal(torch.cat(pieces), -before) and not padded[:, 1::2].any()
+    seen.clear()
+    record(f"transposed and sliced pieces: {error}", is_read and is_written)
+
+
 def refusals(versioned):
     cases = {
-        "not contiguous": lambda: torch.zeros(3, 2).t(),
-        "strides [6, 2]": lambda: torch.zeros(2, 6)[:, ::2],
         "strides [0, 1]": lambda: torch.zeros(3).expand(2, 3),
         "given bool8, expected float32": lambda: torch.zeros(2, 3, dtype=torch.bool),
         "given complex64": lambda: torch.zeros(2, 3, dtype=torch.complex64),
@@ -137,6 +154,7 @@ def main():
         failures = [label for label, passed in round_trip(*case) if not passed]
         record(f"{case}: {failures}", not failures)
     for versioned in kinds:
+        strided(versioned)
         refusals(versioned)
     record("this PyTorch's DTensor gives the pieces of dtensor_pieces.hpp", table_is_current())
     print(f"{tally['passed']} passed, {tally['failed']} failed, {tally['skipped']} skipped")

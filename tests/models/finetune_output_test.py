@@ -109,6 +109,8 @@ def check_existing():
 
 
 def check_stopping():
+    # Under nohup, the jobs would inherit an ignored SIGHUP, and keep it so.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         with started("--dp", 2, "--output", stop.name) as job:
             # Twice, as `timeout` does.
