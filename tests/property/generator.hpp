@@ -18,8 +18,9 @@ class Generator : Random {
  public:
   Generator(const Table& table, Index stream) : Random(stream), table_(table) {
     for (const Entry& entry : entries()) weighted_.insert(weighted_.end(), std::size_t(entry.options.weight), &entry);
+    grid_.dtype = DType::f64;
+    grid_.axes = int(1 + stream % 3);
     for (Index ranks = 0; ranks == 0 || ranks > 12; ranks = ranks_of(grid_)) {
-      grid_ = Layout{DType::f64, 0, int(1 + stream % 3)};
       for (int a = 0; a < grid_.axes; ++a) grid_.size[a] = one_of({1, 2, 2, 2, 3, 3, 4, 5});
     }
     if (stream % 5 < 2) draw_rules();
