@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory_resource>
 #include <queue>
 #include <string>
 #include <string_view>
@@ -195,9 +196,11 @@ class Bpe {
   }
 
   ByteAlphabet alphabet_;
-  std::unordered_map<std::string, Id> ids_;
+  // Nodes from malloc would lie among those of the parsed JSON, and keep its pages resident once it is freed.
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_map<std::string, Id> ids_{&arena_};
   std::array<Id, 256> byte_ids_{};
-  std::unordered_map<Index, Merge> merges_;
+  std::pmr::unordered_map<Index, Merge> merges_{&arena_};
   Id next_rank_ = 0;
   Id unknown_ = no_id;
   bool fuse_unknown_ = false;
