@@ -35,11 +35,11 @@ struct Types {};
 
 template <class Op>
 struct Boxed final : Erased {
-  explicit Boxed(const Op& given) : op(given) {}
+  explicit Boxed(const void* given) : op(*static_cast<const Op*>(given)) {}
   Op op;
 
   static Ref<Erased> copy(const void* from, const void*& copied) {
-    auto* box = new Boxed(*static_cast<const Op*>(from));
+    auto* box = new Boxed(from);
     copied = &box->op;
     return Ref<Erased>(box);
   }
@@ -48,7 +48,17 @@ struct Boxed final : Erased {
 // The parts of an OpInfo that do not depend on the device or the element types.
 template <class Op, std::size_t... K>
 struct UntypedParts {
-  static const Op& self(const void* op) { return *static_cast<const Op*>(op); }
+  // The tape keeps no copy of such an operation, and passes null.
+  static constexpr bool is_stateless = std::is_empty_v<Op> && std::is_trivially_default_constructible_v<Op>;
+
+  static const Op& self([[maybe_unused]] const void* op) {
+    if constexpr (is_stateless) {
+      static constexpr Op stateless{};
+      return stateless;
+    } else {
+      return *static_cast<const Op*>(op);
+    }
+  }
 
   static Aligned ask(const void* op, const rules::OperandLayout* operands, [[maybe_unused]] int result) {
     if constexpr (requires { Op::rule_of_result(result, operands); }) {
@@ -148,7 +158,7 @@ struct TypedOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std::
       if constexpr (writes_gradients<S...> || accumulates_gradients<S...>) {
         fn.backward = Backward<std::index_sequence_for<S...>, S...>::run;
         fn.writes_gradients = writes_gradients<S...>;
-        if constexpr (!std::is_empty_v<Op>) fn.copy = Boxed<Op>::copy;
+        if constexpr (!Parts::is_stateless) fn.copy = Boxed<Op>::copy;
         if constexpr (traits.rematerialize) fn.rematerialize = rematerialize_op;
       }
     }
