@@ -3,6 +3,9 @@
 
 #include "typeshard/typeshard.hpp"
 
+// Before CUB, so that another compiler is told to use nvcc.
+#include "typeshard/backend/cuda/api.hpp"
+
 #include "typeshard/attention/cuda.cuh"
 #include "typeshard/backend/cuda/access.hpp"
 #include "typeshard/backend/cuda/graph.hpp"
