@@ -73,10 +73,10 @@ TEST_CASE("a strided mdspan is taken only if it is dense and row-major") {
 }
 
 TEST_CASE("a column-major mdspan is borrowed as it is") {
-  launch<Line>({1}, [](const Line& mesh) {
+  launch<Line>([](const Line& mesh) {
     float memory[] = {1, 2, 3, 4, 5, 6};
     const std::mdspan<float, std::extents<int, 2, 3>, std::layout_left> columns(&memory[0]);
-    CHECK(to_vector(borrow<Shard<0>>(mesh, Shape<2, 3>{}, columns)) == std::vector<float>{1, 3, 5, 2, 4, 6});
+    CHECK(to_vector(borrow<Replicate>(mesh, Shape<2, 3>{}, columns)) == std::vector<float>{1, 3, 5, 2, 4, 6});
   });
 }
 

@@ -13,7 +13,6 @@ namespace {
 
 using namespace typeshard;
 using support::Device;
-using support::dp;
 using support::error_of;
 using support::Line;
 using support::mentions;

@@ -65,7 +65,7 @@ constexpr Type ordered{
     {combine<T, detail::Reduction::sum>, combine<T, detail::Reduction::max>, combine<T, detail::Reduction::min>}};
 template <class T, class Number = T>
 constexpr Type summed{
-    detail::dtype_of<T>, append_as<Number>, sizeof(T) / sizeof(Number), {combine<T, detail::Reduction::sum>}};
+    detail::dtype_of<T>, append_as<Number>, std::same_as<T, Number> ? 1 : 2, {combine<T, detail::Reduction::sum>}};
 template <std::size_t Size>
 constexpr Type opaque{detail::dtype_of<detail::Opaque<Size>>, append_as<std::uint8_t>, Size};
 

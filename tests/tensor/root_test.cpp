@@ -58,7 +58,7 @@ TEST_CASE("one rank broadcasts a value, a string or a vector") {
   on_mesh<Line>({4}, [](const Line& mesh) {
     const int rank = mesh.rank();
     CHECK(broadcast(mesh, rank) == 0);
-    const Request request = broadcast(mesh, Request{rank * 11, static_cast<char>('a' + rank)}, 3);
+    const Request request = broadcast(mesh, Request{Index{rank} * 11, static_cast<char>('a' + rank)}, 3);
     CHECK(request.id == 33);
     CHECK(request.tag == 'd');
     CHECK(broadcast(mesh, std::string(static_cast<std::size_t>(rank), 'x'), 1) == "x");

@@ -305,7 +305,7 @@ TEST_CASE("a checkpoint holds bool, small integers and complex numbers") {
     // Rows this many and this short are traded before they are written.
     const Indices shape{70, 3};
     const Values numbers = pattern({70, 3, 2}, 1).values;
-    std::vector<std::uint8_t> bits(70 * 3 * 8);
+    std::vector<std::uint8_t> bits(std::size_t{70} * 3 * 8);
     for (std::size_t i = 0; i < bits.size(); ++i) bits[i] = i * i % 7 < 2 ? 1 : 0;
     const auto split = [&](DType type, const void* data, int dim) {
       Layout layout = with_shape(device_mesh_of(mesh).grid().layout, type, extents_of(shape));

@@ -36,7 +36,8 @@ struct FillRopeTable {
   TYPESHARD_KERNEL void operator()(Index item, float* table, const Id* positions) const {
     const RopePair pair(pairs, first + item % count, head_dim);
     // As in transformers, an angle is rounded to fp32 before its sine is taken.
-    const float angle = static_cast<float>(positions[item / count]) * frequencies[item % count];
+    const Id position = positions[item / count];
+    const float angle = static_cast<float>(position) * frequencies[item % count];
     float* row = table + item / count * 2 * head_dim;
     row[pair.first] = row[pair.second] = math::cos(angle) * attention_factor;
     row[head_dim + pair.second] = math::sin(angle) * attention_factor;

@@ -229,7 +229,7 @@ concept WithoutPadding = std::has_unique_object_representations_v<T> ||
 
 template <Element T>
 inline constexpr DType dtype_of = [] {
-  if constexpr (Half<T>) {
+  if constexpr (Half<T>) {  // NOLINT(bugprone-branch-clone)
     return std::same_as<T, bf16> ? DType::bf16 : DType::f16;
   } else if constexpr (Floating<T>) {
     return sizeof(T) == 4 ? DType::f32 : DType::f64;

@@ -32,11 +32,13 @@ TYPESHARD_INLINE Vec<Wide<Out>, W> apply(const Function& function, [[maybe_unuse
     using Result = std::conditional_t<std::same_as<decltype(function(in[0]...)), Wide<Out>>, Wide<Out>, Out>;
     Wide<Out> results[W] = {};
     // Compilers vectorise the first loop, whose length they know.
+    // NOLINTBEGIN(bugprone-signed-char-misuse): int8_t is a number.
     if (left >= W) {
       for (int i = 0; i < W; ++i) results[i] = convert<Result>(function(in[i]...));
     } else {
       for (Index i = 0; i < left; ++i) results[i] = convert<Result>(function(in[i]...));
     }
+    // NOLINTEND(bugprone-signed-char-misuse)
     return load<W>(results);
   }
 }
