@@ -35,8 +35,13 @@ class Ref {
   explicit Ref(T* created) : object_(created) {}
   constexpr Ref(const Ref& other) noexcept : object_(retained(other.object_)) {}
   constexpr Ref(Ref&& other) noexcept : object_(other.object_) { other.object_ = nullptr; }
-  constexpr Ref& operator=(Ref other) noexcept {
-    swap(other);
+  // Not one operator that takes a value: clang 14 does not destroy the argument of `x = {}` in a template.
+  constexpr Ref& operator=(const Ref& other) noexcept {
+    Ref(other).swap(*this);
+    return *this;
+  }
+  constexpr Ref& operator=(Ref&& other) noexcept {
+    Ref(std::move(other)).swap(*this);
     return *this;
   }
   constexpr ~Ref() {

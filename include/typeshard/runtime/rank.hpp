@@ -67,8 +67,8 @@ class Rank final : public Memory {
   // Those are freed in a loop, since a long list would otherwise overflow the stack.
   TYPESHARD_COLD ~Rank() override {
     transport_.reset();
-    while (derived_) derived_ = Ref<Derived>(std::move(derived_->next));
-    while (views_) views_ = Ref<View>(std::move(views_->next));
+    while (derived_) derived_ = std::move(derived_->next);
+    while (views_) views_ = std::move(views_->next);
   }
 
   int index() const { return index_; }
