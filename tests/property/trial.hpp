@@ -144,7 +144,13 @@ class Trial {
       for (std::size_t s = 0; s < records[0].at(p).size(); ++s) {
         step_ = &batch.programs[p][s];
         seen_.clear();
-        for (const auto& record : records) seen_.push_back(&record[p].at(s));
+        for (const auto& record : records) {
+          if (s < record[p].size()) seen_.push_back(&record[p][s]);
+        }
+        if (seen_.size() < records.size()) {
+          fault("ranks disagree");
+          break;
+        }
         check_step();
         if (!dry.empty() && s < dry[p].size()) check_dry_run(dry[p][s], *item(seen_, dry_rank));
       }

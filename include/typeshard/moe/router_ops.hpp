@@ -80,7 +80,6 @@ struct GroupLimitedTopK {
   }
 
   TYPESHARD_HOST_DEVICE bool is_top_group(const T* row, Index group) const {
-    if (top_groups == groups) return true;
     Index better = 0;
     for (Index g = 0; g < groups; ++g) better += Candidate<T>{row[g], g}.beats(Candidate<T>{row[group], group}) ? 1 : 0;
     return better < top_groups;
@@ -93,7 +92,7 @@ struct GroupLimitedTopK {
     Index found = 0;
     Candidate<T> last{0, -1};
     for (Index group = 0; group < groups; ++group) {
-      if (!is_top_group(group_scores + token * groups, group)) continue;
+      if (top_groups < groups && !is_top_group(group_scores + token * groups, group)) continue;
       for (Index e = group * size; e < (group + 1) * size; ++e) {
         const Candidate<T> next = at(token, e);
         if (found == top_k && !next.beats(last)) continue;
