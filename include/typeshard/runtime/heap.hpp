@@ -29,7 +29,7 @@ struct RegionSource : Erased, Allocator {
 // Blocks are page-aligned, since memory streams at slightly different page offsets slow each other down.
 class Heap {
  public:
-  static constexpr std::size_t least_block = std::size_t{64} << 10U;
+  static constexpr std::size_t least_block = std::size_t{32} << 10U;
 
   explicit Heap(Allocator& system) : system_(&system) {}
   Heap(const Heap&) = delete;
