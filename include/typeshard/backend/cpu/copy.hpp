@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "typeshard/backend/cpu/simd_isa.hpp"
@@ -21,11 +22,16 @@ struct CopyTile {
 // A constant `Size` makes each element one move; 0 stands for any other.
 template <Index Size>
 void copy_tile(CopyTile tile, Index size, const std::byte* from, std::byte* to) {
-  for (Index row = 0; row < tile.rows; ++row, from += tile.row_stride[0], to += tile.row_stride[1]) {
-    for (Index i = 0; i < tile.columns; ++i) {
-      std::memcpy(to + i * tile.column_stride[1], from + i * tile.column_stride[0], to_size(Size != 0 ? Size : size));
+  const auto copy_columns = [&](auto columns) {
+    for (Index row = 0; row < tile.rows; ++row, from += tile.row_stride[0], to += tile.row_stride[1]) {
+      for (Index i = 0; i < columns; ++i) {
+        std::memcpy(to + i * tile.column_stride[1], from + i * tile.column_stride[0], to_size(Size != 0 ? Size : size));
+      }
     }
-  }
+  };
+  // The two ends of a row's halo, for which a loop would cost more than the copy.
+  if (Size >= 4 && tile.columns == 2) return copy_columns(std::integral_constant<Index, 2>{});
+  copy_columns(tile.columns);
 }
 
 // Runs the innermost loop along the target's memory. If another loop follows the source's, the two go in tiles, so
