@@ -16,7 +16,7 @@ ASSERTION_WORDING = re.compile(
 
 def normalise(text: str) -> str:
     """Removes what compilers spell differently: our namespaces and integer suffixes."""
-    text = re.sub(r"\b(?:typeshard|detail)::", "", text)
+    text = re.sub(r"\b(?:typeshard|detail)::", "", text).replace("__nv_bool", "bool")
     return re.sub(r"\b(\d+)[uUlL]{1,3}\b", r"\1", text)
 
 
