@@ -36,7 +36,7 @@ class Ref {
   constexpr Ref(const Ref& other) noexcept : object_(retained(other.object_)) {}
   constexpr Ref(Ref&& other) noexcept : object_(other.object_) { other.object_ = nullptr; }
   // Not one operator that takes a value: clang 14 does not destroy the argument of `x = {}` in a template.
-  constexpr Ref& operator=(const Ref& other) noexcept {
+  constexpr Ref& operator=(const Ref& other) noexcept {  // NOLINT(bugprone-unhandled-self-assignment)
     Ref(other).swap(*this);
     return *this;
   }
