@@ -15,8 +15,9 @@ ASSERTION_WORDING = re.compile(
 
 
 def normalise(text: str) -> str:
-    """Removes what compilers spell differently: our namespaces and integer suffixes."""
-    text = re.sub(r"\b(?:typeshard|detail)::", "", text).replace("__nv_bool", "bool")
+    """Removes what compilers spell differently: our namespaces, two types and integer suffixes."""
+    text = re.sub(r"\b(?:typeshard|detail)::", "", text)
+    text = text.replace("__nv_bool", "bool").replace("<int8_t>", "<signed char>")
     return re.sub(r"\b(\d+)[uUlL]{1,3}\b", r"\1", text)
 
 
