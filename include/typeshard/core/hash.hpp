@@ -54,9 +54,7 @@ constexpr Digest mix_text(Digest digest, const char* text) {
 // Of a type's name, with its template arguments.
 template <class T>
 constexpr Digest hash_name() {
-  Digest digest = 0;
-  for (const char* text = __PRETTY_FUNCTION__; *text != '\0'; ++text) digest = mix_index(digest, *text);
-  return digest;
+  return mix_text(0, __PRETTY_FUNCTION__);
 }
 template <class T>
 inline constexpr Digest digest_of_name = hash_name<T>();
