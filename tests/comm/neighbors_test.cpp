@@ -56,8 +56,12 @@ TEST_CASE("a dry run counts the bytes of halos, rolls and gathers") {
 
 TEST_CASE("neighbours that pass other shifts, roots or tensors get an error") {
   const auto failure = [](void (*body)(const Line&)) { return error_of([&] { launch<Line>({3}, body); }); };
-  CHECK(mentions(failure([](const Line& mesh) { roll<0>(counted(mesh), mesh.rank() == 1 ? 2 : 1); }), "shifted by 2"));
-  CHECK(mentions(failure([](const Line& mesh) { (void)broadcast(mesh, 1, mesh.rank() / 2); }), "; root 1"));
+  const auto shifts = failure([](const Line& mesh) { roll<0>(counted(mesh), mesh.rank() == 1 ? 2 : 1); });
+  CHECK(mentions(shifts, "called roll"));
+  CHECK(mentions(shifts, "shifted by 2"));
+  const auto roots = failure([](const Line& mesh) { (void)broadcast(mesh, 1, mesh.rank() / 2); });
+  CHECK(mentions(roots, "called broadcast"));
+  CHECK(mentions(roots, "; root 1"));
   const auto mixes_types = [](const Line& mesh) {
     if (mesh.rank() == 0) (void)broadcast(mesh, 1.0F);
     if (mesh.rank() != 0) (void)broadcast(mesh, 1);

@@ -74,6 +74,15 @@ TEST_CASE("bad rules, and operands on two views, are refused by name") {
   });
 }
 
+TEST_CASE("redistribute_into writes a tensor on another view") {
+  on_mesh<Line>({2}, [](const Line& mesh) {
+    const Row expected = counting(mesh, 6);
+    const Row target = expected * 0;
+    redistribute_into(target, counting(with_split<tp>(mesh, Shares{2, 1}), 6));
+    CHECK(support::piece(target) == support::piece(expected));
+  });
+}
+
 TEST_CASE("reshape compares the real cuts, also where the first rank has nothing") {
   on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
     const auto error_with = [&](const Shares& shares) {
