@@ -2,10 +2,10 @@
 // error: typeshard: broadcast takes a trivially copyable value
 #include "prelude.hpp"
 
-void example(const Floats<Shape<8>, Shard<0>>& x) {
+auto example(const Floats<Shape<8>, Shard<0>>& x) {
 #ifdef MISTAKE
-  (void)broadcast(x.mesh(), "a request");
+  return broadcast(x.mesh(), "a request");
 #else
-  (void)broadcast(x.mesh(), std::string("a request"));
+  return broadcast(x.mesh(), std::string("a request"));
 #endif
 }
