@@ -28,6 +28,7 @@ peers_of = {
   'moe': json,
   'linear': [peer['openblas'], peer['dnnl']],
   'redistribute': needs_mpi,
+  'overlap': needs_mpi,
   'numerics': [needs_mpi, peer['fftw3_mpi'], peer['fftw3'], peer['scalapack-openmpi']],
 }
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 class Side:
-    """`processes` copies of a command, of `threads` threads each. The first one answers."""
+    """`processes` copies of a command, of `threads` threads each, and each after its prefix. The first one answers."""
 
     def __init__(
         self,
@@ -21,6 +21,7 @@ class Side:
         processes: int = 1,
         threads: int = 1,
         environment: Mapping[str, str] | None = None,
+        prefixes: Sequence[Sequence[object]] = (),
     ) -> None:
         self.name = name
         self.folder = tempfile.TemporaryDirectory()
@@ -37,7 +38,7 @@ class Side:
         self.log = (Path(self.folder.name) / "log").open("w+")
         self.processes = [
             subprocess.Popen(
-                [str(word) for word in command],
+                [str(word) for word in (*(prefixes[rank] if prefixes else ()), *command)],
                 env={**os.environ, **settings, "RANK": str(rank)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if rank == 0 else subprocess.DEVNULL,

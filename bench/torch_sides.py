@@ -1,4 +1,4 @@
-"""PyTorch's sides of swiglu.py and finetune.py. Each first prints its versions."""
+"""PyTorch's sides of swiglu.py, overlap.py and finetune.py. Each first prints its versions."""
 # mypy: disable-error-code="misc"
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class SwiGlu(torch.nn.Module):
 
 
 def serve_swiglu() -> None:
-    """Speaks as swiglu.cpp does."""
+    """Speaks as swiglu.cpp and overlap.cpp do."""
     print(f"PyTorch {torch.__version__} ({vector_instructions()})", flush=True)
     mesh = join_mesh()
 
@@ -67,6 +67,10 @@ def serve_swiglu() -> None:
         y.to_local().sum()  # Waits for the reduce-scatter.
         x.grad.to_local().sum()
         return y
+
+    def forward() -> None:
+        with torch.no_grad():
+            block(x).to_local().sum()
 
     for line in sys.stdin:
         tokens, hidden, ffn = map(int, line.split())
@@ -87,11 +91,12 @@ def serve_swiglu() -> None:
                 end=" ",
             )
         print(flush=True)
-        while calls := int(sys.stdin.readline()):
-            step()
+        while calls := int((words := sys.stdin.readline().split())[0]):
+            work = forward if "forward" in words else step
+            work()
             start = time.perf_counter()
             for _ in range(calls):
-                step()
+                work()
             print((time.perf_counter() - start) / calls, flush=True)
 
 

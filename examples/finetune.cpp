@@ -249,7 +249,7 @@ int main(int argc, char** argv) try {
   note_given_flags(app, arguments);
 
   FinetuneJob job(arguments);
-  const PipelineSchedule schedule = PipelineSchedule::one_f_one_b(job.training.pipeline_size());
+  const PipelineSchedule schedule = job.training.schedule();
   if (prints_schedule && example::is_first_process()) std::fputs(to_string(schedule).c_str(), stderr);
   // Threads share the data. Processes first make sure that they do not share a pipe.
   if (example::processes() <= 1) job.read_data();

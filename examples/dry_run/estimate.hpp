@@ -91,7 +91,8 @@ inline DryReport second_step(const Job& job, const TrainingOptions& layout, Inde
 }
 
 // Groups the pipeline ranks that hold the same kinds of layer, and so do the same work. The first rank of each group
-// has the most micro-batches in flight.
+// has the most micro-batches in flight. Under --zero-bubble, later ranks keep more for their weights' gradients, so the
+// last but one is a group of its own.
 struct StageKinds {
   StageKinds(const Settings& model, TrainingOptions layout) {
     layout.micro_batches = 1;
@@ -99,7 +100,8 @@ struct StageKinds {
       const Pipeline pipeline(line, pp{}, layout.pipeline(model.layers));
       std::map<std::vector<Index>, std::size_t> known;
       for (Index pp_rank = 0; pp_rank < layout.pp; ++pp_rank) {
-        std::vector<Index> contents{pp_rank == 0 ? 1 : 0, pp_rank + 1 == layout.pp ? 1 : 0};
+        std::vector<Index> contents{pp_rank == 0 ? 1 : 0, pp_rank + 1 == layout.pp ? 1 : 0,
+ layout.zero_bubble && pp_rank + 2 == layout.pp ? 1 : 0};
         Index held = 0;
         for (Index stage = pp_rank; stage < pipeline.stages(); stage += layout.pp) {
           const auto [first, count] = pipeline.layers_of(stage);
@@ -133,11 +135,11 @@ struct Estimate {
 class Timings {
  public:
   Timings(const DryReport& report, const PipelineSize& size)
-      : size_(size), passes_(static_cast<std::size_t>(2 * size.virtual_stages * size.micro_batches)) {
+      : size_(size), passes_(static_cast<std::size_t>(3 * size.virtual_stages * size.micro_batches)) {
     const AxisTraffic boundary = report.over("pp");
     rest_ = report.seconds - boundary.exposed_seconds;
     for (const PassCost& pass : report.passes) {
-      passes_[index_of({pass.stage, pass.micro_batch, pass.is_backward})] = pass.seconds;
+      passes_[index_of({pass.stage, pass.micro_batch, pass.is_backward, pass.is_weight_gradient})] = pass.seconds;
       rest_ -= pass.seconds;
     }
     exchanges_ = boundary.exposed_seconds;
@@ -152,7 +154,8 @@ class Timings {
  private:
   std::size_t index_of(const PipelinePass& pass) const {
     const Index chunk = pass.stage / size_.ranks;
-    return static_cast<std::size_t>(2 * (chunk * size_.micro_batches + pass.micro_batch) + (pass.is_backward ? 1 : 0));
+    const Index kind = (pass.is_backward ? 1 : 0) + (pass.is_weight_gradient ? 1 : 0);
+    return static_cast<std::size_t>(3 * (chunk * size_.micro_batches + pass.micro_batch) + kind);
   }
 
   PipelineSize size_;
@@ -171,7 +174,7 @@ inline Estimate estimate(const Job& job, const TrainingOptions& layout, bool on_
   if (on_threads) in_parallel(reports.size(), run);
   for (std::size_t i = 0; i < reports.size() && !on_threads; ++i) run(i);
 
-  const PipelineSchedule schedule = PipelineSchedule::one_f_one_b(layout.pipeline_size());
+  const PipelineSchedule schedule = layout.schedule();
   Estimate result{layout, 0, reports[0]};
   std::vector<Timings> timings;
   double exchange = 0;

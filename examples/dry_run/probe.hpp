@@ -22,6 +22,7 @@ class Probe {
     small.settings.layers = 3;
     small.settings.experts.dense_layers = job.settings.experts.dense_layers < job.settings.layers ? 0 : 3;
     layout.pp = 1;
+    layout.zero_bubble = false;
     layout.virtual_stages = 3;
     layout.micro_batches = 2;
     DryReport stepped;
@@ -71,7 +72,11 @@ class Probe {
       const Index after = ranks - 1 - pp_rank;
       const Index in_flight =
           std::min(chunks * micro_batches, chunks == 1 ? after + 1 : (chunks - 1) * ranks + 2 * after + 1);
-      const double kept = real(in_flight) * own / real(chunks) * layer_.kept + (is_last ? last_.kept - layer_.kept : 0);
+      double kept = real(in_flight) * own / real(chunks) * layer_.kept + (is_last ? last_.kept - layer_.kept : 0);
+      // A delayed weight gradient keeps its product's input and output gradient, about what the layer would save.
+      if (layout.zero_bubble) {
+        kept += real(std::min(pp_rank + 1, chunks * micro_batches)) * own / real(chunks) * std::max(layer_.kept, layer_.transient);
+      }
       // Gradients accumulate in fp32. With one micro-batch, they are allocated as the activations are freed.
       const double gradients = layout.bf16 ? 2 * weights : weights;
       const double changing = micro_batches > 1 ? gradients + kept : std::max(gradients, kept);
@@ -87,7 +92,9 @@ class Probe {
         ranks_of(layout) > hardware.ranks_per_host ? hardware.between_hosts : hardware.within_host;
     if (ranks > 1) busiest += 2 * real(chunks) * (link.latency + boundary_ / link.bytes_per_second);
     const double rounds = real(chunks == 1 ? micro_batches : std::max(micro_batches, ranks));
-    const double filling = real(chunks == 1 ? ranks - 1 : std::min(micro_batches, ranks) - 1) / real(chunks);
+    double filling = real(chunks == 1 ? ranks - 1 : std::min(micro_batches, ranks) - 1) / real(chunks);
+    // The bubble shrinks from F + B + W to F + B - W. The three are about equal, but recomputation doubles B.
+    if (layout.zero_bubble) filling *= layout.recompute ? 1.0 / 2 : 1.0 / 3;
     guess.seconds = (rounds + filling) * busiest + heaviest * rest_per_byte_;
     return guess;
   }

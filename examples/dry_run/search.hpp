@@ -211,7 +211,7 @@ class Search {
     }
   }
 
-  // Adds a guess for each number of virtual stages. Returns whether any of them may fit.
+  // Adds a guess for each number of virtual stages and each schedule. Returns whether any of them may fit.
   bool add_guesses(TrainingOptions layout, std::vector<Guess>& guesses) const {
     const Probe probe(job_, layout, (job_.rows + layout.micro_batches - 1) / layout.micro_batches);
     const bool is_free = !options_.is_given("--virtual-stages") && layout.pp > 1;
@@ -219,6 +219,10 @@ class Search {
     bool may_fit = false;
     for (; layout.virtual_stages <= most; ++layout.virtual_stages) {
       may_fit = guesses.emplace_back(probe.guess(layout)).bytes <= slack * limit() || may_fit;
+      if (layout.pp == 1 || options_.is_given("--zero-bubble")) continue;
+      TrainingOptions delayed = layout;
+      delayed.zero_bubble = true;
+      guesses.push_back(probe.guess(delayed));
     }
     return may_fit;
   }

@@ -18,6 +18,7 @@ struct TrainingOptions {
   // 0 for as many as pp.
   Index micro_batches = 0;
   ExpertUse experts;
+  bool zero_bubble = false;
   bool fsdp = false;
   bool recompute = false;
   bool bf16 = false;
@@ -46,6 +47,8 @@ struct TrainingOptions {
         ->capture_default_str();
     app.add_option("--micro-batches", micro_batches, "Parts into which each batch is cut; as many as --pp by default")
         ->check(counts);
+    app.add_flag("--zero-bubble,!--no-zero-bubble", zero_bubble,
+                 "Delay the weights' gradients, to fill the pipeline's gaps");
     app.add_flag("--fsdp", fsdp, "Split weights, gradients and optimizer state along dp too");
     app.add_flag("--recompute", recompute, "Keep only each block's input, and run it again for the backward pass");
     app.add_flag("--bf16,!--no-bf16", bf16, "Compute in bf16, over fp32 master weights");
@@ -58,7 +61,11 @@ struct TrainingOptions {
 
   typeshard::PipelineSize pipeline_size() const { return {pp, virtual_stages, micro_batches > 0 ? micro_batches : pp}; }
   typeshard::PipelineOptions pipeline(Index layers) const {
-    return {layers, virtual_stages, pipeline_size().micro_batches};
+    return {layers, virtual_stages, pipeline_size().micro_batches, {}, zero_bubble};
+  }
+  typeshard::PipelineSchedule schedule() const {
+    using typeshard::PipelineSchedule;
+    return zero_bubble ? PipelineSchedule::zero_bubble(pipeline_size()) : PipelineSchedule::one_f_one_b(pipeline_size());
   }
 };
 

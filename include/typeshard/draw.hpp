@@ -1,6 +1,7 @@
 // sharding.hpp, and with it drawings of layouts and redistributions, for a terminal or as SVG.
 #pragma once
 
+#include <concepts>
 #include <initializer_list>
 #include <string>
 
@@ -30,6 +31,12 @@ struct Subject {
   bool is_plan = false;
   // By FSDP.
   bool is_sharded = false;
+};
+
+// Three plans, one for each of its tensors.
+template <class P>
+concept AnyProductPlan = requires(const P& plan) {
+  { plan.left() } -> std::same_as<Plan>;
 };
 
 struct Titled {
@@ -73,6 +80,16 @@ inline std::string draw_text(std::initializer_list<detail::draw::Titled> subject
 }
 inline std::string draw_svg(std::initializer_list<detail::draw::Titled> subjects, detail::SourceLocation where = {}) {
   return detail::draw::Svg::of(picture_of(subjects, {"draw_svg", where}));
+}
+
+/// A `ProductPlan`, as the redistributions of its operands and of its result.
+template <detail::draw::AnyProductPlan P>
+std::string draw_text(const P& plan, detail::SourceLocation where = {}) {
+  return draw_text({{"left", plan.left()}, {"right", plan.right()}, {"result", plan.result()}}, where);
+}
+template <detail::draw::AnyProductPlan P>
+std::string draw_svg(const P& plan, detail::SourceLocation where = {}) {
+  return draw_svg({{"left", plan.left()}, {"right", plan.right()}, {"result", plan.result()}}, where);
 }
 
 }  // namespace typeshard

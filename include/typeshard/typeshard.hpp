@@ -22,6 +22,7 @@
 #include "typeshard/ops/matmul.hpp"
 #include "typeshard/ops/norm.hpp"
 #include "typeshard/ops/normal.hpp"
+#include "typeshard/ops/product_plan.hpp"
 #include "typeshard/ops/reduce.hpp"
 #include "typeshard/ops/reshape.hpp"
 #include "typeshard/ops/slice.hpp"

@@ -72,7 +72,7 @@ def fails(label, command, *words):
 def two_hosts():
     script = str(Path(__file__).resolve().with_name("two_hosts.sh"))
     is_open_mpi = re.search("Open MPI|OpenRTE", run([MPIRUN, "--version"])[1])
-    status, output = run([script, JOBS, "two-hosts"]) if is_open_mpi else (77, "")
+    status, output = run([script, script, "--mpirun", "2", JOBS, "two-hosts"]) if is_open_mpi else (77, "")
     if status == 77:
         print("mpi, two hosts: skipped, since it needs Open MPI and network namespaces")
         tally["skipped"] += 1

@@ -41,6 +41,7 @@ void run_on_processes(const detail::Grid& grid, detail::Body body) {
   if (job.cluster.tiny) mesh.tuning = {64, support::tiny_step_bytes, mesh.tuning.domain};
   const auto rank =
       detail::mpi::make_process_rank(detail::mpi::open_world(job.first[detail::to_size(ranks - 1)], mesh), mesh);
+  if (job.cluster.tiny) rank->force_chunk_size({1, 1});
   body.call(body.function, detail::arrange_in_order(*rank, grid));
   rank->close();
 }

@@ -18,7 +18,7 @@ inline int processes() { return typeshard::detail::mpi::count_ranks(MPI_COMM_WOR
 struct Cluster {
   // A letter for each process names its host. Empty leaves them where they are.
   std::string hosts;
-  // Rounds and messages of a few elements, so that small tensors take many.
+  // Rounds, messages and chunks of a few elements, so that small tensors take many.
   bool tiny = false;
   double timeout = 120;
 };

@@ -50,11 +50,15 @@ M split_view(const M& mesh, typeshard::Index choice) {
   return with_rules(mesh, rules);
 }
 
-// As on_mesh, and then again on such a view.
+// From here on, this rank's products overlap their collectives, however small they are.
+inline void use_chunks(const typeshard::detail::MeshHandle& mesh) { device_mesh_of(mesh).rank().force_chunk_size({1, 1}); }
+
+// As on_mesh, and then again on such a view, with products in chunks.
 template <class M, class F>
 void on_mesh_and_view(const Sizes& sizes, F&& body) {
   on_mesh<M>(sizes, [&](const M& mesh) {
     body(mesh);
+    use_chunks(mesh);
     if (mesh.size() > 1) body(split_view(mesh, mesh.size() + sizes[0] + 2));
   });
 }

@@ -43,13 +43,13 @@ inline Array flat_view(const Array& a, const Array& b, const Array& c) {
 }
 
 // One of the layers, which takes its columns of the `fused` product, if there is one.
-struct ProjectionOp : affine {
+struct ProjectionOp : affine<> {
   const TensorImpl* fused;
   Index first_column;
 
   template <Device D, Floating X, Floating W>
   auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<W> w, In<W> bias) const {
-    if (fused == nullptr) return affine::forward(ctx, y, x, w, bias);
+    if (fused == nullptr) return affine<>::forward(ctx, y, x, w, bias);
     const LinearSizes n(x->box, w->box, 1);
     if (n.rows == 1) {
       y->storage = fused->storage;
@@ -66,22 +66,24 @@ struct ProjectionOp : affine {
 // x is whole along its last dimension, and on the axes that split the weights. A bias may be an empty handle.
 template <Device D, Floating X, Floating W>
 [[gnu::noinline]] Qkv project_qkv(const Array& x, const Array* const (&weights)[3], const Array* const (&biases)[3],
-                                  const CallSite& site) {
+                                  LayerOverlap& overlap, const CallSite& site) {
   const Array weight = flat_view(*weights[0], *weights[1], *weights[2]);
   const Array bias = flat_view(*biases[0], *biases[1], *biases[2]);
   const Index in = x->box.extent[2];
   Array fused;
   if (weight && in == (*weights[0])->box.extent[3] && (bias || (!*biases[0] && !*biases[1] && !*biases[2]))) {
     const Traced traced = operation_span(site);
-    const Index rows = x->box.count / in;
-    const Index out = weight->box.count / in;
-    fused = allocate_flat(x->mesh, dtype_of<X>, rows * out, site);
-    linear_forward<D, W>(x->rank(),
-                         Product<X, W>{rows, out, in, x->as<const X>(), weight->as<const W>(), nullptr, fused->as<X>()},
-                         bias, site);
+    const Layout matrix{weight->layout.dtype, 2, 0, {weight->box.count / in, in}};
+    Layout result = local_layout(dtype_of<X>, x->box);
+    result.extent[2] = matrix.extent[0];
+    Box box = whole_box(result);
+    for (int d = 0; d < 2; ++d) box.offset[d] = x->box.offset[d];
+    fused = allocate(x->mesh, result, box, site);
+    overlap.multiply({{x, alias(*weight, x->mesh, matrix, whole_box(matrix)), fused, bias}, linear_kernel<D, X, W, W>, site},
+                     affine<>::labels);
   }
   Qkv results;
-  ProjectionOp op{{}, fused.get(), 0};
+  ProjectionOp op{{{}, &overlap}, fused.get(), 0};
   for (int i = 0; i < 3; ++i) {
     results.at[i] = run_on_arrays<D, X, X, W, W>(op, site, x, *weights[i], *biases[i]);
     op.first_column += (*weights[i])->box.count / in;

@@ -186,13 +186,16 @@ class SelfAttention {
   auto operator()(const X& x, const R& rotation, Keys&& keys, detail::SourceLocation where = {}) const {
     using Inferred = detail::Infer<op::self_attention<A>, X, detail::Parameter<T, Shape<dyn, Hidden>, M, A, Shard<0>>>;
     if constexpr (Inferred::ok) {
-      const auto y = attend(enter(x, where), rotation, keys, where);
+      detail::LayerOverlap overlap;
+      const auto y = attend(enter(overlap.gather<A>(on_own_mesh(x, where), where), where), rotation, keys, overlap, where);
       if constexpr (detail::Traits<std::remove_const_t<decltype(y)>>::is_refused) {
         return detail::RefusedTensor<typename X::element_type, M>();
       } else {
-        const auto partial = output.bias.has_value() ? linear<3>(y, output.weight, output.bias, where)
-                                                     : linear<3>(y, output.weight, where);
-        return detail::placed_like<X>(Heads::leave(partial, mesh_, {name, where}), where);
+        const auto project = [&] {
+          return Heads::leave(detail::call_op(where, detail::affine<3>{{}, &overlap}, y, output.weight, output.bias), mesh_,
+                              {name, where});
+        };
+        return overlap.reduce<typename detail::Canonical<X>::type>(device_mesh_of(mesh_), project, where);
       }
     } else {
       detail::Reason<Inferred>::raise();
@@ -221,20 +224,26 @@ class SelfAttention {
   }
 
   template <class X>
-  auto enter(const X& x, detail::SourceLocation where) const {
+  const X& on_own_mesh(const X& x, detail::SourceLocation where) const {
     const detail::CallSite site{name, where};
     const detail::DeviceMesh& given = usable(array_of(x), site).mesh;
     if (&given != &device_mesh_of(mesh_)) refuse_meshes(given, device_mesh_of(mesh_), site);
-    return Heads::enter(redistribute<A, Replicate>(x, where), view_, site);
+    return x;
+  }
+
+  template <class X>
+  auto enter(const X& x, detail::SourceLocation where) const {
+    return Heads::enter(x, view_, {name, where});
   }
 
   template <class X, class R, class Keys>
-  auto attend(const X& x, const R& rotation, Keys& keys, detail::SourceLocation where) const {
+  auto attend(const X& x, const R& rotation, Keys& keys, detail::LayerOverlap& overlap,
+              detail::SourceLocation where) const {
     using Q = decltype(linear(x, query.weight));
     using K = decltype(linear(x, key.weight));
     detail::Qkv qkv = detail::project_qkv<typename M::device_type, typename X::element_type, T>(
         array_of(x), {&array_of(query.weight), &array_of(key.weight), &array_of(value.weight)},
-        {&array_of(query.bias), &array_of(key.bias), &array_of(value.bias)}, {name, where});
+        {&array_of(query.bias), &array_of(key.bias), &array_of(value.bias)}, overlap, {name, where});
     Q q(std::move(qkv.at[0]));
     K k(std::move(qkv.at[1]));
     const K v(std::move(qkv.at[2]));
@@ -243,7 +252,7 @@ class SelfAttention {
     if constexpr (std::same_as<R, NoRotation>) {
       return core_attention(q, k, v, keys, where);
     } else {
-      auto table = enter(rotation.table, where);
+      auto table = enter(redistribute<A, Replicate>(on_own_mesh(rotation.table, where), where), where);
       const RopeRotation<decltype(table)> entered{std::move(table), rotation.pairs};
       return core_attention(rope(q, entered, where), rope(k, entered, where), v, keys, where);
     }

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "typeshard/autograd/cross_mesh.hpp"
+#include "typeshard/autograd/weight_gradients.hpp"
+#include "typeshard/runtime/chunked_product.hpp"
 #include "typeshard/runtime/context.hpp"
 #include "typeshard/runtime/slicing.hpp"
 
@@ -40,8 +42,8 @@ inline Array operand_of(const Edge& edge, const CallSite& site) {
 template <class = void>
 class NodeBackward final : public BackwardContext {
  public:
-  NodeBackward(const Sums& sums, ReplicaSets& replica_sets, GradNode& node, GradNode& saver)
-      : sums_(sums), replica_sets_(replica_sets), node_(node), saver_(saver), replica_set_(node.terms->replica_set) {}
+  NodeBackward(DelayedGradients& delayed, ReplicaSets& replica_sets, GradNode& node, GradNode& saver)
+      : sums_(delayed.sums), delayed_(delayed), replica_sets_(replica_sets), node_(node), saver_(saver), replica_set_(node.terms->replica_set) {}
 
   void run() {
     if (node_.fn->kind == GradFn::Kind::redistribute) {
@@ -89,6 +91,27 @@ class NodeBackward final : public BackwardContext {
     return source.layout.dtype == type ? Sums::open_sum(source, gradient_layout(k), replica_set_) : Array();
   }
 
+  void accumulate_products(void (*kernel)(const LocalProduct&), const Array& a, const Array& b) override {
+    const GradKernels& kernels = sums_.kernels(gradient_->layout.dtype);
+    const bool delays = delays_weight_gradient();
+    // Once for both.
+    const DType type = kernels.gemm_type(node_.mesh.rank().queue(), layout(0).dtype, layout(1).dtype);
+    const Array converted = arriving_ || delays ? gradient_ : kernels.convert(gradient_, type, node_.site);
+    GradientProduct gradients[2];
+    for (int k = 0; k < 2; ++k) {
+      if (!needs_gradient(k)) continue;
+      const Layout result = gradient_layout(k);
+      gradients[k] = {{{a, b, converted}, kernel, node_.site, k, false, &kernels}, edge(k).source, replica_set_};
+      gradients[k].output() = unallocated(node_.mesh, result, own_box(node_.mesh, result));
+    }
+    GradientProduct delayed = delays ? std::exchange(gradients[1], {}) : GradientProduct();
+    if (arriving_) multiply_as_it_arrives(gradients);
+    for (GradientProduct& gradient : gradients) {
+      if (gradient.product.kernel != nullptr) gradient.run(sums_);
+    }
+    if (delays) delay(std::move(delayed));
+  }
+
   const Sums& sums() const override { return sums_; }
   const CallSite& site() const override { return node_.site; }
 
@@ -97,8 +120,80 @@ class NodeBackward final : public BackwardContext {
 
   Array gradient() { return fetch(must_reduce() ? 0 : axes_of(node_.layout, Placement::Kind::replicate)); }
 
+  // Null if this replica set has several.
+  const TensorImpl* only_term() const {
+    for (const Term* term = node_.terms->next.get(); term != nullptr; term = term->next.get()) {
+      if (term->replica_set == replica_set_) return nullptr;
+    }
+    return node_.terms->value.get();
+  }
+
+  ProductLabels labels() const { return node_.fn->labels(layout(0), layout(1), nullptr); }
+
+  // A product multiplies the chunks of a gradient that must be gathered as they arrive.
+  void start_gather() {
+    const TensorImpl* term = only_term();
+    if (term == nullptr || partial_axes(term->layout) != 0) return;
+    if (node_.mesh.rank().chunk_size(node_.mesh, shard_axes(term->layout) & ~shard_axes(node_.layout)).rows == 0) return;
+    const Layout whole = whole_layout(node_.layout);
+    const Chunks chunks = chunks_of(node_.mesh, term->layout, whole, labels(), 2);
+    if (!chunks) return;
+    arriving_ = Ref<ChunkedGather>(
+        new ChunkedGather(Sums::pop_term(node_, replica_set_), whole, chunks, purpose_of(node_), node_.site));
+    gradient_ = arriving_->result();
+    delayed_.compute();
+  }
+
+  // Leaves those that need all of dy at once.
+  TYPESHARD_COLD void multiply_as_it_arrives(GradientProduct (&gradients)[2]) {
+    const ProductLabels labelled = labels();
+    Mask chunked = 0;
+    for (int k = 0; k < 2; ++k) {
+      GradientProduct& gradient = gradients[k];
+      if (gradient.product.kernel == nullptr) continue;
+      if (arriving_->is_summed_over(labelled, 2, k) && !gradient.can_accumulate()) continue;
+      // Blocks are written while others are read, so the two must not be one sum.
+      if (chunked != 0 && gradient.operand.get() == gradients[0].operand.get()) continue;
+      chunked |= bit(k);
+      gradient.begin();
+      if (!gradient.is_in_place) materialize(*gradient.output(), node_.site);
+    }
+    arriving_->for_each_block([&](const Array& block) {
+      for (int k = 0; k < 2; ++k) {
+        if (has(chunked, k)) arriving_->multiply_block(gradients[k].product, labelled, 2, block);
+      }
+    });
+    for (int k = 0; k < 2; ++k) {
+      if (has(chunked, k)) gradients[k].end(sums_);
+    }
+  }
+
+  // Outside a pipeline, a weight's gradient waits if the input's is about to be reduced over a link.
+  bool delays_weight_gradient() {
+    if (!needs_gradient(1) || !edge(1).source->is_leaf() || edge(1).source->is_finished_at_once) return false;
+    if (delayed_.for_later != nullptr) return true;
+    if (arriving_ || !needs_gradient(0)) return false;
+    const ChunkSize least = node_.mesh.rank().chunk_size(node_.mesh, shard_axes(layout(1)) & ~shard_axes(layout(0)));
+    return least.rows > 0 && largest_bytes(layout(0)) >= 2 * least.bytes;
+  }
+
+  TYPESHARD_COLD void delay(GradientProduct gradient) {
+    const OpScope* scope = node_.mesh.rank().op_scope();
+    if (delayed_.for_later == nullptr) {
+      if (delayed_.waiting.size() == DelayedGradients::most_waiting) delayed_.compute();
+      ++gradient.operand->readers;
+    }
+    (delayed_.for_later != nullptr ? *delayed_.for_later : delayed_.waiting)
+        .push(Ref<WeightGradients::Entry>(
+            new WeightGradients::Entry{{}, std::move(gradient), scope != nullptr ? scope->lineage() : Lineage{}, {}}));
+  }
+
   void run_operation() {
     const GradFn& fn = *node_.fn;
+    if (fn.labels != nullptr) start_gather();
+    if (fn.partial_gradient == PartialGradient::any_placements && only_term() != nullptr) {
+      gradient_ = Sums::pop_term(node_, replica_set_);
+    }
     // Each result has a node of its own. `backward` is linear, so it takes them one at a time, beside zeros.
     for (int r = 0; r < fn.results; ++r) {
       if (r == node_.result) {
@@ -147,7 +242,7 @@ class NodeBackward final : public BackwardContext {
 
   // Along the axes in `pending` it may stay Partial.
   Array fetch(Mask pending) {
-    if (!gradient_) gradient_ = sums_.take(node_, replica_set_, pending);
+    if (!gradient_) gradient_ = sums_.take(node_, replica_set_, pending, delayed_.as_overlapped());
     return gradient_;
   }
 
@@ -173,11 +268,13 @@ class NodeBackward final : public BackwardContext {
   }
 
   const Sums& sums_;
+  DelayedGradients& delayed_;
   ReplicaSets& replica_sets_;
   GradNode& node_;
   GradNode& saver_;
   const ReplicaSet* replica_set_;
   Array gradient_;
+  Ref<ChunkedGather> arriving_;
 };
 
 }  // namespace typeshard::detail::autograd

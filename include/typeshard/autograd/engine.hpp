@@ -49,7 +49,7 @@ class Engine final : public Tape {
     }
     const Ref<GradNode> root = Ref<GradNode>::share(*origin_of(result));
     if (!root->is_leaf() && root->version != result.version) fail_as_written(*root);
-    Pass pass(sums_, replica_sets_, reducer_, ++passes_);
+    Pass pass(sums_, replica_sets_, reducer_, ++passes_, pipeline_.weight_gradients);
     pass.prepare(*root);
     const Assigned<bool> running(is_in_pass_, true);
     const Unrecorded unrecorded(rank);
@@ -60,14 +60,16 @@ class Engine final : public Tape {
     const OpScope scope(rank, Lineage{});
     const Assigned<double> weighted(rank.gradients().loss_weight,
                                     auxiliary_loss_weight(pass, *root, *seed, scale, site));
-    try {
-      pass.run(*root, std::move(seed));
-      reducer_.finish(false);
-    } catch (...) {
-      pass.for_each_leaf(invalidate_grad);
-      reducer_.abandon();
-      throw;
-    }
+    finish(pass, [&] { pass.run(*root, std::move(seed)); });
+  }
+
+  // Computes what a backward pass of a pipeline left for later.
+  TYPESHARD_COLD void backward(Rank& rank, WeightGradients gradients) {
+    Pass pass(sums_, replica_sets_, reducer_, ++passes_);
+    const Assigned<bool> running(is_in_pass_, true);
+    const Unrecorded unrecorded(rank);
+    const OpScope scope(rank, Lineage{});
+    finish(pass, [&] { pass.run(std::move(gradients)); });
   }
 
   // Runs `body`, in which backward passes leave sums unfinished, and finishes them.
@@ -116,6 +118,18 @@ class Engine final : public Tape {
     Index leaves;
     Ref<Count> next;
   };
+
+  template <std::invocable Run>
+  void finish(const Pass& pass, Run run) {
+    try {
+      run();
+      reducer_.finish(false);
+    } catch (...) {
+      pass.for_each_leaf(invalidate_grad);
+      reducer_.abandon();
+      throw;
+    }
+  }
 
   // Returns the factor for auxiliary losses, and leaves on the leaves what an optimizer checks about their gradients.
   double auxiliary_loss_weight(const Pass& pass, const GradNode& root, const TensorImpl& seed, LossScale scale,

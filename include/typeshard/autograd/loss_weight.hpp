@@ -11,6 +11,8 @@ struct PipelineContext {
   double loss_scale = 1;
   // Along the pipeline's axis; -1 outside `train`.
   int rank = -1;
+  // Where a backward pass leaves weights' gradients, if the schedule has a pass for those.
+  WeightGradients* weight_gradients = nullptr;
 
   double weight() const { return micro_batch_weight * loss_scale; }
 };

@@ -56,9 +56,10 @@ class GradNodeList {
 
 class Pass {
  public:
-  // `visit` differs from that of every earlier pass.
-  Pass(const Sums& sums, ReplicaSets& replica_sets, Reducer& reducer, Index visit)
-      : sums_(sums), replica_sets_(replica_sets), reducer_(reducer), visit_(visit) {}
+  // `visit` differs from that of every earlier pass. If `for_later` is set, products leave weights' gradients there.
+  Pass(const Sums& sums, ReplicaSets& replica_sets, Reducer& reducer, Index visit,
+       WeightGradients* for_later = nullptr)
+      : sums_(sums), replica_sets_(replica_sets), reducer_(reducer), visit_(visit), delayed_{sums, for_later} {}
   Pass(const Pass&) = delete;
 
   ~Pass() {
@@ -98,6 +99,27 @@ class Pass {
       differentiate(*node);
       release(*node);
       nodes_.pop();
+      release_computed();
+    }
+    delayed_.compute();
+    release_computed();
+  }
+
+  // Instead of `prepare` and `run`: computes what an earlier pass left for later.
+  TYPESHARD_COLD void run(WeightGradients gradients) {
+    for (const WeightGradients::Entry* entry = gradients.first(); entry != nullptr; entry = entry->next.get()) {
+      GradNode& leaf = *entry->gradient.operand;
+      find(leaf);
+      ++leaf.readers;
+      if (!leaf.fsdp_hook) continue;
+      leaf.fsdp_hook->expect(leaf.slot, false, nullptr);
+      leaf.mesh.rank().log().merge(leaf.gradient_lineage, entry->lineage);
+    }
+    while (found_.first() != nullptr) leaves_.push(found_.pop());
+    while (Ref<WeightGradients::Entry> entry = gradients.pop()) {
+      delayed_.waiting.push(std::move(entry));
+      delayed_.compute();
+      release_computed();
     }
   }
 
@@ -155,7 +177,7 @@ class Pass {
       rank.log().merge(edge.source->gradient_lineage, is_smaller ? within_copies(lineage, node.mesh) : lineage);
     }
     const OpScope scope(rank, std::move(lineage));
-    while (node.terms) NodeBackward<>(sums_, replica_sets_, node, recomputed ? *recomputed : node).run();
+    while (node.terms) NodeBackward<>(delayed_, replica_sets_, node, recomputed ? *recomputed : node).run();
   }
 
   // A node that exists only to be rematerialized may serve other passes too.
@@ -173,6 +195,12 @@ class Pass {
     }
   }
 
+  void release_computed() {
+    while (const Ref<WeightGradients::Entry> entry = delayed_.computed.pop()) {
+      if (GradNode& leaf = *entry->gradient.operand; --leaf.readers == 0) finalize(leaf);
+    }
+  }
+
   void finalize(GradNode& leaf) {
     if (!leaf.fsdp_hook) return reducer_.finalize(leaf);
     // It may have been frozen since the forward pass.
@@ -187,6 +215,7 @@ class Pass {
   ReplicaSets& replica_sets_;
   Reducer& reducer_;
   Index visit_;
+  DelayedGradients delayed_;
   GradNodeList found_;
   GradNodeList nodes_;
   GradNodeList leaves_;

@@ -55,6 +55,12 @@ inline Digest purpose_of(const GradNode& node) {
   return node.is_leaf() ? mix_index(1, node.sequence) : mix_text(0, node.site.operation);
 }
 
+// Work to do while a gradient travels.
+struct Overlapped {
+  void (*run)(void* state) = nullptr;
+  void* state = nullptr;
+};
+
 class Sums {
  public:
   void provide(DType wide, const GradKernels& kernels) { (wide == DType::f64 ? in_double_ : in_float_) = &kernels; }
@@ -133,7 +139,7 @@ class Sums {
 
   // Removes and sums the node's terms that this replica set holds. Along the axes in `pending` the sum stays Partial if
   // a term is.
-  Array take(GradNode& node, const ReplicaSet* replica_set, Mask pending) const {
+  Array take(GradNode& node, const ReplicaSet* replica_set, Mask pending, Overlapped work = {}) const {
     const Layout whole = whole_layout(node.layout);
     Mask unsummed = 0;
     int count = 0;
@@ -146,15 +152,19 @@ class Sums {
     const Layout common = summed_on(whole, count > 1 ? unsummed : unsummed & pending);
     Array sum;
     while (Array term = pop_term(node, replica_set)) {
-      sum = add(std::move(sum), moved(std::move(term), common, node), node.site);
+      sum = add(std::move(sum), moved(std::move(term), common, node, work), node.site);
     }
-    return moved(std::move(sum), summed_on(whole, unsummed & pending), node);
+    return moved(std::move(sum), summed_on(whole, unsummed & pending), node, work);
   }
 
   // Where this only finishes sums, the other holders of x, such as the other operand of `+`, are spared doing so.
-  Array moved(Array x, const Layout& layout, const GradNode& node) const {
+  Array moved(Array x, const Layout& layout, const GradNode& node, Overlapped work = {}) const {
     if (x->layout == layout) return x;
-    Array result = move_to(*x, request(x->mesh, layout, purpose_of(node)), node.site);
+    const bool overlaps = work.run != nullptr && communicates(x->layout, layout);
+    AsyncWork move(*x, request(x->mesh, layout, purpose_of(node)), nullptr,
+                   overlaps ? Overlap::with_compute : Overlap::none, node.site);
+    if (overlaps) work.run(work.state);
+    Array result = move.wait(node.site);
     if (!x->is_shared() || replicated_on(x->layout, partial_axes(x->layout) & ~partial_axes(layout)) != layout) {
       return result;
     }

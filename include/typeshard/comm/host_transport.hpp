@@ -1,6 +1,7 @@
 // The base of host-memory transports, whose collectives block: asynchronous ones run on a worker thread.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -13,6 +14,9 @@
 #include "typeshard/core/task.hpp"
 
 namespace typeshard::detail {
+
+// On a worker thread: set while its rank is waiting for it, and so has no use for the core.
+inline thread_local const std::atomic<bool>* is_worker_awaited = nullptr;
 
 // A derived class calls stop() before its members are destroyed.
 class HostTransport : public Transport {
@@ -92,6 +96,7 @@ class HostTransport : public Transport {
     if (finished_ >= ticket) return;
     const Traced traced = started_wait_span(backlog_[(ticket - 1) % backlog_.size()]);
     flush_trace();
+    is_awaited_.store(true, std::memory_order_relaxed);
     while (finished_ < ticket && !failure_) {
       if (progress()) {
         changed_.wait_for(lock, std::chrono::milliseconds(1));
@@ -99,9 +104,11 @@ class HostTransport : public Transport {
         changed_.wait(lock);
       }
     }
+    is_awaited_.store(false, std::memory_order_relaxed);
   }
 
   TYPESHARD_COLD void work() {
+    is_worker_awaited = &is_awaited_;
     std::unique_lock lock(mutex_);
     while (!failure_) {
       while (finished_ == started_ && !stopping_) changed_.wait(lock);
@@ -121,7 +128,8 @@ class HostTransport : public Transport {
     }
   }
 
-  // Only the rank's thread writes these three.
+  // Only the rank's thread writes these four.
+  std::atomic<bool> is_awaited_{false};
   Ticket started_ = 0;
   Ticket awaited_ = 0;
   std::thread worker_;

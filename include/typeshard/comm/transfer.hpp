@@ -161,6 +161,9 @@ struct Transfer {
   // then be one buffer. On the host, the members are only this rank and its neighbours, so each has a list of its own.
   Ref<Erased> message_list{};
 
+  // A chunk of a collective, other than its first.
+  bool continues = false;
+
   const Messages* messages() const { return static_cast<const Messages*>(message_list.get()); }
   bool is_ragged() const { return longest_run != dyn; }
   const Member& own() const { return members.stored(to_size(self)); }

@@ -1,10 +1,12 @@
 // The interface between a rank and its communication back end.
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <string>
+#include <vector>
 
 #include "typeshard/comm/divergence.hpp"
 #include "typeshard/comm/transfer.hpp"
@@ -141,6 +143,37 @@ using Ticket = std::uint64_t;
 
 enum class Overlap : std::uint8_t { none, with_compute };
 
+// The smallest chunk of a product that is worth a collective and a GEMM of its own. 0 rows: none is.
+struct ChunkSize {
+  Index rows = 0;
+  Index bytes = 1;
+};
+
+// On a CPU, a GEMM of 128 rows spends about a tenth of its time packing the weight.
+inline constexpr ChunkSize cpu_chunk_size{128, Index{128} << 10};
+// An estimate: enough rows for a wave of tiles on every SM, and enough bytes for NCCL to near the link's speed.
+inline constexpr ChunkSize gpu_chunk_size{1024, Index{4} << 20};
+
+// The process groups along `axes` of every copy of a mesh.
+struct ProcessGroups {
+  const Layout& grid;
+  const std::vector<int>& order;
+  Digest mesh;
+  Mask axes;
+
+  // Whether any has members on two hosts.
+  template <std::invocable<int> HostOf>
+  bool span_hosts(HostOf host_of) const {
+    const Index size = group_size(grid, ~Mask{0});
+    for (Index i = 0; i < static_cast<Index>(order.size()); ++i) {
+      const Coordinate first = group_member(grid, axes, coordinate_of(grid.size, grid.axes, i % size), 0);
+      const Index leader = i - i % size + index_in_group(grid, ~Mask{0}, first);
+      if (host_of(order[to_size(i)]) != host_of(order[to_size(leader)])) return true;
+    }
+    return false;
+  }
+};
+
 // One rank's endpoint. Its collectives run in the order started, after the work already on its device's queue.
 class Transport {
  public:
@@ -161,6 +194,10 @@ class Transport {
 
   // Returns once no peer reads a source whose release was deferred. The peers are sure to finish, or to fail.
   virtual void await_peer_reads() noexcept {}
+
+  // The same on every rank of the launch, so that replicas round alike. Where the cores themselves copy the bytes, as
+  // in shared memory, overlap hides nothing.
+  virtual ChunkSize chunk_size(const ProcessGroups& /*groups*/) { return {}; }
 
   // The bytes of device workspace in which to pack what a transfer sends and receives.
   virtual Index scratch_bytes(const Transfer& /*transfer*/) { return 0; }

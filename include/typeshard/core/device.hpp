@@ -60,7 +60,7 @@ class Queue : public Allocator {
   virtual void label(const void* /*data*/, Holding /*kind*/) {}
   // Enclose the work of one pass of a pipeline.
   virtual void begin_pass() {}
-  virtual void end_pass(Index /*stage*/, Index /*micro_batch*/, bool /*is_backward*/) {}
+  virtual void end_pass(Index /*stage*/, Index /*micro_batch*/, bool /*is_backward*/, bool /*is_weight_gradient*/) {}
 };
 
 enum class Reduction : std::uint8_t { sum, max, min };

@@ -140,6 +140,11 @@ constexpr Layout local_layout(DType dtype, const Box& piece) {
 constexpr bool contains(const Box& outer, const Box& inner) { return intersect(outer, inner).count == inner.count; }
 constexpr bool coincide(const Box& a, const Box& b) { return a.count == b.count && contains(a, b); }
 
+constexpr Digest mix_box(Digest digest, const Box& box) {
+  for (int d = 0; d < box.dims; ++d) digest = mix_index(mix_index(digest, box.offset[d]), box.extent[d]);
+  return digest;
+}
+
 struct Strides {
   Index at[max_dims] = {};
 };

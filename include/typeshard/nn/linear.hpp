@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "typeshard/ops/linear.hpp"
+#include "typeshard/nn/overlap.hpp"
 #include "typeshard/ops/normal.hpp"
 #include "typeshard/tensor/create.hpp"
 #include "typeshard/tensor/redistribute.hpp"
@@ -136,12 +136,6 @@ struct LinearParameters {
   }
 };
 
-// `linear`, with the bias if the layer has one.
-struct affine : op::linear<> {
-  static constexpr const char* name = "a linear layer";
-  static constexpr OpTraits traits{.optional = bit(2)};
-};
-
 // A layer's split goes inside whatever splits the dimension already, so that other axes see no traffic.
 template <BarePlacement P>
 struct Innermost {
@@ -168,7 +162,7 @@ class ColumnParallelLinear : public detail::LinearParameters<detail::Parameter<T
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
     using Inferred = detail::Infer<op::column_parallel<A>, X, decltype(this->weight)>;
     if constexpr (Inferred::ok) {
-      return detail::call_op(where, detail::affine{}, redistribute<A, Replicate>(x, where), this->weight, this->bias);
+      return detail::gather_and_multiply<A>(x, this->weight, this->bias, where);
     } else {
       detail::Reason<Inferred>::raise();
       return detail::RefusedTensor<typename X::element_type, M>();
@@ -190,8 +184,7 @@ class RowParallelLinear : public detail::LinearParameters<detail::Parameter<T, S
 
   template <detail::AnyTensor X>
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
-    return redistribute<A, typename detail::Innermost<Output>::type>(
-        detail::call_op(where, detail::affine{}, x, this->weight, this->bias), where);
+    return detail::multiply_and_reduce<A, typename detail::Innermost<Output>::type>(x, this->weight, this->bias, where);
   }
 };
 

@@ -28,6 +28,14 @@ auto placed_like(const Y& y, SourceLocation where) {
   }
 }
 
+// The same for the result of a row-parallel layer that leaves it Partial.
+template <AnyTensor X, class Layer, AnyTensor H>
+auto applied_like(const Layer& layer, const H& hidden, SourceLocation where) {
+  return [&]<class T, class S, class M, class... P>(std::type_identity<Tensor<T, S, M, P...>> /*type*/) {
+    return multiply_and_reduce<P...>(hidden, layer.weight, layer.bias, where);
+  }(std::type_identity<typename Canonical<X>::type>{});
+}
+
 }  // namespace detail
 
 /// `down(gelu(up(x)))` on x [..., Hidden], with `Ffn` split along axis `A`.
@@ -73,8 +81,7 @@ class GeluMlp {
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
     const auto hidden = up(x, where);
     if constexpr (allowed<op::gelu, decltype(hidden)>) {
-      return detail::placed_like<X>(down(form == GeluForm::erf ? gelu(hidden, where) : gelu_tanh(hidden, where), where),
-                                    where);
+      return detail::applied_like<X>(down, form == GeluForm::erf ? gelu(hidden, where) : gelu_tanh(hidden, where), where);
     } else {
       // One error, not one for each form.
       return gelu(hidden, where);
@@ -131,9 +138,8 @@ class SwiGluMlp {
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
     using Inferred = detail::Infer<op::column_parallel<A>, X, gate_up_type>;
     if constexpr (Inferred::ok) {
-      const auto pairs =
-          detail::call_op(where, detail::affine{}, redistribute<A, Replicate>(x, where), gate_up, gate_up_bias);
-      return detail::placed_like<X>(down(swiglu(pairs, where), where), where);
+      const auto pairs = detail::gather_and_multiply<A>(x, gate_up, gate_up_bias, where);
+      return detail::applied_like<X>(down, swiglu(pairs, where), where);
     } else {
       detail::Reason<Inferred>::raise();
       return detail::RefusedTensor<typename X::element_type, M>();

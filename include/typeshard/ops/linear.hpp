@@ -4,6 +4,7 @@
 #include <concepts>
 
 #include "typeshard/ops/op.hpp"
+#include "typeshard/ops/product.hpp"
 
 namespace typeshard {
 namespace detail {
@@ -56,27 +57,30 @@ template <Device D, Element B, Element X, Element W>
   gemm<D, Transpose::nt>(rank, problem, site);
 }
 
+inline LinearSizes linear_sizes(const LocalProduct& p) {
+  const Box &x = p.piece[0]->box, &w = p.piece[1]->box;
+  return {x, w, (x.dims + w.dims - p.piece[2]->box.dims) / 2};
+}
+
+// The same as a `LocalProduct`'s kernel.
+template <Device D, Element X, Element W, Element B>
+void linear_kernel(const LocalProduct& p) {
+  const LinearSizes n = linear_sizes(p);
+  Product<X, W> problem{n.rows,  n.out, n.in, p.piece[0]->as<const X>(), p.piece[1]->as<const W>(),
+                        nullptr, p.piece[2]->as<X>()};
+  problem.accumulate = p.adds;
+  linear_forward<D, B>(p.piece[2]->rank(), problem, p.adds ? Array() : p.piece[3], p.site);
+}
+
 // dx = dy w, and dw is the transpose of dy times x. The GEMM comes from the tape, so inference does not compile it.
-TYPESHARD_COLD inline void linear_backward(BackwardContext& grad, int inputs, Array dy, const Array& x,
-                                           const Array& w) {
-  const CallSite& site = grad.site();
-  const autograd::GradKernels& kernels = grad.sums().kernels(dy->layout.dtype);
-  const DType type = kernels.gemm_type(dy->rank().queue(), grad.layout(0).dtype, grad.layout(1).dtype);
-  const LinearSizes n(own_box(dy->mesh, grad.layout(0)), own_box(dy->mesh, grad.layout(1)), inputs);
-  dy = kernels.convert(dy, type, site);
-  for (int k = 0; k < 2; ++k) {
-    if (!grad.needs_gradient(k)) continue;
-    const Index rows = k == 0 ? n.rows : n.out;
-    const Array other = kernels.convert(k == 0 ? w : x, type, site);
-    // Micro-batches must not add up in 16 bits.
-    const Array sum = size_of(type) == 2 ? Array() : grad.accumulator(k, type);
-    const Array out = sum ? sum : allocate_flat(dy->mesh, type, rows * n.in, site);
-    kernels.gemm({k == 0 ? Transpose::nn : Transpose::tn, rows, n.in, k == 0 ? n.out : n.rows, *dy, *other, *out,
-                  static_cast<bool>(sum)},
-                 site);
-    if (!sum) grad.accumulate_piece(k, out);
-  }
-  grad.accumulate_broadcast(2, dy, dy->box);
+TYPESHARD_COLD inline void linear_gradient(const LocalProduct& p) {
+  const LinearSizes n = linear_sizes(p);
+  const GradientOperands in(p, gradient_type(p), true);
+  const bool is_dx = p.output == 0;
+  p.gradients->gemm({is_dx ? Transpose::nn : Transpose::tn, is_dx ? n.rows : n.out, n.in, is_dx ? n.out : n.rows,
+                     *in.dy, *in.other, *in.out, in.adds},
+                    p.site);
+  store_gradient(p, in.out);
 }
 
 }  // namespace detail
@@ -89,6 +93,9 @@ struct linear {
 
   static constexpr Aligned rule(const Layout& x, const Layout& w, const Layout* bias = nullptr) {
     return rules::linear(x, w, bias, Inputs);
+  }
+  static constexpr ProductLabels labels(const Layout& x, const Layout& w, const Layout* bias) {
+    return ProductLabels(rule(x, w, bias).pattern);
   }
   static Digest digest(const OpCall& /*call*/) { return Inputs - 1; }
 
@@ -106,7 +113,8 @@ struct linear {
   }
   template <Device D, Floating X>
   static void backward(const Context<D>& ctx, In<X> dy, const Array& x, const Array& w) {
-    linear_backward(*ctx->grad, Inputs, array_of(dy), x, w);
+    ctx->grad->accumulate_products(linear_gradient, x, w);
+    ctx->grad->accumulate_broadcast(2, array_of(dy), dy->box);
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "typeshard/ops/op.hpp"
+#include "typeshard/ops/product.hpp"
 
 namespace typeshard {
 namespace detail {
@@ -24,37 +25,64 @@ struct Batches {
   Loops<2> loops;
 };
 
-// An operand that broadcasts has a gradient for each batch. Those are summed in fp32 or wider.
-[[gnu::noinline]] inline void matmul_backward(BackwardContext& grad, const Array& dy, const Array& a, const Array& b) {
-  const CallSite& site = grad.site();
-  const autograd::GradKernels& kernels = grad.sums().kernels(dy->layout.dtype);
-  const Box boxes[] = {own_box(dy->mesh, grad.layout(0)), own_box(dy->mesh, grad.layout(1))};
-  const Batches s(boxes[0], boxes[1], dy->box);
-  const Index count = s.loops.size();
-  for (int k = 0; k < 2; ++k) {
-    if (!grad.needs_gradient(k)) continue;
-    const Index each = s.k * (k == 0 ? s.m : s.n);
-    const DType type = count * each != boxes[k].count
-                           ? wide_type(dy->layout.dtype)
-                           : kernels.gemm_type(dy->rank().queue(), grad.layout(0).dtype, grad.layout(1).dtype);
-    const Array g = kernels.convert(dy, type, site);
-    const Array other = kernels.convert(k == 0 ? b : a, type, site);
-    const Array out = allocate_flat(dy->mesh, type, count * each, site);
-    Cursor<2> at(s.loops, s.loops.dims);
-    for (Index i = 0; i < count; ++i, at.next()) {
-      if (k == 0)
-        kernels.gemm({Transpose::nt, s.m, s.k, s.n, *g, *other, *out, false, i * s.m * s.n, at[1], i * each}, site);
-      if (k == 1)
-        kernels.gemm({Transpose::tn, s.k, s.n, s.m, *other, *g, *out, false, at[0], i * s.m * s.n, i * each}, site);
+// A device that has batched products takes the innermost loop in one call.
+template <Device D, Element X, Element W>
+void matmul_forward(Rank& rank, const Batches& s, Product<X, W> first, const CallSite& site) {
+  constexpr bool can_batch = requires(Queue& queue, Product<X, W> p) {
+    Kernels<D>::template batched_gemm<Transpose::nn>(queue, p, 0, 0, 0);
+  };
+  const int outer = s.loops.dims - (can_batch && s.loops.dims > 0 && s.k > 0 && !first.accumulate ? 1 : 0);
+  const Index count = outer < s.loops.dims ? s.loops.count[outer] : 1;
+  Cursor<2> at(s.loops, outer);
+  do {
+    Product<X, W> p = first;
+    p.a += at[0];
+    p.b += at[1];
+    if (outer == s.loops.dims) {
+      gemm<D, Transpose::nn>(rank, p, site);
+    } else if constexpr (can_batch) {
+      Kernels<D>::template batched_gemm<Transpose::nn>(rank.queue(), p, count, s.loops.stride[outer][0],
+                                                       s.loops.stride[outer][1]);
     }
-    // The batches, with the matrices as one dimension.
-    Box all = dy->box;
-    Box own = boxes[k];
-    all.dims = s.dims + 1;
-    own.dims = s.batch_dims[k] + 1;
-    all.extent[s.dims] = own.extent[s.batch_dims[k]] = each;
-    grad.accumulate_piece(k, kernels.sum_to(out, all, own, type, site));
+    first.c += s.m * s.n * count;
+  } while (at.next());
+}
+
+template <Device D, Element X, Element W>
+void matmul_kernel(const LocalProduct& p) {
+  const TensorImpl &a = *p.piece[0], &b = *p.piece[1], &c = *p.piece[2];
+  if (c.box.count == 0) return;
+  const Batches s(a.box, b.box, c.box);
+  Product<X, W> first{s.m, s.n, s.k, a.as<const X>(), b.as<const W>(), nullptr, c.as<X>()};
+  first.accumulate = p.adds;
+  matmul_forward<D>(c.rank(), s, first, p.site);
+}
+
+// An operand that broadcasts has a gradient for each batch. Those are summed in fp32 or wider.
+TYPESHARD_COLD inline void matmul_gradient(const LocalProduct& p) {
+  const int k = p.output;
+  const Batches s(p.piece[0]->box, p.piece[1]->box, p.piece[2]->box);
+  const Index count = s.loops.size();
+  const Index each = s.k * (k == 0 ? s.m : s.n);
+  Box own = p.piece[k]->box;
+  const bool is_summed = count * each != own.count;
+  const DType type = is_summed ? wide_type(p.piece[2]->layout.dtype) : gradient_type(p);
+  const GradientOperands in(p, type, !is_summed, count * each);
+  Cursor<2> at(s.loops, s.loops.dims);
+  for (Index i = 0; i < count; ++i, at.next()) {
+    const Index dy = i * s.m * s.n;
+    p.gradients->gemm(k == 0 ? autograd::GradGemm{Transpose::nt, s.m, s.k, s.n, *in.dy, *in.other, *in.out, in.adds, dy,
+                                                  at[1], i * each}
+                             : autograd::GradGemm{Transpose::tn, s.k, s.n, s.m, *in.other, *in.dy, *in.out, in.adds,
+                                                  at[0], dy, i * each},
+                      p.site);
   }
+  // The batches, with the matrices as one dimension.
+  Box all = p.piece[2]->box;
+  all.dims = s.dims + 1;
+  own.dims = s.batch_dims[k] + 1;
+  all.extent[s.dims] = own.extent[s.batch_dims[k]] = each;
+  store_gradient(p, is_summed ? p.gradients->sum_to(in.out, all, own, type, p.site) : in.out);
 }
 
 }  // namespace detail
@@ -85,36 +113,18 @@ struct matmul {
     return pattern;
   }
 
+  static constexpr ProductLabels labels(const Layout& a, const Layout& b, const Layout* /*bias*/) {
+    return ProductLabels(rule({&a, unit_dims(a)}, {&b, unit_dims(b)}).pattern);
+  }
+
   template <Device D, Element X, Element W>
   static auto forward(const Context<D>& ctx, Out<X> y, In<X> a, In<W> b) {
-    if (y.numel() > 0) multiply(ctx, Batches(a->box, b->box, y->box), a.data(), b.data(), y.data());
+    matmul_kernel<D, X, W>({{array_of(a), array_of(b), array_of(y)}, nullptr, ctx->site});
     return ctx.save_for_backward(needed_by(bit(1), array_of(a)), needed_by(bit(0), array_of(b)));
   }
   template <Device D, Floating X>
-  static void backward(const Context<D>& ctx, In<X> dy, const Array& a, const Array& b) {
-    matmul_backward(*ctx->grad, array_of(dy), a, b);
-  }
-
- private:
-  // A device that has batched products takes the innermost loop in one call.
-  template <Device D, Element X, Element W>
-  static void multiply(const Context<D>& ctx, const Batches& s, const X* a, const W* b, X* c) {
-    constexpr bool can_batch = requires(Queue& queue, Product<X, W> p) {
-      Kernels<D>::template batched_gemm<Transpose::nn>(queue, p, 0, 0, 0);
-    };
-    const int outer = s.loops.dims - (can_batch && s.loops.dims > 0 && s.k > 0 ? 1 : 0);
-    const Index count = outer < s.loops.dims ? s.loops.count[outer] : 1;
-    Cursor<2> at(s.loops, outer);
-    do {
-      const Product<X, W> p{s.m, s.n, s.k, a + at[0], b + at[1], nullptr, c};
-      if (outer == s.loops.dims) {
-        gemm<D, Transpose::nn>(ctx->rank(), p, ctx->site);
-      } else if constexpr (can_batch) {
-        Kernels<D>::template batched_gemm<Transpose::nn>(ctx->queue(), p, count, s.loops.stride[outer][0],
-                                                         s.loops.stride[outer][1]);
-      }
-      c += s.m * s.n * count;
-    } while (at.next());
+  static void backward(const Context<D>& ctx, In<X> /*dy*/, const Array& a, const Array& b) {
+    ctx->grad->accumulate_products(matmul_gradient, a, b);
   }
 };
 

@@ -160,6 +160,7 @@ struct TypedOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std::
         fn.writes_gradients = writes_gradients<S...>;
         if constexpr (!Parts::is_stateless) fn.copy = Boxed<Op>::copy;
         if constexpr (traits.rematerialize) fn.rematerialize = rematerialize_op;
+        if constexpr (requires { &Op::labels; }) fn.labels = Op::labels;
       }
     }
     return fn;

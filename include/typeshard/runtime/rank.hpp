@@ -79,9 +79,19 @@ class Rank final : public Memory {
   Queue& queue() const { return *queue_; }
   Transport& transport() const { return *transport_; }
   Traffic& traffic() { return traffic_; }
+  // For products that overlap collectives along these axes. Checking mode reads every operand before it is used.
+  ChunkSize chunk_size(const DeviceMesh& mesh, Mask axes) const {
+    if (checks_ || group_size(mesh.grid().layout, axes) == 1) return {};
+    if (forced_chunk_size_.rows > 0) return forced_chunk_size_;
+    return transport_->chunk_size({mesh.grid().layout, mesh.order(), mesh.digest(), axes});
+  }
+  // Lets tests run small products in chunks, on any transport.
+  void force_chunk_size(const ChunkSize& size) { forced_chunk_size_ = size; }
   ScheduleCache& schedules() { return schedules_; }
   // The cached results of placement rules. Null until first use.
   Ref<Erased>& sharding_cache() { return sharding_cache_; }
+  // The same for the strategies of `matmul_to`.
+  Ref<Erased>& strategy_cache() { return strategy_cache_; }
   // The kernels of users' operations that have passed their signature check.
   Ref<Erased>& checked_kernels() { return checked_kernels_; }
   Gradients& gradients() { return gradients_; }
@@ -232,6 +242,7 @@ class Rank final : public Memory {
   OpScope* op_scope_ = nullptr;
   std::unique_ptr<Transport> transport_;
   Traffic traffic_;
+  ChunkSize forced_chunk_size_;
   SharedOrders* orders_ = nullptr;
   Ref<View> views_;
   Ref<Derived> derived_;
@@ -240,6 +251,7 @@ class Rank final : public Memory {
   Gradients gradients_;
   Index arrays_made_ = 0;
   Ref<Erased> sharding_cache_;
+  Ref<Erased> strategy_cache_;
   Ref<Erased> checked_kernels_;
   Ref<Erased> user_allocators_;
 };

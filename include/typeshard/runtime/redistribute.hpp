@@ -18,6 +18,8 @@ struct Request {
   Digest purpose = 0;
   // Allows `Call::defers_release`: the source is a user's tensor, and every write to it asks Storage::is_shared first.
   bool may_defer_release = false;
+  // If set, only this part travels, and the buffers hold what it says.
+  const Chunk* chunk = nullptr;
 };
 
 // Whether the transport can move x into that layout from strided memory, and to strided memory.
@@ -48,7 +50,9 @@ class AsyncWork {
   [[gnu::noinline]] AsyncWork(const TensorImpl& x, const Request& request, const Array* into, Overlap overlap,
                               const CallSite& site) {
     Rank& rank = x.rank();
-    Schedule& schedule = rank.schedules().find(x.mesh, x.layout, request.mesh, request.layout);
+    const Chunk* chunk = request.chunk;
+    if (chunk != nullptr) schedule_ = rank.schedules().of_chunk(x.mesh, x.layout, request.layout, *chunk);
+    Schedule& schedule = schedule_ ? *schedule_ : rank.schedules().find(x.mesh, x.layout, request.mesh, request.layout);
     Call call{nullptr, x.data, nullptr, request.combine, request.purpose, site};
     call.source_strides = x.strides;
     if (into != nullptr) {
@@ -79,7 +83,9 @@ class AsyncWork {
     call.defers_release = request.may_defer_release && overlap == Overlap::none && schedule.count() == 1 &&
                           schedule.stage(0).transfer.members.size() > 1 && x.storage->access == Access::ours &&
                           x.shard == nullptr && rank.is_kept_here() && rank.queue().is_host();
+    const Traffic traffic = rank.traffic();
     start(schedule, call, overlap);
+    if (chunk != nullptr && chunk->count > 0) rank.traffic() = traffic;
     if (call.defers_release) rank.defer_release(*x.storage);
     if (source_) source_->reader = ticket_ != 0 ? ticket_ : source_->reader;
   }

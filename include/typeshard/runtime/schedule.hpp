@@ -19,14 +19,37 @@ struct Stage {
   Index bytes_received = 0;
 };
 
+// A part of a redistribution, which travels by itself.
+struct Chunk {
+  // Part `index` of `count` along `dim`: of every source piece of an all-gather, or of every result of a reduction.
+  // The buffers on the other side are whole.
+  int dim = 0;
+  Index index = 0, count = 0;
+  // If `count` is 0, instead: the block of the whole tensor to which all the buffers are cut.
+  Box window{};
+
+  TYPESHARD_COLD Box of(Box box) const {
+    if (count == 0) return intersect(box, window);
+    const Index whole = box.extent[dim];
+    box.offset[dim] += whole / count * index + min(index, whole % count);
+    box.extent[dim] = whole / count + (index < whole % count ? 1 : 0);
+    box.count = whole > 0 ? box.count / whole * box.extent[dim] : 0;
+    return box;
+  }
+
+  Box of_source(const Box& box, Collective kind) const { return count > 0 && reduces(kind) ? box : of(box); }
+  Box of_result(const Box& box, Collective kind) const { return count > 0 && !reduces(kind) ? box : of(box); }
+};
+
 // The members of one step. Across two views, `step.to` lies on `target`.
 class StepMembers final : public MemberSource {
  public:
   TYPESHARD_COLD StepMembers(const DeviceMesh& source, const Step& step, const DeviceMesh* target,
-                             const ConnectedPeers& component)
+                             const ConnectedPeers& component, const Chunk* chunk)
       : source_(source),
         target_(target),
         step_(step),
+        chunk_(chunk != nullptr ? *chunk : Chunk{.window = whole_box(step.from)}),
         chosen_(to_size(component.size() < group_size(step.from, step.axes) ? component.size() : 0)),
         own_needed_(needed_at(source.coordinate())) {
     Index next = 0;
@@ -48,7 +71,7 @@ class StepMembers final : public MemberSource {
 
   [[gnu::noinline]] Member member(std::size_t i) const override {
     const Coordinate at = coordinate(i);
-    const Box held = box_of(step_.from, at);
+    const Box held = chunk_.of_source(box_of(step_.from, at), step_.kind);
     return {source_.rank_at(at), held, needed_at(at), copy_between(held, own_needed_)};
   }
 
@@ -60,7 +83,7 @@ class StepMembers final : public MemberSource {
 
   // If the target view is Partial, the first rank along the Partial axes takes the whole value.
   [[gnu::noinline]] Box needed_at(const Coordinate& at) const {
-    if (target_ == nullptr) return needed_box(step_, at);
+    if (target_ == nullptr) return chunk_.of_result(needed_box(step_, at), step_.kind);
     const Coordinate there = target_->coordinate_of_rank(source_.rank_at(at));
     Box box = box_of(step_.to, there);
     if (index_in_group(step_.to, partial_axes(step_.to), there) != 0) box.count = 0;
@@ -70,6 +93,7 @@ class StepMembers final : public MemberSource {
   const DeviceMesh& source_;
   const DeviceMesh* target_;
   Step step_;
+  Chunk chunk_;
   // The group indices of the ranks that take part; empty if all do.
   FixedArray<int> chosen_;
   Box own_needed_;
@@ -83,6 +107,8 @@ class Schedule : public Counted {
     void (Schedule::*cross_views)();
     decltype(&ConnectedPeers::narrow) narrow;
     bool stores_all_members;
+    // Only within one mesh.
+    const Chunk* chunk;
   };
 
   TYPESHARD_COLD Schedule(const DeviceMesh& source, const Layout& from, const DeviceMesh& target, const Layout& to,
@@ -98,6 +124,7 @@ class Schedule : public Counted {
       return;
     }
     const Route route = route_between(from, to);
+    if (extras.chunk != nullptr) box_ = extras.chunk->of_result(box_, route.step[0].kind);
     for (int i = 0; i < route.count; ++i) {
       if (!keeps_piece(route.step[i], source.coordinate())) add(route.step[i], extras);
     }
@@ -116,16 +143,18 @@ class Schedule : public Counted {
 
   // `box` is what the result buffer holds. Returns whether any member needs what it does not hold.
   TYPESHARD_COLD bool add_stage(const Step& step, const DeviceMesh* other_view, const ConnectedPeers& component,
-                                const Box& box) {
+                                const Box& box, const Chunk* chunk = nullptr) {
     Stage& stage = stages_[count_++];
     Transfer& transfer = stage.transfer;
-    auto* members = new StepMembers(source_, step, other_view, component);
+    auto* members = new StepMembers(source_, step, other_view, component, chunk);
     const std::size_t self = members->self();
     const bool stores =
         stores_all_members_ || is_worth_storing(component.size(), static_cast<Index>(source_.order().size()));
     transfer = {step.kind, size_of(step.from.dtype), Members(members, to_size(component.size()), self, stores),
                 static_cast<int>(self)};
     transfer.signature = mix_layout(mix_layout(mix(mix(1, source_.digest()), target_.digest()), from_), to_);
+    if (chunk != nullptr) transfer.signature = mix_box(mix_index(transfer.signature, chunk->count), chunk->of(whole_box(to_)));
+    transfer.continues = chunk != nullptr && chunk->index > 0;
     transfer.axes = step.axes;
     transfer.from = from_;
     transfer.to = to_;
@@ -146,7 +175,7 @@ class Schedule : public Counted {
                                ? elements_reduced(step.kind, own.needed.count, component.size(), transfer.self)
                                : covered - own.incoming.size();
     stage.box = box;
-    stage.pads = covered < box.count;
+    stage.pads = covered < box.count && (chunk == nullptr || chunk->count == 0);
     stage.bytes_received = received * size_of(from_.dtype);
     return is_lacking;
   }
@@ -156,7 +185,9 @@ class Schedule : public Counted {
     if (step.kind == Collective::exchange && extras.narrow != nullptr) {
       (component.*extras.narrow)(source_, step.from, step.axes, source_, step.to);
     }
-    add_stage(step, nullptr, component, box_of(step.to, source_.coordinate()));
+    const Box box = box_of(step.to, source_.coordinate());
+    add_stage(step, nullptr, component, extras.chunk != nullptr ? extras.chunk->of_result(box, step.kind) : box,
+              extras.chunk);
   }
 
   // Partial terms are reduced unless they are already valid terms in the target view.
@@ -215,6 +246,14 @@ class ScheduleCache {
   void allow_circles() { extras_.narrow = &ConnectedPeers::narrow; }
   // For one rank per process, where a list of all ranks takes little memory and saves time.
   void store_all_members() { extras_.stores_all_members = true; }
+
+  // A chunk is large enough to repay its schedule, so those are not kept.
+  TYPESHARD_COLD Ref<Schedule> of_chunk(const DeviceMesh& mesh, const Layout& from, const Layout& to,
+                                        const Chunk& chunk) const {
+    Schedule::Extras extras = extras_;
+    extras.chunk = &chunk;
+    return Ref<Schedule>(new Schedule(mesh, from, mesh, to, extras));
+  }
 
   // The reference lasts until the next call.
   Schedule& find(const DeviceMesh& source, const Layout& from, const DeviceMesh& target, const Layout& to) {

@@ -1,4 +1,4 @@
-// Slices an operand to the placements that a kernel needs it in.
+// Slices a piece: to the placements that a kernel needs it in, or into blocks.
 #pragma once
 
 #include "typeshard/runtime/array.hpp"
@@ -20,6 +20,24 @@ namespace typeshard::detail {
     fill_identity(*result, reduction_of(layout));
   }
   return result;
+}
+
+// Memory for a block of x's piece: x's own, if the block is contiguous there. The block keeps x's layout.
+[[gnu::noinline]] inline Array room_for_block(const TensorImpl& x, const Box& box, const CallSite& site) {
+  const Copy loops = copy_between(x.box, box);
+  return is_one_run(loops) ? alias(x, x.mesh, x.layout, box, loops.offset[0]) : allocate(x.mesh, x.layout, box, site);
+}
+
+// The same, with the block's values.
+[[gnu::noinline]] inline Array block_of(const TensorImpl& x, const Box& box, const CallSite& site) {
+  Array block = room_for_block(x, box, site);
+  if (block->storage.get() != x.storage.get()) copy(x, *block, copy_between(x.box, box));
+  return block;
+}
+
+// Writes a block into x's piece, unless it lies there.
+inline void store_block(const TensorImpl& block, const TensorImpl& x) {
+  if (block.storage.get() != x.storage.get()) copy(block, x, copy_between(block.box, x.box));
 }
 
 }  // namespace typeshard::detail

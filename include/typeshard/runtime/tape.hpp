@@ -40,7 +40,9 @@ namespace autograd {
 class Sums;
 }
 
+struct LocalProduct;
 struct OpState;
+struct ProductLabels;
 
 // What one operation's gradient may ask of the backward pass. A gradient is that of the whole tensor, in whatever
 // placements cost least. `k` counts the operands, and after them the results of an operation that has several.
@@ -59,6 +61,9 @@ class BackwardContext {
   virtual void accumulate_broadcast(int k, const Array& piece, const Box& box) = 0;
   // Operand k's gradient so far, for a kernel to add to in place, if it has this type and `gradient_layout(k)`.
   virtual Array accumulator(int k, DType type) = 0;
+  // For an operation that has `labels`: adds both operands' gradients, which `kernel` computes from the other operand
+  // and dy. Until then dy may still be arriving.
+  virtual void accumulate_products(void (*kernel)(const LocalProduct&), const Array& a, const Array& b) = 0;
   virtual const autograd::Sums& sums() const = 0;
   // Of the forward call.
   virtual const CallSite& site() const = 0;
@@ -81,6 +86,8 @@ enum class PartialGradient : std::uint8_t {
   reduced_if_smaller,
   kept,
   reduced,
+  // `backward` takes dy in any placements.
+  any_placements,
 };
 
 // How the tape differentiates one kind of operation. Each function takes the operation's struct as `op`.
@@ -106,6 +113,8 @@ struct GradFn {
   Ref<Erased> (*copy)(const void* op, const void*& copied) = nullptr;
   // Makes the result again from the operands, cheaply, so that the operations that read it need not save it.
   Array (*rematerialize)(const GradFn& self, const void* op, const Array* operands, const CallSite& site) = nullptr;
+  // Set for a product of two operands.
+  ProductLabels (*labels)(const Layout& a, const Layout& b, const Layout* bias) = nullptr;
 };
 
 inline constexpr GradFn redistribute_backward{GradFn::Kind::redistribute, PartialGradient::kept};

@@ -75,17 +75,19 @@ class Plan {
     return largest;
   }
 
-  TYPESHARD_COLD std::string describe() const {
-    std::string out =
-        detail::join({detail::describe(from_, names_), " -> ", detail::describe_placements(to_, names_), ": "});
-    for (int i = 0; i < collectives(); ++i) {
-      detail::append(out, {i > 0 ? ", then " : "", detail::name_of(collective(i)), " over ",
-                           detail::describe_axes(route_.step[i].axes, names_)});
+  TYPESHARD_COLD friend std::string describe_steps(const Plan& plan) {
+    std::string out = detail::join(
+        {detail::describe(plan.from_, plan.names_), " -> ", detail::describe_placements(plan.to_, plan.names_), ": "});
+    for (int i = 0; i < plan.collectives(); ++i) {
+      detail::append(out, {i > 0 ? ", then " : "", detail::name_of(plan.collective(i)), " over ",
+                           detail::describe_axes(plan.route_.step[i].axes, plan.names_)});
     }
-    if (collectives() == 0) out += "no communication";
-    detail::append(out,
-                   {"; a rank receives at most ", max_bytes_received(), " bytes and holds at most ", max_peak_bytes()});
-    return out;
+    return plan.collectives() == 0 ? out + "no communication" : out;
+  }
+
+  TYPESHARD_COLD std::string describe() const {
+    return detail::join({describe_steps(*this), "; a rank receives at most ", max_bytes_received(),
+                         " bytes and holds at most ", max_peak_bytes()});
   }
 
   detail::Layout from_;

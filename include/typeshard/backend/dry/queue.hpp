@@ -27,7 +27,7 @@ struct NetworkLink {
 
 /// The defaults are round figures for 16-bit training on hosts of eight H100s, each with a 400 Gb/s port.
 struct Hardware {
-  /// Whether ranks are GPUs or CPU cores, whose kernels need different workspace. Only GPUs overlap transfers.
+  /// Whether ranks are GPUs or CPU cores, whose kernels need different workspace. CPU cores overlap only transfers between hosts.
   bool is_gpu = true;
   /// What one rank sustains in a large matrix product of the model's element type.
   double flops_per_second = 600e12;
@@ -97,10 +97,10 @@ class DryQueue final : public Queue {
     pass_activations_ = memory_.activations();
   }
 
-  void end_pass(Index stage, Index micro_batch, bool is_backward) override {
+  void end_pass(Index stage, Index micro_batch, bool is_backward, bool is_weight_gradient) override {
     const std::lock_guard lock(mutex_);
     passes_.push_back({stage, micro_batch, is_backward, now_ - pass_start_, memory_.take_recent_peak() - pass_bytes_,
-                       memory_.activations() - pass_activations_});
+                       memory_.activations() - pass_activations_, is_weight_gradient});
   }
 
   bool is_host() const override { return false; }

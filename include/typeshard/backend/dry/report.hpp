@@ -50,6 +50,8 @@ struct PassCost {
   Index peak_bytes = 0;
   /// The activations that it left behind; negative if it freed some.
   Index kept_bytes = 0;
+  /// As in `PipelinePass`.
+  bool is_weight_gradient = false;
 };
 
 /// What one rank of a dry run has cost.

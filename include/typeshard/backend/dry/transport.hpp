@@ -71,6 +71,14 @@ class DryTransport final : public Transport {
 
   Index scratch_bytes(const Transfer& transfer) override { return cost_of(transfer).scratch_bytes; }
 
+  ChunkSize chunk_size(const ProcessGroups& groups) override {
+    const Hardware& hardware = queue_.hardware();
+    if (hardware.is_gpu) return gpu_chunk_size;
+    const auto [known, is_new] = spans_hosts_.try_emplace(mix(groups.mesh, groups.axes));
+    if (is_new) known->second = groups.span_hosts([&](int rank) { return rank / hardware.ranks_per_host; });
+    return known->second ? cpu_chunk_size : ChunkSize{};
+  }
+
   Ticket start(const Call& call, Overlap overlap) override {
     const Transfer& transfer = *call.transfer;
     if (transfer.kind == Collective::none) {
@@ -80,12 +88,12 @@ class DryTransport final : public Transport {
     const Cost& cost = cost_of(transfer);
     queue_.label(call.workspace, Holding::workspace);
     AxisTraffic& axis = axes_[cost.axis];
-    axis.collectives += 1;
+    axis.collectives += transfer.continues ? 0 : 1;
     axis.bytes_received += cost.bytes_received;
     axis.seconds += cost.seconds;
     pending_.push_back({std::max(queue_.now(), pending_.empty() ? 0 : pending_.back().end) + cost.seconds, cost.axis});
     const Ticket ticket = awaited_ + pending_.size();
-    if (overlap == Overlap::none || !queue_.hardware().is_gpu) wait(ticket);
+    if (overlap == Overlap::none || !cost.can_overlap) wait(ticket);
     return ticket;
   }
 
@@ -113,6 +121,8 @@ class DryTransport final : public Transport {
     Index bytes_received = 0;
     Index scratch_bytes = 0;
     double seconds = 0;
+    // Within a host, a CPU rank copies the bytes itself.
+    bool can_overlap = false;
   };
 
   struct Pending {
@@ -132,6 +142,10 @@ class DryTransport final : public Transport {
     if (cost.axis == axes_.size()) axes_.push_back(AxisTraffic{name});
     if (transfer.members.size() < 2) return cost;
     const Hardware& hardware = queue_.hardware();
+    cost.can_overlap = hardware.is_gpu;
+    for (std::size_t m = 0; m < transfer.members.size() && !cost.can_overlap; ++m) {
+      cost.can_overlap = transfer.members.rank(m) / hardware.ranks_per_host != transfer.own().rank / hardware.ranks_per_host;
+    }
     double widening = 1;
     if (hardware.is_gpu) {
       const gpu::TransferPlan plan(transfer, gpu::reducer_with_nccl(transfer, false));
@@ -147,6 +161,7 @@ class DryTransport final : public Transport {
 
   DryQueue& queue_;
   std::map<Digest, Cost> costs_;
+  std::map<Digest, bool> spans_hosts_;
   std::vector<AxisTraffic> axes_;
   // The collectives after ticket `awaited_`.
   std::deque<Pending> pending_;

@@ -3,10 +3,13 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <cstddef>
 #include <map>
+#include <thread>
 #include <vector>
 
+#include "typeshard/comm/host_transport.hpp"
 #include "typeshard/comm/mpi/deadlock.hpp"
 #include "typeshard/comm/mpi/node_groups.hpp"
 #include "typeshard/comm/mpi/stream.hpp"
@@ -127,7 +130,7 @@ class Network {
       const int peer = group.ranks[i];
       if (i == group.self) continue;
       check(MPI_Irecv(&votes_[i], sizeof(Vote), MPI_BYTE, peer, vote_tag, comm_, request()), "MPI_Irecv");
-      detector_.await(call, {peer, {0, ++received_[to_size(peer)]}}, [&] { return is_complete(&requests_.back()); });
+      detector_.await(call, {peer, {0, ++received_[to_size(peer)]}}, [&] { return test(&requests_.back(), 1); });
       if (votes_[i].group != vote_.group) detector_.give_up(call, absence_text);
       if (votes_[i].signature != vote_.signature || !call.matches(votes_[i].window)) {
         detector_.give_up(call, disagreement_text);
@@ -191,8 +194,17 @@ class Network {
   MPI_Request* request() { return &requests_.emplace_back(MPI_REQUEST_NULL); }
 
   void complete(const Call& call, const Dependency& awaited) {
-    detector_.await(call, awaited, [&] { return is_complete(requests_.data(), static_cast<int>(requests_.size())); });
+    detector_.await(call, awaited, [&] { return test(requests_.data(), static_cast<int>(requests_.size())); });
     requests_.clear();
+  }
+
+  // The worker shares a core with its rank, so it sleeps between polls while the rank computes.
+  static bool test(MPI_Request* requests, int count) {
+    if (is_complete(requests, count)) return true;
+    if (is_worker_awaited != nullptr && !is_worker_awaited->load(std::memory_order_relaxed)) {
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+    return false;
   }
 
   // Call before `request`, since creating one completes requests of its own.

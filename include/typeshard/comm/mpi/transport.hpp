@@ -4,6 +4,7 @@
 #include <atomic>
 #include <exception>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -33,10 +34,14 @@ struct World {
         shared(own, detector, tuning.domain, tuning.round_bytes),
         network(own, detector, tuning.step_bytes),
         collectives(shared, network),
-        is_one_host(shared.segment().ranks_on_host() == count_ranks(own)) {}
+        is_one_host(shared.segment().ranks_on_host() == count_ranks(own)) {
+    check(MPI_Allreduce(&level, &least_thread_level, 1, MPI_INT, MPI_MIN, own), "MPI_Allreduce");
+  }
 
   MPI_Comm comm;
   int thread_level;
+  // Over all the processes.
+  int least_thread_level = MPI_THREAD_SINGLE;
   DeadlockDetector detector;
   SharedMemory shared;
   Network network;
@@ -166,6 +171,13 @@ class MpiTransport final : public HostTransport {
     if (world_->detector.has_failed() && !world_->is_shut_down) world_->detector.throw_if_failed();
   }
 
+  ChunkSize chunk_size(const ProcessGroups& groups) override {
+    if (world_->is_one_host || world_->least_thread_level != MPI_THREAD_MULTIPLE) return {};
+    const auto [known, is_new] = spans_hosts_.try_emplace(mix(groups.mesh, groups.axes));
+    if (is_new) known->second = groups.span_hosts([&](int rank) { return world_->shared.segment().host_of(rank); });
+    return known->second ? cpu_chunk_size : ChunkSize{};
+  }
+
   void finish() override {
     stop();
     if (can_progress()) world_->detector.leave();
@@ -202,6 +214,7 @@ class MpiTransport final : public HostTransport {
   }
 
   std::shared_ptr<World> world_;
+  std::map<Digest, bool> spans_hosts_;
 };
 
 }  // namespace typeshard::detail::mpi

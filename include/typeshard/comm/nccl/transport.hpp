@@ -61,6 +61,8 @@ class DeviceTransport final : public Transport {
     return transfer.members.size() > 1 ? plan_for(transfer)->plan.scratch_bytes() : 0;
   }
 
+  ChunkSize chunk_size(const ProcessGroups& /*groups*/) override { return gpu_chunk_size; }
+
   Ticket start(const Call& call, Overlap overlap) override {
     // A capture that is split at each collective cannot leave work on a second stream.
     if (overlap == Overlap::none || (queue_.capture() != nullptr && !backend_->is_capturable())) {

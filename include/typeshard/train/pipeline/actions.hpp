@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,8 @@ struct PipelinePass {
   Index stage = -1;
   Index micro_batch = 0;
   bool is_backward = false;
+  /// With `is_backward`: the pass that computes the weights' gradients, which the other backward pass then leaves out.
+  bool is_weight_gradient = false;
 
   explicit operator bool() const { return stage != -1; }
   friend bool operator==(const PipelinePass&, const PipelinePass&) = default;
@@ -39,9 +42,9 @@ struct PipelineAction {
   friend bool operator==(const PipelineAction&, const PipelineAction&) = default;
 };
 
-/// `F2.5` or `B2.5` for stage 2 and micro-batch 5.
+/// `F2.5`, `B2.5` or `W2.5` for stage 2 and micro-batch 5.
 inline std::string to_string(const PipelinePass& pass) {
-  return detail::join({pass.is_backward ? "B" : "F", pass.stage, ".", pass.micro_batch});
+  return detail::join({!pass.is_backward ? "F" : pass.is_weight_gradient ? "W" : "B", pass.stage, ".", pass.micro_batch});
 }
 
 /// A pass, or an exchange such as `(>F0.1 <B1.0)`, which sends the result of the first and receives that of the second.
@@ -72,22 +75,33 @@ TYPESHARD_COLD inline void check_size(const PipelineSize& size, const CallSite& 
   }
 }
 
-inline std::size_t pass_count(const PipelineSize& size) { return to_size(2 * size.stages() * size.micro_batches); }
+// The kinds of pass that a schedule has. Each includes those before it.
+enum class Passes : std::uint8_t { forward = 1, backward, weight_gradient };
 
-// A unique index below `pass_count`. Forward passes have the lower half.
+inline Passes kind_of(const PipelinePass& pass) {
+  return !pass.is_backward ? Passes::forward : pass.is_weight_gradient ? Passes::weight_gradient : Passes::backward;
+}
+
+inline std::size_t pass_count(const PipelineSize& size, Passes kinds = Passes::weight_gradient) {
+  return to_size(static_cast<Index>(kinds) * size.stages() * size.micro_batches);
+}
+
+// A unique index below `pass_count`.
 inline std::size_t pass_index(const PipelineSize& size, const PipelinePass& pass) {
-  return to_size(((pass.is_backward ? size.stages() : 0) + pass.stage) * size.micro_batches + pass.micro_batch);
+  const Index row = (static_cast<Index>(kind_of(pass)) - 1) * size.stages() + pass.stage;
+  return to_size(row * size.micro_batches + pass.micro_batch);
 }
 
 inline PipelinePass pass_at(const PipelineSize& size, std::size_t number) {
   const Index row = static_cast<Index>(number) / size.micro_batches;
-  return PipelinePass{row % size.stages(), static_cast<Index>(number) % size.micro_batches, row >= size.stages()};
+  return PipelinePass{row % size.stages(), static_cast<Index>(number) % size.micro_batches, row >= size.stages(),
+                      row >= 2 * size.stages()};
 }
 
 // The same micro-batch's pass `steps` stages further in its direction, or no pass if there is no such stage.
 inline PipelinePass along(const PipelineSize& size, PipelinePass pass, Index steps) {
   pass.stage += pass.is_backward ? -steps : steps;
-  return pass.stage >= 0 && pass.stage < size.stages() ? pass : PipelinePass{};
+  return pass.stage >= 0 && pass.stage < size.stages() && !pass.is_weight_gradient ? pass : PipelinePass{};
 }
 
 inline PipelinePass consumer_of(const PipelineSize& size, const PipelinePass& pass) { return along(size, pass, 1); }

@@ -1,9 +1,11 @@
-// The order of a pipeline's passes and exchanges: 1F1B, interleaved 1F1B, or the user's own.
+// The order of a pipeline's passes and exchanges: 1F1B, interleaved 1F1B, zero-bubble, or the user's own.
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <iosfwd>
+#include <iterator>
 #include <map>
 #include <string>
 #include <utility>
@@ -14,21 +16,22 @@
 namespace typeshard {
 namespace detail::pipeline {
 
-// The tick in which each pass runs, by `pass_index`; a forward-only schedule has just the first half. In one tick a
-// rank runs at most one forward and then one backward pass, whose results are available in the next tick.
+// The tick in which each pass runs, by `pass_index`, for the kinds of pass that the schedule has. In one tick a rank
+// runs at most one forward and then one backward pass, whose results are available in the next tick; and, once it has
+// sent those, one pass for weights' gradients.
 using Ticks = std::vector<Index>;
 
 // Builds the actions. Each result is sent at the end of its tick, in one exchange with any result that comes the other
 // way. All ranks serve their links in the same order, so no exchange waits for a later one.
 TYPESHARD_COLD inline Actions with_exchanges(const PipelineSize& size, const Ticks& ticks) {
-  constexpr Index slots = 5;
+  constexpr Index slots = 6;
   // Each rank's actions, by time.
   std::vector<std::map<Index, PipelineAction>> timelines(to_size(size.ranks));
   for (std::size_t n = 0; n < ticks.size(); ++n) {
     const PipelinePass pass = pass_at(size, n);
     const PipelinePass consumer = consumer_of(size, pass);
     std::map<Index, PipelineAction>& own = timelines[to_size(rank_of(size, pass))];
-    own[ticks[n] * slots + (pass.is_backward ? 1 : 0)].run = pass;
+    own[ticks[n] * slots + (pass.is_weight_gradient ? 5 : pass.is_backward ? 1 : 0)].run = pass;
     if (!consumer || size.ranks == 1) continue;
     // Even links, then odd ones, then the one that closes a ring of odd length.
     const Index link = min(pass.stage, consumer.stage) % size.ranks;
@@ -50,7 +53,7 @@ inline Index start_of_part(Index total, Index parts, Index index) {
 
 // 1F1B. Neighbouring ranks are offset by one pass, so that an activation and a gradient share each exchange.
 TYPESHARD_COLD inline Ticks one_f_one_b_ticks(const PipelineSize& size) {
-  Ticks ticks(pass_count(size));
+  Ticks ticks(pass_count(size, Passes::backward));
   for (std::size_t n = 0; n < ticks.size(); ++n) {
     const PipelinePass pass = pass_at(size, n);
     ticks[n] = 2 * pass.micro_batch + (pass.is_backward ? 2 * size.ranks - 1 - pass.stage : pass.stage);
@@ -64,7 +67,7 @@ TYPESHARD_COLD inline Ticks interleaved_ticks(const PipelineSize& size, bool has
   const auto [ranks, chunks, micro_batches] = size;
   const Index groups = max(micro_batches / ranks, 1);
   const Index delay = (chunks - 1) * max(ceil_div(micro_batches, groups), ranks) + 2 * (ranks - 1);
-  Ticks ticks(pass_count(size) / (has_backward ? 1 : 2));
+  Ticks ticks(pass_count(size, has_backward ? Passes::backward : Passes::forward));
   for (Index group = 0; group < groups; ++group) {
     const Index first = start_of_part(micro_batches, groups, group);
     const Index count = start_of_part(micro_batches, groups, group + 1) - first;
@@ -79,6 +82,26 @@ TYPESHARD_COLD inline Ticks interleaved_ticks(const PipelineSize& size, bool has
         ticks[pass_index(size, {stage, first + i, true})] = start + (chunks - 1 - chunk) * chunk_time + delay - rank;
       }
     }
+  }
+  return ticks;
+}
+
+inline Ticks training_ticks(const PipelineSize& size) {
+  return size.virtual_stages == 1 ? one_f_one_b_ticks(size) : interleaved_ticks(size, true);
+}
+
+// ZB-H1 of Qi et al., "Zero Bubble Pipeline Parallelism" (2023). Rank r computes each weight gradient r backward passes
+// late, so the first backward passes reach rank 0 sooner, and the last weight gradients fill the time after its own.
+TYPESHARD_COLD inline Ticks with_weight_gradients(const PipelineSize& size, Ticks ticks) {
+  const std::size_t each = pass_count(size, Passes::forward);
+  std::vector<std::map<Index, std::size_t>> backward_passes(to_size(size.ranks));
+  for (std::size_t n = each; n < 2 * each; ++n) backward_passes[to_size(rank_of(size, pass_at(size, n)))][ticks[n]] = n;
+  ticks.resize(3 * each);
+  for (std::size_t rank = 0; rank < backward_passes.size(); ++rank) {
+    const std::map<Index, std::size_t>& passes = backward_passes[rank];
+    auto later = std::next(passes.begin(), static_cast<std::ptrdiff_t>(std::min(rank, passes.size())));
+    Index last = passes.rbegin()->first;
+    for (const auto& timed : passes) ticks[timed.second + each] = later != passes.end() ? later++->first : ++last;
   }
   return ticks;
 }
@@ -108,8 +131,14 @@ class PipelineSchedule {
   static PipelineSchedule one_f_one_b(const PipelineSize& size, detail::SourceLocation where = {}) {
     using namespace detail::pipeline;
     check_size(size, {"PipelineSchedule", where});
-    const Ticks ticks = size.virtual_stages == 1 ? one_f_one_b_ticks(size) : interleaved_ticks(size, true);
-    return PipelineSchedule(size, with_exchanges(size, ticks), where);
+    return PipelineSchedule(size, with_exchanges(size, training_ticks(size)), where);
+  }
+
+  /// The same passes, with the weights' gradients in passes of their own, which fill the gaps.
+  static PipelineSchedule zero_bubble(const PipelineSize& size, detail::SourceLocation where = {}) {
+    using namespace detail::pipeline;
+    check_size(size, {"PipelineSchedule", where});
+    return PipelineSchedule(size, with_exchanges(size, with_weight_gradients(size, training_ticks(size))), where);
   }
 
   /// The schedule that `evaluate` runs.
@@ -120,7 +149,8 @@ class PipelineSchedule {
   }
 
   const PipelineSize& size() const { return size_; }
-  bool has_backward() const { return has_backward_; }
+  bool has_backward() const { return kinds_ != detail::pipeline::Passes::forward; }
+  bool has_weight_gradient_passes() const { return kinds_ == detail::pipeline::Passes::weight_gradient; }
 
   const std::vector<PipelineAction>& actions(Index rank, detail::SourceLocation where = {}) const {
     if (rank < 0 || rank >= size_.ranks) {
@@ -137,10 +167,10 @@ class PipelineSchedule {
     Index most = 0;
     Index count = 0;
     for (const PipelineAction& action : actions(rank, where)) {
-      if (action.run) count += action.run.is_backward ? -1 : 1;
+      if (action.run) count += !action.run.is_backward ? 1 : detail::pipeline::kind_of(action.run) == kinds_ ? -1 : 0;
       most = detail::max(most, count);
     }
-    return has_backward_ ? most : 1;
+    return has_backward() ? most : 1;
   }
 
   /// Simulates the schedule, with `cost(action)` for each pass, and for each exchange as one of its two ranks lists it.
@@ -160,20 +190,20 @@ class PipelineSchedule {
     for (const std::vector<PipelineAction>& list : actions_) {
       for (const PipelineAction& action : list) {
         has_exchanges = has_exchanges || !action.run;
-        has_backward_ = has_backward_ || (action.run && action.run.is_backward);
+        if (action.run) kinds_ = std::max(kinds_, kind_of(action.run));
       }
     }
-    ScheduleValidator(size_, has_exchanges, site).run(actions_, has_backward_);
+    ScheduleValidator(size_, has_exchanges, site).run(actions_, kinds_);
     const ScheduleSimulator simulation(size_, actions_, [](const PipelineAction&) { return 1.0; }, site);
     if (has_exchanges || size_.ranks == 1) return;
-    Ticks ticks(pass_count(size_) / (has_backward_ ? 1 : 2));
+    Ticks ticks(pass_count(size_, kinds_));
     for (std::size_t n = 0; n < ticks.size(); ++n) ticks[n] = static_cast<Index>(simulation.end_of(pass_at(size_, n)));
     actions_ = with_exchanges(size_, ticks);
   }
 
   PipelineSize size_;
   detail::pipeline::Actions actions_;
-  bool has_backward_ = false;
+  detail::pipeline::Passes kinds_ = detail::pipeline::Passes::forward;
 };
 
 /// One line for each rank: `rank 0: F0.0 (>F0.0) F0.1 (>F0.1 <B1.0) B0.0 ...`

@@ -18,7 +18,7 @@ class ScheduleValidator {
   ScheduleValidator(const PipelineSize& size, bool has_exchanges, const CallSite& site)
       : size_(size), has_exchanges_(has_exchanges), site_(site), marks_(pass_count(size)) {}
 
-  TYPESHARD_COLD void run(const Actions& actions, bool has_backward) {
+  TYPESHARD_COLD void run(const Actions& actions, Passes kinds) {
     if (actions.size() != to_size(size_.ranks)) {
       fail(site_, {"a schedule has one list of actions for each of its ", size_.ranks, " ranks; given ",
                    static_cast<Index>(actions.size())});
@@ -29,7 +29,7 @@ class ScheduleValidator {
         validate();
       }
     }
-    for (std::size_t n = 0; n < marks_.size() / (has_backward ? 1 : 2); ++n) {
+    for (std::size_t n = 0; n < pass_count(size_, kinds); ++n) {
       if ((marks_[n] & was_run) == 0) fail(site_, {"the schedule leaves out ", to_string(pass_at(size_, n))});
     }
   }
@@ -60,6 +60,7 @@ class ScheduleValidator {
       require(!named || (named.stage >= 0 && named.stage < size_.stages() && named.micro_batch >= 0 &&
                          named.micro_batch < size_.micro_batches),
               "names a stage or a micro-batch that does not exist");
+      require(named.is_backward || !named.is_weight_gradient, "has is_weight_gradient without is_backward");
     }
     if (pass) validate_pass(pass);
     if (sent) {
@@ -78,6 +79,8 @@ class ScheduleValidator {
   void validate_pass(const PipelinePass& pass) {
     require(is_ours(pass), "is of another rank's stage; stage k lies on rank k % ranks");
     require(!pass.is_backward || is_marked({pass.stage, pass.micro_batch}, was_run), "comes before its forward pass");
+    require(!pass.is_weight_gradient || is_marked({pass.stage, pass.micro_batch, true}, was_run),
+            "comes before its backward pass");
     if (const PipelinePass input = producer_for(size_, pass); input && (has_exchanges_ || is_ours(input))) {
       require(is_marked(input, is_ours(input) ? was_run : was_received), "comes before its input has arrived");
     }

@@ -59,7 +59,8 @@ class StepRunner {
         site_(config.site),
         model_(model),
         engine_(autograd::Engine::of(config.pp_mesh.rank())),
-        slots_(to_size(size_.virtual_stages * size_.micro_batches)) {
+        slots_(to_size(size_.virtual_stages * size_.micro_batches)),
+        weight_gradients_(slots_.size()) {
     if (config.rows < 0) fail(site_, {"a batch has 0 or more rows; given ", config.rows});
     for (Index i = 0; i < size_.micro_batches; ++i) {
       const double weight = batch(i).rows > 0 ? model.weight(batch(i)) : 0;
@@ -81,15 +82,19 @@ class StepRunner {
       if (!action.run) start(action);
       if (!counts(action.run)) continue;
       if (slot_of(action.run).input(action.run)) await(slot_of(action.run).arrives_with);
+      const bool delays = action.run.is_backward && schedule_.has_weight_gradient_passes();
       const Assigned<autograd::PipelineContext> weighted(
-          engine_.pipeline(), {share(action.run), config_.loss_scale, static_cast<int>(config_.pp_mesh.index())});
+          engine_.pipeline(), {share(action.run), config_.loss_scale, static_cast<int>(config_.pp_mesh.index()),
+                               delays ? &weight_gradients_[index_of(action.run)] : nullptr});
       queue.begin_pass();
-      if (action.run.is_backward) {
+      if (action.run.is_weight_gradient) {
+        engine_.backward(config_.pp_mesh.rank(), std::move(weight_gradients_[index_of(action.run)]));
+      } else if (action.run.is_backward) {
         backward(action.run);
       } else {
         forward(action.run);
       }
-      queue.end_pass(action.run.stage, action.run.micro_batch, action.run.is_backward);
+      queue.end_pass(action.run.stage, action.run.micro_batch, action.run.is_backward, action.run.is_weight_gradient);
       await(started_);
     }
     await(started_);
@@ -142,9 +147,10 @@ class StepRunner {
     return MicroBatch{index, offset, start_of_part(config_.rows, size_.micro_batches, index + 1) - offset};
   }
 
-  Slot& slot_of(const PipelinePass& pass) {
-    return slots_[to_size(pass.stage / size_.ranks * size_.micro_batches + pass.micro_batch)];
+  std::size_t index_of(const PipelinePass& pass) const {
+    return to_size(pass.stage / size_.ranks * size_.micro_batches + pass.micro_batch);
   }
+  Slot& slot_of(const PipelinePass& pass) { return slots_[index_of(pass)]; }
 
   Layout layout_after(const PipelinePass& pass) const {
     return model_.layout(config_.starts[to_size(pass.stage + (pass.is_backward ? 0 : 1))], batch(pass.micro_batch));
@@ -250,6 +256,7 @@ class StepRunner {
   std::vector<double> weights_;
   double total_weight_ = 0;
   std::vector<Slot> slots_;
+  std::vector<autograd::WeightGradients> weight_gradients_;
   // The most recently started exchanges.
   std::vector<SendRecv> exchanges_;
   std::size_t started_ = 0;

@@ -1,0 +1,139 @@
+// A tensor-parallel layer's product with the collective before or after it. Where that pays, the two run in chunks;
+// the tape and the traffic are those of `redistribute` and `linear` either way.
+#pragma once
+
+#include <concepts>
+#include <utility>
+
+#include "typeshard/ops/linear.hpp"
+#include "typeshard/runtime/chunked_product.hpp"
+#include "typeshard/tensor/redistribute.hpp"
+
+namespace typeshard::detail {
+
+// Connects a layer's redistributions to its `affine` operation.
+class LayerOverlap {
+ public:
+  // `redistribute<A, Replicate>(x)`, which only `multiply` may read first.
+  template <AnyAxis A, AnyTensor X>
+  auto gather(const X& x, SourceLocation where) {
+    using Gathered = decltype(redistribute<A, Replicate>(x, where));
+    if constexpr (Traits<Gathered>::is_refused) {
+      return Gathered();
+    } else {
+      return Gathered(start_gather(x, packed<Traits<Gathered>>, where));
+    }
+  }
+
+  // Redistributes to a `Result` what `project` returns, which is the result of `multiply` on `mesh`.
+  template <AnyTensor Result, std::invocable Project>
+  Result reduce(const DeviceMesh& mesh, Project project, SourceLocation where) {
+    using Terms = decltype(project());
+    mesh_ = &mesh;
+    from_ = packed<Traits<Terms>>;
+    to_ = packed<Traits<Result>>;
+    combine_ = combine_for<Terms>();
+    return Result(finish_reduction(project(), where));
+  }
+
+  [[gnu::noinline]] void multiply(const LocalProduct& product, decltype(GradFn::labels) labels_of) {
+    const auto labels = [&] {
+      const Array& bias = product.piece[3];
+      return labels_of(product.piece[0]->layout, product.piece[1]->layout, bias ? &bias->layout : nullptr);
+    };
+    if (const Ref<ChunkedGather> arriving = std::move(arriving_)) return arriving->multiply(product, labels(), 0);
+    if (mesh_ == nullptr) return product.run();
+    const Layout whole = replicated_over(product.piece[2]->layout, *mesh_);
+    const Layout from = with_placements(whole, from_);
+    const Layout to = with_placements(whole, to_);
+    if (mesh_->rank().chunk_size(*mesh_, partial_axes(from) & ~partial_axes(to)).rows == 0) return product.run();
+    const Chunks chunks = chunks_of(*mesh_, from, to, labels(), 2);
+    if (!chunks) return product.run();
+    reduced_ = ChunkedReduction(product, labels(), {*mesh_, to, combine_}, chunks).result();
+  }
+
+ private:
+  // Records y as the redistribution of x that `move` returns.
+  template <std::invocable Move>
+  static Released as_redistribution(const Array& x, const CallSite& site, Move move) {
+    Traced traced = operation_span(site);
+    const OpScope scope(x->rank(), site);
+    enter_source(x, site);
+    Array y = move();
+    scope.finish(*y);
+    record(*y, {&x}, redistribute_backward, site);
+    trace_result(traced, y.get());
+    return Released{y.release()};
+  }
+
+  [[gnu::noinline]] Released start_gather(const base::Handle& handle, Packed placements, SourceLocation where) {
+    const CallSite site{"redistribute", where};
+    const Array& x = array_of(handle);
+    const Layout to = with_placements(usable_strided(x, site).layout, placements);
+    Chunks chunks;
+    if (x->rank().chunk_size(x->mesh, shard_axes(x->layout) & ~shard_axes(to)).rows > 0) {
+      // Which dimensions are rows does not depend on the weight.
+      const Layout weight = with_shape(x->mesh.grid().layout, to.dtype, {2, {1, to.extent[to.dims - 1]}});
+      chunks = chunks_of(x->mesh, x->layout, to, op::linear<>::labels(to, weight, nullptr), 0);
+    }
+    if (!chunks) return redistributed(handle, placements, nullptr, where);
+    return as_redistribution(x, site, [&] {
+      arriving_ = Ref<ChunkedGather>(new ChunkedGather(x, to, chunks, 0, site));
+      return arriving_->result();
+    });
+  }
+
+  [[gnu::noinline]] Released finish_reduction(const base::Handle& terms, SourceLocation where) {
+    if (!reduced_) return redistributed(terms, to_, combine_, where);
+    return as_redistribution(array_of(terms), {"redistribute", where}, [&] { return std::move(reduced_); });
+  }
+
+  Ref<ChunkedGather> arriving_;
+  // Set once `reduce` has begun.
+  const DeviceMesh* mesh_ = nullptr;
+  Packed from_{}, to_{};
+  Combine combine_ = nullptr;
+  Array reduced_;
+};
+
+// `linear`, with the bias if the layer has one.
+template <int Inputs = 1>
+struct affine : op::linear<Inputs> {
+  static constexpr const char* name = "a linear layer";
+  static constexpr OpTraits traits{.optional = bit(2)};
+
+  LayerOverlap* overlap;
+
+  template <Device D, Element X, Element W, Element B>
+  auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<W> w, In<B> bias) const {
+    overlap->multiply({.piece = {array_of(x), array_of(w), array_of(y), array_of(bias)},
+                       .kernel = linear_kernel<D, X, W, B>,
+                       .site = ctx->site,
+                       .add = add_terms<D, X>},
+                      affine::labels);
+    return affine::save(ctx, array_of(x), array_of(w));
+  }
+};
+
+// `linear(redistribute<A, Replicate>(x), weight, bias)`.
+template <AnyAxis A, AnyTensor X, AnyTensor W, AnyTensor B>
+auto gather_and_multiply(const X& x, const W& weight, const B& bias, SourceLocation where) {
+  LayerOverlap overlap;
+  return call_op(where, affine<>{{}, &overlap}, overlap.gather<A>(x, where), weight, bias);
+}
+
+// `redistribute<P...>(linear(x, weight, bias))`.
+template <class... P, AnyTensor X, AnyTensor W, AnyTensor B>
+auto multiply_and_reduce(const X& x, const W& weight, const B& bias, SourceLocation where) {
+  LayerOverlap overlap;
+  using Terms = decltype(call_op(where, affine<>{}, x, weight, bias));
+  using Result = decltype(redistribute<P...>(Terms(), where));
+  if constexpr (Traits<Result>::is_refused) {
+    return Result();
+  } else {
+    const auto project = [&] { return call_op(where, affine<>{{}, &overlap}, x, weight, bias); };
+    return overlap.reduce<Result>(described(array_of(x), {affine<>::name, where}).mesh, project, where);
+  }
+}
+
+}  // namespace typeshard::detail
