@@ -59,8 +59,8 @@ void serve(const Line& mesh) {
       }
     };
     run();
-    broadcast(mesh, calls);
-    const double seconds = seconds_per_call(run, calls);
+    // Both ranks start together.
+    const double seconds = seconds_per_call(run, broadcast(mesh, calls));
     // The slower rank's.
     const double other = broadcast(mesh, seconds, 1);
     if (mesh.rank() == 0) std::cout << std::max(seconds, other) << '\n' << std::flush;

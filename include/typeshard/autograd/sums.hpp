@@ -161,8 +161,9 @@ class Sums {
   Array moved(Array x, const Layout& layout, const GradNode& node, Overlapped work = {}) const {
     if (x->layout == layout) return x;
     const bool overlaps = work.run != nullptr && communicates(x->layout, layout);
-    AsyncWork move(*x, request(x->mesh, layout, purpose_of(node)), nullptr,
-                   overlaps ? Overlap::with_compute : Overlap::none, node.site);
+    Request wanted = request(x->mesh, layout, purpose_of(node));
+    wanted.overlaps_product = overlaps;
+    AsyncWork move(*x, wanted, nullptr, overlaps ? Overlap::with_compute : Overlap::none, node.site);
     if (overlaps) work.run(work.state);
     Array result = move.wait(node.site);
     if (!x->is_shared() || replicated_on(x->layout, partial_axes(x->layout) & ~partial_axes(layout)) != layout) {

@@ -1,7 +1,6 @@
 // The base of host-memory transports, whose collectives block: asynchronous ones run on a worker thread.
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -15,9 +14,6 @@
 
 namespace typeshard::detail {
 
-// On a worker thread: set while its rank is waiting for it, and so has no use for the core.
-inline thread_local const std::atomic<bool>* is_worker_awaited = nullptr;
-
 // A derived class calls stop() before its members are destroyed.
 class HostTransport : public Transport {
  public:
@@ -30,6 +26,14 @@ class HostTransport : public Transport {
 
   void wait(Ticket ticket) final {
     if (ticket > awaited_) await_worker(ticket);
+  }
+
+  // The worker shares a core with its rank, so a transport that polls calls this between polls. On a worker whose rank
+  // is computing, it sleeps for so long, or until the rank comes to wait.
+  static void leave_core_to_rank(int microseconds) {
+    if (working_for_ == nullptr) return;
+    std::unique_lock lock(working_for_->mutex_);
+    if (!working_for_->is_awaited_) working_for_->changed_.wait_for(lock, std::chrono::microseconds(microseconds));
   }
 
   // Finishes the queued collectives, and joins the worker.
@@ -96,7 +100,8 @@ class HostTransport : public Transport {
     if (finished_ >= ticket) return;
     const Traced traced = started_wait_span(backlog_[(ticket - 1) % backlog_.size()]);
     flush_trace();
-    is_awaited_.store(true, std::memory_order_relaxed);
+    is_awaited_ = true;
+    changed_.notify_all();
     while (finished_ < ticket && !failure_) {
       if (progress()) {
         changed_.wait_for(lock, std::chrono::milliseconds(1));
@@ -104,11 +109,11 @@ class HostTransport : public Transport {
         changed_.wait(lock);
       }
     }
-    is_awaited_.store(false, std::memory_order_relaxed);
+    is_awaited_ = false;
   }
 
   TYPESHARD_COLD void work() {
-    is_worker_awaited = &is_awaited_;
+    working_for_ = this;
     std::unique_lock lock(mutex_);
     while (!failure_) {
       while (finished_ == started_ && !stopping_) changed_.wait(lock);
@@ -128,8 +133,9 @@ class HostTransport : public Transport {
     }
   }
 
-  // Only the rank's thread writes these four.
-  std::atomic<bool> is_awaited_{false};
+  static inline thread_local HostTransport* working_for_ = nullptr;
+
+  // Only the rank's thread writes these three.
   Ticket started_ = 0;
   Ticket awaited_ = 0;
   std::thread worker_;
@@ -141,6 +147,7 @@ class HostTransport : public Transport {
   Ticket finished_ = 0;
   Track track_;
   std::exception_ptr failure_;
+  bool is_awaited_ = false;
   bool stopping_ = false;
 };
 

@@ -58,6 +58,8 @@ struct Call {
   // Null for a dense buffer. Only a call on host memory that reduces nothing has strides. Each rank's may differ.
   const Strides* source_strides = nullptr;
   const Strides* result_strides = nullptr;
+  // It runs beside a GEMM on every member, so the cores have little time for it. The signature says so too.
+  bool overlaps_product = false;
 
   bool is_strided() const { return source_strides != nullptr || result_strides != nullptr; }
 

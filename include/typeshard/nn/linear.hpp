@@ -162,7 +162,8 @@ class ColumnParallelLinear : public detail::LinearParameters<detail::Parameter<T
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
     using Inferred = detail::Infer<op::column_parallel<A>, X, decltype(this->weight)>;
     if constexpr (Inferred::ok) {
-      return detail::gather_and_multiply<A>(x, this->weight, this->bias, where);
+      detail::LayerOverlap overlap;
+      return detail::gather_and_multiply<A>(overlap, x, this->weight, this->bias, where);
     } else {
       detail::Reason<Inferred>::raise();
       return detail::RefusedTensor<typename X::element_type, M>();
@@ -184,7 +185,8 @@ class RowParallelLinear : public detail::LinearParameters<detail::Parameter<T, S
 
   template <detail::AnyTensor X>
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
-    return detail::multiply_and_reduce<A, typename detail::Innermost<Output>::type>(x, this->weight, this->bias, where);
+    detail::LayerOverlap overlap;
+    return detail::multiply_and_reduce<A, typename detail::Innermost<Output>::type>(overlap, x, this->weight, this->bias, where);
   }
 };
 

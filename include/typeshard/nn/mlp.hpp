@@ -30,9 +30,9 @@ auto placed_like(const Y& y, SourceLocation where) {
 
 // The same for the result of a row-parallel layer that leaves it Partial.
 template <AnyTensor X, class Layer, AnyTensor H>
-auto applied_like(const Layer& layer, const H& hidden, SourceLocation where) {
+auto applied_like(LayerOverlap& overlap, const Layer& layer, const H& hidden, SourceLocation where) {
   return [&]<class T, class S, class M, class... P>(std::type_identity<Tensor<T, S, M, P...>> /*type*/) {
-    return multiply_and_reduce<P...>(hidden, layer.weight, layer.bias, where);
+    return multiply_and_reduce<P...>(overlap, hidden, layer.weight, layer.bias, where);
   }(std::type_identity<typename Canonical<X>::type>{});
 }
 
@@ -79,12 +79,16 @@ class GeluMlp {
 
   template <detail::AnyTensor X>
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
-    const auto hidden = up(x, where);
-    if constexpr (allowed<op::gelu, decltype(hidden)>) {
-      return detail::applied_like<X>(down, form == GeluForm::erf ? gelu(hidden, where) : gelu_tanh(hidden, where), where);
+    if constexpr (allowed<op::gelu, decltype(up(x, where))>) {
+      detail::LayerOverlap overlap(true);
+      const auto hidden = detail::gather_and_multiply<A>(overlap, x, up.weight, up.bias, where);
+      return detail::applied_like<X>(overlap, down,
+                                     form == GeluForm::erf ? overlap.activate(op::gelu{}, hidden, where)
+                                                           : overlap.activate(op::gelu_tanh{}, hidden, where),
+                                     where);
     } else {
       // One error, not one for each form.
-      return gelu(hidden, where);
+      return gelu(up(x, where), where);
     }
   }
 };
@@ -138,8 +142,9 @@ class SwiGluMlp {
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
     using Inferred = detail::Infer<op::column_parallel<A>, X, gate_up_type>;
     if constexpr (Inferred::ok) {
-      const auto pairs = detail::gather_and_multiply<A>(x, gate_up, gate_up_bias, where);
-      return detail::applied_like<X>(down, swiglu(pairs, where), where);
+      detail::LayerOverlap overlap(true);
+      const auto pairs = detail::gather_and_multiply<A>(overlap, x, gate_up, gate_up_bias, where);
+      return detail::applied_like<X>(overlap, down, overlap.activate(op::swiglu{}, pairs, where), where);
     } else {
       detail::Reason<Inferred>::raise();
       return detail::RefusedTensor<typename X::element_type, M>();

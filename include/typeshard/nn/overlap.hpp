@@ -11,9 +11,13 @@
 
 namespace typeshard::detail {
 
-// Connects a layer's redistributions to its `affine` operation.
-class LayerOverlap {
+// Connects a layer's redistributions to its `affine` operations.
+class LayerOverlap final : OperandSource {
  public:
+  // In an MLP, each chunk goes from its arrival through both products, and is on its way back while later ones arrive.
+  // So the first product and the activation wait for the second product.
+  explicit LayerOverlap(bool is_mlp = false) : is_mlp_(is_mlp) {}
+
   // `redistribute<A, Replicate>(x)`, which only `multiply` may read first.
   template <AnyAxis A, AnyTensor X>
   auto gather(const X& x, SourceLocation where) {
@@ -23,6 +27,21 @@ class LayerOverlap {
     } else {
       return Gathered(start_gather(x, packed<Traits<Gathered>>, where));
     }
+  }
+
+  // Between an MLP's products.
+  template <class Op, AnyTensor X>
+  auto activate(const Op& op, const X& x, SourceLocation where) {
+    using Result = decltype(call_op(where, op, x));
+    if constexpr (!Traits<Result>::is_refused) {
+      using T = typename X::element_type;
+      if (arriving_) {
+        activation_ = &InfoFor<Op, typename X::device_type, Types<T>, T>::value;
+        hidden_ = record_without_running(*activation_, array_of(x), where);
+        return Result(Array(hidden_));
+      }
+    }
+    return call_op(where, op, x);
   }
 
   // Redistributes to a `Result` what `project` returns, which is the result of `multiply` on `mesh`.
@@ -41,18 +60,46 @@ class LayerOverlap {
       const Array& bias = product.piece[3];
       return labels_of(product.piece[0]->layout, product.piece[1]->layout, bias ? &bias->layout : nullptr);
     };
-    if (const Ref<ChunkedGather> arriving = std::move(arriving_)) return arriving->multiply(product, labels(), 0);
+    if (arriving_ && !is_mlp_) return std::exchange(arriving_, {})->multiply(product, labels(), 0);
+    if (arriving_ && mesh_ == nullptr) {
+      first_ = product;
+      first_labels_ = labels();
+      return multiply_part(first_, first_labels_, 0, arriving_->own_block());
+    }
     if (mesh_ == nullptr) return product.run();
     const Layout whole = replicated_over(product.piece[2]->layout, *mesh_);
     const Layout from = with_placements(whole, from_);
     const Layout to = with_placements(whole, to_);
     if (mesh_->rank().chunk_size(*mesh_, partial_axes(from) & ~partial_axes(to)).rows == 0) return product.run();
-    const Chunks chunks = chunks_of(*mesh_, from, to, labels(), 2);
+    const Chunks chunks = arriving_ ? Chunks{arriving_->chunks().count, arriving_->chunks().dim, route_between(from, to).step[0]}
+                                    : chunks_of(*mesh_, from, to, labels(), 2);
     if (!chunks) return product.run();
-    reduced_ = ChunkedReduction(product, labels(), {*mesh_, to, combine_}, chunks).result();
+    reduced_ = ChunkedReduction(product, labels(), {*mesh_, to, combine_}, chunks, arriving_ ? this : nullptr).result();
   }
 
  private:
+  // `of_output` differs from the rows of the gathered input, and of the hidden values, only in its last dimension.
+  TYPESHARD_COLD Array block_for(const Box& of_output, Index index) override {
+    const auto rows_of = [&](Box box) {
+      box.count = 1;
+      for (int d = 0; d < box.dims; box.count *= box.extent[d++]) {
+        if (d + 1 >= of_output.dims) continue;
+        box.offset[d] = of_output.offset[d];
+        box.extent[d] = of_output.extent[d];
+      }
+      return box;
+    };
+    if (index >= 0) multiply_part(first_, first_labels_, 0, arriving_->block(index, rows_of(first_.piece[0]->box)));
+    const Array input = block_of(*first_.piece[2], rows_of(first_.piece[2]->box), first_.site);
+    const Layout local = local_layout(input->layout.dtype, input->box);
+    const Array operands[max_operands] = {alias(*input, input->rank().alone(), local, whole_box(local))};
+    const Array values = rematerialize_op(*activation_, nullptr, operands, first_.site);
+    Array block = alias(*values, hidden_->mesh, hidden_->layout, rows_of(hidden_->box));
+    const autograd::GradNode* origin = autograd::origin_of(*hidden_);
+    if (recorder(hidden_->mesh) != nullptr && (origin == nullptr || !origin->is_rematerialized)) store_block(*block, *hidden_);
+    return block;
+  }
+
   // Records y as the redistribution of x that `move` returns.
   template <std::invocable Move>
   static Released as_redistribution(const Array& x, const CallSite& site, Move move) {
@@ -88,7 +135,13 @@ class LayerOverlap {
     return as_redistribution(array_of(terms), {"redistribute", where}, [&] { return std::move(reduced_); });
   }
 
+  bool is_mlp_;
   Ref<ChunkedGather> arriving_;
+  // What waits for an MLP's second product.
+  LocalProduct first_;
+  ProductLabels first_labels_;
+  const OpInfo* activation_ = nullptr;
+  Array hidden_;
   // Set once `reduce` has begun.
   const DeviceMesh* mesh_ = nullptr;
   Packed from_{}, to_{};
@@ -117,15 +170,13 @@ struct affine : op::linear<Inputs> {
 
 // `linear(redistribute<A, Replicate>(x), weight, bias)`.
 template <AnyAxis A, AnyTensor X, AnyTensor W, AnyTensor B>
-auto gather_and_multiply(const X& x, const W& weight, const B& bias, SourceLocation where) {
-  LayerOverlap overlap;
+auto gather_and_multiply(LayerOverlap& overlap, const X& x, const W& weight, const B& bias, SourceLocation where) {
   return call_op(where, affine<>{{}, &overlap}, overlap.gather<A>(x, where), weight, bias);
 }
 
 // `redistribute<P...>(linear(x, weight, bias))`.
 template <class... P, AnyTensor X, AnyTensor W, AnyTensor B>
-auto multiply_and_reduce(const X& x, const W& weight, const B& bias, SourceLocation where) {
-  LayerOverlap overlap;
+auto multiply_and_reduce(LayerOverlap& overlap, const X& x, const W& weight, const B& bias, SourceLocation where) {
   using Terms = decltype(call_op(where, affine<>{}, x, weight, bias));
   using Result = decltype(redistribute<P...>(Terms(), where));
   if constexpr (Traits<Result>::is_refused) {

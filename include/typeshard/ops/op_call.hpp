@@ -191,6 +191,21 @@ class OpCall : public OpState {
   return call.result().release();
 }
 
+// Makes and records the result of an operation of one operand that saves just that, without computing it. Its caller
+// does so later, with `rematerialize`.
+TYPESHARD_COLD inline Array record_without_running(const OpInfo& info, const Array& x, SourceLocation where) {
+  const CallSite site{info.name, where};
+  const Array* const given[] = {&x};
+  OpCall call(info, nullptr, given, site);
+  const OpScope scope(call.rank(), site, info.name_digest);
+  call.enter();
+  call.prepare(0);
+  materialize(*call.result(), site);
+  call.save({{x}});
+  call.record();
+  return finished(scope, std::move(call.result()), site);
+}
+
 inline Array rematerialize_op(const GradFn& fn, const void* op, const Array* operands, const CallSite& site) {
   const auto& info = static_cast<const OpInfo&>(fn);
   const Array* given[max_operands];

@@ -50,8 +50,10 @@ TYPESHARD_COLD inline Chunks chunks_of(const DeviceMesh& mesh, const Layout& fro
       dims = labels.dims_like(t, d);
     }
   }
+  // A gather's first chunk travels while this rank's own block is multiplied, which takes longer among few ranks.
+  const Index most = reduces(step.kind) ? Chunks::most : min(Chunks::most, group_size(from, step.axes));
   const Index count =
-      min(Chunks::most, min(size_along(dims) / least.rows, part.count * size_of(from.dtype) / least.bytes));
+      min(most, min(size_along(dims) / least.rows, part.count * size_of(from.dtype) / least.bytes));
   if ((scattered & ~dims) != 0 || count < (scattered != 0 ? 1 : 2)) return {};
   // The outermost that divides about evenly, since its chunks are contiguous.
   int dim = first_of(dims);
@@ -94,6 +96,7 @@ class ChunkedMove {
   void start(Index index, const TensorImpl& from, const Array& into, Request request) {
     const Chunk chunk = chunks_[index];
     request.chunk = &chunk;
+    request.overlaps_product = true;
     work_[index] = AsyncWork(from, request, &into, Overlap::with_compute, site_);
   }
 
@@ -121,15 +124,24 @@ class ChunkedGather : public ChunkedMove, public Counted {
     }
   }
 
+  const Chunks& chunks() const { return chunks_; }
+  // Needs no wait.
+  Array own_block() const { return block_of(*source_, intersect(source_->box, result_->box), site_); }
+
+  // A block of the result that lies in chunk number `index`.
+  Array block(Index index, const Box& box) {
+    if (work_[index].result()) work_[index].wait(site_);
+    return block_of(*result_, box, site_);
+  }
+
   // Visits the result in blocks, as they arrive. The first is this rank's own, even if that is empty.
   template <std::invocable<Array> Visit>
   void for_each_block(Visit visit) {
-    visit(block_of(*source_, intersect(source_->box, result_->box), site_));
+    visit(own_block());
     for (Index i = 0; i < chunks_.count; ++i) {
-      work_[i].wait(site_);
       for (Index member = 0; member < members(); ++member) {
-        const Box box = intersect(chunks_[i].of(box_of_member(source_->layout, member)), result_->box);
-        if (member != self()) visit(block_of(*result_, box, site_));
+        if (member == self()) continue;
+        visit(block(i, intersect(chunks_[i].of(box_of_member(source_->layout, member)), result_->box)));
       }
     }
   }
@@ -150,27 +162,39 @@ class ChunkedGather : public ChunkedMove, public Counted {
   }
 };
 
+// Computes a product's first operand in blocks, each just before it is needed.
+struct OperandSource {
+  // The block that goes into `of_output`, which lies in chunk number `index`, or is -1 for this rank's own piece.
+  virtual Array block_for(const Box& of_output, Index index) = 0;
+
+ protected:
+  ~OperandSource() = default;
+};
+
 // A product whose output is reduced as it is computed. The output, which has memory, holds nothing of use afterwards.
 class ChunkedReduction : public ChunkedMove {
  public:
-  TYPESHARD_COLD ChunkedReduction(const LocalProduct& product, const ProductLabels& labels, const Request& request,
-                                  const Chunks& chunks)
+  TYPESHARD_COLD ChunkedReduction(LocalProduct product, const ProductLabels& labels, const Request& request,
+                                  const Chunks& chunks, OperandSource* operand = nullptr)
       : ChunkedMove(terms_on(request.mesh, *product.piece[product.output], chunks), request.layout, chunks,
                     product.site) {
     const bool scatters = chunks.step.kind == Collective::reduce_scatter;
     // This rank's term of its own piece need not travel, so it is computed last, while the others' terms do, and is
     // zero in the collective. In 16 bits, adding it afterwards would round a sum of three or more terms twice.
     const bool adds_own_last = scatters && (source_->element_size() > 2 || members() == 2);
+    const auto multiply = [&](const Array& term, Index index) {
+      if (operand != nullptr) product.piece[0] = operand->block_for(term->box, index);
+      multiply_part(product, labels, product.output, term);
+    };
     Array sums[Chunks::most];
     for (Index i = 0; i < chunks.count; ++i) {
       for (Index member = 0; member < (scatters ? members() : 1); ++member) {
         const Box box = chunks[i].of(box_of_member(request.layout, member));
-        if (box.count == 0) continue;
         const Array term = room_for_block(*source_, box, site_);
         if (adds_own_last && member == self()) {
           fill_identity(*term, Reduction::sum);
         } else {
-          multiply_part(product, labels, product.output, term);
+          multiply(term, scatters && member == self() ? -1 : i);
         }
         store_block(*term, *source_);
       }
@@ -178,9 +202,9 @@ class ChunkedReduction : public ChunkedMove {
       start(i, *source_, sums[i], request);
     }
     Array own;
-    if (adds_own_last && result_->box.count > 0) {
+    if (adds_own_last) {
       own = allocate(request.mesh, request.layout, result_->box, site_);
-      multiply_part(product, labels, product.output, own);
+      multiply(own, -1);
     }
     for (Index i = 0; i < chunks.count; ++i) store_block(*work_[i].wait(site_), *result_);
     if (own) result_ = product.add(std::move(own), result_, site_);

@@ -96,8 +96,8 @@ class PlannedProduct {
  private:
   const ProductLabels& labels() const { return strategy_.labels(); }
   const CallSite& site() const { return product_.site; }
-  Request request(const Layout& to, int t, const Chunk* chunk = nullptr) const {
-    return {mesh_, to, combine_[t], 0, false, chunk};
+  Request request(const Layout& to, int t) const {
+    return {mesh_, to, combine_[t]};
   }
   Index volume(int t) const { return largest_box(strategy_.local(t)).count * size_of(strategy_.local(t).dtype); }
 
@@ -122,7 +122,7 @@ class PlannedProduct {
     const Chunk chunk{.window = window};
     const Route& route = strategy_.route(t);
     const bool overlaps = route.count > 0 && mesh_.rank().chunk_size(mesh_, route.step[0].axes).rows > 0;
-    return {*block_of(x, chunk.of(x.box), site()), request(to, t, &chunk), nullptr,
+    return {*block_of(x, chunk.of(x.box), site()), {mesh_, to, combine_[t], 0, false, &chunk, overlaps}, nullptr,
             overlaps ? Overlap::with_compute : Overlap::none, site()};
   }
 

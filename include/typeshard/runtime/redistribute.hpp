@@ -20,6 +20,7 @@ struct Request {
   bool may_defer_release = false;
   // If set, only this part travels, and the buffers hold what it says.
   const Chunk* chunk = nullptr;
+  bool overlaps_product = false;
 };
 
 // Whether the transport can move x into that layout from strided memory, and to strided memory.
@@ -53,7 +54,8 @@ class AsyncWork {
     const Chunk* chunk = request.chunk;
     if (chunk != nullptr) schedule_ = rank.schedules().of_chunk(x.mesh, x.layout, request.layout, *chunk);
     Schedule& schedule = schedule_ ? *schedule_ : rank.schedules().find(x.mesh, x.layout, request.mesh, request.layout);
-    Call call{nullptr, x.data, nullptr, request.combine, request.purpose, site};
+    Call call{nullptr, x.data, nullptr, request.combine, request.purpose + (request.overlaps_product ? 1 : 0), site};
+    call.overlaps_product = request.overlaps_product;
     call.source_strides = x.strides;
     if (into != nullptr) {
       result_ = *into;

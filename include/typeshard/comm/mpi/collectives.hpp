@@ -56,8 +56,9 @@ class Collectives {
     const Transfer& transfer = *call.transfer;
     if (transfer.message_list) return exchange_messages(call);
     const NodeGroups& hosts = node_groups_.by_host(transfer);
-    // On a single host, the first shared-memory round checks agreement.
-    if (hosts.count() > 1) network_.agree(call, hosts.all);
+    // On a single host, the first shared-memory round checks agreement. A later chunk's votes would wait behind the
+    // data of the one before, and the two directions of a link would take turns.
+    if (hosts.count() > 1 && !transfer.continues) network_.agree(call, hosts.all);
     if (reduces(transfer.kind)) {
       reduce(call, hosts);
     } else if (transfer.kind == Collective::all_gather) {
@@ -291,7 +292,8 @@ class Collectives {
       network_.all_to_all(call, nodes.all);
       if (count == 0) continue;
       for (std::size_t node = 0; node < nodes.count(); ++node) {
-        terms_[node] = network_.in().at(nodes.proxy_in(node, self));
+        const std::size_t proxy = nodes.proxy_in(node, self);
+        terms_[node] = (proxy == self ? network_.out() : network_.in()).at(proxy);
       }
       reduction.across(result + first * call.transfer->element_size, terms_.data(), static_cast<int>(nodes.count()), 0,
                        count);

@@ -3,10 +3,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <chrono>
+#include <climits>
 #include <cstddef>
 #include <map>
-#include <thread>
 #include <vector>
 
 #include "typeshard/comm/host_transport.hpp"
@@ -83,8 +82,9 @@ class Network {
     if (vote_.agreed == 0 || !(is_part || all.agrees())) detector_.give_up(call, disagreement_text);
   }
 
-  // Sends `out()` and receives `in()`, by one collective.
+  // Sends `out()` and receives `in()`, by one collective. What a rank has for itself need not arrive.
   void all_to_all(const Call& call, const ProcessGroup& group) {
+    if (call.overlaps_product) return point_to_point(call, group);
     MPI_Comm comm = communicator(call, group);
     check(MPI_Ialltoallv(out_.at(0), out_.counts(), out_.offsets(), MPI_BYTE, in_.at(0), in_.counts(), in_.offsets(),
                          MPI_BYTE, comm, request()),
@@ -173,20 +173,31 @@ class Network {
   };
 
   void all_gather(const Call& call, const ProcessGroup& group) {
+    if (call.overlaps_product) return point_to_point(call, group, true);
     MPI_Comm comm = communicator(call, group);
     check(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_BYTE, in_.at(0), in_.counts(), in_.offsets(), MPI_BYTE, comm, request()),
           "MPI_Iallgatherv");
     complete(call, {});
   }
 
-  void point_to_point(const Call& call, const ProcessGroup& group) {
-    for (std::size_t i = 0; i < group.size(); ++i) {
-      if (in_.counts()[i] == 0) continue;
-      check(MPI_Irecv(in_.at(i), in_.counts()[i], MPI_BYTE, group.ranks[i], data_tag, comm_, request()), "MPI_Irecv");
+  // With `gathers`, each peer is sent this rank's part of `in()`.
+  void point_to_point(const Call& call, const ProcessGroup& group, bool gathers = false) {
+    // Over TCP, a message of under 64 KiB needs no handshake, and so travels while nobody polls.
+    const int most = call.overlaps_product ? 60'000 : INT_MAX / 2;
+    const auto post = [&](auto start, const char* name, std::size_t peer, PackedMessages& from, std::size_t part) {
+      for (int at = 0; at < from.counts()[part]; at += most) {
+        const int count = std::min(most, from.counts()[part] - at);
+        check(start(from.at(part) + at, count, MPI_BYTE, group.ranks[peer], data_tag, comm_, request()), name);
+      }
+    };
+    const std::size_t size = group.size();
+    for (std::size_t step = 1; step < size; ++step) {
+      const std::size_t i = (group.self + size - step) % size;
+      post(MPI_Irecv, "MPI_Irecv", i, in_, i);
     }
-    for (std::size_t i = 0; i < group.size(); ++i) {
-      if (out_.counts()[i] == 0) continue;
-      check(MPI_Isend(out_.at(i), out_.counts()[i], MPI_BYTE, group.ranks[i], data_tag, comm_, request()), "MPI_Isend");
+    for (std::size_t step = 1; step < size; ++step) {
+      const std::size_t i = (group.self + step) % size;
+      post(MPI_Isend, "MPI_Isend", i, gathers ? in_ : out_, gathers ? group.self : i);
     }
     complete(call, {});
   }
@@ -194,16 +205,14 @@ class Network {
   MPI_Request* request() { return &requests_.emplace_back(MPI_REQUEST_NULL); }
 
   void complete(const Call& call, const Dependency& awaited) {
-    detector_.await(call, awaited, [&] { return test(requests_.data(), static_cast<int>(requests_.size())); });
+    const bool is_eager = call.overlaps_product && awaited.peer < 0;
+    detector_.await(call, awaited, [&] { return test(requests_.data(), static_cast<int>(requests_.size()), is_eager); });
     requests_.clear();
   }
 
-  // The worker shares a core with its rank, so it sleeps between polls while the rank computes.
-  static bool test(MPI_Request* requests, int count) {
+  static bool test(MPI_Request* requests, int count, bool is_eager = false) {
     if (is_complete(requests, count)) return true;
-    if (is_worker_awaited != nullptr && !is_worker_awaited->load(std::memory_order_relaxed)) {
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
-    }
+    HostTransport::leave_core_to_rank(is_eager ? 2000 : 50);
     return false;
   }
 
