@@ -29,6 +29,7 @@ peers_of = {
   'linear': [peer['openblas'], peer['dnnl']],
   'redistribute': needs_mpi,
   'overlap': needs_mpi,
+  'pdgemm': [needs_mpi, peer['openblas'], peer['scalapack-openmpi']],
   'numerics': [needs_mpi, peer['fftw3_mpi'], peer['fftw3'], peer['scalapack-openmpi']],
 }
 
