@@ -1,7 +1,7 @@
 // Our side of overlap.py: a sequence-parallel SwiGLU block on two MPI processes, whole and in its two parts.
 //
-// It reads "TOKENS HIDDEN FFN", and answers as swiglu.cpp does. Then each line "CALLS PASSES PART" gets the seconds of one
-// call as its answer. PASSES is forward, or both; PART is block, arithmetic or traffic.
+// It reads "TOKENS HIDDEN FFN", and answers as swiglu.cpp does. Then each line "CALLS PASSES PART" gets the seconds of
+// one call as its answer. PASSES is forward, or both; PART is block, arithmetic or traffic.
 #include <cstdio>
 #include <exception>
 #include <iostream>

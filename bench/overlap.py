@@ -93,7 +93,9 @@ def main() -> None:
                 hidden_rows.append([case, *times, f"{(arithmetic + traffic - block) / traffic:.2f}", "0.8"])
                 if theirs:
                     best = min(theirs)
-                    peer_rows.append([f"{case}, against DTensor", "", "", f"{1e3 * best:.1f}", f"{best / block:.2f}", "1.6"])
+                    peer_rows.append(
+                        [f"{case}, against DTensor", "", "", f"{1e3 * best:.1f}", f"{best / block:.2f}", "1.6"]
+                    )
     title = "The ratio is the share of the traffic that is hidden" + "".join(
         f", or the speed beside {version} on gloo, whose time stands under Block" for version in versions[:1]
     )

@@ -71,9 +71,9 @@ struct Cyclic {
 };
 
 bench::Work scalapack(const Pair& mesh, const Case& size, int context, int dim, int block) {
-  const auto all = std::make_shared<std::array<Cyclic, 3>>(std::array{Cyclic(mesh, context, dim, block, {size.m, size.k}),
-                                                                      Cyclic(mesh, context, dim, block, {size.k, size.n}),
-                                                                      Cyclic(mesh, context, dim, block, {size.m, size.n})});
+  const auto all = std::make_shared<std::array<Cyclic, 3>>(std::array{
+      Cyclic(mesh, context, dim, block, {size.m, size.k}), Cyclic(mesh, context, dim, block, {size.k, size.n}),
+      Cyclic(mesh, context, dim, block, {size.m, size.n})});
   const auto work = [=] {
     const int one = 1;
     const double alpha = 1, beta = 0;

@@ -101,7 +101,7 @@ struct StageKinds {
       std::map<std::vector<Index>, std::size_t> known;
       for (Index pp_rank = 0; pp_rank < layout.pp; ++pp_rank) {
         std::vector<Index> contents{pp_rank == 0 ? 1 : 0, pp_rank + 1 == layout.pp ? 1 : 0,
- layout.zero_bubble && pp_rank + 2 == layout.pp ? 1 : 0};
+                                    layout.zero_bubble && pp_rank + 2 == layout.pp ? 1 : 0};
         Index held = 0;
         for (Index stage = pp_rank; stage < pipeline.stages(); stage += layout.pp) {
           const auto [first, count] = pipeline.layers_of(stage);

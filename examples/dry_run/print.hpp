@@ -38,8 +38,8 @@ inline std::string flags_of(const TrainingOptions& layout) {
     if (count > 1) flags += std::string("--") + name + " " + std::to_string(count) + " ";
   }
   flags += "--micro-batches " + std::to_string(layout.pipeline_size().micro_batches);
-  return flags + (layout.zero_bubble ? " --zero-bubble" : "") + (layout.fsdp ? " --fsdp" : "") + (layout.recompute ? " --recompute" : "") +
-         (layout.bf16 ? " --bf16" : "");
+  return flags + (layout.zero_bubble ? " --zero-bubble" : "") + (layout.fsdp ? " --fsdp" : "") +
+         (layout.recompute ? " --recompute" : "") + (layout.bf16 ? " --bf16" : "");
 }
 
 inline void print_job(const Job& job, Index ranks) {

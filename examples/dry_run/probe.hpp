@@ -75,7 +75,8 @@ class Probe {
       double kept = real(in_flight) * own / real(chunks) * layer_.kept + (is_last ? last_.kept - layer_.kept : 0);
       // A delayed weight gradient keeps its product's input and output gradient, about what the layer would save.
       if (layout.zero_bubble) {
-        kept += real(std::min(pp_rank + 1, chunks * micro_batches)) * own / real(chunks) * std::max(layer_.kept, layer_.transient);
+        kept += real(std::min(pp_rank + 1, chunks * micro_batches)) * own / real(chunks) *
+                std::max(layer_.kept, layer_.transient);
       }
       // Gradients accumulate in fp32. With one micro-batch, they are allocated as the activations are freed.
       const double gradients = layout.bf16 ? 2 * weights : weights;

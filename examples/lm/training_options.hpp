@@ -65,7 +65,8 @@ struct TrainingOptions {
   }
   typeshard::PipelineSchedule schedule() const {
     using typeshard::PipelineSchedule;
-    return zero_bubble ? PipelineSchedule::zero_bubble(pipeline_size()) : PipelineSchedule::one_f_one_b(pipeline_size());
+    return zero_bubble ? PipelineSchedule::zero_bubble(pipeline_size())
+                       : PipelineSchedule::one_f_one_b(pipeline_size());
   }
 };
 

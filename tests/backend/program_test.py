@@ -28,7 +28,7 @@ DENSE = (
     ("llama-bf16", "--tp 4"),
     ("llama-bf16", "--pp 4 --micro-batches 5 --bf16"),
     ("gpt2-f32", "--dp 2 --tp 3 --micro-batches 2"),
-    ("gpt2-f32", "--pp 2 --dp 2 --fsdp"),
+    ("gpt2-f32", "--pp 2 --dp 2 --fsdp --zero-bubble"),
     ("qwen2-f16", "--cp 3 --bf16"),
     ("llama-f32-v4", ""),
 )
@@ -103,9 +103,13 @@ def check_experts():
 
 
 def check_bubble():
-    """With free links and even stages, 1F1B idles for (pp - 1) of (m + pp - 1) turns."""
+    """With free links and even stages, 1F1B idles for (pp - 1) of (m + pp - 1) turns. Zero-bubble idles a third."""
     free = [f"--{name}-speed=1e9" for name in ("network", "host", "memory")] + ["--network-latency=0"]
-    for flags, expected in (("--micro-batches 4", 3 / 7), ("--micro-batches 8 --virtual-stages 4", 3 / 35)):
+    for flags, expected in (
+        ("--micro-batches 4", 3 / 7),
+        ("--micro-batches 8 --virtual-stages 4", 3 / 35),
+        ("--micro-batches 8 --zero-bubble", 3 / 27),
+    ):
         dry = run(DRY_RUN, "--pp", 4, *flags.split(), *free)
         found = re.search(r"Estimated pipeline bubble +([\d.]+)%", dry.stdout)
         # The last stage also has the head, which the others wait for.
@@ -125,12 +129,12 @@ def check_large():
 def check_search():
     job = ["--model", only_config("llama-bf16"), "--batch", 8, "--sequence", 64, "--tflops", 1e-3, "--gpus-per-host", 2]
     tried = []
-    for pp, cp, tp, micro_batches, fsdp, recompute in itertools.product(
-        *[(1, 2, 4)] * 3, (1, 2, 4, 8), ([], ["--fsdp"]), ([], ["--recompute"])
+    for pp, cp, tp, micro_batches, fsdp, recompute, schedule in itertools.product(
+        *[(1, 2, 4)] * 3, (1, 2, 4, 8), ([], ["--fsdp"]), ([], ["--recompute"]), ([], ["--zero-bubble"])
     ):
-        if pp * cp * tp <= 4:
+        if pp * cp * tp <= 4 and (pp > 1 or not schedule):
             flags = ["--ranks", 4, "--pp", pp, "--cp", cp, "--tp", tp, "--micro-batches", micro_batches]
-            dry = run(DRY_RUN, *job, *flags, *fsdp, *recompute)
+            dry = run(DRY_RUN, *job, *flags, *fsdp, *recompute, *schedule)
             tried.append((costs_in(dry)[2], seconds_in(dry, "Estimated step time")))
     peaks = sorted(peak for peak, _ in tried)
     search = [*job, "--search", "--ranks", 4, "--virtual-stages", 1, "--memory"]

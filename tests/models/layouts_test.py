@@ -30,7 +30,7 @@ LLAMA = "llama-bf16"
 # With the flags that only they take.
 MODELS = ((LLAMA, ""), ("deepseek_v3-bf16", "--ep 4"))
 EVERY_AXIS = "--pp 2 --dp 2 --cp 2 --tp 2 --virtual-stages 2 --micro-batches 3"
-SIXTEEN_STAGES = "--pp 4 --virtual-stages 4 --micro-batches 5"
+SIXTEEN_STAGES = "--pp 4 --virtual-stages 4 --micro-batches 5 --zero-bubble"
 
 
 def deepened(model, layers):

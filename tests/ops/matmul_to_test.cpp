@@ -25,7 +25,8 @@ void check_sample(const ProductCase& given, Index trials) {
         for (const Dense& input : given.inputs) inputs.push_back(any(input));
         const oracle::Spots result = any(given.result);
         const Index budget = trial % 3 != 0 ? MemoryBudget().bytes : Index{sizeof(T)} * (trial % 2 == 0 ? 150 : 90);
-        CHECK(try_product<T, Product>(device_mesh_of(mesh), given, inputs, result, any(given.dy), budget).problem == "");
+        CHECK(try_product<T, Product>(device_mesh_of(mesh), given, inputs, result, any(given.dy), budget).problem ==
+              "");
       }
     });
   }

@@ -63,8 +63,8 @@ class ByteOracle {
     bytes.resize(static_cast<std::size_t>(reference::count_of(mesh_)));
     if (names.find('+') == std::string::npos) {
       for (Index rank = 0; rank < std::ssize(bytes); ++rank) {
-        item(bytes, rank) = 4 * oracle::missing(oracle::held(shapes_[t], mesh_, to, rank),
-                                                oracle::held(shapes_[t], mesh_, from, rank));
+        item(bytes, rank) =
+            4 * oracle::missing(oracle::held(shapes_[t], mesh_, to, rank), oracle::held(shapes_[t], mesh_, from, rank));
       }
       return bytes;
     }
@@ -169,9 +169,12 @@ static_assert(matmul_plan<OnCube<S1, R, S2>, OnCube<R, S2, S1>, OnCube<S1, S2, P
 TEST_CASE("a product's plan prints and draws") {
   CHECK(to_string(summa) ==
         "row splits the rows, column splits the columns, in 8 panels\n"
-        "  left: double[64, 64] (row: Shard<0>, column: Shard<1>) -> (row: Shard<0>, column: Replicate): all_gather over column\n"
-        "  right: double[64, 64] (row: Shard<0>, column: Shard<1>) -> (row: Replicate, column: Shard<1>): all_gather over row\n"
-        "  result: double[64, 64] (row: Shard<0>, column: Shard<1>) -> (row: Shard<0>, column: Shard<1>): no communication\n"
+        "  left: double[64, 64] (row: Shard<0>, column: Shard<1>) -> (row: Shard<0>, column: Replicate): all_gather "
+        "over column\n"
+        "  right: double[64, 64] (row: Shard<0>, column: Shard<1>) -> (row: Replicate, column: Shard<1>): all_gather "
+        "over row\n"
+        "  result: double[64, 64] (row: Shard<0>, column: Shard<1>) -> (row: Shard<0>, column: Shard<1>): no "
+        "communication\n"
         "  a rank receives at most 16384 bytes, holds at most 40960, and makes at most 131072 FLOPs");
   const std::string drawing = draw_text(prompt);
   CHECK(mentions(drawing, "right, before"));
@@ -207,6 +210,32 @@ TEST_CASE("a dry run costs what the plan says, within any budget") {
       check(static_cast<Tiles*>(nullptr), budget, rank);
       check(static_cast<Terms*>(nullptr), budget, rank);
     }
+  }
+}
+
+TEST_CASE("a dry run counts what a layer's chunks hide, between hosts and on GPUs") {
+  using Ranks = Mesh<Dry, tp>;
+  const auto traffic_on = [](const Hardware& hardware) {
+    return dry_run<Ranks>(
+               2, 0,
+               [](const Ranks& mesh) {
+                 const SwiGluMlp<float, dyn, dyn, Ranks, tp> block(mesh, Shape<dyn, dyn>{2048, 8192}, WithBias::no);
+                 block.gate_up.requires_grad();
+                 block.down.weight.requires_grad();
+                 const auto x = zeros<float, S0>(mesh, Shape<dyn, dyn>{8192, 2048}).requires_grad();
+                 backward(block(x), x);
+               },
+               hardware)
+        .over("tp");
+  };
+  Hardware cores{.is_gpu = false, .flops_per_second = 1e11, .between_hosts = {5e7, 1e-5}};
+  const AxisTraffic shared = traffic_on(cores);
+  CHECK(shared.exposed_seconds == doctest::Approx(shared.seconds));
+  cores.ranks_per_host = 1;
+  for (const AxisTraffic& linked : {traffic_on(cores), traffic_on({.flops_per_second = 200e12})}) {
+    CHECK(linked.collectives == shared.collectives);
+    CHECK(linked.bytes_received == shared.bytes_received);
+    CHECK(linked.exposed_seconds < 0.05 * linked.seconds);
   }
 }
 

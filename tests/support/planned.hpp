@@ -80,7 +80,10 @@ ProductOutcome try_product(const typeshard::detail::DeviceMesh& mesh, const Prod
   const detail::Array dy = array_from(mesh, layout_for(mesh, type, given.dy.shape, of_dy), given.dy);
   detail::run_backward<Device, T>(y, &dy, site);
   for (std::size_t k = 0; k < inputs.size(); ++k) {
-    compare(k == 0 ? "left gradient" : k == 1 ? "right gradient" : "bias gradient", detail::autograd::gradient_of(in[k], site), given.gradients[k]);
+    compare(k == 0   ? "left gradient"
+            : k == 1 ? "right gradient"
+                     : "bias gradient",
+            detail::autograd::gradient_of(in[k], site), given.gradients[k]);
   }
   for (std::size_t k = 0; k < inputs.size() && !outcome.problem.empty(); ++k) {
     outcome.problem += describe(in[k]->layout, mesh.names()) + (k + 1 < inputs.size() ? ", " : " -> ");

@@ -51,7 +51,9 @@ M split_view(const M& mesh, typeshard::Index choice) {
 }
 
 // From here on, this rank's products overlap their collectives, however small they are.
-inline void use_chunks(const typeshard::detail::MeshHandle& mesh) { device_mesh_of(mesh).rank().force_chunk_size({1, 1}); }
+inline void use_chunks(const typeshard::detail::MeshHandle& mesh) {
+  device_mesh_of(mesh).rank().force_chunk_size({1, 1});
+}
 
 // As on_mesh, and then again on such a view, with products in chunks.
 template <class M, class F>

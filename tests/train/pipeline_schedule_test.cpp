@@ -14,6 +14,7 @@ using Lists = std::vector<std::vector<PipelineAction>>;
 
 PipelinePass f(Index stage, Index micro_batch = 0) { return PipelinePass{stage, micro_batch}; }
 PipelinePass b(Index stage, Index micro_batch = 0) { return PipelinePass{stage, micro_batch, true}; }
+PipelinePass w(Index stage, Index micro_batch = 0) { return PipelinePass{stage, micro_batch, true, true}; }
 PipelineAction run(PipelinePass pass) { return PipelineAction{pass}; }
 PipelineAction send(PipelinePass pass) { return PipelineAction{{}, pass}; }
 PipelineAction receive(PipelinePass pass) { return PipelineAction{{}, {}, pass}; }
@@ -22,9 +23,11 @@ struct Costs {
   double forward;
   double backward;
   double exchange = 0;
+  double weights = 1;
 
   double operator()(const PipelineAction& action) const {
     if (!action.run) return exchange;
+    if (action.run.is_weight_gradient) return weights;
     return action.run.is_backward ? backward : forward;
   }
 };
@@ -64,6 +67,28 @@ TEST_CASE("1F1B has the least bubble for any counts, though every exchange block
   }
   CHECK(PipelineSchedule::one_f_one_b({4, 2, 8}).estimate(Costs{1, 2}).bubble == doctest::Approx(3.0 / 19));
   CHECK(PipelineSchedule::one_f_one_b({3, 1, 1}).estimate(Costs{1, 2, 10}).time == 3 * 3 + 4 * 10);
+}
+
+TEST_CASE("the zero-bubble schedule idles for F + B - W where 1F1B does for F + B + W, and keeps no more in flight") {
+  for (Index ranks = 1; ranks <= 6; ++ranks) {
+    for (Index laps = 1; laps <= 3; ++laps) {
+      for (Index batches = 1; batches <= 13; ++batches) {
+        CAPTURE(ranks);
+        CAPTURE(laps);
+        CAPTURE(batches);
+        const auto schedule = PipelineSchedule::zero_bubble({ranks, laps, batches});
+        const auto plain = PipelineSchedule::one_f_one_b({ranks, laps, batches});
+        for (const Costs costs : {Costs{1, 1, 0, 1}, Costs{4, 5, 0, 3}}) {
+          const double time = schedule.estimate(costs).time;
+          CHECK(time <= plain.estimate(Costs{costs.forward, costs.backward + costs.weights}).time);
+          const double work = double(laps * batches) * (costs.forward + costs.backward + costs.weights);
+          if (batches >= (laps == 1 ? ranks : 2 * ranks))
+            CHECK(time == work + double(ranks - 1) * (costs.forward + costs.backward - costs.weights));
+        }
+        for (Index rank = 0; rank < ranks; ++rank) CHECK(schedule.max_in_flight(rank) <= plain.max_in_flight(0));
+      }
+    }
+  }
 }
 
 TEST_CASE("exchanges are put into a schedule of passes") {
@@ -107,6 +132,9 @@ TEST_CASE("a malformed schedule is refused by its first wrong action") {
   expect_refusal({1, 1, 2}, {{run(f(0)), run(b(0)), run(f(0, 1))}}, "leaves out B0.1");
   expect_refusal({1, 1, 1}, {{run(f(0)), run(f(0))}}, "F0.0 on rank 0 repeats");
   expect_refusal({1, 1, 1}, {{run(b(0)), run(f(0))}}, "before its forward pass");
+  expect_refusal({1, 1, 1}, {{run(f(0)), run(w(0)), run(b(0))}}, "W0.0 on rank 0 comes before its backward pass");
+  expect_refusal({1, 1, 2}, {{run(f(0)), run(b(0)), run(w(0)), run(f(0, 1)), run(b(0, 1))}}, "leaves out W0.1");
+  expect_refusal({1, 1, 1}, {{run({0, 0, false, true})}}, "without is_backward");
   expect_refusal({1, 2, 1}, {{run(f(1)), run(f(0))}}, "before its input");
   expect_refusal({1, 1, 1}, {{run(f(0, 1))}}, "does not exist");
   expect_refusal({1, 1, 1}, {{run(f(-2))}}, "does not exist");

@@ -79,8 +79,9 @@ template <Device D, Floating X, Floating W>
     Box box = whole_box(result);
     for (int d = 0; d < 2; ++d) box.offset[d] = x->box.offset[d];
     fused = allocate(x->mesh, result, box, site);
-    overlap.multiply({{x, alias(*weight, x->mesh, matrix, whole_box(matrix)), fused, bias}, linear_kernel<D, X, W, W>, site},
-                     affine<>::labels);
+    overlap.multiply(
+        {{x, alias(*weight, x->mesh, matrix, whole_box(matrix)), fused, bias}, linear_kernel<D, X, W, W>, site},
+        affine<>::labels);
   }
   Qkv results;
   ProjectionOp op{{{}, &overlap}, fused.get(), 0};

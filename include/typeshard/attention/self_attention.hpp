@@ -187,13 +187,14 @@ class SelfAttention {
     using Inferred = detail::Infer<op::self_attention<A>, X, detail::Parameter<T, Shape<dyn, Hidden>, M, A, Shard<0>>>;
     if constexpr (Inferred::ok) {
       detail::LayerOverlap overlap;
-      const auto y = attend(enter(overlap.gather<A>(on_own_mesh(x, where), where), where), rotation, keys, overlap, where);
+      const auto y =
+          attend(enter(overlap.gather<A>(on_own_mesh(x, where), where), where), rotation, keys, overlap, where);
       if constexpr (detail::Traits<std::remove_const_t<decltype(y)>>::is_refused) {
         return detail::RefusedTensor<typename X::element_type, M>();
       } else {
         const auto project = [&] {
-          return Heads::leave(detail::call_op(where, detail::affine<3>{{}, &overlap}, y, output.weight, output.bias), mesh_,
-                              {name, where});
+          return Heads::leave(detail::call_op(where, detail::affine<3>{{}, &overlap}, y, output.weight, output.bias),
+                              mesh_, {name, where});
         };
         return overlap.reduce<typename detail::Canonical<X>::type>(device_mesh_of(mesh_), project, where);
       }

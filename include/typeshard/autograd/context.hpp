@@ -43,7 +43,12 @@ template <class = void>
 class NodeBackward final : public BackwardContext {
  public:
   NodeBackward(DelayedGradients& delayed, ReplicaSets& replica_sets, GradNode& node, GradNode& saver)
-      : sums_(delayed.sums), delayed_(delayed), replica_sets_(replica_sets), node_(node), saver_(saver), replica_set_(node.terms->replica_set) {}
+      : sums_(delayed.sums),
+        delayed_(delayed),
+        replica_sets_(replica_sets),
+        node_(node),
+        saver_(saver),
+        replica_set_(node.terms->replica_set) {}
 
   void run() {
     if (node_.fn->kind == GradFn::Kind::redistribute) {
@@ -134,7 +139,8 @@ class NodeBackward final : public BackwardContext {
   void start_gather() {
     const TensorImpl* term = only_term();
     if (term == nullptr || partial_axes(term->layout) != 0) return;
-    if (node_.mesh.rank().chunk_size(node_.mesh, shard_axes(term->layout) & ~shard_axes(node_.layout)).rows == 0) return;
+    if (node_.mesh.rank().chunk_size(node_.mesh, shard_axes(term->layout) & ~shard_axes(node_.layout)).rows == 0)
+      return;
     const Layout whole = whole_layout(node_.layout);
     const Chunks chunks = chunks_of(node_.mesh, term->layout, whole, labels(), 2);
     if (!chunks) return;

@@ -57,8 +57,7 @@ class GradNodeList {
 class Pass {
  public:
   // `visit` differs from that of every earlier pass. If `for_later` is set, products leave weights' gradients there.
-  Pass(const Sums& sums, ReplicaSets& replica_sets, Reducer& reducer, Index visit,
-       WeightGradients* for_later = nullptr)
+  Pass(const Sums& sums, ReplicaSets& replica_sets, Reducer& reducer, Index visit, WeightGradients* for_later = nullptr)
       : sums_(sums), replica_sets_(replica_sets), reducer_(reducer), visit_(visit), delayed_{sums, for_later} {}
   Pass(const Pass&) = delete;
 

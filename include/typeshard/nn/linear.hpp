@@ -186,7 +186,8 @@ class RowParallelLinear : public detail::LinearParameters<detail::Parameter<T, S
   template <detail::AnyTensor X>
   auto operator()(const X& x, detail::SourceLocation where = {}) const {
     detail::LayerOverlap overlap;
-    return detail::multiply_and_reduce<A, typename detail::Innermost<Output>::type>(overlap, x, this->weight, this->bias, where);
+    return detail::multiply_and_reduce<A, typename detail::Innermost<Output>::type>(overlap, x, this->weight,
+                                                                                    this->bias, where);
   }
 };
 

@@ -71,8 +71,9 @@ class LayerOverlap final : OperandSource {
     const Layout from = with_placements(whole, from_);
     const Layout to = with_placements(whole, to_);
     if (mesh_->rank().chunk_size(*mesh_, partial_axes(from) & ~partial_axes(to)).rows == 0) return product.run();
-    const Chunks chunks = arriving_ ? Chunks{arriving_->chunks().count, arriving_->chunks().dim, route_between(from, to).step[0]}
-                                    : chunks_of(*mesh_, from, to, labels(), 2);
+    const Chunks chunks =
+        arriving_ ? Chunks{arriving_->chunks().count, arriving_->chunks().dim, route_between(from, to).step[0]}
+                  : chunks_of(*mesh_, from, to, labels(), 2);
     if (!chunks) return product.run();
     reduced_ = ChunkedReduction(product, labels(), {*mesh_, to, combine_}, chunks, arriving_ ? this : nullptr).result();
   }
@@ -96,7 +97,8 @@ class LayerOverlap final : OperandSource {
     const Array values = rematerialize_op(*activation_, nullptr, operands, first_.site);
     Array block = alias(*values, hidden_->mesh, hidden_->layout, rows_of(hidden_->box));
     const autograd::GradNode* origin = autograd::origin_of(*hidden_);
-    if (recorder(hidden_->mesh) != nullptr && (origin == nullptr || !origin->is_rematerialized)) store_block(*block, *hidden_);
+    if (recorder(hidden_->mesh) != nullptr && (origin == nullptr || !origin->is_rematerialized))
+      store_block(*block, *hidden_);
     return block;
   }
 

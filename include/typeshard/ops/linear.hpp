@@ -66,8 +66,8 @@ inline LinearSizes linear_sizes(const LocalProduct& p) {
 template <Device D, Element X, Element W, Element B>
 void linear_kernel(const LocalProduct& p) {
   const LinearSizes n = linear_sizes(p);
-  Product<X, W> problem{n.rows,  n.out, n.in, p.piece[0]->as<const X>(), p.piece[1]->as<const W>(),
-                        nullptr, p.piece[2]->as<X>()};
+  Product<X, W> problem{
+      n.rows, n.out, n.in, p.piece[0]->as<const X>(), p.piece[1]->as<const W>(), nullptr, p.piece[2]->as<X>()};
   problem.accumulate = p.adds;
   linear_forward<D, B>(p.piece[2]->rank(), problem, p.adds ? Array() : p.piece[3], p.site);
 }

@@ -28,9 +28,8 @@ struct Batches {
 // A device that has batched products takes the innermost loop in one call.
 template <Device D, Element X, Element W>
 void matmul_forward(Rank& rank, const Batches& s, Product<X, W> first, const CallSite& site) {
-  constexpr bool can_batch = requires(Queue& queue, Product<X, W> p) {
-    Kernels<D>::template batched_gemm<Transpose::nn>(queue, p, 0, 0, 0);
-  };
+  constexpr bool can_batch =
+      requires(Queue& queue, Product<X, W> p) { Kernels<D>::template batched_gemm<Transpose::nn>(queue, p, 0, 0, 0); };
   const int outer = s.loops.dims - (can_batch && s.loops.dims > 0 && s.k > 0 && !first.accumulate ? 1 : 0);
   const Index count = outer < s.loops.dims ? s.loops.count[outer] : 1;
   Cursor<2> at(s.loops, outer);

@@ -154,10 +154,10 @@ struct ProductToRule {
     } else if constexpr (!AnyMesh<M>) {
       return Status{rule::local_for_global};
     } else {
-      const InferResult whole =
-          replicated_product<Product>(as_operand(copy_of(Traits<A>::declared)), as_operand(copy_of(Traits<B>::declared)),
-                                      as_operand(copy_of(Traits<Bias>::declared)))
-              .outcome;
+      const InferResult whole = replicated_product<Product>(as_operand(copy_of(Traits<A>::declared)),
+                                                            as_operand(copy_of(Traits<B>::declared)),
+                                                            as_operand(copy_of(Traits<Bias>::declared)))
+                                    .outcome;
       return whole.ok() ? rules::place(whole.layout, {listed<M, P>()...}) : whole;
     }
   }
@@ -172,7 +172,8 @@ constexpr Combine combine_of_operand() {
 template <class Product, class Inferred, AnyTensor A, AnyTensor B, class Bias>
 constexpr product_to<Product> product_op(MemoryBudget budget) {
   if constexpr (Inferred::ok) {
-    constexpr Combine sum = Backend<typename A::device_type>::template combine<typename A::element_type, Reduction::sum>;
+    constexpr Combine sum =
+        Backend<typename A::device_type>::template combine<typename A::element_type, Reduction::sum>;
     return {{packed<Inferred>, budget.bytes, {combine_for<A>(), combine_for<B>(), sum, combine_of_operand<Bias>()}}};
   } else {
     return {};
@@ -199,7 +200,8 @@ template <class... P, detail::AnyTensor A, detail::AnyTensor B>
 auto matmul_to(const A& a, const B& b, MemoryBudget budget = {}, detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::matmul_to<P...>, A, B>;
   using NoBias = detail::Absent<typename A::element_type>;
-  return detail::call_op<Inferred>(where, detail::product_op<op::matmul, Inferred, A, B, NoBias>(budget), a, b, NoBias{});
+  return detail::call_op<Inferred>(where, detail::product_op<op::matmul, Inferred, A, B, NoBias>(budget), a, b,
+                                   NoBias{});
 }
 
 /// The same for `linear(x, w)`.
@@ -207,7 +209,8 @@ template <class... P, detail::AnyTensor X, detail::AnyTensor W>
 auto linear_to(const X& x, const W& w, MemoryBudget budget = {}, detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::linear_to<P...>, X, W>;
   using NoBias = detail::Absent<detail::Wide<typename X::element_type>>;
-  return detail::call_op<Inferred>(where, detail::product_op<op::linear<>, Inferred, X, W, NoBias>(budget), x, w, NoBias{});
+  return detail::call_op<Inferred>(where, detail::product_op<op::linear<>, Inferred, X, W, NoBias>(budget), x, w,
+                                   NoBias{});
 }
 
 /// The same for `linear(x, w, bias)`. The bias, in any placements, moves to where the product is made.

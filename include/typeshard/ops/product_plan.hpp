@@ -80,13 +80,13 @@ class ProductPlan {
     std::string out;
     for (int a = 0; a < given(0).axes; ++a) {
       const detail::Placement& split = strategy_.split(a);
-      detail::append(out, {a > 0 ? ", " : "", names_.at[a], " splits ",
-                           split.is_shard() ? part_played_by(split.dim) : "nothing"});
+      detail::append(
+          out, {a > 0 ? ", " : "", names_.at[a], " splits ", split.is_shard() ? part_played_by(split.dim) : "nothing"});
     }
     if (panels() > 1) detail::append(out, {", in ", panels(), " panels"});
-    detail::append(out, {"\n  left: ", describe_steps(left()), "\n  right: ", describe_steps(right()), "\n  result: ",
-                         describe_steps(result()), "\n  a rank receives at most ", most_bytes_, " bytes, holds at most ",
-                         max_peak_bytes(), ", and makes at most "});
+    detail::append(out, {"\n  left: ", describe_steps(left()), "\n  right: ", describe_steps(right()),
+                         "\n  result: ", describe_steps(result()), "\n  a rank receives at most ", most_bytes_,
+                         " bytes, holds at most ", max_peak_bytes(), ", and makes at most "});
     const std::string flops = std::to_string(max_flops());
     return out + flops.substr(0, flops.find_first_not_of("0123456789")) + " FLOPs";
   }
@@ -187,7 +187,8 @@ TYPESHARD_COLD ProductPlan product_plan_for_sizes(const DeviceMesh& mesh, const 
   for (int t = 0; t < 2; ++t) tensor[t] = with_shape(mesh.grid().layout, declared[t].dtype, shapes[t]);
   for (int t = 0; t < 2; ++t) require(rules::same_tensor(tensor[t], declared[t]), mesh, site);
   const InferResult whole =
-      replicated_product<Product>({&tensor[0], unit_dims(declared[0])}, {&tensor[1], unit_dims(declared[1])}, {}).outcome;
+      replicated_product<Product>({&tensor[0], unit_dims(declared[0])}, {&tensor[1], unit_dims(declared[1])}, {})
+          .outcome;
   require(whole.status, mesh, site);
   require(rules::same_tensor(tensor[2] = whole.layout, declared[2]), mesh, site);
   for (int t = 0; t < 3; ++t) tensor[t] = with_placements(tensor[t], pack_placements(declared[t]));
@@ -220,8 +221,8 @@ concept MeshTensors = (MeshTensor<std::remove_cvref_t<X>> && ...);
 
 }  // namespace detail
 
-/// The `ProductPlan` of the `matmul_to` that makes a `C` from an `A` and a `B`, within `Budget` bytes: a constant if all
-/// their sizes are static, and otherwise `matmul_plan<A, B, C>(mesh, a_shape, b_shape)`. No communication.
+/// The `ProductPlan` of the `matmul_to` that makes a `C` from an `A` and a `B`, within `Budget` bytes: a constant if
+/// all their sizes are static, and otherwise `matmul_plan<A, B, C>(mesh, a_shape, b_shape)`. No communication.
 template <class A, class B, class C, Index Budget = detail::no_budget>
   requires detail::MeshTensors<A, B, C>
 inline constexpr auto matmul_plan = detail::product_planner<op::matmul, A, B, C, Budget>();

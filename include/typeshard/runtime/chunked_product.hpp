@@ -52,8 +52,7 @@ TYPESHARD_COLD inline Chunks chunks_of(const DeviceMesh& mesh, const Layout& fro
   }
   // A gather's first chunk travels while this rank's own block is multiplied, which takes longer among few ranks.
   const Index most = reduces(step.kind) ? Chunks::most : min(Chunks::most, group_size(from, step.axes));
-  const Index count =
-      min(most, min(size_along(dims) / least.rows, part.count * size_of(from.dtype) / least.bytes));
+  const Index count = min(most, min(size_along(dims) / least.rows, part.count * size_of(from.dtype) / least.bytes));
   if ((scattered & ~dims) != 0 || count < (scattered != 0 ? 1 : 2)) return {};
   // The outermost that divides about evenly, since its chunks are contiguous.
   int dim = first_of(dims);

@@ -63,8 +63,8 @@ class PlannedProduct {
     if (strategy_.panels() > 1) return run_in_panels();
     const Layout& terms = strategy_.local(out_);
     const Layout& wanted = strategy_.product().tensor[out_];
-    const bool moves_output = !keeps_terms || without_trivial_axes(replicated_on(terms, partial_axes(terms))) !=
-                                                  without_trivial_axes(wanted);
+    const bool moves_output =
+        !keeps_terms || without_trivial_axes(replicated_on(terms, partial_axes(terms))) != without_trivial_axes(wanted);
     // The largest move that can be divided overlaps the arithmetic.
     int chunked = -1;
     Chunks chunks;
@@ -96,9 +96,7 @@ class PlannedProduct {
  private:
   const ProductLabels& labels() const { return strategy_.labels(); }
   const CallSite& site() const { return product_.site; }
-  Request request(const Layout& to, int t) const {
-    return {mesh_, to, combine_[t]};
-  }
+  Request request(const Layout& to, int t) const { return {mesh_, to, combine_[t]}; }
   Index volume(int t) const { return largest_box(strategy_.local(t)).count * size_of(strategy_.local(t).dtype); }
 
   Array moved(const Array& x, const Layout& to, int t) const {
@@ -122,8 +120,11 @@ class PlannedProduct {
     const Chunk chunk{.window = window};
     const Route& route = strategy_.route(t);
     const bool overlaps = route.count > 0 && mesh_.rank().chunk_size(mesh_, route.step[0].axes).rows > 0;
-    return {*block_of(x, chunk.of(x.box), site()), {mesh_, to, combine_[t], 0, false, &chunk, overlaps}, nullptr,
-            overlaps ? Overlap::with_compute : Overlap::none, site()};
+    return {*block_of(x, chunk.of(x.box), site()),
+            {mesh_, to, combine_[t], 0, false, &chunk, overlaps},
+            nullptr,
+            overlaps ? Overlap::with_compute : Overlap::none,
+            site()};
   }
 
   // As SUMMA does. The operands' next panels, and the output's previous one, travel while a panel is multiplied.
@@ -155,7 +156,8 @@ class PlannedProduct {
       panel.adds = index % sum_length != 0;
       if (!panel.adds) {
         const Box box = intersect(own, window);
-        output = is_in_place ? room_for_block(*result, box, site()) : allocate(mesh_, strategy_.local(out_), box, site());
+        output =
+            is_in_place ? room_for_block(*result, box, site()) : allocate(mesh_, strategy_.local(out_), box, site());
         if (const Array& bias = product_.piece[3]) {
           panel.piece[3] = block_of(*bias, labels().matching(3, bias->box, out_, box), site());
         }

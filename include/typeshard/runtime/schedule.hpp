@@ -153,7 +153,8 @@ class Schedule : public Counted {
     transfer = {step.kind, size_of(step.from.dtype), Members(members, to_size(component.size()), self, stores),
                 static_cast<int>(self)};
     transfer.signature = mix_layout(mix_layout(mix(mix(1, source_.digest()), target_.digest()), from_), to_);
-    if (chunk != nullptr) transfer.signature = mix_box(mix_index(transfer.signature, chunk->count), chunk->of(whole_box(to_)));
+    if (chunk != nullptr)
+      transfer.signature = mix_box(mix_index(transfer.signature, chunk->count), chunk->of(whole_box(to_)));
     transfer.continues = chunk != nullptr && chunk->index > 0;
     transfer.axes = step.axes;
     transfer.from = from_;

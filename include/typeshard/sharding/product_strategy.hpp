@@ -66,7 +66,9 @@ class ProductStrategy {
   }
 
   constexpr bool is_contracted(int label) const { return !has(labels().in[product_.output], label); }
-  constexpr Index panels(int label) const { return width_[label] > 0 ? ceil_div(labels().extent[label], width_[label]) : 1; }
+  constexpr Index panels(int label) const {
+    return width_[label] > 0 ? ceil_div(labels().extent[label], width_[label]) : 1;
+  }
 
   constexpr Index panels() const {
     Index count = 1;

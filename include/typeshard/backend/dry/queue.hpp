@@ -27,7 +27,8 @@ struct NetworkLink {
 
 /// The defaults are round figures for 16-bit training on hosts of eight H100s, each with a 400 Gb/s port.
 struct Hardware {
-  /// Whether ranks are GPUs or CPU cores, whose kernels need different workspace. CPU cores overlap only transfers between hosts.
+  /// Whether ranks are GPUs or CPU cores, whose kernels need different workspace. CPU cores overlap only transfers
+  /// between hosts.
   bool is_gpu = true;
   /// What one rank sustains in a large matrix product of the model's element type.
   double flops_per_second = 600e12;

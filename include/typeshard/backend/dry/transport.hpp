@@ -144,7 +144,8 @@ class DryTransport final : public Transport {
     const Hardware& hardware = queue_.hardware();
     cost.can_overlap = hardware.is_gpu;
     for (std::size_t m = 0; m < transfer.members.size() && !cost.can_overlap; ++m) {
-      cost.can_overlap = transfer.members.rank(m) / hardware.ranks_per_host != transfer.own().rank / hardware.ranks_per_host;
+      cost.can_overlap =
+          transfer.members.rank(m) / hardware.ranks_per_host != transfer.own().rank / hardware.ranks_per_host;
     }
     double widening = 1;
     if (hardware.is_gpu) {

@@ -206,7 +206,8 @@ class Network {
 
   void complete(const Call& call, const Dependency& awaited) {
     const bool is_eager = call.overlaps_product && awaited.peer < 0;
-    detector_.await(call, awaited, [&] { return test(requests_.data(), static_cast<int>(requests_.size()), is_eager); });
+    detector_.await(call, awaited,
+                    [&] { return test(requests_.data(), static_cast<int>(requests_.size()), is_eager); });
     requests_.clear();
   }
 

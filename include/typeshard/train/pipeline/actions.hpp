@@ -44,7 +44,10 @@ struct PipelineAction {
 
 /// `F2.5`, `B2.5` or `W2.5` for stage 2 and micro-batch 5.
 inline std::string to_string(const PipelinePass& pass) {
-  return detail::join({!pass.is_backward ? "F" : pass.is_weight_gradient ? "W" : "B", pass.stage, ".", pass.micro_batch});
+  return detail::join({!pass.is_backward         ? "F"
+                       : pass.is_weight_gradient ? "W"
+                                                 : "B",
+                       pass.stage, ".", pass.micro_batch});
 }
 
 /// A pass, or an exchange such as `(>F0.1 <B1.0)`, which sends the result of the first and receives that of the second.
@@ -110,6 +113,12 @@ inline Index rank_of(const PipelineSize& size, const PipelinePass& pass) { retur
 
 inline Index peer_in(const PipelineSize& size, const PipelineAction& exchange) {
   return rank_of(size, exchange.sent ? consumer_of(size, exchange.sent) : exchange.received);
+}
+
+// Whether b is the other end of exchange a.
+inline bool are_paired(const PipelineAction& a, const PipelineAction& b) {
+  const auto is_same = [](const PipelinePass& x, const PipelinePass& y) { return x ? x == y : !y; };
+  return is_same(a.sent, b.received) && is_same(a.received, b.sent);
 }
 
 }  // namespace detail::pipeline

@@ -86,7 +86,8 @@ class PipelineBase {
  protected:
   TYPESHARD_COLD PipelineBase(const MeshHandle& axis, const PipelineOptions& options, SourceLocation where)
       : pp_mesh_(axis),
-        schedule_((options.zero_bubble ? PipelineSchedule::zero_bubble : PipelineSchedule::one_f_one_b)({pp_mesh().size(), options.virtual_stages, options.micro_batches}, where)) {
+        schedule_((options.zero_bubble ? PipelineSchedule::zero_bubble : PipelineSchedule::one_f_one_b)(
+            {pp_mesh().size(), options.virtual_stages, options.micro_batches}, where)) {
     divide_layers(options, {"Pipeline", where});
   }
 

@@ -5,33 +5,32 @@
 #include <concepts>
 #include <cstddef>
 #include <iosfwd>
-#include <iterator>
 #include <map>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "typeshard/train/pipeline/simulator.hpp"
+#include "typeshard/train/pipeline/zero_bubble.hpp"
 
 namespace typeshard {
 namespace detail::pipeline {
 
 // The tick in which each pass runs, by `pass_index`, for the kinds of pass that the schedule has. In one tick a rank
-// runs at most one forward and then one backward pass, whose results are available in the next tick; and, once it has
-// sent those, one pass for weights' gradients.
+// runs at most one forward and then one backward pass, whose results are available in the next tick.
 using Ticks = std::vector<Index>;
 
 // Builds the actions. Each result is sent at the end of its tick, in one exchange with any result that comes the other
 // way. All ranks serve their links in the same order, so no exchange waits for a later one.
 TYPESHARD_COLD inline Actions with_exchanges(const PipelineSize& size, const Ticks& ticks) {
-  constexpr Index slots = 6;
+  constexpr Index slots = 5;
   // Each rank's actions, by time.
   std::vector<std::map<Index, PipelineAction>> timelines(to_size(size.ranks));
   for (std::size_t n = 0; n < ticks.size(); ++n) {
     const PipelinePass pass = pass_at(size, n);
     const PipelinePass consumer = consumer_of(size, pass);
     std::map<Index, PipelineAction>& own = timelines[to_size(rank_of(size, pass))];
-    own[ticks[n] * slots + (pass.is_weight_gradient ? 5 : pass.is_backward ? 1 : 0)].run = pass;
+    own[ticks[n] * slots + (pass.is_backward ? 1 : 0)].run = pass;
     if (!consumer || size.ranks == 1) continue;
     // Even links, then odd ones, then the one that closes a ring of odd length.
     const Index link = min(pass.stage, consumer.stage) % size.ranks;
@@ -86,26 +85,6 @@ TYPESHARD_COLD inline Ticks interleaved_ticks(const PipelineSize& size, bool has
   return ticks;
 }
 
-inline Ticks training_ticks(const PipelineSize& size) {
-  return size.virtual_stages == 1 ? one_f_one_b_ticks(size) : interleaved_ticks(size, true);
-}
-
-// ZB-H1 of Qi et al., "Zero Bubble Pipeline Parallelism" (2023). Rank r computes each weight gradient r backward passes
-// late, so the first backward passes reach rank 0 sooner, and the last weight gradients fill the time after its own.
-TYPESHARD_COLD inline Ticks with_weight_gradients(const PipelineSize& size, Ticks ticks) {
-  const std::size_t each = pass_count(size, Passes::forward);
-  std::vector<std::map<Index, std::size_t>> backward_passes(to_size(size.ranks));
-  for (std::size_t n = each; n < 2 * each; ++n) backward_passes[to_size(rank_of(size, pass_at(size, n)))][ticks[n]] = n;
-  ticks.resize(3 * each);
-  for (std::size_t rank = 0; rank < backward_passes.size(); ++rank) {
-    const std::map<Index, std::size_t>& passes = backward_passes[rank];
-    auto later = std::next(passes.begin(), static_cast<std::ptrdiff_t>(std::min(rank, passes.size())));
-    Index last = passes.rbegin()->first;
-    for (const auto& timed : passes) ticks[timed.second + each] = later != passes.end() ? later++->first : ++last;
-  }
-  return ticks;
-}
-
 }  // namespace detail::pipeline
 
 /// The estimated cost of a schedule, from the costs of its actions.
@@ -131,14 +110,15 @@ class PipelineSchedule {
   static PipelineSchedule one_f_one_b(const PipelineSize& size, detail::SourceLocation where = {}) {
     using namespace detail::pipeline;
     check_size(size, {"PipelineSchedule", where});
-    return PipelineSchedule(size, with_exchanges(size, training_ticks(size)), where);
+    const Ticks ticks = size.virtual_stages == 1 ? one_f_one_b_ticks(size) : interleaved_ticks(size, true);
+    return PipelineSchedule(size, with_exchanges(size, ticks), where);
   }
 
   /// The same passes, with the weights' gradients in passes of their own, which fill the gaps.
   static PipelineSchedule zero_bubble(const PipelineSize& size, detail::SourceLocation where = {}) {
-    using namespace detail::pipeline;
-    check_size(size, {"PipelineSchedule", where});
-    return PipelineSchedule(size, with_exchanges(size, with_weight_gradients(size, training_ticks(size))), where);
+    const PipelineSchedule plain = one_f_one_b(size, where);
+    return PipelineSchedule(size, detail::pipeline::ZeroBubble(size, plain.actions_, plain.max_in_flight(0)).run(),
+                            where);
   }
 
   /// The schedule that `evaluate` runs.

@@ -140,12 +140,10 @@ class ScheduleSimulator {
     return input ? end_of(input) : 0;
   }
 
-  static bool is_same(const PipelinePass& a, const PipelinePass& b) { return a ? a == b : !b; }
-
   bool can_do(const PipelineAction& action) const {
     if (action.run) return arrival_for(action.run) >= 0;
     const PipelineAction* other = next_of(peer_in(size_, action));
-    return other != nullptr && is_same(other->sent, action.received) && is_same(other->received, action.sent);
+    return other != nullptr && are_paired(action, *other);
   }
 
   void advance(Index rank, double end) {
