@@ -27,6 +27,7 @@ class Trainer {
                  if (options.fsdp) fully_shard<dp>(part);
                }),
         optimizer_(world, model_) {
+    if (options.zero_bubble) pipeline_.set_schedule(options.schedule());
     if (settings.tied && model_.embed) pipeline_.tie(model_.embed->tokens.weight);
     if (settings.tied && model_.head && !model_.embed) pipeline_.tie(model_.head->scores.weight);
   }

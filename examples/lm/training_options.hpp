@@ -61,7 +61,7 @@ struct TrainingOptions {
 
   typeshard::PipelineSize pipeline_size() const { return {pp, virtual_stages, micro_batches > 0 ? micro_batches : pp}; }
   typeshard::PipelineOptions pipeline(Index layers) const {
-    return {layers, virtual_stages, pipeline_size().micro_batches, {}, zero_bubble};
+    return {layers, virtual_stages, pipeline_size().micro_batches};
   }
   typeshard::PipelineSchedule schedule() const {
     using typeshard::PipelineSchedule;

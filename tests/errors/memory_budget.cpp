@@ -5,7 +5,7 @@
 
 using Rows = Floats<Shape<512, 512>, Shard<0>>;
 #ifdef MISTAKE
-const Index panels = matmul_plan<Rows, Rows, Rows, 64>.panels();
+const Index panels = matmul_plan<Rows, Rows, Rows, MemoryBudget{64}>.panels();
 #else
-const Index panels = matmul_plan<Rows, Rows, Rows, 64 << 10>.panels();
+const Index panels = matmul_plan<Rows, Rows, Rows, MemoryBudget{64 << 10}>.panels();
 #endif

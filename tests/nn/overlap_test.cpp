@@ -78,4 +78,33 @@ TEST_CASE("overlap changes neither the gradients nor the traffic, however activa
   check_overlap<Matrix<S0, S0, bf16>>({13, 4}, 3e-2);
 }
 
+TEST_CASE("replicas of a gradient have the same bits, although each rank gets dy's chunks in its own order") {
+  on_mesh<Plane>({1, 3}, [](const Plane& mesh) {
+    use_chunks(mesh);
+    const Dense rows = smooth({40, 5}, 1), dy = smooth({40, 6}, 3);
+    const auto w = place<Matrix<R, R>>(mesh, smooth({6, 5}, 2)).requires_grad();
+    backward(redistribute<R, S0>(linear(place<Matrix<R, R>>(mesh, rows), w)), place<Matrix<R, S0>>(mesh, dy));
+    Expect expect(mesh);
+    expect(w.grad(), matmul(transpose(dy, 0, 1), rows));
+  });
+}
+
+TEST_CASE("copies of a submesh may differ in whether they delay a gradient") {
+  on_mesh<Plane>({2, 2}, [](const Plane& mesh) {
+    const auto line = submesh<tp>(mesh);
+    const auto gradient_with = [&](detail::ChunkSize size) {
+      device_mesh_of(mesh).rank().force_chunk_size(size);
+      const auto x = place<Matrix<R, R>>(mesh, smooth({15, 4}, 1)).requires_grad();
+      const auto own = to_local(redistribute<S0, R>(tanh(x)));
+      const auto w = normal<float, S0>(line, Shape<dyn, dyn>{6, 4}, Key{1}).requires_grad();
+      const Shape<dyn, dyn> shape{Index{own.extent<0>()}, 4};
+      const auto y = redistribute<R>(linear(from_local<R>(line, shape, own), w));
+      backward(sum(from_local<S0, R>(mesh, Shape<dyn, dyn>{15, 6}, to_local(y))));
+      return values_of(x.grad());
+    };
+    // The copies' inputs have 128 and 112 bytes.
+    expect_close(gradient_with({1, 60}), gradient_with({}), 1e-5);
+  });
+}
+
 }  // namespace

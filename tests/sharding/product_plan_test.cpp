@@ -156,7 +156,7 @@ static_assert(prompt.max_peak_bytes() == Index{4} * (1024 * 256 + 128 * 256 + 10
 // On a grid, C stays where it is, as in SUMMA; a budget divides the contracted dimension, at no cost in bytes.
 using Blocks = Tensor<double, Shape<64, 64>, Mesh<Cpu, row, column>, S0, S1>;
 constexpr auto whole = matmul_plan<Blocks, Blocks, Blocks>;
-constexpr auto summa = matmul_plan<Blocks, Blocks, Blocks, 16384>;
+constexpr auto summa = matmul_plan<Blocks, Blocks, Blocks, MemoryBudget{16384}>;
 static_assert(whole.result().collectives() == 0 && whole.max_bytes_received() == Index{2} * 32 * 32 * 8);
 static_assert(summa.panels() == 8 && summa.max_bytes_received() == whole.max_bytes_received());
 static_assert(summa.max_peak_bytes() <= 3 * 32 * 32 * 8 + 16384);
@@ -211,6 +211,19 @@ TEST_CASE("a dry run costs what the plan says, within any budget") {
       check(static_cast<Terms*>(nullptr), budget, rank);
     }
   }
+}
+
+TEST_CASE("a budget holds in the backward pass, with 16 bits and an operand that broadcasts") {
+  using Ranks = Mesh<Dry, tp>;
+  constexpr Index budget = 256 << 10;
+  const auto check = [](const Ranks& mesh) {
+    const auto a = zeros<bf16, S0>(mesh, Shape<dyn, dyn>{960, 256}).requires_grad();
+    const auto b = zeros<bf16, S0>(mesh, Shape<dyn, dyn, dyn>{16, 256, 30}).requires_grad();
+    const auto c = matmul_to<S0>(a, b, {budget});
+    backward(c, c);
+    CHECK(dry_report(mesh).peak.total() - dry_report(mesh).peak.workspace <= mesh.memory().bytes_in_use + budget);
+  };
+  dry_run<Ranks>(2, 0, check, {.is_gpu = false});
 }
 
 TEST_CASE("a dry run counts what a layer's chunks hide, between hosts and on GPUs") {

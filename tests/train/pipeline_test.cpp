@@ -156,6 +156,7 @@ struct Case {
   PipelineOptions options;
   Index rows;
   bool fsdp = false;
+  bool zero_bubble = false;
 };
 
 TEST_CASE("a pipeline gives one device's loss and gradients, whatever the counts") {
@@ -170,10 +171,10 @@ TEST_CASE("a pipeline gives one device's loss and gradients, whatever the counts
       {{4, 1, 1}, {9, 4, 9}, 10},
       {{3, 1, 1}, {4, 2, 8}, 5},
       {{3, 1, 1}, {4, 1, 2, {0, 4, 0}}, 5},
-      {{1, 1, 1}, {3, 2, 2, {}, true}, 5},
-      {{3, 1, 2}, {5, 1, 4, {}, true}, 9},
-      {{2, 2, 2}, {4, 2, 5, {}, true}, 7, true},
-      {{4, 1, 1}, {6, 1, 2, {}, true}, 3},
+      {{1, 1, 1}, {3, 2, 2}, 5, false, true},
+      {{3, 1, 2}, {5, 1, 4}, 9, false, true},
+      {{2, 2, 2}, {4, 2, 5}, 7, true, true},
+      {{4, 1, 1}, {6, 1, 2}, 3, false, true},
   };
   for (const Case& given : cases) {
     CAPTURE(&given - cases);
@@ -181,6 +182,7 @@ TEST_CASE("a pipeline gives one device's loss and gradients, whatever the counts
       Pipe pipeline(world, pp{}, given.options);
       const Model model(world, pipeline, given.options.layers);
       if (given.fsdp) model.shard();
+      if (given.zero_bubble) pipeline.set_schedule(PipelineSchedule::zero_bubble(pipeline.schedule().size()));
       pipeline.tie(model.table);
       const OneDevice whole(world, given.options.layers);
       // The second step adds to the first, whose tied gradient must not be summed again.
@@ -194,6 +196,44 @@ TEST_CASE("a pipeline gives one device's loss and gradients, whatever the counts
       CHECK(tied.front() == tied.back());
     });
   }
+}
+
+// A replicated layer beside a tensor-parallel one, so that the two share a Partial gradient.
+struct Adapted {
+  using Stage = Mesh<Device, tp>;
+  using X = Tensor<float, Shape<dyn, 4>, Stage, R>;
+
+  GeluMlp<float, 4, 6, Stage, tp> mlp;
+  Tensor<float, Shape<4, 4>, Stage, R> adapter;
+  Index failing = -1;
+
+  static auto shape(MicroBatch m) { return Shape<dyn, 4>{m.rows}; }
+  X input(MicroBatch m) const { return normal<float, R>(adapter.mesh(), shape(m), Key{m.index}); }
+  X layer(Index /*layer*/, const X& x, MicroBatch m) const {
+    if (m.index == failing) throw Error("a layer failed");
+    const X first = mlp(x);
+    return mlp(first + linear(x, adapter));
+  }
+  static auto loss(const X& x, MicroBatch /*m*/) { return mean(x * x); }
+};
+
+TEST_CASE("a delayed weight gradient keeps its own dy, and is not left silently unfinished") {
+  on_mesh<World>({1, 1, 3}, [](World world) {
+    const auto stage = submesh<tp>(world);
+    Adapted model{{stage, Key{1}}, normal<float, R>(stage, Shape<4, 4>{}, Key{2}).requires_grad()};
+    Parameters(model.mlp).requires_grad();
+    Pipe pipeline(world, pp{}, {2, 1, 2});
+    pipeline.train(4, model);
+    const Values expected = values_of(model.adapter.grad());
+    model.adapter.zero_grad();
+    const auto pass = [](Index batch, int kind) { return PipelineAction{{0, batch, kind > 0, kind > 1}}; };
+    pipeline.set_schedule({{1, 1, 2}, {{pass(0, 0), pass(0, 1), pass(1, 0), pass(1, 1), pass(0, 2), pass(1, 2)}}});
+    pipeline.train(4, model);
+    expect_close(values_of(model.adapter.grad()), expected, 1e-5);
+    model.failing = 1;
+    CHECK(error_of([&] { pipeline.train(4, model); }) == "a layer failed");
+    CHECK(mentions(error_of([&] { model.adapter.grad(); }), "left this gradient unfinished"));
+  });
 }
 
 TEST_CASE("clipping and updates cover all stages, and tied copies keep the same bits") {

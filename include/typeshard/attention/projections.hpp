@@ -81,7 +81,8 @@ template <Device D, Floating X, Floating W>
     fused = allocate(x->mesh, result, box, site);
     overlap.multiply(
         {{x, alias(*weight, x->mesh, matrix, whole_box(matrix)), fused, bias}, linear_kernel<D, X, W, W>, site},
-        affine<>::labels);
+        affine<>::labels,
+        group_size(x->layout, shard_axes((*weights[0])->layout) & ~shard_axes((*weights[1])->layout)) > 1);
   }
   Qkv results;
   ProjectionOp op{{{}, &overlap}, fused.get(), 0};

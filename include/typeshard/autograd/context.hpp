@@ -158,6 +158,8 @@ class NodeBackward final : public BackwardContext {
       GradientProduct& gradient = gradients[k];
       if (gradient.product.kernel == nullptr) continue;
       if (arriving_->is_summed_over(labelled, 2, k) && !gradient.can_accumulate()) continue;
+      // Each rank takes the blocks in its own order, so replicas would round differently.
+      if ((replica_axes(gradient.output()->layout) & arriving_->chunks().step.axes) != 0) continue;
       // Blocks are written while others are read, so the two must not be one sum.
       if (chunked != 0 && gradient.operand.get() == gradients[0].operand.get()) continue;
       chunked |= bit(k);
@@ -185,6 +187,8 @@ class NodeBackward final : public BackwardContext {
 
   TYPESHARD_COLD void delay(GradientProduct gradient) {
     const OpScope* scope = node_.mesh.rank().op_scope();
+    // Its own handle, since another holder of dy may reduce it in place.
+    gradient.product.piece[2] = alias(*gradient_, node_.mesh, gradient_->layout, gradient_->box);
     if (delayed_.for_later == nullptr) {
       if (delayed_.waiting.size() == DelayedGradients::most_waiting) delayed_.compute();
       ++gradient.operand->readers;

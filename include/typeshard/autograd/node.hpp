@@ -152,6 +152,11 @@ inline const Array& stored(const Array& x) {
   return leaf != nullptr && leaf->fsdp_hook ? leaf->fsdp_hook->shard(leaf->slot) : x;
 }
 
+// Under FSDP, the shard's leaf, which is null if the parameter is frozen.
+inline GradNode* holder_of_gradient(GradNode& leaf) {
+  return leaf.fsdp_hook ? origin_of(*leaf.fsdp_hook->shard(leaf.slot)) : &leaf;
+}
+
 // The leaf that collects the gradient of a stored array. Its `gradient` is empty until one arrives.
 inline GradNode& finished_leaf(const TensorImpl& x, const CallSite& site, bool is_read = true) {
   GradNode* leaf = origin_of(x);

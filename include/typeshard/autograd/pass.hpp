@@ -95,13 +95,17 @@ class Pass {
     sums_.accumulate(root, std::move(seed));
     if (root.is_leaf()) finalize(root);
     while (GradNode* node = nodes_.first()) {
+      // Ranks that share the next node's mesh, but not that of the waiting gradients, need not have any.
+      if (const WeightGradients::Entry* entry = delayed_.waiting.first()) {
+        const DeviceMesh& mesh = entry->gradient.operand->mesh;
+        if (!mesh.lies_within(node->mesh) || !node->mesh.lies_within(mesh)) compute_waiting();
+      }
       differentiate(*node);
       release(*node);
       nodes_.pop();
       release_computed();
     }
-    delayed_.compute();
-    release_computed();
+    compute_waiting();
   }
 
   // Instead of `prepare` and `run`: computes what an earlier pass left for later.
@@ -117,8 +121,7 @@ class Pass {
     while (found_.first() != nullptr) leaves_.push(found_.pop());
     while (Ref<WeightGradients::Entry> entry = gradients.pop()) {
       delayed_.waiting.push(std::move(entry));
-      delayed_.compute();
-      release_computed();
+      compute_waiting();
     }
   }
 
@@ -129,7 +132,7 @@ class Pass {
   template <std::invocable<GradNode&> Visit>
   void for_each_leaf(Visit visit) const {
     for (GradNode* leaf = leaves_.first(); leaf != nullptr; leaf = leaf->next.get()) {
-      if (GradNode* own = leaf->fsdp_hook ? origin_of(*leaf->fsdp_hook->shard(leaf->slot)) : leaf) visit(*own);
+      if (GradNode* own = holder_of_gradient(*leaf)) visit(*own);
     }
   }
 
@@ -192,6 +195,11 @@ class Pass {
       const Ref<GradNode> source = node.has_gradient ? std::move(edge.source) : Ref<GradNode>(edge.source);
       if (source && --source->readers == 0 && source->is_leaf()) finalize(*source);
     }
+  }
+
+  void compute_waiting() {
+    delayed_.compute();
+    release_computed();
   }
 
   void release_computed() {

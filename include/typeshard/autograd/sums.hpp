@@ -160,9 +160,13 @@ class Sums {
   // Where this only finishes sums, the other holders of x, such as the other operand of `+`, are spared doing so.
   Array moved(Array x, const Layout& layout, const GradNode& node, Overlapped work = {}) const {
     if (x->layout == layout) return x;
-    const bool overlaps = work.run != nullptr && communicates(x->layout, layout);
+    Mask axes = 0;
+    for (int a = 0; a < layout.axes; ++a) axes |= x->layout.placement[a] != layout.placement[a] ? bit(a) : 0;
+    const ChunkSize least = x->rank().chunk_size(x->mesh, axes & ~replica_axes(x->layout));
     Request wanted = request(x->mesh, layout, purpose_of(node));
-    wanted.overlaps_product = overlaps;
+    // All ranks must set this alike, whether or not they have work.
+    wanted.overlaps_product = least.rows > 0 && largest_bytes(x->layout) >= least.bytes;
+    const bool overlaps = wanted.overlaps_product && work.run != nullptr;
     AsyncWork move(*x, wanted, nullptr, overlaps ? Overlap::with_compute : Overlap::none, node.site);
     if (overlaps) work.run(work.state);
     Array result = move.wait(node.site);

@@ -55,12 +55,14 @@ class LayerOverlap final : OperandSource {
     return Result(finish_reduction(project(), where));
   }
 
-  [[gnu::noinline]] void multiply(const LocalProduct& product, decltype(GradFn::labels) labels_of) {
+  // `is_repeated` says that ranks which gather together compute some of the same columns.
+  [[gnu::noinline]] void multiply(const LocalProduct& product, decltype(GradFn::labels) labels_of,
+                                  bool is_repeated = false) {
     const auto labels = [&] {
       const Array& bias = product.piece[3];
       return labels_of(product.piece[0]->layout, product.piece[1]->layout, bias ? &bias->layout : nullptr);
     };
-    if (arriving_ && !is_mlp_) return std::exchange(arriving_, {})->multiply(product, labels(), 0);
+    if (arriving_ && !is_mlp_) return std::exchange(arriving_, {})->multiply(product, labels(), 0, is_repeated);
     if (arriving_ && mesh_ == nullptr) {
       first_ = product;
       first_labels_ = labels();

@@ -75,7 +75,7 @@ void linear_kernel(const LocalProduct& p) {
 // dx = dy w, and dw is the transpose of dy times x. The GEMM comes from the tape, so inference does not compile it.
 TYPESHARD_COLD inline void linear_gradient(const LocalProduct& p) {
   const LinearSizes n = linear_sizes(p);
-  const GradientOperands in(p, gradient_type(p), true);
+  const GradientOperands in(p, gradient_type(p));
   const bool is_dx = p.output == 0;
   p.gradients->gemm({is_dx ? Transpose::nn : Transpose::tn, is_dx ? n.rows : n.out, n.in, is_dx ? n.out : n.rows,
                      *in.dy, *in.other, *in.out, in.adds},

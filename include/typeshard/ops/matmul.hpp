@@ -57,31 +57,24 @@ void matmul_kernel(const LocalProduct& p) {
   matmul_forward<D>(c.rank(), s, first, p.site);
 }
 
-// An operand that broadcasts has a gradient for each batch. Those are summed in fp32 or wider.
+// An operand that broadcasts has a gradient from each batch. Those are summed in fp32 or wider.
 TYPESHARD_COLD inline void matmul_gradient(const LocalProduct& p) {
   const int k = p.output;
   const Batches s(p.piece[0]->box, p.piece[1]->box, p.piece[2]->box);
   const Index count = s.loops.size();
-  const Index each = s.k * (k == 0 ? s.m : s.n);
-  Box own = p.piece[k]->box;
-  const bool is_summed = count * each != own.count;
-  const DType type = is_summed ? wide_type(p.piece[2]->layout.dtype) : gradient_type(p);
-  const GradientOperands in(p, type, !is_summed, count * each);
+  const bool is_summed = count * s.k * (k == 0 ? s.m : s.n) != p.piece[k]->box.count;
+  const GradientOperands in(p, is_summed ? wide_type(p.piece[2]->layout.dtype) : gradient_type(p));
+  if (is_summed && !in.adds) fill_identity(*in.out, Reduction::sum);
+  const bool adds = is_summed || in.adds;
   Cursor<2> at(s.loops, s.loops.dims);
   for (Index i = 0; i < count; ++i, at.next()) {
     const Index dy = i * s.m * s.n;
-    p.gradients->gemm(k == 0 ? autograd::GradGemm{Transpose::nt, s.m, s.k, s.n, *in.dy, *in.other, *in.out, in.adds, dy,
-                                                  at[1], i * each}
-                             : autograd::GradGemm{Transpose::tn, s.k, s.n, s.m, *in.other, *in.dy, *in.out, in.adds,
-                                                  at[0], dy, i * each},
-                      p.site);
+    if (k == 0)
+      p.gradients->gemm({Transpose::nt, s.m, s.k, s.n, *in.dy, *in.other, *in.out, adds, dy, at[1], at[0]}, p.site);
+    if (k == 1)
+      p.gradients->gemm({Transpose::tn, s.k, s.n, s.m, *in.other, *in.dy, *in.out, adds, at[0], dy, at[1]}, p.site);
   }
-  // The batches, with the matrices as one dimension.
-  Box all = p.piece[2]->box;
-  all.dims = s.dims + 1;
-  own.dims = s.batch_dims[k] + 1;
-  all.extent[s.dims] = own.extent[s.batch_dims[k]] = each;
-  store_gradient(p, is_summed ? p.gradients->sum_to(in.out, all, own, type, p.site) : in.out);
+  store_gradient(p, in.out);
 }
 
 }  // namespace detail

@@ -1,8 +1,6 @@
 // What the kernels of `linear` and `matmul` share, as `LocalProduct`s.
 #pragma once
 
-#include <utility>
-
 #include "typeshard/autograd/grad_kernels.hpp"
 #include "typeshard/runtime/local_product.hpp"
 #include "typeshard/sharding/product_labels.hpp"
@@ -22,15 +20,14 @@ inline DType gradient_type(const LocalProduct& p) {
   return p.gradients->gemm_type(p.piece[2]->rank().queue(), p.piece[0]->layout.dtype, p.piece[1]->layout.dtype);
 }
 
-// Those of a gradient's GEMM, in its type. `out` is the product's output, if it may be and has that type; or else room
-// for `count` elements, by default as many.
+// Those of a gradient's GEMM, in its type. `out` is the product's output, if that has the type.
 struct GradientOperands {
-  TYPESHARD_COLD GradientOperands(const LocalProduct& p, DType type, bool may_be_output, Index count = dyn)
+  TYPESHARD_COLD GradientOperands(const LocalProduct& p, DType type)
       : dy(p.gradients->convert(p.piece[2], type, p.site)),
         other(p.gradients->convert(p.piece[1 - p.output], type, p.site)),
         out(p.piece[p.output]) {
-    if (!may_be_output || out->layout.dtype != type) {
-      out = allocate_flat(out->mesh, type, count == dyn ? out->box.count : count, p.site);
+    if (out->layout.dtype != type) {
+      out = allocate_flat(out->mesh, type, out->box.count, p.site);
     } else if (out->storage) {
       adds = p.adds;
     } else {
@@ -46,8 +43,7 @@ struct GradientOperands {
 TYPESHARD_COLD inline void store_gradient(const LocalProduct& p, const Array& gradient) {
   const Array& output = p.piece[p.output];
   if (gradient.get() == output.get()) return;
-  Array values = p.gradients->convert(gradient, output->layout.dtype, p.site);
-  if (p.adds) values = p.gradients->add(std::move(values), output, p.site);
+  const Array values = p.gradients->convert(gradient, output->layout.dtype, p.site);
   if (output->storage) {
     copy(*values, *output, dense_copy(output->box.count));
   } else {

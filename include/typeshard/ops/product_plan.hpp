@@ -221,15 +221,15 @@ concept MeshTensors = (MeshTensor<std::remove_cvref_t<X>> && ...);
 
 }  // namespace detail
 
-/// The `ProductPlan` of the `matmul_to` that makes a `C` from an `A` and a `B`, within `Budget` bytes: a constant if
+/// The `ProductPlan` of the `matmul_to` that makes a `C` from an `A` and a `B`, within `Budget`: a constant if
 /// all their sizes are static, and otherwise `matmul_plan<A, B, C>(mesh, a_shape, b_shape)`. No communication.
-template <class A, class B, class C, Index Budget = detail::no_budget>
+template <class A, class B, class C, MemoryBudget Budget = MemoryBudget{}>
   requires detail::MeshTensors<A, B, C>
-inline constexpr auto matmul_plan = detail::product_planner<op::matmul, A, B, C, Budget>();
+inline constexpr auto matmul_plan = detail::product_planner<op::matmul, A, B, C, Budget.bytes>();
 
 /// The same for `linear_to`.
-template <class X, class W, class Y, Index Budget = detail::no_budget>
+template <class X, class W, class Y, MemoryBudget Budget = MemoryBudget{}>
   requires detail::MeshTensors<X, W, Y>
-inline constexpr auto linear_plan = detail::product_planner<op::linear<>, X, W, Y, Budget>();
+inline constexpr auto linear_plan = detail::product_planner<op::linear<>, X, W, Y, Budget.bytes>();
 
 }  // namespace typeshard

@@ -133,10 +133,14 @@ class ChunkedGather : public ChunkedMove, public Counted {
     return block_of(*result_, box, site_);
   }
 
-  // Visits the result in blocks, as they arrive. The first is this rank's own, even if that is empty.
+  // Visits the result in blocks, as they arrive. The first is this rank's own, even if that is empty. With
+  // `same_blocks`, that is cut as its peers get it, so that ranks which repeat a product have GEMMs of the same sizes.
   template <std::invocable<Array> Visit>
-  void for_each_block(Visit visit) {
-    visit(own_block());
+  void for_each_block(Visit visit, bool same_blocks = false) {
+    if (!same_blocks) visit(own_block());
+    for (Index i = 0; i < chunks_.count && same_blocks; ++i) {
+      visit(block_of(*source_, intersect(chunks_[i].of(source_->box), result_->box), site_));
+    }
     for (Index i = 0; i < chunks_.count; ++i) {
       for (Index member = 0; member < members(); ++member) {
         if (member == self()) continue;
@@ -156,8 +160,8 @@ class ChunkedGather : public ChunkedMove, public Counted {
     product.adds = product.adds || is_summed_over(labels, t, product.output);
   }
 
-  TYPESHARD_COLD void multiply(LocalProduct product, const ProductLabels& labels, int t) {
-    for_each_block([&](const Array& block) { multiply_block(product, labels, t, block); });
+  TYPESHARD_COLD void multiply(LocalProduct product, const ProductLabels& labels, int t, bool same_blocks = false) {
+    for_each_block([&](const Array& block) { multiply_block(product, labels, t, block); }, same_blocks);
   }
 };
 

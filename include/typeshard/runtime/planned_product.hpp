@@ -17,7 +17,9 @@ struct ChosenStrategy : Counted {
 
 [[noreturn]] TYPESHARD_COLD inline void refuse_budget(const ShardedProduct& product, const DeviceMesh& mesh,
                                                       const CallSite& site) {
-  refuse(mesh.rank().index(), site, {rule::memory_budget, {{Label::given, product.budget}}}, mesh.names());
+  constexpr const char* outputs[] = {", for the left operand's gradient", ", for the right operand's gradient", ""};
+  fail_on(mesh.rank().index(), site, rule::memory_budget.text,
+          join({"given ", product.budget, outputs[product.output]}));
 }
 
 // The latest strategies, so that run-time sizes cannot make it grow without bound.

@@ -151,6 +151,9 @@ class ProductStrategy {
         elements += panel_elements(t, is_output ? route_[t].step[i].from : route_[t].step[i].to, at);
       }
       bytes += elements * (is_cut ? 2 : 1) * size_of(local_[t].dtype);
+      // A gradient's GEMM may take fp32 copies, and round its output into another.
+      if (product_.output != 2 && size_of(local_[t].dtype) == 2)
+        bytes += panel_elements(t, local_[t], at) * (is_output ? 6 : 4);
     }
     return bytes;
   }

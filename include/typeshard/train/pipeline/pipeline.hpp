@@ -19,8 +19,6 @@ struct PipelineOptions {
   Index micro_batches = 1;
   /// If not empty, the number of layers of each stage, instead of an even division.
   std::vector<Index> stage_layers{};
-  /// Uses `PipelineSchedule::zero_bubble` instead of `one_f_one_b`.
-  bool zero_bubble = false;
 };
 
 /// Layers `first` to `first + count`.
@@ -86,8 +84,8 @@ class PipelineBase {
  protected:
   TYPESHARD_COLD PipelineBase(const MeshHandle& axis, const PipelineOptions& options, SourceLocation where)
       : pp_mesh_(axis),
-        schedule_((options.zero_bubble ? PipelineSchedule::zero_bubble : PipelineSchedule::one_f_one_b)(
-            {pp_mesh().size(), options.virtual_stages, options.micro_batches}, where)) {
+        schedule_(
+            PipelineSchedule::one_f_one_b({pp_mesh().size(), options.virtual_stages, options.micro_batches}, where)) {
     divide_layers(options, {"Pipeline", where});
   }
 

@@ -72,6 +72,15 @@ class StepRunner {
     }
   }
 
+  // After a failure, weights may lack micro-batches that other parameters have.
+  ~StepRunner() {
+    for (autograd::WeightGradients& left : weight_gradients_) {
+      while (const Ref<autograd::WeightGradients::Entry> entry = left.pop()) {
+        if (autograd::GradNode* leaf = holder_of_gradient(*entry->gradient.operand)) invalidate_grad(*leaf);
+      }
+    }
+  }
+
   bool is_empty() const { return total_weight_ == 0; }
 
   // An exchange overlaps the next pass, unless that pass needs the received tensor. It is awaited before the pass after
