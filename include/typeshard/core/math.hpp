@@ -72,9 +72,18 @@ TYPESHARD_LIBM(sqrt)
 TYPESHARD_LIBM(sin)
 TYPESHARD_LIBM(cos)
 TYPESHARD_LIBM(tanh)
+TYPESHARD_LIBM(log1p)
+TYPESHARD_LIBM(erf)
 TYPESHARD_LIBM(erfc)
 TYPESHARD_LIBM(fabs)
 #undef TYPESHARD_LIBM
+#ifdef __CUDACC__
+using std::fma, std::pow;
+#else
+inline float pow(float x, float y) { return __builtin_powf(x, y); }
+inline double pow(double x, double y) { return __builtin_pow(x, y); }
+inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
+#endif
 
 // For values that were stored as T. A GPU's short form is off by about |x| units in a float's last place, far below
 // what 16 bits hold, and the long one would make their kernels wait for arithmetic instead of memory.

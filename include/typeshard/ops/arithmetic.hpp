@@ -246,6 +246,24 @@ struct assign {
 
 namespace detail {
 
+template <class A, class B>
+concept BinaryOperands = TensorOrScalar<A> && TensorOrScalar<B> && (AnyTensor<A> || AnyTensor<B>);
+
+// An argument that may be a tensor or a scalar, as an operand and as the number that stands for an absent one.
+template <Element T, class X>
+decltype(auto) tensor_in([[maybe_unused]] const X& x) {
+  if constexpr (AnyTensor<X>) {
+    return x;
+  } else {
+    return Absent<T>{};
+  }
+}
+template <class X>
+Number scalar_in([[maybe_unused]] const X& x) {
+  if constexpr (!AnyTensor<X>) return real_part(x);
+  return 0;
+}
+
 // One of a and b may be a scalar.
 template <class Op, class A, class B>
 auto call_binary(SourceLocation where, const A& a, const B& b) {

@@ -3,8 +3,11 @@
 
 #include <concepts>
 #include <cstddef>
+#include <tuple>
 #include <type_traits>
+#include <vector>
 
+#include "typeshard/ops/reshape.hpp"
 #include "typeshard/ops/slice.hpp"
 
 namespace typeshard {
@@ -159,6 +162,28 @@ auto concat(const Parts& parts, detail::SourceLocation where = {}) {
   const detail::Array** next = listed.begin();
   for (const auto& part : parts) *next++ = &array_of(part);
   return detail::call_concat<Dim, typename Parts::value_type, detail::PartList>(where, listed.begin(), listed.size());
+}
+
+/// Joins two or more tensors of one shape along a new dimension `Dim` of the result, which is not split.
+template <int Dim, detail::AnyTensor... X>
+  requires(sizeof...(X) > 1)
+auto stack(const X&... parts) {
+  if constexpr ((allowed<op::unsqueeze<Dim>, X> && ...)) {
+    return concat<Dim>(unsqueeze<Dim>(parts)...);
+  } else {
+    // One error, not one for each part.
+    return unsqueeze<Dim>(std::get<0>(std::tie(parts...)));
+  }
+}
+
+/// The same for a vector, array or span of one or more tensors. The new extent is `dyn`.
+template <int Dim, class Parts>
+  requires detail::AnyTensor<typename Parts::value_type>
+auto stack(const Parts& parts, detail::SourceLocation where = {}) {
+  std::vector<decltype(unsqueeze<Dim>(*parts.begin(), where))> widened;
+  widened.reserve(parts.size());
+  for (const auto& part : parts) widened.push_back(unsqueeze<Dim>(part, where));
+  return concat<Dim>(widened, where);
 }
 
 TYPESHARD_MISUSE(concat, dimension_argument, x)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstdint>
 
 #include "typeshard/backend/cpu/kernels.hpp"
 #include "typeshard/ops/softmax.hpp"
@@ -13,6 +14,9 @@ struct CrossEntropyOptions {
   double label_smoothing = 0;
   Index ignore_index = -100;
 };
+
+/// Whether `cross_entropy` gives the mean loss, or each target's.
+enum class LossReduction : std::uint8_t { mean, none };
 
 namespace detail {
 
@@ -61,27 +65,40 @@ struct MeasureLogits {
   }
 };
 
-// For the targets, as one row.
 template <std::floating_point V>
-struct SumLosses {
+struct RowLosses {
   CrossEntropyOptions options;
   double classes;
   Parts<LogitSums<V>> parts;
+
+  TYPESHARD_KERNEL double of(Index row) const {
+    const double smoothing = options.label_smoothing;
+    const LogitSums<V> all = parts.merged(row);
+    const double peak = all.exponentials.peak;
+    // A term of weight 0 is left out, since a logit of -inf would turn it into NaN.
+    double loss = math::log(all.exponentials.sum + 0.0);
+    if (smoothing < 1) loss += (1 - smoothing) * (peak - all.target);
+    if (smoothing > 0) loss += smoothing * (peak - all.total / classes);
+    return loss;
+  }
+
+  template <Integer Id>
+  TYPESHARD_KERNEL void operator()(Index row, V* losses, const Id* targets) const {
+    losses[row] = static_cast<Index>(targets[row]) == options.ignore_index ? 0 : static_cast<V>(of(row));
+  }
+};
+
+// For the targets, as one row.
+template <std::floating_point V>
+struct SumLosses {
+  RowLosses<V> losses;
   LossSum* out;
 
   template <class Row, Integer Id>
   TYPESHARD_KERNEL void operator()(const Row& row, const Id* targets) const {
-    const double smoothing = options.label_smoothing;
     LossSum own{};
     for (Index i = row.thread(); i < row.length; i += Row::threads) {
-      if (static_cast<Index>(targets[i]) == options.ignore_index) continue;
-      const LogitSums<V> all = parts.merged(i);
-      const double peak = all.exponentials.peak;
-      // A term of weight 0 is left out, since a logit of -inf would turn it into NaN.
-      double loss = math::log(all.exponentials.sum + 0.0);
-      if (smoothing < 1) loss += (1 - smoothing) * (peak - all.target);
-      if (smoothing > 0) loss += smoothing * (peak - all.total / classes);
-      own.merge({loss, 1});
+      if (static_cast<Index>(targets[i]) != losses.options.ignore_index) own.merge({losses.of(i), 1});
     }
     own = {row.all_reduce(Add{}, own.total), row.all_reduce(Add{}, own.count)};
     if (row.thread() == 0) *out = own;
@@ -107,6 +124,7 @@ struct LossGradientRow {
   CrossEntropyOptions options;
   Rows rows;
   Parts<LogitSums<V>> sums;
+  // None if each row has a gradient of its own.
   Parts<LossSum> losses;
 
   template <class Row, Integer Id>
@@ -114,7 +132,7 @@ struct LossGradientRow {
     T* out = dx + row.start();
     const T* x = logits + row.start();
     if (static_cast<Index>(targets[row.index]) == options.ignore_index) return row.map(Identity{}, out, Input<T>{});
-    const double share = *dy / losses.merged(0).count;
+    const double share = losses.count > 0 ? *dy / losses.merged(0).count : dy[row.index];
     const Exponentials<V> all = sums.merged(row.index).exponentials;
     const auto scale = static_cast<V>(share / all.sum);
     const auto spread = static_cast<V>(share * options.label_smoothing / static_cast<double>(rows.whole_length));
@@ -130,17 +148,14 @@ struct LossGradientRow {
   }
 };
 
-}  // namespace detail
-
-namespace op {
-
-struct cross_entropy {
+template <LossReduction How>
+struct CrossEntropyOp {
   static constexpr const char* name = "cross_entropy";
   static constexpr OpTraits traits{.partial_gradient = PartialGradient::reduced};
 
   CrossEntropyOptions options;
 
-  // The result is a replicated scalar, which 16 bits would be too coarse for.
+  // 16 bits would be too coarse for the result.
   static constexpr Aligned rule(const Layout& logits, const Layout& targets) {
     if (!is_floating(logits.dtype)) return rules::refuse_integer(logits.dtype);
     if (is_floating(targets.dtype)) return rules::refuse_floating(targets.dtype);
@@ -148,8 +163,10 @@ struct cross_entropy {
     Pattern pattern;
     pattern.add(logits, Role::opaque, 0);
     pattern.add(targets, Role::opaque, 0);
+    pattern.dtype = wide_type(logits.dtype);
+    if (How == LossReduction::none) pattern.keep(0, targets.dims);
     Aligned aligned(pattern);
-    if (aligned.outcome.ok()) aligned.outcome = as_type(rules::scalar_like(logits), wide_type(logits.dtype));
+    aligned.outcome.layout = autograd::whole_layout(aligned.outcome.layout);
     return aligned;
   }
   Digest digest(const OpCall& /*call*/) const {
@@ -166,11 +183,16 @@ struct cross_entropy {
       for_each_row(ctx, MeasureLogits<T, decltype(check)>{rows.offset, options.ignore_index, check, out}, rows.count,
                    rows.length, logits, targets);
     });
-    const Array losses = gather_statistics<LossSum>(ctx, *targets, shard_axes(targets->layout), 1, [&](LossSum* out) {
-      const SumLosses<Wide<T>> add{options, static_cast<double>(rows.whole_length), {*sums, rows.count}, out};
-      for_each_row(ctx, add, 1, rows.count, targets);
-    });
-    ctx.for_each(MeanLoss{{*losses, 1}}, 1, loss);
+    const RowLosses<Wide<T>> each{options, static_cast<double>(rows.whole_length), {*sums, rows.count}};
+    Array losses;
+    if constexpr (How == LossReduction::none) {
+      ctx.for_each(each, rows.count, loss, targets);
+    } else {
+      losses = gather_statistics<LossSum>(ctx, *targets, shard_axes(targets->layout), 1, [&](LossSum* out) {
+        for_each_row(ctx, SumLosses<Wide<T>>{each, out}, 1, rows.count, targets);
+      });
+      ctx.for_each(MeanLoss{{*losses, 1}}, 1, loss);
+    }
     return ctx.save_for_backward(logits, targets, sums, losses);
   }
 
@@ -179,20 +201,29 @@ struct cross_entropy {
                 const Array& sums, const Array& losses) const {
     const Rows rows(*logits, targets.dims());
     overwrite_if_free(dx, logits);
-    for_each_row(ctx, LossGradientRow<T>{options, rows, {*sums, rows.count}, {*losses, 1}}, rows.count, rows.length, dx,
+    for_each_row(ctx, LossGradientRow<T>{options, rows, {*sums, rows.count}, losses ? Parts<LossSum>(*losses, 1) : Parts<LossSum>()}, rows.count, rows.length, dx,
                  dy, logits, targets);
   }
 };
+
+}  // namespace detail
+
+namespace op {
+
+struct cross_entropy : CrossEntropyOp<LossReduction::mean> {};
 
 }  // namespace op
 
 /// The mean loss of logits [rows..., classes] over the targets [rows...] that are not ignored, as a replicated
 /// scalar, a float for 16-bit logits; NaN if all are. Split classes exchange four numbers a row, and split rows two
-/// numbers in all.
-template <detail::AnyTensor Logits, detail::AnyTensor Targets>
+/// numbers in all. With `LossReduction::none`, each target's loss instead, or 0 if it is ignored, split as the rows are.
+template <LossReduction How = LossReduction::mean, detail::AnyTensor Logits, detail::AnyTensor Targets>
 auto cross_entropy(const Logits& logits, const Targets& targets, const CrossEntropyOptions& options = {},
                    detail::SourceLocation where = {}) {
-  return detail::call_op(where, op::cross_entropy{options}, logits, targets);
+  using Op = std::conditional_t<How == LossReduction::mean, op::cross_entropy, detail::CrossEntropyOp<How>>;
+  Op op{};
+  op.options = options;
+  return detail::call_op(where, op, logits, targets);
 }
 
 }  // namespace typeshard

@@ -1,6 +1,9 @@
 // Random tensors. Each element depends only on the key and its global index, so any mesh gives the same bits.
 #pragma once
 
+#include <concepts>
+#include <cstdint>
+
 #include "typeshard/core/random.hpp"
 #include "typeshard/ops/op.hpp"
 
@@ -16,6 +19,10 @@ struct normal {
     return rules::whole_values(detail::declare<M, P...>(dtype_of<T>, declared_extents<S>, S::is_local));
   }
 };
+
+/// Mesh, shape.
+template <class T, class... P>
+struct uniform : normal<T, P...> {};
 
 }  // namespace op
 
@@ -45,7 +52,52 @@ template <Device D, Floating T>
   return created(scope, std::move(y), site);
 }
 
+// Each element has two words, and takes as many of their leading bits as T's mantissa holds.
+template <Floating T>
+struct UniformValues {
+  std::uint64_t seed;
+  double low, high;
+  Index block = -1;
+  RandomWords words{};
+
+  TYPESHARD_KERNEL double operator()(Index index) {
+    constexpr unsigned bits = std::same_as<T, double> ? 53 : std::same_as<T, float> ? 24 : std::same_as<T, f16> ? 11 : 8;
+    if (index >> 1 != block) words = random_words(seed, Stream::uniform, block = index >> 1);
+    const std::uint64_t both = std::uint64_t{pick(words.word, index % 2 * 2)} << 32U | pick(words.word, index % 2 * 2 + 1);
+    const double fraction = static_cast<double>(both >> (64 - bits)) / static_cast<double>(std::uint64_t{1} << bits);
+    // Fused by name, so that the bits do not depend on the compiler. Rounding may reach `high`, which is left out.
+    const double value = math::fma(fraction, high - low, low);
+    return static_cast<Wide<T>>(convert<T>(value)) < static_cast<Wide<T>>(convert<T>(high)) ? value : low;
+  }
+};
+
+template <Device D, Floating T>
+[[gnu::noinline]] Array make_uniform(const TensorSpec& plan, Key key, double low, double high, const CallSite& site) {
+  const Traced traced = operation_span(site);
+  OpScope scope = scope_of(plan, site);
+  Array y = allocate(plan.mesh, checked_layout(plan, site), site);
+  if (!(low <= high) || !__builtin_isfinite(high - low)) fail(site, {"uniform takes finite bounds, the lower one first"});
+  check_arguments(plan.mesh, {key.seed(), argument_bits(low), argument_bits(high)}, site);
+  Kernels<D>::map_indexed(plan.mesh.rank().queue(), UniformValues<T>{key.seed(), low, high},
+                          copy_between(whole_box(y->layout), y->box), y->as<T>());
+  return created(scope, std::move(y), site);
+}
+
 }  // namespace detail
+
+/// Values from `low` up to, but not including, `high`. `P...` is Shard or Replicate. No communication.
+template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S>
+auto uniform(const M& mesh, const S& shape, Key key, double low = 0, double high = 1, detail::SourceLocation where = {}) {
+  using Inferred = detail::Infer<op::uniform<T, P...>, M, S>;
+  if constexpr (Inferred::ok) {
+    return typename detail::Build<T, M, Inferred>::type(detail::make_uniform<typename M::device_type, T>(
+        {device_mesh_of(mesh), detail::dtype_of<T>, extents_of(shape), detail::packed<Inferred>}, key, low, high,
+        {"uniform", where}));
+  } else {
+    detail::Reason<Inferred>::raise();
+    return detail::RefusedTensor<T, M>();
+  }
+}
 
 /// Normal values of mean 0. `P...` is Shard or Replicate. No communication.
 template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S>

@@ -351,6 +351,28 @@ constexpr Status check_scope(const Layout& x) {
   return (GlobalExtent<Sizes> || ...) ? Status{rule::global_for_local} : Status{};
 }
 
+// The tag of an operation whose first member is the dimension that it works along. That is a value, so that the
+// operation is compiled once for all dimensions.
+template <class Op, int Dim>
+struct Along {
+  static constexpr Kinds elements = kinds_taken_by<Op>();
+
+  template <class... Arguments>
+  static constexpr Op make(Arguments... arguments) {
+    if constexpr (sizeof...(Arguments) > 0) {
+      return {Dim, arguments...};
+    } else {
+      Op op{};
+      op.dim = Dim;
+      return op;
+    }
+  }
+  template <std::same_as<rules::OperandLayout>... Layouts>
+  static constexpr Aligned rule(Layouts... layouts) {
+    return make().rule(layouts...);
+  }
+};
+
 // The dimension of the first operand that `dim` names.
 inline int dim_of(const OpCall& call, int dim) { return rules::dim_in(call.operand(0)->layout, dim); }
 

@@ -6,6 +6,29 @@
 namespace typeshard {
 namespace detail {
 
+namespace rules {
+
+// Drops `dim`, or all dimensions.
+constexpr InferResult reduction(const Layout& x, int dim, Role role, Reduction op, DType result) {
+  if (dim != all_dims && !has_dim(x, dim)) return refuse_dim(x, dim);
+  Pattern pattern;
+  pattern.dtype = result;
+  pattern.reduction = op;
+  pattern.add(x, role, 0);
+  for (int d = 0; d < x.dims && dim != all_dims; ++d) {
+    if (d != dim_in(x, dim)) pattern.keep(d, d + 1);
+  }
+  return Aligned(pattern).outcome;
+}
+
+}  // namespace rules
+
+// This rank's piece about `dim`, or about all its dimensions.
+inline Span reduced_span(const TensorImpl& x, int dim) {
+  const int d = rules::dim_in(x.layout, dim);
+  return dim == all_dims ? Span{1, x.box.count, 1} : span_of(x.box, d, d + 1);
+}
+
 template <Reduction Op, int Dim, bool IsMean = false>
 struct ReduceOp {
   static constexpr Kinds elements = IsMean ? kinds::standard : rules::reducible_by(Op);
@@ -21,13 +44,7 @@ struct ReduceOp {
     for (int d = begin(x); d < end(x) && Op != Reduction::sum; ++d) {
       if (x.extent[d] == 0) return Status{rule::empty_reduction, {{Label::dimension, d}, {Label::extent, 0}}};
     }
-    Pattern pattern;
-    pattern.dtype = x.dtype;
-    pattern.reduction = Op;
-    pattern.add(x, Role::factor, 0);
-    pattern.keep(0, begin(x));
-    pattern.keep(end(x), x.dims);
-    return Aligned(pattern).outcome;
+    return rules::reduction(x, Dim, Role::factor, Op, x.dtype);
   }
 
   static Digest digest(const OpCall& call) {
@@ -36,14 +53,14 @@ struct ReduceOp {
 
   template <Device D, Element T>
   static auto forward(const Context<D>& ctx, Out<T> y, In<T> x) {
-    Kernels<D>::template reduce<Op>(ctx->queue(), span_of(x->box, begin(x->layout), end(x->layout)), y.data(), x.data(),
+    Kernels<D>::template reduce<Op>(ctx->queue(), reduced_span(*x, Dim), y.data(), x.data(),
                                     static_cast<Wide<T>>(divisor(x->layout)));
     if constexpr (Op != Reduction::sum) return ctx.save_for_backward(x, y);
   }
 
   template <Device D, Floating T>
   static void backward(const Context<D>& ctx, Out<T> dx, In<T> dy) {
-    const Span span = span_of(dx->box, begin(dx->layout), end(dx->layout));
+    const Span span = reduced_span(*dx, Dim);
     const auto factor = static_cast<Wide<T>>(1 / static_cast<double>(divisor(dx->layout)));
     Kernels<D>::map(ctx->queue(), Times{}, span_loops<2>(span, bit(1)), dx.data(), Input<T>{nullptr, factor},
                     input_of(dy));

@@ -1,4 +1,4 @@
-// Takes part of a dimension that is not split. Any kind of Partial passes through.
+// Takes or replaces part of a dimension. Any kind of Partial passes through.
 #pragma once
 
 #include <cstddef>
@@ -15,6 +15,48 @@ inline Box window_at(Box part, int dim, Index start) {
   part.offset[dim] = start;
   return part;
 }
+
+// x may be split along `dim`, but the source is not.
+struct SliceScatter {
+  static constexpr const char* name = "slice_scatter";
+  static constexpr OpTraits traits{.is_untyped = true};
+
+  int dim;
+  Index start = 0;
+
+  constexpr Aligned rule(const Layout& x, const Layout& source) const {
+    if (!rules::has_dim(x, dim)) return rules::refuse_dim(x, dim);
+    if (source.dims != x.dims) return rules::refuse_dims(source, x.dims);
+    if (source.dtype != x.dtype) return rules::refuse_elements(x.dtype, source.dtype);
+    const int d = rules::dim_in(x, dim);
+    if (start < 0 || (x.extent[d] != dyn && max(source.extent[d], 0) > x.extent[d] - start)) {
+      return Status{rule::range_outside, {{Label::dimension, d}, {Label::extent, x.extent[d]}, {Label::start, start}, {Label::given, source.extent[d]}}};
+    }
+    Pattern pattern;
+    pattern.dtype = x.dtype;
+    pattern.add(x, Role::part, 0);
+    pattern.add(source, Role::part, 0).label[d] = x.dims;
+    pattern.whole = bit(x.dims);
+    pattern.keep(0, x.dims);
+    return pattern;
+  }
+
+  void forward(const UntypedContext& /*ctx*/, Out<std::byte> y, In<std::byte> x, In<std::byte> source) const {
+    copy(*x, *array_of(y), dense_copy(x.numel()));
+    copy(*source, *y, copy_between(window_at(source->box, rules::dim_in(x->layout, dim), start), y->box));
+  }
+
+  void backward(const UntypedContext& ctx, Out<std::byte> dx, Out<std::byte> d_source, In<std::byte> dy) const {
+    const Box written = window_at(own_box(ctx->mesh, ctx->grad->layout(1)), rules::dim_in(dy->layout, dim), start);
+    ctx.zero(d_source);
+    if (d_source) copy(*dy, *d_source, copy_between(dy->box, written));
+    if (!dx) return;
+    copy(*dy, *array_of(dx), dense_copy(dy.numel()));
+    const Array zeros = room_for_block(*dx, intersect(written, dx->box), ctx->site);
+    fill_identity(*zeros, Reduction::sum);
+    store_block(*zeros, *dx);
+  }
+};
 
 }  // namespace detail
 
@@ -74,6 +116,9 @@ struct split : slice<Dim> {
   }
 };
 
+template <int Dim>
+struct slice_scatter : Along<SliceScatter, Dim> {};
+
 }  // namespace op
 
 /// Elements [start, start + length) of an unsplit dimension. The extent is static if `length` is a static `Global`.
@@ -102,6 +147,18 @@ auto split(const X& x, Length length, detail::SourceLocation where = {}) {
   }
 }
 
+/// x, with `source` in place of its elements from `start` on. `Dim` may be split in x, but not in `source`.
+template <int Dim, detail::AnyTensor X, detail::AnyTensor S, detail::AnySize Start>
+auto slice_scatter(const X& x, const S& source, Start start, detail::SourceLocation where = {}) {
+  if constexpr (detail::LocalExtent<Start> && !X::shape_type::is_local) {
+    return detail::misused<detail::rule::local_for_global, detail::AnyRank, Start>();
+  } else {
+    using Op = op::slice_scatter<Dim>;
+    return detail::call_op<detail::Infer<Op, X, S>>(where, Op::make(static_cast<Index>(start)), x, source);
+  }
+}
+
+TYPESHARD_MISUSE(slice_scatter, dimension_argument, x)
 TYPESHARD_MISUSE(slice, dimension_argument, x)
 TYPESHARD_MISUSE(split, dimension_argument, std::pair(x, x))
 

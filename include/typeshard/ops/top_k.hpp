@@ -151,6 +151,27 @@ struct argmax {
   }
 };
 
+template <int Dim>
+struct argmin : argmax<Dim> {
+  static constexpr const char* name = "argmin";
+
+  // Reverses the order. Negating would wrap the lowest integer.
+  struct Reverse {
+    template <Element V>
+    TYPESHARD_KERNEL V operator()(V x) const {
+      if constexpr (Floating<V>) return -x;
+      if constexpr (!Floating<V>) return ~x;
+    }
+  };
+
+  template <Device D, Element T, Integer I>
+  static void forward(const Context<D>& ctx, Out<I> y, In<T> x) {
+    const TensorRef<T> reversed = ctx.empty_like(x);
+    ctx.map(Reverse{}, reversed, x);
+    argmax<Dim>::forward(ctx, y, ctx->template ref<const T>(array_of(reversed)));
+  }
+};
+
 }  // namespace op
 
 /// The 64-bit global index of the largest element along `Dim`: NaN wins, and then the lowest index. Axes that split
@@ -160,7 +181,13 @@ auto argmax(const X& x, detail::SourceLocation where = {}) {
   return detail::call_op(where, op::argmax<Dim>{}, x);
 }
 
-/// What `top_k` gives. The two have one shape and the same placements.
+/// The same for the smallest.
+template <int Dim, detail::AnyTensor X>
+auto argmin(const X& x, detail::SourceLocation where = {}) {
+  return detail::call_op(where, op::argmin<Dim>{}, x);
+}
+
+/// What `top_k` and `sort` give. The two have one shape and the same placements.
 template <detail::AnyTensor Values, detail::AnyTensor Indices>
 struct TopK {
   Values values;
@@ -177,6 +204,7 @@ auto top_k(const X& x, K k, detail::SourceLocation where = {}) {
 }
 
 TYPESHARD_MISUSE(argmax, dimension_argument, x)
+TYPESHARD_MISUSE(argmin, dimension_argument, x)
 TYPESHARD_MISUSE(top_k, dimension_argument, TopK<decltype(x), decltype(x)>())
 
 }  // namespace typeshard

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "typeshard/ops/op.hpp"
+#include "typeshard/ops/permute.hpp"
 
 namespace typeshard {
 namespace detail {
@@ -20,14 +20,9 @@ constexpr Layout transposed(Layout x, int i, int j) {
 
 // y has no memory yet, and shares x's if no element moves.
 [[gnu::noinline]] inline void transpose_into(TensorImpl& y, const TensorImpl& x, int i, int j, const CallSite& site) {
-  const Strides to = row_major_strides(y.box);
   Strides from = row_major_strides(x.box);
   std::swap(from.at[i], from.at[j]);
-  Copy loops;
-  for (int d = 0; d < y.box.dims; ++d) loops.nest(y.box.extent[d], {from.at[d], to.at[d]});
-  if (is_one_run(loops)) return share_memory(y, x, site);
-  materialize(y, site);
-  copy(x, y, loops);
+  copy_by_strides(y, x, from, site);
 }
 
 // For kernels that work along the last dimension.

@@ -146,6 +146,7 @@ TYPESHARD_RULE(stage_mesh, "typeshard: a stage's tensors lie on a submesh of the
 // Arguments.
 
 TYPESHARD_RULE(empty_reduction, "typeshard: a dimension of no elements has no largest or smallest one; check the extent first")
+TYPESHARD_RULE(equation, "typeshard: an einsum's equation has a letter for each dimension of each operand, or ... for several, and after -> only letters of those, once each; correct it, as in einsum<\"bij,bjk->bik\">(a, b)")
 TYPESHARD_RULE(range_outside, "typeshard: the range does not lie within the dimension; correct its start or length")
 TYPESHARD_RULE(id_outside, "typeshard: an id is out of range; ids run from 0 to one less than the global extent that they index")
 TYPESHARD_RULE(tensor_as_number, "typeshard: a tensor is not a number or a truth value; read its one element with item(x), as in if (item(x) > 0)")

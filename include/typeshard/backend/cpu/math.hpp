@@ -164,10 +164,9 @@ TYPESHARD_INLINE V vgelu_tanh(const V& x) {
   return gated(at_least(-120.0F, x), x * (x * x * 0.0713548163F + 1.59576912F));
 }
 
-// max(x, 0) - |x| Q(|x|), where Q is the upper tail of the normal distribution.
+// factor times Q(a), the upper tail of the normal distribution, for a from 0 to 15.
 template <FloatVector V>
-TYPESHARD_INLINE V vgelu(const V& x) {
-  const V a = at_most(15.0F, vabs(x));
+TYPESHARD_INLINE V times_tail(const V& factor, const V& a) {
   // A least-squares fit of Q(a) e^(a^2 / 2) / t at Chebyshev nodes, good to 1e-8.
   const V t = 4.0F / (a + 4.0F);
   const V fit = polynomial(t - 0.5F, 0.188821286F, 0.303948283F, 0.387136966F, 0.37304759F, 0.241611063F, 0.0601871088F,
@@ -177,8 +176,58 @@ TYPESHARD_INLINE V vgelu(const V& x) {
   IntsOf<V> power;
   const V fraction = split_exp(lead * lead * -0.5F, (lead - a) * (lead + a) * 0.5F, power);
   const V ratio = t * fit;
-  const V tail = times_power_of_two(a * (ratio * fraction + ratio), power);
-  return with_sign_of(x, at_least(0.0F, x) - tail);
+  return times_power_of_two(factor * (ratio * fraction + ratio), power);
+}
+
+template <FloatVector V>
+TYPESHARD_INLINE V vgelu(const V& x) {
+  const V a = at_most(15.0F, vabs(x));
+  return with_sign_of(x, at_least(0.0F, x) - times_tail(a, a));
+}
+
+// Near 0, where 1 - 2 Q would cancel, Taylor's series.
+template <FloatVector V>
+TYPESHARD_INLINE V verf(const V& x) {
+  const V a = at_most(5.0F, vabs(x));
+  const V near = a * 1.12837917F * polynomial(a * a, 1.0F, -1.0F / 3, 1.0F / 10, -1.0F / 42, 1.0F / 216, -1.0F / 1320, 1.0F / 9360, -1.0F / 75600);
+  const V far = 1.0F - times_tail(broadcast<lanes<V>>(2.0F), a * 1.41421356F);
+  return with_sign_of(x, a < 0.7F ? near : far);
+}
+
+// The quotient makes up for the rounding of 1 + x.
+template <FloatVector V>
+TYPESHARD_INLINE V vlog1p(const V& x) {
+  const V sum = x + 1.0F, bounded = at_most(0x1p30F, x);
+  const V corrected = vlog(sum) * (bounded / ((bounded + 1.0F) - 1.0F));
+  return sum == 1.0F ? x : corrected;
+}
+
+// sin(x + quarters * pi / 2). Whole quarter turns are taken off in double, which is exact enough up to 2^20.
+template <FloatVector V>
+TYPESHARD_INLINE V shifted_sine(const V& x, std::uint32_t quarters) {
+  using Doubles = Vec<double, lanes<V>>;
+  constexpr float rounder = 0x1.8p23F;
+  const V turned = x * 0.636619772F + rounder;
+  const Doubles n = __builtin_convertvector(turned - rounder, Doubles);
+  const V r = __builtin_convertvector(__builtin_convertvector(x, Doubles) - n * 0x1.921fb544p0 - n * 0x1.0b4611a626331p-34, V);
+  const BitsOf<V> quadrant = same_bits<BitsOf<V>>(turned) + quarters;
+  const V sine = r * polynomial(r * r, 1.0F, -1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880, -1.0F / 39916800);
+  const V cosine = polynomial(r * r, 1.0F, -1.0F / 2, 1.0F / 24, -1.0F / 720, 1.0F / 40320, -1.0F / 3628800);
+  V result = same_bits<V>(same_bits<BitsOf<V>>((quadrant & 1U) != 0 ? cosine : sine) ^ ((quadrant & 2U) << 30U));
+  if (fold_lanes<Reduction::max>(vabs(x)) < 0x1p20F) return result;
+  for (int i = 0; i < lanes<V>; ++i) {
+    if (!(__builtin_fabsf(x[i]) < 0x1p20F)) result[i] = quarters == 0 ? __builtin_sinf(x[i]) : __builtin_cosf(x[i]);
+  }
+  return result;
+}
+
+template <FloatVector V>
+TYPESHARD_INLINE V vsin(const V& x) {
+  return shifted_sine(x, 0);
+}
+template <FloatVector V>
+TYPESHARD_INLINE V vcos(const V& x) {
+  return shifted_sine(x, 1);
 }
 
 }  // namespace typeshard::detail::cpu
@@ -196,6 +245,10 @@ namespace typeshard::detail::math {
 // clang-format on
 TYPESHARD_VECTOR_FORM(exp)
 TYPESHARD_VECTOR_FORM(log)
+TYPESHARD_VECTOR_FORM(log1p)
+TYPESHARD_VECTOR_FORM(sin)
+TYPESHARD_VECTOR_FORM(cos)
+TYPESHARD_VECTOR_FORM(erf)
 TYPESHARD_VECTOR_FORM(sqrt)
 TYPESHARD_VECTOR_FORM(tanh)
 TYPESHARD_VECTOR_FORM(sigmoid)
