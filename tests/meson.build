@@ -21,6 +21,7 @@ with_models = declare_dependency(
   compile_args: '-DTYPESHARD_FIXTURES="@0@"'.format(meson.current_source_dir() / 'models/fixtures'),
 )
 executable('encode', 'text/encode.cpp', dependencies: [typeshard_dep, with_models], build_by_default: false)
+executable('op_db', 'ops/op_db.cpp', dependencies: [typeshard_dep, third_party['doctest']], build_by_default: false)
 shared_module('torch_bridge', 'interop/torch_bridge.cpp', cpp_args: extra_headers, dependencies: typeshard_dep, build_by_default: false)
 
 # The examples that tests drive. examples/run's builds are more optimised, and take far longer.

@@ -85,11 +85,15 @@ inline std::string draw_svg(std::initializer_list<detail::draw::Titled> subjects
 /// A `ProductPlan`, as the redistributions of its operands and of its result.
 template <detail::draw::AnyProductPlan P>
 std::string draw_text(const P& plan, detail::SourceLocation where = {}) {
-  return draw_text({{"left", plan.left()}, {"right", plan.right()}, {"result", plan.result()}}, where);
+  return draw_text(
+      {{"left", plan.left()}, {"right", plan.right()}, {"result, where " + describe_splits(plan), plan.result()}},
+      where);
 }
 template <detail::draw::AnyProductPlan P>
 std::string draw_svg(const P& plan, detail::SourceLocation where = {}) {
-  return draw_svg({{"left", plan.left()}, {"right", plan.right()}, {"result", plan.result()}}, where);
+  return draw_svg(
+      {{"left", plan.left()}, {"right", plan.right()}, {"result, where " + describe_splits(plan), plan.result()}},
+      where);
 }
 
 }  // namespace typeshard

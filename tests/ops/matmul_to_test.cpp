@@ -81,7 +81,7 @@ TEST_CASE("planned products take named axes, maxima and integers, and refuse siz
     const auto c = typed<Matrix<R, S1, std::int32_t>>(matmul_to<On<tp, S1>>(left, right));
     CHECK(values_of(c) == matmul(a, b).values);
     expect.refusal([&] { matmul_to<R, R>(left, left); }, {"matmul_to", "extent"});
-    expect.refusal([&] { matmul_to<R, R>(left, right, {8}); }, {"memory budget", "8"});
+    expect.refusal([&] { matmul_to<R, R>(left, right, std::size_t{8}); }, {"memory budget", "given 8;", "is enough"});
     expect.refusal([&] { matmul_to<R, R>(left, right, {-1}); }, {"memory budget", "-1"});
   });
   static_assert(!allowed<op::matmul_to<S2, R>, Matrix<R, R>, Matrix<R, R>>);

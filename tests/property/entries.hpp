@@ -255,7 +255,7 @@ inline std::vector<Entry> make_entries() {
       {"embedding", [](S, In in) { return embedding(in[0], in[1]); },
        [](auto c) { return run<Any, Any, Int>(c, op::embedding{}); }, {.sample = sample::embedding}},
       {"cross_entropy", [](S s, In in) { return cross_entropy(in[0], in[1], s.fraction); },
-       [](auto c) { return run<F, F, Int>(c, op::cross_entropy{{c.step.fraction}}); }, {.sample = sample::cross_entropy}},
+       [](auto c) { return run<F, F, Int>(c, op::cross_entropy{{{c.step.fraction}}}); }, {.sample = sample::cross_entropy}},
       {"transpose<I, J>", [](S s, In in) { return transpose(in[0], s.dim, s.other_dim); },
        [](auto c) { return call_transpose(c); }, {.sample = sample::transpose, .types = moved, .is_ever_refused = false}},
       slice_entry("slice<Dim>", sample::slice),

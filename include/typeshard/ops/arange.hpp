@@ -17,7 +17,8 @@ struct arange {
   static constexpr InferResult infer() {
     if (!is_one_of(dtype_of<T>, kinds::standard)) return rules::has_operation(dtype_of<T>, kinds::standard);
     if (const Status status = check_scalar<Bound>(dtype_of<T>, AnySize<Bound>); !status.ok()) return status;
-    return rules::whole_values(detail::declare<M, P...>(dtype_of<T>, {1, {static_size<Bound>}}, LocalExtent<Bound>));
+    using Size = std::conditional_t<AnySize<Bound>, Bound, Index>;
+    return rules::whole_values(detail::declare<M, P...>(dtype_of<T>, {1, {static_size<Size>}}, LocalExtent<Bound>));
   }
 };
 
@@ -39,7 +40,8 @@ template <Device D, Element T>
                                    SourceLocation where) {
   const CallSite site{"arange", where};
   // As in PyTorch, the count of a floating range comes from a quotient of doubles.
-  const Number count = __builtin_ceill(Floating<T> ? static_cast<double>(end - start) / static_cast<double>(step) : (end - start) / step);
+  const Number count = __builtin_ceill(Floating<T> ? static_cast<double>(end - start) / static_cast<double>(step)
+                                                   : (end - start) / step);
   if (!(count >= 0 && count <= static_cast<Number>(max_elements)) || (end - start) * step < 0) {
     fail(site, {"arange takes finite bounds, at most 2^58 steps apart, and a step that leads from start towards end"});
   }
@@ -48,7 +50,8 @@ template <Device D, Element T>
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
   Array y = allocate(mesh, checked_layout(plan, site), site);
-  for (const Number value : {start, count > 0 ? start + (count - 1) * step : start}) checked_scalar<T>(value, mesh, site);
+  for (const Number value : {start, count > 0 ? start + (count - 1) * step : start})
+    checked_scalar<T>(value, mesh, site);
   using V = std::conditional_t<Floating<T>, double, T>;
   const auto stride = static_cast<V>(static_cast<std::conditional_t<Floating<T>, double, Index>>(count > 1 ? step : 0));
   Kernels<D>::map_indexed(mesh.rank().queue(), Progression<V>{static_cast<V>(start), stride},

@@ -100,7 +100,8 @@ struct clamp {
 
   template <AnyTensor X, class Low, class High>
   static constexpr InferResult infer() {
-    for (const Status& status : {check_operands_of<X, Low, High>(elements), check_bound<X, Low>(), check_bound<X, High>()}) {
+    for (const Status& status :
+         {check_operands_of<X, Low, High>(elements), check_bound<X, Low>(), check_bound<X, High>()}) {
       if (!status.ok()) return status;
     }
     return Infer<Bounds, X, OrAbsent<Low, X>, OrAbsent<High, X>>::outcome;

@@ -48,16 +48,18 @@ struct FoldColumns {
         const Index line = (item / rows * planes.slide[0].kernel + kernel_row) * taps + tap;
         for (Index i = 0; i < width; ++i) {
           const Index at = planes.read_by(1, i, tap);
-          if (at >= 0) dx[first + item * planes.in[1].extent + at] += columns[line * planes.outputs() + row * width + i];
+          if (at >= 0)
+            dx[first + item * planes.in[1].extent + at] += columns[line * planes.outputs() + row * width + i];
         }
       }
     }
   }
 };
 
-inline constexpr Rule conv_groups{-2,
-                                  "typeshard: the groups are 1 or more and divide the output channels, and the input has "
-                                  "groups times the weight's channels"};
+inline constexpr Rule conv_groups{
+    -2,
+    "typeshard: the groups are 1 or more and divide the output channels, and the input has "
+    "groups times the weight's channels"};
 inline constexpr Rule conv_channels{-2,
                                     "typeshard: a rank lacks input channels that its output channels read; split both "
                                     "at the same groups, or gather the input's"};
@@ -107,7 +109,8 @@ struct Conv {
     if (bias != nullptr && !rules::mixes(x.dtype, bias->dtype)) return rules::refuse_elements(x.dtype, bias->dtype);
     if (window.has_sizes && x.extent[1] != dyn && w.extent[0] != dyn && w.extent[1] != dyn &&
         (groups < 1 || w.extent[0] % groups != 0 || x.extent[1] % groups != 0 || x.extent[1] / groups != w.extent[1])) {
-      return Status{conv_groups, {{Label::given, groups}, {Label::extent, x.extent[1]}, {Label::other_extent, w.extent[1]}}};
+      return Status{conv_groups,
+                    {{Label::given, groups}, {Label::extent, x.extent[1]}, {Label::other_extent, w.extent[1]}}};
     }
     return window_for(w).applied_to(Ungrouped(x, w).align(bias).outcome, false);
   }
@@ -161,7 +164,8 @@ struct Conv {
     const Array sums = Half<T> ? array_of(ctx.template empty_like<V>(y)) : array_of(y);
     work.for_each_gemm([&](Index input, Index output, Index weight, Index count) {
       unfold<D, T>(ctx, work, columns, read, input);
-      const Product<V, V> p{count, positions, work.depth(), weights->as<V>() + weight, columns->as<V>(), nullptr, sums->as<V>() + output};
+      const Product<V, V> p{
+          count, positions, work.depth(), weights->as<V>() + weight, columns->as<V>(), nullptr, sums->as<V>() + output};
       gemm<D, Transpose::nn>(ctx->rank(), p, ctx->site);
     });
     if ((bias || Half<T>) && y.numel() > 0) {
@@ -169,7 +173,8 @@ struct Conv {
       loops.nest(y.extent(0), {y.extent(1) * positions, 0});
       loops.nest(y.extent(1), {positions, bias ? 1 : 0});
       loops.nest(positions, {1, 0});
-      Kernels<D>::map(ctx->queue(), Plus{}, loops, y.data(), Input<V>{sums->as<V>()}, Input<B>{bias ? bias->as<B>() : nullptr});
+      Kernels<D>::map(ctx->queue(), Plus{}, loops, y.data(), Input<V>{sums->as<V>()},
+                      Input<B>{bias ? bias->as<B>() : nullptr});
     }
     return ctx.save_for_backward(needed_by(bit(1), array_of(x)), needed_by(bit(0), w));
   }
@@ -192,9 +197,11 @@ struct Conv {
       const Array weights = dx ? kernels.convert(w, dtype_of<V>, ctx->site) : Array();
       work.for_each_gemm([&](Index input, Index output, Index weight, Index count) {
         if (dw) unfold<D, T>(ctx, work, columns, read, input);
-        if (dw) kernels.gemm({Transpose::nt, count, depth, positions, *g, *columns, *dw, true, output, 0, weight}, ctx->site);
+        if (dw)
+          kernels.gemm({Transpose::nt, count, depth, positions, *g, *columns, *dw, true, output, 0, weight}, ctx->site);
         if (!dx) return;
-        kernels.gemm({Transpose::tn, depth, positions, count, *weights, *g, *columns, false, weight, output}, ctx->site);
+        kernels.gemm({Transpose::tn, depth, positions, count, *weights, *g, *columns, false, weight, output},
+                     ctx->site);
         Kernels<D>::for_each(ctx->queue(), FoldColumns{work.planes, input}, of_w.extent[1] * work.planes.in[0].extent,
                              dx->as<V>(), columns->as<const V>());
       });
@@ -235,9 +242,15 @@ struct ConvRule {
   }
 };
 
-inline Conv<1> conv_of(const Conv1dOptions& o) { return {{1, true, {{}, {1, o.stride, o.padding, o.dilation}}}, o.groups}; }
+inline Conv<1> conv_of(const Conv1dOptions& o) {
+  return {{1, true, {{}, {1, o.stride, o.padding, o.dilation}}}, o.groups};
+}
 inline Conv<2> conv_of(const Conv2dOptions& o) {
-  return {{2, true, {{1, o.stride.height, o.padding.height, o.dilation.height}, {1, o.stride.width, o.padding.width, o.dilation.width}}}, o.groups};
+  return {{2,
+           true,
+           {{1, o.stride.height, o.padding.height, o.dilation.height},
+            {1, o.stride.width, o.padding.width, o.dilation.width}}},
+          o.groups};
 }
 
 }  // namespace detail
@@ -251,8 +264,8 @@ struct conv2d : ConvRule<2> {};
 
 /// x [batch, channels, height, width] by w [outputs, channels / groups, kernel height, kernel width] gives
 /// [batch, outputs, dyn, dyn]. A split batch, space or output dimension stays split, and split channels give
-/// `Partial<Sum>`; but an axis that splits both x's channels and w's outputs splits the groups. Collective along the axes
-/// that split space.
+/// `Partial<Sum>`; but an axis that splits both x's channels and w's outputs splits the groups. Collective along the
+/// axes that split space.
 template <detail::AnyTensor X, detail::AnyTensor W>
 auto conv2d(const X& x, const W& w, const Conv2dOptions& options = {}, detail::SourceLocation where = {}) {
   return detail::call_op<detail::Infer<op::conv2d, X, W>>(where, detail::conv_of(options), x, w,
@@ -261,7 +274,8 @@ auto conv2d(const X& x, const W& w, const Conv2dOptions& options = {}, detail::S
 
 /// The same, plus bias [outputs], which a Partial result counts once.
 template <detail::AnyTensor X, detail::AnyTensor W, detail::AnyTensor B>
-auto conv2d(const X& x, const W& w, const B& bias, const Conv2dOptions& options = {}, detail::SourceLocation where = {}) {
+auto conv2d(const X& x, const W& w, const B& bias, const Conv2dOptions& options = {},
+            detail::SourceLocation where = {}) {
   return detail::call_op<detail::Infer<op::conv2d, X, W, B>>(where, detail::conv_of(options), x, w, bias);
 }
 
@@ -272,7 +286,8 @@ auto conv1d(const X& x, const W& w, const Conv1dOptions& options = {}, detail::S
                                                           detail::Absent<typename X::element_type>{});
 }
 template <detail::AnyTensor X, detail::AnyTensor W, detail::AnyTensor B>
-auto conv1d(const X& x, const W& w, const B& bias, const Conv1dOptions& options = {}, detail::SourceLocation where = {}) {
+auto conv1d(const X& x, const W& w, const B& bias, const Conv1dOptions& options = {},
+            detail::SourceLocation where = {}) {
   return detail::call_op<detail::Infer<op::conv1d, X, W, B>>(where, detail::conv_of(options), x, w, bias);
 }
 

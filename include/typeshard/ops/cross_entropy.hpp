@@ -201,8 +201,10 @@ struct CrossEntropyOp {
                 const Array& sums, const Array& losses) const {
     const Rows rows(*logits, targets.dims());
     overwrite_if_free(dx, logits);
-    for_each_row(ctx, LossGradientRow<T>{options, rows, {*sums, rows.count}, losses ? Parts<LossSum>(*losses, 1) : Parts<LossSum>()}, rows.count, rows.length, dx,
-                 dy, logits, targets);
+    for_each_row(
+        ctx,
+        LossGradientRow<T>{options, rows, {*sums, rows.count}, losses ? Parts<LossSum>(*losses, 1) : Parts<LossSum>()},
+        rows.count, rows.length, dx, dy, logits, targets);
   }
 };
 
@@ -216,7 +218,8 @@ struct cross_entropy : CrossEntropyOp<LossReduction::mean> {};
 
 /// The mean loss of logits [rows..., classes] over the targets [rows...] that are not ignored, as a replicated
 /// scalar, a float for 16-bit logits; NaN if all are. Split classes exchange four numbers a row, and split rows two
-/// numbers in all. With `LossReduction::none`, each target's loss instead, or 0 if it is ignored, split as the rows are.
+/// numbers in all. With `LossReduction::none`, each target's loss instead, or 0 if it is ignored, split as the rows
+/// are.
 template <LossReduction How = LossReduction::mean, detail::AnyTensor Logits, detail::AnyTensor Targets>
 auto cross_entropy(const Logits& logits, const Targets& targets, const CrossEntropyOptions& options = {},
                    detail::SourceLocation where = {}) {

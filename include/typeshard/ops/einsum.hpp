@@ -41,6 +41,7 @@ class Contraction {
     const int first = output == 2 ? 0 : 2, second = output == 1 ? 0 : 1;
     const LabelledPiece a = labelled(first, pieces[first]), b = labelled(second, pieces[second]);
     const LabelledPiece c = labelled(output, pieces[output]);
+    if (size(c.labels) == 0) return;
     const Mask batch = a.labels & b.labels & c.labels, inner = a.labels & b.labels & ~batch;
     const Mask rows = a.labels & c.labels & ~batch, columns = b.labels & c.labels & ~batch;
     Array product = packed<D, T>(a, batch, rows, inner);
@@ -97,7 +98,6 @@ class Contraction {
 
   // From a dense array of the three groups into c, which repeats it along any other label.
   Copy loops(const LabelledPiece& c, const Mask (&groups)[3], Mask labels) const {
-    if (size(labels) == 0) return dense_copy(0);
     Index from[max_labels] = {};
     for (Index g = 2, stride = 1; g >= 0; --g) {
       for (int l = max_labels - 1; l >= 0; --l) {
@@ -107,7 +107,8 @@ class Contraction {
     Copy out;
     while (labels != 0) {
       int outermost = first_of(labels);
-      for (int l = 0; l < max_labels; ++l) outermost = has(labels, l) && c.stride[l] > c.stride[outermost] ? l : outermost;
+      for (int l = 0; l < max_labels; ++l)
+        outermost = has(labels, l) && c.stride[l] > c.stride[outermost] ? l : outermost;
       out.nest(length_[outermost], {from[outermost], c.stride[outermost]});
       labels &= ~bit(outermost);
     }
@@ -180,7 +181,8 @@ struct Einsum {
 
   template <Device D, Floating T>
   void backward(const Context<D>& ctx, Out<T> da, Out<T> db, In<T> dy, const Array& a, const Array& b) const {
-    const Contraction gradient(*ctx.operator->(), subscripts, {&ctx->grad->layout(0), &ctx->grad->layout(1), &dy->layout});
+    const Contraction gradient(*ctx.operator->(), subscripts,
+                               {&ctx->grad->layout(0), &ctx->grad->layout(1), &dy->layout});
     if (da) gradient.template run<D, T>({array_of(da), b, array_of(dy)}, 0);
     if (db) gradient.template run<D, T>({a, array_of(db), array_of(dy)}, 1);
   }
@@ -217,12 +219,13 @@ inline constexpr int dims_of = X::shape_type::dims;
 
 }  // namespace detail
 
-/// As in PyTorch: `einsum<"bij,bjk->bik">(a, b)`, with `...`, diagonals and an implied result. Operands have one element
-/// type, and are multiplied from left to right. A letter that the result keeps stays split, and one that it lacks gives
-/// `Partial<Sum>`; a diagonal is not split.
+/// As in PyTorch: `einsum<"bij,bjk->bik">(a, b)`, with `...`, diagonals and an implied result. Operands have one
+/// element type, and are multiplied from left to right. A letter that the result keeps stays split, and one that it
+/// lacks gives `Partial<Sum>`; a diagonal is not split.
 template <detail::Equation Text, detail::AnyTensor A>
 auto einsum(const A& a, detail::SourceLocation where = {}) {
-  return detail::call_einsum<detail::EinsumOf<Text, detail::dims_of<A>>, 0>(where, a, detail::Absent<typename A::element_type>{});
+  return detail::call_einsum<detail::EinsumOf<Text, detail::dims_of<A>>, 0>(where, a,
+                                                                            detail::Absent<typename A::element_type>{});
 }
 template <detail::Equation Text, detail::AnyTensor A, detail::AnyTensor B>
 auto einsum(const A& a, const B& b, detail::SourceLocation where = {}) {

@@ -85,8 +85,8 @@ struct Gather : IndexedOp<BySlice> {
   void backward(const Context<D>& ctx, In<T> dy, In<Id> index) const {
     const Layout& x = ctx->grad->layout(0);
     const Array sums = wide_zeros(ctx->mesh, x, own_box(ctx->mesh, x), ctx->site);
-    scatter_runs(ctx, this->loops(ctx->queue(), sums->box, dy->box, index->box), checked_ids(ctx, index, this->limit(x)),
-                 sums, dy);
+    scatter_runs(ctx, this->loops(ctx->queue(), sums->box, dy->box, index->box),
+                 checked_ids(ctx, index, this->limit(x)), sums, dy);
     ctx->grad->accumulate_piece(0, sums);
   }
 };

@@ -1,4 +1,5 @@
-// Logic on tensors, in which any value but 0 is true. Results are 32-bit 0 or 1, as comparisons give. None communicates.
+// Logic on tensors, in which any value but 0 is true. Results are 32-bit 0 or 1, as comparisons give. None
+// communicates.
 #pragma once
 
 #include <cstdint>

@@ -35,7 +35,8 @@ struct Triangle {
 
   template <Device D, Element T>
   void forward(const Context<D>& ctx, Out<T> y, In<T> x) const {
-    const Function function{{x.offset(-2), x.extent(-2)}, x.offset(-1), max(min(diagonal, max_elements), -max_elements)};
+    const Function function{
+        {x.offset(-2), x.extent(-2)}, x.offset(-1), max(min(diagonal, max_elements), -max_elements)};
     for_each_row(ctx, function, product(x->box.extent, 0, x.dims() - 1), x.extent(-1), y, x);
   }
   template <Device D, Floating T>
@@ -96,8 +97,8 @@ struct one_hot {
 
 }  // namespace op
 
-/// Zeroes what lies above `diagonal` in the last two dimensions; 0 is the main one, and 1 the next above. Keeps x's type,
-/// which may be `Partial<Sum>`.
+/// Zeroes what lies above `diagonal` in the last two dimensions; 0 is the main one, and 1 the next above. Keeps x's
+/// type, which may be `Partial<Sum>`.
 template <detail::AnyTensor X>
 auto tril(const X& x, Index diagonal = 0, detail::SourceLocation where = {}) {
   return detail::call_op(where, op::tril{{diagonal}}, x);
@@ -113,7 +114,8 @@ auto triu(const X& x, Index diagonal = 0, detail::SourceLocation where = {}) {
 /// `Global`, and is not split. An id out of range throws.
 template <Element T = Index, detail::AnyTensor Ids, detail::AnySize Classes>
 auto one_hot(const Ids& ids, Classes classes, detail::SourceLocation where = {}) {
-  return detail::call_op<detail::Infer<op::one_hot<T>, Ids, Classes>>(where, op::one_hot<T>{static_cast<Index>(classes)}, ids);
+  return detail::call_op<detail::Infer<op::one_hot<T>, Ids, Classes>>(where,
+                                                                      op::one_hot<T>{static_cast<Index>(classes)}, ids);
 }
 
 }  // namespace typeshard

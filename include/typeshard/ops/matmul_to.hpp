@@ -14,6 +14,11 @@ namespace typeshard {
 /// The most memory that a rank may use for a product's moved operands and unreduced result.
 struct MemoryBudget {
   Index bytes = detail::no_budget;
+
+  MemoryBudget() = default;
+  template <std::integral Count>
+  constexpr MemoryBudget(Count count)
+      : bytes(std::cmp_less(count, detail::no_budget) ? Index(count) : detail::no_budget) {}
 };
 
 namespace detail {

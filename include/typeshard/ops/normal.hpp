@@ -61,9 +61,13 @@ struct UniformValues {
   RandomWords words{};
 
   TYPESHARD_KERNEL double operator()(Index index) {
-    constexpr unsigned bits = std::same_as<T, double> ? 53 : std::same_as<T, float> ? 24 : std::same_as<T, f16> ? 11 : 8;
+    constexpr unsigned bits = std::same_as<T, double>  ? 53
+                              : std::same_as<T, float> ? 24
+                              : std::same_as<T, f16>   ? 11
+                                                       : 8;
     if (index >> 1 != block) words = random_words(seed, Stream::uniform, block = index >> 1);
-    const std::uint64_t both = std::uint64_t{pick(words.word, index % 2 * 2)} << 32U | pick(words.word, index % 2 * 2 + 1);
+    const std::uint64_t both =
+        std::uint64_t{pick(words.word, index % 2 * 2)} << 32U | pick(words.word, index % 2 * 2 + 1);
     const double fraction = static_cast<double>(both >> (64 - bits)) / static_cast<double>(std::uint64_t{1} << bits);
     // Fused by name, so that the bits do not depend on the compiler. Rounding may reach `high`, which is left out.
     const double value = math::fma(fraction, high - low, low);
@@ -76,7 +80,8 @@ template <Device D, Floating T>
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
   Array y = allocate(plan.mesh, checked_layout(plan, site), site);
-  if (!(low <= high) || !__builtin_isfinite(high - low)) fail(site, {"uniform takes finite bounds, the lower one first"});
+  if (!(low <= high) || !__builtin_isfinite(high - low))
+    fail(site, {"uniform takes finite bounds, the lower one first"});
   check_arguments(plan.mesh, {key.seed(), argument_bits(low), argument_bits(high)}, site);
   Kernels<D>::map_indexed(plan.mesh.rank().queue(), UniformValues<T>{key.seed(), low, high},
                           copy_between(whole_box(y->layout), y->box), y->as<T>());
@@ -87,7 +92,8 @@ template <Device D, Floating T>
 
 /// Values from `low` up to, but not including, `high`. `P...` is Shard or Replicate. No communication.
 template <Element T, class... P, detail::AnyMesh M, detail::AnyShape S>
-auto uniform(const M& mesh, const S& shape, Key key, double low = 0, double high = 1, detail::SourceLocation where = {}) {
+auto uniform(const M& mesh, const S& shape, Key key, double low = 0, double high = 1,
+             detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::uniform<T, P...>, M, S>;
   if constexpr (Inferred::ok) {
     return typename detail::Build<T, M, Inferred>::type(detail::make_uniform<typename M::device_type, T>(

@@ -69,7 +69,8 @@ struct Pad : RemapOp<Pad> {
     if (!has_sizes || inputs == dyn) return with_extent(x, dyn);
     const Index widest = max(before, after);
     if (widest > max_elements) return Status{rule::too_large, {{Label::given, widest}}};
-    const bool lacks_source = mode != PadMode::constant && widest > 0 && (mode == PadMode::reflect ? widest : 0) >= inputs;
+    const bool lacks_source =
+        mode != PadMode::constant && widest > 0 && (mode == PadMode::reflect ? widest : 0) >= inputs;
     if (min(before, after) < -inputs || before + after < -inputs || lacks_source) {
       return Status{pad_width, {{Label::extent, inputs}, {Label::start, before}, {Label::given, after}}};
     }

@@ -99,7 +99,8 @@ struct expand {
 
   template <AnyShape S>
   static constexpr InferResult rule(rules::OperandLayout x, std::type_identity<S> /*shape*/) {
-    if (S::is_local == (x.layout->axes > 0)) return Status{S::is_local ? rule::local_for_global : rule::global_for_local};
+    if (S::is_local == (x.layout->axes > 0))
+      return Status{S::is_local ? rule::local_for_global : rule::global_for_local};
     return declared_extents<S>.is_refused ? Status{already_refused} : Expand{declared_extents<S>}.rule(x);
   }
 };

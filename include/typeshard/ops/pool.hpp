@@ -103,7 +103,8 @@ struct Pooling {
   auto forward(const Context<D>& ctx, Out<T> y, In<T> x) const {
     const Array read = window.edges(*ctx.operator->(), x->layout, y->layout).fetch(array_of(x));
     const Array winners = allocate_flat(ctx->mesh, DType::i64, IsMax ? y.numel() : 0, ctx->site);
-    ctx.for_each(kernel(*read, y->box), y.numel(), y, ctx->template ref<Index>(winners), ctx->template ref<const T>(read));
+    ctx.for_each(kernel(*read, y->box), y.numel(), y, ctx->template ref<Index>(winners),
+                 ctx->template ref<const T>(read));
     return ctx.save_for_backward(winners);
   }
 
@@ -128,7 +129,11 @@ Window pooling_window(Size kernel, Size stride, Size padding, Size dilation, boo
   if constexpr (std::is_same_v<Size, Index>) {
     return {1, true, {{}, slide(kernel, stride, padding, dilation)}, ceil_mode};
   } else {
-    return {2, true, {slide(kernel.height, stride.height, padding.height, dilation.height), slide(kernel.width, stride.width, padding.width, dilation.width)}, ceil_mode};
+    return {2,
+            true,
+            {slide(kernel.height, stride.height, padding.height, dilation.height),
+             slide(kernel.width, stride.width, padding.width, dilation.width)},
+            ceil_mode};
   }
 }
 

@@ -76,14 +76,19 @@ class ProductPlan {
     return detail::has(labels.in[0], label) ? "the rows" : "the columns";
   }
 
-  TYPESHARD_COLD std::string describe() const {
+  TYPESHARD_COLD friend std::string describe_splits(const ProductPlan& plan) {
     std::string out;
-    for (int a = 0; a < given(0).axes; ++a) {
-      const detail::Placement& split = strategy_.split(a);
-      detail::append(
-          out, {a > 0 ? ", " : "", names_.at[a], " splits ", split.is_shard() ? part_played_by(split.dim) : "nothing"});
+    for (int a = 0; a < plan.given(0).axes; ++a) {
+      const detail::Placement& split = plan.strategy_.split(a);
+      detail::append(out, {a > 0 ? ", " : "", plan.names_.at[a], " splits ",
+                           split.is_shard() ? plan.part_played_by(split.dim) : "nothing"});
     }
-    if (panels() > 1) detail::append(out, {", in ", panels(), " panels"});
+    if (plan.panels() > 1) detail::append(out, {", in ", plan.panels(), " panels"});
+    return out;
+  }
+
+  TYPESHARD_COLD std::string describe() const {
+    std::string out = describe_splits(*this);
     detail::append(out, {"\n  left: ", describe_steps(left()), "\n  right: ", describe_steps(right()),
                          "\n  result: ", describe_steps(result()), "\n  a rank receives at most ", most_bytes_,
                          " bytes, holds at most ", max_peak_bytes(), ", and makes at most "});
@@ -148,30 +153,13 @@ struct StaticProduct {
       Budget};
 };
 
-// Stands in where there is no constant: asking it for a number is the error.
-template <class Error>
-struct NoProductPlan {
-  // clang-format off
-#define TYPESHARD_NO_CONSTANT(name) \
-  constexpr auto name(Index = 0) const { using Raised [[maybe_unused]] = decltype(Error::raise()); return Index{0}; }
-  // clang-format on
-  TYPESHARD_NO_CONSTANT(panels)
-  TYPESHARD_NO_CONSTANT(bytes_received)
-  TYPESHARD_NO_CONSTANT(flops)
-  TYPESHARD_NO_CONSTANT(peak_bytes)
-  TYPESHARD_NO_CONSTANT(max_bytes_received)
-  TYPESHARD_NO_CONSTANT(max_flops)
-  TYPESHARD_NO_CONSTANT(max_peak_bytes)
-#undef TYPESHARD_NO_CONSTANT
-};
-
 template <class Product, AnyTensor A, AnyTensor B, AnyTensor C, Index Budget>
 constexpr auto constant_product_plan() {
   using Inferred = Infer<op::product_plan<Product>, A, B, C>;
   if constexpr (!Inferred::ok) {
-    return NoProductPlan<Reason<Inferred>>{};
+    return NoPlan<Reason<Inferred>>{};
   } else if constexpr (!finished_search<StaticProduct<Product, A, B, C, Budget>>().has_result()) {
-    return NoProductPlan<CompileError<rule::memory_budget.id, op::product_plan<Product>, fact::given<Budget>>>{};
+    return NoPlan<CompileError<rule::memory_budget.id, op::product_plan<Product>, fact::given<Budget>>>{};
   } else {
     const ProductSearch& search = finished_search<StaticProduct<Product, A, B, C, Budget>>();
     return ProductPlan(search.result(), search.bytes(), MeshTraits<typename Traits<A>::mesh>::grid.names);
@@ -205,7 +193,8 @@ struct ProductPlanner : decltype(constant_product_plan<Product, A, B, C, Budget>
     Reason<Infer<op::product_plan<Product, false>, A, B, C>>::raise();
     return product_plan_for_sizes<Product>(device_mesh_of(mesh), {extents_of(left), extents_of(right)},
                                            {Traits<A>::declared, Traits<B>::declared, Traits<C>::declared},
-                                           budget.bytes, {"plan", where});
+                                           budget.bytes,
+                                           {std::same_as<Product, op::matmul> ? "matmul_plan" : "linear_plan", where});
   }
 };
 

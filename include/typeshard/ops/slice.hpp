@@ -30,7 +30,11 @@ struct SliceScatter {
     if (source.dtype != x.dtype) return rules::refuse_elements(x.dtype, source.dtype);
     const int d = rules::dim_in(x, dim);
     if (start < 0 || (x.extent[d] != dyn && max(source.extent[d], 0) > x.extent[d] - start)) {
-      return Status{rule::range_outside, {{Label::dimension, d}, {Label::extent, x.extent[d]}, {Label::start, start}, {Label::given, source.extent[d]}}};
+      return Status{rule::range_outside,
+                    {{Label::dimension, d},
+                     {Label::extent, x.extent[d]},
+                     {Label::start, start},
+                     {Label::given, source.extent[d]}}};
     }
     Pattern pattern;
     pattern.dtype = x.dtype;

@@ -41,9 +41,9 @@ struct SoftmaxRow {
   }
   template <class Row>
   TYPESHARD_KERNEL void apply(const Row& row, const Statistic& all, T* y, const T* x) const {
-    const auto scaled = [peak = all.peak, scale = IsLog ? math::log(all.sum) : 1 / all.sum](const auto& value) TYPESHARD_KERNEL_LAMBDA {
-      return IsLog ? value - peak - scale : math::exp_for<T>(value - peak) * scale;
-    };
+    const auto scaled =
+        [peak = all.peak, scale = IsLog ? math::log(all.sum) : 1 / all.sum](const auto& value)
+            TYPESHARD_KERNEL_LAMBDA { return IsLog ? value - peak - scale : math::exp_for<T>(value - peak) * scale; };
     row.map(vectorized(scaled), y + row.start(), x + row.start());
   }
 };
@@ -89,7 +89,8 @@ struct SoftmaxOp {
   static void backward(const Context<D>& ctx, Out<T> dx, In<T> dy, In<T> y) {
     using V = Wide<T>;
     const int dim = rules::dim_in(y->layout, Dim);
-    if (dim == y.dims() - 1) return ctx.map(Gradient{}, dx, dy, y, ctx.reduce_rows(Sum{}, typename Gradient::Term{}, dy, y));
+    if (dim == y.dims() - 1)
+      return ctx.map(Gradient{}, dx, dy, y, ctx.reduce_rows(Sum{}, typename Gradient::Term{}, dy, y));
     const TensorRef<V> terms = ctx.template empty_like<V>(dy);
     const Array own = reduction_terms(*dy, dim, dtype_of<V>, Reduction::sum, ctx->site);
     ctx.map(typename Gradient::Term{}, terms, dy, y);

@@ -123,8 +123,8 @@ struct sort : Along<Sort, Dim> {};
 
 }  // namespace op
 
-/// The sorted values along an unsplit dimension, and where each came from. Equal values keep their order, and NaN counts
-/// as the largest.
+/// The sorted values along an unsplit dimension, and where each came from. Equal values keep their order, and NaN
+/// counts as the largest.
 template <int Dim, detail::AnyTensor X>
 auto sort(const X& x, SortOrder order = SortOrder::ascending, detail::SourceLocation where = {}) {
   auto [values, indices] = detail::call_op<detail::Infer<op::sort<Dim>, X>>(where, op::sort<Dim>::make(order), x);

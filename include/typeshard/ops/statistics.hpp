@@ -1,4 +1,5 @@
-// Reductions that are not linear. Over a split dimension, ranks exchange a statistic of each row, and all get the result.
+// Reductions that are not linear. Over a split dimension, ranks exchange a statistic of each row, and all get the
+// result.
 #pragma once
 
 #include <concepts>
@@ -47,7 +48,8 @@ struct StatisticOp {
     Index middle, last;
 
     TYPESHARD_KERNEL void operator()(Index i, T* y, Wide<T>* first, Wide<T>* second) const {
-      const auto result = formula.finish(parts.merged((i / last / middle * last + i % last) * middle + i / last % middle));
+      const auto result =
+          formula.finish(parts.merged((i / last / middle * last + i % last) * middle + i / last % middle));
       y[i] = convert<T>(result.value);
       first[i] = result.first;
       second[i] = result.second;
@@ -74,7 +76,10 @@ struct StatisticOp {
     });
     const TensorRef<V> first = ctx.template empty_like<V>(y), second = ctx.template empty_like<V>(y);
     const bool is_last = d == x.dims() - 1;
-    const Finish<T> finish{formula, {*all, rows.count}, is_last ? 1 : product(x->box.extent, d + 1, x.dims() - 1), is_last ? 1 : x.extent(-1)};
+    const Finish<T> finish{formula,
+                           {*all, rows.count},
+                           is_last ? 1 : product(x->box.extent, d + 1, x.dims() - 1),
+                           is_last ? 1 : x.extent(-1)};
     ctx.for_each(finish, y.numel(), y, first, second);
     return ctx.save_for_backward(x, first, second);
   }
@@ -82,8 +87,8 @@ struct StatisticOp {
   template <Device D, Floating T>
   void backward(const Context<D>& ctx, Out<T> dx, In<T> dy, In<T> x, In<Wide<T>> first, In<Wide<T>> second) const {
     Kernels<D>::map(ctx->queue(), Formula<Wide<T>>(ctx, argument, length_of(x->layout)),
-                    span_loops<4>(reduced_span(*x, dim), bit(0) | bit(2) | bit(3)), dx.data(), input_of(dy), input_of(x),
-                    input_of(first), input_of(second));
+                    span_loops<4>(reduced_span(*x, dim), bit(0) | bit(2) | bit(3)), dx.data(), input_of(dy),
+                    input_of(x), input_of(first), input_of(second));
   }
 
   Index length_of(const Layout& x) const {
@@ -120,13 +125,16 @@ struct VarianceOf : Vectorized {
   T divisor;
 
   VarianceOf(const auto& /*ctx*/, double correction, Index length)
-      : divisor(static_cast<T>(static_cast<double>(length) > correction ? static_cast<double>(length) - correction : 0)) {}
+      : divisor(
+            static_cast<T>(static_cast<double>(length) > correction ? static_cast<double>(length) - correction : 0)) {}
 
   template <class Row, Floating X>
   TYPESHARD_KERNEL Statistic measure(const Row& row, const X* x) const {
     return Statistic::template of<true>(row, x);
   }
-  TYPESHARD_KERNEL RowResult<T> finish(const Statistic& all) const { return {all.squares / divisor, all.mean, 2 / divisor}; }
+  TYPESHARD_KERNEL RowResult<T> finish(const Statistic& all) const {
+    return {all.squares / divisor, all.mean, 2 / divisor};
+  }
   template <Numeric V>
   TYPESHARD_KERNEL V operator()(const V& dy, const V& x, const V& mean, const V& factor) const {
     return dy * (x - mean) * factor;

@@ -111,7 +111,9 @@ auto where(const C& condition, const A& a, const B& b, detail::SourceLocation ca
 
 template <detail::AnyTensor C, detail::ScalarOrComplex A, detail::AnyTensor B>
 auto where(const C& condition, const A& a, const B& b, detail::SourceLocation call = {}) {
-  return detail::call_op<detail::Infer<op::where, C, A, B>>(call, op::where{detail::real_part(a), detail::imaginary_part(a), true}, condition, b, detail::Absent<typename B::element_type>{});
+  return detail::call_op<detail::Infer<op::where, C, A, B>>(
+      call, op::where{detail::real_part(a), detail::imaginary_part(a), true}, condition, b,
+      detail::Absent<typename B::element_type>{});
 }
 
 template <detail::AnyTensor C, detail::Scalar A, detail::Scalar B>

@@ -18,8 +18,10 @@ struct ChosenStrategy : Counted {
 [[noreturn]] TYPESHARD_COLD inline void refuse_budget(const ShardedProduct& product, const DeviceMesh& mesh,
                                                       const CallSite& site) {
   constexpr const char* outputs[] = {", for the left operand's gradient", ", for the right operand's gradient", ""};
+  ShardedProduct enough = product;
+  for (enough.budget = 1; !ProductSearch(enough).advance().has_result();) enough.budget *= 2;
   fail_on(mesh.rank().index(), site, rule::memory_budget.text,
-          join({"given ", product.budget, outputs[product.output]}));
+          join({"given ", product.budget, outputs[product.output], "; ", enough.budget, " is enough"}));
 }
 
 // The latest strategies, so that run-time sizes cannot make it grow without bound.

@@ -64,7 +64,7 @@ TYPESHARD_RULE(creates_partial, "typeshard: this function makes whole values, ne
 TYPESHARD_RULE(tabulate_function, "typeshard: tabulate calls its function with one Index for each dimension, and needs a number or a trivially copyable struct back; change the function to match")
 TYPESHARD_RULE(plan_is_dynamic, "typeshard: a plan is a constant only if every extent and axis size is static; call plan<From, To>(mesh, shape)")
 TYPESHARD_RULE(product_plan_is_dynamic, "typeshard: a product's plan is a constant only if every extent and axis size is static; call it with the mesh and the two operands' shapes")
-TYPESHARD_RULE(memory_budget, "typeshard: the product does not fit its memory budget, even in 65536 panels; give it more bytes")
+TYPESHARD_RULE(memory_budget, "typeshard: the product does not fit its memory budget; give it more bytes")
 
 TYPESHARD_RULE(halo_count, "typeshard: with_halo takes one Halo for each dimension that it names; to give all the same, pass before, after and boundary")
 TYPESHARD_RULE(const_halo, "typeshard: a halo exchange writes the padded array; pass a view of memory that is not const")

@@ -118,14 +118,12 @@ struct plan {
 
 namespace detail {
 
-// Stands in where there is no constant: asking it for a number is the error.
-template <AnyTensor From, AnyTensor To>
+// Stands in where a `Plan` or a `ProductPlan` is no constant: any use of it is the error.
+template <class Error>
 struct NoPlan {
-  using Inferred = Infer<op::plan<true>, From, To>;
-
   // clang-format off
 #define TYPESHARD_NO_CONSTANT(name, value) \
-  constexpr auto name(Index = 0) const { using Raised [[maybe_unused]] = decltype(Reason<Inferred>::raise()); return value; }
+  constexpr auto name(Index = 0) const { using Raised [[maybe_unused]] = decltype(Error::raise()); return value; }
   // clang-format on
   TYPESHARD_NO_CONSTANT(collectives, 0)
   TYPESHARD_NO_CONSTANT(collective, Collective::none)
@@ -133,7 +131,19 @@ struct NoPlan {
   TYPESHARD_NO_CONSTANT(peak_bytes, Index{0})
   TYPESHARD_NO_CONSTANT(max_bytes_received, Index{0})
   TYPESHARD_NO_CONSTANT(max_peak_bytes, Index{0})
+  TYPESHARD_NO_CONSTANT(panels, Index{0})
+  TYPESHARD_NO_CONSTANT(flops, 0.0)
+  TYPESHARD_NO_CONSTANT(max_flops, 0.0)
+  TYPESHARD_NO_CONSTANT(left, *this)
+  TYPESHARD_NO_CONSTANT(right, *this)
+  TYPESHARD_NO_CONSTANT(result, *this)
 #undef TYPESHARD_NO_CONSTANT
+
+  friend std::string to_string(const NoPlan& plan) { return std::to_string(plan.collectives()); }
+  template <class Chars>
+  friend std::basic_ostream<char, Chars>& operator<<(std::basic_ostream<char, Chars>& out, const NoPlan& plan) {
+    return out << plan.collectives();
+  }
 };
 
 template <AnyTensor From, AnyTensor To>
@@ -141,7 +151,7 @@ constexpr auto constant_plan() {
   if constexpr (Infer<op::plan<true>, From, To>::ok) {
     return Plan(Traits<From>::declared, Traits<To>::declared, MeshTraits<typename Traits<From>::mesh>::grid.names);
   } else {
-    return NoPlan<From, To>{};
+    return NoPlan<Reason<Infer<op::plan<true>, From, To>>>{};
   }
 }
 

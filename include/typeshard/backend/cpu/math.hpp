@@ -189,7 +189,9 @@ TYPESHARD_INLINE V vgelu(const V& x) {
 template <FloatVector V>
 TYPESHARD_INLINE V verf(const V& x) {
   const V a = at_most(5.0F, vabs(x));
-  const V near = a * 1.12837917F * polynomial(a * a, 1.0F, -1.0F / 3, 1.0F / 10, -1.0F / 42, 1.0F / 216, -1.0F / 1320, 1.0F / 9360, -1.0F / 75600);
+  const V near =
+      a * 1.12837917F *
+      polynomial(a * a, 1.0F, -1.0F / 3, 1.0F / 10, -1.0F / 42, 1.0F / 216, -1.0F / 1320, 1.0F / 9360, -1.0F / 75600);
   const V far = 1.0F - times_tail(broadcast<lanes<V>>(2.0F), a * 1.41421356F);
   return with_sign_of(x, a < 0.7F ? near : far);
 }
@@ -209,7 +211,8 @@ TYPESHARD_INLINE V shifted_sine(const V& x, std::uint32_t quarters) {
   constexpr float rounder = 0x1.8p23F;
   const V turned = x * 0.636619772F + rounder;
   const Doubles n = __builtin_convertvector(turned - rounder, Doubles);
-  const V r = __builtin_convertvector(__builtin_convertvector(x, Doubles) - n * 0x1.921fb544p0 - n * 0x1.0b4611a626331p-34, V);
+  const V r =
+      __builtin_convertvector(__builtin_convertvector(x, Doubles) - n * 0x1.921fb544p0 - n * 0x1.0b4611a626331p-34, V);
   const BitsOf<V> quadrant = same_bits<BitsOf<V>>(turned) + quarters;
   const V sine = r * polynomial(r * r, 1.0F, -1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880, -1.0F / 39916800);
   const V cosine = polynomial(r * r, 1.0F, -1.0F / 2, 1.0F / 24, -1.0F / 720, 1.0F / 40320, -1.0F / 3628800);
