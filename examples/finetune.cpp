@@ -37,6 +37,8 @@ Batch batch_of(const Tokens& tokens) {
   const Matrix shape{tokens.shape.rows, tokens.shape.length};
   Batch batch{tokens.shape.rows, tokens.shape.length, View{tokens.ids.data(), shape}};
   if (!tokens.labels.empty()) batch.label = View{tokens.labels.data(), shape};
+  if (!tokens.attention_mask.empty()) batch.attention_mask = View{tokens.attention_mask.data(), shape};
+  if (!tokens.position_ids.empty()) batch.position_id = View{tokens.position_ids.data(), shape};
   return batch;
 }
 
@@ -194,7 +196,8 @@ void add_options(CLI::App& app, FinetuneArguments& arguments) {
   auto* text = data->add_option_function<std::string>(
       "--text", [&](const std::string& file) { arguments.text = file; }, "A file of UTF-8");
   data->add_option("--batches", arguments.batches,
-                   "A safetensors file with input_ids [steps, batch, sequence], and perhaps labels");
+                   "A safetensors file with input_ids [steps, batch, sequence], and perhaps labels, attention_mask and "
+                   "position_ids");
   app.add_option("--batch", run.rows, "Sequences of --text in each step, over all ranks; 4 by default")
       ->check(CLI::Range(Index{1}, Index{1} << 20))
       ->needs(text);

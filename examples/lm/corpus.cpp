@@ -12,6 +12,7 @@
 #include <system_error>
 
 #include "../text/tokenizer.hpp"
+#include "attention_mask.hpp"
 #include "prompt.hpp"
 #include "typeshard/io/checksum.hpp"
 
@@ -24,6 +25,8 @@ using typeshard::detail::Checksum;
 
 constexpr const char* input_ids = "input_ids";
 constexpr const char* labels_name = "labels";
+constexpr const char* mask_name = "attention_mask";
+constexpr const char* positions_name = "position_ids";
 // The default of transformers, and of `cross_entropy`.
 constexpr Index ignored_label = -100;
 
@@ -87,13 +90,22 @@ void encode_in_parts(const text::Tokenizer& tokenizer, std::string_view utf8,
 
 void require_known_tensors(const fs::path& file, const typeshard::Safetensors& stored) {
   for (const std::string& name : stored.names()) {
-    if (name == input_ids || name == labels_name) continue;
-    const char* advice = "a file of batches holds only 'input_ids' and 'labels'";
-    if (name == "attention_mask")
-      advice = "pad on the right, give the padding 'labels' of -100, and leave the mask out";
-    if (name == "position_ids") advice = "each row is one sequence, whose positions count from 0";
-    refuse(file, "tensor " + typeshard::detail::in_quotes(name) + " is not supported: " + advice);
+    if (name == input_ids || name == labels_name || name == mask_name || name == positions_name) continue;
+    refuse(file, "tensor " + typeshard::detail::in_quotes(name) +
+                     " is not supported: a file of batches holds only 'input_ids', 'labels', 'attention_mask' and "
+                     "'position_ids'");
   }
+}
+
+// The ids, except where a token or the one before it is padding, or the two lie in different documents.
+std::vector<Index> implied_labels(const Tokens& batch) {
+  std::vector<Index> labels = batch.ids;
+  const std::vector<Index>&mask = batch.attention_mask, &positions = batch.position_ids;
+  for (std::size_t i = 1; i < labels.size(); ++i) {
+    const bool is_padded = !mask.empty() && (mask[i] == 0 || mask[i - 1] == 0);
+    if (is_padded || (!positions.empty() && positions[i] <= positions[i - 1])) labels[i] = ignored_label;
+  }
+  return labels;
 }
 
 std::vector<Index> shape_of_batches(const fs::path& file, const typeshard::Safetensors& stored, const Settings& model) {
@@ -104,12 +116,13 @@ std::vector<Index> shape_of_batches(const fs::path& file, const typeshard::Safet
   if (shape[0] == 0 || shape[1] == 0) refuse(file, "'input_ids' is empty");
   if (shape[2] < 2)
     refuse(file, "the sequences of 'input_ids' are too short: it takes two tokens to predict one from the other");
-  if (shape[2] > model.max_positions) {
+  if (shape[2] > model.max_positions && !stored.contains(positions_name)) {
     refuse(file, "the sequences of 'input_ids' are too long: they have " + std::to_string(shape[2]) +
                      " tokens, and the model's context holds " + std::to_string(model.max_positions) + " positions");
   }
-  if (stored.contains(labels_name) && stored.shape(labels_name) != shape) {
-    refuse(file, "'labels' has shape " + typeshard::detail::list_text(stored.shape(labels_name)) +
+  for (const std::string name : {labels_name, mask_name, positions_name}) {
+    if (!stored.contains(name) || stored.shape(name) == shape) continue;
+    refuse(file, "'" + name + "' has shape " + typeshard::detail::list_text(stored.shape(name)) +
                      ", but 'input_ids' has " + typeshard::detail::list_text(shape));
   }
   return shape;
@@ -152,15 +165,20 @@ Corpus Corpus::of_batches(const fs::path& file, const Settings& model) {
   require_known_tensors(file, stored);
   // Checks every step up front, so that a bad id cannot end a run after hours.
   RunningChecksum checksum;
-  bool has_target = !stored.contains(labels_name);
+  bool has_target = false;
   for (Index step = 0; step < shape[0]; ++step) {
     const std::string origin = "step " + std::to_string(step + 1) + " in " + file.string();
-    const std::vector<Index> ids = stored.rows<Index>(input_ids, step, 1);
-    require_in_vocabulary(ids, model, origin);
-    checksum.add(ids);
-    if (!stored.contains(labels_name)) continue;
-    std::vector<Index> labels = stored.rows<Index>(labels_name, step, 1);
-    checksum.add(labels);
+    Tokens batch = corpus.stored_batch(step);
+    require_in_vocabulary(batch.ids, model, origin);
+    for (const Index position : batch.position_ids) {
+      if (position >= 0 && position < model.max_positions) continue;
+      throw Error("typeshard: the 'position_ids' of " + origin + " hold " + std::to_string(position) +
+                  ", and the model's context has positions 0 to " + std::to_string(model.max_positions - 1));
+    }
+    for (const auto* list : {&batch.ids, &batch.labels, &batch.attention_mask, &batch.position_ids})
+      checksum.add(*list);
+    std::vector<Index>& labels = batch.labels;
+    has_target = has_target || labels.empty();
     for (Index at = 0; Index & label : labels) {
       // Nothing predicts a row's first token.
       const bool is_target = at++ % shape[2] > 0 && label != ignored_label;
@@ -169,7 +187,8 @@ Corpus Corpus::of_batches(const fs::path& file, const Settings& model) {
     }
     require_in_vocabulary(labels, model, "the 'labels' of " + origin);
   }
-  if (!has_target) refuse(file, "there is nothing to learn: after each row's first token, all 'labels' are -100");
+  if (!has_target)
+    refuse(file, "there is nothing to learn: after each row's first token, all 'labels' are -100, or padding");
   corpus.fingerprint_ = "batches " + typeshard::detail::list_text(shape) + checksum.text();
   return corpus;
 }
@@ -215,17 +234,33 @@ Tokens Corpus::batch_at(Index position, BatchShape shape) const {
     return batch;
   }
   batch.next = position + 1;
-  const std::vector<Index> ids = batches_->rows<Index>(input_ids, position, 1);
-  if (!batches_->contains(labels_name)) return {shape, ids, {}, batch.next};
+  const Tokens all = stored_batch(position);
+  if (all.labels.empty()) return all;
   // Drops rows with no target. A pipeline skips micro-batches without one, so such rows would skew the experts' loads.
-  const std::vector<Index> labels = batches_->rows<Index>(labels_name, position, 1);
-  for (Index first = 0; first < std::ssize(ids); first += shape.length) {
-    const auto row = labels.begin() + first;
+  for (Index first = 0; first < std::ssize(all.ids); first += shape.length) {
+    const auto row = all.labels.begin() + first;
     if (std::count(row + 1, row + shape.length, ignored_label) == shape.length - 1) continue;
-    batch.ids.insert(batch.ids.end(), ids.begin() + first, ids.begin() + first + shape.length);
-    batch.labels.insert(batch.labels.end(), row, row + shape.length);
+    for (const auto list : {&Tokens::ids, &Tokens::labels, &Tokens::attention_mask, &Tokens::position_ids}) {
+      const std::vector<Index>& from = all.*list;
+      if (!from.empty())
+        (batch.*list).insert((batch.*list).end(), from.begin() + first, from.begin() + first + shape.length);
+    }
   }
   batch.shape.rows = std::ssize(batch.ids) / shape.length;
+  return batch;
+}
+
+Tokens Corpus::stored_batch(Index step) const {
+  const auto read = [&](const char* name) {
+    return batches_->contains(name) ? batches_->rows<Index>(name, step, 1) : std::vector<Index>();
+  };
+  Tokens batch{shape({}), read(input_ids), read(labels_name), {}, read(positions_name), step + 1};
+  if (batches_->contains(mask_name)) {
+    batch.attention_mask = read_attention_mask(*batches_, mask_name, step, 1, "step " + std::to_string(step + 1));
+  }
+  if (batch.labels.empty() && batch.attention_mask.size() + batch.position_ids.size() > 0) {
+    batch.labels = implied_labels(batch);
+  }
   return batch;
 }
 

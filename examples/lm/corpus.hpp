@@ -19,11 +19,11 @@ struct BatchShape {
   Index length = 0;
 };
 
-/// `ids` and `labels` are [rows, length]. Without `labels`, the targets are the ids.
+/// Each list is [rows, length], and all but the ids may be empty. Without `labels`, the targets are the ids.
 struct Tokens {
   BatchShape shape;
   std::vector<Index> ids{};
-  std::vector<Index> labels{};
+  std::vector<Index> labels{}, attention_mask{}, position_ids{};
   /// The data position of the next batch.
   Index next = 0;
 };
@@ -38,7 +38,8 @@ class Corpus {
   static Corpus of_text(const std::filesystem::path& file, const std::filesystem::path& model_folder,
                         const Settings& model);
 
-  /// safetensors with `input_ids` [steps, batch, sequence], perhaps `labels` of that shape, and nothing else.
+  /// safetensors with `input_ids` [steps, batch, sequence], perhaps `labels`, `attention_mask` and `position_ids` of
+  /// that shape, and nothing else.
   static Corpus of_batches(const std::filesystem::path& file, const Settings& model);
 
   /// A file of batches has its own shape. A text gives the shape `wanted`, unless it is shorter than one sequence.
@@ -63,6 +64,7 @@ class Corpus {
  private:
   Index tokens() const { return std::ssize(text_) / (is_wide_ ? 2 : 1); }
   Index token(Index index) const;
+  Tokens stored_batch(Index step) const;
   Index windows_from(Index offset, BatchShape shape) const;
 
   // 16 bits for each token, or 32 if the vocabulary needs them. A deque grows without holding two copies.

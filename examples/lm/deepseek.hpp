@@ -85,7 +85,7 @@ struct DeepSeek : Llama<T, A, M, N> {
     }
 
     template <class X>
-    X operator()(const X& x, const auto& rotation, const CausalMask& mask) const {
+    X operator()(const X& x, const auto& rotation, const AttentionMask& mask) const {
       return feed_forward<true>(this->attend(x, rotation, mask));
     }
 

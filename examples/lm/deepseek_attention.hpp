@@ -99,7 +99,7 @@ class LatentAttention {
   // tokens, heads, ...].
   template <class S, class... P>
   auto attend(const Tensor<A, S, M, P...>& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope,
-              const CausalMask& mask) const {
+              const AttentionMask& mask) const {
     const auto [batch, tokens, heads, plain] = q_plain.shape().to_array();
     const Shape<dyn, dyn, 1, dyn> with_group{heads, plain + value_dims_, sizes_.kv_rank};
     const auto [k_plain, v] = split<3>(linear<2>(latent, reshape<On<tp, Shard<0>>>(latent_up_, with_group)), plain);

@@ -34,7 +34,7 @@ struct ResidualBlock {
   Norm mlp_norm;
   Mlp mlp;
 
-  // `context` is a KV cache, or the CausalMask of whole sequences.
+  // `context` is a KV cache, or the AttentionMask of whole sequences.
   template <class X>
   X attend(const X& x, const auto& rotation, auto& context) const {
     return x + converted<typename X::element_type>(attention(converted<A>(attention_norm(x)), rotation, context));

@@ -24,6 +24,8 @@ struct Batch {
   std::function<Index(Index row, Index position)> id;
   // As in transformers: the target at that position, or -100 for none. Empty if the ids are the targets.
   std::function<Index(Index row, Index position)> label{};
+  // Likewise, and each may be empty.
+  std::function<Index(Index row, Index position)> attention_mask{}, position_id{};
 };
 
 template <class M>
@@ -39,7 +41,6 @@ class Stages {
  public:
   using M = Stage<Device>;
   using Ids = TensorOn<Index, Matrix, M, On<dp, Shard<0>>, On<cp, Shard<1>>>;
-  using Positions = TensorOn<Index, Vector, M, On<cp, Shard<0>>>;
   // [batch, tokens, hidden]. Between the layers tp splits the tokens too, which is sequence parallelism; so no two
   // ranks send the same bytes to the next stage.
   using Hidden = Tensor<A, Shape<dyn, dyn, dyn>, M, Shard<0>, Shard<1>, Shard<1>>;
@@ -51,10 +52,7 @@ class Stages {
         model_(model),
         batch_(batch),
         recomputes_(recomputes),
-        order_(balanced_order(batch.length - 1, mesh.size(cp{}))),
-        positions_(distribute<On<cp, Shard<0>>>(mesh, View{order_.data(), Vector{batch.length - 1}})),
-        rotation_(Parts::rotation(model.settings, positions_)),
-        mask_(mesh, order_) {}
+        order_(balanced_order(batch.length - 1, mesh.size(cp{}))) {}
 
   auto shape(const MicroBatch& part) const {
     return Shape<dyn, dyn, dyn>{part.rows, batch_.length - 1, model_.settings.hidden};
@@ -74,13 +72,13 @@ class Stages {
   // Under FSDP a part has its weights only while it is `Gathered`. Without FSDP, `Gathered` does nothing.
   Hidden input(const MicroBatch& part) const {
     const Gathered use(*model_.embed);
-    return redistribute<tp, Shard<1>>((*model_.embed)(ids(batch_.id, part, 0), positions_));
+    return redistribute<tp, Shard<1>>((*model_.embed)(ids(batch_.id, part, 0), context(part).positions));
   }
 
-  Hidden layer(Index i, const Hidden& x, const MicroBatch& /*part*/) const {
-    const auto run = [this, &block = *model_.blocks[static_cast<std::size_t>(i)]](const Hidden& given) {
+  Hidden layer(Index i, const Hidden& x, const MicroBatch& part) const {
+    const auto run = [own = context(part), &block = *model_.blocks[static_cast<std::size_t>(i)]](const Hidden& given) {
       const Gathered use(block);
-      return block(given, rotation_, mask_);
+      return block(given, own.rotation, own.mask);
     };
     return recomputes_ ? recompute(run, x) : run(x);
   }
@@ -93,6 +91,33 @@ class Stages {
   }
 
  private:
+  // What all the layers share for one micro-batch.
+  struct Context {
+    Index offset = -1, rows = -1;
+    Ids positions;
+    decltype(Parts::rotation(Settings{}, Ids{})) rotation;
+    AttentionMask mask;
+  };
+
+  // Without padding or positions, micro-batches of one size have the same.
+  const Context& context(const MicroBatch& part) const {
+    const Index offset = batch_.attention_mask || batch_.position_id ? part.offset : 0;
+    if (latest_.offset == offset && latest_.rows == part.rows) return latest_;
+    const Matrix shape{part.rows, batch_.length - 1};
+    const auto listed = [&](const std::function<Index(Index, Index)>& value) {
+      std::vector<Index> list;
+      for (Index row = offset; value && row < offset + part.rows; ++row) {
+        for (Index i = 0; i + 1 < batch_.length; ++i) list.push_back(value(row, i));
+      }
+      return list;
+    };
+    const Ids positions =
+        ids(batch_.position_id ? batch_.position_id : [](Index /*row*/, Index i) { return i; }, part, 0);
+    const MaskOptions lists{
+        .attention_mask = listed(batch_.attention_mask), .position_ids = listed(batch_.position_id), .order = order_};
+    return latest_ = {offset, part.rows, positions, Parts::rotation(model_.settings, positions), {mesh_, shape, lists}};
+  }
+
   // The id `ahead` tokens after each position.
   Ids ids(const std::function<Index(Index, Index)>& id, const MicroBatch& part, Index ahead) const {
     return tabulate<On<dp, Shard<0>>, On<cp, Shard<1>>>(
@@ -105,9 +130,7 @@ class Stages {
   const Batch& batch_;
   bool recomputes_;
   std::vector<Index> order_;
-  Positions positions_;
-  decltype(Parts::rotation(Settings{}, Positions{})) rotation_;
-  CausalMask mask_;
+  mutable Context latest_;
 };
 
 }  // namespace lm

@@ -62,8 +62,10 @@ def check_step_without_labels():
 def check_tensors():
     kind, shape, ids = LABELS["input_ids"]
     for cause, name, tensor in (
-        ("'attention_mask' is not supported", "attention_mask", (kind, shape, [1] * len(ids))),
-        ("'position_ids' is not supported", "position_ids", (kind, shape, [0] * len(ids))),
+        ("'attention_mask' of step 1 holds 2", "attention_mask", (kind, shape, [2] * len(ids))),
+        ("'attention_mask' has shape [4, 65]", "attention_mask", (kind, [4, 65], [1] * len(ids))),
+        ("context has positions 0 to", "position_ids", (kind, shape, [-1] * len(ids))),
+        ("nothing to learn", "position_ids", (kind, shape, [0] * len(ids))),
         ("'label' is not supported", "label", LABELS["labels"]),
         ("'labels' has shape [4, 65]", "labels", (kind, [4, 65], ids)),
         ("-1, at index 64 of the 'labels' of step 4", "labels", (kind, shape, [*ids[:-1], -1])),

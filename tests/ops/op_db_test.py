@@ -2,7 +2,7 @@
 
 usage: op_db_test.py PROGRAM, which is op_db.cpp, built.
 
-Each adapter turns a sample into cases of one dimension: several reduced dimensions are merged, and `keepdim` is dropped.
+Each adapter turns a sample into cases of one dimension: reduced dimensions are merged, and `keepdim` is dropped.
 A sample that needs an option which the library lacks gives no case, and is counted as left out.
 """
 

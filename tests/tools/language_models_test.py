@@ -92,6 +92,45 @@ def check_output(folder, scratch):
     check(is_whole and error <= 1e-3, f"{folder.name}: transformers loads the output, whose loss is within {error:.1e}")
 
 
+def check_masks(folder, scratch):
+    """Padded and packed rows, against transformers on each document alone."""
+    # Each row's padding on the left, and its documents' first positions and lengths.
+    rows = [(0, [(0, 14)]), (5, [(3, 9)]), (0, [(0, 6), (0, 1), (0, 4)]), (2, [(4, 5), (0, 7)]), (0, [(0, 3)])]
+    ids = load_file(folder / "reference.safetensors")["input_ids"].flatten()[: 2 * len(rows) * 14].reshape(2, -1, 14)
+    mask, positions, documents = torch.zeros_like(ids).bool(), torch.ones_like(ids), []
+    for row, (at, sizes) in enumerate(rows):
+        for first, length in sizes:
+            mask[:, row, at : at + length] = True
+            positions[:, row, at : at + length] = torch.arange(first, first + length)
+            documents += [(slice(row, row + 1), slice(at, at + length))] * (length > 1)
+            at += length
+    save_file({"input_ids": ids, "attention_mask": mask, "position_ids": positions}, scratch / "batches.safetensors")
+
+    model, expected = load_model(folder, torch.float32), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    for batch in ids:
+        with torch.enable_grad():
+            logits = [model(batch[at], position_ids=positions[0][at]).logits[0, :-1] for at in documents]
+            loss = torch.nn.functional.cross_entropy(
+                torch.cat(logits), torch.cat([batch[at][0, 1:] for at in documents])
+            )
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        expected.append(loss.item())
+    for layout in (
+        "--dp 1 --tp 1",
+        "--dp 2 --cp 2 --tp 2 --fsdp --recompute",
+        "--pp 2 --cp 3 --micro-batches 3 --zero-bubble",
+    ):
+        printed = run(
+            FINETUNE, "--model", folder, "--batches", scratch / "batches.safetensors", "--lr", 1e-2, *layout.split()
+        )
+        losses = torch.tensor([float(line.split()[3]) for line in printed.stdout.splitlines()])
+        error = (losses - torch.tensor(expected)).abs().max()
+        check(error <= 1e-3, f"{folder.name} with masks and {layout}: losses within {error:.1e}")
+
+
 def check_large_text(scratch):
     """The unoptimised programs of the other suites would take minutes."""
     text = (Path(__file__).parents[2] / "LICENSE").read_text()
@@ -110,6 +149,7 @@ def main():
         scratch = Path(temporary)
         for reference in sorted(FIXTURES.glob("*/reference.safetensors")):
             check_output(reference.parent, scratch)
+            check_masks(reference.parent, scratch)
         check_large_text(scratch)
         for name in PRETRAINED:
             try:

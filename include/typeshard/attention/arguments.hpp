@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "typeshard/core/kernel.hpp"
+#include "typeshard/attention/scores.hpp"
 
 namespace typeshard::detail {
 
@@ -27,29 +27,25 @@ struct HeadCounts {
   Index batch, tokens, heads, length;
 };
 
-// The positions of some tokens: listed in the device's memory, or else counting up from `first`.
-struct Positions {
-  const Index* listed = nullptr;
-  // The same list, if the host has it too. Without it, a host cannot leave out work that the mask would discard.
-  const Index* on_host = nullptr;
-  Index first = 0;
-
-  TYPESHARD_HOST_DEVICE Index operator[](Index token) const {
-    return listed != nullptr ? listed[token] : first + token;
-  }
-};
-
-// A query sees the keys whose position is not after its own.
 struct AttentionSizes {
   Index batch, heads, group, queries, keys, head_dim, value_dim;
   double scale;
-  Positions query_at, key_at;
+  // In the device's memory.
+  Visibility mask;
+  ScoreMod mod;
+  // The same mask in the host's memory. If the host does not know it, this one hides nothing.
+  Visibility host_mask;
+  // Tells host masks with lists apart.
+  std::uint64_t mask_id;
 
   // The queries of one KV head are the rows of one matrix: each token's whole group, then the next token's.
   TYPESHARD_HOST_DEVICE Index rows() const { return queries * group; }
   // The index of such a row's vector in a dense [batch, queries, heads, group, ...].
   TYPESHARD_HOST_DEVICE Index row_index(Index sequence, Index head, Index row) const {
     return ((sequence * queries + row / group) * heads + head) * group + row % group;
+  }
+  TYPESHARD_HOST_DEVICE Index offset_in(const RowStrides& strides, Index sequence, Index head, Index row) const {
+    return strides.offset(sequence, row / group, head, row % group);
   }
 };
 
@@ -81,6 +77,9 @@ struct AttentionGradients {
   // For each query, the dot product of its output and that output's gradient: D in FlashAttention.
   const Wide<T>* delta;
   Wide<T>*dq, *dk, *dv;
+  // Added to, from this block's first key on; may be null. No two sequences or KV heads share an element.
+  Wide<T>* d_bias;
+  RowStrides d_bias_strides;
 };
 
 // `decode` is the forward pass of a few queries, which has a kernel of its own.

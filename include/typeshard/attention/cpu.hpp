@@ -42,7 +42,11 @@ void for_each_head(Rank& rank, const Attention<T, K>& a, const Result& result, c
   const Workspace workspace(rank, items.threads * bytes, site);
   in_parallel(items.threads, 1, [&](Index begin, Index end) {
     Method method(a, workspace.data() + begin * bytes, best_isa());
-    for (Index item = items.count * begin / items.threads; item < items.count * end / items.threads; ++item) {
+    // Sequences with masks of their own differ in work, so then each thread takes some heads of every one.
+    const bool alternates = a.mask.key_stride + a.mask.document_stride > 0 && items.count % items.threads == 0;
+    for (Index i = items.count * begin / items.threads; i < items.count * end / items.threads; ++i) {
+      const Index share = items.count / items.threads;
+      const Index item = alternates ? i % share * items.threads + i / share : i;
       const Index head = item / items.parts;
       method.run({head / a.heads, head % a.heads, item % items.parts, items.parts}, result);
     }

@@ -13,8 +13,10 @@ template <Floating T, Floating K, AttentionPass Pass>
 class BlockedAttention {
   using V = Wide<T>;
   static constexpr bool is_backward = Pass == AttentionPass::backward;
-  static constexpr Index block_rows = 64;
+  static constexpr Index block_rows = BlockIntervals::rows;
   static constexpr Index tile_keys = 96;
+  // Keys are skipped in runs of this many.
+  static constexpr Index run_keys = 8;
   // Of every matrix that has a column for each query of the block.
   static constexpr Index ld = padded_stride<V>(block_rows);
 
@@ -32,11 +34,11 @@ class BlockedAttention {
     for (Index row = at.part * block_rows; row < a_.rows(); row += at.parts * block_rows) {
       load_block(row);
       start(result);
-      for (Index key = 0; key < a_.keys; key += tile_keys) {
-        const ScoreTile<V> tile = score(key);
-        if (tile.keys == 0) continue;
+      for (Range keys = next_tile(0); keys.extent > 0; keys = next_tile(keys.offset + tile_keys)) {
+        const ScoreTile<V> tile = score(keys);
         dispatch_on<OnlineSoftmax>(isa_, &tile, +maxima_, +sums_, out_, a_.value_dim);
-        add_weighted_rows(tile.keys, values_ + key * value_ld_, value_ld_, a_.value_dim, tile.scores, out_);
+        if (draw_dropout(keys)) dispatch_on<MultiplyTiles>(isa_, &tile, scores_, kept_);
+        add_weighted_rows(tile.keys, values_ + keys.offset * value_ld_, value_ld_, a_.value_dim, tile.scores, out_);
       }
       finish(result);
     }
@@ -53,7 +55,8 @@ class BlockedAttention {
     for (Index row = 0; row < a_.rows(); row += block_rows) {
       load_block(row);
       start(g);
-      for (Index key = 0; key < a_.keys; key += tile_keys) backward_tile(key);
+      for (Range keys = next_tile(0); keys.extent > 0; keys = next_tile(keys.offset + tile_keys))
+        backward_tile(keys, g);
       write_columns(d_queries_, a_.head_dim, g.dq);
     }
     const Index first = at.sequence * a_.keys * a_.heads + at.head;
@@ -67,21 +70,50 @@ class BlockedAttention {
     if (sequence == sequence_ && head == head_) return;
     sequence_ = sequence;
     head_ = head;
-    if (a_.keys == 0) return;
-    if (a_.head_dim > 0)
-      copy_block(isa_, a_.keys, a_.head_dim, a_.k.at(sequence, 0, head), a_.k.token_stride, keys_, key_ld_);
-    copy_block(isa_, a_.keys, a_.value_dim, a_.v.at(sequence, 0, head), a_.v.token_stride, values_, value_ld_);
+    Interval held = Interval::none();
+    for (Index key = 0; key < a_.keys; ++key) {
+      Interval& run = runs_[key / run_keys];
+      const Index position = a_.mask.key_position(sequence, key);
+      if (key % run_keys == 0) run = Interval::none();
+      if (position == padding_position) continue;
+      run = run.hull({position, position});
+      held = held.hull({key / run_keys * run_keys, key});
+    }
+    for (Index key = held.first; key <= held.last; key += run_keys) {
+      const Index count = min(run_keys, held.last + 1 - key);
+      copy_run(a_.k, key, count, a_.head_dim, keys_, key_ld_);
+      copy_run(a_.v, key, count, a_.value_dim, values_, value_ld_);
+    }
+  }
+
+  // The processor's own prefetcher does not follow rows that lie so far apart.
+  void copy_run(const Heads<const K>& from, Index key, Index count, Index length, V* to, Index to_ld) const {
+    if (length == 0) return;
+    const K* first = from.at(sequence_, key, head_);
+    for (Index i = 2 * run_keys; i < 3 * run_keys; ++i) {
+      prefetch_range(first, i * from.token_stride * bytes_of<K>, length * bytes_of<K>);
+    }
+    copy_block(isa_, count, length, first, from.token_stride, to + key * to_ld, to_ld);
+  }
+
+  template <Floating X>
+  void prefetch_rows(const X* x, Index length) const {
+    for (Index r = 0; r < rows_; ++r) prefetch_range(x, row_index_[r] * length * bytes_of<X>, length * bytes_of<X>);
   }
 
   void load_block(Index first) {
     rows_ = min(block_rows, a_.rows() - first);
     columns_ = round_up(rows_, panel_width<V>(isa_));
-    earliest_ = latest_ = a_.query_at[first / a_.group];
+    first_row_ = first;
+    seen_by_any_ = Interval::none();
+    seen_by_all_ = {};
     for (Index r = 0; r < rows_; ++r) {
       row_index_[r] = a_.row_index(sequence_, head_, first + r);
-      position_[r] = a_.query_at[(first + r) / a_.group];
-      earliest_ = min(earliest_, position_[r]);
-      latest_ = max(latest_, position_[r]);
+      const Interval seen = a_.mask.seen_by(sequence_, (first + r) / a_.group);
+      seen_.first[r] = seen.first;
+      seen_.last[r] = seen.last;
+      seen_by_any_ = seen_by_any_.hull(seen);
+      seen_by_all_ = {max(seen_by_all_.first, seen.first), min(seen_by_all_.last, seen.last)};
     }
     read_columns(a_.q, a_.head_dim, query_rows_, queries_);
     V scales[block_rows];
@@ -93,6 +125,7 @@ class BlockedAttention {
   template <Floating X>
   void read_columns(const X* x, Index length, V* rows, V* columns) const {
     if (length == 0) return;
+    prefetch_rows(x, length);
     for (Index r = 0; r < rows_; ++r) copy_block(isa_, 1, length, x + row_index_[r] * length, 0, rows + r * row_ld_, 0);
     fill_zero(rows + rows_ * row_ld_, (block_rows - rows_) * row_ld_);
     transpose_block<V>(isa_, columns_, length, rows, row_ld_, columns, ld);
@@ -102,6 +135,7 @@ class BlockedAttention {
   template <Floating X>
   void write_columns(const V* columns, Index length, X* x) const {
     if (length == 0) return;
+    prefetch_rows(x, length);
     transpose_block(isa_, length, columns_, columns, ld, query_rows_, row_ld_);
     for (Index r = 0; r < rows_; ++r)
       copy_block<V>(isa_, 1, length, query_rows_ + r * row_ld_, 0, x + row_index_[r] * length, 0);
@@ -111,19 +145,54 @@ class BlockedAttention {
     dispatch_on<ScaleColumns>(isa_, rows, columns_, x, ld, factors);
   }
 
-  // The masked scores of the tile that starts at key `first`, up to the last key that the block sees, if any.
-  ScoreTile<V> score(Index first) const {
-    Index count = min(tile_keys, a_.keys - first);
-    while (count > 0 && a_.key_at[first + count - 1] > latest_) --count;
-    dot_with_rows(count, keys_ + first * key_ld_, key_ld_, a_.head_dim, queries_, scores_);
-    for (Index j = 0; j < count; ++j) {
-      const Index position = a_.key_at[first + j];
-      if (position <= earliest_) continue;
-      for (Index r = 0; r < rows_; ++r) {
-        if (position_[r] < position) scores_[j * ld + r] = lowest<V>;
+  // From the first run of keys that the block sees, at `first` or later, up to the last key of a tile that it sees.
+  Range next_tile(Index first) const {
+    for (; first < a_.keys; first += run_keys) {
+      if (!runs_[first / run_keys].meets(seen_by_any_)) continue;
+      Index count = min(tile_keys, a_.keys - first);
+      while (count > 0 && !seen_by_any_.contains(a_.mask.key_position(sequence_, first + count - 1))) --count;
+      if (count > 0) return {first, count};
+    }
+    return {};
+  }
+
+  Index offset_in(const RowStrides& strides, Index r) const {
+    return a_.offset_in(strides, sequence_, head_, first_row_ + r);
+  }
+
+  ScoreTile<V> score(Range keys) const {
+    const ScoreTile<V> tile{keys.extent, columns_, scores_, ld};
+    dot_with_rows(tile.keys, keys_ + keys.offset * key_ld_, key_ld_, a_.head_dim, queries_, scores_);
+    if (a_.mod.softcap != 0) {
+      dispatch_on<CapScores>(isa_, &tile, static_cast<V>(a_.mod.softcap), is_backward ? slopes_ : nullptr);
+    }
+    for (Index r = 0; r < rows_ && a_.mod.bias != nullptr; ++r) {
+      const V* bias = static_cast<const V*>(a_.mod.bias) + offset_in(a_.mod.bias_strides, r) + keys.offset;
+      for (Index j = 0; j < tile.keys; ++j) scores_[j * ld + r] += bias[j];
+    }
+    for (Index j = 0; j < tile.keys; ++j) {
+      const Index position = a_.mask.key_position(sequence_, keys.offset + j);
+      if (!seen_by_all_.contains(position)) dispatch_on<HideKey>(isa_, scores_ + j * ld, &seen_, position);
+    }
+    return tile;
+  }
+
+  // Fills `kept_` with the factors of the tile's probabilities, if there is dropout.
+  bool draw_dropout(Range keys) const {
+    const AttentionDropout& dropout = a_.mod.dropout;
+    if (dropout.threshold == 0) return false;
+    fill_zero(kept_, keys.extent * ld);
+    for (Index r = 0; r < rows_; ++r) {
+      const Index head = dropout.first_head + offset_in(dropout.heads, r);
+      const Index query = a_.mask.query_position((first_row_ + r) / a_.group);
+      RandomWords words{};
+      for (Index j = 0, block = 0; j < keys.extent; ++j) {
+        const Index key = a_.mask.key_position(sequence_, keys.offset + j);
+        if (j == 0 || key >> 2 != block) words = dropout.words(head, query, block = key >> 2);
+        kept_[j * ld + r] = static_cast<V>(dropout.factor(words, key));
       }
     }
-    return {count, columns_, scores_, ld};
+    return true;
   }
 
   // out [count, block] = rows [count, length] times columns [length, block]
@@ -175,12 +244,20 @@ class BlockedAttention {
     scale_columns(a_.value_dim, d_out_, scales);
   }
 
-  void backward_tile(Index key) {
-    const ScoreTile<V> tile = score(key);
-    if (tile.keys == 0) return;
-    const V* values = values_ + key * value_ld_;
-    dot_with_rows(tile.keys, values, value_ld_, a_.value_dim, d_out_, d_scores_);
+  void backward_tile(Range keys, const AttentionGradients<T>& g) {
+    const Index key = keys.offset;
+    const ScoreTile<V> tile = score(keys);
+    dot_with_rows(tile.keys, values_ + key * value_ld_, value_ld_, a_.value_dim, d_out_, d_scores_);
+    const bool drops = draw_dropout(keys);
+    if (drops) dispatch_on<MultiplyTiles>(isa_, &tile, d_scores_, kept_);
     dispatch_on<SoftmaxBackward>(isa_, &tile, d_scores_, +lse_, +delta_);
+    if (drops) dispatch_on<MultiplyTiles>(isa_, &tile, scores_, kept_);
+    for (Index r = 0; r < rows_ && g.d_bias != nullptr; ++r) {
+      V* d_bias = g.d_bias + offset_in(g.d_bias_strides, r) + key;
+      const auto unscale = static_cast<V>(1 / a_.scale);
+      for (Index j = 0; j < tile.keys; ++j) d_bias[j] += d_scores_[j * ld + r] * unscale;
+    }
+    if (a_.mod.softcap != 0) dispatch_on<MultiplyTiles>(isa_, &tile, d_scores_, slopes_);
     add_weighted_rows(tile.keys, keys_ + key * key_ld_, key_ld_, a_.head_dim, d_scores_, d_queries_);
     add_over_block(tile.keys, tile.scores, d_out_rows_, a_.value_dim, d_values_ + key * row_ld_);
     add_over_block(tile.keys, d_scores_, query_rows_, a_.head_dim, d_keys_ + key * row_ld_);
@@ -213,11 +290,16 @@ class BlockedAttention {
   V* d_out_ = workspace_.take<V>(is_backward ? a_.value_dim * ld : 0);
   V* d_queries_ = workspace_.take<V>(is_backward ? a_.head_dim * ld : 0);
   V* d_scores_ = workspace_.take<V>(is_backward ? tile_keys * ld : 0);
+  V* slopes_ = workspace_.take<V>(is_backward && a_.mod.softcap != 0 ? tile_keys * ld : 0);
+  V* kept_ = workspace_.take<V>(a_.mod.dropout.threshold != 0 ? tile_keys * ld : 0);
+  // The positions that each run of keys spans.
+  Interval* runs_ = workspace_.take<Interval>(ceil_div(a_.keys, run_keys));
   Index sequence_ = -1, head_ = -1;
-  Index rows_ = 0, columns_ = 0;
-  Index earliest_ = 0, latest_ = 0;
+  Index first_row_ = 0, rows_ = 0, columns_ = 0;
+  Interval seen_by_any_, seen_by_all_;
   // For each row of the block.
-  Index row_index_[block_rows] = {}, position_[block_rows] = {};
+  BlockIntervals seen_{};
+  Index row_index_[block_rows] = {};
   V maxima_[block_rows] = {}, sums_[block_rows] = {};
   V lse_[block_rows] = {}, delta_[block_rows] = {};
 };

@@ -18,10 +18,6 @@ inline constexpr int pass_vectors = 4;
 // The processor's own prefetcher stops at each page.
 inline constexpr Index bytes_ahead = 4096;
 
-TYPESHARD_INLINE void prefetch_range(const void* base, Index offset, Index bytes) {
-  for (Index at = 0; at < bytes; at += cache_line) prefetch(base, offset + at);
-}
-
 // Some rows of queries, or of outputs, with their scores against `count` keys, or values. `length` is a multiple of the
 // register tile.
 template <Floating K>
@@ -158,7 +154,8 @@ class DecodeAttention {
 
  public:
   static bool suits(const Attention<T, K>& a, bool accumulates) {
-    return a.rows() <= max_rows && a.key_at.listed == nullptr && a.keys > 0 && a.head_dim > 0 && !accumulates;
+    return a.rows() <= max_rows && !a.mask.is_listed() && a.mod.is_plain() && a.keys > 0 && a.head_dim > 0 &&
+           !accumulates;
   }
 
   static Index max_parts(const AttentionSizes& /*a*/) { return 1; }
@@ -182,7 +179,10 @@ class DecodeAttention {
     Exponentials<V> stats[max_rows];
     for (Index r = 0; r < a_.rows(); ++r) {
       V* scores = scores_ + r * score_ld_;
-      for (Index j = seen_by(r); j < score_ld_; ++j) scores[j] = lowest<V>;
+      const Interval seen = a_.mask.seen_by(sequence, r / a_.group);
+      const Index first = a_.mask.first_key, last = first + a_.keys - 1;
+      for (Index j = first; j < seen.first && j <= last; ++j) scores[j - first] = lowest<V>;
+      for (Index j = max(min(seen.last, last) + 1 - first, 0); j < score_ld_; ++j) scores[j] = lowest<V>;
       stats[r] = dispatch_on<SoftmaxRow>(isa_, score_ld_, scores);
     }
     fill_zero(rows_, height_ * row_ld_);
@@ -191,8 +191,6 @@ class DecodeAttention {
   }
 
  private:
-  Index seen_by(Index row) const { return max(min(a_.query_at[row / a_.group] - a_.key_at.first + 1, a_.keys), 0); }
-
   void scale(Index row, Index length, V factor) const {
     dispatch_on<ScaleRow>(isa_, length, rows_ + row * row_ld_, factor);
   }

@@ -1,6 +1,7 @@
 // The vector kernels of attention. They work on padded workspace matrices, so none has a short last vector.
 #pragma once
 
+#include "typeshard/attention/scores.hpp"
 #include "typeshard/backend/cpu/gemm_pack.hpp"
 #include "typeshard/backend/cpu/math.hpp"
 
@@ -10,6 +11,10 @@ namespace typeshard::detail::cpu::attention {
 template <Floating T>
 constexpr Index strip_stride(Index columns) {
   return padded_stride<T>(round_up(columns, widest_panel<T>));
+}
+
+TYPESHARD_INLINE void prefetch_range(const void* base, Index offset, Index bytes) {
+  for (Index at = 0; at < bytes; at += cache_line) prefetch(base, offset + at);
 }
 
 // Part `part` of `parts` of one KV head's queries.
@@ -150,6 +155,50 @@ struct SoftmaxBackward {
         store<w>(t.scores + at, probability);
         store<w>(gradients + at, probability * (load<w>(gradients + at) - row_delta));
       }
+    }
+  }
+};
+
+// The intervals that the queries of a block see.
+struct BlockIntervals {
+  static constexpr Index rows = 64;
+  Index first[rows], last[rows];
+};
+
+// Hides one key from the queries that do not see its position. Compilers vectorise the loop.
+struct HideKey {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(T* scores, const BlockIntervals* seen, Index position) {
+    for (Index r = 0; r < BlockIntervals::rows; ++r) {
+      scores[r] = ((position < seen->first[r]) | (position > seen->last[r])) != 0 ? lowest<T> : scores[r];
+    }
+  }
+};
+
+// Soft-capping. `slopes`, which may be null, gets its derivative.
+struct CapScores {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(const ScoreTile<T>* tile, T cap, T* slopes) {
+    constexpr int w = Bytes / bytes_of<T>;
+    const ScoreTile<T> t = *tile;
+    for (Index row = 0; row < t.keys * t.ld; row += t.ld) {
+      for (Index at = row; at < row + t.queries; at += w) {
+        const auto bent = math::tanh(load<w>(t.scores + at) * (1 / cap));
+        store<w>(t.scores + at, bent * cap);
+        if (slopes != nullptr) store<w>(slopes + at, 1 - bent * bent);
+      }
+    }
+  }
+};
+
+// Multiplies each element of a matrix by that of another with the same stride.
+struct MultiplyTiles {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(const ScoreTile<T>* tile, T* x, const T* factors) {
+    constexpr int w = Bytes / bytes_of<T>;
+    const ScoreTile<T> t = *tile;
+    for (Index row = 0; row < t.keys * t.ld; row += t.ld) {
+      for (Index at = row; at < row + t.queries; at += w) store<w>(x + at, load<w>(x + at) * load<w>(factors + at));
     }
   }
 };

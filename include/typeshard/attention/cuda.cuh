@@ -42,7 +42,7 @@ class BlockedAttention {
     pack_keys(a);
     for (Index row = 0; row < a.rows(); row += buffers_.tile_rows) {
       ScoreTile tile = tile_at(row);
-      const Index end = end_of_keys(tile);
+      const Index end = skip_hidden_keys(tile);
       if (end > 0) pack_rows(tile, buffers_.q, a.q, a.head_dim);
       Splits<V> splits{0, buffers_.value_dim, buffers_.splits.stats, buffers_.splits.sums};
       for (; tile.first_key < end; tile.first_key += buffers_.tile_keys, ++splits.count) {
@@ -65,7 +65,7 @@ class BlockedAttention {
     pack_keys(a);
     for (Index row = 0; row < a.rows(); row += buffers_.tile_rows) {
       ScoreTile tile = tile_at(row);
-      const Index end = end_of_keys(tile);
+      const Index end = skip_hidden_keys(tile);
       if (end == 0) continue;
       pack_rows(tile, buffers_.q, a.q, a.head_dim);
       pack_rows(tile, buffers_.d_out, g.d_out, a.value_dim);
@@ -105,17 +105,21 @@ class BlockedAttention {
 
   ScoreTile tile_at(Index row) const { return ScoreTile{n_, row, min(buffers_.tile_rows, n_.rows() - row), 0, 0}; }
 
-  // The tile's rows see no key from here on, as far as the host knows. Few values, so that cuBLASLt's plans are reused.
-  Index end_of_keys(const ScoreTile& tile) const {
-    const Index last = (tile.first_row + tile.rows - 1) / n_.group;
-    Index end = n_.keys;
-    if (n_.key_at.listed == nullptr) {
-      end = max(min(n_.query_at.first + last - n_.key_at.first + 1, end), 0);
-    } else if (n_.key_at.on_host != nullptr) {
-      Index latest = n_.query_at.on_host[last];
-      for (Index i = tile.first_row / n_.group; i < last; ++i) latest = max(latest, n_.query_at.on_host[i]);
-      while (end > 0 && n_.key_at.on_host[end - 1] > latest) --end;
+  // Moves the tile to the first key that its rows see, as far as the host knows, and returns the end of those keys, or
+  // 0. Both are rounded, so that cuBLASLt's plans are reused.
+  Index skip_hidden_keys(ScoreTile& tile) const {
+    const Visibility& mask = n_.host_mask;
+    Index first = n_.keys, end = 0;
+    for (Index sequence = 0; sequence < (mask.key_stride + mask.document_stride > 0 ? n_.batch : 1); ++sequence) {
+      Interval seen = Interval::none();
+      for (Index i = tile.first_row / n_.group; i * n_.group < tile.first_row + tile.rows; ++i) {
+        seen = seen.hull(mask.seen_by(sequence, i));
+      }
+      const auto is_seen = [&](Index key) { return seen.contains(mask.key_position(sequence, key)); };
+      for (Index key = 0; key < first; ++key) first = is_seen(key) ? key : first;
+      for (Index key = n_.keys; key > end; --key) end = is_seen(key - 1) ? key : end;
     }
+    tile.first_key = first / Tiling::unit * Tiling::unit;
     return end == 0 ? 0 : min(ceil_div(end, Tiling::unit) * Tiling::unit, buffers_.keys);
   }
 
@@ -146,6 +150,10 @@ class BlockedAttention {
   void backward_tile(const ScoreTile& tile, const AttentionGradients<T>& g) const {
     dot_with_keys(tile, buffers_.q, buffers_.k, buffers_.head_dim, buffers_.scores.wide);
     dot_with_keys(tile, buffers_.d_out, buffers_.v, buffers_.value_dim, buffers_.d_scores.wide);
+    if (g.d_bias != nullptr) {
+      run_items(stream_of(queue_), bias_gradient_kernel<T>, buffers_.matrices * tile.keys, tile, buffers_.scores.wide,
+                buffers_.d_scores.wide, g);
+    }
     run_blocks(stream_of(queue_), softmax_backward_kernel<T>, grid_of(tile.all_rows()),
                threads_for(tile.keys / lanes_for<T>), tile, buffers_.scores, buffers_.d_scores, g.lse, g.delta);
     sum_over_keys(tile, buffers_.d_scores.narrow, buffers_.k, buffers_.head_dim, buffers_.partial);

@@ -42,6 +42,20 @@ __global__ void copy_matrices_kernel(Index matrices, Index heads, HeadMatrices<T
   }
 }
 
+// What the scores of one row need besides their products.
+struct QueryRow {
+  Index sequence, position;
+  Interval seen;
+  // In the bias, and among the heads that dropout numbers.
+  Index bias_offset, head;
+};
+
+// A score, and its derivative by the product of its query and key.
+template <Floating V>
+struct Score {
+  V value, slope;
+};
+
 // Dense scores [batch x heads, rows, keys] of some rows of queries and some keys. Keys past the last are padding. The
 // kernels number the rows of all heads consecutively.
 struct ScoreTile {
@@ -49,25 +63,45 @@ struct ScoreTile {
   Index first_row, rows, first_key, keys;
 
   TYPESHARD_HOST_DEVICE Index all_rows() const { return sizes.batch * sizes.heads * rows; }
-  __device__ Index position_of(Index row) const { return sizes.query_at[(first_row + row % rows) / sizes.group]; }
   __device__ Index row_index(Index row) const {
     return sizes.row_index(row / rows / sizes.heads, row / rows % sizes.heads, first_row + row % rows);
   }
-  __device__ bool is_visible(Index key, Index position) const {
-    return first_key + key < sizes.keys && sizes.key_at[first_key + key] <= position;
+  __device__ Index offset_in(const RowStrides& strides, Index row) const {
+    return sizes.offset_in(strides, row / rows / sizes.heads, row / rows % sizes.heads, first_row + row % rows);
+  }
+  __device__ QueryRow query(Index row) const {
+    const Index sequence = row / rows / sizes.heads, token = (first_row + row % rows) / sizes.group;
+    return QueryRow{sequence, sizes.mask.query_position(token), sizes.mask.seen_by(sequence, token),
+                    offset_in(sizes.mod.bias_strides, row),
+                    sizes.mod.dropout.first_head + offset_in(sizes.mod.dropout.heads, row)};
+  }
+  __device__ bool is_visible(const QueryRow& row, Index key) const {
+    return first_key + key < sizes.keys && row.seen.contains(sizes.mask.key_position(row.sequence, first_key + key));
+  }
+
+  template <Floating V>
+  __device__ Score<V> score(const QueryRow& row, Index key, V product) const {
+    const auto scale = static_cast<V>(sizes.scale), cap = static_cast<V>(sizes.mod.softcap);
+    if (!is_visible(row, key)) return Score<V>{lowest<V>, 0};
+    Score<V> result{product * scale, scale};
+    if (cap != 0) {
+      const V bent = std::tanh(result.value / cap);
+      result = Score<V>{bent * cap, (1 - bent * bent) * scale};
+    }
+    const V* bias = static_cast<const V*>(sizes.mod.bias);
+    if (bias != nullptr) result.value += bias[row.bias_offset + first_key + key];
+    return result;
+  }
+
+  // The factor by which dropout multiplies a probability.
+  template <Floating V>
+  __device__ V kept(const QueryRow& row, Index key) const {
+    const AttentionDropout& dropout = sizes.mod.dropout;
+    if (dropout.threshold == 0 || !is_visible(row, key)) return 1;
+    const Index position = sizes.mask.key_position(row.sequence, first_key + key);
+    return static_cast<V>(dropout.factor(dropout.words(row.head, row.position, position >> 2), position));
   }
 };
-
-template <int W, Floating V>
-__device__ __forceinline__ Pack<V, W> masked_scores(const ScoreTile& tile, const V* row, Index key, Index position) {
-  Pack<V, W> scores = load<W>(row + key, W);
-  TYPESHARD_EACH_LANE
-  for (int lane = 0; lane < W; ++lane) {
-    scores.at[lane] =
-        tile.is_visible(key + lane, position) ? scores.at[lane] * static_cast<V>(tile.sizes.scale) : lowest<V>;
-  }
-  return scores;
-}
 
 // A warp turns a row of scores into exp(score - max). It reads `wide` and writes `narrow`, which may be the same
 // memory.
@@ -77,19 +111,24 @@ __global__ void softmax_kernel(ScoreTile tile, Exponentials<Wide<T>>* stats, Til
   constexpr int w = lanes_for<T>;
   constexpr Index step = Index{warp_threads} * w;
   for (Index row = blockIdx.x; row < tile.all_rows(); row += gridDim.x) {
-    const Index position = tile.position_of(row);
+    const QueryRow query = tile.query(row);
     V row_max = lowest<V>;
     for (Index key = Index{threadIdx.x} * w; key < tile.keys; key += step) {
-      const auto pack = masked_scores<w>(tile, scores.wide + row * tile.keys, key, position);
+      const auto pack = load<w>(scores.wide + row * tile.keys + key, w);
       TYPESHARD_EACH_LANE
-      for (int lane = 0; lane < w; ++lane) row_max = Higher{}(row_max, pack.at[lane]);
+      for (int lane = 0; lane < w; ++lane)
+        row_max = Higher{}(row_max, tile.score(query, key + lane, pack.at[lane]).value);
     }
     row_max = across_block<warp_threads>(row_max, Higher{});
     V sum = 0;
     for (Index key = Index{threadIdx.x} * w; key < tile.keys; key += step) {
-      auto pack = masked_scores<w>(tile, scores.wide + row * tile.keys, key, position);
+      auto pack = load<w>(scores.wide + row * tile.keys + key, w);
       TYPESHARD_EACH_LANE
-      for (int lane = 0; lane < w; ++lane) sum += pack.at[lane] = math::exp_for<T>(pack.at[lane] - shift_for(row_max));
+      for (int lane = 0; lane < w; ++lane) {
+        const V weight = math::exp_for<T>(tile.score(query, key + lane, pack.at[lane]).value - shift_for(row_max));
+        sum += weight;
+        pack.at[lane] = weight * tile.kept<V>(query, key + lane);
+      }
       store(scores.narrow + row * tile.keys + key, w, pack);
     }
     sum = across_block<warp_threads>(sum, Add{});
@@ -112,7 +151,8 @@ __global__ void split_kv_kernel(ScoreTile tile, const T* q, Heads<const K> k, He
     const Index sequence = row / tile.rows / n.heads;
     const Index head = row / tile.rows % n.heads;
     V score = lowest<V>;
-    if (tile.is_visible(first + threadIdx.x, tile.position_of(row))) {
+    const QueryRow own = tile.query(row);
+    if (tile.is_visible(own, first + threadIdx.x)) {
       const T* query = q + tile.row_index(row) * n.head_dim;
       const K* key = k.at(sequence, first + threadIdx.x, head);
       score = 0;
@@ -122,11 +162,11 @@ __global__ void split_kv_kernel(ScoreTile tile, const T* q, Heads<const K> k, He
         TYPESHARD_EACH_LANE
         for (int lane = 0; lane < w; ++lane) score += a.at[lane] * b.at[lane];
       }
-      score *= static_cast<V>(n.scale);
+      score = tile.score(own, first + threadIdx.x, score).value;
     }
     const V row_max = across_block<split_keys>(score, Higher{});
     const V weight = math::exp_for<T>(score - shift_for(row_max));
-    weights[threadIdx.x] = weight;
+    weights[threadIdx.x] = weight * tile.kept<V>(own, first + threadIdx.x);
     // Its barriers also publish the weights.
     const V total = across_block<split_keys>(weight, Add{});
     if (threadIdx.x == 0) splits.stats[item] = Exponentials<V>{row_max, total};
@@ -175,6 +215,24 @@ __global__ void combine_splits_kernel(ScoreTile tile, Splits<Wide<T>> splits, At
   }
 }
 
+// A thread adds up one key's gradients over the rows of one head, since those may share an element of the bias.
+template <Floating T>
+__global__ void bias_gradient_kernel(ScoreTile tile, const Wide<T>* scores, const Wide<T>* gradients,
+                                     AttentionGradients<T> g) {
+  using V = Wide<T>;
+  for (Index item = first_item(); item < tile.sizes.batch * tile.sizes.heads * tile.keys; item += item_step()) {
+    const Index key = item % tile.keys, first = item / tile.keys * tile.rows;
+    for (Index row = first; row < first + tile.rows; ++row) {
+      const QueryRow query = tile.query(row);
+      if (!tile.is_visible(query, key)) continue;
+      const Index at = row * tile.keys + key, index = tile.row_index(row);
+      const V weight = math::exp_for<T>(tile.score(query, key, scores[at]).value - shift_for(g.lse[index]));
+      g.d_bias[tile.offset_in(g.d_bias_strides, row) + tile.first_key + key] +=
+          weight * (gradients[at] * tile.kept<V>(query, key) - g.delta[index]);
+    }
+  }
+}
+
 // From scores and the gradients of their probabilities, to the probabilities and the gradients of the unscaled scores.
 // Each reads `wide` and writes `narrow`, which may be the same memory.
 template <Floating T>
@@ -183,17 +241,19 @@ __global__ void softmax_backward_kernel(ScoreTile tile, TileBuffer<T> scores, Ti
   using V = Wide<T>;
   constexpr int w = lanes_for<T>;
   for (Index row = blockIdx.x; row < tile.all_rows(); row += gridDim.x) {
-    const Index position = tile.position_of(row);
+    const QueryRow query = tile.query(row);
     const V shift = shift_for(lse[tile.row_index(row)]);
     const V row_delta = delta[tile.row_index(row)];
     const Index start = row * tile.keys;
     for (Index key = Index{threadIdx.x} * w; key < tile.keys; key += Index{blockDim.x} * w) {
-      auto weights = masked_scores<w>(tile, scores.wide + start, key, position);
+      auto weights = load<w>(scores.wide + start + key, w);
       auto d_scores = load<w>(gradients.wide + start + key, w);
       TYPESHARD_EACH_LANE
       for (int lane = 0; lane < w; ++lane) {
-        weights.at[lane] = math::exp_for<T>(weights.at[lane] - shift);
-        d_scores.at[lane] = weights.at[lane] * (d_scores.at[lane] - row_delta) * static_cast<V>(tile.sizes.scale);
+        const Score<V> score = tile.score(query, key + lane, weights.at[lane]);
+        const V weight = math::exp_for<T>(score.value - shift), kept = tile.kept<V>(query, key + lane);
+        weights.at[lane] = weight * kept;
+        d_scores.at[lane] = weight * (d_scores.at[lane] * kept - row_delta) * score.slope;
       }
       store(scores.narrow + start + key, w, weights);
       store(gradients.narrow + start + key, w, d_scores);

@@ -19,26 +19,37 @@ inline double up_to(Index end, Index keys) {
   return side * (side + 1) / 2 + real(max(end - keys, 0)) * real(keys);
 }
 
-// For one sequence and one query head. Where only the device knows the positions, no pair can be left out.
-inline double visible_pairs(DryQueue& queue, const AttentionSizes& n) {
-  if (n.key_at.listed == nullptr && n.query_at.listed == nullptr) {
-    const Index lead = n.query_at.first - n.key_at.first;
-    if (lead >= n.keys) return real(n.queries) * real(n.keys);
-    return up_to(lead + n.queries, n.keys) - up_to(lead, n.keys);
-  }
-  if (n.key_at.on_host == nullptr || n.query_at.on_host == nullptr) return real(n.queries) * real(n.keys);
+// The pairs in which the key is at most `reach` after the query.
+inline double pairs_within(const AttentionSizes& n, Index reach) {
+  const Index lead = n.host_mask.first_query + reach - n.host_mask.first_key;
+  return lead >= n.keys ? real(n.queries) * real(n.keys) : up_to(lead + n.queries, n.keys) - up_to(lead, n.keys);
+}
 
-  // Every layer and micro-batch asks about the same few blocks.
-  const void* const blocks[] = {n.query_at.on_host, n.key_at.on_host};
-  const Digest key =
-      mix_bytes(mix_index(mix_index(0, n.queries), n.keys), static_cast<const void*>(blocks), sizeof blocks);
-  const auto [known, is_new] = queue.mask_counts().try_emplace(key, 0);
-  if (!is_new) return known->second;
-  std::vector<Index> keys(n.key_at.on_host, n.key_at.on_host + n.keys);
+inline double listed_pairs(const AttentionSizes& n, Index sequence) {
+  std::vector<Index> keys(to_size(n.keys));
+  for (Index j = 0; j < n.keys; ++j) keys[to_size(j)] = n.host_mask.key_position(sequence, j);
   std::sort(keys.begin(), keys.end());
+  double pairs = 0;
   for (Index i = 0; i < n.queries; ++i) {
-    known->second += real(std::upper_bound(keys.begin(), keys.end(), n.query_at.on_host[i]) - keys.begin());
+    const Interval seen = n.host_mask.seen_by(sequence, i);
+    const auto first = std::lower_bound(keys.begin(), keys.end(), seen.first);
+    pairs += real(std::upper_bound(first, keys.end(), seen.last) - first);
   }
+  return pairs;
+}
+
+// For one query head of all the sequences. Where only the device knows the positions, no pair can be left out.
+inline double visible_pairs(DryQueue& queue, const AttentionSizes& n) {
+  const Visibility& mask = n.host_mask;
+  if (!mask.is_listed()) {
+    return real(n.batch) * (pairs_within(n, mask.right < 0 ? max_elements : mask.right) -
+                            (mask.left < 0 ? 0 : pairs_within(n, -mask.left - 1)));
+  }
+  // Every layer and micro-batch asks about the same few blocks.
+  const Digest key = digest_of_arguments(n.mask_id, n.batch, n.queries, n.keys, mask.left, mask.right);
+  const auto [known, is_new] = queue.mask_counts().try_emplace(key, 0);
+  const Index distinct = mask.key_stride + mask.document_stride > 0 ? n.batch : 1;
+  for (Index s = 0; s < distinct && is_new; ++s) known->second += listed_pairs(n, s) * real(n.batch) / real(distinct);
   return known->second;
 }
 
@@ -46,7 +57,7 @@ inline double visible_pairs(DryQueue& queue, const AttentionSizes& n) {
 // memory, in two types each, and reads them back.
 template <Floating T, Floating K>
 void count_work(DryQueue& queue, const AttentionSizes& n, Index length, Index tiles) {
-  const double pairs = visible_pairs(queue, n) * static_cast<double>(n.batch * n.heads * n.group);
+  const double pairs = visible_pairs(queue, n) * real(n.heads * n.group);
   const Index operands = n.batch * n.heads * length * (n.rows() * Index{sizeof(T)} + n.keys * Index{sizeof(K)});
   queue.compute(2 * pairs * static_cast<double>(length), static_cast<double>(operands));
   if (!queue.hardware().is_gpu || gpu::attention::forward_pass(n) == AttentionPass::decode) return;

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "typeshard/attention/ring.hpp"
+#include "typeshard/attention/problem.hpp"
 #include "typeshard/runtime/data.hpp"
 
 namespace typeshard {
@@ -65,13 +65,11 @@ struct CachedAttentionOp {
   Aligned rule(const Layout& q, const Layout& k, const Layout& v) const {
     return rules::cached_attention(q, k, v, cache->keys->layout);
   }
-  Digest digest(const OpCall& /*call*/) const {
-    return digest_of_arguments(options.scale, int{options.causal}, cache->length);
-  }
+  Digest digest(const OpCall& /*call*/) const { return mix_index(digest_of(options), cache->length); }
 
   template <Device D, Floating T>
   void forward(const Context<D>& ctx, Out<T> y, In<T> q, In<T> k, In<T> v) const {
-    require_scale(options.scale, "attention's scale", ctx->mesh, ctx->site);
+    require_options(options, ctx->mesh, ctx->site);
     require_capacity(*v, *cache, ctx->site);
     ctx.require(!ctx->call->is_recorded(),
                 "gradients do not flow through a KV cache; decode under NoGrad, or train without the cache");
@@ -84,9 +82,10 @@ struct CachedAttentionOp {
     append_tokens<D, K, T>(*v, *cache->values, cache->length);
     const Index length = cache->length + q.global_extent(attention_dim::tokens);
     if (y.numel() > 0) {
+      const Index first = options.window_left < 0 ? 0 : max(cache->length - options.window_left, 0);
       const Attention<T, K> problem{
-          attention_sizes(q->box, length, v.extent(3), options, {nullptr, nullptr, cache->length}, {}), q.data(),
-          cached_heads<const K>(*cache->keys, 0), cached_heads<const K>(*cache->values, 0)};
+          AttentionProblem{*q, length, options, {}}.sizes({first, length - first}, v.extent(3)), q.data(),
+          cached_heads<const K>(*cache->keys, first), cached_heads<const K>(*cache->values, first)};
       attention_forward(D{}, ctx->rank(), problem, AttentionOutput<T>{y.data(), nullptr, nullptr, false}, ctx->site);
     }
     cache->length = length;

@@ -28,6 +28,8 @@ struct RopeOptions {
   bool truncate = true;
   /// YaRN; 0 means not given.
   double attention_factor = 0, mscale = 0, mscale_all_dim = 0;
+  /// How many of a head's first elements are rotated; 0 means all.
+  Index rotary_dim = 0;
 };
 
 namespace detail {

@@ -47,14 +47,38 @@ constexpr Pattern attention_pattern(const Layout& q, const Layout& k, const Layo
   return pattern;
 }
 
-// `positions` may be null.
-constexpr Aligned attention(const Layout& q, const Layout& k, const Layout& v, const Layout* positions, Tokens tokens) {
+// Any operand after v may be absent. Without positions, the keys and values may be more or fewer than the queries.
+constexpr InferResult attention(const Layout& q, Layout k, Layout v, const Layout* positions, OperandLayout bias,
+                                const Layout* sinks, Tokens tokens) {
+  constexpr int t = attention_dim::tokens;
   if (const Status status = check_attention(q, k, v, tokens); !status.ok()) return status;
+  const Index keys = k.extent[t] != dyn ? k.extent[t] : v.extent[t];
+  const auto count_keys = [keys](const Layout& x, int d) {
+    if (keys == dyn || x.extent[d] == dyn || x.extent[d] == keys) return Status{};
+    return Status{rule::different_extents,
+                  {{Label::dimension, d}, {Label::extent, x.extent[d]}, {Label::other_extent, keys}}};
+  };
+  if (const Status status = count_keys(v, t); !status.ok()) return status;
+  if (positions == nullptr) k.extent[t] = v.extent[t] = q.extent[t];
   Pattern pattern = attention_pattern(q, k, v, tokens);
-  if (positions == nullptr) return pattern;
-  if (const Status status = check_positions(*positions); !status.ok()) return status;
-  pattern.add(*positions, Role::opaque, attention_dim::tokens);
-  return pattern;
+  if (positions != nullptr) {
+    if (const Status status = check_positions(*positions); !status.ok()) return status;
+    pattern.add(*positions, Role::opaque, t);
+  }
+  for (const Layout* term : {bias.layout, sinks}) {
+    if (term != nullptr && !mixes(q.dtype, term->dtype)) return refuse_elements(q.dtype, term->dtype);
+  }
+  if (const Layout* b = bias.layout) {
+    if (b->dims < 1 || b->dims > 5) return refuse_dims(*b, 5);
+    if (const Status status = count_keys(*b, b->dims - 1); !status.ok()) return status;
+    pattern.add(*b, Role::opaque, 5 - b->dims, bias.units).label[b->dims - 1] = 6;
+    pattern.whole |= bit(6);
+  }
+  if (sinks != nullptr) {
+    if (sinks->dims != 2) return refuse_dims(*sinks, 2);
+    pattern.add(*sinks, Role::opaque, attention_dim::heads);
+  }
+  return Aligned(pattern).outcome;
 }
 
 // The cache is [batch, capacity, kv_heads, head_dim]. It is written, so unlike an operand it cannot be sliced to fit.

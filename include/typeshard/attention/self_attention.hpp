@@ -40,7 +40,7 @@ template <class R>
 concept AnyRotation = std::same_as<R, NoRotation> || std::same_as<R, RopeRotation<decltype(R::table)>>;
 
 template <class C>
-concept MaskOrCache = std::same_as<std::remove_cvref_t<C>, CausalMask> || requires(C& cache) { cache.truncate(0); };
+concept MaskOrCache = AnyMask<std::remove_cvref_t<C>> || requires(C& cache) { cache.truncate(0); };
 
 struct InOrder {};
 
@@ -179,16 +179,48 @@ class SelfAttention {
     return (*this)(x, rotation, detail::InOrder{}, where);
   }
 
-  /// With a `CausalMask` this is `ring_attention`, so other axes may split the tokens. With a cache from `make_cache`
-  /// the tokens follow those in it. The rotation lies on mesh `M`, and is Replicate on `A`.
+  /// With an `AttentionMask` this is `ring_attention`, so other axes may split the tokens; its bias and sinks lie on
+  /// `view()`. With a cache from `make_cache` the tokens follow those in it. The rotation lies on mesh `M`.
   template <detail::AnyTensor X, detail::AnyRotation R, class Keys>
     requires detail::MaskOrCache<Keys> || std::same_as<Keys, detail::InOrder>
   auto operator()(const X& x, const R& rotation, Keys&& keys, detail::SourceLocation where = {}) const {
-    using Inferred = detail::Infer<op::self_attention<A>, X, detail::Parameter<T, Shape<dyn, Hidden>, M, A, Shard<0>>>;
+    const auto heads = [&](const auto& whole, detail::LayerOverlap& overlap) {
+      return attend(whole, rotation, keys, overlap, where);
+    };
+    return around(x, heads, where);
+  }
+
+  /// The keys and values come from `memory` [batch, keys, Hidden], which is gathered if `A` splits it. The mask
+  /// describes `memory`.
+  template <detail::AnyTensor X, detail::AnyTensor Memory, detail::AnyMask Keys>
+  auto cross_attention(const X& x, const Memory& memory, const Keys& mask, detail::SourceLocation where = {}) const {
+    detail::Reason<Checks<Memory>>::raise();
+    detail::LayerOverlap other;
+    const auto source = enter(other.gather<A>(on_own_mesh(memory, where), where), where);
+    auto k = detail::call_op(where, detail::affine<>{{}, &other}, source, key.weight, key.bias);
+    const auto v = detail::call_op(where, detail::affine<>{{}, &other}, source, value.weight, value.bias);
+    if (key_norm.weight.has_value()) k = key_norm(k, where);
+    const auto heads = [&](const auto& whole, detail::LayerOverlap& overlap) {
+      auto q = detail::call_op(where, detail::affine<>{{}, &overlap}, whole, query.weight, query.bias);
+      if (query_norm.weight.has_value()) q = query_norm(q, where);
+      return ring_attention(q, k, v, mask, options_.scores, where);
+    };
+    return around(x, heads, where);
+  }
+
+ private:
+  static constexpr const char* name = "SelfAttention";
+
+  template <class X>
+  using Checks = detail::Infer<op::self_attention<A>, X, detail::Parameter<T, Shape<dyn, Hidden>, M, A, Shard<0>>>;
+
+  // Gathers x for `heads(x, overlap)`, and projects and reduces what that gives.
+  template <class X, class Attend>
+  auto around(const X& x, const Attend& heads, detail::SourceLocation where) const {
+    using Inferred = Checks<X>;
     if constexpr (Inferred::ok) {
       detail::LayerOverlap overlap;
-      const auto y =
-          attend(enter(overlap.gather<A>(on_own_mesh(x, where), where), where), rotation, keys, overlap, where);
+      const auto y = heads(enter(overlap.gather<A>(on_own_mesh(x, where), where), where), overlap);
       if constexpr (detail::Traits<std::remove_const_t<decltype(y)>>::is_refused) {
         return detail::RefusedTensor<typename X::element_type, M>();
       } else {
@@ -203,9 +235,6 @@ class SelfAttention {
       return detail::RefusedTensor<typename X::element_type, M>();
     }
   }
-
- private:
-  static constexpr const char* name = "SelfAttention";
 
   template <class Q, class K>
   void allocate_fused(Q& q, K& k, K& v, const detail::Extents& queries, const detail::Extents& keys,
@@ -254,7 +283,7 @@ class SelfAttention {
       return core_attention(q, k, v, keys, where);
     } else {
       auto table = enter(redistribute<A, Replicate>(on_own_mesh(rotation.table, where), where), where);
-      const RopeRotation<decltype(table)> entered{std::move(table), rotation.pairs};
+      const RopeRotation<decltype(table)> entered{std::move(table), rotation.pairs, rotation.rotary_dim};
       return core_attention(rope(q, entered, where), rope(k, entered, where), v, keys, where);
     }
   }
@@ -263,7 +292,7 @@ class SelfAttention {
   auto core_attention(const Q& q, const K& k, const V& v, Keys& keys, detail::SourceLocation where) const {
     if constexpr (std::same_as<Keys, detail::InOrder>) {
       return attention(q, k, v, options_.scores, where);
-    } else if constexpr (std::same_as<std::remove_const_t<Keys>, CausalMask>) {
+    } else if constexpr (detail::AnyMask<std::remove_const_t<Keys>>) {
       return ring_attention(q, k, v, keys, options_.scores, where);
     } else {
       return attention(q, k, v, keys, options_.scores, where);

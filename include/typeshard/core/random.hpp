@@ -29,7 +29,7 @@ TYPESHARD_HOST_DEVICE constexpr RandomWords philox(std::uint64_t key, std::uint6
 }
 
 // The high half of the counter, so that one key gives unrelated numbers to each use.
-enum class Stream : std::uint8_t { normal, dropout, fold, sample, uniform };
+enum class Stream : std::uint8_t { normal, dropout, fold, sample, uniform, attention };
 
 // The words of elements 4 * block to 4 * block + 3.
 TYPESHARD_HOST_DEVICE constexpr RandomWords random_words(std::uint64_t key, Stream stream, Index block) {

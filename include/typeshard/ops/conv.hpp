@@ -170,8 +170,9 @@ struct Conv {
     });
     if ((bias || Half<T>) && y.numel() > 0) {
       Loops<2> loops;
-      loops.nest(y.extent(0), {y.extent(1) * positions, 0});
-      loops.nest(y.extent(1), {positions, bias ? 1 : 0});
+      const Index channels = y.extent(1), bias_stride = bias ? 1 : 0;
+      loops.nest(y.extent(0), {channels * positions, 0});
+      loops.nest(channels, {positions, bias_stride});
       loops.nest(positions, {1, 0});
       Kernels<D>::map(ctx->queue(), Plus{}, loops, y.data(), Input<V>{sums->as<V>()},
                       Input<B>{bias ? bias->as<B>() : nullptr});

@@ -63,9 +63,10 @@ class Contraction {
   void multiply(Product<T, T> p, Index count) const {
     if (p.k == 1 && count * p.m * p.n > 0) {
       Loops<2> outer;
-      outer.nest(count, {p.m, p.n});
-      outer.nest(p.m, {1, 0});
-      outer.nest(p.n, {0, 1});
+      const Index m = p.m, n = p.n;
+      outer.nest(count, {m, n});
+      outer.nest(m, {1, 0});
+      outer.nest(n, {0, 1});
       return Kernels<D>::map(state_.queue(), Times{}, outer, p.c, Input<T>{p.a}, Input<T>{p.b});
     }
     for (Index i = 0; i < count; ++i, p.a += p.m * p.k, p.b += p.n * p.k, p.c += p.m * p.n) {

@@ -187,9 +187,12 @@ TYPESHARD_COLD ProductPlan product_plan_for_sizes(const DeviceMesh& mesh, const 
 
 template <class Product, AnyTensor A, AnyTensor B, AnyTensor C, Index Budget>
 struct ProductPlanner : decltype(constant_product_plan<Product, A, B, C, Budget>()) {
+  using Constant = decltype(constant_product_plan<Product, A, B, C, Budget>());
+  constexpr ProductPlanner() : Constant(constant_product_plan<Product, A, B, C, Budget>()) {}
+
   template <Index... E, Index... F>
   ProductPlan operator()(const typename Traits<A>::mesh& mesh, const Shape<E...>& left, const Shape<F...>& right,
-                         MemoryBudget budget = {Budget}, SourceLocation where = {}) const {
+                         MemoryBudget budget = MemoryBudget(Budget), SourceLocation where = {}) const {
     Reason<Infer<op::product_plan<Product, false>, A, B, C>>::raise();
     return product_plan_for_sizes<Product>(device_mesh_of(mesh), {extents_of(left), extents_of(right)},
                                            {Traits<A>::declared, Traits<B>::declared, Traits<C>::declared},
@@ -198,12 +201,10 @@ struct ProductPlanner : decltype(constant_product_plan<Product, A, B, C, Budget>
   }
 };
 
+// nvcc 13 crashes on a variable template that deduces such a type.
 template <class Product, class A, class B, class C, Index Budget>
-constexpr auto product_planner() {
-  using std::remove_cvref_t;
-  return ProductPlanner<Product, remove_cvref_t<A>, remove_cvref_t<B>, remove_cvref_t<C>, Budget>{
-      constant_product_plan<Product, remove_cvref_t<A>, remove_cvref_t<B>, remove_cvref_t<C>, Budget>()};
-}
+using PlannerOf =
+    ProductPlanner<Product, std::remove_cvref_t<A>, std::remove_cvref_t<B>, std::remove_cvref_t<C>, Budget>;
 
 template <class... X>
 concept MeshTensors = (MeshTensor<std::remove_cvref_t<X>> && ...);
@@ -214,11 +215,11 @@ concept MeshTensors = (MeshTensor<std::remove_cvref_t<X>> && ...);
 /// all their sizes are static, and otherwise `matmul_plan<A, B, C>(mesh, a_shape, b_shape)`. No communication.
 template <class A, class B, class C, MemoryBudget Budget = MemoryBudget{}>
   requires detail::MeshTensors<A, B, C>
-inline constexpr auto matmul_plan = detail::product_planner<op::matmul, A, B, C, Budget.bytes>();
+inline constexpr detail::PlannerOf<op::matmul, A, B, C, Budget.bytes> matmul_plan{};
 
 /// The same for `linear_to`.
 template <class X, class W, class Y, MemoryBudget Budget = MemoryBudget{}>
   requires detail::MeshTensors<X, W, Y>
-inline constexpr auto linear_plan = detail::product_planner<op::linear<>, X, W, Y, Budget.bytes>();
+inline constexpr detail::PlannerOf<op::linear<>, X, W, Y, Budget.bytes> linear_plan{};
 
 }  // namespace typeshard
