@@ -7,7 +7,7 @@
 #include "typeshard/ops/op.hpp"
 
 #include "typeshard/attention/attention.hpp"
-#include "typeshard/attention/kv_cache.hpp"
+#include "typeshard/attention/paged_cache.hpp"
 #include "typeshard/attention/self_attention.hpp"
 #include "typeshard/nn/embedding.hpp"
 #include "typeshard/nn/norm.hpp"

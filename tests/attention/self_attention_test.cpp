@@ -172,6 +172,12 @@ TEST_CASE("decoding from a cache gives the same values, by one all-reduce a call
         CHECK(mesh.traffic().collectives - before == (mesh.size() > 1 ? 1 : 0));
         return y;
       };
+      auto paged = layer.make_paged_cache<float>();
+      paged.schedule({{paged.add_sequence(), tokens}});
+      const auto alone = support::place<Tensor<float, Shape<dyn, dyn, dyn>, Cube, R, R, R>>(
+          mesh, slice(Dense{{batch, tokens, hidden}, inputs[input]}, 0, 0, 1));
+      support::expect_close(support::values_of(layer(alone, rotation_from(mesh, 0, tokens), paged.layer(0))),
+                            slice(Dense{{batch, tokens, hidden}, unsharded(inputs)}, 0, 0, 1).values, 1e-5);
       const Whole first = next(3), second = next(1), third = next(1);
       support::expect_close(support::values_of(concat<1>(first, second, third)), unsharded(inputs), 1e-5);
       support::expect_close(support::values_of(layer(x, rotation_from(mesh, 0, tokens))), unsharded(inputs), 1e-5);

@@ -10,7 +10,7 @@
 using Queries = Floats<Shape<1, 8, 2, 3, 4>, Shard<1>>;
 using Keys = Floats<Shape<1, 8, 2, 4>, Shard<1>>;
 
-void example(const Queries& q, const Keys& k, const Keys& v, [[maybe_unused]] const CausalMask& mask) {
+void example(const Queries& q, const Keys& k, const Keys& v, [[maybe_unused]] const AttentionMask& mask) {
 #ifdef MISTAKE
   attention(q, k, v);
 #else

@@ -12,13 +12,24 @@
 
 namespace typeshard::detail {
 
+inline constexpr Index page_tokens = 32;
+
 // One contiguous vector for each sequence, token and head. Strides count elements.
 template <class T>
 struct Heads {
   T* data;
   Index batch_stride, token_stride, head_stride;
+  // If not null, the addresses of pages, as [page, batch_stride], in place of `data`. Only a page's tokens are then
+  // evenly spaced, from `page_offset` on.
+  const Index* pages = nullptr;
+  Index page_offset = 0;
 
   TYPESHARD_HOST_DEVICE T* at(Index sequence, Index token, Index head) const {
+    if (pages != nullptr) {
+      T* page = reinterpret_cast<T*>(
+          pages[token / page_tokens * batch_stride + sequence]);  // NOLINT(performance-no-int-to-ptr)
+      return page + page_offset + token % page_tokens * token_stride + head * head_stride;
+    }
     return data + sequence * batch_stride + token * token_stride + head * head_stride;
   }
 };

@@ -15,7 +15,7 @@ class BlockedAttention {
   static constexpr bool is_backward = Pass == AttentionPass::backward;
   static constexpr Index block_rows = BlockIntervals::rows;
   static constexpr Index tile_keys = 96;
-  // Keys are skipped in runs of this many.
+  // Keys are skipped in runs of this many, which divides a page.
   static constexpr Index run_keys = 8;
   // Of every matrix that has a column for each query of the block.
   static constexpr Index ld = padded_stride<V>(block_rows);
@@ -184,7 +184,7 @@ class BlockedAttention {
     fill_zero(kept_, keys.extent * ld);
     for (Index r = 0; r < rows_; ++r) {
       const Index head = dropout.first_head + offset_in(dropout.heads, r);
-      const Index query = a_.mask.query_position((first_row_ + r) / a_.group);
+      const Index query = a_.mask.query_position(sequence_, (first_row_ + r) / a_.group);
       RandomWords words{};
       for (Index j = 0, block = 0; j < keys.extent; ++j) {
         const Index key = a_.mask.key_position(sequence_, keys.offset + j);

@@ -150,7 +150,7 @@ class DecodeAttention {
   using V = Wide<T>;
   static constexpr Index max_rows = 18;
   // Stays in the first-level cache while every row passes over it.
-  static constexpr Index chunk_keys = 32;
+  static constexpr Index chunk_keys = page_tokens;
 
  public:
   static bool suits(const Attention<T, K>& a, bool accumulates) {

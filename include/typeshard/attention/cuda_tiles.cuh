@@ -71,7 +71,7 @@ struct ScoreTile {
   }
   __device__ QueryRow query(Index row) const {
     const Index sequence = row / rows / sizes.heads, token = (first_row + row % rows) / sizes.group;
-    return QueryRow{sequence, sizes.mask.query_position(token), sizes.mask.seen_by(sequence, token),
+    return QueryRow{sequence, sizes.mask.query_position(sequence, token), sizes.mask.seen_by(sequence, token),
                     offset_in(sizes.mod.bias_strides, row),
                     sizes.mod.dropout.first_head + offset_in(sizes.mod.dropout.heads, row)};
   }
@@ -152,7 +152,8 @@ __global__ void split_kv_kernel(ScoreTile tile, const T* q, Heads<const K> k, He
     const Index head = row / tile.rows % n.heads;
     V score = lowest<V>;
     const QueryRow own = tile.query(row);
-    if (tile.is_visible(own, first + threadIdx.x)) {
+    const bool is_seen = tile.is_visible(own, first + threadIdx.x);
+    if (is_seen) {
       const T* query = q + tile.row_index(row) * n.head_dim;
       const K* key = k.at(sequence, first + threadIdx.x, head);
       score = 0;
@@ -166,15 +167,16 @@ __global__ void split_kv_kernel(ScoreTile tile, const T* q, Heads<const K> k, He
     }
     const V row_max = across_block<split_keys>(score, Higher{});
     const V weight = math::exp_for<T>(score - shift_for(row_max));
-    weights[threadIdx.x] = weight * tile.kept<V>(own, first + threadIdx.x);
+    weights[threadIdx.x] = is_seen ? weight * tile.kept<V>(own, first + threadIdx.x) : 0;
     // Its barriers also publish the weights.
     const V total = across_block<split_keys>(weight, Add{});
     if (threadIdx.x == 0) splits.stats[item] = Exponentials<V>{row_max, total};
     const int count = static_cast<int>(min(split_keys, n.keys - first));
     for (Index d = threadIdx.x; d < n.value_dim; d += split_keys) {
-      const K* values = v.at(sequence, first, head) + d;
       V sum = 0;
-      for (int j = 0; j < count; ++j) sum += weights[j] * widen(values[j * v.token_stride]);
+      // A hidden key may have no page.
+      for (int j = 0; j < count; ++j)
+        sum += weights[j] != 0 ? weights[j] * widen(v.at(sequence, first + j, head)[d]) : 0;
       splits.sums[item * splits.length + d] = sum;
     }
     __syncthreads();

@@ -13,9 +13,9 @@ namespace typeshard::detail::gpu::attention {
 inline constexpr int split_keys = 128;
 
 // A few queries leave tensor cores nothing to do, and packing the keys for them would cost more than attending. They
-// take the keys `split_keys` at a time.
+// take the keys `split_keys` at a time, as do sequences whose lengths only the device knows.
 inline AttentionPass forward_pass(const AttentionSizes& n) {
-  return n.rows() <= 16 ? AttentionPass::decode : AttentionPass::forward;
+  return n.rows() <= 16 || n.mask.query_stride != 0 ? AttentionPass::decode : AttentionPass::forward;
 }
 
 // Operands are padded to what tensor cores take. A tile has about twice as many scores as the queries and keys have

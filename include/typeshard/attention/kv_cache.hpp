@@ -30,13 +30,19 @@ Heads<K> cached_heads(const TensorImpl& x, Index first_token) {
   return {x.as<K>() + first_token * extent[3], extent[attention_dim::heads] * head_stride, extent[3], head_stride};
 }
 
+inline constexpr const char* no_gradient_through_cache =
+    "gradients do not flow through a KV cache; decode under NoGrad, or train without the cache";
+
+inline void require_value_dim(const TensorImpl& v, Index stored, const CallSite& site) {
+  if (v.layout.extent[3] == stored) return;
+  require({rule::different_extents,
+           {{Label::dimension, 3}, {Label::extent, v.layout.extent[3]}, {Label::other_extent, stored}}},
+          v.mesh, site);
+}
+
 inline void require_capacity(const TensorImpl& v, const CacheStorage& cache, const CallSite& site) {
   const Layout& stored = cache.values->layout;
-  if (v.layout.extent[3] != stored.extent[3]) {
-    require({rule::different_extents,
-             {{Label::dimension, 3}, {Label::extent, v.layout.extent[3]}, {Label::other_extent, stored.extent[3]}}},
-            v.mesh, site);
-  }
+  require_value_dim(v, stored.extent[3], site);
   const Index added = v.layout.extent[attention_dim::tokens];
   const Index capacity = stored.extent[attention_dim::tokens];
   if (added > capacity - cache.length) {
@@ -71,8 +77,7 @@ struct CachedAttentionOp {
   void forward(const Context<D>& ctx, Out<T> y, In<T> q, In<T> k, In<T> v) const {
     require_options(options, ctx->mesh, ctx->site);
     require_capacity(*v, *cache, ctx->site);
-    ctx.require(!ctx->call->is_recorded(),
-                "gradients do not flow through a KV cache; decode under NoGrad, or train without the cache");
+    ctx.require(!ctx->call->is_recorded(), no_gradient_through_cache);
     if (OpScope* scope = OpScope::of_user(ctx->rank())) {
       while (!cache->appended.empty() && cache->appended.back().first >= cache->length) cache->appended.pop_back();
       if (!cache->appended.empty()) scope->add_lineage(cache->appended.back().lineage);

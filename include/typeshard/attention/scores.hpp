@@ -25,19 +25,19 @@ struct Interval {
 
 // Each query sees the keys whose positions lie in an interval. The lists start at one block's first query and key.
 struct Visibility {
-  // [queries] and [sequences, keys]. If they are null, positions count up from the next two.
+  // [sequences, queries] and [sequences, keys]. If they are null, positions count up from the next two.
   const Index *query_at = nullptr, *key_at = nullptr;
   Index first_query = 0, first_key = 0;
   // [sequences, queries, 2]: the ends of each query's document. May be null.
   const Index* documents = nullptr;
   // From one sequence to the next; 0 if they share the list.
-  Index key_stride = 0, document_stride = 0;
+  Index query_stride = 0, key_stride = 0, document_stride = 0;
   // How far a query sees to either side; -1 for no limit.
   Index left = -1, right = -1;
 
   TYPESHARD_HOST_DEVICE bool is_listed() const { return key_at != nullptr || documents != nullptr; }
-  TYPESHARD_HOST_DEVICE Index query_position(Index query) const {
-    return query_at != nullptr ? query_at[query] : first_query + query;
+  TYPESHARD_HOST_DEVICE Index query_position(Index sequence, Index query) const {
+    return query_at != nullptr ? query_at[sequence * query_stride + query] : first_query + query;
   }
   TYPESHARD_HOST_DEVICE Index key_position(Index sequence, Index key) const {
     return key_at != nullptr ? key_at[sequence * key_stride + key] : first_key + key;
@@ -48,8 +48,8 @@ struct Visibility {
       const Index* ends = documents + sequence * document_stride + 2 * query;
       seen = {ends[0], ends[1]};
     }
-    if (left >= 0) seen.first = max(seen.first, query_position(query) - left);
-    if (right >= 0) seen.last = min(seen.last, query_position(query) + right);
+    if (left >= 0) seen.first = max(seen.first, query_position(sequence, query) - left);
+    if (right >= 0) seen.last = min(seen.last, query_position(sequence, query) + right);
     return seen;
   }
 };

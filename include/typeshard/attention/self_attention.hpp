@@ -7,7 +7,7 @@
 
 #include "typeshard/attention/attention.hpp"
 #include "typeshard/attention/heads.hpp"
-#include "typeshard/attention/kv_cache.hpp"
+#include "typeshard/attention/paged_cache.hpp"
 #include "typeshard/attention/projections.hpp"
 #include "typeshard/attention/rope.hpp"
 #include "typeshard/nn/mlp.hpp"
@@ -40,7 +40,8 @@ template <class R>
 concept AnyRotation = std::same_as<R, NoRotation> || std::same_as<R, RopeRotation<decltype(R::table)>>;
 
 template <class C>
-concept MaskOrCache = AnyMask<std::remove_cvref_t<C>> || requires(C& cache) { cache.truncate(0); };
+concept MaskOrCache = AnyMask<std::remove_cvref_t<C>> || requires(C& cache) { cache.truncate(0); } ||
+                      requires(C& paged) { paged.storage->table; };
 
 struct InOrder {};
 
@@ -114,6 +115,8 @@ class SelfAttention {
   /// Of elements `K`, with the batch split as `Batch...` says, such as `On<dp, Shard<0>>`.
   template <detail::Floating K, class... Batch>
   using cache_type = KvCache<K, view_type, On<kv_axis, Shard<2>>, Batch...>;
+  template <detail::Floating K>
+  using paged_cache_type = PagedKvCache<K, view_type, On<kv_axis, Shard<2>>>;
 
   /// [kv_heads, group, head_dim, Hidden]
   query_type query;
@@ -171,6 +174,13 @@ class SelfAttention {
   template <detail::Floating K, class... Batch>
   cache_type<K, Batch...> make_cache(Index batch, Index capacity, detail::SourceLocation where = {}) const {
     return {view_, Shape<dyn, dyn, dyn, dyn>{batch, capacity, options_.kv_heads, options_.head_dim}, dyn, where};
+  }
+
+  /// A paged cache for layers of these sizes. Its window is this layer's, unless `options` gives one.
+  template <detail::Floating K>
+  paged_cache_type<K> make_paged_cache(PagedCacheOptions options = {}, detail::SourceLocation where = {}) const {
+    if (options.window_left == -1) options.window_left = options_.scores.window_left;
+    return {view_, Shape<dyn, dyn>{options_.kv_heads, options_.head_dim}, options, where};
   }
 
   /// The tokens are in order, and no other axis splits them.
