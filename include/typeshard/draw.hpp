@@ -86,14 +86,12 @@ inline std::string draw_svg(std::initializer_list<detail::draw::Titled> subjects
 template <detail::draw::AnyProductPlan P>
 std::string draw_text(const P& plan, detail::SourceLocation where = {}) {
   return draw_text(
-      {{"left", plan.left()}, {"right", plan.right()}, {"result, where " + describe_splits(plan), plan.result()}},
-      where);
+      {{describe_splits(plan) + "; left", plan.left()}, {"right", plan.right()}, {"result", plan.result()}}, where);
 }
 template <detail::draw::AnyProductPlan P>
 std::string draw_svg(const P& plan, detail::SourceLocation where = {}) {
-  return draw_svg(
-      {{"left", plan.left()}, {"right", plan.right()}, {"result, where " + describe_splits(plan), plan.result()}},
-      where);
+  return draw_svg({{describe_splits(plan) + "; left", plan.left()}, {"right", plan.right()}, {"result", plan.result()}},
+                  where);
 }
 
 }  // namespace typeshard

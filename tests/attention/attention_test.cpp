@@ -176,9 +176,9 @@ TEST_CASE("attention names the cause of a mistake, and a refused call leaves the
     const auto q = place<Q<R>>(mesh, whole.q);
     const auto k = place<K<R>>(mesh, whole.k);
     const auto shorter = place<K<R>>(mesh, tokens_of(whole.k, 0, 3));
-    expect.refusal([&] { attention(q, shorter, shorter); }, {"extents differ", "extent 3, other extent 4"});
+    expect.refusal([&] { attention(q, k, shorter); }, {"extents differ", "extent 3, other extent 4"});
     expect.refusal([&] { attention(q, k, k, {.scale = -1}); }, {"scale is 0 or more"});
-    expect.refusal([&] { ring_attention(q, k, k, CausalMask(mesh, {0, 1})); }, {"CausalMask", "given 2, expected 4"});
+    expect.refusal([&] { ring_attention(q, k, k, CausalMask(mesh, {0, 1})); }, {"a mask has", "given 2, expected 4"});
     CHECK(mentions(error_of([&] { ring_attention(q, k, k, CausalMask()); }), "empty"));
 
     Cache cache(mesh, Four{1, 7, 2, 3});

@@ -177,6 +177,7 @@ TEST_CASE("a product's plan prints and draws") {
         "communication\n"
         "  a rank receives at most 16384 bytes, holds at most 40960, and makes at most 131072 FLOPs");
   const std::string drawing = draw_text(prompt);
+  CHECK(mentions(drawing, "tp splits the"));
   CHECK(mentions(drawing, "right, before"));
   CHECK(mentions(drawing, "all_gather over tp"));
   CHECK(mentions(draw_svg(prompt), "result, after"));
