@@ -70,7 +70,12 @@ def encoder(model: str) -> Callable[[dict[str, Any]], Any]:
     import transformers
 
     loaded = transformers.AutoModel.from_pretrained(model, add_pooling_layer=False)
-    return torch.inference_mode()(lambda batch: loaded(**{n: torch.tensor(x) for n, x in batch.items()})[0].numpy())
+
+    def encode(batch: dict[str, Any]) -> Any:
+        with torch.inference_mode():
+            return loaded(**{name: torch.tensor(x) for name, x in batch.items()})[0].numpy()
+
+    return encode
 
 
 def sentences(case: dict[str, Any], in_pieces: bool, model: str) -> Callable[[], list[Any]]:

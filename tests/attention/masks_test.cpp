@@ -20,6 +20,8 @@ using Sinks = Tensor<float, Shape<dyn, dyn>, Cube, R, R, R>;
 static_assert(!allowed<op::ring_attention, Q, K, K, Places<R>, Tensor<float, Shape<dyn>, Cube, R, S0, R>>);
 static_assert(!allowed<op::ring_attention, Q, K, K, Places<R>, Tensor<float, Shape<dyn>, Cube, P, R, R>>);
 
+static_assert(!allowed<op::ring_attention, Q, K, K, Places<R>, Sinks>);
+
 const Sizes meshes[] = {{1, 1, 1}, {2, 1, 2}, {1, 3, 1}, {3, 2, 1}};
 
 struct Masked {
@@ -149,7 +151,7 @@ TEST_CASE("dropout depends on the key and the tokens' places, and not on the mes
         return in_order.at({i[0], c.place_of(i[1]), i[2], i[3], c.place_of(i[4])});
       });
       check(mesh, c, c.reference({.kept = kept}),
-            [](const AttentionMask& mask) { return mask.with_dropout(0.25, Key{3}); });
+            [](AttentionMask mask) { return mask = mask.with_dropout(0.25, Key{3}); });
     });
   }
 }
@@ -183,7 +185,8 @@ TEST_CASE("masks and options that do not fit are refused by name") {
     CHECK(mentions(problem(1, 2, {.attention_mask = {1, 2}}), "in its attention_mask; given 2"));
     CHECK(mentions(problem(3, 4, {}), "each sequence"));
     CHECK(mentions(problem(2, 3, {}), "given 3, expected 4"));
-    CHECK(mentions(problem(2, 4, {.order = {1, 0, 2, 3}}), "given 4, expected 3"));
+    CHECK(mentions(problem(2, 4, {.order = {1, 0, 2, 3}}), "as many queries as keys"));
+    CHECK(mentions(problem(1, 4, {.order = {0, 1, 0, 1}}), "are its position_ids"));
     CHECK(mentions(problem(2, 4, {}, {.window_right = 1}), "causal = false"));
     CHECK(mentions(problem(2, 4, {}, {.window_left = -2}), "window"));
     CHECK(mentions(problem(2, 4, {}, {.softcap = -1}), "softcap"));

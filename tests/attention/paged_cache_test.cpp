@@ -132,11 +132,23 @@ TEST_CASE("a paged cache refuses what would read tokens that it lacks") {
     CHECK(mentions(error_of([&] { server.attend({1, 2, 3}, 0); }), "scheduled with 2 tokens"));
     CHECK(mentions(error_of([&] { server.attend(tokens, 2); }), "no layer 2"));
     server.attend(tokens, 0);
+    CHECK(mentions(error_of([&] { server.attend(tokens, 0); }), "call schedule before each"));
     server.window = -1;
     CHECK(mentions(error_of([&] { server.attend(tokens, 1); }), "keeps a window of 8"));
     CHECK(mentions(error_of([&] { cache.schedule({{a, 1}}); }), "truncate it to 0 tokens"));
     CHECK(mentions(error_of([&] { Cache(mesh, Shape<dyn, dyn>{1, 1}, {.layers = 0}); }), "layers"));
     CHECK(mentions(error_of([] { Cache().add_sequence(); }), "empty"));
+  });
+}
+
+TEST_CASE("truncate undoes a step whose window has just left a page") {
+  on_mesh<Cube>({1, 1, 1}, [](Cube mesh) {
+    Server server{mesh, 0};
+    const Index a = server.cache.add_sequence();
+    server.step({{a, 32}});
+    server.cache.schedule({{a, 1}});
+    server.cache.truncate(a, 32);
+    server.step({{a, 2}});
   });
 }
 

@@ -134,13 +134,17 @@ void check_training(const Cube& mesh, const SelfAttentionOptions& options, bool 
 TEST_CASE("cross-attention to the whole sequence gives its last tokens' rows, and a mask hides padding") {
   for (const support::Sizes& sizes : {support::Sizes{1, 1, 1}, {2, 1, 3}, {1, 2, 2}}) {
     support::on_mesh<Cube>(sizes, [](Cube mesh) {
-      const Layer layer(mesh, options_for(4, 2, true));
+      SelfAttentionOptions options = options_for(4, 2, true);
+      const Layer causal(mesh, options);
+      options.scores.causal = false;
+      const Layer layer(mesh, options);
       const Dense all{{batch, tokens, hidden}, fill(layer)[input]};
       const auto x = support::place<Split>(mesh, all);
       const AttentionMask mask(mesh, Shape<batch, tokens>{}, {.lengths = {5, 2, 0}});
       const Dense whole{all.shape, support::values_of(layer(x, NoRotation{}, mask))};
       const Split last = layer.cross_attention(support::place<Split>(mesh, slice(all, 1, 2, 3)), x, mask);
       support::expect_close(support::values_of(last), slice(whole, 1, 2, 3).values, 1e-5);
+      CHECK(support::mentions(support::error_of([&] { causal.cross_attention(x, x, mask); }), "causal = false"));
       CHECK(slice(slice(whole, 0, 2, 1), 1, 4, 1).values == support::values_of(layer.output.bias));
     });
   }

@@ -281,7 +281,7 @@ auto attention(const Q& q, const K& k, const V& v, const M& mask, const Attentio
 /// Like `attention`, and the tokens may be split too. Along the axes that split them, each rank receives every other's
 /// keys and values once, from its neighbour, while it works on the block before. So does the backward pass, and as much
 /// again for their gradients. With one rank there, it is `attention`.
-template <detail::AnyTensor Q, detail::AnyTensor K, detail::AnyTensor V, detail::AnyMask M = AttentionMask>
+template <detail::AnyTensor Q, detail::AnyTensor K, detail::AnyTensor V, detail::AnyMask M = CausalMask>
 auto ring_attention(const Q& q, const K& k, const V& v, const M& mask, const AttentionOptions& options = {},
                     detail::SourceLocation where = {}) {
   return detail::call_attention<op::ring_attention>(where, options, q, k, v, detail::Absent<Index>{}, mask);

@@ -51,6 +51,7 @@ struct MaskLists : Counted {
   Index keys, documents;
   FixedArray<Index> at;
   Digest digest = 0;
+  bool describes_queries = false;
 };
 
 struct MaskState {
@@ -91,10 +92,13 @@ struct MaskState {
     if (!lists) return;
     if (on_device && &usable(on_device, site).rank() != &mesh.rank()) refuse_meshes(mesh, on_device->mesh, site);
     const int rank = mesh.rank().index();
-    const bool describes_queries = lists->has_order() || lists->has_documents();
-    if (const Index tokens = lists->tokens == keys && describes_queries ? queries : keys; lists->tokens != tokens) {
+    if (lists->tokens != keys) {
       fail_on(rank, site, "typeshard: a mask has one position for each token of the whole sequence",
-              join({"given ", lists->tokens, ", expected ", tokens}));
+              join({"given ", lists->tokens, ", expected ", keys}));
+    }
+    if (lists->describes_queries && queries != keys) {
+      fail_on(rank, site, "typeshard: a mask with position_ids or an order needs as many queries as keys",
+              join({"given ", queries, " and ", keys}));
     }
     if (lists->batch != dyn && lists->batch != batch) {
       fail_on(rank, site, "typeshard: a mask describes each sequence of the whole batch",
@@ -113,11 +117,20 @@ class MaskBuilder {
     require_size("order", options.order, tokens);
     require_up_to("lengths", options.lengths, tokens);
     require_up_to("attention_mask", options.attention_mask, 1);
-    if (batch != dyn) require_up_to("order", options.order, tokens - 1);
+    if (batch == dyn) return;
+    require_up_to("order", options.order, tokens - 1);
+    std::vector<bool> is_listed(options.order.size());
+    for (const Index token : options.order) {
+      if (is_listed[to_size(token)]) {
+        fail(site, {"a mask's order lists token ", token, " twice; positions that start again are its position_ids"});
+      }
+      is_listed[to_size(token)] = true;
+    }
   }
 
   // Lists that would say nothing are left out, so that the kernels take their fastest path.
-  MaskState build(Rank& rank) const {
+  MaskState build(const MeshHandle& mesh) const {
+    Rank& rank = device_mesh_of(mesh).rank();
     rank.require_current(site_);
     bool has_order = false, has_padding = false, has_documents = false;
     for (Index i = 0; i < tokens_; ++i) has_order = has_order || token_at(i) != i;
@@ -127,6 +140,7 @@ class MaskBuilder {
     }
     MaskState state{Ref<MaskLists>(new MaskLists(batch_, tokens_, has_order, has_padding, has_documents))};
     MaskLists& lists = *state.lists;
+    lists.describes_queries = has_order || !options_.position_ids.empty();
     Index* next = lists.at.begin();
     for (Index i = 0; i < lists.keys; ++i) *next++ = token_at(i);
     for (Index s = 0; s < batch_ && has_padding; ++s) {
@@ -203,22 +217,23 @@ class MaskWith {
   MaskWith(MaskState state, Bias bias, Sinks sinks)
       : state_(std::move(state)), bias_(std::move(bias)), sinks_(std::move(sinks)) {}
 
-  /// Adds [batch, queries, kv_heads, group, keys] to the scores. All but the keys broadcast as they do for `+`.
+  /// Adds [batch, queries, kv_heads, group, keys] to the scores. All but the keys broadcast as they do for `+`, but a
+  /// matrix is refused, since it would not be [queries, keys].
   template <AnyTensor B>
     requires std::same_as<Bias, NoTerm>
-  MaskWith<B, Sinks> with_bias(B bias) const {
+  [[nodiscard]] MaskWith<B, Sinks> with_bias(B bias) const {
     return {state_, std::move(bias), sinks_};
   }
 
   /// Gives each query head one more score, from [kv_heads, group], whose value is zeros.
   template <AnyTensor S>
     requires std::same_as<Sinks, NoTerm>
-  MaskWith<Bias, S> with_sinks(S sinks) const {
+  [[nodiscard]] MaskWith<Bias, S> with_sinks(S sinks) const {
     return {state_, bias_, std::move(sinks)};
   }
 
   /// Zeroes each probability with probability p, and divides the others by 1 - p.
-  MaskWith with_dropout(double p, Key key) const {
+  [[nodiscard]] MaskWith with_dropout(double p, Key key) const {
     MaskWith copy = *this;
     copy.state_.dropout = p;
     copy.state_.seed = key.seed();
@@ -250,25 +265,30 @@ class AttentionMask : public detail::MaskWith<detail::NoTerm, detail::NoTerm> {
   /// Of any sequences, in order and without padding.
   explicit AttentionMask(const detail::MeshHandle& /*mesh*/) : MaskWith({}, {}, {}) {}
 
-  /// Of any number of sequences whose tokens have these positions.
-  AttentionMask(const detail::MeshHandle& mesh, const std::vector<Index>& positions, detail::SourceLocation where = {})
-      : AttentionMask(mesh, dyn, static_cast<Index>(positions.size()), {.order = positions}, where) {}
-
   /// `shape` is the keys' [batch, tokens].
   template <Index Batch, Index Tokens>
   AttentionMask(const detail::MeshHandle& mesh, const Shape<Batch, Tokens>& shape, const MaskOptions& options,
                 detail::SourceLocation where = {})
-      : AttentionMask(mesh, extents_of(shape).at[0], extents_of(shape).at[1], options, where) {}
-
- private:
-  AttentionMask(const detail::MeshHandle& mesh, Index batch, Index tokens, const MaskOptions& options,
-                detail::SourceLocation where)
       : MaskWith(
-            detail::MaskBuilder(batch, tokens, options, {"AttentionMask", where}).build(device_mesh_of(mesh).rank()),
+            detail::MaskBuilder(extents_of(shape).at[0], extents_of(shape).at[1], options, {"AttentionMask", where})
+                .build(mesh),
             {}, {}) {}
+
+  /// From what `with_dropout` gives.
+  AttentionMask(MaskWith mask) : MaskWith(std::move(mask)) {}
 };
 
-/// Its name where it only gives the tokens' order.
-using CausalMask = AttentionMask;
+/// For any number of sequences without padding: a query sees the keys whose position is not after its own.
+class CausalMask : public AttentionMask {
+ public:
+  /// An empty handle. Using it throws.
+  CausalMask() = default;
+  CausalMask(const detail::MeshHandle& mesh, const std::vector<Index>& positions, detail::SourceLocation where = {})
+      : AttentionMask(MaskWith{
+            detail::MaskBuilder(dyn, static_cast<Index>(positions.size()), {.order = positions}, {"CausalMask", where})
+                .build(mesh),
+            {},
+            {}}) {}
+};
 
 }  // namespace typeshard

@@ -80,7 +80,7 @@ class PageTable {
     Sequence& own = find(sequence, site);
     if (tokens < 0 || tokens > own.length)
       fail(site, {"a sequence of ", own.length, " tokens cannot be cut to ", tokens});
-    if (tokens > 0 && !own.pages[to_size(min(first_page(tokens), (tokens - 1) / page_tokens))]) {
+    if (first_page(tokens) * page_tokens < tokens && !own.pages[to_size(first_page(tokens))]) {
       fail(site, {"a sequence cannot be cut to ", tokens, " tokens, since its window has left them behind"});
     }
     end_step(site);
@@ -115,6 +115,8 @@ class PageTable {
       digest_ = digest_of_arguments(digest_, row.sequence, row.first, row.count);
     }
   }
+
+  bool has_run(Index layer) const { return !has_graph_ && is_done_[to_size(layer)]; }
 
   // Once a graph holds a call, the host no longer sees which have run.
   void finish_layer(Index layer, bool is_captured, const CallSite& site) {

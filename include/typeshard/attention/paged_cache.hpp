@@ -89,10 +89,14 @@ struct PagedAttentionOp {
       fail(site, {"the cache keeps a window of ", built.window_left, " tokens, and attention's window_left is ",
                   options.window_left});
     }
+    if (!is_captured && cache->table.has_run(layer)) {
+      fail(site, {"layer ", layer, " has already attended to this step; call schedule before each"});
+    }
     Index scheduled = 0;
     for (const PageTable::Row& row : cache->table.rows()) scheduled += row.count;
     if (tokens != scheduled)
-      fail(site, {"the cache's step was scheduled with ", scheduled, " tokens, and attention was given ", tokens});
+      fail(site, {"the cache's step was scheduled with ", scheduled, " tokens, and attention was given ", tokens,
+                  "; fork, remove and truncate end a step"});
     if (is_captured && std::cmp_not_equal(tokens, cache->table.rows().size())) {
       fail(site, {"a graph captures only a step of one token for each sequence"});
     }
@@ -149,11 +153,11 @@ struct PagedAttentionOp {
 
 template <Floating T, class Keys>
 struct PagedLayer {
-  PagedStorage* storage;
+  std::shared_ptr<PagedStorage> storage;
   Index layer;
 };
 
-TYPESHARD_COLD inline std::unique_ptr<PagedStorage> make_paged_storage(const TensorSpec& spec,
+TYPESHARD_COLD inline std::shared_ptr<PagedStorage> make_paged_storage(const TensorSpec& spec,
                                                                        const PagedCacheOptions& o,
                                                                        const CallSite& site) {
   const Layout keys = checked_layout(spec, site);
@@ -168,7 +172,7 @@ TYPESHARD_COLD inline std::unique_ptr<PagedStorage> make_paged_storage(const Ten
   }
   const Index heads = own_box(spec.mesh, keys).extent[attention_dim::heads];
   const Index page = o.layers * heads * page_tokens * (keys.extent[3] + value_dim);
-  return std::make_unique<PagedStorage>(PagedStorage{keys, value_dim, heads, {spec.mesh, keys.dtype, page, o, site}});
+  return std::make_shared<PagedStorage>(PagedStorage{keys, value_dim, heads, {spec.mesh, keys.dtype, page, o, site}});
 }
 
 }  // namespace detail
@@ -183,6 +187,8 @@ class PagedKvCache {
 
   /// An empty handle. Using it throws.
   PagedKvCache() = default;
+  PagedKvCache(PagedKvCache&&) noexcept = default;
+  PagedKvCache& operator=(PagedKvCache&&) noexcept = default;
 
   /// `shape` is [kv_heads, head_dim].
   PagedKvCache(const M& mesh, const Shape<dyn, dyn>& shape, const PagedCacheOptions& options = {},
@@ -224,9 +230,10 @@ class PagedKvCache {
     return positions;
   }
 
-  /// What that layer's `attention` takes. It refers to this cache.
+  /// What that layer's `attention` takes.
   detail::PagedLayer<T, keys_type> layer(Index number, detail::SourceLocation where = {}) {
-    return {&storage(where), number};
+    storage(where);
+    return {storage_, number};
   }
 
  private:
@@ -235,7 +242,7 @@ class PagedKvCache {
     return *storage_;
   }
 
-  std::unique_ptr<detail::PagedStorage> storage_;
+  std::shared_ptr<detail::PagedStorage> storage_;
 };
 
 /// For the tokens [1, tokens, ...] of the cache's step: appends k and v, and attends from each query to its own
@@ -246,8 +253,11 @@ auto attention(const Q& q, const K& k, const V& v, const detail::PagedLayer<T, K
   const detail::CallSite site{"attention", where};
   const detail::DeviceMesh& mesh = described(array_of(q), site).mesh;
   if (&cache.storage->table.mesh() != &mesh) refuse_meshes(mesh, cache.storage->table.mesh(), site);
+  if (const Index batch = array_of(q)->layout.extent[0]; batch != 1) {
+    detail::fail(site, {"a step's tokens lie end to end, as [1, tokens, ...]; given a batch of ", batch});
+  }
   return detail::call_op<detail::Infer<op::cached_attention, Q, K, V, Keys>>(
-      where, detail::PagedAttentionOp<T>{cache.storage, cache.layer, options}, q, k, v);
+      where, detail::PagedAttentionOp<T>{cache.storage.get(), cache.layer, options}, q, k, v);
 }
 
 }  // namespace typeshard

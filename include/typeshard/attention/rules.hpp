@@ -69,7 +69,7 @@ constexpr InferResult attention(const Layout& q, Layout k, Layout v, const Layou
     if (term != nullptr && !mixes(q.dtype, term->dtype)) return refuse_elements(q.dtype, term->dtype);
   }
   if (const Layout* b = bias.layout) {
-    if (b->dims < 1 || b->dims > 5) return refuse_dims(*b, 5);
+    if (b->dims < 1 || b->dims == 2 || b->dims > 5) return refuse_dims(*b, 5);
     if (const Status status = count_keys(*b, b->dims - 1); !status.ok()) return status;
     pattern.add(*b, Role::opaque, 5 - b->dims, bias.units).label[b->dims - 1] = 6;
     pattern.whole |= bit(6);

@@ -205,6 +205,10 @@ class SelfAttention {
   template <detail::AnyTensor X, detail::AnyTensor Memory, detail::AnyMask Keys>
   auto cross_attention(const X& x, const Memory& memory, const Keys& mask, detail::SourceLocation where = {}) const {
     detail::Reason<Checks<Memory>>::raise();
+    if (options_.scores.causal) {
+      detail::fail({"cross_attention", where},
+                   {"cross-attention is not causal; build the layer with .scores = {.causal = false}"});
+    }
     detail::LayerOverlap other;
     const auto source = enter(other.gather<A>(on_own_mesh(memory, where), where), where);
     auto k = detail::call_op(where, detail::affine<>{{}, &other}, source, key.weight, key.bias);

@@ -72,7 +72,9 @@ struct Pad : RemapOp<Pad> {
     const bool lacks_source =
         mode != PadMode::constant && widest > 0 && (mode == PadMode::reflect ? widest : 0) >= inputs;
     if (min(before, after) < -inputs || before + after < -inputs || lacks_source) {
-      return Status{pad_width, {{Label::extent, inputs}, {Label::start, before}, {Label::given, after}}};
+      return Status{
+          pad_width,
+          {{Label::extent, inputs}, {Label::given, lacks_source ? widest : min(min(before, after), before + after)}}};
     }
     return with_extent(x, before + inputs + after);
   }
