@@ -50,7 +50,7 @@ void serve_attention(const Line& mesh, const Safetensors& file, bool has_backwar
 
 // The sentences are packed into one sequence.
 void serve_sentences(const Line& mesh, const Safetensors& file, const std::string& folder) {
-  const Bert<Line> model(mesh, Checkpoint(folder));
+  const Bert<Line> model(mesh, Pretrained(folder));
   const std::vector<Index> ids = list_in(file, "ids"), lengths = list_in(file, "lengths");
   serve([&] {
     MaskOptions packed;

@@ -16,16 +16,16 @@
 
 #include "timing.hpp"
 
-// NOLINTBEGIN(readability-identifier-naming)
+// NOLINTBEGIN(readability-identifier-naming,readability-redundant-declaration)
 extern "C" {
 void Cblacs_get(int context, int what, int* value);
 void Cblacs_gridinit(int* context, const char* order, int rows, int columns);
 void pdgemm_(const char*, const char*, const int* m, const int* n, const int* k, const double* alpha, const double* a,
              const int*, const int*, const int* of_a, const double* b, const int*, const int*, const int* of_b,
              const double* beta, double* c, const int*, const int*, const int* of_c);
-const char* openblas_get_config();
+char* openblas_get_config();
 }
-// NOLINTEND(readability-identifier-naming)
+// NOLINTEND(readability-identifier-naming,readability-redundant-declaration)
 
 namespace {
 
@@ -74,7 +74,7 @@ bench::Work scalapack(const Pair& mesh, const Case& size, int context, int dim, 
   const auto all = std::make_shared<std::array<Cyclic, 3>>(std::array{
       Cyclic(mesh, context, dim, block, {size.m, size.k}), Cyclic(mesh, context, dim, block, {size.k, size.n}),
       Cyclic(mesh, context, dim, block, {size.m, size.n})});
-  const auto work = [=] {
+  auto work = [=] {
     const int one = 1;
     const double alpha = 1, beta = 0;
     const auto& [a, b, c] = *all;

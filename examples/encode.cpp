@@ -38,7 +38,7 @@ void require_replaceable(const std::string& output) {
 
 template <class M>
 void run(const Arguments& arguments) {
-  const Checkpoint model(lm::find_model(arguments.model));
+  const Pretrained model(lm::find_model(arguments.model));
   const std::string& family = model.family;
   if (family != "bert" && family != "vit" && family != "t5")
     model.config["model_type"].refuse("expected bert, vit or t5");

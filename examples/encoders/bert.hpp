@@ -11,7 +11,7 @@ namespace encoders {
 template <class M>
 class Bert {
  public:
-  Bert(const M& mesh, const Checkpoint& model)
+  Bert(const M& mesh, const Pretrained& model)
       : mesh_(mesh),
         sizes_(model),
         words_(mesh, Matrix{model.size("vocab_size", 30522), sizes_.hidden}),

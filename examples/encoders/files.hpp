@@ -20,8 +20,8 @@ using lm::Matrix, lm::tp, lm::Vector;
 namespace values = lm::config_values;
 
 // Ranks may share one.
-struct Checkpoint {
-  explicit Checkpoint(const std::filesystem::path& folder)
+struct Pretrained {
+  explicit Pretrained(const std::filesystem::path& folder)
       : config(folder / "config.json"), files(lm::weights_file(folder)), family(config.get<std::string>("model_type")) {
     for (const char* key : {"auto_map", "quantization_config", "pruned_heads"}) {
       if (!config[key].is_empty()) config[key].refuse("that is not supported");

@@ -55,7 +55,7 @@ struct EncoderSettings {
   double eps;
   Activation activation;
 
-  explicit EncoderSettings(const Checkpoint& model)
+  explicit EncoderSettings(const Pretrained& model)
       : hidden(model.size("hidden_size", 768)),
         heads(model.size("num_attention_heads", 12)),
         ffn(model.size("intermediate_size", 3072)),
@@ -73,7 +73,7 @@ struct EncoderBlock {
   Norm<M> attention_norm, mlp_norm;
 
   // Loads all but the norms. `projections` is the part of the names of Q, K and V that differs between the families.
-  EncoderBlock(const M& mesh, const Checkpoint& model, const EncoderSettings& sizes, const std::string& prefix,
+  EncoderBlock(const M& mesh, const Pretrained& model, const EncoderSettings& sizes, const std::string& prefix,
                const std::string& projections, bool qkv_bias, bool causal)
       : attention(mesh, {.hidden = sizes.hidden,
                          .heads = sizes.heads,

@@ -14,7 +14,7 @@ namespace encoders {
 template <class M>
 class T5Stack {
  public:
-  T5Stack(const M& mesh, const Checkpoint& model, bool is_decoder)
+  T5Stack(const M& mesh, const Pretrained& model, bool is_decoder)
       : is_decoder_(is_decoder),
         buckets_(values::size(model.config["relative_attention_num_buckets"], 32, 4)),
         max_distance_(values::size(model.config["relative_attention_max_distance"], 128, buckets_ / 2 + 1)) {
@@ -111,7 +111,7 @@ class T5Stack {
 template <class M>
 class T5 {
  public:
-  T5(const M& mesh, const Checkpoint& model)
+  T5(const M& mesh, const Pretrained& model)
       : mesh_(mesh),
         vocabulary_(model.size("vocab_size", 32128)),
         words_(mesh, Matrix{vocabulary_, model.size("d_model", 512)}),

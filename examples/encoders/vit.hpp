@@ -11,7 +11,7 @@ namespace encoders {
 template <class M>
 class Vit {
  public:
-  Vit(const M& mesh, const Checkpoint& model)
+  Vit(const M& mesh, const Pretrained& model)
       : mesh_(mesh),
         sizes_(model),
         channels_(model.size("num_channels", 3)),

@@ -234,7 +234,7 @@ Tokens Corpus::batch_at(Index position, BatchShape shape) const {
     return batch;
   }
   batch.next = position + 1;
-  const Tokens all = stored_batch(position);
+  Tokens all = stored_batch(position);
   if (all.labels.empty()) return all;
   // Drops rows with no target. A pipeline skips micro-batches without one, so such rows would skew the experts' loads.
   for (Index first = 0; first < std::ssize(all.ids); first += shape.length) {

@@ -55,8 +55,8 @@ TEST_CASE("a convolution in space receives only its halo") {
     expect.exactly(
         y,
         ref::generate({1, 1, 100},
-                      [](const Indices& i) { return 4 * double(std::min<Index>({5, i[2] + 3, 102 - i[2]})); }),
-        {1, 4 * 2 * 2});
+                      [](const Indices& i) { return 4 * double(std::min({Index{5}, i[2] + 3, 102 - i[2]})); }),
+        {1, Index{4} * 2 * 2});
   });
 }
 

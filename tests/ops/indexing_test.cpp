@@ -74,7 +74,7 @@ TEST_CASE("pad, flip and repeat_interleave move only what changes rank") {
     if (mesh.size(tp{}) == 2) {
       const auto line = place<Vector<R, S0>>(mesh, ref::sample({100}, 1));
       flip<0>(line);
-      expect.spent({1, 50 * 4});
+      expect.spent({1, Index{50} * 4});
       repeat_interleave<0>(line, 3);
       expect.spent({1, 0});
     }

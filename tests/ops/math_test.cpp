@@ -112,7 +112,7 @@ TEST_CASE("arange, one_hot, triangles and uniform make each rank's piece alone")
     expect.exactly(triu(x, 1), {{2, 3}, {0, 2, 3, 0, 0, 6}});
 
     const Shape<dyn, dyn> shape{51, 79};
-    const Dense drawn{{51 * 79}, values_of(uniform<float, S0, S1>(mesh, shape, Key{7}, -1, 3))};
+    const Dense drawn{{Index{51} * 79}, values_of(uniform<float, S0, S1>(mesh, shape, Key{7}, -1, 3))};
     CHECK(drawn.values == values_of(uniform<float, R, R>(mesh, shape, Key{7}, -1, 3)));
     CHECK(min(drawn, 0)[0] >= -1);
     CHECK(max(drawn, 0)[0] < 3);

@@ -54,7 +54,7 @@ TEST_CASE("one line moves the activations of a few tokens, and the weight for ma
     const auto w = place<Rows>(mesh, weight);
     for (const Index tokens : {3, 30, 3}) {
       const Dense x = sample({tokens, 6}, 1);
-      const Traffic traffic = tokens == 3 ? Traffic{2, (2 * 6 + 8) * Index{4}} : Traffic{1, 8 * 6 * Index{4}};
+      const Traffic traffic = tokens == 3 ? Traffic{2, (2 * 6 + 8) * Index{4}} : Traffic{1, Index{8} * 6 * 4};
       expect.exactly(typed<Rows>(linear_to<S0>(place<Rows>(mesh, x), w)), linear(x, weight), traffic);
     }
   });

@@ -19,8 +19,8 @@ using oracle::Spots;
 // with pending sums are those that a real redistribution of it counted.
 class ByteOracle {
  public:
-  ByteOracle(const Numbers& mesh, const ProductCase& given)
-      : mesh_(mesh), shapes_{given.inputs[0].shape, given.inputs[1].shape, given.result.shape} {}
+  ByteOracle(Numbers mesh, const ProductCase& given)
+      : mesh_(std::move(mesh)), shapes_{given.inputs[0].shape, given.inputs[1].shape, given.result.shape} {}
 
   template <class M>
   Index least(const Spots (&given)[3]) {
@@ -81,7 +81,7 @@ class ByteOracle {
   }
 
   Numbers mesh_;
-  Indices shapes_[3];
+  std::vector<Indices> shapes_;
   std::map<std::string, Numbers> known_[3];
 };
 

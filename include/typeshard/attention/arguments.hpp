@@ -26,8 +26,8 @@ struct Heads {
 
   TYPESHARD_HOST_DEVICE T* at(Index sequence, Index token, Index head) const {
     if (pages != nullptr) {
-      T* page = reinterpret_cast<T*>(
-          pages[token / page_tokens * batch_stride + sequence]);  // NOLINT(performance-no-int-to-ptr)
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      T* page = reinterpret_cast<T*>(pages[token / page_tokens * batch_stride + sequence]);
       return page + page_offset + token % page_tokens * token_stride + head * head_stride;
     }
     return data + sequence * batch_stride + token * token_stride + head * head_stride;

@@ -272,7 +272,7 @@ class SelfAttention {
     const detail::CallSite site{name, where};
     const detail::DeviceMesh& given = usable(array_of(x), site).mesh;
     if (&given != &device_mesh_of(mesh_)) refuse_meshes(given, device_mesh_of(mesh_), site);
-    return x;
+    return x;  // NOLINT(bugprone-return-const-ref-from-parameter)
   }
 
   template <class X>

@@ -82,8 +82,9 @@ struct Planes {
   Slide slide[2];
   Range in[2] = {{0, 1}, {0, 1}}, out[2] = {{0, 1}, {0, 1}};
 
-  Planes(const Window& window, const Box& x, const Box& y) : slide{window.slide[0], window.slide[1]} {
+  Planes(const Window& window, const Box& x, const Box& y) {
     for (int s = 2 - window.dims; s < 2; ++s) {
+      slide[s] = window.slide[s];
       in[s] = {x.offset[x.dims - 2 + s], x.extent[x.dims - 2 + s]};
       out[s] = {y.offset[y.dims - 2 + s], y.extent[y.dims - 2 + s]};
     }

@@ -214,7 +214,7 @@ TYPESHARD_INLINE V shifted_sine(const V& x, std::uint32_t quarters) {
   const V r =
       __builtin_convertvector(__builtin_convertvector(x, Doubles) - n * 0x1.921fb544p0 - n * 0x1.0b4611a626331p-34, V);
   const BitsOf<V> quadrant = same_bits<BitsOf<V>>(turned) + quarters;
-  const V sine = r * polynomial(r * r, 1.0F, -1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880, -1.0F / 39916800);
+  const V sine = r * polynomial(r * r, 1.0F, -1.0F / 6, 1.0F / 120, -1.0F / 5040, 1.0F / 362880, -1.0F / 39916800.0F);
   const V cosine = polynomial(r * r, 1.0F, -1.0F / 2, 1.0F / 24, -1.0F / 720, 1.0F / 40320, -1.0F / 3628800);
   V result = same_bits<V>(same_bits<BitsOf<V>>((quadrant & 1U) != 0 ? cosine : sine) ^ ((quadrant & 2U) << 30U));
   if (fold_lanes<Reduction::max>(vabs(x)) < 0x1p20F) return result;

@@ -20,6 +20,7 @@ class ZeroBubble {
   TYPESHARD_COLD Actions run() {
     for (std::size_t rank = 0; rank < ranks_.size(); ++rank) wake(rank);
     while (!awake_.empty()) {
+      // NOLINTNEXTLINE(modernize-loop-convert): an exchange wakes more ranks.
       for (std::size_t i = 0; i < awake_.size(); ++i) exchange(awake_[i]);
       for (const std::size_t rank : std::exchange(awake_, {})) {
         if (ranks_[rank].stepped_at != tick_ && step(rank)) wake(rank);
