@@ -37,8 +37,8 @@ example_on_mpi() {
 stage_examples() {
   use_compiler "$gcc"
   need mpi
-  # The suite 'programs' runs these three, which need a model.
-  local plain=(':(glob)examples/*.cpp' ':!examples/generate.cpp' ':!examples/finetune.cpp' ':!examples/dry_run.cpp')
+  # The suites 'programs' and 'models' run these four, which need a model.
+  local plain=(':(glob)examples/*.cpp' :!examples/{generate,finetune,dry_run,encode}.cpp)
   sources "${plain[@]}" | CXX=$gcc check_each examples/run
   sources "${plain[@]}" | check_each example_on_mpi
   sources "${plain[@]}" | sed 's|^|build/|; s|\.cpp$||' | check_each python3 -B tests/tools/command_lines_test.py
