@@ -16,6 +16,16 @@ void prompt(const Queries<Replicate>& q, const Keys<Replicate>& k, const Keys<Re
   // snippet: const auto rotation = rope_rotation(positions, head_dim, {
 }
 
+void masked(const Grid& mesh, const Queries<Replicate>& q, const Keys<Replicate>& k, const Keys<Replicate>& v,
+            const TensorOn<float, Shape<3, 2, dyn>, Grid>& bias, Key key, Index step) {
+  // snippet: const AttentionMask padded(
+}
+
+void serve(const Grid& mesh, const Queries<Replicate>& q, const Keys<Replicate>& k, const Keys<Replicate>& v,
+           Index earlier, Index i) {
+  // snippet: PagedKvCache<
+}
+
 void decode(const Grid& mesh, const Queries<Replicate>& q, const Keys<Replicate>& k, const Keys<Replicate>& v,
             Index capacity) {
   // snippet: KvCache<

@@ -107,7 +107,7 @@ def check_masks(folder, scratch):
     save_file({"input_ids": ids, "attention_mask": mask, "position_ids": positions}, scratch / "batches.safetensors")
 
     model, expected = load_model(folder, torch.float32), []
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     for batch in ids:
         with torch.enable_grad():
             logits = [model(batch[at], position_ids=positions[0][at]).logits[0, :-1] for at in documents]
@@ -124,7 +124,7 @@ def check_masks(folder, scratch):
         "--pp 2 --cp 3 --micro-batches 3 --zero-bubble",
     ):
         printed = run(
-            FINETUNE, "--model", folder, "--batches", scratch / "batches.safetensors", "--lr", 1e-2, *layout.split()
+            FINETUNE, "--model", folder, "--batches", scratch / "batches.safetensors", "--lr", 2e-3, *layout.split()
         )
         losses = torch.tensor([float(line.split()[3]) for line in printed.stdout.splitlines()])
         error = (losses - torch.tensor(expected)).abs().max()

@@ -5,6 +5,7 @@
 
 #include "typeshard/attention/arguments.hpp"
 #include "typeshard/attention/cpu_tiles.hpp"
+#include "typeshard/layout/box.hpp"
 
 namespace typeshard::detail::cpu::attention {
 
