@@ -16,7 +16,7 @@ stage_models() {
 }
 
 # Without the exhaustive cases, which would take minutes here; `tests/run --sanitize address` runs them.
-stage_address() { sanitize address "$old_clang" -- '--test-case-exclude=100 kills*,every pair*,a mesh of five*'; }
+stage_address() { sanitize address "$old_clang" -- '--test-case-exclude=100 kills*,every pair*,every triple*,a mesh of five*'; }
 # The suites in which ranks and their worker threads meet; `tests/run --sanitize thread` runs them all.
 stage_thread() { sanitize thread "$new_clang" comm tensor autograd; }
 

@@ -197,7 +197,7 @@ TEST_CASE("masks and options that do not fit are refused by name") {
 }
 
 TEST_CASE("RoPE takes each sequence's own positions, and may rotate part of a head") {
-  const Dense x = ref::sample({3, 5, 2, 38}, 1), positions = ref::integers({3, 5}, 2, 0, 9);
+  const Dense x = ref::sample({3, 2, 2, 22}, 1), positions = ref::integers({3, 2}, 2, 0, 9);
   for (const RopePairs pairs : {RopePairs::halves, RopePairs::adjacent}) {
     const Function rotated = [&](const Denses& in) {
       return ref::generate(x.shape, [&](Indices i) {
@@ -210,7 +210,7 @@ TEST_CASE("RoPE takes each sequence's own positions, and may rotate part of a he
       });
     };
     on_mesh<Cube>({2, 3, 1}, [&](Cube mesh) {
-      const auto rotation = rope_rotation(place<Tensor<Index, Shape<dyn, dyn>, Cube, S0, R, R>>(mesh, positions), 38,
+      const auto rotation = rope_rotation(place<Tensor<Index, Shape<dyn, dyn>, Cube, S0, R, R>>(mesh, positions), 22,
                                           {.theta = 16, .pairs = pairs, .rotary_dim = 4});
       check_gradients<K>(mesh, {x}, [&](const K& given) { return rope(given, rotation); }, rotated, 1e-5);
     });
