@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "typeshard/attention/ring.hpp"
+#include "typeshard/ops/arithmetic.hpp"
 
 namespace typeshard {
 
@@ -221,21 +222,12 @@ struct AttentionOp {
   }
 };
 
-template <class T, class Term>
-decltype(auto) operand_for(const Term& term) {
-  if constexpr (std::same_as<Term, NoTerm>) {
-    return Absent<Wide<T>>{};
-  } else {
-    return term;
-  }
-}
-
 template <class Op, AnyTensor Q, AnyTensor K, AnyTensor V, class Positions, AnyMask M>
 auto call_attention(SourceLocation where, const AttentionOptions& options, const Q& q, const K& k, const V& v,
                     const Positions& positions, const M& mask) {
   using T = std::conditional_t<Floating<typename Q::element_type>, typename Q::element_type, float>;
-  return call_op(where, Op{{options, state_of(mask)}}, q, k, v, positions, operand_for<T>(bias_of(mask)),
-                 operand_for<T>(sinks_of(mask)));
+  return call_op(where, Op{{options, state_of(mask)}}, q, k, v, positions, tensor_in<Wide<T>>(bias_of(mask)),
+                 tensor_in<Wide<T>>(sinks_of(mask)));
 }
 
 inline MaskWith<NoTerm, NoTerm> no_mask() { return {{}, {}, {}}; }

@@ -43,7 +43,7 @@ void for_each_head(Rank& rank, const Attention<T, K>& a, const Result& result, c
   in_parallel(items.threads, 1, [&](Index begin, Index end) {
     Method method(a, workspace.data() + begin * bytes, best_isa());
     // Sequences with masks of their own differ in work, so then each thread takes some heads of every one.
-    const bool alternates = a.mask.key_stride + a.mask.document_stride > 0 && items.count % items.threads == 0;
+    const bool alternates = a.mask.differs_by_sequence() && items.count % items.threads == 0;
     for (Index i = items.count * begin / items.threads; i < items.count * end / items.threads; ++i) {
       const Index share = items.count / items.threads;
       const Index item = alternates ? i % share * items.threads + i / share : i;

@@ -110,7 +110,7 @@ class BlockedAttention {
   Index skip_hidden_keys(ScoreTile& tile) const {
     const Visibility& mask = n_.host_mask;
     Index first = n_.keys, end = 0;
-    for (Index sequence = 0; sequence < (mask.key_stride + mask.document_stride > 0 ? n_.batch : 1); ++sequence) {
+    for (Index sequence = 0; sequence < (mask.differs_by_sequence() ? n_.batch : 1); ++sequence) {
       Interval seen = Interval::none();
       for (Index i = tile.first_row / n_.group; i * n_.group < tile.first_row + tile.rows; ++i) {
         seen = seen.hull(mask.seen_by(sequence, i));

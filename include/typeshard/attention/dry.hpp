@@ -48,7 +48,7 @@ inline double visible_pairs(DryQueue& queue, const AttentionSizes& n) {
   // Every layer and micro-batch asks about the same few blocks.
   const Digest key = digest_of_arguments(n.mask_id, n.batch, n.queries, n.keys, mask.left, mask.right);
   const auto [known, is_new] = queue.mask_counts().try_emplace(key, 0);
-  const Index distinct = mask.key_stride + mask.document_stride > 0 ? n.batch : 1;
+  const Index distinct = mask.differs_by_sequence() ? n.batch : 1;
   for (Index s = 0; s < distinct && is_new; ++s) known->second += listed_pairs(n, s) * real(n.batch) / real(distinct);
   return known->second;
 }

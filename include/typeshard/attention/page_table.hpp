@@ -1,6 +1,7 @@
 // The bookkeeping of a paged KV cache: its sequences, their pages, and the batch of one step.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <map>
 #include <utility>
@@ -121,9 +122,8 @@ class PageTable {
   // Once a graph holds a call, the host no longer sees which have run.
   void finish_layer(Index layer, bool is_captured, const CallSite& site) {
     has_graph_ = has_graph_ || is_captured;
-    if (!is_done_[to_size(layer)]) ++layers_done_;
     is_done_[to_size(layer)] = true;
-    if (layers_done_ < options_.layers) return;
+    if (std::find(is_done_.begin(), is_done_.end(), false) != is_done_.end()) return;
     for (const Row& row : rows_) find(row.sequence, site).written = row.first + row.count;
   }
 
@@ -186,7 +186,6 @@ class PageTable {
     upload({}, site);
     rows_.clear();
     digest_ = 0;
-    layers_done_ = 0;
     is_done_.assign(to_size(options_.layers), false);
   }
 
@@ -201,7 +200,6 @@ class PageTable {
   std::vector<Row> rows_;
   Digest digest_ = 0;
   std::vector<bool> is_done_;
-  Index layers_done_ = 0;
 };
 
 }  // namespace detail

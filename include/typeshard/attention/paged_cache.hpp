@@ -167,8 +167,7 @@ TYPESHARD_COLD inline std::shared_ptr<PagedStorage> make_paged_storage(const Ten
       max(max(o.layers, o.max_sequences), max(max(keys.extent[2], keys.extent[3]), value_dim)) > most ||
       o.capacity < 1 || o.capacity > (Index{1} << 32) / o.max_sequences) {
     fail(site, {"a paged cache has 1 to 65536 layers and max_sequences, sizes of heads up to 65536, a window_left of "
-                "-1 or more, and a "
-                "capacity from 1 to 2^32 / max_sequences"});
+                "-1 or more, and a capacity from 1 to 2^32 / max_sequences"});
   }
   const Index heads = own_box(spec.mesh, keys).extent[attention_dim::heads];
   const Index page = o.layers * heads * page_tokens * (keys.extent[3] + value_dim);

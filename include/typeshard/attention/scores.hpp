@@ -36,6 +36,7 @@ struct Visibility {
   Index left = -1, right = -1;
 
   TYPESHARD_HOST_DEVICE bool is_listed() const { return key_at != nullptr || documents != nullptr; }
+  bool differs_by_sequence() const { return key_stride != 0 || document_stride != 0; }
   TYPESHARD_HOST_DEVICE Index query_position(Index sequence, Index query) const {
     return query_at != nullptr ? query_at[sequence * query_stride + query] : first_query + query;
   }
