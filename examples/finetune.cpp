@@ -7,6 +7,7 @@
 #include <new>
 #include <string>
 #include <typeshard/checkpoint.hpp>
+#include <typeshard/reproducible.hpp>
 #include <utility>
 
 #include "lm/divergence.hpp"
@@ -214,6 +215,9 @@ void add_options(CLI::App& app, FinetuneArguments& arguments) {
   app.add_flag_function(
       "--keep-dtypes,!--no-keep-dtypes", [&](std::int64_t count) { run.keeps_dtypes = count > 0; },
       "Round each tensor of the output's model to the type that it has in --model");
+  app.add_flag_function(
+      "--reproducible,!--no-reproducible", [&](std::int64_t count) { run.is_reproducible = count > 0; },
+      "The same weights, byte for byte, on any layout, threads and hosts; on the CPU");
   app.add_option("--resume", arguments.resume, "Such a folder, to go on from with its settings, on any mesh")
       ->check(CLI::ExistingDirectory);
   app.add_option("--save-every", run.save_every, "Also save after every so many steps")
@@ -252,6 +256,7 @@ int main(int argc, char** argv) try {
   note_given_flags(app, arguments);
 
   FinetuneJob job(arguments);
+  launch_options.reproducible = job.run.is_reproducible;
   const PipelineSchedule schedule = job.training.schedule();
   if (prints_schedule && example::is_first_process()) std::fputs(to_string(schedule).c_str(), stderr);
   // Threads share the data. Processes first make sure that they do not share a pipe.

@@ -7,6 +7,7 @@
 #include <optional>
 #include <sstream>
 #include <string>
+#include <typeshard/reproducible.hpp>
 #include <vector>
 
 #ifdef __GLIBC__
@@ -240,7 +241,7 @@ void generate(const M& ranks, const Job& job) {
   if (mesh.rank() != 0) return;
   const Settings& model = job.settings;
   // Every rank has the latents, which are both its keys and its values.
-  const Index cached = model.latent.kv_rank > 0 ? mesh.size() * (2 * model.latent.kv_rank + model.rope.dims)
+  const Index cached = model.latent.kv_rank > 0 && !mesh.is_reproducible() ? mesh.size() * (2 * model.latent.kv_rank + model.rope.dims)
                                                 : model.kv_heads * (model.head_dim + model.value_dim);
   const Index cache = job.capacity() * cached * decoder->cache_bytes();
   if (tokens.size() == job.prompt.size() + 1 && job.is_end(tokens.back())) {
@@ -321,6 +322,9 @@ TYPESHARD_COLD void describe(CLI::App& app, Arguments& arguments) {
       ->capture_default_str();
   app.add_flag("--bf16-products", arguments.launch.bf16_products,
                "On the CPU, round the inputs of bf16 weights too, where that reads a prompt faster");
+  app.add_flag_callback(
+      "--reproducible", [&] { arguments.launch.reproducible = true; },
+      "The same logits, bit for bit, on any ranks, threads and hosts; on the CPU");
   auto* input = app.add_option_group("Prompt")->require_option(1);
   input->add_option_function<std::string>(
       "--prompt", [&](const std::string& given) { arguments.prompt = given; }, "Text, whose continuation is printed");

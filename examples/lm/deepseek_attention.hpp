@@ -20,8 +20,14 @@ class LatentAttention {
   using ByHead = TensorOn<T, Shape<E...>, M, On<tp, Shard<HeadDim>>>;
 
  public:
-  // The cache holds the latents, which all heads share, instead of the keys and values.
-  using Cache = KvCache<A, M>;
+  // It holds the latents, which all heads share. Attending to those rounds otherwise than training does, so in
+  // reproducible mode it holds each head's keys and values instead. The other is an empty handle.
+  struct Cache {
+    KvCache<A, M> latents;
+    KvCache<A, M, On<tp, Shard<2>>> heads;
+
+    void truncate(Index tokens) { heads.capacity() > 0 ? heads.truncate(tokens) : latents.truncate(tokens); }
+  };
 
   LatentAttention(const M& mesh, const Settings& model)
       : sizes_(model.latent),
@@ -62,7 +68,10 @@ class LatentAttention {
 
   template <std::same_as<A> K>
   Cache make_cache(Index batch, Index capacity) const {
-    return {output_.mesh(), Shape<dyn, dyn, dyn, dyn>{batch, capacity, 1, sizes_.kv_rank + rope_dims_}, sizes_.kv_rank};
+    using Sizes = Shape<dyn, dyn, dyn, dyn>;
+    const M mesh = output_.mesh();
+    if (!mesh.is_reproducible()) return {{mesh, Sizes{batch, capacity, 1, sizes_.kv_rank + rope_dims_}, sizes_.kv_rank}, {}};
+    return {{}, {mesh, Sizes{batch, capacity, output_.shape().to_array()[1], sizes_.plain_dims + rope_dims_}, value_dims_}};
   }
 
   void parameters(auto& list) const {
@@ -95,24 +104,32 @@ class LatentAttention {
     return bias.has_value() ? linear<In>(x, weight, bias) : linear<In>(x, weight);
   }
 
-  // For whole sequences: expands the latents into keys and values for each head. Queries and results are [batch,
-  // tokens, heads, ...].
+  // Queries and results are [batch, tokens, heads, ...].
+  auto attend(const auto& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope, const AttentionMask& mask) const {
+    return expand_heads(q_plain, q_rope, latent, k_rope, [&](const auto&... qkv) { return ring_attention(qkv..., mask, options_); });
+  }
+
+  auto attend(const auto& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope, Cache& cache) const {
+    if (!output_.mesh().is_reproducible()) return absorb_heads(q_plain, q_rope, latent, k_rope, cache.latents);
+    return expand_heads(q_plain, q_rope, latent, k_rope, [&](const auto&... qkv) { return attention(qkv..., cache.heads, options_); });
+  }
+
+  // Expands the latents into keys and values for each head, for `core(q, k, v)`.
   template <class S, class... P>
-  auto attend(const Tensor<A, S, M, P...>& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope,
-              const AttentionMask& mask) const {
+  auto expand_heads(const Tensor<A, S, M, P...>& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope, const auto& core) const {
     const auto [batch, tokens, heads, plain] = q_plain.shape().to_array();
     const Shape<dyn, dyn, 1, dyn> with_group{heads, plain + value_dims_, sizes_.kv_rank};
     const auto [k_plain, v] = split<3>(linear<2>(latent, reshape<On<tp, Shard<0>>>(latent_up_, with_group)), plain);
     const auto for_each_head = zeros<A, On<tp, Shard<0>>>(output_.mesh(), Shape<dyn, 1>{heads});
     const auto q = reshape<P...>(concat<3>(q_plain, q_rope),
                                  Shape<dyn, dyn, dyn, 1, dyn>{batch, tokens, heads, plain + rope_dims_});
-    const auto y = ring_attention(q, concat<3>(k_plain, k_rope + for_each_head), v, mask, options_);
+    const auto y = core(q, concat<3>(k_plain, k_rope + for_each_head), v);
     return reshape<P...>(y, Shape<dyn, dyn, dyn, dyn>{batch, tokens, heads, value_dims_});
   }
 
-  // With a cache: absorbs `latent_up_` into the queries and the results instead, so that all heads are one group on one
+  // Absorbs `latent_up_` into the queries and the results instead, so that all heads are one group on one
   // KV head. A head's rows of `latent_up_` give its keys and then its values, hence the zero padding and the slice.
-  auto attend(const auto& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope, Cache& cache) const {
+  auto absorb_heads(const auto& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope, KvCache<A, M>& cache) const {
     const auto [batch, tokens, heads, plain] = q_plain.shape().to_array();
     const auto padding =
         zeros<A, On<tp, Shard<2>>>(output_.mesh(), Shape<dyn, dyn, dyn, dyn>{batch, tokens, heads, value_dims_});

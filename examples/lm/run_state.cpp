@@ -99,12 +99,18 @@ RunState::RunState(const RunFlags& flags, const fs::path& resume, const Settings
   const bool is_first_release = !resume.empty() && !resumed_.counters.contains(position_key);
   bf16 = setting("--bf16", "bf16", flags.bf16, is_first_release && was_trained_in_bf16(find_checkpoint(resume)));
   keeps_dtypes = setting("--keep-dtypes", "keep_dtypes", flags.keeps_dtypes, false);
+  is_reproducible = setting("--reproducible", "reproducible", flags.is_reproducible, false);
   balance_loss = setting("--balance-loss", "balance_loss_bits", flags.balance_loss, 0.0);
   bias_rate = setting("--bias-rate", "bias_rate_bits", flags.bias_rate, 0.0);
   save_every = setting<Index>("--save-every", "save_every", flags.save_every, 0);
   // The balancing loss is taken over each micro-batch. Without that loss, their number does not affect the result.
   micro_batches = balance_loss > 0 ? setting("--micro-batches", "micro_batches", flags.micro_batches, stages)
                                    : flags.micro_batches.value_or(stages);
+  if (is_reproducible && balance_loss > 0 && micro_batches > 1) {
+    throw Error(
+        "typeshard: --reproducible refuses --balance-loss with more than one micro-batch, since that loss is taken over "
+        "each; give --micro-batches 1");
+  }
 
   // An interrupted run continues to its original last step.
   Index& last = progress_.counters[last_step_key];

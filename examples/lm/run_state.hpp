@@ -25,6 +25,7 @@ struct RunFlags {
   std::optional<double> bias_rate;
   std::optional<bool> bf16;
   std::optional<bool> keeps_dtypes;
+  std::optional<bool> is_reproducible;
 };
 
 /// The fingerprints of a run's data and initial model.
@@ -62,6 +63,7 @@ class RunState {
   double bias_rate = 0;
   bool bf16 = false;
   bool keeps_dtypes = false;
+  bool is_reproducible = false;
   /// For the user: which settings have changed, and what could not be checked.
   std::vector<std::string> notes;
 

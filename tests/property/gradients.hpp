@@ -129,6 +129,7 @@ class GradientTrial {
   // How many operands of each operation were compared.
   std::map<std::string, Index> compared;
   std::vector<std::string> faults;
+  void (*prepare)(const detail::MeshHandle& mesh) = [](const detail::MeshHandle& /*mesh*/) {};
 
   void run(const Programs& batch) {
     std::vector<Program> programs;
@@ -138,6 +139,7 @@ class GradientTrial {
     }
     std::vector<std::vector<std::vector<Leaf>>> found(std::size_t(ranks_of(batch.grid)));
     on_grid(batch.grid, [&](const detail::MeshHandle& mesh) {
+      prepare(mesh);
       auto& own = item(found, mesh.rank());
       for (const Program& program : programs)
         own.push_back(library_gradients(program, device_mesh_of(mesh), length_of(own)));

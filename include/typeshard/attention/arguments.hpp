@@ -48,6 +48,8 @@ struct AttentionSizes {
   Visibility host_mask;
   // Tells host masks with lists apart.
   std::uint64_t mask_id;
+  // Tiles of keys count from the first token of each document, so that a query's bits do not depend on the others.
+  bool is_batch_invariant = false;
 
   // The queries of one KV head are the rows of one matrix: each token's whole group, then the next token's.
   TYPESHARD_HOST_DEVICE Index rows() const { return queries * group; }

@@ -38,11 +38,13 @@ inline std::vector<Index> balanced_order(Index tokens, Index ranks, detail::Sour
   return detail::order_for_axis(tokens, detail::Layout{detail::DType::f32, 0, 1, {}, {ranks}}, 0, where);
 }
 
-/// The same for the pieces that axis `A` of this mesh cuts, by whatever rule `with_split` has given it.
+/// The same for the pieces that axis `A` of this mesh cuts, by whatever rule `with_split` has given it. In reproducible
+/// mode the tokens stay in order: their order is an input, and attention shares out heads there instead.
 template <detail::AnyAxis A, detail::AnyMesh M>
 auto balanced_order(Index tokens, const M& mesh, detail::SourceLocation where = {}) {
   detail::Reason<detail::Infer<op::axes<A>, M>>::raise();
   const auto axis = static_cast<int>(detail::max(detail::MeshTraits<M>::template index_of<A>(), 0));
+  if (mesh.is_reproducible()) return balanced_order(tokens, 1, where);
   return detail::order_for_axis(tokens, device_mesh_of(mesh).grid().layout, axis, where);
 }
 
@@ -51,13 +53,13 @@ namespace detail {
 inline constexpr int bias_operand = 4, sinks_operand = 5;
 
 // A bias's gradient before its sum over the sequences and KV heads, which threads share out.
-inline Box terms_of_bias(const Box& q, const Box& bias) {
-  Box box = q;
+inline Layout terms_of_bias(Layout q, const Layout& bias) {
   for (const int d : {attention_dim::tokens, attention_dim::group, attention_dim::features}) {
-    box.extent[d] = d + bias.dims >= 5 ? bias.extent[d + bias.dims - 5] : 1;
+    const int own = d + bias.dims - 5;
+    q.extent[d] = own >= 0 ? bias.extent[own] : 1;
+    if (own < 0 || axes_splitting(bias, bit(own)) == 0) q = replicated_on(q, axes_splitting(q, bit(d)));
   }
-  box.count = product(box.extent, 0, box.dims);
-  return box;
+  return q;
 }
 
 // Tokens that k and v both hold whole stay so, and need not go round a ring.
@@ -142,6 +144,10 @@ struct AttentionOp {
     return rules::attention(q, k, v, positions, bias, sinks, Split);
   }
   Digest digest(const OpCall& /*call*/) const { return mix(digest_of(options), mask.digest()); }
+  // The gradients of k and v sum over the group.
+  static Mask independent_dims(const OpCall& call) {
+    return bit(attention_dim::batch) | bit(attention_dim::heads) | (call.is_recorded() ? 0 : bit(attention_dim::group));
+  }
 
   template <Device D, Floating T, Integer Id, Floating B, Floating S>
   auto forward(const Context<D>& ctx, Out<T> y, In<T> /*q*/, In<T> k, In<T> /*v*/, In<Id> positions, In<B> bias,
@@ -184,7 +190,8 @@ struct AttentionOp {
     const TensorRef<V> delta = ctx.reduce_rows(Sum{}, Times{}, y, dy);
     const Array dq = accumulator_like(*q, true);
     const bool has_d_bias = bias && ctx->grad->needs_gradient(bias_operand);
-    const Box bias_terms = has_d_bias ? terms_of_bias(q->box, bias->box) : Box{};
+    const Layout bias_layout = has_d_bias ? terms_of_bias(q->layout, ctx->grad->layout(bias_operand)) : Layout{};
+    const Box bias_terms = own_box(ctx->mesh, bias_layout);
     const Array d_bias = has_d_bias ? accumulator(bias_terms, true) : Array();
     RingGradient dk("the keys' gradient", *ctx->grad);
     RingGradient dv("the values' gradient", *ctx->grad);
@@ -210,12 +217,11 @@ struct AttentionOp {
     ctx->grad->accumulate_piece(0, dq);
     ctx->grad->accumulate_piece(1, dk.finish());
     ctx->grad->accumulate_piece(2, dv.finish());
-    if (d_bias) ctx->grad->accumulate_broadcast(bias_operand, d_bias, bias_terms);
+    if (d_bias) ctx->grad->accumulate_broadcast(bias_operand, d_bias, bias_layout);
     if (!sinks || !ctx->grad->needs_gradient(sinks_operand)) return;
-    Box sink_terms = q->box;
-    sink_terms.dims = attention_dim::features;
-    sink_terms.count = rows;
-    const Array d_sinks = accumulator(sink_terms, false);
+    Layout sink_terms = q->layout;
+    sink_terms.extent[--sink_terms.dims] = 0;
+    const Array d_sinks = allocate_flat(ctx->mesh, dtype_of<V>, rows, ctx->site);
     ctx.for_each(SinkGradient{sinks->box.count}, rows, ctx->template ref<V>(d_sinks), ctx->template ref<const V>(sinks),
                  ctx->template ref<const V>(lse), delta);
     ctx->grad->accumulate_broadcast(sinks_operand, d_sinks, sink_terms);

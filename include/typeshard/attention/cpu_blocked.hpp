@@ -15,7 +15,6 @@ class BlockedAttention {
   using V = Wide<T>;
   static constexpr bool is_backward = Pass == AttentionPass::backward;
   static constexpr Index block_rows = BlockIntervals::rows;
-  static constexpr Index tile_keys = 96;
   // Keys are skipped in runs of this many, which divides a page.
   static constexpr Index run_keys = 8;
   // Of every matrix that has a column for each query of the block.
@@ -35,7 +34,7 @@ class BlockedAttention {
     for (Index row = at.part * block_rows; row < a_.rows(); row += at.parts * block_rows) {
       load_block(row);
       start(result);
-      for (Range keys = next_tile(0); keys.extent > 0; keys = next_tile(keys.offset + tile_keys)) {
+      for (Range keys = next_tile(0); keys.extent > 0; keys = next_tile(tile_end(keys.offset))) {
         const ScoreTile<V> tile = score(keys);
         dispatch_on<OnlineSoftmax>(isa_, &tile, +maxima_, +sums_, out_, a_.value_dim);
         if (draw_dropout(keys)) dispatch_on<MultiplyTiles>(isa_, &tile, scores_, kept_);
@@ -56,7 +55,7 @@ class BlockedAttention {
     for (Index row = 0; row < a_.rows(); row += block_rows) {
       load_block(row);
       start(g);
-      for (Range keys = next_tile(0); keys.extent > 0; keys = next_tile(keys.offset + tile_keys))
+      for (Range keys = next_tile(0); keys.extent > 0; keys = next_tile(tile_end(keys.offset)))
         backward_tile(keys, g);
       write_columns(d_queries_, a_.head_dim, g.dq);
     }
@@ -71,6 +70,7 @@ class BlockedAttention {
     if (sequence == sequence_ && head == head_) return;
     sequence_ = sequence;
     head_ = head;
+    if (tile_ends_ != nullptr) align_tiles();
     Interval held = Interval::none();
     for (Index key = 0; key < a_.keys; ++key) {
       Interval& run = runs_[key / run_keys];
@@ -148,13 +148,34 @@ class BlockedAttention {
 
   // From the first run of keys that the block sees, at `first` or later, up to the last key of a tile that it sees.
   Range next_tile(Index first) const {
-    for (; first < a_.keys; first += run_keys) {
+    for (; first < a_.keys; first = (first / run_keys + 1) * run_keys) {
       if (!runs_[first / run_keys].meets(seen_by_any_)) continue;
-      Index count = min(tile_keys, a_.keys - first);
+      Index count = tile_end(first) - first;
       while (count > 0 && !seen_by_any_.contains(a_.mask.key_position(sequence_, first + count - 1))) --count;
       if (count > 0) return {first, count};
+      if (tile_ends_ != nullptr && tile_end(first) / run_keys == first / run_keys) return next_tile(tile_end(first));
     }
     return {};
+  }
+
+  Index tile_end(Index key) const { return tile_ends_ != nullptr ? tile_ends_[key] : min(key + tile_keys, a_.keys); }
+
+  // Keys that a query does not see add zeros, so where its tiles end is all that its bits depend on.
+  void align_tiles() {
+    const Visibility& mask = a_.mask;
+    // Then the keys are the queries, in order.
+    const bool has_documents = mask.documents != nullptr && mask.query_at == nullptr;
+    Index origin = mask.key_at == nullptr ? -mask.first_key : 0;
+    bool has_begun = mask.key_at == nullptr;
+    for (Index key = 0, start = 0; key <= a_.keys; ++key) {
+      if (key < a_.keys && has_documents && mask.documents[sequence_ * mask.document_stride + 2 * key] == key) has_begun = false;
+      if (key < a_.keys && !has_begun && mask.key_position(sequence_, key) != padding_position) {
+        origin = key;
+        has_begun = true;
+      }
+      if (key < a_.keys && (key - origin) % tile_keys != 0) continue;
+      while (start < key) tile_ends_[start++] = key;
+    }
   }
 
   Index offset_in(const RowStrides& strides, Index r) const {
@@ -295,6 +316,8 @@ class BlockedAttention {
   V* kept_ = workspace_.take<V>(a_.mod.dropout.threshold != 0 ? tile_keys * ld : 0);
   // The positions that each run of keys spans.
   Interval* runs_ = workspace_.take<Interval>(ceil_div(a_.keys, run_keys));
+  // For each key.
+  Index* tile_ends_ = a_.is_batch_invariant ? workspace_.take<Index>(a_.keys) : nullptr;
   Index sequence_ = -1, head_ = -1;
   Index first_row_ = 0, rows_ = 0, columns_ = 0;
   Interval seen_by_any_, seen_by_all_;

@@ -1,4 +1,6 @@
 // Attention of a few queries, as in decoding: it reads a KV head from memory once for all of them, in its own type.
+// Every sum is in the order of cpu_blocked.hpp, with tiles that count from position 0, so a token gets the same bits
+// whether it is decoded or read in a prompt.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +8,6 @@
 
 #include "typeshard/attention/arguments.hpp"
 #include "typeshard/attention/cpu_tiles.hpp"
-#include "typeshard/ops/softmax.hpp"
 
 namespace typeshard::detail::cpu::attention {
 
@@ -18,92 +19,70 @@ inline constexpr int pass_vectors = 4;
 // The processor's own prefetcher stops at each page.
 inline constexpr Index bytes_ahead = 4096;
 
-// Some rows of queries, or of outputs, with their scores against `count` keys, or values. `length` is a multiple of the
-// register tile.
+// out [pass_rows, columns] = a [pass_rows, depth] times b [depth, columns], as one chain of multiply-adds for each
+// element, which starts from `out` if it `continues`. `columns` is a multiple of the register tile.
 template <Floating K>
 struct RowPass {
-  Index count, length;
-  const K* stored;
-  Index stored_ld;
-  Wide<K>* rows;
-  Index row_ld;
-  Wide<K>* scores;
-  Index score_ld;
+  Index depth, columns;
+  const Wide<K>* a;
+  Index lda;
+  const K* b;
+  Index ldb;
+  Wide<K>* out;
+  Index out_ld;
+  bool continues;
+  // Each step along the depth prefetches so many bytes.
+  const void* ahead;
+  Index ahead_bytes;
 };
 
-// Lane i of sums[0] becomes part of the sum of the lanes of sums[i % N].
-template <int Run, Vector V, int N>
-TYPESHARD_INLINE void interleave_sums(V (&sums)[N]) {
-  TYPESHARD_UNROLL
-  for (int i = 0; i < Run; ++i) {
-    exchange_runs<Run>(sums[i], sums[i + Run], std::make_integer_sequence<int, lanes<V>>{});
-    sums[i] += sums[i + Run];
-  }
-  if constexpr (Run > 1) interleave_sums<Run / 2>(sums);
-}
-
-template <int N, Vector V>
-TYPESHARD_INLINE Vec<Lane<V>, N> fold_to(const V& v) {
-  if constexpr (lanes<V> == N) {
-    return v;
-  } else {
-    return fold_to<N>(half_of<0>(v) + half_of<1>(v));
-  }
-}
-
-// Writes a few scores past the last.
-struct ScoreKeys {
+template <Index MostColumns>
+struct MultiplyRows {
   template <int Bytes, Floating K>
   TYPESHARD_INLINE static void run(const RowPass<K>* pass) {
     constexpr int w = Bytes / bytes_of<Wide<K>>;
-    constexpr int keys = w < pass_vectors ? w : pass_vectors;
+    constexpr int vectors = MostColumns / w < pass_vectors ? MostColumns / w : pass_vectors;
     const RowPass<K> p = *pass;
-    for (Index first = 0; first < p.count; first += keys) {
-      prefetch_range(p.stored + first * p.stored_ld, bytes_ahead, keys * p.length * bytes_of<K>);
-      Vec<Wide<K>, w> sums[pass_rows][keys];
-      const K* key[keys];
+    for (Index j = 0; j < p.columns; j += Index{vectors} * w) {
+      const auto out = [&](int i) TYPESHARD_KERNEL_LAMBDA { return p.out + i / vectors * p.out_ld + j + i % vectors * w; };
+      Vec<Wide<K>, w> sums[pass_rows * vectors];
       TYPESHARD_UNROLL
-      for (int j = 0; j < keys; ++j) {
-        key[j] = p.stored + min(first + j, p.count - 1) * p.stored_ld;
+      for (int i = 0; i < pass_rows * vectors; ++i) sums[i] = p.continues ? load<w>(out(i)) : Vec<Wide<K>, w>{};
+      for (Index d = 0; d < p.depth; ++d) {
+        if (j == 0) prefetch_range(p.ahead, d * p.ahead_bytes, p.ahead_bytes);
         TYPESHARD_UNROLL
-        for (auto& row : sums) row[j] = Vec<Wide<K>, w>{};
-      }
-      for (Index d = 0; d < p.length; d += w) {
-        TYPESHARD_UNROLL
-        for (int j = 0; j < keys; ++j) {
-          const auto part = load<w>(key[j] + d);
+        for (int v = 0; v < vectors; ++v) {
+          const auto part = load<w>(p.b + d * p.ldb + j + v * w);
           TYPESHARD_UNROLL
-          for (int r = 0; r < pass_rows; ++r) sums[r][j] += part * load<w>(p.rows + r * p.row_ld + d);
+          for (int r = 0; r < pass_rows; ++r) sums[r * vectors + v] += part * p.a[r * p.lda + d];
         }
       }
       TYPESHARD_UNROLL
-      for (int r = 0; r < pass_rows; ++r) {
-        interleave_sums<keys / 2>(sums[r]);
-        store<keys>(p.scores + r * p.score_ld + first, fold_to<keys>(sums[r][0]));
-      }
+      for (int i = 0; i < pass_rows * vectors; ++i) store<w>(out(i), sums[i]);
     }
   }
 };
 
-// Turns one query's scores, whole vectors of them, into exp(score - max). Returns the max and the sum.
-struct SoftmaxRow {
+// `OnlineSoftmax` for `pass_rows` queries whose scores lie in rows, on one tile. Writes each one's factor for its output
+// so far.
+struct SoftmaxRows {
   template <int Bytes, Floating T>
-  TYPESHARD_INLINE static Exponentials<T> run(Index count, T* scores) {
+  TYPESHARD_INLINE static void run(T* scores, Index ld, T* maxima, T* sums, T* rescales) {
     constexpr int w = Bytes / bytes_of<T>;
-    auto maxima = broadcast<w>(lowest<T>);
-    for (Index j = 0; j < count; j += w) {
-      const auto score = load<w>(scores + j);
-      maxima = score > maxima ? score : maxima;
+    for (Index r = 0; r < pass_rows; ++r) {
+      auto row_max = broadcast<w>(maxima[r]);
+      for (Index j = r * ld; j < r * ld + tile_keys; j += w) row_max = load<w>(scores + j) > row_max ? load<w>(scores + j) : row_max;
+      const T before = std::exchange(maxima[r], horizontal_max(row_max));
+      const auto shift = shift_for(broadcast<w>(maxima[r]));
+      for (Index j = r * ld; j < r * ld + tile_keys; j += w) store<w>(scores + j, exp_or_zero(load<w>(scores + j) - shift));
+      rescales[r] = exp_or_zero(before - shift)[0];
     }
-    const T row_max = horizontal_max(maxima);
-    const auto shift = shift_for(broadcast<w>(row_max));
-    Vec<T, w> sums{};
-    for (Index j = 0; j < count; j += w) {
-      const auto weight = exp_or_zero(load<w>(scores + j) - shift);
-      store<w>(scores + j, weight);
-      sums += weight;
+    T own[pass_rows] = {};
+    for (Index j = 0; j < tile_keys; ++j) {
+      TYPESHARD_UNROLL
+      for (Index r = 0; r < pass_rows; ++r) own[r] += scores[r * ld + j];
     }
-    return {row_max, horizontal_sum(sums)};
+    for (Index r = 0; r < pass_rows; ++r) sums[r] = (broadcast<w>(sums[r]) * rescales[r] + own[r])[0];
   }
 };
 
@@ -116,32 +95,11 @@ struct ScaleRow {
   }
 };
 
-// Adds the weighted values to the rows.
-struct SumValues {
-  template <int Bytes, Floating K>
-  TYPESHARD_INLINE static void run(const RowPass<K>* pass) {
-    constexpr int w = Bytes / bytes_of<Wide<K>>;
-    const RowPass<K> p = *pass;
-    for (Index d = 0; d < p.length; d += Index{pass_vectors} * w) {
-      Vec<Wide<K>, w> sums[pass_rows * pass_vectors];
-      TYPESHARD_UNROLL
-      for (auto& sum : sums) sum = Vec<Wide<K>, w>{};
-      for (Index j = 0; j < p.count; ++j) {
-        const K* value = p.stored + j * p.stored_ld + d;
-        prefetch_range(value, bytes_ahead, Index{pass_vectors} * w * bytes_of<K>);
-        TYPESHARD_UNROLL
-        for (int v = 0; v < pass_vectors; ++v) {
-          const auto part = load<w>(value + v * w);
-          TYPESHARD_UNROLL
-          for (int r = 0; r < pass_rows; ++r) sums[r * pass_vectors + v] += part * p.scores[r * p.score_ld + j];
-        }
-      }
-      TYPESHARD_UNROLL
-      for (int i = 0; i < pass_rows * pass_vectors; ++i) {
-        Wide<K>* result = p.rows + i / pass_vectors * p.row_ld + d + i % pass_vectors * w;
-        store<w>(result, load<w>(result) + sums[i]);
-      }
-    }
+struct AddRow {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(Index length, T* row, const T* addend) {
+    constexpr int w = Bytes / bytes_of<T>;
+    for (Index d = 0; d < length; d += w) store<w>(row + d, load<w>(row + d) + load<w>(addend + d));
   }
 };
 
@@ -173,21 +131,24 @@ class DecodeAttention {
       copy_block(isa_, 1, a_.head_dim, a_.q + a_.row_index(sequence, head, r) * a_.head_dim, 0, rows_ + r * row_ld_, 0);
       scale(r, a_.head_dim, static_cast<V>(a_.scale));
     }
-    pass_over<ScoreKeys>(a_.k, sequence, head, a_.head_dim);
+    score(sequence, head);
 
     prefetch_range(a_.v.at(sequence, 0, head), 0, min(bytes_ahead, a_.keys * a_.value_dim * bytes_of<K>));
-    Exponentials<V> stats[max_rows];
-    for (Index r = 0; r < a_.rows(); ++r) {
-      V* scores = scores_ + r * score_ld_;
-      const Interval seen = a_.mask.seen_by(sequence, r / a_.group);
-      const Index first = a_.mask.first_key, last = first + a_.keys - 1;
-      for (Index j = first; j < seen.first && j <= last; ++j) scores[j - first] = lowest<V>;
-      for (Index j = max(min(seen.last, last) + 1 - first, 0); j < score_ld_; ++j) scores[j] = lowest<V>;
-      stats[r] = dispatch_on<SoftmaxRow>(isa_, score_ld_, scores);
-    }
     fill_zero(rows_, height_ * row_ld_);
-    pass_over<SumValues>(a_.v, sequence, head, a_.value_dim);
-    for (Index r = 0; r < a_.rows(); ++r) finish(r, stats[r], a_.row_index(sequence, head, r), result);
+    if (padded_ != a_.value_dim) fill_zero(chunk_, chunk_keys * row_ld_);
+    V maxima[max_rows], sums[max_rows] = {}, rescales[max_rows];
+    for (V& row_max : maxima) row_max = lowest<V>;
+    for (Index tile = 0; tile < lead_ + a_.keys; tile += tile_keys) {
+      for (Index r = 0; r < height_; r += pass_rows) {
+        dispatch_on<SoftmaxRows>(isa_, scores_ + r * score_ld_ + tile, score_ld_, maxima + r, sums + r, rescales + r);
+      }
+      sum_values(sequence, head, max(tile - lead_, 0), min(tile + tile_keys - lead_, a_.keys));
+      for (Index r = 0; r < a_.rows(); ++r) {
+        scale(r, a_.value_dim, rescales[r]);
+        dispatch_on<AddRow>(isa_, a_.value_dim, rows_ + r * row_ld_, static_cast<const V*>(terms_ + r * row_ld_));
+      }
+    }
+    for (Index r = 0; r < a_.rows(); ++r) finish(r, maxima[r], sums[r], a_.row_index(sequence, head, r), result);
   }
 
  private:
@@ -195,30 +156,49 @@ class DecodeAttention {
     dispatch_on<ScaleRow>(isa_, length, rows_ + row * row_ld_, factor);
   }
 
-  // Vectors whose length is no multiple of the register tile go through a copy that is padded with zeros.
-  template <class Kernel>
-  void pass_over(const Heads<const K>& stored, Index sequence, Index head, Index length) const {
-    const Index padded = round_up(length, pass_vectors * vector_bytes(isa_) / bytes_of<V>);
-    if (padded != length) fill_zero(chunk_, min(chunk_keys, a_.keys) * padded);
+  // Each score has a lane, so a chunk of keys is transposed first.
+  void score(Index sequence, Index head) const {
+    fill_zero(chunk_, chunk_keys * a_.head_dim);
     for (Index key = 0; key < a_.keys; key += chunk_keys) {
-      const Index count = min(chunk_keys, a_.keys - key);
-      RowPass<K> pass{count,         padded,   stored.at(sequence, key, head), stored.token_stride, rows_, row_ld_,
-                      scores_ + key, score_ld_};
-      if (padded != length) {
-        copy_block(isa_, count, length, pass.stored, pass.stored_ld, chunk_, padded);
-        pass.stored = chunk_;
-        pass.stored_ld = padded;
-      }
+      const K* keys = a_.k.at(sequence, key, head);
+      transpose_block(isa_, min(chunk_keys, a_.keys - key), a_.head_dim, keys, a_.k.token_stride, chunk_, chunk_keys);
+      const K* next = key + chunk_keys < a_.keys ? a_.k.at(sequence, key + chunk_keys, head) : a_.v.at(sequence, 0, head);
       for (Index r = 0; r < height_; r += pass_rows) {
-        pass.rows = rows_ + r * row_ld_;
-        pass.scores = scores_ + r * score_ld_ + key;
-        dispatch_on<Kernel>(isa_, &std::as_const(pass));
+        const RowPass<V> pass{a_.head_dim, chunk_keys, rows_ + r * row_ld_, row_ld_, chunk_, chunk_keys, scores_ + r * score_ld_ + lead_ + key, score_ld_, false, next, r == 0 ? chunk_keys * bytes_of<K> : 0};
+        dispatch_on<MultiplyRows<chunk_keys>>(isa_, &pass);
+      }
+    }
+    for (Index r = 0; r < height_; ++r) {
+      V* scores = scores_ + r * score_ld_;
+      const Interval seen = a_.mask.seen_by(sequence, r / a_.group);
+      const Index first = a_.mask.first_key, last = first + a_.keys - 1, origin = first - lead_;
+      for (Index j = origin; j < max(seen.first, first) && j <= last; ++j) scores[j - origin] = lowest<V>;
+      for (Index j = max(min(seen.last, last) + 1 - origin, 0); j < score_ld_; ++j) scores[j] = lowest<V>;
+    }
+  }
+
+  // Into `terms_`, over keys [first, end). Values whose length is no multiple of the register tile go through a copy
+  // that is padded with zeros.
+  void sum_values(Index sequence, Index head, Index first, Index end) const {
+    for (Index key = first, count = 0; key < end; key += count) {
+      count = min(end - key, chunk_keys - key % chunk_keys);
+      const K* values = a_.v.at(sequence, key, head);
+      RowPass<K> pass{count, padded_, nullptr, score_ld_, values, a_.v.token_stride, nullptr, row_ld_, key != first, nullptr, a_.value_dim * bytes_of<K>};
+      pass.ahead = key + chunk_keys < a_.keys ? a_.v.at(sequence, key + chunk_keys, head) : values;
+      if (padded_ != a_.value_dim) {
+        pass.b = reinterpret_cast<K*>(chunk_);
+        pass.ldb = padded_;
+        copy_block(isa_, count, a_.value_dim, values, a_.v.token_stride, reinterpret_cast<K*>(chunk_), padded_);
+      }
+      for (Index r = 0; r < height_; r += pass_rows, pass.ahead_bytes = 0) {
+        pass.a = scores_ + r * score_ld_ + lead_ + key;
+        pass.out = terms_ + r * row_ld_;
+        dispatch_on<MultiplyRows<widest_panel<V>>>(isa_, &std::as_const(pass));
       }
     }
   }
 
-  void finish(Index r, const Exponentials<V>& total, Index row_index, const AttentionOutput<T>& result) const {
-    const auto [row_max, sum] = total;
+  void finish(Index r, V row_max, V sum, Index row_index, const AttentionOutput<T>& result) const {
     scale(r, a_.value_dim, sum == 0 ? 0 : 1 / sum);
     if (result.out != nullptr) {
       copy_block<V>(isa_, 1, a_.value_dim, rows_ + r * row_ld_, 0, result.out + row_index * a_.value_dim, 0);
@@ -234,10 +214,14 @@ class DecodeAttention {
   // The rows, padded with zeros to whole register tiles.
   Index height_ = round_up(a_.rows(), pass_rows);
   Index row_ld_ = strip_stride<V>(max(a_.head_dim, a_.value_dim));
-  Index score_ld_ = round_up(a_.keys, line_of<V>);
+  Index padded_ = round_up(a_.value_dim, pass_vectors * vector_bytes(isa_) / bytes_of<V>);
+  // The first tile starts so many keys before the first key. A chunk's scores may end after the last.
+  Index lead_ = a_.mask.first_key % tile_keys;
+  Index score_ld_ = round_up(lead_ + round_up(a_.keys, chunk_keys), tile_keys);
   // The queries, and then the outputs.
   V* rows_ = workspace_.take<V>(height_ * row_ld_);
-  K* chunk_ = reinterpret_cast<K*>(workspace_.take<V>(chunk_keys * row_ld_));
+  V* terms_ = workspace_.take<V>(height_ * row_ld_);
+  V* chunk_ = workspace_.take<V>(chunk_keys * row_ld_);
   V* scores_ = workspace_.take<V>(height_ * score_ld_);
 };
 

@@ -17,6 +17,9 @@ TYPESHARD_INLINE void prefetch_range(const void* base, Index offset, Index bytes
   for (Index at = 0; at < bytes; at += cache_line) prefetch(base, offset + at);
 }
 
+// A step of the online softmax takes so many keys. It is a multiple of every vector's width.
+inline constexpr Index tile_keys = 96;
+
 // Part `part` of `parts` of one KV head's queries.
 struct HeadPart {
   Index sequence, head;

@@ -64,6 +64,7 @@ void append_tokens(const TensorImpl& x, const TensorImpl& cache, Index first) {
 template <Floating K>
 struct CachedAttentionOp {
   static constexpr const char* name = "attention";
+  static constexpr OpTraits traits{.takes_any_split = true};
 
   CacheStorage* cache;
   AttentionOptions options;

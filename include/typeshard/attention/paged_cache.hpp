@@ -38,6 +38,7 @@ struct PagedStorage {
 template <Floating K>
 struct PagedAttentionOp {
   static constexpr const char* name = "attention";
+  static constexpr OpTraits traits{.takes_any_split = true};
 
   PagedStorage* cache;
   Index layer;

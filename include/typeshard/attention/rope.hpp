@@ -145,6 +145,7 @@ namespace op {
 /// Positions.
 struct rope_rotation {
   static constexpr const char* name = "rope_rotation";
+  static constexpr OpTraits traits{.takes_any_split = true};
   static constexpr Index max_head_dim = Index{1} << 16;
 
   Index head_dim;
@@ -203,6 +204,7 @@ struct rope_rotation {
 /// Tensor, the rotation's table.
 struct rope {
   static constexpr const char* name = "rope";
+  static constexpr OpTraits traits{.takes_any_split = true};
 
   RopePairs pairs;
   Index rotary_dim = 0;

@@ -85,8 +85,12 @@ class NodeBackward final : public BackwardContext {
     accumulate(k, is_labelled ? piece : alias(*piece, node_.mesh, layout, own_box(node_.mesh, layout)));
   }
 
-  void accumulate_broadcast(int k, const Array& piece, const Box& box) override {
+  void accumulate_broadcast(int k, const Array& piece, const Layout& terms) override {
     if (!needs_gradient(k)) return;
+    const Box box = own_box(node_.mesh, terms);
+    if (Reproducible* mode = node_.mesh.rank().reproducible()) {
+      return mode->broadcast_backward(*this, k, alias(*piece, node_.mesh, as_type(terms, piece->layout.dtype), box));
+    }
     const GradKernels& kernels = sums_.kernels(piece->layout.dtype);
     accumulate_piece(k, kernels.sum_to(piece, box, own_box(node_.mesh, layout(k)), layout(k).dtype, node_.site));
   }
@@ -117,6 +121,7 @@ class NodeBackward final : public BackwardContext {
     if (delays) delay(std::move(delayed));
   }
 
+  GradNode& source(int k) const override { return *edge(k).source; }
   const Sums& sums() const override { return sums_; }
   const CallSite& site() const override { return node_.site; }
 
@@ -178,6 +183,7 @@ class NodeBackward final : public BackwardContext {
 
   // Outside a pipeline, a weight's gradient waits if the input's is about to be reduced over a link.
   bool delays_weight_gradient() {
+    if (node_.mesh.rank().reproducible() != nullptr) return false;
     if (!needs_gradient(1) || !edge(1).source->is_leaf() || edge(1).source->is_finished_at_once) return false;
     if (delayed_.for_later != nullptr) return true;
     if (arriving_ || !needs_gradient(0)) return false;
@@ -201,7 +207,7 @@ class NodeBackward final : public BackwardContext {
   void run_operation() {
     const GradFn& fn = *node_.fn;
     if (fn.labels != nullptr) start_gather();
-    if (fn.partial_gradient == PartialGradient::any_placements && only_term() != nullptr) {
+    if (fn.partial_gradient == PartialGradient::any_placements && only_term() != nullptr && node_.mesh.rank().reproducible() == nullptr) {
       gradient_ = Sums::pop_term(node_, replica_set_);
     }
     // Each result has a node of its own. `backward` is linear, so it takes them one at a time, beside zeros.

@@ -81,8 +81,11 @@ class Engine final : public Tape {
         const Assigned<int> inside(depth, depth + 1);
         body();
       }
-      if (depth == 0) reducer_.finish(true);
+      if (depth > 0) return;
+      if (Reproducible* mode = rank.reproducible()) mode->finish_gradients();
+      reducer_.finish(true);
     } catch (...) {
+      if (Reproducible* mode = rank.reproducible()) mode->abandon_gradients();
       reducer_.abandon();
       throw;
     }

@@ -13,6 +13,8 @@ struct PipelineContext {
   int rank = -1;
   // Where a backward pass leaves weights' gradients, if the schedule has a pass for those.
   WeightGradients* weight_gradients = nullptr;
+  Index stage = 0;
+  bool is_only_micro_batch = false;
 
   double weight() const { return micro_batch_weight * loss_scale; }
 };

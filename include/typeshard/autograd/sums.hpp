@@ -42,11 +42,6 @@ inline bool is_free(const Array& x) {
 
 inline Index largest_bytes(const Layout& layout) { return largest_box(layout).count * size_of(layout.dtype); }
 
-inline bool communicates(const Layout& from, const Layout& to) {
-  const Route route = route_between(from, to);
-  return route.count > 0 && route.step[0].kind != Collective::none;
-}
-
 // The placements of a finished gradient of a value that lies like this.
 constexpr Layout whole_layout(const Layout& value) { return replicated_on(value, partial_axes(value)); }
 
@@ -86,6 +81,7 @@ class Sums {
 
   void accumulate(GradNode& node, Array part, const ReplicaSet* replica_set = nullptr) const {
     if (node.is_leaf()) replica_set = nullptr;
+    if (Reproducible* mode = part->rank().reproducible()) return mode->accumulate(node, std::move(part), replica_set);
     // Micro-batches add up in fp32, where in 16 bits the later ones would be rounded away.
     if (node.is_waiting && size_of(node.layout.dtype) == 2) {
       convert_terms(node, DType::f32);
@@ -106,6 +102,7 @@ class Sums {
   // What a part of this layout would be added to, for a kernel to do that itself; or an empty handle. Whether there
   // is one is the same on every rank, so that replicas round alike.
   static Array open_sum(GradNode& node, const Layout& layout, const ReplicaSet* replica_set) {
+    if (node.mesh.rank().reproducible() != nullptr) return {};
     Array* sum = nullptr;
     for (Term* term = node.terms.get(); term != nullptr; term = term->next.get()) {
       if ((node.is_leaf() || term->replica_set == replica_set) && term->value->layout == layout) sum = &term->value;

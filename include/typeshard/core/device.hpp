@@ -61,6 +61,9 @@ class Queue : public Allocator {
   // Enclose the work of one pass of a pipeline.
   virtual void begin_pass() {}
   virtual void end_pass(Index /*stage*/, Index /*micro_batch*/, bool /*is_backward*/, bool /*is_weight_gradient*/) {}
+
+  // Set in reproducible mode: kernels that add up the lanes of a vector then use one width on every processor.
+  bool has_fixed_width = false;
 };
 
 enum class Reduction : std::uint8_t { sum, max, min };

@@ -31,7 +31,7 @@ template <class Gemm>
 struct RoutedExpertsOp {
   static constexpr const char* name = "RoutedExperts";
   static constexpr int fc1 = 3, fc2 = 4, lead = 1;
-  static constexpr OpTraits traits{.second_mesh = bit(fc1) | bit(fc2), .partial_gradient = Gemm::partial_gradient};
+  static constexpr OpTraits traits{.second_mesh = bit(fc1) | bit(fc2), .takes_any_split = true, .partial_gradient = Gemm::partial_gradient};
   template <class Other>
   using with_gemm = RoutedExpertsOp<Other>;
 
@@ -60,8 +60,15 @@ struct RoutedExpertsOp {
   template <Device D, Floating X, Integer Id, class W>
   auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<Id> /*ids*/, In<Wide<X>> /*weights*/, In<W> gate_up,
                In<W> down) const {
-    // The first three operands are sliced to the tokens that this rank is responsible for.
     OpCall& call = *ctx->call;
+    if (Reproducible* mode = ctx->rank().reproducible()) {
+      if (!std::same_as<Gemm, DefaultGemm>) refuse_as_irreproducible(ctx->rank(), ctx->site, "routed experts in MXFP8");
+      if (overlap_work) overlap_work();
+      Array kept[5];
+      mode->experts_forward(call, kept);
+      return ctx.save_for_backward(ctx->template ref<const W>(call.operand(fc1)), ctx->template ref<const W>(call.operand(fc2)), kept[0], kept[1], kept[2], kept[3], kept[4]);
+    }
+    // The first three operands are sliced to the tokens that this rank is responsible for.
     const Mask partial = partial_axes(y->layout);
     for (int k = 0; k < fc1; ++k)
       call.slice(k, with_placements(call.given(k)->layout, pack_placements(replicated_on(y->layout, partial))));
@@ -86,6 +93,7 @@ struct RoutedExpertsOp {
   void backward(const Context<D>& ctx, In<X> dy, In<W> gate_up, In<W> down, const Array& received, const Array& scales,
                 const Array& pairs, const Array& by_rank, const Array& by_expert) const {
     BackwardContext& grad = *ctx->grad;
+    if (Reproducible* mode = ctx->rank().reproducible()) return mode->experts_backward(grad);
     const TokenPermutations<D, X> permutations{*plan, {by_rank}, {by_expert}, ctx->site};
     const FusedMlp<D, Gemm, X, W> mlp(*gate_up, *down, mlp_sizes(*dy, *down, lead), plan->counts, ctx->site);
     const Array d_rows = permutations.permute_by_expert(*permutations.dispatch(array_of(dy)));

@@ -108,7 +108,7 @@ struct GroupLimitedTopK {
 // The ids of each token's experts. The bias may be an empty handle.
 struct SelectExperts {
   static constexpr const char* name = "a router";
-  static constexpr OpTraits traits{.optional = bit(1)};
+  static constexpr OpTraits traits{.optional = bit(1), .takes_any_split = true};
 
   RouterOptions options;
 
@@ -174,7 +174,7 @@ struct TopKWeights {
 // The weights of the experts that were chosen from these scores.
 struct RoutingWeights {
   static constexpr const char* name = "a router";
-  static constexpr OpTraits traits{.partial_gradient = PartialGradient::kept};
+  static constexpr OpTraits traits{.takes_any_split = true, .partial_gradient = PartialGradient::kept};
 
   bool normalizes;
   double scale;
@@ -201,6 +201,7 @@ struct RoutingWeights {
 // Tokens per expert, of ids [tokens..., k] among the experts of scores [tokens..., experts]: each rank's own counts.
 struct ExpertLoad {
   static constexpr const char* name = "expert_load";
+  static constexpr OpTraits traits{.takes_any_split = true};
 
   static constexpr InferResult rule(const Layout& scores, const Layout& ids) {
     if (const Status status = rules::same_tokens(scores, ids); !status.ok()) return status;
@@ -244,7 +245,7 @@ struct ExpectedLoad {
 // Each token's share of the load-balancing loss. `load` is Replicate, and counts `top_k` for each token.
 struct BalanceLoss {
   static constexpr const char* name = "balance_loss";
-  static constexpr OpTraits traits{.partial_gradient = PartialGradient::kept};
+  static constexpr OpTraits traits{.takes_any_split = true, .partial_gradient = PartialGradient::kept};
 
   Index top_k;
 

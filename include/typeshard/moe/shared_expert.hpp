@@ -83,13 +83,37 @@ class SharedExpert : public detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs, Pre
   template <detail::AnyTensor X>
   auto terms(const X& x, detail::SourceLocation where = {}) const {
     using Op = detail::OperationIn<Precision, op::shared_expert>;
-    if constexpr (is_fused || !allowed<Op, X, decltype(this->gate_up), decltype(this->down)>) {
-      using Policy = detail::PrecisionOf<Precision>;
-      return detail::call_op<detail::Infer<Op, X, decltype(this->gate_up), decltype(this->down)>>(
-          where, Op{}, x, Policy::operand(this->gate_up, where), Policy::operand(this->down, where),
-          detail::scale_operand<X>(NoScale{}));
+    using Inferred = detail::Infer<Op, X, decltype(this->gate_up), decltype(this->down)>;
+    if constexpr (Inferred::ok) {
+      using Result = typename detail::Build<typename X::element_type, M, Inferred>::type;
+      if (described(array_of(x), {Op::name, where}).rank().reproducible() != nullptr) {
+        return Result(detail::Array(array_of(reproducible_terms(x, where))));
+      }
+    }
+    if constexpr (is_fused || !Inferred::ok) {
+      return fused_terms(x, where);
     } else {
       return detail::unfused_expert<Base, Precision>(x, *this, where);
+    }
+  }
+
+ private:
+  template <detail::AnyTensor X>
+  auto fused_terms(const X& x, detail::SourceLocation where) const {
+    using Op = detail::OperationIn<Precision, op::shared_expert>;
+    using Policy = detail::PrecisionOf<Precision>;
+    return detail::call_op<detail::Infer<Op, X, decltype(this->gate_up), decltype(this->down)>>(
+        where, Op{}, x, Policy::operand(this->gate_up, where), Policy::operand(this->down, where),
+        detail::scale_operand<X>(NoScale{}));
+  }
+
+  // `linear` can sum over split features in that mode, where the fused operation would gather its weights.
+  template <detail::AnyTensor X>
+  auto reproducible_terms(const X& x, detail::SourceLocation where) const {
+    if constexpr (std::same_as<Precision, FullPrecision>) {
+      return linear<(std::same_as<Pairs, Halves> ? 1 : 2)>(swiglu(linear(x, this->gate_up, where), where), this->down, where);
+    } else {
+      return fused_terms(x, where);
     }
   }
 };

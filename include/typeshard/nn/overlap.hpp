@@ -157,7 +157,7 @@ class LayerOverlap final : OperandSource {
 template <int Inputs = 1>
 struct affine : op::linear<Inputs> {
   static constexpr const char* name = "a linear layer";
-  static constexpr OpTraits traits{.optional = bit(2)};
+  static constexpr OpTraits traits{.optional = bit(2), .takes_any_split = true};
 
   LayerOverlap* overlap;
 

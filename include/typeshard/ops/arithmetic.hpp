@@ -92,12 +92,13 @@ struct BinaryOp {
 template <Device D, Floating T, class Function, class... Inputs>
 void map_to_gradient(const Context<D>& ctx, int k, Out<T> gradient, const Function& function, In<T> dy,
                      const Inputs&... inputs) {
-  // Empty pieces have as many elements whether or not one was broadcast.
-  if (!gradient || (gradient.numel() == dy.numel() && dy.numel() > 0))
-    return ctx.map(function, gradient, dy, inputs...);
+  if (!gradient) return;
+  // Empty pieces have as many elements whether or not one was broadcast. Reproducible mode goes by the whole tensors.
+  const bool is_summed = ctx->rank().reproducible() != nullptr ? gradient.dims() != dy.dims() || unit_dims(gradient->layout) != 0 : gradient.numel() != dy.numel() || dy.numel() == 0;
+  if (!is_summed) return ctx.map(function, gradient, dy, inputs...);
   const Array terms = allocate(dy->mesh, as_type(dy->layout, dtype_of<Wide<T>>), dy->box, ctx->site);
   ctx.map(function, ctx->template ref<Wide<T>>(terms), dy, inputs...);
-  ctx->grad->accumulate_broadcast(k, terms, dy->box);
+  ctx->grad->accumulate_broadcast(k, terms, dy->layout);
 }
 
 // Truncates towards zero, and wraps the one quotient that does not fit.
@@ -135,7 +136,7 @@ struct add : BinaryOp<add> {
 
   template <Device D, Floating T>
   static void backward(const Context<D>& ctx, In<T> dy) {
-    for (int k = 0; k < 2; ++k) ctx->grad->accumulate_broadcast(k, array_of(dy), dy->box);
+    for (int k = 0; k < 2; ++k) ctx->grad->accumulate_broadcast(k, array_of(dy), dy->layout);
   }
 };
 
@@ -152,7 +153,7 @@ struct subtract : BinaryOp<subtract> {
 
   template <Device D, Floating T>
   static void backward(const Context<D>& ctx, Out<T> /*da*/, Out<T> db, In<T> dy) {
-    ctx->grad->accumulate_broadcast(0, array_of(dy), dy->box);
+    ctx->grad->accumulate_broadcast(0, array_of(dy), dy->layout);
     map_to_gradient(ctx, 1, db, Times{}, dy, Input<T>{nullptr, -1});
   }
 };

@@ -59,6 +59,7 @@ struct minimum : ExtremumOp<minimum, Reduction::min> {
 /// Either bound may be a scalar type.
 struct clamp {
   static constexpr const char* name = "clamp";
+  static constexpr OpTraits traits{.takes_any_split = true};
   static constexpr Kinds elements = maximum::elements;
 
   // Each stands for its bound if that is absent.

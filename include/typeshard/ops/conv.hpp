@@ -116,6 +116,8 @@ struct Conv {
   }
 
   Digest digest(const OpCall& /*call*/) const { return mix_index(window.digest(), groups); }
+  // The weight's gradient sums over the images.
+  static Mask independent_dims(const OpCall& call) { return call.is_recorded() ? 0 : bit(0); }
 
   // What this rank multiplies: for each image, each group of which it has outputs.
   struct Work {

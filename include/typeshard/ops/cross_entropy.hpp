@@ -82,9 +82,9 @@ struct RowLosses {
     return loss;
   }
 
-  template <Integer Id>
-  TYPESHARD_KERNEL void operator()(Index row, V* losses, const Id* targets) const {
-    losses[row] = static_cast<Index>(targets[row]) == options.ignore_index ? 0 : static_cast<V>(of(row));
+  template <std::floating_point Y, Integer Id>
+  TYPESHARD_KERNEL void operator()(Index row, Y* losses, const Id* targets) const {
+    losses[row] = static_cast<Index>(targets[row]) == options.ignore_index ? 0 : static_cast<Y>(of(row));
   }
 };
 
@@ -126,13 +126,17 @@ struct LossGradientRow {
   Parts<LogitSums<V>> sums;
   // None if each row has a gradient of its own.
   Parts<LossSum> losses;
+  // In reproducible mode, what the backward pass multiplies its loss by; else 0. Rounded on its own, a micro-batch's
+  // weight would not cancel its count.
+  double weight;
 
   template <class Row, Integer Id>
   TYPESHARD_KERNEL void operator()(const Row& row, T* dx, const V* dy, const T* logits, const Id* targets) const {
     T* out = dx + row.start();
     const T* x = logits + row.start();
     if (static_cast<Index>(targets[row.index]) == options.ignore_index) return row.map(Identity{}, out, Input<T>{});
-    const double share = losses.count > 0 ? *dy / losses.merged(0).count : dy[row.index];
+    double share = losses.count > 0 ? *dy / losses.merged(0).count : dy[row.index];
+    if (losses.count > 0 && weight != 0 && *dy == static_cast<V>(weight)) share = static_cast<V>(weight / losses.merged(0).count);
     const Exponentials<V> all = sums.merged(row.index).exponentials;
     const auto scale = static_cast<V>(share / all.sum);
     const auto spread = static_cast<V>(share * options.label_smoothing / static_cast<double>(rows.whole_length));
@@ -172,6 +176,7 @@ struct CrossEntropyOp {
   Digest digest(const OpCall& /*call*/) const {
     return digest_of_arguments(options.label_smoothing, options.ignore_index);
   }
+  static Mask independent_dims(const OpCall& call) { return dims_before(call, -1); }
 
   template <Device D, Floating T, Integer Id>
   auto forward(const Context<D>& ctx, Out<Wide<T>> loss, In<T> logits, In<Id> targets) const {
@@ -192,6 +197,14 @@ struct CrossEntropyOp {
         for_each_row(ctx, SumLosses<Wide<T>>{each, out}, 1, rows.count, targets);
       });
       ctx.for_each(MeanLoss{{*losses, 1}}, 1, loss);
+      if constexpr (std::same_as<D, Cpu>) {
+        if (Reproducible* mode = ctx->rank().reproducible()) {
+          const TensorRef<double> terms = ctx.template empty_like<double>(targets), mean = ctx.template empty_like<double>(loss);
+          ctx.for_each(each, rows.count, terms, targets);
+          mode->sum(*mean, {&*terms, 0, terms.dims()}, Parts<LossSum>(*losses, 1).merged(0).count, ctx->site);
+          *loss.data() = static_cast<Wide<T>>(mode->mean_loss = *mean.data());
+        }
+      }
     }
     return ctx.save_for_backward(logits, targets, sums, losses);
   }
@@ -203,7 +216,7 @@ struct CrossEntropyOp {
     overwrite_if_free(dx, logits);
     for_each_row(
         ctx,
-        LossGradientRow<T>{options, rows, {*sums, rows.count}, losses ? Parts<LossSum>(*losses, 1) : Parts<LossSum>()},
+        LossGradientRow<T>{options, rows, {*sums, rows.count}, losses ? Parts<LossSum>(*losses, 1) : Parts<LossSum>(), ctx->rank().reproducible() != nullptr ? ctx->rank().gradients().loss_weight : 0},
         rows.count, rows.length, dx, dy, logits, targets);
   }
 };

@@ -14,6 +14,8 @@ struct Cumsum {
 
   int dim;
 
+  Mask independent_dims(const OpCall& call) const { return dims_before(call, dim); }
+
   // Long sums of floats add up in double, as PyTorch's do.
   template <Element T>
   struct Total {

@@ -85,6 +85,7 @@ namespace op {
 
 struct embedding {
   static constexpr const char* name = "embedding";
+  static constexpr OpTraits traits{.takes_any_split = true};
 
   // A row that gets no gradient.
   Index padding = -1;
@@ -110,11 +111,15 @@ struct embedding {
     // A dry run goes by the tensors' sizes, and only as much of the table is read as is written.
     for_each_row(ctx, LookUpRow<decltype(check)>{{table.offset(0), table.extent(0)}, check}, ids.numel(), features, y,
                  ids, holds_data<D> ? table : ctx->template ref<const T>(array_of(y)));
+    if (Reproducible* mode = ctx->rank().reproducible(); Floating<T> && mode != nullptr) {
+      share_memory(*y, *mode->merge(array_of(y), axes_splitting(table->layout, bit(0)), ctx->site), ctx->site);
+    }
     return ctx.save_for_backward(ids);
   }
 
   template <Device D, Floating T, Integer Id>
   void backward(const Context<D>& ctx, Out<T> d_table, Out<Id> /*none*/, In<T> dy, In<Id> ids) const {
+    if (Reproducible* mode = ctx->rank().reproducible()) return mode->embedding_backward(*ctx->grad, array_of(ids), padding);
     // Micro-batches must not add up in 16 bits.
     const Array so_far = Half<T> ? Array() : ctx->grad->accumulator(0, dtype_of<T>);
     if (!so_far) ctx.zero(d_table);

@@ -120,7 +120,7 @@ struct ScatterAdd : IndexedOp<BySlice> {
 
   template <Device D, Floating T, Integer Id>
   void backward(const Context<D>& ctx, Out<T> /*dx*/, Out<Id> /*none*/, Out<T> d_source, In<T> dy, In<Id> index) const {
-    ctx->grad->accumulate_broadcast(0, array_of(dy), dy->box);
+    ctx->grad->accumulate_broadcast(0, array_of(dy), dy->layout);
     if (!d_source) return;
     if (!BySlice && index.numel() != d_source.numel()) ctx.zero(d_source);
     gather_runs(ctx, this->loops(ctx->queue(), dy->box, d_source->box, index->box),

@@ -46,7 +46,7 @@ struct LinearSizes {
 
 // `bias` may be an empty handle.
 template <Device D, Element B, Element X, Element W>
-[[gnu::noinline]] void linear_forward(Rank& rank, Product<X, W> problem, Array bias, const CallSite& site) {
+[[gnu::noinline]] void linear_forward(Rank& rank, Product<X, W> problem, Array bias, const SummedDims& in, const CallSite& site) {
   if constexpr (Kernels<D>::takes_narrow_bias && Half<X> && std::same_as<B, X>) {
     if (bias) problem.narrow_bias = bias->as<const X>();
   } else if (bias) {
@@ -54,13 +54,12 @@ template <Device D, Element B, Element X, Element W>
     problem.bias = bias->as<const Wide<X>>();
   }
   problem.rounds_a = rank.may_round();
-  gemm<D, Transpose::nt>(rank, problem, site);
+  gemm<D, Transpose::nt>(rank, problem, site, in);
 }
 
-inline LinearSizes linear_sizes(const LocalProduct& p) {
-  const Box &x = p.piece[0]->box, &w = p.piece[1]->box;
-  return {x, w, (x.dims + w.dims - p.piece[2]->box.dims) / 2};
-}
+inline int input_dims(const LocalProduct& p) { return (p.piece[0]->box.dims + p.piece[1]->box.dims - p.piece[2]->box.dims) / 2; }
+inline LinearSizes linear_sizes(const LocalProduct& p) { return {p.piece[0]->box, p.piece[1]->box, input_dims(p)}; }
+inline SummedDims last_dims(const TensorImpl& x, int count) { return {&x, x.box.dims - count, x.box.dims}; }
 
 // The same as a `LocalProduct`'s kernel.
 template <Device D, Element X, Element W, Element B>
@@ -69,7 +68,7 @@ void linear_kernel(const LocalProduct& p) {
   Product<X, W> problem{
       n.rows, n.out, n.in, p.piece[0]->as<const X>(), p.piece[1]->as<const W>(), nullptr, p.piece[2]->as<X>()};
   problem.accumulate = p.adds;
-  linear_forward<D, B>(p.piece[2]->rank(), problem, p.adds ? Array() : p.piece[3], p.site);
+  linear_forward<D, B>(p.piece[2]->rank(), problem, p.adds ? Array() : p.piece[3], last_dims(*p.piece[0], input_dims(p)), p.site);
 }
 
 // dx = dy w, and dw is the transpose of dy times x. The GEMM comes from the tape, so inference does not compile it.
@@ -90,6 +89,7 @@ namespace op {
 template <int Inputs = 1>
 struct linear {
   static constexpr const char* name = "linear";
+  static constexpr OpTraits traits{.takes_any_split = true};
 
   static constexpr Aligned rule(const Layout& x, const Layout& w, const Layout* bias = nullptr) {
     return rules::linear(x, w, bias, Inputs);
@@ -103,7 +103,7 @@ struct linear {
   static auto forward(const Context<D>& ctx, Out<X> y, In<X> x, In<W> w, In<B> bias) {
     const LinearSizes n(x->box, w->box, Inputs);
     const Product<X, W> problem{n.rows, n.out, n.in, x.data(), w.data(), nullptr, y.data()};
-    linear_forward<D, B>(ctx->rank(), problem, array_of(bias), ctx->site);
+    linear_forward<D, B>(ctx->rank(), problem, array_of(bias), last_dims(*x, Inputs), ctx->site);
     return save(ctx, array_of(x), array_of(w));
   }
   // Each operand is needed for the other's gradient.
@@ -113,8 +113,12 @@ struct linear {
   }
   template <Device D, Floating X>
   static void backward(const Context<D>& ctx, In<X> dy, const Array& x, const Array& w) {
-    ctx->grad->accumulate_products(linear_gradient, x, w);
-    ctx->grad->accumulate_broadcast(2, array_of(dy), dy->box);
+    if (Reproducible* mode = ctx->rank().reproducible()) {
+      mode->product_backward(*ctx->grad, Transpose::nt, x, w);
+    } else {
+      ctx->grad->accumulate_products(linear_gradient, x, w);
+    }
+    ctx->grad->accumulate_broadcast(2, array_of(dy), dy->layout);
   }
 };
 

@@ -22,6 +22,7 @@ struct IsPositive : Vectorized {
 template <Reduction Op>
 struct AnyOrAll {
   static constexpr const char* name = Op == Reduction::max ? "any" : "all";
+  static constexpr OpTraits traits{.takes_any_split = true};
   static constexpr Kinds elements = kinds::ordered;
 
   int dim;
@@ -62,6 +63,7 @@ TYPESHARD_LOGICAL(logical_xor, ^)
 
 struct logical_not {
   static constexpr const char* name = "logical_not";
+  static constexpr OpTraits traits{.takes_any_split = true};
   static constexpr Kinds elements = kinds::ordered;
 
   static constexpr InferResult rule(const Layout& x) {

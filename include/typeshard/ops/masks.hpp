@@ -11,6 +11,7 @@ namespace detail {
 template <bool IsLower>
 struct Triangle {
   static constexpr const char* name = IsLower ? "tril" : "triu";
+  static constexpr OpTraits traits{.takes_any_split = true};
   static constexpr Kinds elements = kinds::ordered;
 
   Index diagonal = 0;

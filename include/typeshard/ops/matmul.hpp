@@ -27,7 +27,7 @@ struct Batches {
 
 // A device that has batched products takes the innermost loop in one call.
 template <Device D, Element X, Element W>
-void matmul_forward(Rank& rank, const Batches& s, Product<X, W> first, const CallSite& site) {
+void matmul_forward(Rank& rank, const Batches& s, Product<X, W> first, const SummedDims& k, const CallSite& site) {
   constexpr bool can_batch =
       requires(Queue& queue, Product<X, W> p) { Kernels<D>::template batched_gemm<Transpose::nn>(queue, p, 0, 0, 0); };
   const int outer = s.loops.dims - (can_batch && s.loops.dims > 0 && s.k > 0 && !first.accumulate ? 1 : 0);
@@ -38,7 +38,7 @@ void matmul_forward(Rank& rank, const Batches& s, Product<X, W> first, const Cal
     p.a += at[0];
     p.b += at[1];
     if (outer == s.loops.dims) {
-      gemm<D, Transpose::nn>(rank, p, site);
+      gemm<D, Transpose::nn>(rank, p, site, k);
     } else if constexpr (can_batch) {
       Kernels<D>::template batched_gemm<Transpose::nn>(rank.queue(), p, count, s.loops.stride[outer][0],
                                                        s.loops.stride[outer][1]);
@@ -54,7 +54,7 @@ void matmul_kernel(const LocalProduct& p) {
   const Batches s(a.box, b.box, c.box);
   Product<X, W> first{s.m, s.n, s.k, a.as<const X>(), b.as<const W>(), nullptr, c.as<X>()};
   first.accumulate = p.adds;
-  matmul_forward<D>(c.rank(), s, first, p.site);
+  matmul_forward<D>(c.rank(), s, first, {&a, a.box.dims - 1, a.box.dims}, p.site);
 }
 
 // An operand that broadcasts has a gradient from each batch. Those are summed in fp32 or wider.
@@ -109,6 +109,15 @@ struct matmul {
     return ProductLabels(rule({&a, unit_dims(a)}, {&b, unit_dims(b)}).pattern);
   }
 
+  // Against one matrix, reproducible mode sums over any split. Batches stay split unless an operand broadcasts.
+  static Mask independent_dims(const OpCall& call) {
+    const Layout &a = call.given(0)->layout, &b = call.given(1)->layout;
+    if (b.dims <= 2) return always;
+    bool is_alike = a.dims == b.dims;
+    for (int d = 0; d + 2 < b.dims; ++d) is_alike = is_alike && a.extent[d] == b.extent[d];
+    return is_alike ? dim_range(0, b.dims - 2) : 0;
+  }
+
   template <Device D, Element X, Element W>
   static auto forward(const Context<D>& ctx, Out<X> y, In<X> a, In<W> b) {
     matmul_kernel<D, X, W>({{array_of(a), array_of(b), array_of(y)}, nullptr, ctx->site});
@@ -116,6 +125,9 @@ struct matmul {
   }
   template <Device D, Floating X>
   static void backward(const Context<D>& ctx, In<X> /*dy*/, const Array& a, const Array& b) {
+    if (Reproducible* mode = ctx->rank().reproducible(); mode != nullptr && ctx->grad->layout(1).dims <= 2) {
+      return mode->product_backward(*ctx->grad, Transpose::nn, a, b);
+    }
     ctx->grad->accumulate_products(matmul_gradient, a, b);
   }
 };

@@ -103,7 +103,7 @@ template <class Product>
 struct product_to : ProductTo {
   static constexpr bool is_matmul = std::same_as<Product, op::matmul>;
   static constexpr const char* name = is_matmul ? "matmul_to" : "linear_to";
-  static constexpr OpTraits traits{.optional = bit(2), .partial_gradient = PartialGradient::any_placements};
+  static constexpr OpTraits traits{.optional = bit(2), .takes_any_split = true, .partial_gradient = PartialGradient::any_placements};
 
   Aligned rule(rules::OperandLayout a, rules::OperandLayout b, rules::OperandLayout bias) const {
     const Aligned whole = replicated_product<Product>(a, b, bias);
@@ -115,20 +115,24 @@ struct product_to : ProductTo {
   }
 
   template <Device D, Element X, Element W, Element B>
-  auto forward(const Context<D>& ctx, Out<X> y, In<X> a, In<W> b, In<B> bias) const {
-    LocalProduct local{.piece = {array_of(a), array_of(b), {}, array_of(bias)}, .site = ctx->site};
+  auto forward(const Context<D>& ctx, Out<X> y, In<X> /*a*/, In<W> /*b*/, In<B> /*bias*/) const {
+    const bool is_reproducible = Floating<X> && ctx->rank().reproducible() != nullptr;
+    if (is_reproducible) gather_for_result(*ctx->call);
+    const OpCall& call = *ctx->call;
+    LocalProduct local{.piece = {call.operand(0), call.operand(1), is_reproducible ? array_of(y) : Array(), call.operand(2)}, .site = ctx->site};
     local.add = add_terms<D, X>;
     if constexpr (is_matmul) {
       local.kernel = matmul_kernel<D, X, W>;
     } else {
       local.kernel = linear_kernel<D, X, W, B>;
     }
-    multiply(*y, std::move(local));
-    return op::linear<>::save(ctx, array_of(a), array_of(b));
+    is_reproducible ? local.run() : multiply(*y, std::move(local));
+    return op::linear<>::save(ctx, call.operand(0), call.operand(1));
   }
 
   template <Device D, Floating X>
   void backward(const Context<D>& ctx, In<X> dy, const Array& a, const Array& b) const {
+    if (ctx->rank().reproducible() != nullptr) return Product::backward(ctx, dy, a, b);
     BackwardContext& grad = *ctx->grad;
     const ProductLabels labelled = Product::labels(grad.layout(0), grad.layout(1), nullptr);
     if constexpr (is_matmul) {
@@ -140,6 +144,27 @@ struct product_to : ProductTo {
   }
 
  private:
+  // For reproducible mode: each rank gets the rows and columns of its piece of the result, with all that they contract.
+  // Batches are computed whole.
+  TYPESHARD_COLD void gather_for_result(OpCall& call) const {
+    if (budget != no_budget) refuse_as_irreproducible(call.rank(), call.site, "a MemoryBudget, since it multiplies whole rows and columns");
+    const Layout &a = call.given(0)->layout, &b = call.given(1)->layout;
+    const ProductLabels labelled = Product::labels(a, b, call.given(2) ? &call.given(2)->layout : nullptr);
+    call.promise_results();
+    Layout y = call.result()->layout;
+    if (is_matmul && b.dims > 2) y = with_placements(y, {});
+    call.result() = unallocated(call.mesh, y, own_box(call.mesh, y));
+    for (int k = 0; k < 3 && call.given(k); ++k) {
+      Layout layout = call.given(k)->layout;
+      for (int axis = 0; axis < y.axes; ++axis) {
+        const Placement& p = y.placement[axis];
+        const int dim = p.is_shard() ? labelled.dim_of(k < 2 ? k : 3, labelled.of[2][p.dim]) : -1;
+        layout.placement[axis] = dim >= 0 ? shard(dim, p.order) : Placement{};
+      }
+      call.slice(k, layout);
+    }
+  }
+
   [[gnu::noinline]] void multiply(TensorImpl& y, LocalProduct local) const {
     const CallSite site = local.site;
     const Layout &a = local.piece[0]->layout, &b = local.piece[1]->layout;

@@ -136,6 +136,7 @@ struct NormOp {
     return pattern;
   }
   Digest digest(const OpCall& /*call*/) const { return digest_of_arguments(eps); }
+  static Mask independent_dims(const OpCall& call) { return dims_before(call, -call.given(1)->layout.dims); }
 
   template <Device D, Floating T, Floating W>
   auto forward(const Context<D>& ctx, Out<T> y, In<T> x, In<W> weight, In<W> bias) const {
@@ -148,7 +149,7 @@ struct NormOp {
   template <Device D, Floating T, Floating W>
   void backward(const Context<D>& ctx, Out<T> dx, Out<W> d_weight, Out<W> /*d_bias*/, In<T> dy, In<T> x,
                 In<W> weight) const {
-    ctx->grad->accumulate_broadcast(2, array_of(dy), dy->box);
+    ctx->grad->accumulate_broadcast(2, array_of(dy), dy->layout);
     if (!x) return;
     Array terms;
     if (d_weight) {
@@ -158,7 +159,7 @@ struct NormOp {
     const Rows rows(*x, x.dims() - weight.dims());
     for_each_split_row(ctx, NormGradientRow<Centred, T, W>{rows.whole_length, eps}, *x, rows, dx,
                        ctx->template ref<Wide<T>>(terms), dy, x, weight);
-    ctx->grad->accumulate_broadcast(1, terms, dy->box);
+    ctx->grad->accumulate_broadcast(1, terms, dy->layout);
   }
 };
 

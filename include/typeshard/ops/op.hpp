@@ -72,6 +72,16 @@ struct UntypedParts {
     requires requires { Op::rule_of_result(0, operands); } || requires { Op::rule(operands[K]...); };
   };
 
+  static constexpr auto independent_dims() {
+    decltype(OpInfo::independent_dims) function = nullptr;
+    if constexpr (requires(const Op& op, const OpCall& call) { op.independent_dims(call); }) function = ask_dims<>;
+    return function;
+  }
+  template <class = void>
+  static Mask ask_dims(const void* op, const OpCall& call) {
+    return self(op).independent_dims(call);
+  }
+
   static constexpr bool has_digest = requires(const Op& op, const OpCall& call) { op.digest(call); };
 
   static Digest digest(const void* op, [[maybe_unused]] const OpCall& call) {
@@ -110,6 +120,8 @@ struct TypedOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std::
   using Parts = UntypedParts<Op, K...>;
   static constexpr OpTraits traits = traits_of<Op>;
   static constexpr bool is_differentiable = traits.is_untyped || ((Floating<Y> || ...) && (Floating<X> || ...));
+
+  static constexpr Mask quantized = ((Element<X> ? 0 : bit(K)) | ...);
 
   static auto call_forward(const Op& op, OpCall& call) {
     return op.forward(Context<D>(call), call.ref<Y>(call.result(R))..., call.ref<const X>(call.operand(K))...);
@@ -154,6 +166,7 @@ struct TypedOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std::
   template <class... S>
   static constexpr GradFn grad_fn(Saved<S...>* /*saved*/) {
     GradFn fn{traits.kind, traits.partial_gradient, fail_without_backward, sizeof...(K), sizeof...(R)};
+    fn.keeps_order |= traits.keeps_order;
     if constexpr (is_differentiable) {
       if constexpr (writes_gradients<S...> || accumulates_gradients<S...>) {
         fn.backward = Backward<std::index_sequence_for<S...>, S...>::run;
@@ -188,7 +201,8 @@ struct InfoOf<Op, D, Types<Y...>, Types<X...>> {
                                 {dtype_or_any<Y>...},
                                 {Typed::Parts::ask, Typed::Parts::has_static_rule},
                                 Typed::digest(),
-                                Typed::forward};
+                                Typed::forward,
+ Typed::Parts::independent_dims(), Typed::quantized};
 };
 
 // What an operation that `is_untyped` gets on every device. It uses only the queue.
@@ -375,6 +389,12 @@ struct Along {
 
 // The dimension of the first operand that `dim` names.
 inline int dim_of(const OpCall& call, int dim) { return rules::dim_in(call.operand(0)->layout, dim); }
+
+// The dimensions of the first operand before that one, as `independent_dims`.
+inline Mask dims_before(const OpCall& call, int dim) {
+  const Layout& x = call.given(0)->layout;
+  return rules::has_dim(x, dim) ? dim_range(0, rules::dim_in(x, dim)) : 0;
+}
 
 [[noreturn]] TYPESHARD_COLD inline void report_id(const DeviceAssert& failed, Index id) {
   refuse(failed.rank, failed.site, {rule::id_outside, {{Label::given, id}, {Label::global, failed.limit}}}, {});

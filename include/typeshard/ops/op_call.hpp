@@ -26,8 +26,13 @@ struct OpTraits {
   bool is_binary_map = false;
   // It only moves bytes, so one copy of its code serves all devices and element types.
   bool is_untyped = false;
+  // Its bits do not depend on how its operands are split, as for the two kinds above, or it sees to that itself. So
+  // reproducible mode need not gather them.
+  bool takes_any_split = false;
   // Its result is cheap to make again from its operands, and is then not saved by the operations that read it.
   bool rematerialize = false;
+  // As for `GradFn`.
+  bool keeps_order = false;
   GradFn::Kind kind = GradFn::Kind::operation;
   PartialGradient partial_gradient = PartialGradient::reduced_if_smaller;
 };
@@ -42,6 +47,10 @@ struct OpInfo : GradFn {
   // Of its arguments that are no tensors, which ranks must agree on. Null if it has none.
   Digest (*digest)(const void* op, const OpCall& call);
   void (*forward)(const void* op, OpCall& call);
+  // Those of its first operand that reproducible mode may leave split. Null for none.
+  Mask (*independent_dims)(const void* op, const OpCall& call);
+  // The operands that are stored in blocks, not as elements.
+  Mask quantized;
 };
 
 // A byte for each operand: the dimensions that its type makes a static 1.
@@ -52,15 +61,16 @@ inline const Array absent_array;
 class OpCall : public OpState {
  public:
   OpCall(const OpInfo& info, const void* op, const Array* const* given, const CallSite& where)
-      : OpState(first_operand(given, where).mesh, where), info_(info), op_(op), given_(given) {
+      : OpState(first_operand(given, where).mesh, where), info_(info), op_(op) {
     call = this;
-    for (int k = 0; k < info.operands; ++k) operands_[k] = given[k];
+    for (int k = 0; k < info.operands; ++k) operands_[k] = given_[k] = tracked_[k] = given[k];
   }
 
   static const TensorImpl& first_operand(const Array* const* given, const CallSite& site) {
     return described(*given[given[0] == &absent_array ? 1 : 0], site);
   }
 
+  const OpInfo& info() const { return info_; }
   const Array& given(int k) const { return *given_[k]; }
   // Once `prepare` has run, sliced to fit. An empty handle if it is absent.
   const Array& operand(int k) const { return *operands_[k]; }
@@ -75,7 +85,7 @@ class OpCall : public OpState {
 
   bool is_recorded() const {
     for (int k = 0; k < info_.operands; ++k) {
-      if (is_tracked(*given_[k])) return true;
+      if (is_tracked(*tracked_[k])) return true;
     }
     return false;
   }
@@ -96,8 +106,48 @@ class OpCall : public OpState {
     if (const TensorImpl* like = common_layout()) {
       results_[0] = unallocated(mesh, like->layout, like->box);
       results_[0]->layout.dtype = info_.result_types[0];
-    } else {
-      prepare_by_rule(units);
+      return;
+    }
+    const OpTraits& traits = info_.traits;
+    if (Reproducible* mode = rank().reproducible(); mode != nullptr && !traits.is_pointwise && !traits.is_untyped && !traits.takes_any_split) {
+      mode->gather_operands(*this, info_.independent_dims != nullptr ? info_.independent_dims(op_, *this) : 0, units);
+    }
+    prepare_by_rule(units, true);
+  }
+
+  [[gnu::noinline]] void prepare_by_rule(UnitDims units, bool slices) {
+    rules::OperandLayout layouts[max_operands];
+    for (int k = 0; k < info_.operands; ++k) {
+      if (*given_[k]) layouts[k] = {&(*given_[k])->layout, static_cast<Mask>(units >> (8 * k) & 255U)};
+    }
+    for (int r = 0; r < info_.results; ++r) {
+      const ShardingCache::Entry& entry = ShardingCache::find(info_.rule, op_, layouts, info_.operands, r, mesh, site);
+      results_[r] = unallocated(mesh, entry.result, entry.box);
+      if (r > 0) results_[r]->layout.dtype = info_.result_types[r];
+      for (int k = 0; slices && r == 0 && entry.sliced >> k != 0; ++k) {
+        if (has(entry.sliced, k)) slice(k, entry.fitted[k]);
+      }
+    }
+  }
+
+  // For reproducible mode: `forward` gets operand k in another layout. The tape saves it as it was, and moves it again.
+  void replace_operand(int k, Array moved) {
+    operands_[k] = given_[k] = &keep(std::move(moved));
+    if (!is_tracked(*tracked_[k])) tracked_[k] = given_[k];
+    has_communicated = true;
+  }
+
+  // Likewise: the results may be replaced by others, and will be moved to the layouts that they have now.
+  void promise_results() {
+    for (int r = 0; r < info_.results && !promised_[r]; ++r) promised_[r] = unallocated(mesh, results_[r]->layout, results_[r]->box);
+    has_communicated = true;
+  }
+
+  // The gradient of a result goes to the node of the one that was computed, in whatever placements it comes.
+  void deliver_results() {
+    for (int r = 0; r < info_.results && promised_[r]; ++r) {
+      Array computed = std::exchange(results_[r], move_to(*results_[r], {mesh, promised_[r]->layout}, site));
+      results_[r]->origin = computed->origin;
     }
   }
 
@@ -124,26 +174,11 @@ class OpCall : public OpState {
     return first != nullptr && partial_axes(first->layout) == 0 ? first : nullptr;
   }
 
-  [[gnu::noinline]] void prepare_by_rule(UnitDims units) {
-    rules::OperandLayout layouts[max_operands];
-    for (int k = 0; k < info_.operands; ++k) {
-      if (*given_[k]) layouts[k] = {&(*given_[k])->layout, static_cast<Mask>(units >> (8 * k) & 255U)};
-    }
-    for (int r = 0; r < info_.results; ++r) {
-      const ShardingCache::Entry& entry = ShardingCache::find(info_.rule, op_, layouts, info_.operands, r, mesh, site);
-      results_[r] = unallocated(mesh, entry.result, entry.box);
-      if (r > 0) results_[r]->layout.dtype = info_.result_types[r];
-      for (int k = 0; r == 0 && entry.sliced >> k != 0; ++k) {
-        if (has(entry.sliced, k)) slice(k, entry.fitted[k]);
-      }
-    }
-  }
-
   // A saved value that is an operand stays tied to it, so that FSDP or rematerialization can supply it instead.
   [[gnu::noinline]] void record_on(Tape& tape) {
     Use uses[max_operands + max_results + max_saved];
     int count = 0;
-    for (; count < info_.operands; ++count) uses[count] = {given_[count], 0, operands_[count]->get()};
+    for (; count < info_.operands; ++count) uses[count] = {tracked_[count], 0, operands_[count]->get()};
     for (int r = 0; info_.results > 1 && r < info_.results; ++r) uses[count++] = {&results_[r]};
     int position = 0;
     for (const SavedArray& value : saved) {
@@ -160,10 +195,13 @@ class OpCall : public OpState {
 
   const OpInfo& info_;
   const void* op_;
-  const Array* const* given_;
+  // As the caller gave them, and as the rule sees them.
+  const Array* tracked_[max_operands];
+  const Array* given_[max_operands];
   const Array* operands_[max_operands];
   Array sliced_[max_operands];
   Array results_[max_results];
+  Array promised_[max_results];
 };
 
 // Returns the first result, and writes the others to `more`; the caller owns them all. `name` replaces the
@@ -182,6 +220,7 @@ class OpCall : public OpState {
     if (!call.result(r)->storage) materialize(*call.result(r), site);
   }
   call.record();
+  call.deliver_results();
   for (int r = 0; r < info.results; ++r) {
     if (r > 0) scope.add_argument(1);
     finish(scope, *call.result(r), site);

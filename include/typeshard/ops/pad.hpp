@@ -100,6 +100,7 @@ struct RepeatInterleave : RemapOp<RepeatInterleave> {
 
 struct Flip : RemapOp<Flip> {
   static constexpr const char* name = "flip";
+  static constexpr OpTraits traits{.takes_any_split = true};
 
   constexpr InferResult rule(const Layout& x) const {
     return rules::has_dim(x, dim) ? with_extent(x, x.extent[rules::dim_in(x, dim)]) : rules::refuse_dim(x, dim);

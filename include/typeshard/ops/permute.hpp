@@ -79,7 +79,7 @@ struct Expand {
   }
 
   static void backward(const UntypedContext& ctx, In<std::byte> dy) {
-    ctx->grad->accumulate_broadcast(0, array_of(dy), dy->box);
+    ctx->grad->accumulate_broadcast(0, array_of(dy), dy->layout);
   }
 };
 

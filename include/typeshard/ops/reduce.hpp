@@ -1,4 +1,4 @@
-// Sums, means, maxima and minima. None communicates: reducing a split dimension leaves a Partial value.
+// Sums, means, maxima and minima. Reducing a split dimension leaves a Partial value.
 #pragma once
 
 #include "typeshard/ops/op.hpp"
@@ -32,6 +32,7 @@ inline Span reduced_span(const TensorImpl& x, int dim) {
 template <Reduction Op, int Dim, bool IsMean = false>
 struct ReduceOp {
   static constexpr Kinds elements = IsMean ? kinds::standard : rules::reducible_by(Op);
+  static constexpr OpTraits traits{.takes_any_split = true};
 
   // It drops dimensions [begin, end).
   static constexpr int begin(const Layout& x) { return Dim == all_dims ? 0 : rules::dim_in(x, Dim); }
@@ -53,9 +54,35 @@ struct ReduceOp {
 
   template <Device D, Element T>
   static auto forward(const Context<D>& ctx, Out<T> y, In<T> x) {
+    const SummedDims dims{&*x, begin(x->layout), end(x->layout)};
+    Reproducible* mode = Floating<RealPart<T>> ? ctx->rank().reproducible() : nullptr;
+    if constexpr (Op == Reduction::sum) {
+      if (mode != nullptr) return mode->sum(*array_of(y), dims, static_cast<double>(divisor(x->layout)), ctx->site);
+      if constexpr (Half<T>) {
+        const Mask axes = axes_splitting(x->layout, dim_range(dims.begin, dims.end));
+        if (group_size(x->layout, axes) > 1) return sum_in_float(ctx, y, x, axes);
+      }
+    }
     Kernels<D>::template reduce<Op>(ctx->queue(), reduced_span(*x, Dim), y.data(), x.data(),
                                     static_cast<Wide<T>>(divisor(x->layout)));
-    if constexpr (Op != Reduction::sum) return ctx.save_for_backward(x, y);
+    if constexpr (Op != Reduction::sum) {
+      // Which of 0 and -0 wins depends on their order.
+      if (mode != nullptr) ctx.map(Plus{}, y, y, Input<T>{});
+      return ctx.save_for_backward(x, y);
+    }
+  }
+
+  // A rank's own sum may overflow 16 bits, or need more digits than they have, where the total does not. So the sums
+  // are all-reduced in float, and the first rank's term is the total.
+  template <Device D, Half T>
+  static void sum_in_float(const Context<D>& ctx, Out<T> y, In<T> x, Mask axes) {
+    const Array own = array_of(ctx.template empty_like<float>(y));
+    const Array wide = cast_piece<D, float, T>(array_of(x), ctx->site);
+    Kernels<D>::template reduce<Op>(ctx->queue(), reduced_span(*x, Dim), own->as<float>(), wide->as<const float>(),
+                                    static_cast<float>(divisor(x->layout)));
+    const Array total = all_reduced<D, float, Op>(own, axes, ctx->site);
+    cast_into<D, T, float>(*array_of(y), *fit(total, own->layout, ctx->site));
+    ctx->has_communicated = true;
   }
 
   template <Device D, Floating T>
@@ -101,7 +128,8 @@ struct min : ReduceOp<Reduction::min, Dim> {
 
 }  // namespace op
 
-/// Drops dimension `Dim`, or all of them. Over a split dimension the result is `Partial<Sum>`. No communication.
+/// Drops dimension `Dim`, or all of them. Over a split dimension the result is `Partial<Sum>`. No communication,
+/// except that a 16-bit sum over a split dimension all-reduces its totals in float.
 template <int Dim = detail::all_dims, detail::AnyTensor X>
 auto sum(const X& x, detail::SourceLocation where = {}) {
   return detail::call_op(where, op::sum<Dim>{}, x);

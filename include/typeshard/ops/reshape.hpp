@@ -117,7 +117,7 @@ constexpr InferResult reshape(const Layout& from, const Extents& shape) {
 
 // The base of an operation whose result is its operand's memory in another shape.
 struct ViewOp {
-  static constexpr OpTraits traits{.is_untyped = true, .rematerialize = true, .kind = GradFn::Kind::view};
+  static constexpr OpTraits traits{.is_untyped = true, .rematerialize = true, .keeps_order = true, .kind = GradFn::Kind::view};
 
   static void forward(const UntypedContext& ctx, Out<std::byte> y, In<std::byte> x) { share_memory(*y, *x, ctx->site); }
   static void backward(const UntypedContext& ctx, In<std::byte> dy) { ctx->grad->accumulate_piece(0, array_of(dy)); }
@@ -129,9 +129,15 @@ struct ReshapeOp : ViewOp {
 
   Extents shape;
   Packed placements;
+  // Whether the compiler has checked them.
+  bool is_typed = false;
 
   Layout result(const Layout& x) const { return with_placements(with_shape(x, x.dtype, shape), placements); }
-  InferResult rule(const Layout& x) const { return rules::reshape_to(x, result(x)); }
+  // In reproducible mode, an operand whose type is Partial may be held replicated.
+  InferResult rule(const Layout& x) const {
+    const Layout y = result(x);
+    return rules::reshape_to(x, is_typed ? replicated_on(y, partial_axes(y) & replica_axes(x)) : y);
+  }
   Digest digest(const OpCall& call) const { return mix_layout(0, result(call.operand(0)->layout)); }
 };
 
@@ -210,7 +216,7 @@ struct squeeze : ViewOp {
 template <class... P, detail::AnyTensor X, detail::AnyShape S>
 auto reshape(const X& x, const S& shape, detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::reshape<P...>, X, S>;
-  return detail::call_op<Inferred>(where, detail::ReshapeOp{{}, extents_of(shape), detail::packed<Inferred>}, x);
+  return detail::call_op<Inferred>(where, detail::ReshapeOp{{}, extents_of(shape), detail::packed<Inferred>, true}, x);
 }
 
 /// With a static 1 as dimension `Dim` of the result, so that it broadcasts there. The other dimensions keep their

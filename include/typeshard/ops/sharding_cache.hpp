@@ -65,14 +65,14 @@ class ShardingCache : public Erased {
     entry.ask = rule.ask;
     entry.mesh = &mesh;
     entry.variant = variant;
-    entry.result = aligned.outcome.layout;
+    entry.result = mesh.rank().as_held(aligned.outcome.layout);
     entry.box = own_box(mesh, entry.result);
     entry.sliced = 0;
     for (int k = 0; k < count; ++k) {
       if (operands[k].layout == nullptr) continue;
       entry.given[k] = *operands[k].layout;
       if (k >= aligned.pattern.count) continue;
-      entry.fitted[k] = fitted_layout(aligned.pattern, aligned.agreed, k);
+      entry.fitted[k] = mesh.rank().as_held(fitted_layout(aligned.pattern, aligned.agreed, k));
       if (entry.fitted[k] != entry.given[k]) entry.sliced |= bit(k);
     }
   }

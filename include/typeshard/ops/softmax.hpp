@@ -73,6 +73,7 @@ struct SoftmaxOp {
     return rules::has_dim(x, Dim) ? rules::pointwise(x, Role::opaque, true) : rules::refuse_dim(x, Dim);
   }
   static Digest digest(const OpCall& call) { return digest_of_arguments(dim_of(call, Dim)); }
+  static Mask independent_dims(const OpCall& call) { return dims_before(call, Dim); }
 
   template <Device D, Floating T>
   static auto forward(const Context<D>& ctx, Out<T> y, In<T> x) {

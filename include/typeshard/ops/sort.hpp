@@ -81,6 +81,7 @@ struct WriteSorted {
 
 struct Sort {
   static constexpr const char* name = "sort";
+  static constexpr OpTraits traits{.takes_any_split = true};
   using result_type = std::tuple<void, Index>;
 
   int dim;

@@ -62,6 +62,7 @@ struct StatisticOp {
     result.layout = autograd::whole_layout(result.layout);
     return result;
   }
+  Mask independent_dims(const OpCall& call) const { return dims_before(call, dim); }
 
   template <Device D, Floating T>
   auto forward(const Context<D>& ctx, Out<T> y, In<T> x) const {

@@ -69,7 +69,7 @@ namespace op {
 
 struct swiglu {
   static constexpr const char* name = "swiglu";
-  static constexpr OpTraits traits{.rematerialize = true};
+  static constexpr OpTraits traits{.takes_any_split = true, .rematerialize = true};
 
   // [..., 2, features] gives [..., features].
   static constexpr InferResult rule(const Layout& x) {

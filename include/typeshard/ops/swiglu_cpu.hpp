@@ -55,9 +55,10 @@ void launch_kernel(Cpu /*device*/, Queue& /*queue*/, const Glu<T>& p) {
 }
 
 template <Floating T>
-void launch_kernel(Cpu /*device*/, Queue& /*queue*/, const GluGradient<T>& p) {
+void launch_kernel(Cpu /*device*/, Queue& queue, const GluGradient<T>& p) {
   if constexpr (cpu::is_host_pass) {
-    cpu::share_rows(p.rows, 4 * p.features, [&](Index row) { cpu::dispatch<cpu::GateRowGradient>(&p, row); });
+    const cpu::Isa isa = p.d_scale != nullptr ? cpu::isa_for_sums(queue) : cpu::best_isa();
+    cpu::share_rows(p.rows, 4 * p.features, [&](Index row) { cpu::dispatch_on<cpu::GateRowGradient>(isa, &p, row); });
   }
 }
 

@@ -102,7 +102,7 @@ namespace op {
 template <int Dim>
 struct top_k {
   static constexpr const char* name = "top_k";
-  static constexpr OpTraits traits{.partial_gradient = PartialGradient::reduced};
+  static constexpr OpTraits traits{.takes_any_split = true, .partial_gradient = PartialGradient::reduced};
   using result_type = std::tuple<void, Index>;
 
   Index k;
@@ -135,6 +135,7 @@ struct top_k {
 template <int Dim>
 struct argmax {
   static constexpr const char* name = "argmax";
+  static constexpr OpTraits traits{.takes_any_split = true};
 
   static constexpr InferResult rule(const Layout& x) {
     if (const InferResult whole = rules::pointwise(x, Role::opaque, false); !whole.ok()) return whole;
@@ -154,6 +155,7 @@ struct argmax {
 template <int Dim>
 struct argmin : argmax<Dim> {
   static constexpr const char* name = "argmin";
+  static constexpr OpTraits traits{.takes_any_split = true};
 
   // Reverses the order. Negating would wrap the lowest integer.
   struct Reverse {

@@ -11,7 +11,7 @@ namespace op {
 /// Either of the last two operands may be a scalar type.
 struct where {
   static constexpr const char* name = "where";
-  static constexpr OpTraits traits{.result_like = 1};
+  static constexpr OpTraits traits{.result_like = 1, .takes_any_split = true};
   static constexpr Kinds elements = kinds::numbers;
 
   // Stands for b if that is absent.

@@ -141,6 +141,15 @@ class BlockProduct {
 
 template <mx::Quantizable X>
 void scaled_mm(Cpu /*device*/, Rank& rank, const mx::Product<X>& p, const CallSite& site) {
+  if (Reproducible* mode = rank.reproducible()) {
+    const Index k = p.blocks * mx::block_values;
+    const Workspace values(rank, (p.m * k + p.n * k + p.m * p.n) * Index{sizeof(float)}, site);
+    float *a = reinterpret_cast<float*>(values.data()), *b = a + p.m * k, *c = b + p.n * k;
+    cpu::dispatch<cpu::DecodeBlocks>(p.m * p.blocks, p.a, a);
+    cpu::dispatch<cpu::DecodeBlocks>(p.n * p.blocks, p.b, b);
+    mode->gemm(rank, {Transpose::nt, DType::f32, DType::f32, p.m, p.n, k, a, b, nullptr, c}, {}, site);
+    return cpu::copy_block(cpu::best_isa(), p.m, p.n, static_cast<const float*>(c), p.n, p.c, p.n);
+  }
   const cpu::BlockProduct<X> product(p, cpu::best_isa());
   const Workspace workspace(rank, product.workspace_bytes(), site);
   product.run(reinterpret_cast<float*>(workspace.data()));

@@ -103,6 +103,7 @@ namespace op {
 /// Tensor. Declaring an `Mxfp8Tensor` of its shape and placements too.
 struct quantize {
   static constexpr const char* name = "quantize";
+  static constexpr OpTraits traits{.takes_any_split = true};
   using result_type = mx::Block;
 
   BlockScaling scaling;
@@ -125,6 +126,7 @@ struct quantize {
 template <class To>
 struct dequantize {
   static constexpr const char* name = "dequantize";
+  static constexpr OpTraits traits{.takes_any_split = true};
   using result_type = To;
 
   static constexpr InferResult rule(const Layout& x) { return rules::dequantize(x, dtype_of<To>); }

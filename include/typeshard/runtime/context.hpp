@@ -102,10 +102,14 @@ struct OpState {
   Ref<Temporary> temporaries;
 };
 
+// In reproducible mode, the sum also runs over the other ranks' parts of `k`.
 template <Device D, Transpose B, Element X, Element W>
-void gemm(Rank& rank, const Product<X, W>& problem, const CallSite& site) {
-  const Workspace workspace(rank, Kernels<D>::template gemm_workspace_bytes<B>(problem), site);
-  Kernels<D>::template gemm<B>(rank.queue(), problem, workspace.data());
+void gemm(Rank& rank, const Product<X, W>& p, const CallSite& site, const SummedDims& k = {}) {
+  if (Reproducible* mode = rank.reproducible(); Floating<X> && mode != nullptr) {
+    return mode->gemm(rank, {B, dtype_of<X>, dtype_of<W>, p.m, p.n, p.k, p.a, p.b, p.bias, p.c, p.accumulate}, k, site);
+  }
+  const Workspace workspace(rank, Kernels<D>::template gemm_workspace_bytes<B>(p), site);
+  Kernels<D>::template gemm<B>(rank.queue(), p, workspace.data());
 }
 
 [[gnu::noinline]] inline void require_aligned(const TensorImpl* x, const TensorImpl& out, const CallSite& site) {

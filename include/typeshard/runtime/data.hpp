@@ -21,11 +21,13 @@ struct TensorSpec {
   Packed placements;
 };
 
-[[gnu::noinline]] inline Layout checked_layout(const TensorSpec& plan, const CallSite& site) {
+// `has_terms` says that each rank would give a term of its own to a Partial value.
+[[gnu::noinline]] inline Layout checked_layout(const TensorSpec& plan, const CallSite& site, bool has_terms = true) {
   plan.mesh.rank().require_current(site);
   const Layout layout = with_placements(with_shape(plan.mesh.grid().layout, plan.dtype, plan.shape), plan.placements);
   if (plan.mesh.rank().checks()) verify_sizes(plan.mesh, layout, site);
-  return layout;
+  if (has_terms) require_no_terms(plan.mesh.rank(), layout, site);
+  return plan.mesh.rank().as_held(layout);
 }
 
 // An operation that makes a tensor from no other.
@@ -57,7 +59,7 @@ inline const void* if_on_host(const TensorImpl& x) { return x.rank().queue().is_
 [[gnu::noinline]] inline Array make_zeros(const TensorSpec& plan, const CallSite& site) {
   const Traced traced = operation_span(site);
   OpScope scope = scope_of(plan, site);
-  Array array = allocate(plan.mesh, checked_layout(plan, site), site);
+  Array array = allocate(plan.mesh, checked_layout(plan, site, false), site);
   fill_identity(*array, Reduction::sum);
   return created_from_piece(scope, std::move(array), nullptr, site);
 }
@@ -215,7 +217,7 @@ TYPESHARD_COLD inline void add_data_of_copies(OpScope& scope, const TensorImpl& 
   const DeviceMesh& source = enter_source(x, site);
   const DeviceMesh& mesh = target != nullptr ? *target : source;
   if (&mesh.rank() != &source.rank()) refuse_meshes(source, mesh, site);
-  const Layout to = with_placements(target != nullptr ? replicated_over(x->layout, mesh) : x->layout, placements);
+  const Layout to = mesh.rank().as_held(with_placements(target != nullptr ? replicated_over(x->layout, mesh) : x->layout, placements));
   // Copies of a smaller mesh that join into a larger one claim to hold the same tensor.
   if (mesh.rank().checks() && mesh.size() > source.size()) verify_sizes(mesh, to, site);
   AsyncWork work(*x, {mesh, to, combine, 0, true}, nullptr, overlap, site);

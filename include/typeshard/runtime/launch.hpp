@@ -67,6 +67,9 @@ struct LaunchOptions {
   /// Lets `linear` on a `Cpu` mesh round a float input to bf16, where the weight is bf16 and the processor gains by it.
   /// Sums and results stay floats.
   bool bf16_products = false;
+  /// With `true`, results and gradients have the same bits on any mesh. Needs <typeshard/reproducible.hpp>, and a `Cpu`
+  /// mesh.
+  detail::ReproducibleOption reproducible{};
 };
 
 namespace detail {
@@ -121,9 +124,15 @@ using MakeRank = Ref<Rank> (*)(const RankInfo& info, std::unique_ptr<Transport> 
 // A device whose memory the host transport cannot access specialises this.
 template <Device D>
 TYPESHARD_COLD Ref<Rank> make_rank(const RankInfo& info, std::unique_ptr<Transport> host) {
-  auto* rank = new Rank(info.index, info.options.check, Backend<D>::make_queue(), std::move(host));
+  Ref<Rank> rank(new Rank(info.index, info.options.check, Backend<D>::make_queue(), std::move(host)));
   rank->allow_rounding(info.options.bf16_products);
-  return Ref<Rank>(rank);
+  if (const auto make = info.options.reproducible.make) rank->make_reproducible(make(*rank, info.site));
+  return rank;
+}
+
+// For the other devices' `make_rank`.
+inline void refuse_if_reproducible(const RankInfo& info, const char* device) {
+  if (info.options.reproducible) fail(info.site, {"reproducible mode runs on a Cpu mesh only, not on ", device});
 }
 
 // What the threads of one launch share.

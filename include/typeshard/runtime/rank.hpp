@@ -13,6 +13,7 @@
 #include "typeshard/runtime/device_mesh.hpp"
 #include "typeshard/runtime/lineage.hpp"
 #include "typeshard/runtime/memory.hpp"
+#include "typeshard/runtime/reproducible.hpp"
 #include "typeshard/runtime/schedule.hpp"
 #include "typeshard/sharding/status.hpp"
 
@@ -76,12 +77,20 @@ class Rank final : public Memory {
   // `LaunchOptions::bf16_products`.
   bool may_round() const { return may_round_; }
   void allow_rounding(bool is_allowed) { may_round_ = is_allowed; }
+  // Null unless `LaunchOptions::reproducible` is set.
+  Reproducible* reproducible() const { return static_cast<Reproducible*>(reproducible_.get()); }
+  void make_reproducible(Reproducible* mode) {
+    reproducible_ = Ref<Erased>(mode);
+    queue_->has_fixed_width = true;
+  }
+  // The layout in which it holds a tensor of such a type.
+  Layout as_held(const Layout& x) const { return reproducible_ ? replicated_on(x, rounded_sum_axes(x)) : x; }
   Queue& queue() const { return *queue_; }
   Transport& transport() const { return *transport_; }
   Traffic& traffic() { return traffic_; }
   // For products that overlap collectives along these axes. Checking mode reads every operand before it is used.
   ChunkSize chunk_size(const DeviceMesh& mesh, Mask axes) const {
-    if (checks_ || group_size(mesh.grid().layout, axes) == 1) return {};
+    if (checks_ || reproducible_ || group_size(mesh.grid().layout, axes) == 1) return {};
     if (forced_chunk_size_.rows > 0) return forced_chunk_size_;
     return transport_->chunk_size({mesh.grid().layout, mesh.order(), mesh.digest(), axes});
   }
@@ -112,6 +121,7 @@ class Rank final : public Memory {
 
   // Ends the launch for this rank, once its started collectives have finished.
   TYPESHARD_COLD void close() {
+    reproducible_ = {};
     gradients_.tape = {};
     orders_ = nullptr;
     transport_.reset();
@@ -254,11 +264,25 @@ class Rank final : public Memory {
   Ref<Erased> strategy_cache_;
   Ref<Erased> checked_kernels_;
   Ref<Erased> user_allocators_;
+  Ref<Erased> reproducible_;
 };
 
 // Throws if a placement rule failed, with the text of the compile error.
 inline void require(const Status& status, const DeviceMesh& mesh, const CallSite& site) {
   if (!status.ok()) refuse(mesh.rank().index(), site, status, mesh.names());
+}
+
+[[noreturn]] TYPESHARD_COLD inline void refuse_as_irreproducible(const Rank& rank, const CallSite& site,
+                                                                 const char* what) {
+  fail_on(rank.index(), site, join({"typeshard: reproducible mode refuses ", what}));
+}
+
+// For a call that takes or gives the terms of a tensor whose type has this layout.
+inline void require_no_terms(const Rank& rank, const Layout& declared, const CallSite& site) {
+  if (rank.reproducible() == nullptr || rounded_sum_axes(declared) == 0) return;
+  refuse_as_irreproducible(rank, site,
+                           "the terms of a floating Partial<Sum>, which depend on the mesh; redistribute it before "
+                           "reading a piece, and make one by summing over a split dimension");
 }
 
 // Device memory for the length of one operation.

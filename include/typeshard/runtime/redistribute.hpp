@@ -23,6 +23,11 @@ struct Request {
   bool overlaps_product = false;
 };
 
+inline bool communicates(const Layout& from, const Layout& to) {
+  const Route route = route_between(from, to);
+  return route.count > 0 && route.step[0].kind != Collective::none;
+}
+
 // Whether the transport can move x into that layout from strided memory, and to strided memory.
 inline bool follows_strides(const TensorImpl& x, const Layout& to) {
   return x.rank().queue().is_host() && (partial_axes(x.layout) | partial_axes(to)) == 0;

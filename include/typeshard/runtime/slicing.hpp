@@ -1,14 +1,16 @@
 // Slices a piece: to the placements that a kernel needs it in, or into blocks.
 #pragma once
 
-#include "typeshard/runtime/array.hpp"
+#include "typeshard/runtime/redistribute.hpp"
 #include "typeshard/sharding/redistribution.hpp"
 
 namespace typeshard::detail {
 
-// x in a layout that needs nothing from other ranks. It may share x's memory, so it must not become a result.
+// x in a layout that needs nothing from other ranks, except in reproducible mode. It may share x's memory, so it must
+// not become a result.
 [[gnu::noinline]] inline Array fit(const Array& x, const Layout& layout, const CallSite& site) {
   if (layout == x->layout) return x;
+  if (x->rank().reproducible() != nullptr && communicates(x->layout, layout)) return move_to(*x, {x->mesh, layout}, site);
   const Box box = own_box(x->mesh, layout);
   const bool is_counted = contributes(x->layout, layout, x->mesh.coordinate());
   const Copy loops = copy_between(x->box, box);

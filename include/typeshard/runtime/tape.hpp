@@ -38,7 +38,7 @@ struct Use {
 
 namespace autograd {
 class Sums;
-}
+}  // namespace autograd
 
 struct LocalProduct;
 struct OpState;
@@ -57,8 +57,10 @@ class BackwardContext {
   virtual void accumulate(int k, Array gradient) = 0;
   // The same for memory that holds this rank's piece in `gradient_layout(k)`, in any floating type.
   virtual void accumulate_piece(int k, const Array& piece) = 0;
-  // The same for a piece with the extents of `box`, to which operand k was broadcast.
-  virtual void accumulate_broadcast(int k, const Array& piece, const Box& box) = 0;
+  // The same for this rank's piece of a tensor that lies like `terms`, to which operand k was broadcast.
+  virtual void accumulate_broadcast(int k, const Array& piece, const Layout& terms) = 0;
+  // The node that gets operand k's gradient.
+  virtual autograd::GradNode& source(int k) const = 0;
   // Operand k's gradient so far, for a kernel to add to in place, if it has this type and `gradient_layout(k)`.
   virtual Array accumulator(int k, DType type) = 0;
   // For an operation that has `labels`: adds both operands' gradients, which `kernel` computes from the other operand
@@ -113,6 +115,8 @@ struct GradFn {
   Ref<Erased> (*copy)(const void* op, const void*& copied) = nullptr;
   // Makes the result again from the operands, cheaply, so that the operations that read it need not save it.
   Array (*rematerialize)(const GradFn& self, const void* op, const Array* operands, const CallSite& site) = nullptr;
+  // Its result is its operand's elements, in their order, though perhaps in another shape or type.
+  bool keeps_order = kind == Kind::redistribute;
   // Set for a product of two operands.
   ProductLabels (*labels)(const Layout& a, const Layout& b, const Layout* bias) = nullptr;
 };

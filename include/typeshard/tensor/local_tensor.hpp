@@ -117,7 +117,7 @@ auto to_local(const X& x, detail::SourceLocation where = {}) {
     return x;
   } else {
     using Result = LocalTensor<typename X::element_type, typename X::local_shape_type, typename X::device_type>;
-    return Result(detail::piece_as_local(array_of(x), {"to_local", where}));
+    return Result(detail::piece_as_local(detail::array_for_piece(x, {"to_local", where}), {"to_local", where}));
   }
 }
 

@@ -113,6 +113,9 @@ class MeshHandle {
   /// This rank's number in this mesh, row-major over its axes.
   int rank() const { return static_cast<int>(mesh_->index()); }
 
+  /// Whether the launch has `LaunchOptions::reproducible`.
+  bool is_reproducible() const { return owner_->reproducible() != nullptr; }
+
   /// This rank's totals since the launch began, over all views of the mesh.
   Traffic traffic() const { return owner_->traffic(); }
   MemoryUse memory() const { return owner_->memory(); }

@@ -24,6 +24,19 @@ struct declare {
 
 }  // namespace op
 
+namespace detail {
+
+// For a call that shows its user this rank's piece of x, or its term.
+template <class X>
+const Array& array_for_piece(const X& x, [[maybe_unused]] const CallSite& site) {
+  if constexpr (partial_axes(Traits<X>::declared) != 0) {
+    require_no_terms(described(array_of(x), site).rank(), Traits<X>::declared, site);
+  }
+  return array_of(x);
+}
+
+}  // namespace detail
+
 /// A tensor of global shape `S` that lies on mesh `M` by one placement for each axis. Copies share their storage.
 /// A static extent converts to `dyn` implicitly, and back explicitly; placements never convert.
 template <Element T, detail::AnyShape S, detail::MeshOrAlone M, class... P>
@@ -84,14 +97,14 @@ class Tensor : public detail::base::Handle, public detail::base::Differentiable<
   /// This rank's piece, or its term of a Partial value. The view keeps the memory alive. If a write to the tensor
   /// moves it, because a result shares the memory, using the view throws.
   View<const T, local_shape_type, device_type> local(detail::SourceLocation where = {}) const {
-    detail::TensorImpl& node = usable(array_of(*this), {"local()", where});
+    detail::TensorImpl& node = usable(detail::array_for_piece(*this, {"local()", where}), {"local()", where});
     return {node.as<const T>(), local_shape_type(node.box.extent, detail::Unchecked{}), viewed_memory(node)};
   }
 
   /// The piece, for writing, once no started transfer reads it. Copies of the handle see the change; results of
   /// operations do not. Replicas are compared from then on, each time that the tensor is used.
   View<T, local_shape_type, device_type> mutable_local(detail::SourceLocation where = {}) const {
-    detail::TensorImpl& node = exposed(array_of(*this), {"mutable_local()", where});
+    detail::TensorImpl& node = exposed(detail::array_for_piece(*this, {"mutable_local()", where}), {"mutable_local()", where});
     return {node.as<T>(), local_shape_type(node.box.extent, detail::Unchecked{}), viewed_memory(node)};
   }
 };

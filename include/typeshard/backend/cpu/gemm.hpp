@@ -87,7 +87,7 @@ auto with_kernel(const Gemm<X, W>& g, Isa isa, const Use& use) {
   }
   if constexpr (A == Order::k_last && B == Order::k_last && std::same_as<W, bf16> && !std::same_as<X, f16>) {
     if ((Half<X> || g.rounds_a) && g.k % 2 == 0 && g.ldb % 2 == 0 && multiplies_pairs(isa)) {
-      return use(SharedProduct<BlockedProduct<A, B, X, W, true>, A, B, X, W>(g));
+      return use(SharedProduct<BlockedProduct<A, B, X, W, MultiplyTile<true>>, A, B, X, W>(g));
     }
   }
   return use(SharedProduct<BlockedProduct<A, B, X, W>, A, B, X, W>(g));

@@ -61,12 +61,36 @@ TYPESHARD_AVX512 inline void add_pair_products(Vec<float, 16>& sums, const Vec<f
 // With `Paired`, each float of A and of the panel holds two bf16 that are neighbours along k.
 template <bool Paired>
 struct MultiplyTile {
+  static constexpr bool is_paired = Paired;
+
+  template <int Bytes, Floating T>
+  using Sums = Vec<T, Bytes / bytes_of<T>>[tile_rows][tile_vectors(Bytes)];
+
   template <int Bytes, Floating T>
   TYPESHARD_INLINE static void run(const Tile<T>* tile, Lookahead* lookahead) {
+    const Tile<T> t = *tile;
+    Sums<Bytes, T> sums;
+    prefetch_results<Bytes>(t);
+    multiply<Bytes>(t, 0, t.depth, sums, lookahead);
+    add<Bytes>(sums, t.addend, t.addend_ld);
+    write<Bytes>(sums, t.out, t.out_ld);
+  }
+
+  // Their lines arrive while the tile is multiplied.
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void prefetch_results(const Tile<T>& t) {
+    constexpr int row_bytes = tile_vectors(Bytes) * Bytes;
+    for (Index r = 0; r < tile_rows; ++r) {
+      TYPESHARD_UNROLL
+      for (int at = 0; at < row_bytes; at += cache_line) prefetch(t.out + r * t.out_ld, at);
+    }
+  }
+
+  // One chain of multiply-adds for each element, over [p, last) along k.
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void multiply(const Tile<T>& t, Index p, Index last, Sums<Bytes, T>& sums, Lookahead* lookahead) {
     constexpr int width = Bytes / bytes_of<T>;
     constexpr int vectors = tile_vectors(Bytes);
-    const Tile<T> t = *tile;
-    Vec<T, width> sums[tile_rows][vectors];
     const T* a[tile_rows];
     TYPESHARD_UNROLL
     for (int r = 0; r < tile_rows; ++r) {
@@ -74,17 +98,11 @@ struct MultiplyTile {
       TYPESHARD_UNROLL
       for (int v = 0; v < vectors; ++v) sums[r][v] = Vec<T, width>{};
     }
-    // The results' lines arrive while this tile is multiplied.
-    for (Index r = 0; r < tile_rows; ++r) {
-      TYPESHARD_UNROLL
-      for (int at = 0; at < vectors * Bytes; at += cache_line) prefetch(t.out + r * t.out_ld, at);
-    }
-    const T* panel = t.panel;
+    const T* panel = t.panel + p * vectors * width;
     const Index row_bytes = t.lda * bytes_of<T>;
-    Index p = 0;
     do {
       lookahead->step();
-      const Index end = min(p + lookahead->period, t.depth);
+      const Index end = min(p + lookahead->period, last);
       do {
         Vec<T, width> b[vectors];
         TYPESHARD_UNROLL
@@ -106,35 +124,47 @@ struct MultiplyTile {
           }
         }
       } while (++p < end);
-    } while (p < t.depth);
+    } while (p < last);
+  }
+
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void add(Sums<Bytes, T>& sums, const T* addend, Index ld) {
+    constexpr int width = Bytes / bytes_of<T>;
+    constexpr int vectors = tile_vectors(Bytes);
     TYPESHARD_UNROLL
     for (int r = 0; r < tile_rows; ++r) {
       TYPESHARD_UNROLL
-      for (int v = 0; v < vectors; ++v) {
-        sums[r][v] += load<width>(t.addend + r * t.addend_ld + v * width);
-      }
+      for (int v = 0; v < vectors; ++v) sums[r][v] += load<width>(addend + r * ld + v * width);
     }
+  }
+
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void write(const Sums<Bytes, T>& sums, T* out, Index ld) {
+    constexpr int width = Bytes / bytes_of<T>;
+    constexpr int vectors = tile_vectors(Bytes);
     TYPESHARD_UNROLL
     for (int r = 0; r < tile_rows; ++r) {
       TYPESHARD_UNROLL
-      for (int v = 0; v < vectors; ++v) store<width>(t.out + r * t.out_ld + v * width, sums[r][v]);
+      for (int v = 0; v < vectors; ++v) store<width>(out + r * ld + v * width, sums[r][v]);
     }
   }
 };
 
-// With `Paired`, both operands are [m or n, k], and two bf16 that are neighbours along k are handled as one float.
-template <Order A, Order B, Floating X, Floating W, bool Paired = false>
+// If the tile's kernel is paired, both operands are [m or n, k], and two bf16 that are neighbours along k are handled as
+// one float.
+template <Order A, Order B, Floating X, Floating W, class Multiply = MultiplyTile<false>>
 class BlockedProduct {
+  static constexpr bool is_paired = Multiply::is_paired;
   using T = Wide<X>;
   // What B is read as, and how many of its elements that holds.
-  using Unit = std::conditional_t<Paired, float, W>;
-  static constexpr Index per_unit = Paired ? 2 : 1;
+  using Unit = std::conditional_t<is_paired, float, W>;
+  static constexpr Index per_unit = is_paired ? 2 : 1;
   // The kernel reads A one element at a time, so it gains nothing from packing unless the type or the order is wrong.
-  static constexpr bool packs_a = A == Order::k_first || Half<X> || Paired;
+  static constexpr bool packs_a = A == Order::k_first || Half<X> || is_paired;
   static constexpr Index block_bytes = 320 << 10;
-  static constexpr Index most_depth = 1024;
 
  public:
+  static constexpr Index most_depth = 1024;
   static constexpr Sharing sharing{A == Order::k_first ? line_of<T> : tile_rows, widest_panel<T>, packs_a ? 24 : 4};
 
   // A block of A has enough rows to repay the packing of B, and beyond that at most 2^21 elements.
@@ -155,7 +185,7 @@ class BlockedProduct {
       const Index rows = min(block_rows_, g_.m - i);
       const X* first = element_at<A>(g_.a, g_.lda, i, 0);
       const T* a = workspace + a_offset();
-      if constexpr (Paired) {
+      if constexpr (is_paired) {
         copy_block(isa, rows, g_.k, first, g_.lda, reinterpret_cast<bf16*>(workspace + a_offset()),
                    2 * padded_stride<T>(k_));
       } else if constexpr (packs_a) {
@@ -254,12 +284,12 @@ class BlockedProduct {
       tile.addend = tile.out;
       tile.addend_ld = width;
     }
-    if constexpr (Paired) {
+    if constexpr (is_paired) {
 #ifdef __x86_64__
-      run_avx512<MultiplyTile<true>>(&std::as_const(tile), &lookahead);
+      run_avx512<Multiply>(&std::as_const(tile), &lookahead);
 #endif
     } else {
-      dispatch_on<MultiplyTile<false>>(isa, &std::as_const(tile), &lookahead);
+      dispatch_on<Multiply>(isa, &std::as_const(tile), &lookahead);
     }
     if (copies_out) copy_block(isa, tile.rows, columns, static_cast<const T*>(tile.out), width, result, g_.ldc);
   }

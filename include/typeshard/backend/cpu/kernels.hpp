@@ -51,18 +51,18 @@ struct Kernels<Cpu> {
 
   // function(row, data...) for each row, where `row` can reduce and map it.
   template <class Function, class... Pointers>
-  static void for_each_row(Queue& /*queue*/, const Function& function, Index rows, Index length, Pointers... data) {
+  static void for_each_row(Queue& queue, const Function& function, Index rows, Index length, Pointers... data) {
     if constexpr (cpu::is_host_pass) {
       cpu::in_parallel(rows, ceil_div(cpu::least_share, max(length, 1)), [&](Index begin, Index end) {
-        cpu::dispatch<cpu::EachRow<Function, Pointers...>>(&function, begin, end, length, data...);
+        cpu::dispatch_on<cpu::EachRow<Function, Pointers...>>(cpu::isa_for_sums(queue), &function, begin, end, length, data...);
       });
     }
   }
 
   // Reduces x [outer, length, inner] along its middle, and divides by `divisor`.
   template <Reduction Op, Element T>
-  static void reduce(Queue& /*queue*/, const Span& span, T* out, const T* x, Wide<T> divisor) {
-    cpu::reduce<Op>(span.outer, span.length, span.inner, out, x, divisor);
+  static void reduce(Queue& queue, const Span& span, T* out, const T* x, Wide<T> divisor) {
+    cpu::reduce<Op>(cpu::isa_for_sums(queue), span.outer, span.length, span.inner, out, x, divisor);
   }
 
   // What a kernel calls `raise` on.

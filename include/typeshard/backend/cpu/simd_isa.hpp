@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstdlib>
 
+#include "typeshard/core/device.hpp"
 #include "typeshard/core/error.hpp"
 
 // A kernel takes its instruction set from the function that it is inlined into, so all of it must be inlined.
@@ -61,6 +62,11 @@ TYPESHARD_COLD inline Isa capped_isa(Isa available, const char* cap) {
 [[gnu::noinline]] inline Isa best_isa() {
   static const Isa isa = capped_isa(machine_isa(), std::getenv("TYPESHARD_ISA"));  // NOLINT(concurrency-mt-unsafe)
   return isa;
+}
+
+// For a kernel whose result depends on the width of its vectors.
+inline Isa isa_for_sums(const Queue& queue) {
+  return queue.has_fixed_width && best_isa() > Isa::avx2 ? Isa::avx2 : best_isa();
 }
 
 // Whether `isa` can multiply pairs of bf16 at twice the rate of floats. Intel's instruction for that is no quicker.

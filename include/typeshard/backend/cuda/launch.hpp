@@ -219,6 +219,7 @@ class Setup {
 
 template <>
 inline Ref<Rank> make_rank<Cuda>(const RankInfo& info, std::unique_ptr<Transport> host) {
+  refuse_if_reproducible(info, "Cuda");
   return gpu::Setup(info, std::move(host)).make();
 }
 

@@ -51,6 +51,7 @@ concept DryMesh = AnyMesh<M> && std::same_as<typename M::device_type, Dry>;
 // `launch` runs all the ranks of a Dry mesh, each on its own.
 template <>
 inline Ref<Rank> make_rank<Dry>(const RankInfo& info, std::unique_ptr<Transport> /*host*/) {
+  refuse_if_reproducible(info, "Dry");
   return dry::make_dry_rank(info.index, Hardware{});
 }
 

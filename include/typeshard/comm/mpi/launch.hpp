@@ -25,12 +25,15 @@ struct LaunchSpec {
   Tuning tuning{};
 };
 
-// Vectors of different widths sum in different orders, so replicas would drift apart.
-TYPESHARD_COLD inline void require_one_instruction_set(MPI_Comm comm, const CallSite& site) {
-  const int own = static_cast<int>(cpu::best_isa());
-  int bounds[] = {own, -own};
-  check(MPI_Allreduce(MPI_IN_PLACE, bounds, 2, MPI_INT, MPI_MIN, comm), "MPI_Allreduce");
-  if (bounds[0] == -bounds[1]) return;
+// Vectors of different widths sum in different orders, so replicas would drift apart, except in reproducible mode.
+TYPESHARD_COLD inline void require_same_arithmetic(MPI_Comm comm, bool is_reproducible, const CallSite& site) {
+  const int own = static_cast<int>(cpu::best_isa()), mode = is_reproducible ? 1 : 0;
+  int bounds[] = {own, -own, mode, -mode};
+  check(MPI_Allreduce(MPI_IN_PLACE, bounds, 4, MPI_INT, MPI_MIN, comm), "MPI_Allreduce");
+  if (bounds[2] != -bounds[3]) {
+    fail_on(rank_in(comm), site, "typeshard: only some of the processes are in reproducible mode; set it for all");
+  }
+  if (bounds[0] == -bounds[1] || (is_reproducible && bounds[0] >= static_cast<int>(cpu::Isa::avx2))) return;
   const char* least = cpu::isa_name(static_cast<cpu::Isa>(bounds[0]));
   fail_on(rank_in(comm), site,
           join({"typeshard: the processes use different instruction sets, so their replicas would differ; set "
@@ -56,7 +59,7 @@ TYPESHARD_COLD inline std::shared_ptr<World> open_world(MPI_Comm comm, const Lau
   }
   // The calls that create a communicator block, so they are made only once every process has arrived.
   Startup::instance().rendezvous(comm, timeout, site);
-  if (spec.computes_on_host) require_one_instruction_set(comm, site);
+  if (spec.computes_on_host) require_same_arithmetic(comm, static_cast<bool>(spec.options.reproducible), site);
   // Unlike a duplicate, a split copies none of the program's attributes.
   MPI_Comm own = MPI_COMM_NULL;
   check(MPI_Comm_split(comm, 0, 0, &own), "MPI_Comm_split");

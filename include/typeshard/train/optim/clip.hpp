@@ -68,6 +68,8 @@ inline GlobalNorm global_norm(const DeviceMesh& mesh, std::vector<Trained>& para
                               const CallSite& site, const std::string& problem = {}) {
   ByType<Elements> counted;
   ByType<Elements> others;
+  Reproducible* mode = mesh.rank().reproducible();
+  std::vector<Array> exact;
   // Sums to 0 over the mesh if each parameter has a gradient on all the ranks that hold it, or on none.
   std::uint32_t presence = 0;
   std::uint32_t flags = problem.empty() ? 0 : NormMessage::any_problem;
@@ -80,7 +82,11 @@ inline GlobalNorm global_norm(const DeviceMesh& mesh, std::vector<Trained>& para
     if (parameter.has_copies && parameter.compared != parameter.source()) flags |= NormMessage::any_uncompared;
     const bool counts =
         parameter.is_owned && replica_of(*gradient).offset == 0 && !counts_elsewhere(mesh, *parameter.leaf());
-    (counts ? counted : others).add(gradient->layout.dtype, {gradient->data, gradient->box.count});
+    if (counts && mode != nullptr) {
+      exact.push_back(gradient);
+    } else {
+      (counts ? counted : others).add(gradient->layout.dtype, {gradient->data, gradient->box.count});
+    }
   }
   Queue& queue = mesh.rank().queue();
   const Array own = allocate_bytes(mesh, sizeof(NormMessage), site);
@@ -117,6 +123,7 @@ inline GlobalNorm global_norm(const DeviceMesh& mesh, std::vector<Trained>& para
             "even on no rows");
   }
   if (lineage_sum != 0) verify_lineage(mesh, lineage, site);
+  if (mode != nullptr) total += mode->sum_of_squares(mesh, exact.data(), std::ssize(exact), site);
   if ((flags & NormMessage::any_uncompared) != 0 && queue.holds_data() && __builtin_isfinite(total)) {
     compare_shared_names(mesh, parameters, add, site);
   }

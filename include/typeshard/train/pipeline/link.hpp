@@ -76,15 +76,18 @@ class TiedGradients {
       autograd::GradNode* leaf = leaf_of(ties_[t]);
       if (pp_mesh_.rank().checks() || pp_mesh_.rank().queue().is_host() || !ties_[t].is_verified) verify(ties_[t]);
       if (leaf == nullptr) continue;
+      if (pp_mesh_.rank().reproducible() != nullptr && ties_[t].ranks.size() > 1 && Index(ties_[t].ranks.size()) + leaf->uses > 3) {
+        refuse_as_irreproducible(pp_mesh_.rank(), site_, "a parameter that is tied between ranks and used more than twice");
+      }
       const Array own = autograd::gradient_of(autograd::stored(ties_[t].handle()), site_);
       leaf->gradient = {};
-      Array total = std::move(earlier_[t]);
+      Array total;
       Digest stages = 0;
       for (const Index peer : ties_[t].ranks) {
         stages = mix_index(stages, peer);
         total = sums.add(std::move(total), peer == pp_mesh_.index() ? own : exchange_with(own, peer), site_);
       }
-      leaf->gradient = std::move(total);
+      leaf->gradient = sums.add(std::move(earlier_[t]), total, site_);
       leaf->is_placeholder = false;
       leaf->tie = stages | 1U;
       leaf->first_tied_rank = pp_mesh_.rank_at({{ties_[t].ranks[0]}});

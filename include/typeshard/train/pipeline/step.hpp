@@ -94,7 +94,7 @@ class StepRunner {
       const bool delays = action.run.is_backward && schedule_.has_weight_gradient_passes();
       const Assigned<autograd::PipelineContext> weighted(
           engine_.pipeline(), {share(action.run), config_.loss_scale, static_cast<int>(config_.pp_mesh.index()),
-                               delays ? &weight_gradients_[index_of(action.run)] : nullptr});
+                               delays ? &weight_gradients_[index_of(action.run)] : nullptr, action.run.stage, size_.micro_batches == 1});
       queue.begin_pass();
       if (action.run.is_weight_gradient) {
         engine_.backward(config_.pp_mesh.rank(), std::move(weight_gradients_[index_of(action.run)]));
@@ -119,7 +119,7 @@ class StepRunner {
       const Array whole = move_to(*loss_, sums().request(loss_->mesh, autograd::whole_layout(loss_->layout), 0), site_);
       queue.copy(dense_copy(1), bytes, whole->data, own->data);
     } else {
-      queue.fill(own->data, 1, bytes, 0);
+      queue.fill(own->data, 1, bytes, bytes == 4 ? bits_of(static_cast<float>(total_loss_)) : argument_bits(total_loss_));
     }
     // The digest makes the collective fail if ranks were given different batches or layers.
     Digest tag = mix_index(argument_bits(config_.loss_scale), config_.rows);
@@ -235,7 +235,14 @@ class StepRunner {
 
   void add_loss(const Array& loss, double factor) {
     const Unrecorded unrecorded(loss->rank());
-    const Array term = sums().scale(sums().convert(loss, config_.wide, site_), factor, site_);
+    const Array wide = sums().convert(loss, config_.wide, site_);
+    if (const Reproducible* mode = loss->rank().reproducible()) {
+      // Only the total of cross_entropy's means is rounded, so that the micro-batches do not show in it.
+      const double value = autograd::download_scalar(loss->rank().queue(), wide->data, config_.wide);
+      total_loss_ += factor * (value == static_cast<float>(mode->mean_loss) ? mode->mean_loss : value);
+      return;
+    }
+    const Array term = sums().scale(wide, factor, site_);
     loss_ = sums().add(std::move(loss_), term, site_);
   }
 
@@ -270,6 +277,8 @@ class StepRunner {
   std::vector<SendRecv> exchanges_;
   std::size_t started_ = 0;
   Array loss_;
+  // Takes its place in reproducible mode.
+  double total_loss_ = 0;
 };
 
 // Runs a step, and returns its loss.

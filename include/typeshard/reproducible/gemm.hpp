@@ -1,0 +1,223 @@
+// Matrix products whose order of summation depends on k alone. Each block of 64 along k is one chain of multiply-adds
+// from zero, and the blocks are summed pairwise, so that any aligned run of 2^n blocks can be summed by itself.
+#pragma once
+
+#include <bit>
+#include <concepts>
+#include <span>
+
+#include "typeshard/autograd/grad_kernels.hpp"
+#include "typeshard/backend/cpu/kernels.hpp"
+
+namespace typeshard::detail::reproducible {
+
+inline constexpr Index block_depth = 64;
+// Sums over a batch are pairwise within so many rows, and go on in order from there. So they can stop after any such
+// run, and be taken up again by the next micro-batch.
+inline constexpr int batch_levels = 2;
+inline constexpr Index batch_rows = block_depth << batch_levels;
+
+// Part of k, whose sum goes to the dense matrix `c`.
+template <std::floating_point V>
+struct Segment {
+  Index first, depth;
+  V* c;
+};
+
+// Sums up to 2^Levels blocks pairwise, and adds each such sum to the addend in turn.
+template <int Levels>
+struct PairwiseTile : cpu::MultiplyTile<false> {
+  template <int Bytes, Floating T>
+  TYPESHARD_INLINE static void run(const cpu::Tile<T>* tile, cpu::Lookahead* lookahead) {
+    constexpr Index ld = cpu::tile_vectors(Bytes) * Bytes / cpu::bytes_of<T>;
+    cpu::Tile<T> t = *tile;
+    alignas(cpu::cache_line) T pending[Levels][cpu::tile_rows * ld];
+    prefetch_results<Bytes>(t);
+    for (Index p = 0; p < t.depth; p += block_depth) {
+      Sums<Bytes, T> sums;
+      multiply<Bytes>(t, p, min(p + block_depth, t.depth), sums, lookahead);
+      int level = 0;
+      for (Index block = p / block_depth; level < Levels; ++level, block /= 2) {
+        if (block % 2 == 0 && p + block_depth < t.depth) break;
+        if (block % 2 != 0) add<Bytes>(sums, +pending[level], ld);
+      }
+      if (level == Levels) add<Bytes>(sums, std::exchange(t.addend, t.out), std::exchange(t.addend_ld, t.out_ld));
+      write<Bytes>(sums, level < Levels ? pending[level] : t.out, level < Levels ? ld : t.out_ld);
+    }
+  }
+};
+
+// The same sums for a few rows, and a B of [n, k] that is read where it lies and transposed in registers.
+template <Floating W>
+struct FewRows {
+  using V = Wide<W>;
+  static constexpr Index most_rows = 16;
+
+  const cpu::Gemm<V, W>& g;
+  std::span<const Segment<V>> segments;
+
+  // Of the columns, a vector's worth at a time. The last of them overlaps the one before.
+  template <int Bytes>
+  TYPESHARD_INLINE static void run(const FewRows* self, Index begin, Index end) {
+    constexpr int w = Bytes / cpu::bytes_of<V>;
+    constexpr int height = cpu::vector_registers(Bytes) / 4;
+    const cpu::Gemm<V, W> g = self->g;
+    for (Index column = begin; column < end; column += w) {
+      const Index j = min(column, end - w);
+      for (Index i = 0; i < g.m; i += height) {
+        for (const Segment<V>& segment : self->segments) {
+          if (g.m - i == 1) {
+            sum<w, 1>(g, segment, i, j);
+          } else {
+            sum<w, height>(g, segment, i, j);
+          }
+        }
+      }
+    }
+  }
+
+  template <int Width, int Rows>
+  TYPESHARD_INLINE static void sum(const cpu::Gemm<V, W>& g, const Segment<V>& segment, Index i, Index j) {
+    using Vector = cpu::Vec<V, Width>;
+    Vector sums[Rows], pending[48][Rows];
+    alignas(cpu::cache_line) W short_b[Width][block_depth];
+    V short_a[Rows][block_depth];
+    for (Index p = 0; p < segment.depth; p += block_depth) {
+      const Index depth = min(block_depth, segment.depth - p);
+      const W* b = g.b + j * g.ldb + segment.first + p;
+      const V* a[Rows];
+      for (int r = 0; r < Rows; ++r) a[r] = g.a + min(i + r, g.m - 1) * g.lda + segment.first + p;
+      if (depth < block_depth) {
+        b = padded(short_b[0], Width, depth, b, g.ldb);
+        for (int r = 0; r < Rows; ++r) a[r] = padded(short_a[r], 1, depth, a[r], 0);
+      }
+      multiply_block<Width>(sums, a, b, depth < block_depth ? block_depth : g.ldb);
+      const bool is_last = p + depth == segment.depth;
+      Index level = 0;
+      for (Index block = p / block_depth; block % 2 != 0 || (is_last && block != 0); ++level, block /= 2) {
+        for (int r = 0; r < Rows && block % 2 != 0; ++r) sums[r] += pending[level][r];
+      }
+      for (int r = 0; r < Rows; ++r) pending[is_last ? 0 : level][r] = sums[r];
+    }
+    for (Index r = 0; r < min(Rows, g.m - i); ++r) cpu::store<Width>(segment.c + (i + r) * g.n + j, pending[0][r] + V{0});
+  }
+
+  template <Floating T>
+  [[gnu::noinline]] static const T* padded(T* to, Index rows, Index depth, const T* from, Index ld) {
+    cpu::fill_zero(to, rows * block_depth);
+    cpu::copy_block(cpu::Isa::baseline, rows, depth, from, ld, to, block_depth);
+    return to;
+  }
+
+  template <int Width, int Rows>
+  TYPESHARD_INLINE static void multiply_block(cpu::Vec<V, Width> (&sums)[Rows], const V* const (&a)[Rows], const W* b, Index ld) {
+    constexpr Index step = std::same_as<W, bf16> ? 2 * Width : Width;
+    for (auto& sum : sums) sum = cpu::Vec<V, Width>{};
+    if constexpr (Rows == 1) {
+      // Tuned for AMD's processors, g++ would not fuse a lone chain that goes round a loop.
+#pragma GCC unroll 32
+      for (Index p = 0; p < block_depth; p += step) multiply_square<Width>(sums, a, b, ld, p);
+    } else {
+      for (Index p = 0; p < block_depth; p += step) multiply_square<Width>(sums, a, b, ld, p);
+    }
+  }
+
+  // Two bf16 are transposed as one float, which halves the shuffles.
+  template <int Width, int Rows>
+  TYPESHARD_INLINE static void multiply_square(cpu::Vec<V, Width> (&sums)[Rows], const V* const (&a)[Rows], const W* b, Index ld, Index p) {
+    using Vector = cpu::Vec<V, Width>;
+    Vector square[Width];
+    TYPESHARD_UNROLL
+    for (int c = 0; c < Width; ++c) {
+      if constexpr (std::same_as<W, bf16>) {
+        __builtin_memcpy(&square[c], b + c * ld + p, sizeof(Vector));
+      } else {
+        square[c] = cpu::load<Width>(b + c * ld + p);
+      }
+      if (p % cpu::line_of<W> == 0) cpu::prefetch(b + c * ld + p, Width * ld * cpu::bytes_of<W>);
+    }
+    cpu::transpose_square<Width / 2>(square);
+    TYPESHARD_UNROLL
+    for (int q = 0; q < Width; ++q) {
+      TYPESHARD_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        if constexpr (std::same_as<W, bf16>) {
+          const auto pairs = cpu::same_bits<cpu::BitsOf<Vector>>(square[q]);
+          sums[r] += cpu::same_bits<Vector>(pairs << 16U) * a[r][p + 2 * q];
+          sums[r] += cpu::same_bits<Vector>(pairs & 0xffff0000U) * a[r][p + 2 * q + 1];
+        } else {
+          sums[r] += square[q] * a[r][p + q];
+        }
+      }
+    }
+  }
+};
+
+template <std::floating_point V>
+void add_arrays(Queue& queue, Index count, V* out, const V* a, const V* b) {
+  Kernels<Cpu>::map(queue, Plus{}, DenseLoop{count}, out, Input<V>{a}, Input<V>{b});
+}
+
+template <cpu::Order A, cpu::Order B, int Levels, std::floating_point V, Floating W>
+void multiply_blocked(Rank& rank, const cpu::Gemm<V, W>& g, const CallSite& site) {
+  const cpu::SharedProduct<cpu::BlockedProduct<A, B, V, W, PairwiseTile<Levels>>, A, B, V, W> product(g);
+  const Workspace workspace(rank, product.workspace_elements() * cpu::bytes_of<V>, site);
+  product.run(cpu::best_isa(), reinterpret_cast<V*>(workspace.data()));
+}
+
+// The blocked kernel takes this much of k at once.
+inline constexpr int kernel_levels = 4;
+inline constexpr Index kernel_depth = block_depth << kernel_levels;
+
+// With `accumulate`, the whole sum is added to C at the end.
+template <cpu::Order B, std::floating_point V, Floating W>
+void multiply_pairwise(Rank& rank, cpu::Gemm<V, W> g, const CallSite& site) {
+  static_assert(kernel_depth <= cpu::BlockedProduct<cpu::Order::k_last, B, V, W>::most_depth);
+  if (g.k <= kernel_depth) return multiply_blocked<cpu::Order::k_last, B, kernel_levels>(rank, g, site);
+  const Workspace sum(rank, g.accumulate ? g.m * g.n * cpu::bytes_of<V> : 0, site);
+  V* const addend = std::exchange(g.accumulate, false) ? std::exchange(g.c, reinterpret_cast<V*>(sum.data())) : nullptr;
+  cpu::Gemm<V, W> rest = g;
+  g.k = static_cast<Index>(std::bit_floor(to_size(g.k - 1)));
+  rest.k -= g.k;
+  rest.a += g.k;
+  rest.b = cpu::element_at<B>(g.b, g.ldb, 0, g.k);
+  rest.accumulate = true;
+  multiply_pairwise<B>(rank, g, site);
+  multiply_pairwise<B>(rank, rest, site);
+  if (addend != nullptr) add_arrays(rank.queue(), g.m * g.n, addend, addend, g.c);
+}
+
+// Of a [m, k] and b, for each of the segments, none of which is empty.
+template <std::floating_point V, Floating W>
+void multiply_segments(Rank& rank, Transpose how, const cpu::Gemm<V, W>& g, std::span<const Segment<V>> segments, const CallSite& site) {
+  constexpr Index width = cpu::line_of<V>;
+  if constexpr (std::same_as<V, float>) {
+    if (how == Transpose::nt && g.m <= FewRows<W>::most_rows && g.n >= width) {
+      const FewRows<W> kernel{g, segments};
+      return cpu::in_parallel(g.n / width, ceil_div(cpu::least_share, max(g.k, 1)), [&](Index begin, Index end) {
+        cpu::dispatch<FewRows<W>>(&kernel, begin * width, end == g.n / width ? g.n : end * width);
+      });
+    }
+  }
+  for (const Segment<V>& segment : segments) {
+    cpu::Gemm<V, W> part = g;
+    part.k = segment.depth;
+    part.a += segment.first;
+    part.b += segment.first * (how == Transpose::nt ? 1 : g.ldb);
+    part.c = segment.c;
+    (how == Transpose::nt ? multiply_pairwise<cpu::Order::k_last, V, W> : multiply_pairwise<cpu::Order::k_first, V, W>)(rank, part, site);
+  }
+}
+
+// c [m, n] gets, or gains, the sum over the rows of a [rows, m] and b [rows, n].
+template <std::floating_point V>
+void multiply_batch(Rank& rank, Index m, Index n, Index rows, const V* a, const V* b, V* c, bool accumulate, const CallSite& site) {
+  if (m == 0 || n == 0) return;
+  if (rows == 0 && !accumulate) cpu::fill_zero(c, m * n);
+  for (Index row = 0; row < rows; row += kernel_depth, accumulate = true) {
+    const cpu::Gemm<V, V> g{m, n, min(kernel_depth, rows - row), a + row * m, m, b + row * n, n, nullptr, c, n, accumulate};
+    multiply_blocked<cpu::Order::k_first, cpu::Order::k_first, batch_levels>(rank, g, site);
+  }
+}
+
+}  // namespace typeshard::detail::reproducible
