@@ -1,10 +1,12 @@
 // Our side of generate.py: the decoder of examples/generate.cpp, compiled only for a Llama in bf16.
-// Arguments: MODEL LOGITS_FILE RANKS THREADS BF16_PRODUCTS(0|1). A turn with no prompt times the memory instead.
+// Arguments: MODEL LOGITS_FILE RANKS THREADS default|bf16_products|reproducible. A turn with no prompt times the
+// memory instead.
 #include <algorithm>
 #include <cstdio>
 #include <exception>
 #include <span>
 #include <string>
+#include <typeshard/reproducible.hpp>
 #include <vector>
 
 #include "../examples/lm/decoder.hpp"
@@ -98,13 +100,15 @@ void serve(const Line& mesh, const Settings& settings, const Weights& weights, c
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 6)
-    throw Error("usage: generate MODEL LOGITS_FILE RANKS THREADS BF16_PRODUCTS; bench/run generate starts it");
+  if (argc != 6) throw Error("usage: generate MODEL LOGITS_FILE RANKS THREADS MODE; bench/run generate starts it");
   const Settings settings = read_settings(argv[1]);
   const Weights weights(argv[1], settings);
   if (settings.family != Family::llama || weights.stored != Stored::bf16) throw Error("the model is no Llama in bf16");
+  const std::string mode = argv[5];
   launch<Line>({std::stol(argv[3])}, [&](const Line& mesh) { serve(mesh, settings, weights, argv[2]); },
-               {.threads = std::stoi(argv[4]), .bf16_products = argv[5][0] == '1'});
+               {.threads = std::stoi(argv[4]),
+                .bf16_products = mode == "bf16_products",
+                .reproducible = mode == "reproducible"});
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "generate: %s\n", error.what());

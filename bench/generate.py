@@ -94,9 +94,9 @@ def main() -> None:
     features = peer_features(given.peer)
 
     with ExitStack() as stack:
-        ranks = Side(stack, "two ranks", given.ours, given.model, "2", "1", "0")
-        threads = Side(stack, "one rank of two threads", given.ours, given.model, "1", "2", "0")
-        rounded = Side(stack, "two ranks, --bf16-products", given.ours, given.model, "2", "1", "1")
+        ranks = Side(stack, "two ranks", given.ours, given.model, "2", "1", "default")
+        threads = Side(stack, "one rank of two threads", given.ours, given.model, "1", "2", "default")
+        rounded = Side(stack, "two ranks, --bf16-products", given.ours, given.model, "2", "1", "bf16_products")
         # Huge pages for the peer too, and a core for each of its threads.
         tuning = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "OMP_PROC_BIND": "true", "OMP_PLACES": "cores"}
         peers = [

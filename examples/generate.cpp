@@ -241,8 +241,9 @@ void generate(const M& ranks, const Job& job) {
   if (mesh.rank() != 0) return;
   const Settings& model = job.settings;
   // Every rank has the latents, which are both its keys and its values.
-  const Index cached = model.latent.kv_rank > 0 && !mesh.is_reproducible() ? mesh.size() * (2 * model.latent.kv_rank + model.rope.dims)
-                                                : model.kv_heads * (model.head_dim + model.value_dim);
+  const Index cached = model.latent.kv_rank > 0 && !mesh.is_reproducible()
+                           ? mesh.size() * (2 * model.latent.kv_rank + model.rope.dims)
+                           : model.kv_heads * (model.head_dim + model.value_dim);
   const Index cache = job.capacity() * cached * decoder->cache_bytes();
   if (tokens.size() == job.prompt.size() + 1 && job.is_end(tokens.back())) {
     std::fputs(

@@ -70,8 +70,10 @@ class LatentAttention {
   Cache make_cache(Index batch, Index capacity) const {
     using Sizes = Shape<dyn, dyn, dyn, dyn>;
     const M mesh = output_.mesh();
-    if (!mesh.is_reproducible()) return {{mesh, Sizes{batch, capacity, 1, sizes_.kv_rank + rope_dims_}, sizes_.kv_rank}, {}};
-    return {{}, {mesh, Sizes{batch, capacity, output_.shape().to_array()[1], sizes_.plain_dims + rope_dims_}, value_dims_}};
+    if (!mesh.is_reproducible())
+      return {{mesh, Sizes{batch, capacity, 1, sizes_.kv_rank + rope_dims_}, sizes_.kv_rank}, {}};
+    return {{},
+            {mesh, Sizes{batch, capacity, output_.shape().to_array()[1], sizes_.plain_dims + rope_dims_}, value_dims_}};
   }
 
   void parameters(auto& list) const {
@@ -105,18 +107,22 @@ class LatentAttention {
   }
 
   // Queries and results are [batch, tokens, heads, ...].
-  auto attend(const auto& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope, const AttentionMask& mask) const {
-    return expand_heads(q_plain, q_rope, latent, k_rope, [&](const auto&... qkv) { return ring_attention(qkv..., mask, options_); });
+  auto attend(const auto& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope,
+              const AttentionMask& mask) const {
+    return expand_heads(q_plain, q_rope, latent, k_rope,
+                        [&](const auto&... qkv) { return ring_attention(qkv..., mask, options_); });
   }
 
   auto attend(const auto& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope, Cache& cache) const {
     if (!output_.mesh().is_reproducible()) return absorb_heads(q_plain, q_rope, latent, k_rope, cache.latents);
-    return expand_heads(q_plain, q_rope, latent, k_rope, [&](const auto&... qkv) { return attention(qkv..., cache.heads, options_); });
+    return expand_heads(q_plain, q_rope, latent, k_rope,
+                        [&](const auto&... qkv) { return attention(qkv..., cache.heads, options_); });
   }
 
   // Expands the latents into keys and values for each head, for `core(q, k, v)`.
   template <class S, class... P>
-  auto expand_heads(const Tensor<A, S, M, P...>& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope, const auto& core) const {
+  auto expand_heads(const Tensor<A, S, M, P...>& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope,
+                    const auto& core) const {
     const auto [batch, tokens, heads, plain] = q_plain.shape().to_array();
     const Shape<dyn, dyn, 1, dyn> with_group{heads, plain + value_dims_, sizes_.kv_rank};
     const auto [k_plain, v] = split<3>(linear<2>(latent, reshape<On<tp, Shard<0>>>(latent_up_, with_group)), plain);
@@ -129,7 +135,8 @@ class LatentAttention {
 
   // Absorbs `latent_up_` into the queries and the results instead, so that all heads are one group on one
   // KV head. A head's rows of `latent_up_` give its keys and then its values, hence the zero padding and the slice.
-  auto absorb_heads(const auto& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope, KvCache<A, M>& cache) const {
+  auto absorb_heads(const auto& q_plain, const auto& q_rope, const auto& latent, const auto& k_rope,
+                    KvCache<A, M>& cache) const {
     const auto [batch, tokens, heads, plain] = q_plain.shape().to_array();
     const auto padding =
         zeros<A, On<tp, Shard<2>>>(output_.mesh(), Shape<dyn, dyn, dyn, dyn>{batch, tokens, heads, value_dims_});

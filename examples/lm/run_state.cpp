@@ -108,7 +108,8 @@ RunState::RunState(const RunFlags& flags, const fs::path& resume, const Settings
                                    : flags.micro_batches.value_or(stages);
   if (is_reproducible && balance_loss > 0 && micro_batches > 1) {
     throw Error(
-        "typeshard: --reproducible refuses --balance-loss with more than one micro-batch, since that loss is taken over "
+        "typeshard: --reproducible refuses --balance-loss with more than one micro-batch, since that loss is taken "
+        "over "
         "each; give --micro-batches 1");
   }
 

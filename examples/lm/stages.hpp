@@ -91,7 +91,8 @@ class Stages {
     if (!batch_.label) return static_cast<double>(part.rows);
     double count = 0;
     for (Index row = part.offset; row < part.offset + part.rows; ++row) {
-      for (Index i = 1; i < batch_.length; ++i) count += batch_.label(row, i) != CrossEntropyOptions{}.ignore_index ? 1 : 0;
+      for (Index i = 1; i < batch_.length; ++i)
+        count += batch_.label(row, i) != CrossEntropyOptions{}.ignore_index ? 1 : 0;
     }
     return count;
   }

@@ -262,7 +262,8 @@ auto from_dlpack(const M& mesh, const S& shape, Managed* piece, const DlpackOpti
 template <detail::dlpack::ManagedTensor Managed = detail::dlpack::Newest, detail::AnyTensor X>
 [[nodiscard]] Managed* to_dlpack(const X& x, const DlpackOptions& options = {}, detail::SourceLocation where = {}) {
   detail::RefusalOfStructs<typename X::element_type>::raise();
-  return detail::dlpack::export_piece<typename X::device_type, Managed>(detail::array_for_piece(x, {"to_dlpack", where}), options, {"to_dlpack", where});
+  return detail::dlpack::export_piece<typename X::device_type, Managed>(
+      detail::array_for_piece(x, {"to_dlpack", where}), options, {"to_dlpack", where});
 }
 
 }  // namespace typeshard

@@ -77,6 +77,10 @@ def check_logits(model, others):
     expected = reference(model, "logits")
     is_close = alone[1] and gap(read_tensors(file)["logits"][2], expected) <= 1e-4 * max(map(abs, expected))
     check(f"{model} as in transformers", is_close and alone[0] == commas(reference(model, "tokens")) + "\n", result)
+    # These few rows take the kernels of decoding.
+    result, _, short = generated(model, prompt[:2])
+    start = read_tensors(short)["logits"][2] if result.returncode == 0 else []
+    check(f"a shorter prompt of {model}", start and start == read_tensors(file)["logits"][2][: len(start)], result)
     layouts = [((), f"--ranks {ranks}") for ranks in range(2, 9)] + [(AVX2, "--shares 3,0,1 --threads 2"), *others]
     for launcher, flags in layouts + ([((), "--ranks 6 --ep 3")] if model.startswith("deepseek") else []):
         result, found, _ = generated(model, prompt, *flags.split(), launcher=launcher)

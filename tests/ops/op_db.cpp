@@ -1,6 +1,7 @@
 // Runs the cases that op_db_test.py writes, in every placement of their inputs that the rules accept, on 1, 2, 3 and 5
 // ranks, and in random ones on meshes of two axes, their views, and dry runs. It prints a line for each case: how many
-// splits it ran, and the first that differed from PyTorch, if any.
+// splits it ran, and the first that differed from PyTorch, if any. In reproducible mode, all splits must also give
+// the same bits.
 #define DOCTEST_CONFIG_DISABLE
 #include <cmath>
 #include <cstdlib>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "support/pieces.hpp"
+#include "support/reproducible.hpp"
 
 namespace {
 
@@ -216,12 +218,14 @@ Values whole_of(const Array& x) {
   return {whole.begin(), whole.end()};
 }
 
-bool agrees(const Array& x, const Dense& expected) {
+// Appends the values to `seen`.
+bool agrees(const Array& x, const Dense& expected, Values& seen) {
   const DType type = x->layout.dtype;
   const Values got = type == DType::f64   ? whole_of<double>(x)
                      : type == DType::f32 ? whole_of<float>(x)
                      : type == DType::i64 ? whole_of<Index>(x)
                                           : whole_of<std::int32_t>(x);
+  seen.insert(seen.end(), got.begin(), got.end());
   bool is_close = shape_of(x->layout) == expected.shape;
   for (std::size_t i = 0; i < got.size() && is_close; ++i) {
     const double want = expected.values[i];
@@ -237,6 +241,8 @@ struct Outcome {
   std::string problem;
   // Of each split: the result's layout, and the traffic forward and backward.
   std::string record;
+  // The results and gradients of the first split in reproducible mode.
+  Values first;
 };
 
 // A digit for each axis of each input: Replicate, Partial, or a dimension. Two that split one dimension also have an
@@ -262,7 +268,8 @@ bool try_split(const detail::DeviceMesh& mesh, const Case& c, Index choice, Outc
   for (std::size_t k = 0; k < in.size(); ++k) {
     if (c.kinds[k] == "scalar") continue;
     const DType type = c.kinds[k] == "real" ? detail::dtype_of<Real> : DType::i64;
-    const Layout layout = placed(with_shape(mesh.grid().layout, type, extents_of(c.inputs[k].shape)), choice);
+    const Layout layout =
+        mesh.rank().as_held(placed(with_shape(mesh.grid().layout, type, extents_of(c.inputs[k].shape)), choice));
     in[k] = array_from(mesh, layout, c.inputs[k]);
     if (c.kinds[k] == "real") detail::autograd::track<D, Real>(in[k], site);
     layouts += " " + describe(layout, mesh.names());
@@ -286,17 +293,22 @@ bool try_split(const detail::DeviceMesh& mesh, const Case& c, Index choice, Outc
   }
   ++outcome.splits;
   outcome.record += describe(results[0]->layout, mesh.names());
+  Values seen;
   for (std::size_t r = 0; r < results.size() && !is_dry; ++r) {
-    if (!agrees(results[r], c.results.at(r))) fail("the result differs");
+    if (!agrees(results[r], c.results.at(r), seen)) fail("the result differs");
   }
-  if (c.gradients.empty() || shape_of(results[0]->layout) != c.dy.shape) return true;
-  const Array dy = array_from(mesh, detail::dual_of(results[0]->layout), c.dy);
-  measured([&] { detail::run_backward<D, Real>(results[0], &dy, site, nullptr); });
-  for (std::size_t k = 0, next = 0; k < in.size() && !is_dry; ++k) {
-    if (c.kinds[k] == "real" && !agrees(detail::autograd::gradient_of(in[k], site), c.gradients.at(next++))) {
-      fail(detail::join({"gradient ", Index(k), " differs"}));
+  if (!c.gradients.empty() && shape_of(results[0]->layout) == c.dy.shape) {
+    const Array dy = array_from(mesh, mesh.rank().as_held(detail::dual_of(results[0]->layout)), c.dy);
+    measured([&] { detail::run_backward<D, Real>(results[0], &dy, site, nullptr); });
+    for (std::size_t k = 0, next = 0; k < in.size() && !is_dry; ++k) {
+      if (c.kinds[k] == "real" && !agrees(detail::autograd::gradient_of(in[k], site), c.gradients.at(next++), seen)) {
+        fail(detail::join({"gradient ", Index(k), " differs"}));
+      }
     }
   }
+  if (mesh.rank().reproducible() == nullptr) return true;
+  if (outcome.splits == 1) outcome.first = seen;
+  if (!same_bits(seen, outcome.first)) fail("the bits differ in reproducible mode");
   return true;
 }
 
@@ -331,10 +343,15 @@ int main() try {
   on_mesh_and_view<Plane>({2, 2}, body);
   for (Outcome& outcome : outcomes) outcome.record.clear();
   launch<Plane>({2, 3}, body);
+  std::vector<Outcome> reproduced(cases.size());
+  const auto reproduce = [&](const auto& mesh) { try_splits(mesh, cases, reproduced); };
+  for (const Index ranks : {1, 3}) launch<Line>({ranks}, reproduce, {.reproducible = true});
+  launch<Plane>({2, 2}, reproduce, {.reproducible = true});
   is_dry = true;
   dry_run<Mesh<Dry, dp, tp>>({2, 3}, 5, [&](const auto& mesh) { try_splits(mesh, cases, dry); });
   for (std::size_t i = 0; i < cases.size(); ++i) {
     if (outcomes[i].problem.empty() && outcomes[i].record != dry[i].record) outcomes[i].problem = "a dry run differs";
+    if (outcomes[i].problem.empty()) outcomes[i].problem = reproduced[i].problem;
     std::cout << outcomes[i].splits << ' ' << outcomes[i].problem << '\n';
   }
   return 0;

@@ -79,6 +79,20 @@ TEST_CASE("a dimension of no elements has a sum, but no largest element") {
   });
 }
 
+TEST_CASE("a 16-bit sum over a split dimension overflows, and loses digits, only where one device would") {
+  on_planes([](const Plane& mesh) {
+    // The first half of a column adds up to 240,000, and the second half takes that away again.
+    const auto halves = [](Index i, Index j) { return i == 8 ? float(j + 1) / 8 : (i < 4 ? 60000.0F : -60000.0F); };
+    const auto x =
+        tabulate<Shard<0>, Shard<0>>(mesh, Shape<9, 2>{}, [&](Index i, Index j) { return f16(halves(i, j)); });
+    CHECK(to_vector(cast<float>(sum<0>(x) * 2.0F)) == std::vector{0.25F, 0.5F});
+    CHECK(float(item(mean(x))) == float(f16(0.375F / 18)));
+    const auto y = tabulate<Shard<0>, Shard<0>>(mesh, Shape<dyn>{4},
+                                                [](Index i) { return bf16(i % 2 == 1 ? 1.0F : float(1 - i) * 512); });
+    CHECK(float(item(sum(y))) == 2);
+  });
+}
+
 TEST_CASE("the error of a long sum does not grow with its length") {
   on_mesh<Plane>({1, 2}, [](Plane mesh) {
     constexpr Index count = 3000000;

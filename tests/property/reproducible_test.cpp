@@ -89,7 +89,8 @@ struct Comparison {
     for (Index stream = 0; stream < batches; ++stream) {
       Programs batch = draw_batch(table, stream, programs_each);
       for (Program& program : batch.programs) program = smoothed(program);
-      const auto expected = outcomes_of(changed(batch, [](const Layout& x) { return on_one_rank(x); }), is_reproducible)[0];
+      const auto expected =
+          outcomes_of(changed(batch, [](const Layout& x) { return on_one_rank(x); }), is_reproducible)[0];
       for (const auto& found : outcomes_of(is_reproducible ? changed(batch, without_terms) : batch, is_reproducible)) {
         for (std::size_t p = 0; p < expected.size(); ++p) {
           if (!std::ranges::equal(found[p], expected[p], same_bits)) differing.push_back(text_of(batch.programs[p]));
@@ -104,7 +105,8 @@ struct Comparison {
 
 TEST_CASE("in reproducible mode, a random program and its gradients have the bits that they have on one rank") {
   Comparison comparison(meshes, true);
-  if (!comparison.differing.empty()) FAIL_CHECK(comparison.differing.size(), " differ, as does", comparison.differing[0]);
+  if (!comparison.differing.empty())
+    FAIL_CHECK(comparison.differing.size(), " differ, as does", comparison.differing[0]);
   for (const Entry& entry : entries()) CHECK_MESSAGE(comparison.steps[entry.name] >= meshes / 15, entry.name);
 }
 
@@ -114,7 +116,8 @@ TEST_CASE("in reproducible mode, the gradients of a random program equal differe
   const Table table = parse_table(read_page());
   GradientTrial trial;
   trial.prepare = make_reproducible;
-  for (Index stream = 0; stream < meshes / 3; ++stream) trial.run(changed(draw_batch(table, stream, programs_each), without_terms));
+  for (Index stream = 0; stream < meshes / 3; ++stream)
+    trial.run(changed(draw_batch(table, stream, programs_each), without_terms));
   if (!trial.faults.empty()) FAIL_CHECK(trial.faults[0]);
   CHECK(trial.compared["a + b"] > 0);
 }

@@ -174,7 +174,8 @@ inline constexpr const char* wrong_type = "wrong type";
   Arrays results{Array(run_op(info, op, given, all_units, site.where, more))};
   for (int r = 1; r < info.results; ++r) results.emplace_back(more[r - 1]);
   const Layout& actual = results[0]->layout;
-  if (!rules::same_tensor(inferred.layout, actual).ok() || pack_placements(in[0]->rank().as_held(inferred.layout)) != pack_placements(actual))
+  if (!rules::same_tensor(inferred.layout, actual).ok() ||
+      pack_placements(in[0]->rank().as_held(inferred.layout)) != pack_placements(actual))
     throw typeshard::Error(wrong_type);
   return item(results, step.result);
 }

@@ -55,8 +55,7 @@ class BlockedAttention {
     for (Index row = 0; row < a_.rows(); row += block_rows) {
       load_block(row);
       start(g);
-      for (Range keys = next_tile(0); keys.extent > 0; keys = next_tile(tile_end(keys.offset)))
-        backward_tile(keys, g);
+      for (Range keys = next_tile(0); keys.extent > 0; keys = next_tile(tile_end(keys.offset))) backward_tile(keys, g);
       write_columns(d_queries_, a_.head_dim, g.dq);
     }
     const Index first = at.sequence * a_.keys * a_.heads + at.head;
@@ -168,7 +167,8 @@ class BlockedAttention {
     Index origin = mask.key_at == nullptr ? -mask.first_key : 0;
     bool has_begun = mask.key_at == nullptr;
     for (Index key = 0, start = 0; key <= a_.keys; ++key) {
-      if (key < a_.keys && has_documents && mask.documents[sequence_ * mask.document_stride + 2 * key] == key) has_begun = false;
+      if (key < a_.keys && has_documents && mask.documents[sequence_ * mask.document_stride + 2 * key] == key)
+        has_begun = false;
       if (key < a_.keys && !has_begun && mask.key_position(sequence_, key) != padding_position) {
         origin = key;
         has_begun = true;

@@ -44,7 +44,8 @@ struct MultiplyRows {
     constexpr int vectors = MostColumns / w < pass_vectors ? MostColumns / w : pass_vectors;
     const RowPass<K> p = *pass;
     for (Index j = 0; j < p.columns; j += Index{vectors} * w) {
-      const auto out = [&](int i) TYPESHARD_KERNEL_LAMBDA { return p.out + i / vectors * p.out_ld + j + i % vectors * w; };
+      const auto out = [&](int i)
+                           TYPESHARD_KERNEL_LAMBDA { return p.out + i / vectors * p.out_ld + j + i % vectors * w; };
       Vec<Wide<K>, w> sums[pass_rows * vectors];
       TYPESHARD_UNROLL
       for (int i = 0; i < pass_rows * vectors; ++i) sums[i] = p.continues ? load<w>(out(i)) : Vec<Wide<K>, w>{};
@@ -63,18 +64,20 @@ struct MultiplyRows {
   }
 };
 
-// `OnlineSoftmax` for `pass_rows` queries whose scores lie in rows, on one tile. Writes each one's factor for its output
-// so far.
+// `OnlineSoftmax` for `pass_rows` queries whose scores lie in rows, on one tile. Writes each one's factor for its
+// output so far.
 struct SoftmaxRows {
   template <int Bytes, Floating T>
   TYPESHARD_INLINE static void run(T* scores, Index ld, T* maxima, T* sums, T* rescales) {
     constexpr int w = Bytes / bytes_of<T>;
     for (Index r = 0; r < pass_rows; ++r) {
       auto row_max = broadcast<w>(maxima[r]);
-      for (Index j = r * ld; j < r * ld + tile_keys; j += w) row_max = load<w>(scores + j) > row_max ? load<w>(scores + j) : row_max;
+      for (Index j = r * ld; j < r * ld + tile_keys; j += w)
+        row_max = load<w>(scores + j) > row_max ? load<w>(scores + j) : row_max;
       const T before = std::exchange(maxima[r], horizontal_max(row_max));
       const auto shift = shift_for(broadcast<w>(maxima[r]));
-      for (Index j = r * ld; j < r * ld + tile_keys; j += w) store<w>(scores + j, exp_or_zero(load<w>(scores + j) - shift));
+      for (Index j = r * ld; j < r * ld + tile_keys; j += w)
+        store<w>(scores + j, exp_or_zero(load<w>(scores + j) - shift));
       rescales[r] = exp_or_zero(before - shift)[0];
     }
     T own[pass_rows] = {};
@@ -162,9 +165,20 @@ class DecodeAttention {
     for (Index key = 0; key < a_.keys; key += chunk_keys) {
       const K* keys = a_.k.at(sequence, key, head);
       transpose_block(isa_, min(chunk_keys, a_.keys - key), a_.head_dim, keys, a_.k.token_stride, chunk_, chunk_keys);
-      const K* next = key + chunk_keys < a_.keys ? a_.k.at(sequence, key + chunk_keys, head) : a_.v.at(sequence, 0, head);
+      const K* next =
+          key + chunk_keys < a_.keys ? a_.k.at(sequence, key + chunk_keys, head) : a_.v.at(sequence, 0, head);
       for (Index r = 0; r < height_; r += pass_rows) {
-        const RowPass<V> pass{a_.head_dim, chunk_keys, rows_ + r * row_ld_, row_ld_, chunk_, chunk_keys, scores_ + r * score_ld_ + lead_ + key, score_ld_, false, next, r == 0 ? chunk_keys * bytes_of<K> : 0};
+        const RowPass<V> pass{a_.head_dim,
+                              chunk_keys,
+                              rows_ + r * row_ld_,
+                              row_ld_,
+                              chunk_,
+                              chunk_keys,
+                              scores_ + r * score_ld_ + lead_ + key,
+                              score_ld_,
+                              false,
+                              next,
+                              r == 0 ? chunk_keys * bytes_of<K> : 0};
         dispatch_on<MultiplyRows<chunk_keys>>(isa_, &pass);
       }
     }
@@ -183,7 +197,17 @@ class DecodeAttention {
     for (Index key = first, count = 0; key < end; key += count) {
       count = min(end - key, chunk_keys - key % chunk_keys);
       const K* values = a_.v.at(sequence, key, head);
-      RowPass<K> pass{count, padded_, nullptr, score_ld_, values, a_.v.token_stride, nullptr, row_ld_, key != first, nullptr, a_.value_dim * bytes_of<K>};
+      RowPass<K> pass{count,
+                      padded_,
+                      nullptr,
+                      score_ld_,
+                      values,
+                      a_.v.token_stride,
+                      nullptr,
+                      row_ld_,
+                      key != first,
+                      nullptr,
+                      a_.value_dim * bytes_of<K>};
       pass.ahead = key + chunk_keys < a_.keys ? a_.v.at(sequence, key + chunk_keys, head) : values;
       if (padded_ != a_.value_dim) {
         pass.b = reinterpret_cast<K*>(chunk_);
@@ -214,7 +238,7 @@ class DecodeAttention {
   // The rows, padded with zeros to whole register tiles.
   Index height_ = round_up(a_.rows(), pass_rows);
   Index row_ld_ = strip_stride<V>(max(a_.head_dim, a_.value_dim));
-  Index padded_ = round_up(a_.value_dim, pass_vectors * vector_bytes(isa_) / bytes_of<V>);
+  Index padded_ = round_up(a_.value_dim, pass_vectors* vector_bytes(isa_) / bytes_of<V>);
   // The first tile starts so many keys before the first key. A chunk's scores may end after the last.
   Index lead_ = a_.mask.first_key % tile_keys;
   Index score_ld_ = round_up(lead_ + round_up(a_.keys, chunk_keys), tile_keys);

@@ -82,7 +82,7 @@ struct AttentionProblem {
             .mod = score_mod(keys.offset),
             .host_mask = is_listed && !mask.lists ? Visibility{} : view(is_listed ? mask.lists->at.begin() : nullptr),
             .mask_id = is_listed ? digest_of_arguments(mask.digest(), sequence, query, keys.offset) : 0,
- .is_batch_invariant = q.rank().reproducible() != nullptr};
+            .is_batch_invariant = q.rank().reproducible() != nullptr};
   }
 
   ScoreMod score_mod(Index first_key) const {

@@ -121,7 +121,7 @@ class NodeBackward final : public BackwardContext {
     if (delays) delay(std::move(delayed));
   }
 
-  GradNode& source(int k) const override { return *edge(k).source; }
+  Destination destination(int k) const override { return {*edge(k).source, replica_set_}; }
   const Sums& sums() const override { return sums_; }
   const CallSite& site() const override { return node_.site; }
 
@@ -207,7 +207,8 @@ class NodeBackward final : public BackwardContext {
   void run_operation() {
     const GradFn& fn = *node_.fn;
     if (fn.labels != nullptr) start_gather();
-    if (fn.partial_gradient == PartialGradient::any_placements && only_term() != nullptr && node_.mesh.rank().reproducible() == nullptr) {
+    if (fn.partial_gradient == PartialGradient::any_placements && only_term() != nullptr &&
+        node_.mesh.rank().reproducible() == nullptr) {
       gradient_ = Sums::pop_term(node_, replica_set_);
     }
     // Each result has a node of its own. `backward` is linear, so it takes them one at a time, beside zeros.

@@ -23,6 +23,10 @@ struct Times : Vectorized {
   }
 };
 
+struct Quotient : Vectorized {
+  TYPESHARD_KERNEL auto operator()(const Numeric auto& a, const Numeric auto& b) const { return a / b; }
+};
+
 template <Device D, Element To, Element From>
 void cast_into(const TensorImpl& y, const TensorImpl& x) {
   using Function = std::conditional_t<std::same_as<Wide<To>, Wide<From>>, Identity, ScalarIdentity>;

@@ -49,7 +49,8 @@ class Reducer {
     // Its own handle, which no other holder of the term will change.
     term = alias(*term, term->mesh, term->layout, term->box);
     // A small gradient that is split where its leaf is not would need a gather of its own. As terms, it can share.
-    if (largest_bytes(leaf.layout) <= small_bytes && term->rank().reproducible() == nullptr && communicates(term->layout, leaf.layout)) {
+    if (largest_bytes(leaf.layout) <= small_bytes && term->rank().reproducible() == nullptr &&
+        communicates(term->layout, leaf.layout)) {
       const Mask unfinished = (shard_axes(term->layout) | partial_axes(term->layout)) & ~shard_axes(leaf.layout);
       const Layout terms = summed_on(leaf.layout, unfinished);
       if (!communicates(term->layout, terms)) term = sums_.moved(std::move(term), terms, leaf);

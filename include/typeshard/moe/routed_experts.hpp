@@ -31,7 +31,8 @@ template <class Gemm>
 struct RoutedExpertsOp {
   static constexpr const char* name = "RoutedExperts";
   static constexpr int fc1 = 3, fc2 = 4, lead = 1;
-  static constexpr OpTraits traits{.second_mesh = bit(fc1) | bit(fc2), .takes_any_split = true, .partial_gradient = Gemm::partial_gradient};
+  static constexpr OpTraits traits{
+      .second_mesh = bit(fc1) | bit(fc2), .takes_any_split = true, .partial_gradient = Gemm::partial_gradient};
   template <class Other>
   using with_gemm = RoutedExpertsOp<Other>;
 
@@ -66,7 +67,9 @@ struct RoutedExpertsOp {
       if (overlap_work) overlap_work();
       Array kept[5];
       mode->experts_forward(call, kept);
-      return ctx.save_for_backward(ctx->template ref<const W>(call.operand(fc1)), ctx->template ref<const W>(call.operand(fc2)), kept[0], kept[1], kept[2], kept[3], kept[4]);
+      return ctx.save_for_backward(ctx->template ref<const W>(call.operand(fc1)),
+                                   ctx->template ref<const W>(call.operand(fc2)), kept[0], kept[1], kept[2], kept[3],
+                                   kept[4]);
     }
     // The first three operands are sliced to the tokens that this rank is responsible for.
     const Mask partial = partial_axes(y->layout);

@@ -64,7 +64,8 @@ struct route {
 /// Tensor, loss. Passes x's gradient on, and gives the loss a constant one.
 struct with_loss {
   static constexpr const char* name = "with_loss";
-  static constexpr OpTraits traits{.takes_any_split = true, .kind = GradFn::Kind::auxiliary_loss, .partial_gradient = PartialGradient::kept};
+  static constexpr OpTraits traits{
+      .takes_any_split = true, .kind = GradFn::Kind::auxiliary_loss, .partial_gradient = PartialGradient::kept};
 
   double weight;
   // `backward` runs once for each replica set that has a partial sum of the gradient.

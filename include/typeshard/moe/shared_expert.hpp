@@ -111,7 +111,8 @@ class SharedExpert : public detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs, Pre
   template <detail::AnyTensor X>
   auto reproducible_terms(const X& x, detail::SourceLocation where) const {
     if constexpr (std::same_as<Precision, FullPrecision>) {
-      return linear<(std::same_as<Pairs, Halves> ? 1 : 2)>(swiglu(linear(x, this->gate_up, where), where), this->down, where);
+      return linear<(std::same_as<Pairs, Halves> ? 1 : 2)>(swiglu(linear(x, this->gate_up, where), where), this->down,
+                                                           where);
     } else {
       return fused_terms(x, where);
     }

@@ -94,7 +94,9 @@ void map_to_gradient(const Context<D>& ctx, int k, Out<T> gradient, const Functi
                      const Inputs&... inputs) {
   if (!gradient) return;
   // Empty pieces have as many elements whether or not one was broadcast. Reproducible mode goes by the whole tensors.
-  const bool is_summed = ctx->rank().reproducible() != nullptr ? gradient.dims() != dy.dims() || unit_dims(gradient->layout) != 0 : gradient.numel() != dy.numel() || dy.numel() == 0;
+  const bool is_summed = ctx->rank().reproducible() != nullptr
+                             ? gradient.dims() != dy.dims() || unit_dims(gradient->layout) != 0
+                             : gradient.numel() != dy.numel() || dy.numel() == 0;
   if (!is_summed) return ctx.map(function, gradient, dy, inputs...);
   const Array terms = allocate(dy->mesh, as_type(dy->layout, dtype_of<Wide<T>>), dy->box, ctx->site);
   ctx.map(function, ctx->template ref<Wide<T>>(terms), dy, inputs...);
@@ -180,9 +182,7 @@ struct divide : BinaryOp<divide> {
   static constexpr const char* name = "divide";
   static constexpr Role role_of(int k, bool is_real) { return k == 0 && is_real ? Role::factor : Role::opaque; }
 
-  struct Function : Vectorized {
-    TYPESHARD_KERNEL auto operator()(const Numeric auto& a, const Numeric auto& b) const { return a / b; }
-  };
+  using Function = Quotient;
 
   struct DivisorGradient : Vectorized {
     template <Numeric V>

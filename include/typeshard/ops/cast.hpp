@@ -9,7 +9,8 @@ namespace op {
 template <class To>
 struct cast {
   static constexpr const char* name = "cast";
-  static constexpr OpTraits traits{.is_pointwise = true, .rematerialize = true, .keeps_order = true, .kind = GradFn::Kind::view};
+  static constexpr OpTraits traits{
+      .is_pointwise = true, .rematerialize = true, .keeps_order = true, .kind = GradFn::Kind::view};
   static constexpr Kinds elements = is_complex(dtype_of<To>) ? kinds::numbers : kinds::ordered;
   using result_type = To;
 

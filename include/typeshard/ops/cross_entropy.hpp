@@ -136,7 +136,8 @@ struct LossGradientRow {
     const T* x = logits + row.start();
     if (static_cast<Index>(targets[row.index]) == options.ignore_index) return row.map(Identity{}, out, Input<T>{});
     double share = losses.count > 0 ? *dy / losses.merged(0).count : dy[row.index];
-    if (losses.count > 0 && weight != 0 && *dy == static_cast<V>(weight)) share = static_cast<V>(weight / losses.merged(0).count);
+    if (losses.count > 0 && weight != 0 && *dy == static_cast<V>(weight))
+      share = static_cast<V>(weight / losses.merged(0).count);
     const Exponentials<V> all = sums.merged(row.index).exponentials;
     const auto scale = static_cast<V>(share / all.sum);
     const auto spread = static_cast<V>(share * options.label_smoothing / static_cast<double>(rows.whole_length));
@@ -199,7 +200,8 @@ struct CrossEntropyOp {
       ctx.for_each(MeanLoss{{*losses, 1}}, 1, loss);
       if constexpr (std::same_as<D, Cpu>) {
         if (Reproducible* mode = ctx->rank().reproducible()) {
-          const TensorRef<double> terms = ctx.template empty_like<double>(targets), mean = ctx.template empty_like<double>(loss);
+          const TensorRef<double> terms = ctx.template empty_like<double>(targets),
+                                  mean = ctx.template empty_like<double>(loss);
           ctx.for_each(each, rows.count, terms, targets);
           mode->sum(*mean, {&*terms, 0, terms.dims()}, Parts<LossSum>(*losses, 1).merged(0).count, ctx->site);
           *loss.data() = static_cast<Wide<T>>(mode->mean_loss = *mean.data());
@@ -214,10 +216,13 @@ struct CrossEntropyOp {
                 const Array& sums, const Array& losses) const {
     const Rows rows(*logits, targets.dims());
     overwrite_if_free(dx, logits);
-    for_each_row(
-        ctx,
-        LossGradientRow<T>{options, rows, {*sums, rows.count}, losses ? Parts<LossSum>(*losses, 1) : Parts<LossSum>(), ctx->rank().reproducible() != nullptr ? ctx->rank().gradients().loss_weight : 0},
-        rows.count, rows.length, dx, dy, logits, targets);
+    for_each_row(ctx,
+                 LossGradientRow<T>{options,
+                                    rows,
+                                    {*sums, rows.count},
+                                    losses ? Parts<LossSum>(*losses, 1) : Parts<LossSum>(),
+                                    ctx->rank().reproducible() != nullptr ? ctx->rank().gradients().loss_weight : 0},
+                 rows.count, rows.length, dx, dy, logits, targets);
   }
 };
 

@@ -119,7 +119,8 @@ struct embedding {
 
   template <Device D, Floating T, Integer Id>
   void backward(const Context<D>& ctx, Out<T> d_table, Out<Id> /*none*/, In<T> dy, In<Id> ids) const {
-    if (Reproducible* mode = ctx->rank().reproducible()) return mode->embedding_backward(*ctx->grad, array_of(ids), padding);
+    if (Reproducible* mode = ctx->rank().reproducible())
+      return mode->embedding_backward(*ctx->grad, array_of(ids), padding);
     // Micro-batches must not add up in 16 bits.
     const Array so_far = Half<T> ? Array() : ctx->grad->accumulator(0, dtype_of<T>);
     if (!so_far) ctx.zero(d_table);

@@ -46,7 +46,8 @@ struct LinearSizes {
 
 // `bias` may be an empty handle.
 template <Device D, Element B, Element X, Element W>
-[[gnu::noinline]] void linear_forward(Rank& rank, Product<X, W> problem, Array bias, const SummedDims& in, const CallSite& site) {
+[[gnu::noinline]] void linear_forward(Rank& rank, Product<X, W> problem, Array bias, const SummedDims& in,
+                                      const CallSite& site) {
   if constexpr (Kernels<D>::takes_narrow_bias && Half<X> && std::same_as<B, X>) {
     if (bias) problem.narrow_bias = bias->as<const X>();
   } else if (bias) {
@@ -57,7 +58,9 @@ template <Device D, Element B, Element X, Element W>
   gemm<D, Transpose::nt>(rank, problem, site, in);
 }
 
-inline int input_dims(const LocalProduct& p) { return (p.piece[0]->box.dims + p.piece[1]->box.dims - p.piece[2]->box.dims) / 2; }
+inline int input_dims(const LocalProduct& p) {
+  return (p.piece[0]->box.dims + p.piece[1]->box.dims - p.piece[2]->box.dims) / 2;
+}
 inline LinearSizes linear_sizes(const LocalProduct& p) { return {p.piece[0]->box, p.piece[1]->box, input_dims(p)}; }
 inline SummedDims last_dims(const TensorImpl& x, int count) { return {&x, x.box.dims - count, x.box.dims}; }
 
@@ -68,7 +71,8 @@ void linear_kernel(const LocalProduct& p) {
   Product<X, W> problem{
       n.rows, n.out, n.in, p.piece[0]->as<const X>(), p.piece[1]->as<const W>(), nullptr, p.piece[2]->as<X>()};
   problem.accumulate = p.adds;
-  linear_forward<D, B>(p.piece[2]->rank(), problem, p.adds ? Array() : p.piece[3], last_dims(*p.piece[0], input_dims(p)), p.site);
+  linear_forward<D, B>(p.piece[2]->rank(), problem, p.adds ? Array() : p.piece[3],
+                       last_dims(*p.piece[0], input_dims(p)), p.site);
 }
 
 // dx = dy w, and dw is the transpose of dy times x. The GEMM comes from the tape, so inference does not compile it.

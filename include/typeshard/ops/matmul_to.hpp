@@ -103,7 +103,8 @@ template <class Product>
 struct product_to : ProductTo {
   static constexpr bool is_matmul = std::same_as<Product, op::matmul>;
   static constexpr const char* name = is_matmul ? "matmul_to" : "linear_to";
-  static constexpr OpTraits traits{.optional = bit(2), .takes_any_split = true, .partial_gradient = PartialGradient::any_placements};
+  static constexpr OpTraits traits{
+      .optional = bit(2), .takes_any_split = true, .partial_gradient = PartialGradient::any_placements};
 
   Aligned rule(rules::OperandLayout a, rules::OperandLayout b, rules::OperandLayout bias) const {
     const Aligned whole = replicated_product<Product>(a, b, bias);
@@ -119,7 +120,9 @@ struct product_to : ProductTo {
     const bool is_reproducible = Floating<X> && ctx->rank().reproducible() != nullptr;
     if (is_reproducible) gather_for_result(*ctx->call);
     const OpCall& call = *ctx->call;
-    LocalProduct local{.piece = {call.operand(0), call.operand(1), is_reproducible ? array_of(y) : Array(), call.operand(2)}, .site = ctx->site};
+    LocalProduct local{
+        .piece = {call.operand(0), call.operand(1), is_reproducible ? array_of(y) : Array(), call.operand(2)},
+        .site = ctx->site};
     local.add = add_terms<D, X>;
     if constexpr (is_matmul) {
       local.kernel = matmul_kernel<D, X, W>;
@@ -147,7 +150,8 @@ struct product_to : ProductTo {
   // For reproducible mode: each rank gets the rows and columns of its piece of the result, with all that they contract.
   // Batches are computed whole.
   TYPESHARD_COLD void gather_for_result(OpCall& call) const {
-    if (budget != no_budget) refuse_as_irreproducible(call.rank(), call.site, "a MemoryBudget, since it multiplies whole rows and columns");
+    if (budget != no_budget)
+      refuse_as_irreproducible(call.rank(), call.site, "a MemoryBudget, since it multiplies whole rows and columns");
     const Layout &a = call.given(0)->layout, &b = call.given(1)->layout;
     const ProductLabels labelled = Product::labels(a, b, call.given(2) ? &call.given(2)->layout : nullptr);
     call.promise_results();

@@ -202,7 +202,8 @@ struct InfoOf<Op, D, Types<Y...>, Types<X...>> {
                                 {Typed::Parts::ask, Typed::Parts::has_static_rule},
                                 Typed::digest(),
                                 Typed::forward,
- Typed::Parts::independent_dims(), Typed::quantized};
+                                Typed::Parts::independent_dims(),
+                                Typed::quantized};
 };
 
 // What an operation that `is_untyped` gets on every device. It uses only the queue.

@@ -109,7 +109,8 @@ class OpCall : public OpState {
       return;
     }
     const OpTraits& traits = info_.traits;
-    if (Reproducible* mode = rank().reproducible(); mode != nullptr && !traits.is_pointwise && !traits.is_untyped && !traits.takes_any_split) {
+    if (Reproducible* mode = rank().reproducible();
+        mode != nullptr && !traits.is_pointwise && !traits.is_untyped && !traits.takes_any_split) {
       mode->gather_operands(*this, info_.independent_dims != nullptr ? info_.independent_dims(op_, *this) : 0, units);
     }
     prepare_by_rule(units, true);
@@ -139,7 +140,8 @@ class OpCall : public OpState {
 
   // Likewise: the results may be replaced by others, and will be moved to the layouts that they have now.
   void promise_results() {
-    for (int r = 0; r < info_.results && !promised_[r]; ++r) promised_[r] = unallocated(mesh, results_[r]->layout, results_[r]->box);
+    for (int r = 0; r < info_.results && !promised_[r]; ++r)
+      promised_[r] = unallocated(mesh, results_[r]->layout, results_[r]->box);
     has_communicated = true;
   }
 

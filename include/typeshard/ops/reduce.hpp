@@ -79,9 +79,10 @@ struct ReduceOp {
     const Array own = array_of(ctx.template empty_like<float>(y));
     const Array wide = cast_piece<D, float, T>(array_of(x), ctx->site);
     Kernels<D>::template reduce<Op>(ctx->queue(), reduced_span(*x, Dim), own->as<float>(), wide->as<const float>(),
-                                    static_cast<float>(divisor(x->layout)));
-    const Array total = all_reduced<D, float, Op>(own, axes, ctx->site);
-    cast_into<D, T, float>(*array_of(y), *fit(total, own->layout, ctx->site));
+                                    1.0F);
+    const Array total = fit(all_reduced<D, float, Op>(own, axes, ctx->site), own->layout, ctx->site);
+    Kernels<D>::map(ctx->queue(), Quotient{}, DenseLoop{y.numel()}, y.data(), Input<float>{total->as<float>()},
+                    Input<float>{nullptr, static_cast<float>(divisor(x->layout))});
     ctx->has_communicated = true;
   }
 

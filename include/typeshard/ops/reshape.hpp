@@ -117,7 +117,8 @@ constexpr InferResult reshape(const Layout& from, const Extents& shape) {
 
 // The base of an operation whose result is its operand's memory in another shape.
 struct ViewOp {
-  static constexpr OpTraits traits{.is_untyped = true, .rematerialize = true, .keeps_order = true, .kind = GradFn::Kind::view};
+  static constexpr OpTraits traits{
+      .is_untyped = true, .rematerialize = true, .keeps_order = true, .kind = GradFn::Kind::view};
 
   static void forward(const UntypedContext& ctx, Out<std::byte> y, In<std::byte> x) { share_memory(*y, *x, ctx->site); }
   static void backward(const UntypedContext& ctx, In<std::byte> dy) { ctx->grad->accumulate_piece(0, array_of(dy)); }

@@ -33,7 +33,8 @@ struct WithHalo {
   // to the gradient in that order, so every run gives the same bits.
   void backward(const UntypedContext& ctx, Out<std::byte> dx, In<std::byte> dy) const {
     if (ctx->rank().reproducible() != nullptr) {
-      refuse_as_irreproducible(ctx->rank(), ctx->site, "the gradient of a halo, whose terms depend on the mesh; use roll or pad");
+      refuse_as_irreproducible(ctx->rank(), ctx->site,
+                               "the gradient of a halo, whose terms depend on the mesh; use roll or pad");
     }
     const Coordinate& self = mesh->coordinate();
     const auto halo_blocks = [&](const Coordinate& at, bool is_owner) {
@@ -128,7 +129,8 @@ auto with_halo(const X& x, const Halo (&halos)[Count], detail::SourceLocation wh
     return detail::RefusedTensor<T, typename Inferred::mesh>();
   } else if constexpr (Inferred::ok) {
     using Result = typename detail::Build<T, detail::Alone<typename X::device_type>, Inferred>::type;
-    return Result(detail::make_with_halo(detail::array_for_piece(x, {"with_halo", where}), {Dims...}, &halos[0], {"with_halo", where}));
+    return Result(detail::make_with_halo(detail::array_for_piece(x, {"with_halo", where}), {Dims...}, &halos[0],
+                                         {"with_halo", where}));
   } else {
     detail::Reason<Inferred>::raise();
     return detail::RefusedTensor<T, typename Inferred::mesh>();

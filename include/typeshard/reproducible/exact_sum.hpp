@@ -24,7 +24,9 @@ struct Grids {
   }
 
   // The power of two by which they are divided. Beside an infinity, it keeps finite terms from overflowing.
-  static int exponent(double largest) { return std::isfinite(largest) ? std::ilogb(std::fmax(largest, 0x1p-1022)) + 1 : 1024; }
+  static int exponent(double largest) {
+    return std::isfinite(largest) ? std::ilogb(std::fmax(largest, 0x1p-1022)) + 1 : 1024;
+  }
   static double scale(double largest) { return std::ldexp(1, -exponent(largest)); }
 
   // `sums` lie `stride` apart.
@@ -54,14 +56,18 @@ struct SumPass {
     const bool is_row = p.stride == 1;
     for (Index j = 0; j < p.columns; j += w) {
       Doubles sums[grids] = {};
-      const Doubles scale = p.of_sums == nullptr ? Doubles{} : is_row ? cpu::broadcast<w>(*p.scales) : cpu::load_next<w>(p.scales + j, p.columns - j);
+      const Doubles scale = p.of_sums == nullptr ? Doubles{}
+                            : is_row             ? cpu::broadcast<w>(*p.scales)
+                                                 : cpu::load_next<w>(p.scales + j, p.columns - j);
       for (Index i = 0; i < p.length; i += is_row ? w : 1) {
-        Doubles term = __builtin_convertvector(cpu::load_next<w>(p.x + i * p.stride + j, is_row ? p.length - i : p.columns - j), Doubles);
+        Doubles term = __builtin_convertvector(
+            cpu::load_next<w>(p.x + i * p.stride + j, is_row ? p.length - i : p.columns - j), Doubles);
         if (p.squares) term *= term;
         if (p.of_sums == nullptr) {
           // Magnitudes, NaN included, are in the order of their bits.
           using Bits = cpu::Vec<Index, w>;
-          sums[0] = cpu::same_bits<Doubles>(cpu::vmax(cpu::same_bits<Bits>(sums[0]), cpu::same_bits<Bits>(term) & INT64_MAX));
+          sums[0] =
+              cpu::same_bits<Doubles>(cpu::vmax(cpu::same_bits<Bits>(sums[0]), cpu::same_bits<Bits>(term) & INT64_MAX));
           continue;
         }
         term *= scale;
@@ -74,7 +80,8 @@ struct SumPass {
       }
       for (int g = 0; g < (p.of_sums != nullptr ? grids : 1); ++g) {
         if (!is_row) cpu::store_next<w>(p.out + g * p.out_stride + j, p.columns - j, sums[g]);
-        if (is_row) p.out[g * p.out_stride] = p.of_sums != nullptr ? cpu::horizontal_sum(sums[g]) : cpu::horizontal_max(sums[g]);
+        if (is_row)
+          p.out[g * p.out_stride] = p.of_sums != nullptr ? cpu::horizontal_sum(sums[g]) : cpu::horizontal_max(sums[g]);
       }
     }
   }
@@ -91,16 +98,16 @@ class ExactSums {
   };
 
   // Collective. No sum has more than `most_terms` terms.
-  ExactSums(const DeviceMesh& mesh, Mask axes, Index count, Index most_terms, std::span<const Terms> arrays, bool squares, const CallSite& site)
+  ExactSums(const DeviceMesh& mesh, Mask axes, Index count, Index most_terms, std::span<const Terms> arrays,
+            bool squares, const CallSite& site)
       : count_(count), squares_(squares), grids_(most_terms) {
     const auto pass = [&](Index rows, Reduction op, const double* scales) {
-      Array own = allocate(mesh, partial_on(with_shape(mesh.grid().layout, DType::f64, {1, {rows * count}}), axes, op), site);
+      Array own =
+          allocate(mesh, partial_on(with_shape(mesh.grid().layout, DType::f64, {1, {rows * count}}), axes, op), site);
       fill_identity(*own, Reduction::sum);
       for (const Terms& terms : arrays) {
-        with_wide_type(terms.type, [&]<class V>(V /*type*/) {
-          autograd::GradKernelsIn<Cpu, V>::with_type(terms.type, [&]<class T>(T /*type*/) {
-            add(reinterpret_cast<const T*>(terms.data), terms.span, scales, own->as<double>());
-          });
+        with_type(terms.type, [&]<class T>(T /*type*/) {
+          add(reinterpret_cast<const T*>(terms.data), terms.span, scales, own->as<double>());
         });
       }
       return own;
@@ -108,17 +115,28 @@ class ExactSums {
     largest_ = all_reduced<Cpu, double, Reduction::max>(pass(1, Reduction::max, nullptr), axes, site);
     std::vector<double> scales(to_size(count));
     for (Index i = 0; i < count; ++i) scales[to_size(i)] = Grids::scale(largest_->as<double>()[i]);
-    sums_ = all_reduced<Cpu, double, Reduction::sum>(pass(count > 0 ? grids : 0, Reduction::sum, scales.data()), axes, site);
+    sums_ = all_reduced<Cpu, double, Reduction::sum>(pass(count > 0 ? grids : 0, Reduction::sum, scales.data()), axes,
+                                                     site);
   }
 
-  double at(Index i, double divisor) const { return Grids::total(sums_->as<double>() + i, count_, largest_->as<double>()[i], divisor); }
+  double at(Index i, double divisor) const {
+    return Grids::total(sums_->as<double>() + i, count_, largest_->as<double>()[i], divisor);
+  }
 
  private:
   // With one sum, the arrays may be many. Otherwise there is one.
   template <Floating T>
   void add(const T* x, const Span& span, const double* scales, double* out) const {
     const auto pass = [&](const T* first, Index length, Index columns, Index sum, double* to, Index to_stride) {
-      const SumPass<T> p{first, length, columns, span.inner, squares_, scales != nullptr ? &grids_ : nullptr, scales != nullptr ? scales + sum : nullptr, to, to_stride};
+      const SumPass<T> p{first,
+                         length,
+                         columns,
+                         span.inner,
+                         squares_,
+                         scales != nullptr ? &grids_ : nullptr,
+                         scales != nullptr ? scales + sum : nullptr,
+                         to,
+                         to_stride};
       cpu::dispatch<SumPass<T>>(&p);
     };
     if (count_ == 0 || span.length == 0) return;
@@ -159,11 +177,10 @@ inline void sum(const TensorImpl& y, const SummedDims& dims, double divisor, con
   ExactSums::Terms terms{type, x.data, span_of(x.box, dims.begin, dims.end)};
   terms.span.inner *= is_complex(x.layout.dtype) ? 2 : 1;
   const Index count = terms.span.outer * terms.span.inner;
-  const ExactSums sums(x.mesh, axes_splitting(x.layout, dim_range(dims.begin, dims.end)), count, product(x.layout.extent, dims.begin, dims.end), {&terms, 1}, false, site);
-  with_wide_type(type, [&]<class V>(V /*type*/) {
-    autograd::GradKernelsIn<Cpu, V>::with_type(type, [&]<class T>(T /*type*/) {
-      for (Index i = 0; i < count; ++i) y.as<T>()[i] = convert<T>(sums.at(i, divisor));
-    });
+  const ExactSums sums(x.mesh, axes_splitting(x.layout, dim_range(dims.begin, dims.end)), count,
+                       product(x.layout.extent, dims.begin, dims.end), {&terms, 1}, false, site);
+  with_type(type, [&]<class T>(T /*type*/) {
+    for (Index i = 0; i < count; ++i) y.as<T>()[i] = convert<T>(sums.at(i, divisor));
   });
 }
 
@@ -176,14 +193,17 @@ inline double sum_of_squares(const DeviceMesh& mesh, std::span<const Array> piec
     arrays.push_back({piece->layout.dtype, piece->data, {1, piece->box.count, 1}});
     *count->as<Index>() += piece->box.count;
   }
-  return ExactSums(mesh, all, 1, *all_reduced<Cpu, Index, Reduction::sum>(count, all, site)->as<Index>(), arrays, true, site).at(0, 1);
+  return ExactSums(mesh, all, 1, *all_reduced<Cpu, Index, Reduction::sum>(count, all, site)->as<Index>(), arrays, true,
+                   site)
+      .at(0, 1);
 }
 
 // Adding integers keeps the sign of a zero, and the payload of a NaN.
 inline Array merge(const Array& x, Mask axes, const CallSite& site) {
   if (group_size(x->mesh.grid().layout, axes) == 1) return x;
   const Layout words = summed_on(with_shape(x->mesh.grid().layout, DType::i16, {1, {x->bytes() / 2}}), axes);
-  const Array all = all_reduced<Cpu, std::int16_t, Reduction::sum>(alias(*x, x->mesh, words, whole_box(words)), axes, site);
+  const Array all =
+      all_reduced<Cpu, std::int16_t, Reduction::sum>(alias(*x, x->mesh, words, whole_box(words)), axes, site);
   return alias(*all, x->mesh, x->layout, x->box);
 }
 

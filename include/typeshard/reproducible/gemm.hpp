@@ -47,109 +47,130 @@ struct PairwiseTile : cpu::MultiplyTile<false> {
   }
 };
 
-// The same sums for a few rows, and a B of [n, k] that is read where it lies and transposed in registers.
+// The same sums for a few rows, and a B of [n, k] that is read where it lies, and transposed a block at a time in the
+// first-level cache.
 template <Floating W>
 struct FewRows {
-  using V = Wide<W>;
   static constexpr Index most_rows = 16;
+  // Of columns, in a tile. One would wait for each multiply-add, and more would not stay in the cache.
+  static constexpr int vectors = 2;
+  static constexpr Index least_columns = vectors * cpu::line_of<float>;
 
-  const cpu::Gemm<V, W>& g;
-  std::span<const Segment<V>> segments;
+  const cpu::Gemm<float, W>& g;
+  std::span<const Segment<float>> segments;
 
-  // Of the columns, a vector's worth at a time. The last of them overlaps the one before.
   template <int Bytes>
   TYPESHARD_INLINE static void run(const FewRows* self, Index begin, Index end) {
-    constexpr int w = Bytes / cpu::bytes_of<V>;
-    constexpr int height = cpu::vector_registers(Bytes) / 4;
-    const cpu::Gemm<V, W> g = self->g;
-    for (Index column = begin; column < end; column += w) {
-      const Index j = min(column, end - w);
-      for (Index i = 0; i < g.m; i += height) {
-        for (const Segment<V>& segment : self->segments) {
-          if (g.m - i == 1) {
-            sum<w, 1>(g, segment, i, j);
-          } else {
-            sum<w, height>(g, segment, i, j);
+    if (self->g.m == 1) return Tiles<Bytes / 4, 1>{self->g}.run(self->segments, begin, end);
+    Tiles<Bytes / 4, 4>{self->g}.run(self->segments, begin, end);
+  }
+
+  template <int Width, int Rows>
+  struct Tiles {
+    using V = cpu::Vec<float, Width>;
+    static constexpr Index columns = Index{vectors} * Width;
+    // A core reads four long runs of memory faster than one.
+    static constexpr int streams = 4;
+
+    cpu::Gemm<float, W> g;
+    // In the first of the runs that make up the next tile's columns.
+    const W* ahead = nullptr;
+
+    // The last tile of columns overlaps the one before.
+    TYPESHARD_INLINE void run(std::span<const Segment<float>> segments, Index begin, Index end) {
+      for (Index column = begin; column < end; column += columns) {
+        const Index j = min(column, end - columns);
+        for (Index i = 0; i < g.m; i += Rows) {
+          ahead = g.b + j * g.ldb;
+          for (const Segment<float>& segment : segments) sum(segment, i, j);
+        }
+      }
+    }
+
+    TYPESHARD_INLINE void sum(const Segment<float>& segment, Index i, Index j) {
+      V pending[48][Rows * vectors];
+      alignas(cpu::cache_line) W short_b[columns * block_depth];
+      float short_a[Rows][block_depth];
+      for (Index p = 0; p < segment.depth; p += block_depth) {
+        const Index depth = min(block_depth, segment.depth - p);
+        const W* b = g.b + j * g.ldb + segment.first + p;
+        const float* a[Rows];
+        for (int r = 0; r < Rows; ++r) a[r] = g.a + min(i + r, g.m - 1) * g.lda + segment.first + p;
+        if (depth < block_depth) {
+          b = padded(short_b, columns, depth, b, g.ldb);
+          for (int r = 0; r < Rows; ++r) a[r] = padded(short_a[r], 1, depth, a[r], 0);
+        }
+        V sums[Rows * vectors] = {};
+        multiply_block(sums, a, b, depth < block_depth ? block_depth : g.ldb);
+        const bool is_last = p + depth == segment.depth;
+        Index level = 0;
+        for (Index block = p / block_depth; block % 2 != 0 || (is_last && block != 0); ++level, block /= 2) {
+          if (block % 2 == 0) continue;
+          TYPESHARD_UNROLL
+          for (int s = 0; s < Rows * vectors; ++s) sums[s] += pending[level][s];
+        }
+        TYPESHARD_UNROLL
+        for (int s = 0; s < Rows * vectors; ++s) pending[is_last ? 0 : level][s] = sums[s];
+      }
+      // The blocked kernel adds its sums to 0 too.
+      for (Index s = 0; s < min(Rows, g.m - i) * vectors; ++s) {
+        cpu::store<Width>(segment.c + (i + s / vectors) * g.n + j + s % vectors * Width, pending[0][s] + 0.0F);
+      }
+    }
+
+    // Two bf16 are transposed as one float, which halves the shuffles. Each half of the work prefetches half a block.
+    TYPESHARD_INLINE void multiply_block(V (&sums)[Rows * vectors], const float* const (&a)[Rows], const W* b,
+                                         Index ld) {
+      constexpr Index per_lane = std::same_as<W, bf16> ? 2 : 1, steps = block_depth / per_lane;
+      V block[vectors][steps];
+      for (int v = 0; v < vectors; ++v) {
+        for (Index q = 0; q < steps; q += Width) {
+          V square[Width];
+          TYPESHARD_UNROLL
+          for (int c = 0; c < Width; ++c) {
+            const W* from = b + (v * Width + c) * ld + q * per_lane;
+            if constexpr (per_lane == 2) __builtin_memcpy(&square[c], from, sizeof(V));
+            if constexpr (per_lane == 1) square[c] = cpu::load<Width>(from);
+          }
+          prefetch<Width * Width * per_lane / 2>();
+          cpu::transpose_square<Width / 2>(square);
+          TYPESHARD_UNROLL
+          for (int c = 0; c < Width; ++c) block[v][q + c] = square[c];
+        }
+      }
+      for (Index q = 0; q < steps; ++q) {
+        if (q % 4 == 0) prefetch<2 * columns * per_lane>();
+        TYPESHARD_UNROLL
+        for (Index half = 0; half < per_lane; ++half) {
+          TYPESHARD_UNROLL
+          for (int v = 0; v < vectors; ++v) {
+            const auto bits = cpu::same_bits<cpu::BitsOf<V>>(block[v][q]);
+            const V weights = cpu::same_bits<V>(per_lane == 1 ? bits : half == 0 ? bits << 16U : bits & 0xffff0000U);
+            TYPESHARD_UNROLL
+            for (int r = 0; r < Rows; ++r) sums[r * vectors + v] += weights * a[r][q * per_lane + half];
           }
         }
       }
     }
-  }
 
-  template <int Width, int Rows>
-  TYPESHARD_INLINE static void sum(const cpu::Gemm<V, W>& g, const Segment<V>& segment, Index i, Index j) {
-    using Vector = cpu::Vec<V, Width>;
-    Vector sums[Rows], pending[48][Rows];
-    alignas(cpu::cache_line) W short_b[Width][block_depth];
-    V short_a[Rows][block_depth];
-    for (Index p = 0; p < segment.depth; p += block_depth) {
-      const Index depth = min(block_depth, segment.depth - p);
-      const W* b = g.b + j * g.ldb + segment.first + p;
-      const V* a[Rows];
-      for (int r = 0; r < Rows; ++r) a[r] = g.a + min(i + r, g.m - 1) * g.lda + segment.first + p;
-      if (depth < block_depth) {
-        b = padded(short_b[0], Width, depth, b, g.ldb);
-        for (int r = 0; r < Rows; ++r) a[r] = padded(short_a[r], 1, depth, a[r], 0);
+    template <Index Elements>
+    TYPESHARD_INLINE void prefetch() {
+      constexpr Index each = Elements / streams;
+      TYPESHARD_UNROLL
+      for (Index at = 0; at < each; at += cpu::line_of<W>) {
+        TYPESHARD_UNROLL
+        for (int s = 0; s < streams; ++s)
+          cpu::prefetch(ahead, ((streams + s) * (columns / streams) * g.ldb + at) * cpu::bytes_of<W>);
       }
-      multiply_block<Width>(sums, a, b, depth < block_depth ? block_depth : g.ldb);
-      const bool is_last = p + depth == segment.depth;
-      Index level = 0;
-      for (Index block = p / block_depth; block % 2 != 0 || (is_last && block != 0); ++level, block /= 2) {
-        for (int r = 0; r < Rows && block % 2 != 0; ++r) sums[r] += pending[level][r];
-      }
-      for (int r = 0; r < Rows; ++r) pending[is_last ? 0 : level][r] = sums[r];
+      ahead += each;
     }
-    for (Index r = 0; r < min(Rows, g.m - i); ++r) cpu::store<Width>(segment.c + (i + r) * g.n + j, pending[0][r] + V{0});
-  }
+  };
 
   template <Floating T>
   [[gnu::noinline]] static const T* padded(T* to, Index rows, Index depth, const T* from, Index ld) {
     cpu::fill_zero(to, rows * block_depth);
     cpu::copy_block(cpu::Isa::baseline, rows, depth, from, ld, to, block_depth);
     return to;
-  }
-
-  template <int Width, int Rows>
-  TYPESHARD_INLINE static void multiply_block(cpu::Vec<V, Width> (&sums)[Rows], const V* const (&a)[Rows], const W* b, Index ld) {
-    constexpr Index step = std::same_as<W, bf16> ? 2 * Width : Width;
-    for (auto& sum : sums) sum = cpu::Vec<V, Width>{};
-    if constexpr (Rows == 1) {
-      // Tuned for AMD's processors, g++ would not fuse a lone chain that goes round a loop.
-#pragma GCC unroll 32
-      for (Index p = 0; p < block_depth; p += step) multiply_square<Width>(sums, a, b, ld, p);
-    } else {
-      for (Index p = 0; p < block_depth; p += step) multiply_square<Width>(sums, a, b, ld, p);
-    }
-  }
-
-  // Two bf16 are transposed as one float, which halves the shuffles.
-  template <int Width, int Rows>
-  TYPESHARD_INLINE static void multiply_square(cpu::Vec<V, Width> (&sums)[Rows], const V* const (&a)[Rows], const W* b, Index ld, Index p) {
-    using Vector = cpu::Vec<V, Width>;
-    Vector square[Width];
-    TYPESHARD_UNROLL
-    for (int c = 0; c < Width; ++c) {
-      if constexpr (std::same_as<W, bf16>) {
-        __builtin_memcpy(&square[c], b + c * ld + p, sizeof(Vector));
-      } else {
-        square[c] = cpu::load<Width>(b + c * ld + p);
-      }
-      if (p % cpu::line_of<W> == 0) cpu::prefetch(b + c * ld + p, Width * ld * cpu::bytes_of<W>);
-    }
-    cpu::transpose_square<Width / 2>(square);
-    TYPESHARD_UNROLL
-    for (int q = 0; q < Width; ++q) {
-      TYPESHARD_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        if constexpr (std::same_as<W, bf16>) {
-          const auto pairs = cpu::same_bits<cpu::BitsOf<Vector>>(square[q]);
-          sums[r] += cpu::same_bits<Vector>(pairs << 16U) * a[r][p + 2 * q];
-          sums[r] += cpu::same_bits<Vector>(pairs & 0xffff0000U) * a[r][p + 2 * q + 1];
-        } else {
-          sums[r] += square[q] * a[r][p + q];
-        }
-      }
-    }
   }
 };
 
@@ -189,12 +210,13 @@ void multiply_pairwise(Rank& rank, cpu::Gemm<V, W> g, const CallSite& site) {
 
 // Of a [m, k] and b, for each of the segments, none of which is empty.
 template <std::floating_point V, Floating W>
-void multiply_segments(Rank& rank, Transpose how, const cpu::Gemm<V, W>& g, std::span<const Segment<V>> segments, const CallSite& site) {
-  constexpr Index width = cpu::line_of<V>;
+void multiply_segments(Rank& rank, Transpose how, const cpu::Gemm<V, W>& g, std::span<const Segment<V>> segments,
+                       const CallSite& site) {
   if constexpr (std::same_as<V, float>) {
+    constexpr Index width = FewRows<W>::least_columns;
     if (how == Transpose::nt && g.m <= FewRows<W>::most_rows && g.n >= width) {
       const FewRows<W> kernel{g, segments};
-      return cpu::in_parallel(g.n / width, ceil_div(cpu::least_share, max(g.k, 1)), [&](Index begin, Index end) {
+      return cpu::in_parallel(g.n / width, ceil_div(cpu::least_share / 2, max(g.k, 1)), [&](Index begin, Index end) {
         cpu::dispatch<FewRows<W>>(&kernel, begin * width, end == g.n / width ? g.n : end * width);
       });
     }
@@ -205,17 +227,20 @@ void multiply_segments(Rank& rank, Transpose how, const cpu::Gemm<V, W>& g, std:
     part.a += segment.first;
     part.b += segment.first * (how == Transpose::nt ? 1 : g.ldb);
     part.c = segment.c;
-    (how == Transpose::nt ? multiply_pairwise<cpu::Order::k_last, V, W> : multiply_pairwise<cpu::Order::k_first, V, W>)(rank, part, site);
+    (how == Transpose::nt ? multiply_pairwise<cpu::Order::k_last, V, W>
+                          : multiply_pairwise<cpu::Order::k_first, V, W>)(rank, part, site);
   }
 }
 
 // c [m, n] gets, or gains, the sum over the rows of a [rows, m] and b [rows, n].
 template <std::floating_point V>
-void multiply_batch(Rank& rank, Index m, Index n, Index rows, const V* a, const V* b, V* c, bool accumulate, const CallSite& site) {
+void multiply_batch(Rank& rank, Index m, Index n, Index rows, const V* a, const V* b, V* c, bool accumulate,
+                    const CallSite& site) {
   if (m == 0 || n == 0) return;
   if (rows == 0 && !accumulate) cpu::fill_zero(c, m * n);
   for (Index row = 0; row < rows; row += kernel_depth, accumulate = true) {
-    const cpu::Gemm<V, V> g{m, n, min(kernel_depth, rows - row), a + row * m, m, b + row * n, n, nullptr, c, n, accumulate};
+    const cpu::Gemm<V, V> g{m, n,         min(kernel_depth, rows - row), a + row * m, m, b + row * n, n, nullptr, c,
+                            n, accumulate};
     multiply_blocked<cpu::Order::k_first, cpu::Order::k_first, batch_levels>(rank, g, site);
   }
 }

@@ -29,15 +29,17 @@ inline Layout split_instead(const Layout& x, Mask axes, Mask dims) {
 // Collective: x in its wide type, whole along `rows`, and split along `others` instead.
 inline Array with_all_rows(const Array& x, Mask rows, Mask others, const CallSite& site) {
   const Mask axes = axes_splitting(x->layout, rows);
-  const Array moved = group_size(x->layout, axes) > 1 ? move_to(*x, {x->mesh, split_instead(x->layout, axes, others)}, site)
-                                                      : alias(*x, x->mesh, replicated_on(x->layout, axes), x->box);
+  const Array moved = group_size(x->layout, axes) > 1
+                          ? move_to(*x, {x->mesh, split_instead(x->layout, axes, others)}, site)
+                          : alias(*x, x->mesh, replicated_on(x->layout, axes), x->box);
   return converted(moved, wide_type(x->layout.dtype), site);
 }
 
 // Gives `layout` the splits of x's dimensions from `first` on, as its own from `at` on.
 inline void take_splits(Layout& layout, int at, const Layout& x, int first) {
   for (int a = 0; a < x.axes; ++a) {
-    if (const Placement& p = x.placement[a]; p.is_shard() && p.dim >= first) layout.placement[a] = shard(p.dim - first + at, p.order);
+    if (const Placement& p = x.placement[a]; p.is_shard() && p.dim >= first)
+      layout.placement[a] = shard(p.dim - first + at, p.order);
   }
 }
 
@@ -50,7 +52,8 @@ inline void product_backward(RunningSums& sums, BackwardContext& grad, Transpose
   if (grad.needs_gradient(0)) {
     Array dx = allocate(dy->mesh, grad.layout(0), site);
     gemm(dy->rank(),
-         {how == Transpose::nt ? Transpose::nn : Transpose::nt, dy->layout.dtype, b->layout.dtype, product(dy->box.extent, 0, rows), product(dx->box.extent, rows, dx->box.dims),
+         {how == Transpose::nt ? Transpose::nn : Transpose::nt, dy->layout.dtype, b->layout.dtype,
+          product(dy->box.extent, 0, rows), product(dx->box.extent, rows, dx->box.dims),
           product(dy->box.extent, rows, dy->box.dims), dy->data, b->data, nullptr, dx->data},
          {dy.get(), rows, dy->box.dims}, site);
     grad.accumulate(0, std::move(dx));
@@ -65,9 +68,11 @@ inline void product_backward(RunningSums& sums, BackwardContext& grad, Transpose
   Layout layout = with_placements(as_type(grad.layout(1), left->layout.dtype), {});
   take_splits(layout, 0, left->layout, rows);
   take_splits(layout, left->layout.dims - rows, right->layout, rows);
-  sums.with_sum(grad.source(1), RunningSum::Kind::products, dy->mesh, layout, site, [&](RunningSum& sum) {
+  sums.with_sum(grad.destination(1), RunningSum::Kind::products, dy->mesh, layout, site, [&](RunningSum& sum) {
     with_wide_type(layout.dtype, [&]<class V>(V /*type*/) {
-      sum.add_products(0, product(left->box.extent, rows, left->box.dims), product(right->box.extent, rows, right->box.dims), product(left->box.extent, 0, rows), left->as<const V>(), right->as<const V>());
+      sum.add_products(0, product(left->box.extent, rows, left->box.dims),
+                       product(right->box.extent, rows, right->box.dims), product(left->box.extent, 0, rows),
+                       left->as<const V>(), right->as<const V>());
     });
   });
 }
@@ -77,8 +82,10 @@ inline void broadcast_backward(RunningSums& sums, BackwardContext& grad, int k, 
   const int missing = terms->layout.dims - operand.dims;
   const Mask summed = dim_range(0, missing) | unit_dims(operand) << static_cast<unsigned>(missing);
   // A parameter is summed even over one row, as it is over those of another micro-batch.
-  const bool has_same_shape = missing == 0 && whole_box(operand).count == whole_box(terms->layout).count && (summed & ~unit_dims(terms->layout)) == 0;
-  if (summed == 0 || (has_same_shape && RunningSums::parameter_behind(grad.source(k)) == nullptr)) return grad.accumulate(k, terms);
+  const bool has_same_shape = missing == 0 && whole_box(operand).count == whole_box(terms->layout).count &&
+                              (summed & ~unit_dims(terms->layout)) == 0;
+  if (summed == 0 || (has_same_shape && RunningSums::parameter_behind(grad.destination(k).node) == nullptr))
+    return grad.accumulate(k, terms);
   Array x = with_all_rows(terms, summed, ~summed, grad.site());
   Layout layout = with_placements(as_type(operand, DType::f64), {});
   take_splits(layout, 0, x->layout, missing);
@@ -95,7 +102,7 @@ inline void broadcast_backward(RunningSums& sums, BackwardContext& grad, int k, 
     const Array given = std::exchange(x, allocate_flat(x->mesh, x->layout.dtype, x->box.count, grad.site()));
     copy(*given, *x, rows_first);
   }
-  sums.with_sum(grad.source(k), RunningSum::Kind::rows, terms->mesh, layout, grad.site(), [&](RunningSum& sum) {
+  sums.with_sum(grad.destination(k), RunningSum::Kind::rows, terms->mesh, layout, grad.site(), [&](RunningSum& sum) {
     with_wide_type(x->layout.dtype, [&]<class V>(V /*type*/) { sum.add_rows(rows, x->as<const V>()); });
   });
 }
@@ -106,7 +113,7 @@ inline void embedding_backward(RunningSums& sums, BackwardContext& grad, const A
   const Array ids = move_to(*given, {given->mesh, with_placements(given->layout, {})}, site);
   const Array dy = with_all_rows(grad.dy[0], dim_range(0, ids->box.dims), 0, site);
   const Layout layout = split_instead(as_type(grad.layout(0), dy->layout.dtype), shard_axes(given->layout), bit(0));
-  sums.with_sum(grad.source(0), RunningSum::Kind::products, dy->mesh, layout, site, [&](RunningSum& sum) {
+  sums.with_sum(grad.destination(0), RunningSum::Kind::products, dy->mesh, layout, site, [&](RunningSum& sum) {
     const TensorImpl& table = sum.total();
     const Index length = product(table.box.extent, 1, table.box.dims);
     with_wide_type(layout.dtype, [&]<class V>(V /*type*/) {

@@ -29,7 +29,8 @@ inline void gather_operands(OpCall& call, Mask independent_dims, UnitDims units)
     const TensorImpl& x = *call.given(k);
     const Layout layout = split_instead(x.layout, axes, k == 0 ? independent_dims : 0);
     if (layout == x.layout) continue;
-    call.replace_operand(k, has(call.info().quantized, k) ? mx::move_blocks(x, x.mesh, layout, call.site) : move_to(x, {x.mesh, layout}, call.site));
+    call.replace_operand(k, has(call.info().quantized, k) ? mx::move_blocks(x, x.mesh, layout, call.site)
+                                                          : move_to(x, {x.mesh, layout}, call.site));
   }
 }
 
@@ -37,21 +38,35 @@ class Mode final : public Reproducible {
  public:
   explicit Mode(Rank& rank) : sums_(rank) {}
 
-  void gather_operands(OpCall& call, Mask independent_dims, UnitDims units) override { reproducible::gather_operands(call, independent_dims, units); }
-  void gemm(Rank& rank, const UntypedProduct& product, const SummedDims& k, const CallSite& site) override { reproducible::gemm(rank, product, k, site); }
-  void sum(const TensorImpl& y, const SummedDims& dims, double divisor, const CallSite& site) override { reproducible::sum(y, dims, divisor, site); }
+  void gather_operands(OpCall& call, Mask independent_dims, UnitDims units) override {
+    reproducible::gather_operands(call, independent_dims, units);
+  }
+  void gemm(Rank& rank, const UntypedProduct& product, const SummedDims& k, const CallSite& site) override {
+    reproducible::gemm(rank, product, k, site);
+  }
+  void sum(const TensorImpl& y, const SummedDims& dims, double divisor, const CallSite& site) override {
+    reproducible::sum(y, dims, divisor, site);
+  }
   double sum_of_squares(const DeviceMesh& mesh, const Array* pieces, Index count, const CallSite& site) override {
     return reproducible::sum_of_squares(mesh, {pieces, to_size(count)}, site);
   }
   Array merge(const Array& x, Mask axes, const CallSite& site) override { return reproducible::merge(x, axes, site); }
 
-  void product_backward(BackwardContext& grad, Transpose how, const Array& a, const Array& b) override { reproducible::product_backward(sums_, grad, how, a, b); }
-  void broadcast_backward(BackwardContext& grad, int k, const Array& terms) override { reproducible::broadcast_backward(sums_, grad, k, terms); }
-  void embedding_backward(BackwardContext& grad, const Array& ids, Index padding) override { reproducible::embedding_backward(sums_, grad, ids, padding); }
+  void product_backward(BackwardContext& grad, Transpose how, const Array& a, const Array& b) override {
+    reproducible::product_backward(sums_, grad, how, a, b);
+  }
+  void broadcast_backward(BackwardContext& grad, int k, const Array& terms) override {
+    reproducible::broadcast_backward(sums_, grad, k, terms);
+  }
+  void embedding_backward(BackwardContext& grad, const Array& ids, Index padding) override {
+    reproducible::embedding_backward(sums_, grad, ids, padding);
+  }
   void experts_forward(OpCall& call, Array (&kept)[5]) override { reproducible::experts_forward(call, kept); }
   void experts_backward(BackwardContext& grad) override { reproducible::experts_backward(sums_, grad); }
 
-  void accumulate(GradNode& node, Array term, const autograd::ReplicaSet* replica_set) override { sums_.accumulate(node, std::move(term), replica_set); }
+  void accumulate(GradNode& node, Array term, const autograd::ReplicaSet* replica_set) override {
+    sums_.accumulate(node, std::move(term), replica_set);
+  }
   void finish_gradients() override { sums_.finish(); }
   void abandon_gradients() noexcept override { sums_.abandon(); }
 
@@ -66,7 +81,8 @@ struct ReproducibleFactory {
   static Reproducible* make(Rank& rank, const CallSite& site) {
     if (rank.may_round()) refuse_as_irreproducible(rank, site, "bf16_products, which rounds on some processors only");
 #ifdef __x86_64__
-    if (cpu::best_isa() < cpu::Isa::avx2) refuse_as_irreproducible(rank, site, "the baseline instruction set, which has no fused multiply-add");
+    if (cpu::best_isa() < cpu::Isa::avx2)
+      refuse_as_irreproducible(rank, site, "the baseline instruction set, which has no fused multiply-add");
 #endif
     return new reproducible::Mode(rank);
   }

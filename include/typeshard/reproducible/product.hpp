@@ -24,7 +24,8 @@ struct SumPlan {
     Index member, local, member_depth;
   };
 
-  SumPlan(const SummedDims& k, Mask group) : mesh(k.x->mesh), axes(group), depth(product(k.x->layout.extent, k.begin, k.end)) {
+  SumPlan(const SummedDims& k, Mask group)
+      : mesh(k.x->mesh), axes(group), depth(product(k.x->layout.extent, k.begin, k.end)) {
     const Layout& layout = k.x->layout;
     const auto along_k = [&](const Box& box) {
       Box part{k.end - k.begin, product(box.extent, k.begin, k.end)};
@@ -41,7 +42,9 @@ struct SumPlan {
   }
 
   Coordinate at(Index member) const { return group_member(mesh.grid().layout, axes, mesh.coordinate(), member); }
-  Index depth_of(const Subtree& tree) const { return min(tree.blocks * block_depth, depth - tree.first_block * block_depth); }
+  Index depth_of(const Subtree& tree) const {
+    return min(tree.blocks * block_depth, depth - tree.first_block * block_depth);
+  }
 
   const DeviceMesh& mesh;
   Mask axes;
@@ -66,7 +69,9 @@ struct SumPlan {
         return subtrees.push_back({block, 1, run.member, -1});
       }
       // The last subtree may lack blocks.
-      const auto fits = [&](Index size) { return end == depth ? first + size / 2 * block_depth < end : first + size * block_depth <= end; };
+      const auto fits = [&](Index size) {
+        return end == depth ? first + size / 2 * block_depth < end : first + size * block_depth <= end;
+      };
       for (blocks = 1; block % (2 * blocks) == 0 && fits(2 * blocks);) blocks *= 2;
       subtrees.push_back({block, blocks, run.member, run.local + first - run.first});
     }
@@ -85,7 +90,9 @@ class SplitProduct {
     multiply(sums->as<V>());
     // As in an all-reduce: every rank finishes a small result, and a slice of a large one.
     const bool is_sliced = size_ >= 8192;
-    const auto slice = [&](Index member) { return is_sliced ? piece_of({0, size_}, plan_.members, member) : Range{0, size_}; };
+    const auto slice = [&](Index member) {
+      return is_sliced ? piece_of({0, size_}, plan_.members, member) : Range{0, size_};
+    };
     const Range mine = slice(plan_.self);
     const Array received = room(dtype_of<V>, (std::ssize(plan_.subtrees) - own) * mine.extent);
     std::vector<V*> terms;
@@ -94,7 +101,8 @@ class SplitProduct {
     for (Index next = 0; const SumPlan::Subtree& tree : plan_.subtrees) {
       const Index first = counts[to_size(tree.member)]++ * size_;
       if (tree.member == plan_.self) {
-        for (Index m = 0; m < plan_.members; ++m) list.send(plan_.at(m), dense_copy(slice(m).extent, first + slice(m).offset));
+        for (Index m = 0; m < plan_.members; ++m)
+          list.send(plan_.at(m), dense_copy(slice(m).extent, first + slice(m).offset));
         terms.push_back(sums->as<V>() + first + mine.offset);
       } else {
         list.receive(plan_.at(tree.member), dense_copy(mine.extent, first + mine.offset, next));
@@ -128,13 +136,17 @@ class SplitProduct {
     for (const SumPlan::Subtree& tree : plan_.subtrees) {
       if (tree.member != plan_.self) continue;
       const bool is_cut = tree.local < 0;
-      (is_cut ? cut : whole).push_back({is_cut ? std::ssize(cut) * block_depth : tree.local, plan_.depth_of(tree), sums});
+      (is_cut ? cut : whole)
+          .push_back({is_cut ? std::ssize(cut) * block_depth : tree.local, plan_.depth_of(tree), sums});
       sums += size_;
     }
     if (!plan_.fragments.empty()) {
       const Index depth = std::ssize(cut) * block_depth;
-      const Array a = gather_fragments(g_.a, g_.m, true, depth, 2), b = gather_fragments(g_.b, g_.n, how_ == Transpose::nt, depth, 3);
-      const cpu::Gemm<V, W> g{g_.m, g_.n, depth, a->as<V>(), depth, b->as<W>(), how_ == Transpose::nt ? depth : g_.n, nullptr, nullptr, g_.n};
+      const Array a = gather_fragments(g_.a, g_.m, true, depth, 2),
+                  b = gather_fragments(g_.b, g_.n, how_ == Transpose::nt, depth, 3);
+      const cpu::Gemm<V, W> g{
+          g_.m,    g_.n,    depth, a->as<V>(), depth, b->as<W>(), how_ == Transpose::nt ? depth : g_.n,
+          nullptr, nullptr, g_.n};
       multiply_segments<V>(rank_, how_, g, cut, site_);
     }
     multiply_segments<V>(rank_, how_, g_, whole, site_);
@@ -153,7 +165,9 @@ class SplitProduct {
       const Index owner = std::ranges::lower_bound(plan_.subtrees, block, {}, &SumPlan::Subtree::first_block)->member;
       const Index to = (std::ranges::lower_bound(own, block) - own.begin()) * block_depth + part.first % block_depth;
       // The sender does not know the receiver's stride, and need not.
-      Copy copy = is_k_last ? strided_rows(count, part.depth, part.member_depth, owner == plan_.self ? depth : part.depth) : dense_copy(count * part.depth);
+      Copy copy = is_k_last
+                      ? strided_rows(count, part.depth, part.member_depth, owner == plan_.self ? depth : part.depth)
+                      : dense_copy(count * part.depth);
       copy.offset[0] = part.local * (is_k_last ? 1 : count);
       copy.offset[1] = to * (is_k_last ? 1 : count);
       if (part.member == plan_.self) list.send(plan_.at(owner), copy);
@@ -189,19 +203,35 @@ class SplitProduct {
 // Between float or double and the types whose arithmetic is done in it.
 inline Array converted(const Array& x, DType to, const CallSite& site) {
   const bool is_double = x->layout.dtype == DType::f64 || to == DType::f64;
-  return is_double ? autograd::GradKernelsIn<Cpu, double>::convert(x, to, site) : autograd::GradKernelsIn<Cpu, float>::convert(x, to, site);
+  return is_double ? autograd::GradKernelsIn<Cpu, double>::convert(x, to, site)
+                   : autograd::GradKernelsIn<Cpu, float>::convert(x, to, site);
 }
 
 // Calls visit(V{}), for the type in which such elements are computed.
 template <class Visit>
-auto with_wide_type(DType type, Visit visit) {
-  return type == DType::f64 ? visit(double{}) : visit(float{});
+void with_wide_type(DType type, Visit visit) {
+  type == DType::f64 ? visit(double{}) : visit(float{});
+}
+
+// The same for their own type.
+template <class Visit>
+void with_type(DType type, Visit visit) {
+  with_wide_type(type, [&]<class V>(V /*type*/) { autograd::GradKernelsIn<Cpu, V>::with_type(type, visit); });
 }
 
 // Of operands in their wide type, but for b, and into a c of that type.
 template <std::floating_point V, Floating W>
 void multiply_wide(Rank& rank, const UntypedProduct& p, const SummedDims& k, const CallSite& site) {
-  const cpu::Gemm<V, W> g{p.m, p.n, p.k, static_cast<const V*>(p.a), p.k, static_cast<const W*>(p.b), p.how == Transpose::nt ? p.k : p.n, nullptr, static_cast<V*>(p.c), p.n};
+  const cpu::Gemm<V, W> g{p.m,
+                          p.n,
+                          p.k,
+                          static_cast<const V*>(p.a),
+                          p.k,
+                          static_cast<const W*>(p.b),
+                          p.how == Transpose::nt ? p.k : p.n,
+                          nullptr,
+                          static_cast<V*>(p.c),
+                          p.n};
   const Mask axes = k.x != nullptr ? axes_splitting(k.x->layout, dim_range(k.begin, k.end)) : 0;
   if (axes != 0 && group_size(k.x->layout, axes) > 1 && product(k.x->layout.extent, k.begin, k.end) > 0) {
     return SplitProduct<V, W>(SumPlan(k, axes), p.how, g, site).run();
@@ -218,7 +248,9 @@ inline void gemm(Rank& rank, UntypedProduct p, const SummedDims& k, const CallSi
   const auto widened = [&](const void*& data, DType type, Index count) {
     if (type == wide) return Array();
     const Layout flat{type, 1, 0, {count}};
-    Array copy = converted(new_array(rank.alone(), flat, whole_box(flat), {}, static_cast<std::byte*>(const_cast<void*>(data))), wide, site);
+    Array copy =
+        converted(new_array(rank.alone(), flat, whole_box(flat), {}, static_cast<std::byte*>(const_cast<void*>(data))),
+                  wide, site);
     data = copy->data;
     return copy;
   };
@@ -229,17 +261,22 @@ inline void gemm(Rank& rank, UntypedProduct p, const SummedDims& k, const CallSi
   with_wide_type(wide, [&]<class V>(V /*type*/) {
     V* c = static_cast<V*>(p.c);
     if (p.how == Transpose::tn) {
-      multiply_batch(rank, p.m, p.n, p.k, static_cast<const V*>(p.a), static_cast<const V*>(p.b), c, p.accumulate, site);
+      multiply_batch(rank, p.m, p.n, p.k, static_cast<const V*>(p.a), static_cast<const V*>(p.b), c, p.accumulate,
+                     site);
     } else {
-      autograd::GradKernelsIn<Cpu, V>::with_type(p.w, [&]<class W>(W /*type*/) { multiply_wide<V, W>(rank, p, k, site); });
+      autograd::GradKernelsIn<Cpu, V>::with_type(p.w,
+                                                 [&]<class W>(W /*type*/) { multiply_wide<V, W>(rank, p, k, site); });
     }
     if (p.bias != nullptr) {
-      Kernels<Cpu>::map(rank.queue(), Plus{}, span_loops<2>({1, p.m, p.n}, bit(1)), c, Input<V>{c}, Input<V>{static_cast<const V*>(p.bias)});
+      Kernels<Cpu>::map(rank.queue(), Plus{}, span_loops<2>({1, p.m, p.n}, bit(1)), c, Input<V>{c},
+                        Input<V>{static_cast<const V*>(p.bias)});
     }
     if (adds_later) add_arrays(rank.queue(), p.m * p.n, static_cast<V*>(result), static_cast<V*>(result), c);
+    autograd::GradKernelsIn<Cpu, V>::with_type(p.x, [&]<class X>(X /*type*/) {
+      if constexpr (Half<X>)
+        Kernels<Cpu>::map(rank.queue(), Identity{}, DenseLoop{p.m * p.n}, static_cast<X*>(result), Input<V>{c});
+    });
   });
-  if (p.x == wide) return;
-  rank.queue().copy(dense_copy(p.m * p.n), size_of(p.x), converted(sums, p.x, site)->data, static_cast<std::byte*>(result));
 }
 
 }  // namespace typeshard::detail::reproducible

@@ -53,7 +53,8 @@ class RunningSum {
       if (count == 0) return;
       if (!matrix.waiting) matrix.waiting = allocate_flat(total_->mesh, dtype_of<V>, batch_rows * (m + n), site_);
       std::copy_n(std::exchange(a, a + count * m), count * m, matrix.waiting->as<V>() + matrix.rows * m);
-      std::copy_n(std::exchange(b, b + count * n), count * n, matrix.waiting->as<V>() + batch_rows * m + matrix.rows * n);
+      std::copy_n(std::exchange(b, b + count * n), count * n,
+                  matrix.waiting->as<V>() + batch_rows * m + matrix.rows * n);
       matrix.rows += count;
       rows -= count;
     };
@@ -73,12 +74,14 @@ class RunningSum {
     const Index columns = total().box.count;
     if (!errors_) errors_ = duplicate(*total_, total_->mesh, total_->layout, total_->box, site_);
     cpu::in_parallel(columns, 8 * ceil_div(cpu::least_share, 8 * max(rows, 1)), [&](Index begin, Index end) {
-      cpu::dispatch<AddRows>(rows, end - begin, x + begin, columns, total_->as<double>() + begin, errors_->as<double>() + begin);
+      cpu::dispatch<AddRows>(rows, end - begin, x + begin, columns, total_->as<double>() + begin,
+                             errors_->as<double>() + begin);
     });
   }
 
   Array finish() {
-    for (Index i = 0; i < std::ssize(matrices_); ++i) with_wide_type(total_->layout.dtype, [&]<class V>(V /*type*/) { flush<V>(i); });
+    for (Index i = 0; i < std::ssize(matrices_); ++i)
+      with_wide_type(total_->layout.dtype, [&]<class V>(V /*type*/) { flush<V>(i); });
     for (Index i = 0; errors_ && i < total_->box.count; ++i) {
       if (double& sum = total_->as<double>()[i]; __builtin_isfinite(sum)) sum += errors_->as<double>()[i];
     }
@@ -99,7 +102,8 @@ class RunningSum {
 
   struct AddRows {
     template <int Bytes, std::floating_point V>
-    TYPESHARD_INLINE static void run(Index rows, Index columns, const V* x, Index stride, double* sums, double* errors) {
+    TYPESHARD_INLINE static void run(Index rows, Index columns, const V* x, Index stride, double* sums,
+                                     double* errors) {
       constexpr int w = Bytes / 8;
       // A few rows at a time keep the reads in runs.
       for (Index top = 0; top < rows; top += 8) {
@@ -121,7 +125,8 @@ class RunningSum {
   template <std::floating_point V>
   void multiply(Index index, Index rows, const V* a, const V* b) {
     Matrix& matrix = matrices_[to_size(index)];
-    multiply_batch(total_->rank(), matrix.m, matrix.n, rows, a, b, total_->as<V>() + index * matrix.m * matrix.n, std::exchange(matrix.is_started, true), site_);
+    multiply_batch(total_->rank(), matrix.m, matrix.n, rows, a, b, total_->as<V>() + index * matrix.m * matrix.n,
+                   std::exchange(matrix.is_started, true), site_);
   }
 
   template <std::floating_point V>
@@ -145,16 +150,17 @@ class RunningSums {
  public:
   explicit RunningSums(Rank& rank) : rank_(rank) {}
 
-  // Calls add(sum) with the sum for this use of the tensor that `node` made. `layout` has that tensor's shape.
+  // Calls add(sum) with the sum for this use of the tensor that the node made. `layout` has that tensor's shape.
   template <std::invocable<RunningSum&> Add>
-  void with_sum(GradNode& node, RunningSum::Kind kind, const DeviceMesh& mesh, const Layout& layout, const CallSite& site, Add add) {
+  void with_sum(const autograd::Destination& to, RunningSum::Kind kind, const DeviceMesh& mesh, const Layout& layout,
+                const CallSite& site, Add add) {
     std::vector<Layout> views;
-    GradNode* target = parameter_behind(node, &views);
+    GradNode* target = parameter_behind(to.node, &views);
     if (target == nullptr) views.clear();
-    Use once{Ref<GradNode>::share(target != nullptr ? *target : node), std::move(views), {kind, mesh, layout, site}};
+    Use once{Ref<GradNode>::share(target != nullptr ? *target : to.node), std::move(views), {kind, mesh, layout, site}};
     if (target == nullptr || rank_.gradients().accumulating == 0) {
       add(once.sum);
-      return deliver(once);
+      return deliver(once, once.target->is_leaf() ? nullptr : to.replica_set);
     }
     GradNode* holder = autograd::holder_of_gradient(*target);
     if (holder == nullptr) return;
@@ -180,7 +186,8 @@ class RunningSums {
     GradNode* at = &node;
     for (; !at->is_leaf() && at->fn->keeps_order; at = at->edges[0].source.get()) {
       if (&at->edges[0].source->mesh != &at->mesh) return nullptr;
-      if (views != nullptr && at->fn->kind == GradFn::Kind::view) views->insert(views->end(), {at->layout, at->edges[0].layout});
+      if (views != nullptr && at->fn->kind == GradFn::Kind::view)
+        views->insert(views->end(), {at->layout, at->edges[0].layout});
     }
     return at->is_leaf() && !at->is_finished_at_once ? at : nullptr;
   }
@@ -189,18 +196,22 @@ class RunningSums {
   void accumulate(GradNode& node, Array term, const autograd::ReplicaSet* replica_set) {
     if (const Mask axes = partial_axes(term->layout); axes != 0) {
       if (group_size(term->layout, axes) > 1) {
-        refuse_as_irreproducible(rank_, node.site, "a gradient that ranks add up from work on their own pieces, since its terms depend on the mesh; compute on whole tensors");
+        refuse_as_irreproducible(rank_, node.site,
+                                 "a gradient that ranks add up from work on their own pieces, since its terms depend "
+                                 "on the mesh; compute on whole tensors");
       }
       term = alias(*term, term->mesh, replicated_on(term->layout, axes), term->box);
     }
-    if (!node.is_leaf() || node.is_finished_at_once || rank_.gradients().accumulating == 0) return add_term(node, std::move(term), replica_set);
+    if (!node.is_leaf() || node.is_finished_at_once || rank_.gradients().accumulating == 0)
+      return add_term(node, std::move(term), replica_set);
     const Layout wide = as_type(term->layout, wide_type(term->layout.dtype));
-    with_sum(node, RunningSum::Kind::terms, term->mesh, wide, node.site, [&](RunningSum& sum) { sum.add(term); });
+    with_sum({node, nullptr}, RunningSum::Kind::terms, term->mesh, wide, node.site,
+             [&](RunningSum& sum) { sum.add(term); });
   }
 
   void finish() {
     for (const std::unique_ptr<Use>& use : open_) {
-      deliver(*use);
+      deliver(*use, nullptr);
       const std::vector<Use*>& uses = by_parameter_[use->target.get()];
       use->target->uses = std::ssize(uses);
       if (use.get() == uses.back()) engine().reducer().finalize(*use->target);
@@ -225,14 +236,15 @@ class RunningSums {
 
   autograd::Engine& engine() const { return autograd::Engine::of(rank_); }
 
-  void deliver(Use& use) const {
+  void deliver(Use& use, const autograd::ReplicaSet* replica_set) const {
     GradNode& target = *use.target;
     Array term = converted(use.sum.finish(), target.layout.dtype, target.site);
     for (std::size_t i = 0; i < use.views.size(); i += 2) {
       const Layout before = as_type(use.views[i + 1], target.layout.dtype);
-      term = alias(*engine().sums().moved(std::move(term), as_type(use.views[i], before.dtype), target), target.mesh, before, own_box(target.mesh, before));
+      term = alias(*engine().sums().moved(std::move(term), as_type(use.views[i], before.dtype), target), target.mesh,
+                   before, own_box(target.mesh, before));
     }
-    add_term(target, std::move(term), nullptr);
+    add_term(target, std::move(term), replica_set);
   }
 
   void add_term(GradNode& node, Array term, const autograd::ReplicaSet* replica_set) const {
@@ -245,7 +257,8 @@ class RunningSums {
     }
     Array& sum = (*link)->value;
     // A slice costs nothing, so the sum goes to the term's placements if it has to move less that way.
-    if (sum->layout != term->layout && !communicates(sum->layout, term->layout)) sum = sums.moved(std::move(sum), term->layout, node);
+    if (sum->layout != term->layout && !communicates(sum->layout, term->layout))
+      sum = sums.moved(std::move(sum), term->layout, node);
     term = sums.moved(std::move(term), sum->layout, node);
     sum = sums.add(std::move(sum), term, node.site);
   }

@@ -217,7 +217,8 @@ TYPESHARD_COLD inline void add_data_of_copies(OpScope& scope, const TensorImpl& 
   const DeviceMesh& source = enter_source(x, site);
   const DeviceMesh& mesh = target != nullptr ? *target : source;
   if (&mesh.rank() != &source.rank()) refuse_meshes(source, mesh, site);
-  const Layout to = mesh.rank().as_held(with_placements(target != nullptr ? replicated_over(x->layout, mesh) : x->layout, placements));
+  const Layout to = mesh.rank().as_held(
+      with_placements(target != nullptr ? replicated_over(x->layout, mesh) : x->layout, placements));
   // Copies of a smaller mesh that join into a larger one claim to hold the same tensor.
   if (mesh.rank().checks() && mesh.size() > source.size()) verify_sizes(mesh, to, site);
   AsyncWork work(*x, {mesh, to, combine, 0, true}, nullptr, overlap, site);

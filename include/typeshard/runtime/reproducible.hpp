@@ -20,6 +20,12 @@ struct TensorImpl;
 namespace autograd {
 struct GradNode;
 struct ReplicaSet;
+
+// A node, and the ranks that give it the same term as this one.
+struct Destination {
+  GradNode& node;
+  const ReplicaSet* replica_set;
+};
 }  // namespace autograd
 
 // A `Product` of floating types. a and c have type `x`, and b has type `w`.

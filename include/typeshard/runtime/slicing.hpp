@@ -10,7 +10,8 @@ namespace typeshard::detail {
 // not become a result.
 [[gnu::noinline]] inline Array fit(const Array& x, const Layout& layout, const CallSite& site) {
   if (layout == x->layout) return x;
-  if (x->rank().reproducible() != nullptr && communicates(x->layout, layout)) return move_to(*x, {x->mesh, layout}, site);
+  if (x->rank().reproducible() != nullptr && communicates(x->layout, layout))
+    return move_to(*x, {x->mesh, layout}, site);
   const Box box = own_box(x->mesh, layout);
   const bool is_counted = contributes(x->layout, layout, x->mesh.coordinate());
   const Copy loops = copy_between(x->box, box);

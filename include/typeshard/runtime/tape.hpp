@@ -59,8 +59,8 @@ class BackwardContext {
   virtual void accumulate_piece(int k, const Array& piece) = 0;
   // The same for this rank's piece of a tensor that lies like `terms`, to which operand k was broadcast.
   virtual void accumulate_broadcast(int k, const Array& piece, const Layout& terms) = 0;
-  // The node that gets operand k's gradient.
-  virtual autograd::GradNode& source(int k) const = 0;
+  // Where operand k's gradient goes.
+  virtual autograd::Destination destination(int k) const = 0;
   // Operand k's gradient so far, for a kernel to add to in place, if it has this type and `gradient_layout(k)`.
   virtual Array accumulator(int k, DType type) = 0;
   // For an operation that has `labels`: adds both operands' gradients, which `kernel` computes from the other operand

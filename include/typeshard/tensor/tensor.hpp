@@ -104,7 +104,8 @@ class Tensor : public detail::base::Handle, public detail::base::Differentiable<
   /// The piece, for writing, once no started transfer reads it. Copies of the handle see the change; results of
   /// operations do not. Replicas are compared from then on, each time that the tensor is used.
   View<T, local_shape_type, device_type> mutable_local(detail::SourceLocation where = {}) const {
-    detail::TensorImpl& node = exposed(detail::array_for_piece(*this, {"mutable_local()", where}), {"mutable_local()", where});
+    detail::TensorImpl& node =
+        exposed(detail::array_for_piece(*this, {"mutable_local()", where}), {"mutable_local()", where});
     return {node.as<T>(), local_shape_type(node.box.extent, detail::Unchecked{}), viewed_memory(node)};
   }
 };

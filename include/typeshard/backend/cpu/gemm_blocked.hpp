@@ -88,7 +88,8 @@ struct MultiplyTile {
 
   // One chain of multiply-adds for each element, over [p, last) along k.
   template <int Bytes, Floating T>
-  TYPESHARD_INLINE static void multiply(const Tile<T>& t, Index p, Index last, Sums<Bytes, T>& sums, Lookahead* lookahead) {
+  TYPESHARD_INLINE static void multiply(const Tile<T>& t, Index p, Index last, Sums<Bytes, T>& sums,
+                                        Lookahead* lookahead) {
     constexpr int width = Bytes / bytes_of<T>;
     constexpr int vectors = tile_vectors(Bytes);
     const T* a[tile_rows];
@@ -150,8 +151,8 @@ struct MultiplyTile {
   }
 };
 
-// If the tile's kernel is paired, both operands are [m or n, k], and two bf16 that are neighbours along k are handled as
-// one float.
+// If the tile's kernel is paired, both operands are [m or n, k], and two bf16 that are neighbours along k are handled
+// as one float.
 template <Order A, Order B, Floating X, Floating W, class Multiply = MultiplyTile<false>>
 class BlockedProduct {
   static constexpr bool is_paired = Multiply::is_paired;

@@ -54,7 +54,8 @@ struct Kernels<Cpu> {
   static void for_each_row(Queue& queue, const Function& function, Index rows, Index length, Pointers... data) {
     if constexpr (cpu::is_host_pass) {
       cpu::in_parallel(rows, ceil_div(cpu::least_share, max(length, 1)), [&](Index begin, Index end) {
-        cpu::dispatch_on<cpu::EachRow<Function, Pointers...>>(cpu::isa_for_sums(queue), &function, begin, end, length, data...);
+        cpu::dispatch_on<cpu::EachRow<Function, Pointers...>>(cpu::isa_for_sums(queue), &function, begin, end, length,
+                                                              data...);
       });
     }
   }

@@ -58,16 +58,17 @@ struct FoldColumns {
 template <Reduction Op, Element T>
 Wide<T> fold_long_row(Isa isa, const T* x, Index length) {
   if (length <= least_share) return dispatch_on<FoldRow<Op>>(isa, x, length);
-  const Chunks<Wide<T>> parts(length,
-                              [=](Index first, Index count) { return dispatch_on<FoldRow<Op>>(isa, x + first, count); });
+  const Chunks<Wide<T>> parts(
+      length, [=](Index first, Index count) { return dispatch_on<FoldRow<Op>>(isa, x + first, count); });
   return dispatch_on<FoldRow<Op>>(isa, +parts.results, parts.count);
 }
 
 template <Reduction Op, Scalar T>
 void reduce(Isa isa, Index outer, Index length, Index inner, T* out, const T* x, Wide<T> divisor) {
   if (inner == 1) {
-    return share_rows(outer, length,
-                      [=](Index o) { out[o] = static_cast<T>(fold_long_row<Op>(isa, x + o * length, length) / divisor); });
+    return share_rows(outer, length, [=](Index o) {
+      out[o] = static_cast<T>(fold_long_row<Op>(isa, x + o * length, length) / divisor);
+    });
   }
   in_parallel(outer * inner, 32 * ceil_div(least_share, 32 * max(length, 1)), [=](Index begin, Index end) {
     for (Index columns = 0; begin < end; begin += columns) {
@@ -89,7 +90,8 @@ Complex<V> pairwise_sum(const Complex<V>* x, Index length) {
 
 // Complex numbers are only summed.
 template <Reduction Op, Floating V>
-void reduce(Isa isa, Index outer, Index length, Index inner, Complex<V>* out, const Complex<V>* x, Complex<V> /*divisor*/) {
+void reduce(Isa isa, Index outer, Index length, Index inner, Complex<V>* out, const Complex<V>* x,
+            Complex<V> /*divisor*/) {
   if (inner == 1) return share_rows(outer, length, [=](Index o) { out[o] = pairwise_sum(x + o * length, length); });
   reduce<Op>(isa, outer, length, 2 * inner, reinterpret_cast<V*>(out), reinterpret_cast<const V*>(x), 1);
 }

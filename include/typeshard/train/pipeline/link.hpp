@@ -76,8 +76,10 @@ class TiedGradients {
       autograd::GradNode* leaf = leaf_of(ties_[t]);
       if (pp_mesh_.rank().checks() || pp_mesh_.rank().queue().is_host() || !ties_[t].is_verified) verify(ties_[t]);
       if (leaf == nullptr) continue;
-      if (pp_mesh_.rank().reproducible() != nullptr && ties_[t].ranks.size() > 1 && Index(ties_[t].ranks.size()) + leaf->uses > 3) {
-        refuse_as_irreproducible(pp_mesh_.rank(), site_, "a parameter that is tied between ranks and used more than twice");
+      if (pp_mesh_.rank().reproducible() != nullptr && ties_[t].ranks.size() > 1 &&
+          Index(ties_[t].ranks.size()) + leaf->uses > 3) {
+        refuse_as_irreproducible(pp_mesh_.rank(), site_,
+                                 "a parameter that is tied between ranks and used more than twice");
       }
       const Array own = autograd::gradient_of(autograd::stored(ties_[t].handle()), site_);
       leaf->gradient = {};

@@ -97,8 +97,8 @@ class TypedStages final : public UntypedStages {
 
   Layout layout(Index layer, const MicroBatch& batch) override {
     const typename X::shape_type shape(call_shape(stages_, layer, batch), site_.where);
-    return mesh_.rank().as_held(with_placements(with_shape(mesh_.grid().layout, dtype_of<typename X::element_type>, extents_of(shape)),
-                           packed<Traits<X>>));
+    return mesh_.rank().as_held(with_placements(
+        with_shape(mesh_.grid().layout, dtype_of<typename X::element_type>, extents_of(shape)), packed<Traits<X>>));
   }
 
   double weight(const MicroBatch& batch) override {

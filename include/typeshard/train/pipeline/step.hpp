@@ -93,8 +93,9 @@ class StepRunner {
       if (slot_of(action.run).input(action.run)) await(slot_of(action.run).arrives_with);
       const bool delays = action.run.is_backward && schedule_.has_weight_gradient_passes();
       const Assigned<autograd::PipelineContext> weighted(
-          engine_.pipeline(), {share(action.run), config_.loss_scale, static_cast<int>(config_.pp_mesh.index()),
-                               delays ? &weight_gradients_[index_of(action.run)] : nullptr, action.run.stage, size_.micro_batches == 1});
+          engine_.pipeline(),
+          {share(action.run), config_.loss_scale, static_cast<int>(config_.pp_mesh.index()),
+           delays ? &weight_gradients_[index_of(action.run)] : nullptr, action.run.stage, size_.micro_batches == 1});
       queue.begin_pass();
       if (action.run.is_weight_gradient) {
         engine_.backward(config_.pp_mesh.rank(), std::move(weight_gradients_[index_of(action.run)]));
@@ -119,7 +120,8 @@ class StepRunner {
       const Array whole = move_to(*loss_, sums().request(loss_->mesh, autograd::whole_layout(loss_->layout), 0), site_);
       queue.copy(dense_copy(1), bytes, whole->data, own->data);
     } else {
-      queue.fill(own->data, 1, bytes, bytes == 4 ? bits_of(static_cast<float>(total_loss_)) : argument_bits(total_loss_));
+      queue.fill(own->data, 1, bytes,
+                 bytes == 4 ? bits_of(static_cast<float>(total_loss_)) : argument_bits(total_loss_));
     }
     // The digest makes the collective fail if ranks were given different batches or layers.
     Digest tag = mix_index(argument_bits(config_.loss_scale), config_.rows);
