@@ -25,7 +25,17 @@ AVOIDED = {
     "future",
     "valarray",
 }
-SELF_CONTAINED = ["typeshard", "sharding", "train", "transformer", "experts", "pipeline", "dry_run", "mxfp8_experts"]
+SELF_CONTAINED = [
+    "typeshard",
+    "sharding",
+    "train",
+    "transformer",
+    "experts",
+    "pipeline",
+    "dry_run",
+    "mxfp8_experts",
+    "reproducible",
+]
 
 Headers = dict[str, str]
 

@@ -16,9 +16,6 @@ namespace typeshard::detail::cpu::attention {
 inline constexpr int pass_rows = 3;
 inline constexpr int pass_vectors = 4;
 
-// The processor's own prefetcher stops at each page.
-inline constexpr Index bytes_ahead = 4096;
-
 // out [pass_rows, columns] = a [pass_rows, depth] times b [depth, columns], as one chain of multiply-adds for each
 // element, which starts from `out` if it `continues`. `columns` is a multiple of the register tile.
 template <Floating K>
@@ -112,6 +109,8 @@ class DecodeAttention {
   static constexpr Index max_rows = 18;
   // Stays in the first-level cache while every row passes over it.
   static constexpr Index chunk_keys = page_tokens;
+  // The processor's own prefetcher stops at each page.
+  static constexpr Index chunks_ahead = 2;
 
  public:
   static bool suits(const Attention<T, K>& a, bool accumulates) {
@@ -128,7 +127,9 @@ class DecodeAttention {
 
   void run(const HeadPart& at, const AttentionOutput<T>& result) {
     const auto [sequence, head, part, parts] = at;
-    prefetch_range(a_.k.at(sequence, 0, head), 0, min(bytes_ahead, a_.keys * a_.head_dim * bytes_of<K>));
+    for (Index at = -chunks_ahead * chunk_keys; at < 0; at += chunk_keys) {
+      prefetch_range(chunk_ahead(sequence, head, at), 0, min(chunk_keys, a_.keys) * a_.head_dim * bytes_of<K>);
+    }
     fill_zero(rows_, height_ * row_ld_);
     for (Index r = 0; r < a_.rows(); ++r) {
       copy_block(isa_, 1, a_.head_dim, a_.q + a_.row_index(sequence, head, r) * a_.head_dim, 0, rows_ + r * row_ld_, 0);
@@ -136,9 +137,8 @@ class DecodeAttention {
     }
     score(sequence, head);
 
-    prefetch_range(a_.v.at(sequence, 0, head), 0, min(bytes_ahead, a_.keys * a_.value_dim * bytes_of<K>));
     fill_zero(rows_, height_ * row_ld_);
-    if (padded_ != a_.value_dim) fill_zero(chunk_, chunk_keys * row_ld_);
+    if (padded_ != a_.value_dim) fill_zero(padded_chunk_, chunk_keys * padded_);
     V maxima[max_rows], sums[max_rows] = {}, rescales[max_rows];
     for (V& row_max : maxima) row_max = lowest<V>;
     for (Index tile = 0; tile < lead_ + a_.keys; tile += tile_keys) {
@@ -159,20 +159,31 @@ class DecodeAttention {
     dispatch_on<ScaleRow>(isa_, length, rows_ + row * row_ld_, factor);
   }
 
+  // What to prefetch at this point of the keys and then the values, which count on from a whole number of chunks.
+  const K* chunk_ahead(Index sequence, Index head, Index at) const {
+    const Index later = at + chunks_ahead * chunk_keys, value = later - round_up(a_.keys, chunk_keys);
+    return value < 0 ? a_.k.at(sequence, later, head) : a_.v.at(sequence, min(value, a_.keys - 1), head);
+  }
+
   // Each score has a lane, so a chunk of keys is transposed first.
   void score(Index sequence, Index head) const {
-    fill_zero(chunk_, chunk_keys * a_.head_dim);
     for (Index key = 0; key < a_.keys; key += chunk_keys) {
       const K* keys = a_.k.at(sequence, key, head);
-      transpose_block(isa_, min(chunk_keys, a_.keys - key), a_.head_dim, keys, a_.k.token_stride, chunk_, chunk_keys);
-      const K* next =
-          key + chunk_keys < a_.keys ? a_.k.at(sequence, key + chunk_keys, head) : a_.v.at(sequence, 0, head);
+      Index ld = a_.k.token_stride;
+      if (const Index count = a_.keys - key; count < chunk_keys) {
+        fill_zero(padded_chunk_, chunk_keys * a_.head_dim);
+        copy_block(isa_, count, a_.head_dim, keys, ld, padded_chunk_, a_.head_dim);
+        keys = padded_chunk_;
+        ld = a_.head_dim;
+      }
+      transpose_block(isa_, chunk_keys, a_.head_dim, keys, ld, transposed_, chunk_keys);
+      const K* next = chunk_ahead(sequence, head, key);
       for (Index r = 0; r < height_; r += pass_rows) {
         const RowPass<V> pass{a_.head_dim,
                               chunk_keys,
                               rows_ + r * row_ld_,
                               row_ld_,
-                              chunk_,
+                              transposed_,
                               chunk_keys,
                               scores_ + r * score_ld_ + lead_ + key,
                               score_ld_,
@@ -208,11 +219,11 @@ class DecodeAttention {
                       key != first,
                       nullptr,
                       a_.value_dim * bytes_of<K>};
-      pass.ahead = key + chunk_keys < a_.keys ? a_.v.at(sequence, key + chunk_keys, head) : values;
+      pass.ahead = chunk_ahead(sequence, head, round_up(a_.keys, chunk_keys) + key);
       if (padded_ != a_.value_dim) {
-        pass.b = reinterpret_cast<K*>(chunk_);
+        pass.b = padded_chunk_;
         pass.ldb = padded_;
-        copy_block(isa_, count, a_.value_dim, values, a_.v.token_stride, reinterpret_cast<K*>(chunk_), padded_);
+        copy_block(isa_, count, a_.value_dim, values, a_.v.token_stride, padded_chunk_, padded_);
       }
       for (Index r = 0; r < height_; r += pass_rows, pass.ahead_bytes = 0) {
         pass.a = scores_ + r * score_ld_ + lead_ + key;
@@ -245,7 +256,8 @@ class DecodeAttention {
   // The queries, and then the outputs.
   V* rows_ = workspace_.take<V>(height_ * row_ld_);
   V* terms_ = workspace_.take<V>(height_ * row_ld_);
-  V* chunk_ = workspace_.take<V>(chunk_keys * row_ld_);
+  V* transposed_ = workspace_.take<V>(chunk_keys * a_.head_dim);
+  K* padded_chunk_ = workspace_.take<K>(chunk_keys * row_ld_);
   V* scores_ = workspace_.take<V>(height_ * score_ld_);
 };
 

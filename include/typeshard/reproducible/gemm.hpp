@@ -52,9 +52,8 @@ struct PairwiseTile : cpu::MultiplyTile<false> {
 template <Floating W>
 struct FewRows {
   static constexpr Index most_rows = 16;
-  // Of columns, in a tile. One would wait for each multiply-add, and more would not stay in the cache.
-  static constexpr int vectors = 2;
-  static constexpr Index least_columns = vectors * cpu::line_of<float>;
+  // Of a tile. More would not stay in the first-level cache until they are read.
+  static constexpr Index columns = 16;
 
   const cpu::Gemm<float, W>& g;
   std::span<const Segment<float>> segments;
@@ -68,7 +67,8 @@ struct FewRows {
   template <int Width, int Rows>
   struct Tiles {
     using V = cpu::Vec<float, Width>;
-    static constexpr Index columns = Index{vectors} * Width;
+    static constexpr int vectors = columns / Width;
+    using Sums = V[Rows * vectors];
     // A core reads four long runs of memory faster than one.
     static constexpr int streams = 4;
 
@@ -78,34 +78,40 @@ struct FewRows {
 
     // The last tile of columns overlaps the one before.
     TYPESHARD_INLINE void run(std::span<const Segment<float>> segments, Index begin, Index end) {
+      ahead = g.b + begin * g.ldb;
+      for (Index at = 0; at < columns * g.ldb; at += streams * cpu::line_of<W>) prefetch<streams * cpu::line_of<W>>();
       for (Index column = begin; column < end; column += columns) {
         const Index j = min(column, end - columns);
         for (Index i = 0; i < g.m; i += Rows) {
-          ahead = g.b + j * g.ldb;
+          ahead = g.b + min(j + columns, end - columns) * g.ldb;
           for (const Segment<float>& segment : segments) sum(segment, i, j);
         }
       }
     }
 
     TYPESHARD_INLINE void sum(const Segment<float>& segment, Index i, Index j) {
-      V pending[48][Rows * vectors];
+      Sums pending[48];
       alignas(cpu::cache_line) W short_b[columns * block_depth];
       float short_a[Rows][block_depth];
-      for (Index p = 0; p < segment.depth; p += block_depth) {
-        const Index depth = min(block_depth, segment.depth - p);
+      for (Index p = 0; p < segment.depth;) {
+        const Index block = p / block_depth, left = segment.depth - p;
         const W* b = g.b + j * g.ldb + segment.first + p;
         const float* a[Rows];
         for (int r = 0; r < Rows; ++r) a[r] = g.a + min(i + r, g.m - 1) * g.lda + segment.first + p;
-        if (depth < block_depth) {
-          b = padded(short_b, columns, depth, b, g.ldb);
-          for (int r = 0; r < Rows; ++r) a[r] = padded(short_a[r], 1, depth, a[r], 0);
+        if (left < block_depth) {
+          b = padded(short_b, columns, left, b, g.ldb);
+          for (int r = 0; r < Rows; ++r) a[r] = padded(short_a[r], 1, left, a[r], 0);
         }
-        V sums[Rows * vectors] = {};
-        multiply_block(sums, a, b, depth < block_depth ? block_depth : g.ldb);
-        const bool is_last = p + depth == segment.depth;
-        Index level = 0;
-        for (Index block = p / block_depth; block % 2 != 0 || (is_last && block != 0); ++level, block /= 2) {
-          if (block % 2 == 0) continue;
+        // Few chains would wait for their multiply-adds, so they take two blocks at once.
+        const bool takes_two = Rows * vectors <= 4 && left >= 2 * block_depth;
+        Sums sums;
+        if (takes_two) multiply<Rows * vectors <= 4 ? 2 : 1>(sums, a, b, g.ldb);
+        if (!takes_two) multiply<1>(sums, a, b, left < block_depth ? block_depth : g.ldb);
+        Index level = takes_two ? 1 : 0;
+        p += block_depth << level;
+        const bool is_last = p >= segment.depth;
+        for (; (block >> level) % 2 != 0 || (is_last && block >> level != 0); ++level) {
+          if ((block >> level) % 2 == 0) continue;
           TYPESHARD_UNROLL
           for (int s = 0; s < Rows * vectors; ++s) sums[s] += pending[level][s];
         }
@@ -118,53 +124,65 @@ struct FewRows {
       }
     }
 
-    // Two bf16 are transposed as one float, which halves the shuffles. Each half of the work prefetches half a block.
-    TYPESHARD_INLINE void multiply_block(V (&sums)[Rows * vectors], const float* const (&a)[Rows], const W* b,
-                                         Index ld) {
+    // The sum of one block or two. Two bf16 are transposed as one float, which halves the shuffles. Transposing and
+    // multiplying each prefetch half as much as they read.
+    template <int Blocks>
+    TYPESHARD_INLINE void multiply(Sums& total, const float* const (&a)[Rows], const W* b, Index ld) {
       constexpr Index per_lane = std::same_as<W, bf16> ? 2 : 1, steps = block_depth / per_lane;
-      V block[vectors][steps];
+      V transposed[vectors][Blocks * steps];
       for (int v = 0; v < vectors; ++v) {
-        for (Index q = 0; q < steps; q += Width) {
+        for (Index q = 0; q < Blocks * steps; q += Width) {
           V square[Width];
+          const W* from = b + Index{v} * Width * ld + q * per_lane;
           TYPESHARD_UNROLL
           for (int c = 0; c < Width; ++c) {
-            const W* from = b + (v * Width + c) * ld + q * per_lane;
+            if (c > 0) from = step(from, ld);
             if constexpr (per_lane == 2) __builtin_memcpy(&square[c], from, sizeof(V));
             if constexpr (per_lane == 1) square[c] = cpu::load<Width>(from);
           }
           prefetch<Width * Width * per_lane / 2>();
           cpu::transpose_square<Width / 2>(square);
           TYPESHARD_UNROLL
-          for (int c = 0; c < Width; ++c) block[v][q + c] = square[c];
+          for (int c = 0; c < Width; ++c) transposed[v][q + c] = square[c];
         }
       }
+      Sums sums[Blocks] = {};
       for (Index q = 0; q < steps; ++q) {
-        if (q % 4 == 0) prefetch<2 * columns * per_lane>();
+        if (q % 2 == 0) prefetch<Blocks * columns * per_lane>();
         TYPESHARD_UNROLL
-        for (Index half = 0; half < per_lane; ++half) {
+        for (int n = 0; n < per_lane * Blocks * vectors; ++n) {
+          const int half = n / vectors / Blocks, block = n / vectors % Blocks, v = n % vectors;
+          const auto bits = cpu::same_bits<cpu::BitsOf<V>>(transposed[v][block * steps + q]);
+          const V weights = cpu::same_bits<V>(per_lane == 1 ? bits : half == 0 ? bits << 16U : bits & 0xffff0000U);
           TYPESHARD_UNROLL
-          for (int v = 0; v < vectors; ++v) {
-            const auto bits = cpu::same_bits<cpu::BitsOf<V>>(block[v][q]);
-            const V weights = cpu::same_bits<V>(per_lane == 1 ? bits : half == 0 ? bits << 16U : bits & 0xffff0000U);
-            TYPESHARD_UNROLL
-            for (int r = 0; r < Rows; ++r) sums[r * vectors + v] += weights * a[r][q * per_lane + half];
-          }
+          for (int r = 0; r < Rows; ++r)
+            sums[block][r * vectors + v] += weights * a[r][(block * steps + q) * per_lane + half];
         }
       }
+      TYPESHARD_UNROLL
+      for (int s = 0; s < Rows * vectors; ++s) total[s] = Blocks == 1 ? sums[0][s] : sums[0][s] + sums[Blocks - 1][s];
     }
 
     template <Index Elements>
     TYPESHARD_INLINE void prefetch() {
       constexpr Index each = Elements / streams;
+      const W* run = ahead;
       TYPESHARD_UNROLL
-      for (Index at = 0; at < each; at += cpu::line_of<W>) {
+      for (int s = 0; s < streams; ++s) {
+        if (s > 0) run = step(run, columns / streams * g.ldb);
         TYPESHARD_UNROLL
-        for (int s = 0; s < streams; ++s)
-          cpu::prefetch(ahead, ((streams + s) * (columns / streams) * g.ldb + at) * cpu::bytes_of<W>);
+        for (Index at = 0; at < each; at += cpu::line_of<W>) cpu::prefetch(run, at * cpu::bytes_of<W>);
       }
-      ahead += each;
+      ahead = step(ahead, each);
     }
   };
+
+  // May point outside B. It is opaque, or g++ would keep a pointer to each row, most of them in memory.
+  TYPESHARD_INLINE static const W* step(const W* from, Index elements) {
+    std::uintptr_t address = reinterpret_cast<std::uintptr_t>(from) + to_size(elements) * sizeof(W);
+    asm("" : "+r"(address));
+    return reinterpret_cast<const W*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
 
   template <Floating T>
   [[gnu::noinline]] static const T* padded(T* to, Index rows, Index depth, const T* from, Index ld) {
@@ -213,10 +231,10 @@ template <std::floating_point V, Floating W>
 void multiply_segments(Rank& rank, Transpose how, const cpu::Gemm<V, W>& g, std::span<const Segment<V>> segments,
                        const CallSite& site) {
   if constexpr (std::same_as<V, float>) {
-    constexpr Index width = FewRows<W>::least_columns;
+    constexpr Index width = FewRows<W>::columns;
     if (how == Transpose::nt && g.m <= FewRows<W>::most_rows && g.n >= width) {
       const FewRows<W> kernel{g, segments};
-      return cpu::in_parallel(g.n / width, ceil_div(cpu::least_share / 2, max(g.k, 1)), [&](Index begin, Index end) {
+      return cpu::in_parallel(g.n / width, ceil_div(cpu::least_share, max(g.k, 1)), [&](Index begin, Index end) {
         cpu::dispatch<FewRows<W>>(&kernel, begin * width, end == g.n / width ? g.n : end * width);
       });
     }
