@@ -127,8 +127,8 @@ class DecodeAttention {
 
   void run(const HeadPart& at, const AttentionOutput<T>& result) {
     const auto [sequence, head, part, parts] = at;
-    for (Index at = -chunks_ahead * chunk_keys; at < 0; at += chunk_keys) {
-      prefetch_range(chunk_ahead(sequence, head, at), 0, min(chunk_keys, a_.keys) * a_.head_dim * bytes_of<K>);
+    for (Index key = -chunks_ahead * chunk_keys; key < 0; key += chunk_keys) {
+      prefetch_range(chunk_ahead(sequence, head, key), 0, min(chunk_keys, a_.keys) * a_.head_dim * bytes_of<K>);
     }
     fill_zero(rows_, height_ * row_ld_);
     for (Index r = 0; r < a_.rows(); ++r) {

@@ -121,7 +121,7 @@ struct GradNode : Erased {
   int first_tied_rank = -1;
   Digest tie = 0;
   // In reproducible mode, how many operations added to the gradient in each micro-batch of the last accumulation.
-  Index uses = 0;
+  Index use_count = 0;
   Ref<FsdpHook> fsdp_hook;
   int slot = 0;
 

@@ -213,7 +213,7 @@ class RunningSums {
     for (const std::unique_ptr<Use>& use : open_) {
       deliver(*use, nullptr);
       const std::vector<Use*>& uses = by_parameter_[use->target.get()];
-      use->target->uses = std::ssize(uses);
+      use->target->use_count = std::ssize(uses);
       if (use.get() == uses.back()) engine().reducer().finalize(*use->target);
     }
     open_.clear();

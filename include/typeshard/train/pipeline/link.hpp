@@ -77,7 +77,7 @@ class TiedGradients {
       if (pp_mesh_.rank().checks() || pp_mesh_.rank().queue().is_host() || !ties_[t].is_verified) verify(ties_[t]);
       if (leaf == nullptr) continue;
       if (pp_mesh_.rank().reproducible() != nullptr && ties_[t].ranks.size() > 1 &&
-          Index(ties_[t].ranks.size()) + leaf->uses > 3) {
+          Index(ties_[t].ranks.size()) + leaf->use_count > 3) {
         refuse_as_irreproducible(pp_mesh_.rank(), site_,
                                  "a parameter that is tied between ranks and used more than twice");
       }
