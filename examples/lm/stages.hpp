@@ -1,7 +1,6 @@
 // A model as the `stages` object of a Pipeline; with one stage and one micro-batch, a plain forward pass.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <typeshard/pipeline.hpp>
@@ -60,8 +59,15 @@ class Stages {
   }
 
   // The loss is a mean over the targets of the whole batch, so a micro-batch counts by how many of them it has.
-  // A pipeline skips one of weight 0. That would move the later rows in reproducible mode's sums, so there it is run.
-  double weight(const MicroBatch& part) const { return std::max(targets(part), mesh_.is_reproducible() ? 1e-100 : 0); }
+  double weight(const MicroBatch& part) const {
+    if (!batch_.label) return static_cast<double>(part.rows);
+    double targets = 0;
+    for (Index row = part.offset; row < part.offset + part.rows; ++row) {
+      for (Index i = 1; i < batch_.length; ++i)
+        targets += batch_.label(row, i) != CrossEntropyOptions{}.ignore_index ? 1 : 0;
+    }
+    return targets;
+  }
 
   // Under FSDP a part has its weights only while it is `Gathered`. Without FSDP, `Gathered` does nothing.
   Hidden input(const MicroBatch& part) const {
@@ -81,22 +87,10 @@ class Stages {
     const Gathered use(*model_.head);
     // On a rank that has both, a tied head's weight is in the embedding's FSDP unit.
     const Gathered table(model_.head->scores);
-    const auto loss = cross_entropy((*model_.head)(x), ids(batch_.label ? batch_.label : batch_.id, part, 1));
-    // The mean of no targets is NaN.
-    return targets(part) > 0 ? loss : where(equal(loss, loss), loss, 0.0F);
+    return cross_entropy((*model_.head)(x), ids(batch_.label ? batch_.label : batch_.id, part, 1));
   }
 
  private:
-  double targets(const MicroBatch& part) const {
-    if (!batch_.label) return static_cast<double>(part.rows);
-    double count = 0;
-    for (Index row = part.offset; row < part.offset + part.rows; ++row) {
-      for (Index i = 1; i < batch_.length; ++i)
-        count += batch_.label(row, i) != CrossEntropyOptions{}.ignore_index ? 1 : 0;
-    }
-    return count;
-  }
-
   // What all the layers share for one micro-batch.
   struct Context {
     Index offset = -1, rows = -1;

@@ -90,6 +90,9 @@ TEST_CASE("a 16-bit sum over a split dimension overflows, and loses digits, only
     const auto y = tabulate<Shard<0>, Shard<0>>(mesh, Shape<dyn>{4},
                                                 [](Index i) { return bf16(i % 2 == 1 ? 1.0F : float(1 - i) * 512); });
     CHECK(float(item(sum(y))) == 2);
+    const auto z = tabulate<Shard<0>, Shard<1>>(mesh, Shape<4, 2>{},
+                                                [](Index, Index j) { return f16(j == 0 ? 30000.0F : -30000.0F); });
+    CHECK(float(item(sum(linear(z, ones<f16, Replicate, Shard<1>>(mesh, Shape<1, 2>{}))))) == 0);
   });
 }
 

@@ -12,7 +12,7 @@ namespace reproduced {
 using namespace typeshard;
 using namespace support;
 
-using Matrix = Shape<dyn, dyn>;
+using Rectangle = Shape<dyn, dyn>;
 using Cuboid = Shape<dyn, dyn, dyn>;
 using Results = std::vector<double>;
 

@@ -23,7 +23,7 @@ struct Block {
       : attention(mesh,
                   {.hidden = hidden, .heads = 6, .kv_heads = 3, .head_dim = 20, .scores = {.window_left = window}},
                   Key{1}),
-        mlp(mesh, Matrix{hidden, 150}, Key{2}),
+        mlp(mesh, Rectangle{hidden, 150}, Key{2}),
         norm(mesh, Shape<dyn>{hidden}, 1e-5) {}
 
   // Token i of each row is number `token(row, i)` of the sequence, or, if that is negative, of another.
@@ -34,7 +34,7 @@ struct Block {
       return float(reference::scrambled(token(row, i) + 1000, j, 2000) - 1000) / 300;
     });
     const auto positions = tabulate<Replicate, Replicate>(
-        mesh, Matrix{rows, tokens}, [&](Index row, Index i) { return std::max<Index>(token(row, i), 0); });
+        mesh, Rectangle{rows, tokens}, [&](Index row, Index i) { return std::max<Index>(token(row, i), 0); });
     const Results all = values(log_softmax<-1>(mlp(norm(x + attention(x, rope_rotation(positions, 20), keys)))));
     Results own;
     for (Index i = 0; i < rows * tokens; ++i) {
@@ -108,7 +108,8 @@ TEST_CASE("a sequence has the same bits beside others, after padding, and packed
                             if (is_packed) lists.position_ids.push_back(own >= 0 ? own : i % 5);
                             if (!is_packed) lists.attention_mask.push_back(own >= 0 || i < tokens ? 1 : 0);
                           }
-                          return Block(mesh, window)(2, tokens, AttentionMask(mesh, Matrix{2, tokens}, lists), token);
+                          return Block(mesh, window)(2, tokens, AttentionMask(mesh, Rectangle{2, tokens}, lists),
+                                                     token);
                         })));
       }
     }
@@ -123,7 +124,7 @@ TEST_CASE("attention with a bias, sinks and dropout, on split tokens and groups"
         normal<float, Shard<1>, Replicate>(mesh, Shape<dyn, dyn, dyn, dyn>{2, 110, 2, 8}, Key{2}).requires_grad();
     const auto bias =
         normal<float, Shard<0>, Replicate>(mesh, Shape<dyn, 1, dyn, dyn>{110, 3, 110}, Key{3}).requires_grad();
-    const auto sinks = normal<float, Replicate, Shard<1>>(mesh, Matrix{2, 3}, Key{4}).requires_grad();
+    const auto sinks = normal<float, Replicate, Shard<1>>(mesh, Rectangle{2, 3}, Key{4}).requires_grad();
     const auto y = ring_attention(
         q, k, k, AttentionMask(mesh).with_bias(bias).with_sinks(sinks).with_dropout(0.1, Key{5}), {.softcap = 9});
     backward(sum(y * y));

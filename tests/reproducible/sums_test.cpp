@@ -17,19 +17,19 @@ void check_linear(Index m, Index n, Index k) {
   CAPTURE(m);
   CAPTURE(k);
   const Results all = same_on_any_mesh([=](const Plane& mesh) {
-    const auto x = normal<X, Shard<0>, Shard<1>>(mesh, Matrix{m, k}, Key{1}).requires_grad();
-    const auto w = normal<W, Replicate, Shard<1>>(mesh, Matrix{n, k}, Key{2}).requires_grad();
+    const auto x = normal<X, Shard<0>, Shard<1>>(mesh, Rectangle{m, k}, Key{1}).requires_grad();
+    const auto w = normal<W, Replicate, Shard<1>>(mesh, Rectangle{n, k}, Key{2}).requires_grad();
     const auto bias = normal<W, Replicate, Replicate>(mesh, Shape<dyn>{n}, Key{3}).requires_grad();
     const auto y = linear(x, w, bias);
     // The transposed weight splits the sum of the input's gradient.
     const auto z = linear(redistribute<tp, Replicate>(y), transpose<0, 1>(w));
-    backward(z, normal<X, Shard<0>, Shard<1>>(mesh, Matrix{m, k}, Key{4}));
+    backward(z, normal<X, Shard<0>, Shard<1>>(mesh, Rectangle{m, k}, Key{4}));
     return values(y, matmul(x, transpose<0, 1>(w)), x.grad(), w.grad(), bias.grad());
   });
   // The first row has the same bits alone.
   const Results row = result_on({1, 2}, {.reproducible = true}, [=](const Plane& mesh) {
-    return values(linear(normal<X, Replicate, Shard<1>>(mesh, Matrix{1, k}, Key{1}),
-                         normal<W, Replicate, Shard<1>>(mesh, Matrix{n, k}, Key{2}),
+    return values(linear(normal<X, Replicate, Shard<1>>(mesh, Rectangle{1, k}, Key{1}),
+                         normal<W, Replicate, Shard<1>>(mesh, Rectangle{n, k}, Key{2}),
                          normal<W, Replicate, Replicate>(mesh, Shape<dyn>{n}, Key{3})));
   });
   CHECK(same_bits(row, {all.begin(), all.begin() + n}));
@@ -47,8 +47,8 @@ TEST_CASE("a contraction over two split dimensions, and products into any placem
   same_on_any_mesh([](const Plane& mesh) {
     const auto x = normal<float, Shard<1>, Shard<2>>(mesh, Cuboid{3, 5, 150}, Key{1});
     const auto w = normal<f16, Shard<1>, Shard<2>>(mesh, Cuboid{40, 5, 150}, Key{2});
-    const auto a = normal<float, Shard<1>, Shard<0>>(mesh, Matrix{11, 130}, Key{3}).requires_grad();
-    const auto b = normal<float, Shard<0>, Shard<1>>(mesh, Matrix{130, 130}, Key{4}).requires_grad();
+    const auto a = normal<float, Shard<1>, Shard<0>>(mesh, Rectangle{11, 130}, Key{3}).requires_grad();
+    const auto b = normal<float, Shard<0>, Shard<1>>(mesh, Rectangle{130, 130}, Key{4}).requires_grad();
     const auto batches = normal<float, Shard<2>, Shard<0>>(mesh, Cuboid{4, 130, 3}, Key{5}).requires_grad();
     const auto c = matmul_to<Shard<0>, Shard<1>>(a, b);
     const auto d = matmul_to<Shard<1>, Partial<>>(linear_to<Partial<>, Shard<1>>(c, b), batches);
@@ -63,7 +63,7 @@ TEST_CASE("a Partial sum is finished before anything linear is done to it") {
     const auto total = sum<0>(sum<0>(x)) * 0.3F + zeros<float, Partial<>, Partial<>>(mesh, Shape<dyn>{6}) - mean(x);
     const auto complex = to_vector(sum<1>(cast<std::complex<double>>(x) * std::complex(0.1, 0.7)));
     Results all =
-        values(reshape<Partial<>, Partial<>>(total, Matrix{2, 3}) / 7.0F, sum(x) * INFINITY, max<1>(x * 0.0F));
+        values(reshape<Partial<>, Partial<>>(total, Rectangle{2, 3}) / 7.0F, sum(x) * INFINITY, max<1>(x * 0.0F));
     for (const auto& z : complex) all.insert(all.end(), {z.real(), z.imag()});
     return all;
   });
@@ -76,10 +76,10 @@ float noise(Index i, Index j) { return float(reference::scrambled(i, j, 1 << 24)
 // Of x [rows, k]: its sums along k, its products with w [rows, k] along k, and, from the transposes, the same sums as
 // gradients over a batch.
 Results sums_along(const Plane& mesh, Index rows, Index k, const Terms& term) {
-  const auto x = tabulate<Replicate, Shard<1>>(mesh, Matrix{rows, k}, term);
+  const auto x = tabulate<Replicate, Shard<1>>(mesh, Rectangle{rows, k}, term);
   const auto w =
-      tabulate<Replicate, Shard<1>>(mesh, Matrix{rows, k}, [](Index i, Index j) { return noise(i + 99, j / 2); });
-  const auto weight = zeros<float, Replicate, Replicate>(mesh, Matrix{rows, rows}).requires_grad();
+      tabulate<Replicate, Shard<1>>(mesh, Rectangle{rows, k}, [](Index i, Index j) { return noise(i + 99, j / 2); });
+  const auto weight = zeros<float, Replicate, Replicate>(mesh, Rectangle{rows, rows}).requires_grad();
   const auto bias = zeros<float, Replicate, Replicate>(mesh, Shape<dyn>{rows}).requires_grad();
   backward(linear(transpose<0, 1>(w), weight, bias), transpose<0, 1>(x));
   return values(sum<1>(x), bias.grad(), linear(x, w), weight.grad());

@@ -56,6 +56,14 @@ def check_generation(name, model, tokenizer, scratch):
         error = (load_file(scratch / "logits.safetensors")["logits"] - expected).abs().max() / expected.abs().max()
         check(error <= 1e-4, f"{name} on {ranks} ranks: logits within {error:.1e}")
         check(result.stdout == ",".join(map(str, tokens)) + "\n", f"{name} on {ranks} ranks: the same tokens")
+    stored = []
+    for ranks in range(1, 9):
+        once = ["--model", name, "--max-tokens", 1, "--token-ids", ids, "--logits", scratch / "logits.safetensors"]
+        run(GENERATE, *once, "--ranks", ranks, "--reproducible")
+        stored.append(load_file(scratch / "logits.safetensors")["logits"].clone())
+    error = (stored[0] - expected).abs().max() / expected.abs().max()
+    is_same = all(torch.equal(logits, stored[0]) for logits in stored)
+    check(is_same and error <= 1e-4, f"{name} with --reproducible: the same logits on 1 to 8 ranks, within {error:.1e}")
     text = run(*given, "--ranks", 2, "--prompt", PROMPT).stdout
     check(text == tokenizer.decode(tokens, clean_up_tokenization_spaces=False) + "\n", f"{name}: the same text")
     for ranks in (1, 4):

@@ -102,22 +102,17 @@ class KernelOp<Op, D, std::index_sequence<K...>, Result, Operands...> : public U
     ctx.zero(y);
     const Array arrays[] = {array_of(y), array_of(x)...};
     if constexpr (holds_data<D>) {
+      auto* run = &run_forward<Result, Operands...>;
+      auto* run_resized = decltype(run){};
       if constexpr (is_checked) {
-        KernelCall test{run_forward<Result, Operands...>,
-                        &this->user(),
-                        false,
-                        Base::can_hold_pointer,
-                        false,
-                        1,
-                        count,
-                        {&*y, &*x...}};
+        KernelCall test{run, &this->user(), false, Base::can_hold_pointer, false, 1, count, {&*y, &*x...}};
         if constexpr (TakesKernel<Op, typename Result::resized, typename Operands::resized...>) {
-          test.run = run_forward<typename Result::resized, typename Operands::resized...>;
+          test.run = run_resized = run_forward<typename Result::resized, typename Operands::resized...>;
           test.takes_any_extent = true;
         }
         SignatureCheck::once(test, Op::signature, ctx->site);
       }
-      run_forward<Result, Operands...>(&this->user(), arrays, *ctx.operator->());
+      choose(ctx, run, run_resized)(&this->user(), arrays, *ctx.operator->());
     }
     Base::compare_replicas(*y, ctx->site);
     if constexpr (has_backward) return ctx.save_for_backward(array_of(x)...);
@@ -129,22 +124,34 @@ class KernelOp<Op, D, std::index_sequence<K...>, Result, Operands...> : public U
     const Array arrays[] = {allocate(ctx->mesh, ctx->grad->gradient_layout(K), ctx->site)..., array_of(dy), x...};
     (fill_identity(*arrays[K], Reduction::sum), ...);
     if constexpr (holds_data<D>) {
+      auto* run = &run_backward<Result, Operands...>;
+      auto* run_resized = decltype(run){};
       if constexpr (is_checked) {
         KernelCall test{
-            run_backward<Result, Operands...>,     &this->user(), false, Base::can_hold_pointer, true, 1, count,
-            {arrays[K].get()..., &*dy, x.get()...}};
+            run, &this->user(), false, Base::can_hold_pointer, true, 1, count, {arrays[K].get()..., &*dy, x.get()...}};
         if constexpr (TakesBackward<Op, typename Result::resized, typename Operands::resized...>) {
-          test.run = run_backward<typename Result::resized, typename Operands::resized...>;
+          test.run = run_resized = run_backward<typename Result::resized, typename Operands::resized...>;
           test.takes_any_extent = true;
         }
         SignatureCheck::once(test, Op::signature, ctx->site);
       }
-      run_backward<Result, Operands...>(&this->user(), arrays, *ctx.operator->());
+      choose(ctx, run, run_resized)(&this->user(), arrays, *ctx.operator->());
     }
     (ctx->grad->accumulate(K, arrays[K]), ...);
   }
 
  private:
+  using Run = void (*)(const void* op, const Array* x, OpState& state);
+
+  // Reproducible mode gathers the operands, so their static extents are no longer those of a piece.
+  static Run choose(const Context<D>& ctx, Run run, Run run_resized) {
+    constexpr bool fits_any = (std::same_as<typename Operands::readable, typename Operands::resized::readable> && ...);
+    if (fits_any || ctx->rank().reproducible() == nullptr) return run;
+    if (run_resized != nullptr) return run_resized;
+    refuse_as_irreproducible(ctx->rank(), ctx->site,
+                             "a kernel that needs the static extents of a piece, since it gets whole operands");
+  }
+
   template <class Y, class... X>
   static void run_forward(const void* op, const Array* x, OpState& /*state*/) {
     Base::user(op).kernel(typename Y::writable(*x[0]), typename X::readable(*x[1 + K])...);

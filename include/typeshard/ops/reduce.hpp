@@ -59,7 +59,7 @@ struct ReduceOp {
     if constexpr (Op == Reduction::sum) {
       if (mode != nullptr) return mode->sum(*array_of(y), dims, static_cast<double>(divisor(x->layout)), ctx->site);
       if constexpr (Half<T>) {
-        const Mask axes = axes_splitting(x->layout, dim_range(dims.begin, dims.end));
+        const Mask axes = axes_splitting(x->layout, dim_range(dims.begin, dims.end)) | partial_axes(x->layout);
         if (group_size(x->layout, axes) > 1) return sum_in_float(ctx, y, x, axes);
       }
     }
@@ -130,7 +130,7 @@ struct min : ReduceOp<Reduction::min, Dim> {
 }  // namespace op
 
 /// Drops dimension `Dim`, or all of them. Over a split dimension the result is `Partial<Sum>`. No communication,
-/// except that a 16-bit sum over a split dimension all-reduces its totals in float.
+/// except that a 16-bit sum whose result is Partial all-reduces its totals in float.
 template <int Dim = detail::all_dims, detail::AnyTensor X>
 auto sum(const X& x, detail::SourceLocation where = {}) {
   return detail::call_op(where, op::sum<Dim>{}, x);

@@ -54,6 +54,12 @@ struct SliceScatter {
     const Box written = window_at(own_box(ctx->mesh, ctx->grad->layout(1)), rules::dim_in(dy->layout, dim), start);
     ctx.zero(d_source);
     if (d_source) copy(*dy, *d_source, copy_between(dy->box, written));
+    if (Reproducible* mode = ctx->rank().reproducible(); mode != nullptr && d_source) {
+      TensorImpl& terms = *array_of(d_source);
+      const Mask axes = partial_axes(terms.layout);
+      share_memory(terms, *mode->merge(array_of(d_source), axes, ctx->site), ctx->site);
+      terms.layout = replicated_on(terms.layout, axes);
+    }
     if (!dx) return;
     copy(*dy, *array_of(dx), dense_copy(dy.numel()));
     const Array zeros = room_for_block(*dx, intersect(written, dx->box), ctx->site);

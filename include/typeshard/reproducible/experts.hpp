@@ -179,7 +179,7 @@ inline void experts_backward(RunningSums& sums, BackwardContext& grad) {
   const Array dx = allocate(dy->mesh, dy->layout, site), d_weights = allocate(dy->mesh, kept[2]->layout, site);
   const auto with_sum = [&](int k, const auto& use) {
     if (!grad.needs_gradient(k)) return use(nullptr);
-    sums.with_sum(grad.destination(k), RunningSum::Kind::products, grad.saved[0]->mesh, as_type(grad.layout(k), wide),
+    sums.with_sum(grad.destination(k), {RunningSum::Kind::experts}, grad.saved[0]->mesh, as_type(grad.layout(k), wide),
                   site, [&](RunningSum& sum) { use(&sum); });
   };
   with_wide_type(wide, [&]<class V>(V /*type*/) {

@@ -67,8 +67,9 @@ inline void product_backward(RunningSums& sums, BackwardContext& grad, Transpose
   if (how != Transpose::nt) left.swap(right);
   Layout layout = with_placements(as_type(grad.layout(1), left->layout.dtype), {});
   take_splits(layout, 0, left->layout, rows);
-  take_splits(layout, left->layout.dims - rows, right->layout, rows);
-  sums.with_sum(grad.destination(1), RunningSum::Kind::products, dy->mesh, layout, site, [&](RunningSum& sum) {
+  const RunningSum::Kind kind{RunningSum::Kind::products, left->layout.dims - rows};
+  take_splits(layout, kind.left_dims, right->layout, rows);
+  sums.with_sum(grad.destination(1), kind, dy->mesh, layout, site, [&](RunningSum& sum) {
     with_wide_type(layout.dtype, [&]<class V>(V /*type*/) {
       sum.add_products(0, product(left->box.extent, rows, left->box.dims),
                        product(right->box.extent, rows, right->box.dims), product(left->box.extent, 0, rows),
@@ -102,7 +103,7 @@ inline void broadcast_backward(RunningSums& sums, BackwardContext& grad, int k, 
     const Array given = std::exchange(x, allocate_flat(x->mesh, x->layout.dtype, x->box.count, grad.site()));
     copy(*given, *x, rows_first);
   }
-  sums.with_sum(grad.destination(k), RunningSum::Kind::rows, terms->mesh, layout, grad.site(), [&](RunningSum& sum) {
+  sums.with_sum(grad.destination(k), {RunningSum::Kind::rows}, terms->mesh, layout, grad.site(), [&](RunningSum& sum) {
     with_wide_type(x->layout.dtype, [&]<class V>(V /*type*/) { sum.add_rows(rows, x->as<const V>()); });
   });
 }
@@ -113,7 +114,7 @@ inline void embedding_backward(RunningSums& sums, BackwardContext& grad, const A
   const Array ids = move_to(*given, {given->mesh, with_placements(given->layout, {})}, site);
   const Array dy = with_all_rows(grad.dy[0], dim_range(0, ids->box.dims), 0, site);
   const Layout layout = split_instead(as_type(grad.layout(0), dy->layout.dtype), shard_axes(given->layout), bit(0));
-  sums.with_sum(grad.destination(0), RunningSum::Kind::products, dy->mesh, layout, site, [&](RunningSum& sum) {
+  sums.with_sum(grad.destination(0), {RunningSum::Kind::lookups}, dy->mesh, layout, site, [&](RunningSum& sum) {
     const TensorImpl& table = sum.total();
     const Index length = product(table.box.extent, 1, table.box.dims);
     with_wide_type(layout.dtype, [&]<class V>(V /*type*/) {

@@ -82,7 +82,8 @@ struct ReproducibleFactory {
     if (rank.may_round()) refuse_as_irreproducible(rank, site, "bf16_products, which rounds on some processors only");
 #ifdef __x86_64__
     if (cpu::best_isa() < cpu::Isa::avx2)
-      refuse_as_irreproducible(rank, site, "the baseline instruction set, which has no fused multiply-add");
+      refuse_as_irreproducible(rank, site,
+                               "the baseline instruction set (TYPESHARD_ISA), which has no fused multiply-add");
 #endif
     return new reproducible::Mode(rank);
   }

@@ -17,14 +17,29 @@ using autograd::GradNode;
 // What one use of an operand adds to its gradient.
 class RunningSum {
  public:
-  enum class Kind : std::uint8_t { terms, products, rows };
+  struct Kind {
+    enum : std::uint8_t { terms, rows, lookups, products, experts } of;
+    // Of a product: how many of the dimensions come from its left operand.
+    int left_dims = 0;
+    bool operator==(const Kind&) const = default;
+  };
 
   // `layout` has the type in which the sum is kept.
   RunningSum(Kind kind, const DeviceMesh& mesh, const Layout& layout, const CallSite& site)
       : kind_(kind), site_(site), total_(unallocated(mesh, layout, own_box(mesh, layout))) {}
 
   bool is_like(Kind kind, const DeviceMesh& mesh, const Layout& layout) const {
-    return kind == kind_ && &mesh == &total_->mesh && layout == total_->layout;
+    if (kind != kind_ || &mesh != &total_->mesh) return false;
+    return kind.of < Kind::products ? with_placements(layout, {}) == with_placements(total_->layout, {})
+                                    : layout == total_->layout;
+  }
+
+  // Collective. A micro-batch of one row, for one, is not split as the others are.
+  void move_to(const Layout& layout) {
+    if (layout == total_->layout) return;
+    for (Array* part : {&total_, &errors_}) {
+      if (*part) *part = detail::move_to(**part, {total_->mesh, layout}, site_);
+    }
   }
 
   // This rank's piece, which starts as zeros.
@@ -176,6 +191,7 @@ class RunningSums {
     }
     (*use)->visit = target->visit;
     (*use)->sum.may_continue = !pipeline.is_only_micro_batch;
+    (*use)->sum.move_to(layout);
     add((*use)->sum);
     if (holder != target) rank_.log().merge(holder->gradient_lineage, target->gradient_lineage);
   }
@@ -197,15 +213,15 @@ class RunningSums {
     if (const Mask axes = partial_axes(term->layout); axes != 0) {
       if (group_size(term->layout, axes) > 1) {
         refuse_as_irreproducible(rank_, node.site,
-                                 "a gradient that ranks add up from work on their own pieces, since its terms depend "
-                                 "on the mesh; compute on whole tensors");
+                                 "a gradient that ranks add up from work on their own pieces, as through to_local of "
+                                 "this tensor, since its terms depend on the mesh; compute on whole tensors");
       }
       term = alias(*term, term->mesh, replicated_on(term->layout, axes), term->box);
     }
     if (!node.is_leaf() || node.is_finished_at_once || rank_.gradients().accumulating == 0)
       return add_term(node, std::move(term), replica_set);
     const Layout wide = as_type(term->layout, wide_type(term->layout.dtype));
-    with_sum({node, nullptr}, RunningSum::Kind::terms, term->mesh, wide, node.site,
+    with_sum({node, nullptr}, {RunningSum::Kind::terms}, term->mesh, wide, node.site,
              [&](RunningSum& sum) { sum.add(term); });
   }
 

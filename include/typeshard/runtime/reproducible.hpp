@@ -93,7 +93,7 @@ struct ReproducibleOption {
     static_assert(is_included, "typeshard: LaunchOptions::reproducible needs <typeshard/reproducible.hpp>; include it");
     if constexpr (is_included) make = is_on ? ReproducibleFactory<Bool>::make : nullptr;
   }
-  explicit operator bool() const { return make != nullptr; }
+  operator bool() const { return make != nullptr; }
 
   Reproducible* (*make)(Rank& rank, const CallSite& site) = nullptr;
 };
