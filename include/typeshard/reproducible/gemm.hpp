@@ -234,9 +234,10 @@ void multiply_segments(Rank& rank, Transpose how, const cpu::Gemm<V, W>& g, std:
     constexpr Index width = FewRows<W>::columns;
     if (how == Transpose::nt && g.m <= FewRows<W>::most_rows && g.n >= width) {
       const FewRows<W> kernel{g, segments};
-      return cpu::in_parallel(g.n / width, ceil_div(cpu::least_share, max(g.k, 1)), [&](Index begin, Index end) {
-        cpu::dispatch<FewRows<W>>(&kernel, begin * width, end == g.n / width ? g.n : end * width);
-      });
+      return cpu::in_parallel(
+          g.n / width, ceil_div(cpu::least_share, width * max(g.k, 1)), [&](Index begin, Index end) {
+            cpu::dispatch<FewRows<W>>(&kernel, begin * width, end == g.n / width ? g.n : end * width);
+          });
     }
   }
   for (const Segment<V>& segment : segments) {
