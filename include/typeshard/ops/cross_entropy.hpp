@@ -203,7 +203,7 @@ struct CrossEntropyOp {
           const TensorRef<double> terms = ctx.template empty_like<double>(targets),
                                   mean = ctx.template empty_like<double>(loss);
           ctx.for_each(each, rows.count, terms, targets);
-          mode->sum(*mean, {&*terms, 0, terms.dims()}, Parts<LossSum>(*losses, 1).merged(0).count, ctx->site);
+          mode->sum(*mean, SummedDims{&*terms, 0, terms.dims()}, Parts<LossSum>(*losses, 1).merged(0).count, ctx->site);
           *loss.data() = static_cast<Wide<T>>(mode->mean_loss = *mean.data());
         }
       }

@@ -80,6 +80,7 @@ class KernelOp<Op, D, std::index_sequence<K...>, Result, Operands...> : public U
   static constexpr bool has_backward = NamesBackward<Op> || TakesBackward<Op, Result, Operands...>;
   static constexpr bool is_checked = runs_check<Op> && !(Operands::is_whole && ...);
   using Base = UserOp<Op, count>;
+  using Run = void (*)(const void* op, const Array* x, OpState& state);
 
  public:
   using Base::Base;
@@ -102,8 +103,8 @@ class KernelOp<Op, D, std::index_sequence<K...>, Result, Operands...> : public U
     ctx.zero(y);
     const Array arrays[] = {array_of(y), array_of(x)...};
     if constexpr (holds_data<D>) {
-      auto* run = &run_forward<Result, Operands...>;
-      auto* run_resized = decltype(run){};
+      const Run run = run_forward<Result, Operands...>;
+      Run run_resized = nullptr;
       if constexpr (is_checked) {
         KernelCall test{run, &this->user(), false, Base::can_hold_pointer, false, 1, count, {&*y, &*x...}};
         if constexpr (TakesKernel<Op, typename Result::resized, typename Operands::resized...>) {
@@ -124,8 +125,8 @@ class KernelOp<Op, D, std::index_sequence<K...>, Result, Operands...> : public U
     const Array arrays[] = {allocate(ctx->mesh, ctx->grad->gradient_layout(K), ctx->site)..., array_of(dy), x...};
     (fill_identity(*arrays[K], Reduction::sum), ...);
     if constexpr (holds_data<D>) {
-      auto* run = &run_backward<Result, Operands...>;
-      auto* run_resized = decltype(run){};
+      const Run run = run_backward<Result, Operands...>;
+      Run run_resized = nullptr;
       if constexpr (is_checked) {
         KernelCall test{
             run, &this->user(), false, Base::can_hold_pointer, true, 1, count, {arrays[K].get()..., &*dy, x.get()...}};
@@ -141,8 +142,6 @@ class KernelOp<Op, D, std::index_sequence<K...>, Result, Operands...> : public U
   }
 
  private:
-  using Run = void (*)(const void* op, const Array* x, OpState& state);
-
   // Reproducible mode gathers the operands, so their static extents are no longer those of a piece.
   static Run choose(const Context<D>& ctx, Run run, Run run_resized) {
     constexpr bool fits_any = (std::same_as<typename Operands::readable, typename Operands::resized::readable> && ...);

@@ -147,7 +147,8 @@ void scaled_mm(Cpu /*device*/, Rank& rank, const mx::Product<X>& p, const CallSi
     float *a = reinterpret_cast<float*>(values.data()), *b = a + p.m * k, *c = b + p.n * k;
     cpu::dispatch<cpu::DecodeBlocks>(p.m * p.blocks, p.a, a);
     cpu::dispatch<cpu::DecodeBlocks>(p.n * p.blocks, p.b, b);
-    mode->gemm(rank, {Transpose::nt, DType::f32, DType::f32, p.m, p.n, k, a, b, nullptr, c}, {}, site);
+    const UntypedProduct decoded{Transpose::nt, DType::f32, DType::f32, p.m, p.n, k, a, b, nullptr, c};
+    mode->gemm(rank, decoded, SummedDims{}, site);
     return cpu::copy_block(cpu::best_isa(), p.m, p.n, static_cast<const float*>(c), p.n, p.c, p.n);
   }
   const cpu::BlockProduct<X> product(p, cpu::best_isa());

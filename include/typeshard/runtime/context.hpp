@@ -106,7 +106,8 @@ struct OpState {
 template <Device D, Transpose B, Element X, Element W>
 void gemm(Rank& rank, const Product<X, W>& p, const CallSite& site, const SummedDims& k = {}) {
   if (Reproducible* mode = rank.reproducible(); Floating<X> && mode != nullptr) {
-    return mode->gemm(rank, {B, dtype_of<X>, dtype_of<W>, p.m, p.n, p.k, p.a, p.b, p.bias, p.c, p.accumulate}, k, site);
+    const UntypedProduct untyped{B, dtype_of<X>, dtype_of<W>, p.m, p.n, p.k, p.a, p.b, p.bias, p.c, p.accumulate};
+    return mode->gemm(rank, untyped, k, site);
   }
   const Workspace workspace(rank, Kernels<D>::template gemm_workspace_bytes<B>(p), site);
   Kernels<D>::template gemm<B>(rank.queue(), p, workspace.data());
