@@ -10,6 +10,12 @@ namespace {
 using namespace typeshard;
 using namespace support;
 
+// Each rank has one row of x, which becomes its term. `sum` would finish a 16-bit sum itself.
+template <class... P>
+auto rows_as_terms(const auto& x, const auto& shape) {
+  return from_local<P...>(x.mesh(), shape, sum<0>(to_local(x)));
+}
+
 TEST_CASE("16-bit sums are rounded once unless NCCL's rounding is asked for, and a maximum keeps NaN") {
   const Machine machine(3);
   for (const bool rounds : {false, true}) {
@@ -41,14 +47,14 @@ TEST_CASE("NCCL sums 16-bit terms as floats, in pieces of any size, and they are
                  check_sums(redistribute<S0>(ones(mesh, 7)));
                }));
   // A large all-reduce gathers its sums in 16 bits.
-  expect_calls({{"ncclAllReduce", 0}, {"ncclReduceScatter", 3}, {"ncclAllGather", 3}}, on_three([&](Line mesh) {
-                 const auto x =
-                     tabulate<S0>(mesh, Sides{3, 3 << 17}, [](Index i, Index j) { return bf16(i + j % 61); });
-                 const std::vector<bf16> sums = to_vector(redistribute<R>(sum<0>(x)));
-                 Index wrong = 0;
-                 for (Index j = 0; j < 3 << 17; ++j) wrong += sums[detail::to_size(j)] != bf16(3 + j % 61 * 3) ? 1 : 0;
-                 CHECK(wrong == 0);
-               }));
+  expect_calls(
+      {{"ncclAllReduce", 0}, {"ncclReduceScatter", 3}, {"ncclAllGather", 3}}, on_three([&](Line mesh) {
+        const auto x = tabulate<S0>(mesh, Sides{3, 3 << 17}, [](Index i, Index j) { return bf16(i + j % 61); });
+        const std::vector<bf16> sums = to_vector(redistribute<R>(rows_as_terms<Partial<>>(x, Shape<dyn>{3 << 17})));
+        Index wrong = 0;
+        for (Index j = 0; j < 3 << 17; ++j) wrong += sums[detail::to_size(j)] != bf16(3 + j % 61 * 3) ? 1 : 0;
+        CHECK(wrong == 0);
+      }));
 }
 
 TEST_CASE("columns of any width are widened, for more members than one launch takes") {
@@ -58,7 +64,8 @@ TEST_CASE("columns of any width are widened, for more members than one launch ta
       for (const Index columns : {9, 15, 99}) {
         const auto x = tabulate<S0>(mesh, Shape<9, 2, dyn>{columns},
                                     [&](Index rank, Index i, Index j) { return f16(rank == 4 ? i * columns + j : 1); });
-        CHECK(to_vector(cast<float>(redistribute<S1>(sum<0>(x)))) == counted(2 * columns, 8));
+        const auto partial = rows_as_terms<Partial<>>(x, Shape<2, dyn>{columns});
+        CHECK(to_vector(cast<float>(redistribute<S1>(partial))) == counted(2 * columns, 8));
       }
     });
   });
@@ -69,7 +76,7 @@ TEST_CASE("sums that another group repeats are added in rank order, so that repl
   expect_calls({{"ncclAllReduce", 0}, {"ncclReduceScatter", 0}}, [] {
     launch<Plane>({2, 2}, [](Plane mesh) {
       const auto x = counting<S0, R>(mesh, 2, 4);
-      redistribute<R, R>(sum<0>(cast<bf16>(x)));
+      redistribute<R, R>(rows_as_terms<Partial<>, R>(cast<bf16>(x), Shape<dyn>{4}));
       redistribute<R, R>(sum<0>(x));
     });
   });
@@ -77,7 +84,9 @@ TEST_CASE("sums that another group repeats are added in rank order, so that repl
 
 TEST_CASE("a dry run gives 16-bit terms the time of floats on the links") {
   const auto seconds = []<class T>(T /*type*/) {
-    const auto scatter = [](auto mesh) { redistribute<S0>(sum<0>(zeros<T, S0>(mesh, Sides{4, 1 << 20}))); };
+    const auto scatter = [](auto mesh) {
+      redistribute<S0>(rows_as_terms<Partial<>>(zeros<T, S0>(mesh, Sides{4, 1 << 20}), Shape<dyn>{1 << 20}));
+    };
     return dry_run<Mesh<Dry, tp>>({4}, 0, scatter, Hardware{.memory_bytes_per_second = 1e30}).over("tp").seconds;
   };
   CHECK(seconds(bf16()) == doctest::Approx(seconds(0.0F)).scale(0));

@@ -77,14 +77,14 @@ struct FewRows {
     const W* ahead = nullptr;
 
     // The last tile of columns overlaps the one before.
-    TYPESHARD_INLINE void run(std::span<const Segment<float>> segments, Index begin, Index end) {
+    TYPESHARD_INLINE void run(std::span<const Segment<float>> parts, Index begin, Index end) {
       ahead = g.b + begin * g.ldb;
       for (Index at = 0; at < columns * g.ldb; at += streams * cpu::line_of<W>) prefetch<streams * cpu::line_of<W>>();
       for (Index column = begin; column < end; column += columns) {
         const Index j = min(column, end - columns);
         for (Index i = 0; i < g.m; i += Rows) {
           ahead = g.b + min(j + columns, end - columns) * g.ldb;
-          for (const Segment<float>& segment : segments) sum(segment, i, j);
+          for (const Segment<float>& segment : parts) sum(segment, i, j);
         }
       }
     }
