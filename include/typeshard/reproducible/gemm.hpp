@@ -140,7 +140,7 @@ struct FewRows {
             if constexpr (per_lane == 2) __builtin_memcpy(&square[c], from, sizeof(V));
             if constexpr (per_lane == 1) square[c] = cpu::load<Width>(from);
           }
-          prefetch<Width * Width * per_lane / 2>();
+          prefetch<per_lane * Width * Width / 2>();
           cpu::transpose_square<Width / 2>(square);
           TYPESHARD_UNROLL
           for (int c = 0; c < Width; ++c) transposed[v][q + c] = square[c];
