@@ -15,8 +15,13 @@ stage_models() {
   CXX=$gcc record_output models tests/run --werror models
 }
 
-# Without the exhaustive cases, which would take minutes here; `tests/run --sanitize address` runs them.
-stage_address() { sanitize address "$old_clang" -- '--test-case-exclude=100 kills*,every pair*,every triple*,a mesh of five*'; }
+# Without the exhaustive cases, and those whose time goes into a reference or into statistics, which would take minutes
+# here; `tests/run --sanitize address` runs them.
+stage_address() {
+  local slow='100 kills*,every pair*,every triple*,a mesh of five*,gemm of the other pairs*,circles hold*'
+  slow+=',the gradients of a random program equal*,broken rules are*,a page that has drifted*,each way of sampling*'
+  sanitize address "$old_clang" -- "--test-case-exclude=$slow"
+}
 # The suites in which ranks and their worker threads meet; `tests/run --sanitize thread` runs them all.
 stage_thread() { sanitize thread "$new_clang" comm tensor autograd; }
 
