@@ -109,8 +109,7 @@ RunState::RunState(const RunFlags& flags, const fs::path& resume, const Settings
   if (is_reproducible && balance_loss > 0 && micro_batches > 1) {
     throw Error(
         "typeshard: --reproducible refuses --balance-loss with more than one micro-batch, since that loss is taken "
-        "over "
-        "each; give --micro-batches 1");
+        "over each; give --micro-batches 1");
   }
 
   // An interrupted run continues to its original last step.

@@ -59,7 +59,7 @@ TYPESHARD_COLD inline std::shared_ptr<World> open_world(MPI_Comm comm, const Lau
   }
   // The calls that create a communicator block, so they are made only once every process has arrived.
   Startup::instance().rendezvous(comm, timeout, site);
-  if (spec.computes_on_host) require_same_arithmetic(comm, static_cast<bool>(spec.options.reproducible), site);
+  if (spec.computes_on_host) require_same_arithmetic(comm, spec.options.reproducible, site);
   // Unlike a duplicate, a split copies none of the program's attributes.
   MPI_Comm own = MPI_COMM_NULL;
   check(MPI_Comm_split(comm, 0, 0, &own), "MPI_Comm_split");
