@@ -6,9 +6,9 @@
 
 #include "typeshard/ops/op.hpp"
 
-#include "typeshard/quant/ops.hpp"
+#include "typeshard/quant/mxfp8/ops.hpp"
 #include "typeshard/typeshard.hpp"
 
 #if defined(__CUDACC__) || defined(TYPESHARD_HOST_KERNELS)
-#include "typeshard/quant/cuda.cuh"
+#include "typeshard/quant/mxfp8/cuda.cuh"
 #endif

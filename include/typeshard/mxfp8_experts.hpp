@@ -4,4 +4,4 @@
 #include "typeshard/mxfp8.hpp"
 
 #include "typeshard/experts.hpp"
-#include "typeshard/quant/layers.hpp"
+#include "typeshard/quant/mxfp8/layers.hpp"

@@ -3,5 +3,5 @@
 
 #include "typeshard/mxfp8.hpp"
 
-#include "typeshard/quant/io.hpp"
+#include "typeshard/quant/mxfp8/io.hpp"
 #include "typeshard/safetensors.hpp"

@@ -1,7 +1,7 @@
 // Puts reproducible mode together, and gathers the operands of the operations that have no way of their own.
 #pragma once
 
-#include "typeshard/quant/array.hpp"
+#include "typeshard/quant/mxfp8/array.hpp"
 #include "typeshard/reproducible/experts.hpp"
 
 namespace typeshard::detail {

@@ -126,7 +126,7 @@ void gemm(Rank& rank, const Product<X, W>& p, const CallSite& site, const Summed
 // The rows of each group, which lie one group after another.
 using Counts = std::span<const Index>;
 
-// How products are computed by default. quant/gemm.hpp has another class with these members.
+// How products are computed by default. quant/mxfp8/gemm.hpp has another class with these members.
 struct DefaultGemm {
   // Products are linear, so their gradients may be Partial.
   static constexpr PartialGradient partial_gradient = PartialGradient::kept;

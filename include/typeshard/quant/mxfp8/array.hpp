@@ -6,7 +6,7 @@
 #pragma once
 
 #include "typeshard/core/trace.hpp"
-#include "typeshard/quant/rules.hpp"
+#include "typeshard/quant/mxfp8/rules.hpp"
 #include "typeshard/runtime/data.hpp"
 #include "typeshard/tensor/mesh.hpp"
 

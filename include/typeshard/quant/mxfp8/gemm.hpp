@@ -4,8 +4,8 @@
 #include <concepts>
 #include <cstddef>
 
-#include "typeshard/quant/array.hpp"
-#include "typeshard/quant/cpu.hpp"
+#include "typeshard/quant/mxfp8/array.hpp"
+#include "typeshard/quant/mxfp8/cpu.hpp"
 #include "typeshard/runtime/context.hpp"
 
 namespace typeshard::detail::mx {

@@ -7,8 +7,8 @@
 #include "typeshard/backend/cuda/fold.hpp"
 #include "typeshard/backend/cuda/map.hpp"
 #include "typeshard/backend/cuda/options.hpp"
-#include "typeshard/quant/cuda_workspace.hpp"
-#include "typeshard/quant/mxfp8.hpp"
+#include "typeshard/quant/mxfp8/cuda_workspace.hpp"
+#include "typeshard/quant/mxfp8/block.hpp"
 #include "typeshard/runtime/rank.hpp"
 
 namespace typeshard::detail {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "typeshard/backend/cpu/gemm_pack.hpp"
-#include "typeshard/quant/mxfp8.hpp"
+#include "typeshard/quant/mxfp8/block.hpp"
 #include "typeshard/runtime/rank.hpp"
 
 namespace typeshard::detail {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "typeshard/quant/array.hpp"
+#include "typeshard/quant/mxfp8/array.hpp"
 #include "typeshard/tensor/local_tensor.hpp"
 #include "typeshard/tensor/redistribute.hpp"
 
@@ -24,12 +24,12 @@ struct Mxfp8Bytes {
 namespace detail {
 
 template <class X>
-inline constexpr bool is_quantized = false;
+inline constexpr bool is_mxfp8 = false;
 template <class S, class M, class... P>
-inline constexpr bool is_quantized<Mxfp8Tensor<S, M, P...>> = true;
+inline constexpr bool is_mxfp8<Mxfp8Tensor<S, M, P...>> = true;
 
 template <class X>
-concept QuantizedTensor = is_quantized<X>;
+concept AnyMxfp8 = is_mxfp8<X>;
 
 // The ordinary tensor type that a quantised one stands for, and the way back.
 template <class S, class M, class... P>
@@ -101,12 +101,12 @@ struct quantized;
 
 template <class... P>
 struct quantized<op::redistribute<P...>> {
-  template <QuantizedTensor Q>
+  template <AnyMxfp8 Q>
   static constexpr InferResult infer() {
     if (Traits<Q>::is_refused) return Status{already_refused};
     return as_quantized(op::redistribute<P...>::template infer<typename Traits<Q>::decoded>());
   }
-  template <AnyMesh M, QuantizedTensor Q>
+  template <AnyMesh M, AnyMxfp8 Q>
   static constexpr InferResult infer() {
     if (Traits<Q>::is_refused) return Status{already_refused};
     return as_quantized(op::redistribute<P...>::template infer<M, typename Traits<Q>::decoded>());
@@ -132,7 +132,7 @@ class Mxfp8Tensor : public detail::base::Handle {
   explicit Mxfp8Tensor(detail::Released array) : Handle(array.node) {}
 
   /// Extents convert as a `Tensor`'s do.
-  template <detail::QuantizedTensor Q, class From = typename detail::Traits<Q>::decoded,
+  template <detail::AnyMxfp8 Q, class From = typename detail::Traits<Q>::decoded,
             class To = typename detail::Traits<Mxfp8Tensor>::decoded>
     requires detail::ConvertsTo<From, To>
   explicit(detail::converts_explicitly<From, To>) Mxfp8Tensor(const Q& other, detail::SourceLocation where = {})
@@ -160,20 +160,20 @@ template <detail::AnyShape S, detail::Device D = Cpu>
 using LocalMxfp8Tensor = Mxfp8Tensor<S, detail::Alone<D>>;
 
 /// The layout, and which part this rank holds. For the values, print `dequantize<float>(q)`. No communication.
-template <detail::QuantizedTensor Q>
+template <detail::AnyMxfp8 Q>
 std::string to_string(const Q& q, detail::SourceLocation where = {}) {
   const detail::TensorImpl& node = described(array_of(q), {"to_string", where});
   const std::string layout = describe(node.layout, node.mesh.names());
   return "mxfp8" + layout.substr(layout.find('[')) + ", " + describe_holding(node);
 }
 
-template <class Chars, detail::QuantizedTensor Q>
+template <class Chars, detail::AnyMxfp8 Q>
 std::basic_ostream<char, Chars>& operator<<(std::basic_ostream<char, Chars>& out, const Q& q) {
   return out << to_string(q);
 }
 
 /// As for a `Tensor`. One collective, in which a rank receives 33 bytes for each block that it needs and lacks.
-template <class... P, detail::QuantizedTensor Q>
+template <class... P, detail::AnyMxfp8 Q>
 auto redistribute(const Q& x, detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::quantized<op::redistribute<P...>>, Q>;
   using M = typename Q::mesh_type;
@@ -187,7 +187,7 @@ auto redistribute(const Q& x, detail::SourceLocation where = {}) {
 }
 
 /// The same, onto another view of the launch's ranks.
-template <class... P, detail::QuantizedTensor Q, detail::AnyMesh M>
+template <class... P, detail::AnyMxfp8 Q, detail::AnyMesh M>
 auto redistribute(const Q& x, const M& mesh, detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::quantized<op::redistribute<P...>>, M, Q>;
   if constexpr (Inferred::ok) {
@@ -200,7 +200,7 @@ auto redistribute(const Q& x, const M& mesh, detail::SourceLocation where = {}) 
 }
 
 /// This rank's piece. No communication, and no copy.
-template <detail::QuantizedTensor Q>
+template <detail::AnyMxfp8 Q>
   requires detail::AnyMesh<typename Q::mesh_type>
 auto to_local(const Q& x, detail::SourceLocation where = {}) {
   const detail::TensorImpl& node = usable(array_of(x), {"to_local", where});
@@ -210,7 +210,7 @@ auto to_local(const Q& x, detail::SourceLocation where = {}) {
 }
 
 /// The whole tensor's bytes, on every rank. Collective.
-template <detail::QuantizedTensor Q>
+template <detail::AnyMxfp8 Q>
 Mxfp8Bytes to_bytes(const Q& x, detail::SourceLocation where = {}) {
   const detail::Array whole = detail::mx::redistribute_blocks(array_of(x), nullptr, {}, {"to_bytes", where});
   return detail::mx::download_blocks(*whole, 0, detail::mx::blocks_in(whole->box));

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "typeshard/ops/linear.hpp"
-#include "typeshard/quant/mxfp8.hpp"
+#include "typeshard/quant/mxfp8/block.hpp"
 
 namespace typeshard::detail::rules {
 

@@ -4,8 +4,8 @@
 #include <concepts>
 
 #include "typeshard/ops/reshape.hpp"
-#include "typeshard/quant/gemm.hpp"
-#include "typeshard/quant/tensor.hpp"
+#include "typeshard/quant/mxfp8/gemm.hpp"
+#include "typeshard/quant/mxfp8/tensor.hpp"
 
 namespace typeshard {
 
@@ -16,7 +16,7 @@ struct Mxfp8 {};
 
 namespace detail {
 
-template <QuantizedTensor Q>
+template <AnyMxfp8 Q>
 struct KernelElement<Q> {
   using type = mx::Block;
 };
@@ -143,11 +143,11 @@ struct quantized<linear<Inputs>, Mxfp8<Rule>> {
   static constexpr InferResult infer() {
     if constexpr (constexpr Status status = check_operands<X, W>(); !status.ok()) {
       return status;
-    } else if constexpr (QuantizedTensor<X>) {
+    } else if constexpr (AnyMxfp8<X>) {
       InferResult y = rules::block_linear(Traits<X>::declared, Traits<W>::declared, Inputs == 1 ? 2 : Inputs, true);
       y.layout.dtype = DType::f32;
       return y;
-    } else if constexpr (QuantizedTensor<W>) {
+    } else if constexpr (AnyMxfp8<W>) {
       return rules::stored_linear(Traits<X>::declared, Traits<W>::declared, Inputs);
     } else {
       return rules::block_linear(Traits<X>::declared, Traits<W>::declared, Inputs, false);
@@ -165,7 +165,7 @@ auto quantize(const X& x, detail::SourceLocation where = {}) {
 }
 
 /// The values that x stands for, in the same shape and placements.
-template <Element T = float, detail::QuantizedTensor Q>
+template <Element T = float, detail::AnyMxfp8 Q>
 auto dequantize(const Q& x, detail::SourceLocation where = {}) {
   return detail::call_op(where, op::dequantize<T>{}, x);
 }
@@ -181,7 +181,7 @@ auto linear(const X& x, const W& w, Mxfp8<Rule> /*precision*/, detail::SourceLoc
 
 /// The same with a stored weight [out..., blocks, 32], which is decoded as it is used; x gets a gradient. x is
 /// [batch..., blocks * 32], or, for `linear<2>`, [batch..., blocks, 32].
-template <int In = 1, detail::AnyTensor X, detail::QuantizedTensor W, BlockScaling Rule = BlockScaling::round_up>
+template <int In = 1, detail::AnyTensor X, detail::AnyMxfp8 W, BlockScaling Rule = BlockScaling::round_up>
 auto linear(const X& x, const W& w, Mxfp8<Rule> /*precision*/ = {}, detail::SourceLocation where = {}) {
   using T = typename X::element_type;
   using Op = detail::BlockLinearOp<In == 1 ? 2 : In, Rule, true, T>;
@@ -191,7 +191,7 @@ auto linear(const X& x, const W& w, Mxfp8<Rule> /*precision*/ = {}, detail::Sour
 }
 
 /// The same for an x [batch..., blocks, 32] that is quantised already. The result is in float.
-template <int In = 1, detail::QuantizedTensor X, detail::QuantizedTensor W>
+template <int In = 1, detail::AnyMxfp8 X, detail::AnyMxfp8 W>
 auto linear(const X& x, const W& w, detail::SourceLocation where = {}) {
   using Op = detail::BlockLinearOp<In == 1 ? 2 : In, BlockScaling{}, true, float>;
   return detail::call_op<detail::Infer<op::quantized<op::linear<In>, Mxfp8<>>, X, W>>(where, Op{}, x, w);

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "typeshard/moe/experts.hpp"
-#include "typeshard/quant/gemm.hpp"
-#include "typeshard/quant/ops.hpp"
+#include "typeshard/quant/mxfp8/gemm.hpp"
+#include "typeshard/quant/mxfp8/ops.hpp"
 
 namespace typeshard {
 
@@ -92,7 +92,7 @@ struct PrecisionOf<Mxfp8Weights<Rule>> : PrecisionOf<Mxfp8<Rule>> {
     return {mx::unblocked(array_of(stored), {"a layer", where})};
   }
 
-  template <QuantizedTensor Q>
+  template <AnyMxfp8 Q>
   static auto stacked(const Q& stored, const LocalShape<dyn, dyn, dyn>& shape, SourceLocation /*where*/) {
     const TensorImpl& piece = *array_of(stored);
     const Layout layout = rules::in_blocks(with_shape(Layout{}, rules::decoded_type, extents_of(shape))).layout;
@@ -106,7 +106,7 @@ template <class A>
 struct Unblocked {
   using type = A;
 };
-template <QuantizedTensor Q>
+template <AnyMxfp8 Q>
 struct Unblocked<Q> {
   using mesh = typename Q::mesh_type;
   static constexpr InferResult outcome =

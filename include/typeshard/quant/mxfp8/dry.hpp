@@ -2,8 +2,8 @@
 #pragma once
 
 #include "typeshard/backend/dry/kernels.hpp"
-#include "typeshard/quant/cpu.hpp"
-#include "typeshard/quant/cuda_workspace.hpp"
+#include "typeshard/quant/mxfp8/cpu.hpp"
+#include "typeshard/quant/mxfp8/cuda_workspace.hpp"
 
 namespace typeshard::detail {
 

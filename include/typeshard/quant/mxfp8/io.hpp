@@ -10,7 +10,7 @@
 
 #include "typeshard/io/safetensors.hpp"
 #include "typeshard/io/sharded_file.hpp"
-#include "typeshard/quant/tensor.hpp"
+#include "typeshard/quant/mxfp8/tensor.hpp"
 
 namespace typeshard {
 
@@ -172,7 +172,7 @@ class Mxfp8Writer {
   explicit Mxfp8Writer(const M& mesh) : mesh_(mesh) {}
 
   /// `x` lies on the writer's mesh, and every rank adds the same tensors in the same order. No communication.
-  template <detail::QuantizedTensor Q>
+  template <detail::AnyMxfp8 Q>
     requires detail::AnyMesh<typename Q::mesh_type>
   void add(const std::string& name, const Q& x, detail::SourceLocation where = {}) {
     const detail::CallSite site{"add", where};

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "typeshard/backend/cpu/gemm.hpp"
-#include "typeshard/quant/cpu_codec.hpp"
+#include "typeshard/quant/mxfp8/cpu_codec.hpp"
 
 namespace typeshard::detail {
 namespace cpu {
