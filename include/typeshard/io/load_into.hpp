@@ -162,7 +162,7 @@ class PieceLoader {
 /// `within` selects. Each rank reads only its own piece, or under `fully_shard` its shard, and makes no second copy of
 /// it. `x` is Shard or Replicate. No communication.
 template <detail::MeshTensor X>
-void load_into(const X& x, const Safetensors& files, const std::string& name, const StoredAs& form = {},
+void load_into(const X& x, const TensorFile& files, const std::string& name, const StoredAs& form = {},
                const StoredWithin& within = {}, detail::SourceLocation where = {}) {
   detail::RefusalOfStructs<typename X::element_type>::raise();
   using Loader = detail::PieceLoader;

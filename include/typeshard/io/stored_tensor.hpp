@@ -1,4 +1,4 @@
-// Describes a tensor as a safetensors file holds it.
+// Describes a tensor as a safetensors or GGUF file holds it.
 #pragma once
 
 #include <algorithm>
@@ -19,15 +19,17 @@
 
 namespace typeshard::detail {
 
-static_assert(std::endian::native == std::endian::little, "typeshard: safetensors files need a little-endian host");
+static_assert(std::endian::native == std::endian::little, "typeshard: tensor files need a little-endian host");
 
 inline constexpr std::size_t max_stored_dims = 64;
 
 struct StoredType {
   std::string_view name;
+  // `bits` hold `block` consecutive elements.
   Index bits = 0;
+  Index block = 1;
 
-  Index bytes_of(Index count) const { return count / 8 * bits + count % 8 * bits / 8; }
+  Index bytes_of(Index count) const { return count / block / 8 * bits + count / block % 8 * bits / 8; }
 };
 
 // Up to C64, in the order of DType.

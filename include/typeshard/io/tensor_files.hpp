@@ -1,4 +1,4 @@
-// Finds tensors by name in one safetensors file or an indexed set of them, and reads boxes of them.
+// Finds tensors by name in one file or a set of them, and reads boxes of them.
 #pragma once
 
 #include <atomic>
@@ -28,6 +28,8 @@ class TensorFiles {
   explicit TensorFiles(const std::filesystem::path& path)
       : path_(locate(path).string()),
         entries_(path_.ends_with(".json") ? read_index() : read_safetensors_header(path_)) {}
+  // Tensors of another format, which the caller has checked.
+  TensorFiles(std::string path, StoredTensors entries) : path_(std::move(path)), entries_(std::move(entries)) {}
 
   // In alphabetical order.
   std::vector<std::string> names() const {
@@ -55,6 +57,16 @@ class TensorFiles {
     const StoredTensor& tensor = entry(name);
     read_stored_runs(tensor, runs, out);
     bytes_read_ += tensor.dtype.bytes_of(runs.count * runs.length);
+  }
+
+  // Copies `runs`, which count bytes and which the caller has checked to be inside the tensor, without conversion.
+  void read_bytes(const StoredTensor& tensor, const StoredRuns& runs, void* out) const {
+    const InputFile file(tensor.file);
+    require_unchanged(file, tensor);
+    for (Index run = 0; run < runs.count; ++run) {
+      file.read(tensor.position + runs.start(run), runs.length, static_cast<char*>(out) + run * runs.length);
+    }
+    bytes_read_ += runs.count * runs.length;
   }
 
   // Bytes of tensor data read so far, by all threads.
