@@ -1,4 +1,4 @@
-// Continues a prompt with a Hugging Face model whose weights are split between any number of ranks.
+// Continues a prompt with a Hugging Face or GGUF model whose weights are split between any number of ranks.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -38,6 +38,7 @@ struct Arguments {
   std::vector<Index> token_ids;
   std::optional<Index> max_tokens;
   std::string dtype = "auto";
+  std::string quantize;
   bool warms_up = false;
   std::string logits;
   bool do_sample = false;
@@ -64,18 +65,28 @@ Index default_max_tokens(const DecodingSettings& model, Index prompt) {
   return model.max_length > prompt ? std::min(usual, model.max_length - prompt) : usual;
 }
 
+TYPESHARD_COLD void choose_weight_types(const Arguments& given, const Settings& model, Weights& weights) {
+  if (!given.quantize.empty()) {
+    if (model.quantized) throw Error("typeshard: --quantize is for a safetensors folder that is not yet quantised");
+    weights.quantize_to(given.quantize == "q8_0" ? QuantType::q8_0 : QuantType::q4_0);
+  }
+  if (given.dtype == "auto") return;
+  if (weights.stored == Stored::quantized) {
+    throw Error("typeshard: --dtype " + given.dtype + " does not apply to a GGUF file or to quantised weights");
+  }
+  weights.convert_to(given.dtype == "float32" ? Stored::f32 : (given.dtype == "float16" ? Stored::f16 : Stored::bf16));
+}
+
 // Everything that can be read and checked before any rank starts.
 struct Job {
   TYPESHARD_COLD explicit Job(const Arguments& given)
       : arguments(given),
-        folder(find_model(given.model, {.tokenizer = given.prompt.has_value()})),
-        settings(using_experts(read_settings(folder), {.ranks = given.ep}, given.ranks)),
-        weights(folder, settings),
+        path(find_model(given.model, {.tokenizer = given.prompt.has_value(), .quantized = true})),
+        settings(using_experts(read_settings(path, {.quantized = true}), {.ranks = given.ep}, given.ranks)),
+        weights(path, settings),
         sampling(sampling_of(given, settings.decoding)) {
-    if (given.dtype == "float32") weights.convert_to(Stored::f32);
-    if (given.dtype == "bfloat16") weights.convert_to(Stored::bf16);
-    if (given.dtype == "float16") weights.convert_to(Stored::f16);
-    if (given.prompt) tokenizer.emplace(folder);
+    choose_weight_types(given, settings, weights);
+    if (given.prompt) tokenizer.emplace(path);
     prompt = given.prompt ? tokenizer->encode(*given.prompt) : given.token_ids;
     require_prompt(prompt, settings);
     require_replaceable_by_logits(given.logits);
@@ -88,7 +99,7 @@ struct Job {
   bool is_end(Index token) const { return std::ranges::count(settings.decoding.end_tokens, token) > 0; }
 
   Arguments arguments;
-  std::filesystem::path folder;
+  std::filesystem::path path;
   Settings settings;
   Weights weights;
   SamplingOptions sampling;
@@ -304,7 +315,8 @@ TYPESHARD_COLD void describe(CLI::App& app, Arguments& arguments) {
   app.description(
       "Continues a prompt with a gpt2, llama, qwen2, qwen3 or deepseek_v3 model. Progress, speed and memory go to "
       "standard error.");
-  app.add_option("--model", arguments.model, "A Hugging Face folder, or a name in the Hugging Face cache")->required();
+  app.add_option("--model", arguments.model, "A Hugging Face folder, a name in the Hugging Face cache, or a GGUF file")
+      ->required();
   app.add_option("--ranks", arguments.ranks, "How many ranks share the model")
       ->check(CLI::Range(1, 4096))
       ->capture_default_str();
@@ -321,6 +333,8 @@ TYPESHARD_COLD void describe(CLI::App& app, Arguments& arguments) {
                  "Of the weights, and on a GPU of the activations; auto keeps the stored types")
       ->check(CLI::IsMember({"auto", "float32", "bfloat16", "float16"}))
       ->capture_default_str();
+  app.add_option("--quantize", arguments.quantize, "Quantise a safetensors folder's matrices as they are loaded")
+      ->check(CLI::IsMember({"q8_0", "q4_0"}));
   app.add_flag("--bf16-products", arguments.launch.bf16_products,
                "On the CPU, round the inputs of bf16 weights too, where that reads a prompt faster");
   app.add_flag_callback(

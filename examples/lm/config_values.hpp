@@ -14,6 +14,7 @@ using typeshard::JsonConfig;
 // Small enough that no product of three sizes overflows.
 inline constexpr Index max_size = Index{1} << 20;
 inline constexpr Index max_count = Index{1} << 31;
+inline constexpr Index max_layers = 4096;
 
 inline Index size(const JsonConfig& value, Index fallback, Index least = 1, Index most = max_size) {
   const auto number = value.as<Index>(fallback);

@@ -11,7 +11,7 @@
 
 namespace lm {
 
-std::string weights_fingerprint(const typeshard::Safetensors& files, const Group& ranks) {
+std::string weights_fingerprint(const typeshard::TensorFile& files, const Group& ranks) {
   using namespace typeshard::detail;
   using typeshard::Index;
   constexpr Index block_bytes = Index{1} << 20;

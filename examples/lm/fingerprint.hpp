@@ -11,7 +11,7 @@ namespace lm {
 
 /// A checksum of every tensor's name, type, shape and bytes, however they are divided among files. Collective: ranks
 /// that see the same files each read a part.
-std::string weights_fingerprint(const typeshard::Safetensors& files, const Group& ranks);
+std::string weights_fingerprint(const typeshard::TensorFile& files, const Group& ranks);
 
 /// The keys of config.json that can change what training computes, as a JSON object.
 std::string config_fingerprint(const std::filesystem::path& folder);

@@ -10,6 +10,7 @@
 #include <system_error>
 #include <utility>
 
+#include "../support/is_gguf.hpp"
 #include "typeshard/io/config.hpp"
 
 namespace lm {
@@ -91,7 +92,12 @@ fs::path find_model(const std::string& model, Needs needs) {
     const bool pickled = file == "model.safetensors" && fs::exists(fs::path(model) / "pytorch_model.bin", ignored);
     throw Error(shown + " has no " + file + (pickled ? "; pytorch_model.bin is not supported" : ""));
   }
+  if (example::is_gguf(model)) {
+    if (needs.quantized) return model;
+    throw Error(shown + " is a GGUF file, which only generate reads; give a Hugging Face folder");
+  }
   if (fs::exists(model, ignored)) throw Error(shown + " is a file; give the folder that holds config.json");
+  if (model.ends_with(".gguf")) throw Error(shown + " does not exist");
   if (!is_hub_name(model)) throw Error(shown + " is neither a folder nor a name such as openai-community/gpt2");
 
   std::string entry = "models--" + model;

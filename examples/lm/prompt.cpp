@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <string>
 
+#include "../support/is_gguf.hpp"
 #include "typeshard/core/error.hpp"
 #include "typeshard/safetensors.hpp"
 
@@ -29,6 +30,9 @@ void require_prompt(const std::vector<Index>& ids, const Settings& model) {
 }
 
 void require_replaceable_by_logits(const std::filesystem::path& file) {
+  if (example::is_gguf(file)) {
+    throw Error("typeshard: --logits would replace '" + file.string() + "', a GGUF file; name another file");
+  }
   std::vector<std::string> names;
   try {
     if (std::filesystem::is_regular_file(file)) names = typeshard::Safetensors(file).names();

@@ -5,10 +5,13 @@
 #include <cmath>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "../support/choice.hpp"
+#include "../support/is_gguf.hpp"
 #include "config_values.hpp"
 #include "decoding.hpp"
+#include "gguf.hpp"
 #include "weights.hpp"
 
 namespace lm {
@@ -19,8 +22,6 @@ using example::choice;
 using example::choice_index;
 using typeshard::JsonConfig;
 using typeshard::RopeScaling;
-
-constexpr Index max_layers = 4096;
 
 void require_multiple(Index whole, const std::string& name, Index part, const JsonConfig& origin) {
   if (whole % part == 0) return;
@@ -240,9 +241,20 @@ void read_llama(const JsonConfig& config, Settings& model) {
   read_rope(config, model);
 }
 
+void require_block_fp8(const JsonConfig& given) {
+  choice(given["quant_method"], {"fp8"});
+  if (given["fmt"].is_set()) choice(given["fmt"], {"e4m3"});
+  if (given["activation_scheme"].is_set()) choice(given["activation_scheme"], {"dynamic"});
+  const JsonConfig block = given["weight_block_size"];
+  std::vector<Index> extents;
+  if (block.is_list()) block.for_each_item([&](const JsonConfig& extent) { extents.push_back(extent.as<Index>()); });
+  if (extents != std::vector<Index>{128, 128}) block.refuse("only [128, 128] is supported");
+}
+
 }  // namespace
 
 Settings read_settings(const std::filesystem::path& folder, Needs needs) {
+  if (example::is_gguf(folder)) return read_gguf_settings(folder);
   const JsonConfig config(folder / "config.json");
   Settings model;
   model.family =
@@ -259,8 +271,10 @@ Settings read_settings(const std::filesystem::path& folder, Needs needs) {
 
   for (const char* key : {"quantization_config", "compression_config"}) {
     if (config[key].is_empty()) continue;
-    if (needs.weights) config[key].refuse("quantised weights are not supported");
     model.quantized = true;
+    if (!needs.weights) continue;
+    if (!needs.quantized) config[key].refuse("only generate reads quantised weights");
+    require_block_fp8(config[key]);
   }
   if (std::error_code ignored; needs.weights && model.tied && std::filesystem::exists(weights_file(folder), ignored)) {
     model.tied = !has_own_head(typeshard::Safetensors(weights_file(folder)), model);

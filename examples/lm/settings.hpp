@@ -1,7 +1,8 @@
-// What a Hugging Face model's config.json and generation_config.json say, in the same words for every family.
+// What a Hugging Face model's config files, or a GGUF file's metadata, say, in the same words for every family.
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,7 @@ enum class Activation { gelu_erf, gelu_tanh, silu };
 /// YaRN's mscale options are already folded into `attention_factor`.
 struct RopeSettings : typeshard::RopeOptions {
   Index dims = 0;  ///< rotated values per head: all, the last ones under latent attention, or none in GPT-2
+  std::shared_ptr<const std::vector<float>> stored_divisors;  ///< what `divisors` points to, in every copy
 };
 
 /// DeepSeek's latent attention. A query or key head is `plain_dims` values and then `rope.dims`.
@@ -90,7 +92,7 @@ struct Settings {
   bool mlp_bias = false;
   bool head_norms = false;  ///< an RMS norm on each query and key head, before RoPE
   bool tied = false;        ///< the head is the embedding
-  bool quantized = false;   ///< only ever true if the weights are not needed
+  bool quantized = false;   ///< a GGUF file, or a folder with a quantization_config
   double norm_eps = 0;
   Activation activation = Activation::silu;
   double attention_scale = 1;           ///< multiplies the scores
@@ -105,8 +107,9 @@ struct Settings {
   DecodingSettings decoding;
 };
 
-/// A setting that would change the result and is not supported is refused by name. If the weights are needed, and hold
-/// a head that differs from the embedding, the model is not tied, whatever its config says, as in transformers 5.
+/// Of a folder or a GGUF file. A setting that would change the result and is not supported is refused by name. If a
+/// folder's weights are needed, and hold a head that differs from the embedding, the model is not tied, whatever its
+/// config says, as in transformers 5.
 Settings read_settings(const std::filesystem::path& folder, Needs needs = {});
 
 /// `model` with `expert_use` set. Throws if it has no experts to use, or `use.ranks` does not divide `ranks`.

@@ -8,7 +8,9 @@
 #include <numeric>
 #include <vector>
 
+#include "../support/is_gguf.hpp"
 #include "folder.hpp"
+#include "gguf.hpp"
 
 namespace lm {
 namespace {
@@ -16,6 +18,7 @@ namespace {
 using typeshard::Error;
 
 constexpr const char* head_weight = "lm_head.weight";
+constexpr std::string_view scale_suffix = "_scale_inv";
 
 Index product(std::span<const Index> extents) {
   return std::accumulate(extents.begin(), extents.end(), Index{1}, std::multiplies<>());
@@ -41,6 +44,13 @@ bool is_norm_or_router(const std::string& name) {
   return name.ends_with("norm.weight") || has("ln_1.") || has("ln_2.") || has("ln_f.") || has(".mlp.gate.");
 }
 
+// The scales of an FP8 matrix's tiles, which are loaded with it.
+bool is_scale(const typeshard::TensorFile& files, const std::string& name) {
+  if (!name.ends_with(scale_suffix)) return false;
+  const std::string matrix = name.substr(0, name.size() - scale_suffix.size());
+  return files.contains(matrix) && files.element(matrix) == "F8_E4M3";
+}
+
 // -1 for a tensor outside the layers.
 Index layer_of(const std::string& name, const Names& names) {
   const std::string prefix = names.body + names.layers;
@@ -56,7 +66,7 @@ bool is_mtp_layer(const Weights& weights, Index layer) {
 }
 
 // A model that was saved without its head has one level fewer in its names.
-Names names_in(const typeshard::Safetensors& files, const Settings& model) {
+Names names_in(const typeshard::TensorFile& files, const Settings& model) {
   Names names(model);
   if (const std::string bare = names.embedding.substr(names.body.size()); files.contains(bare)) {
     names.body.clear();
@@ -130,6 +140,7 @@ void require_all_known(const Weights& weights, const Settings& model) {
     const Index layer = layer_of(name, names);
     if (layer >= 0 && (layer < model.layers || is_mtp_layer(weights, layer))) continue;
     if (is_derived(name) || is_other_head(name) || std::ranges::count(known, name) > 0) continue;
+    if (is_scale(weights.files, name)) continue;
     throw Error(
         "typeshard: the weights have " + typeshard::detail::in_quotes(name) +
         ", which is no part of the language model that config.json describes; remove it to run the model without it");
@@ -163,12 +174,24 @@ void choose_types(Weights& weights) {
   if (weights.names.head == weights.names.embedding) weights.types.head = weights.types.embedding;
 }
 
+Index bytes_in_memory(const Weights& weights, const std::string& name, Stored part) {
+  const typeshard::detail::StoredTensor& stored = files_of(weights.files).entry(name);
+  const Index count = product(stored.shape);
+  if (part == Stored::f32 || is_norm_or_router(name)) return 4 * count;
+  if (part != Stored::quantized) return 2 * count;
+  if (stored.shape.size() != 2) return 4 * count;
+  // GPT-2's linear layers are stored transposed.
+  const Index row = stored.shape[name.find(".c_") == std::string::npos ? 1 : 0];
+  if (!weights.quantize || row % 32 != 0) return stored.bytes;
+  return count / 32 * (weights.quantize == typeshard::QuantType::q8_0 ? 34 : 18);
+}
+
 void sum_up_types(Weights& weights) {
   weights.stored = weights.types.embedding;
   weights.bytes = 0;
   for_each_weight(weights, [&](const std::string& name, Stored part) {
     if (part != weights.stored) weights.stored = Stored::f32;
-    weights.bytes += product(weights.files.shape(name)) * (part == Stored::f32 || is_norm_or_router(name) ? 4 : 2);
+    weights.bytes += bytes_in_memory(weights, name, part);
   });
 }
 
@@ -182,8 +205,9 @@ Names::Names(const Settings& model)
 
 std::string Names::layer(Index number) const { return body + layers + std::to_string(number) + "."; }
 
-Weights::Weights(const std::filesystem::path& folder, const Settings& model)
-    : files(weights_file(folder)), names(names_in(files, model)) {
+Weights::Weights(const std::filesystem::path& path, const Settings& model)
+    : files(example::is_gguf(path) ? open_gguf_weights(path, model) : typeshard::Safetensors(weights_file(path))),
+      names(names_in(files, model)) {
   if (!model.tied && !files.contains(head_weight)) {
     contradiction("tie_word_embeddings is false", "they have no '" + names.head + "'");
   }
@@ -194,8 +218,12 @@ Weights::Weights(const std::filesystem::path& folder, const Settings& model)
     if (is_other_head(name)) other_heads.push_back(name);
   }
   types.layers.resize(static_cast<std::size_t>(model.layers));
-  choose_types(*this);
-  sum_up_types(*this);
+  if (model.quantized) {
+    convert_to(Stored::quantized);
+  } else {
+    choose_types(*this);
+    sum_up_types(*this);
+  }
 }
 
 void Weights::convert_to(Stored type) {
@@ -203,7 +231,12 @@ void Weights::convert_to(Stored type) {
   sum_up_types(*this);
 }
 
-bool has_own_head(const typeshard::Safetensors& files, const Settings& model) {
+void Weights::quantize_to(typeshard::QuantType type) {
+  quantize = type;
+  convert_to(Stored::quantized);
+}
+
+bool has_own_head(const typeshard::TensorFile& files, const Settings& model) {
   const std::string embedding = names_in(files, model).embedding;
   if (embedding == head_weight || !files.contains(embedding) || !files.contains(head_weight)) return false;
   const std::vector<Index> shape = files.shape(embedding);
@@ -253,6 +286,7 @@ void Reader::require_all_read(Index layer) const {
 
 void Reader::note(const std::string& name) {
   read_.insert(name);
+  if (const std::string scale = name + std::string(scale_suffix); is_scale(weights_.files, scale)) read_.insert(scale);
   if (progress_) progress_(std::ssize(read_), tensors_);
 }
 

@@ -1,28 +1,37 @@
-// A Hugging Face checkpoint's files, and the names that they give to a model's tensors.
+// A model's weight files, and the names that a Hugging Face checkpoint gives to its tensors.
 #pragma once
 
 #include <concepts>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
 #include <string_view>
+#include <typeshard/quant/quant_type.hpp>
 #include <typeshard/safetensors.hpp>
 #include <vector>
 
 #include "settings.hpp"
 
+namespace typeshard {
+struct Quantized;
+}  // namespace typeshard
+
 namespace lm {
 
-enum class Stored { f32, bf16, f16 };
+enum class Stored { f32, bf16, f16, quantized };
 
 template <class T>
 inline constexpr Stored stored_as =
     std::same_as<T, typeshard::bf16> ? Stored::bf16 : (std::same_as<T, typeshard::f16> ? Stored::f16 : Stored::f32);
+template <>
+inline constexpr Stored stored_as<typeshard::Quantized> = Stored::quantized;
 
 /// For each part of a model, the narrowest dtype that holds its weights exactly. Norms and routers are left out: they
-/// are small, checkpoints often keep them in fp32 among 16-bit weights, and a decoder always holds them in fp32.
+/// are small, checkpoints often keep them in fp32 among 16-bit weights, and a decoder always holds them in fp32. Every
+/// part of a quantised model is `quantized`, which holds plain matrices too.
 struct PartTypes {
   Stored embedding = Stored::f32;
   std::vector<Stored> layers;
@@ -46,14 +55,18 @@ struct Names {
 /// A model's weight files. Opening them throws if they contradict the config, before any weight is allocated. Ranks may
 /// share one object.
 struct Weights {
-  Weights(const std::filesystem::path& folder, const Settings& model);
+  /// `path` is a folder or a GGUF file, whose tensors are presented under a folder's names.
+  Weights(const std::filesystem::path& path, const Settings& model);
 
   /// Sets every part's dtype, regardless of the files'.
   void convert_to(Stored type);
+  /// Has the matrices quantised as they are loaded. `type` is q8_0 or q4_0.
+  void quantize_to(typeshard::QuantType type);
 
-  typeshard::Safetensors files;
+  typeshard::TensorFile files;
   Names names;
   PartTypes types;
+  std::optional<typeshard::QuantType> quantize;
   /// The type of all the parts, or f32 if they differ.
   Stored stored = Stored::f32;
   /// The size of the weights in a decoder's memory.
@@ -63,7 +76,7 @@ struct Weights {
 };
 
 /// Whether the files hold a head as well as an embedding, and the two differ. If they are equal, both are read in full.
-bool has_own_head(const typeshard::Safetensors& files, const Settings& model);
+bool has_own_head(const typeshard::TensorFile& files, const Settings& model);
 
 /// How a linear layer's weight [out..., in...] and bias [out...] become a matrix and a vector.
 struct LinearForm {
@@ -157,7 +170,14 @@ class Reader {
   Reader& operator=(const Reader&) = delete;
   ~Reader();
 
-  void operator()(const std::string& name, const auto& x, const Form& form) {
+  template <class X>
+  void operator()(const std::string& name, const X& x, const Form& form) {
+    if constexpr (!requires { typename X::element_type; }) {
+      if (weights_.quantize) {
+        quantize_into(x, *weights_.quantize, weights_.files, name, form.stored_as, form.within);
+        return note(name);
+      }
+    }
     load_into(x, weights_.files, name, form.stored_as, form.within);
     note(name);
   }

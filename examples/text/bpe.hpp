@@ -66,6 +66,10 @@ class ByteAlphabet {
   std::array<int, 256 + 68> bytes_{};
 };
 
+// A place in a file, which its errors name.
+template <class T>
+concept Origin = requires(const T& origin) { origin.refuse(std::string()); };
+
 class Bpe {
  public:
   explicit Bpe(const JsonConfig& model) {
@@ -78,9 +82,7 @@ class Bpe {
     fuse_unknown_ = model.get("fuse_unk", false);
     model["vocab"].for_each_key(
         [&](const std::string& token, const JsonConfig& id) { ids_.emplace(token, read_id(id)); });
-    for (std::size_t byte = 0; byte < 256; ++byte) {
-      byte_ids_[byte] = find(alphabet_.spell(std::string(1, static_cast<char>(byte))));
-    }
+    find_bytes();
     if (std::ranges::count(byte_ids_, no_id) > 0) {
       if (model.get("byte_fallback", false)) model["byte_fallback"].refuse("only byte-level BPE is supported");
       if (const JsonConfig token = model["unk_token"]; token.is_set())
@@ -88,6 +90,17 @@ class Bpe {
     }
     merges_.reserve(ids_.size());
     model["merges"].for_each_item([&](const JsonConfig& merge) { read_merge(merge); });
+  }
+
+  // A token's id is its position. `origin` refuses a bad merge.
+  Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>& merges, bool ignore_merges,
+      const Origin auto& origin)
+      : ignore_merges_(ignore_merges) {
+    ids_.reserve(tokens.size());
+    for (Id id = 0; const std::string& token : tokens) ids_.emplace(token, id++);
+    find_bytes();
+    merges_.reserve(merges.size());
+    for (const std::string& line : merges) add_merge(line, origin);
   }
 
   Index size() const { return std::ssize(ids_); }
@@ -98,10 +111,12 @@ class Bpe {
     return found == ids_.end() ? no_id : found->second;
   }
 
+  std::string bytes_of(std::string_view token) const { return alphabet_.bytes_of(token); }
+
   // Calls `visit(id, bytes)`.
   template <class F>
   void for_each_token(F&& visit) const {
-    for (const auto& [token, id] : ids_) visit(id, alphabet_.bytes_of(token));
+    for (const auto& [token, id] : ids_) visit(id, bytes_of(token));
   }
 
   // Merges the pair of the lowest rank first, and the leftmost of equals, in O(n log n).
@@ -157,27 +172,36 @@ class Bpe {
 
   static Index pair_of(Id left, Id right) { return left * max_ids + right; }
 
-  Id require(const std::string& token, const JsonConfig& origin) const {
+  void find_bytes() {
+    for (std::size_t byte = 0; byte < 256; ++byte) {
+      byte_ids_[byte] = find(alphabet_.spell(std::string(1, static_cast<char>(byte))));
+    }
+  }
+
+  Id require(const std::string& token, const Origin auto& origin) const {
     const Id id = find(token);
     if (id == no_id) origin.refuse("the vocabulary lacks " + typeshard::detail::in_quotes(token));
     return id;
   }
 
+  void add_merge(const std::string& left, const std::string& right, const Origin auto& origin) {
+    const Index pair = pair_of(require(left, origin), require(right, origin));
+    merges_[pair] = {next_rank_++, require(left + right, origin)};
+  }
+
+  void add_merge(const std::string& line, const Origin auto& origin) {
+    if (line.starts_with("#version")) return;
+    if (std::ranges::count(line, ' ') != 1) origin.refuse("a merge joins two tokens");
+    add_merge(line.substr(0, line.find(' ')), line.substr(line.find(' ') + 1), origin);
+  }
+
   void read_merge(const JsonConfig& merge) {
+    if (!merge.is_list()) return add_merge(merge.as<std::string>(), merge);
     std::string parts[2];
     Index count = 0;
-    if (merge.is_list()) {
-      merge.for_each_item([&](const JsonConfig& part) { parts[count++ % 2] = part.as<std::string>(); });
-    } else {
-      const auto line = merge.as<std::string>();
-      if (line.starts_with("#version")) return;
-      count = 1 + std::ranges::count(line, ' ');
-      parts[0] = line.substr(0, line.find(' '));
-      parts[1] = line.substr(line.find(' ') + 1);
-    }
+    merge.for_each_item([&](const JsonConfig& part) { parts[count++ % 2] = part.as<std::string>(); });
     if (count != 2) merge.refuse("a merge joins two tokens");
-    const Index pair = pair_of(require(parts[0], merge), require(parts[1], merge));
-    merges_[pair] = {next_rank_++, require(parts[0] + parts[1], merge)};
+    add_merge(parts[0], parts[1], merge);
   }
 
   // A byte that the vocabulary lacks becomes the unknown token, or nothing if there is none.

@@ -10,8 +10,10 @@
 #include <unordered_map>
 
 #include "../support/choice.hpp"
+#include "../support/is_gguf.hpp"
 #include "added_tokens.hpp"
 #include "bpe.hpp"
+#include "gguf_vocabulary.hpp"
 #include "normalizer.hpp"
 #include "tokenizer_config.hpp"
 #include "unicode.hpp"
@@ -26,6 +28,7 @@ using typeshard::Error;
 namespace {
 
 constexpr std::size_t max_added_token_bytes = 1024;
+constexpr std::size_t max_gguf_added_bytes = std::size_t{1} << 22;
 constexpr std::size_t max_text_bytes = std::size_t{1} << 30;
 constexpr std::string_view replacement_character = "\xef\xbf\xbd";
 
@@ -94,6 +97,30 @@ struct Tokenizer::Tables {
     compare_with_template("add_bos_token", config.add_bos_token, !post_processor.before.empty());
   }
 
+  Tables(const typeshard::Gguf& file, const GgufVocabulary& given)
+      : bpe(given.tokens, file.get<std::vector<std::string>>("tokenizer.ggml.merges"), given.pipeline.ignore_merges,
+            GgufKey{file, "tokenizer.ggml.merges"}),
+        pre_tokenizer(given.pipeline.patterns),
+        post_processor{given.before, given.after},
+        bytes(given.tokens.size()) {
+    if (given.pipeline.nfc) form = NormalForm{.composed = true};
+    if (!file.has("tokenizer.ggml.pre")) note = "the file has no tokenizer.ggml.pre, so words may be cut wrongly";
+    for (std::size_t id = 0, added = 0; id < bytes.size(); ++id) {
+      const std::string& token = given.tokens[id];
+      const Index type = given.types[id];
+      if (type == GgufVocabulary::unused || token.empty()) continue;
+      const bool is_added = type >= GgufVocabulary::unknown && type <= GgufVocabulary::user_defined;
+      bytes[id] = is_added ? token : bpe.bytes_of(token);
+      if (!is_added) continue;
+      added += token.size();
+      if (token.size() > max_added_token_bytes || added > max_gguf_added_bytes) {
+        file.refuse("tokenizer.ggml.tokens", "passes the limit for special tokens: 1024 bytes each, and 4 MiB in all");
+      }
+      require_utf8(token, "special token " + std::to_string(id) + " of tokenizer.ggml.tokens");
+      raw_tokens.add(token, {static_cast<Id>(id)});
+    }
+  }
+
   std::string& bytes_at(Id id) {
     if (id >= std::ssize(bytes)) bytes.resize(to_size(id) + 1);
     return bytes[to_size(id)];
@@ -150,6 +177,11 @@ struct Tokenizer::Tables {
 };
 
 Tokenizer::Tokenizer(const std::filesystem::path& path) {
+  if (example::is_gguf(path)) {
+    const typeshard::Gguf file(path);
+    tables_ = std::make_shared<const Tables>(file, GgufVocabulary(file));
+    return;
+  }
   std::error_code ignored;
   const bool is_folder = std::filesystem::is_directory(path, ignored);
   const JsonConfig file(is_folder ? path / "tokenizer.json" : path);

@@ -1,4 +1,4 @@
-// Turns text into token ids and back, with the byte-level BPE of a Hugging Face tokenizer.json.
+// Turns text into token ids and back, with the byte-level BPE of a Hugging Face tokenizer.json or a GGUF file.
 #pragma once
 
 #include <filesystem>
@@ -18,8 +18,8 @@ using typeshard::Index;
 /// one.
 class Tokenizer {
  public:
-  /// `path` is a tokenizer.json, or the folder that holds it, whose other tokenizer files then apply too. A setting
-  /// that is not supported is refused by name.
+  /// `path` is a GGUF file, a tokenizer.json, or the folder that holds one, whose other tokenizer files then apply too.
+  /// A setting that is not supported is refused by name.
   explicit Tokenizer(const std::filesystem::path& path);
 
   /// With `add_special`, inside the file's template, such as Llama's opening token. `utf8` must be UTF-8.
@@ -32,7 +32,7 @@ class Tokenizer {
   /// The largest id, plus one.
   Index size() const;
 
-  /// Names a setting that transformers 4 obeyed and 5 does not, if it would change the ids; else empty.
+  /// Says why the ids may not be those that the model was trained on; else empty.
   const std::string& note() const;
 
  private:

@@ -15,6 +15,9 @@ namespace text::detail {
 
 using typeshard::JsonConfig;
 
+inline constexpr const char* gpt2_pattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
 // What becomes of a pattern's matches.
 enum class Behavior { isolated, removed, merged_with_previous, merged_with_next, contiguous };
 
@@ -59,6 +62,11 @@ class PreTokenizer {
     if (config.is_set()) read(config);
     if (!is_complete_) config.refuse("only byte-level BPE is supported, whose last pre-tokenizer is ByteLevel");
     add_prefix_space_ = add_prefix_space.value_or(add_prefix_space_);
+  }
+
+  // Isolates the matches of each pattern in turn.
+  explicit PreTokenizer(const std::vector<std::string>& patterns) {
+    for (const std::string& pattern : patterns) splits_.push_back({Pattern(pattern)});
   }
 
   // Calls `visit(word)` in order.
@@ -116,8 +124,7 @@ class PreTokenizer {
     } else {
       is_complete_ = true;
       add_prefix_space_ = step.get<bool>("add_prefix_space");
-      const char* gpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-      if (step.get("use_regex", true)) last_split_ = Split{Pattern(gpt2)};
+      if (step.get("use_regex", true)) last_split_ = Split{Pattern(gpt2_pattern)};
     }
   }
 

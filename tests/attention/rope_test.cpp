@@ -64,6 +64,21 @@ TEST_CASE("RoPE has transformers' frequencies, for every scaling and both pairin
   }
 }
 
+TEST_CASE("RoPE's divisors divide the frequencies, and are one above 0 for each pair") {
+  const ref::Indices positions{0, 1, 100000};
+  const Dense x = ref::sample({1, 3, 1, head_dim}, 1);
+  on_mesh<Cube>({1, 1, 1}, [&](Cube mesh) {
+    Expect expect(mesh);
+    const auto at = place<Places<R>>(mesh, ref::listed(positions));
+    std::vector<float> divisors(head_dim / 2, 3);
+    expect(rope(place<Keys<R, R, R>>(mesh, x), rope_rotation(at, head_dim, {.divisors = divisors})),
+           turned(x, positions, transformers_rope[1], RopePairs::halves));
+    expect.refusal([&] { rope_rotation(at, 8, {.divisors = divisors}); }, {"one for each rotated pair", "12 for 4"});
+    divisors[5] = 0;
+    expect.refusal([&] { rope_rotation(at, head_dim, {.divisors = divisors}); }, {"divisors are more than 0"});
+  });
+}
+
 TEST_CASE("on a balanced split of 8 tokens, rank 0 turns by positions 0, 1, 6 and 7") {
   const Dense x = ref::sample({1, 8, 1, head_dim}, 1);
   const Dense expected = turned(x, {0, 1, 6, 7, 2, 3, 4, 5}, transformers_rope[0], RopePairs::halves);

@@ -45,9 +45,48 @@ def settings() -> Iterator[bytes]:
         yield b"\0".join(compact(json.loads(file.read_bytes())) for file in files)
 
 
+def gguf_value(value: object) -> bytes:
+    """Its type, and then itself."""
+    if isinstance(value, list):
+        items = [gguf_value(item) for item in value]
+        return struct.pack("<I4sQ", 9, items[0], len(items)) + b"".join(item[4:] for item in items)
+    if isinstance(value, str):
+        return struct.pack("<IQ", 8, len(value.encode())) + value.encode()
+    if isinstance(value, bool):
+        return struct.pack("<I?", 7, value)
+    return struct.pack("<If", 6, value) if isinstance(value, float) else struct.pack("<Ii", 5, value)
+
+
+def gguf_file(keys: dict[str, object], tensors: dict[str, tuple[int, list[int]]]) -> bytes:
+    """Each tensor has a ggml type and extents, and at most 32 bytes."""
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys))
+    header += b"".join(gguf_value(key)[4:] + gguf_value(value) for key, value in keys.items())
+    for index, (name, (kind, extents)) in enumerate(tensors.items()):
+        header += gguf_value(name)[4:] + struct.pack(f"<I{len(extents)}QIQ", len(extents), *extents, kind, 32 * index)
+    return header + bytes(-len(header) % 32) + b"?" * 32 * len(tensors)
+
+
+def gguf() -> Iterator[bytes]:
+    yield gguf_file({"general.alignment": 32}, {"a": (2, [32, 1]), "b": (0, []), "c": (12, [256, 0])})
+    yield gguf_file({"split.no": 0, "split.count": 2, "split.tensors.count": 1}, {"a": (1, [2])})
+    words = {"tokens": ["a", "b", "ab", "<s>"], "token_type": [1, 1, 1, 3], "merges": ["a b"], "bos_token_id": 3}
+    for pre in ("default", "llama-bpe", "qwen2"):
+        given = {"model": "gpt2", "pre": pre, "add_eos_token": False, **words}
+        yield gguf_file({f"tokenizer.ggml.{key}": value for key, value in given.items()}, {})
+    sizes = {"block_count": 1, "embedding_length": 2, "feed_forward_length": 2, "context_length": 8}
+    attention = {"attention.head_count": 1, "attention.layer_norm_rms_epsilon": 0.01}
+    rope = {"rope.freq_base": 100.0, "rope.scaling.type": "yarn", "rope.scaling.factor": 2.0}
+    keys: dict[str, object] = {f"llama.{key}": value for key, value in {**sizes, **attention, **rope}.items()}
+    matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    shapes = {"token_embd": [2, 3], "rope_freqs": [1], **{f"blk.0.{name}": [2, 2] for name in matrices}}
+    shapes |= {name: [2] for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")}
+    keys |= {"general.architecture": "llama", "general.sampling.top_k": 5}
+    yield gguf_file(keys, {f"{name}.weight": (0, shape) for name, shape in shapes.items()})
+
+
 def main() -> None:
     folder = Path(sys.argv[1])
-    for target in (safetensors, tokenizer, settings):
+    for target in (safetensors, tokenizer, settings, gguf):
         (folder / target.__name__).mkdir(parents=True, exist_ok=True)
         for index, seed in enumerate(target()):
             (folder / target.__name__ / f"seed-{index}").write_bytes(seed)

@@ -10,7 +10,9 @@
 #include <vector>
 
 #include "../../examples/lm/settings.hpp"
+#include "../../examples/lm/weights.hpp"
 #include "../../examples/text/tokenizer.hpp"
+#include "typeshard/io/gguf.hpp"
 #include "typeshard/io/tensor_files.hpp"
 
 namespace {
@@ -100,6 +102,32 @@ void settings(std::string_view input) {
   require(model.experts.per_token <= model.experts.routed && model.experts.routed % model.experts.groups == 0);
 }
 
+// A whole file: its container, and then its tokenizer or its model.
+void gguf(std::string_view input) {
+  const char* path = "model-00001-of-00002.gguf";
+  write(path, input);
+  const typeshard::Gguf file(path);
+  for (const std::string& name : file.names()) {
+    const auto& tensor = files_of(file).entry(name);
+    require(tensor.position >= 24 && tensor.bytes >= 0 && tensor.position + tensor.bytes <= std::ssize(input));
+    std::vector<char> bytes(static_cast<std::size_t>(tensor.bytes));
+    files_of(file).read_bytes(tensor, {1, tensor.bytes, [](Index /*run*/) { return 0; }}, bytes.data());
+  }
+  if (file.names().empty()) {
+    const text::Tokenizer tokenizer(path);
+    text::Decoder decoder(tokenizer);
+    for (const Index id : tokenizer.encode("aaa ab<s> caf\xc3\xa9 1234")) {
+      require(id >= 0 && id < tokenizer.size());
+      decoder.push(id);
+    }
+    return;
+  }
+  const lm::Settings model = lm::read_settings(path);
+  require(model.heads % model.kv_heads == 0 && model.rope.dims % 2 == 0 && model.max_positions > 0);
+  require(std::isfinite(model.attention_scale) && typeshard::detail::rope_problem(model.rope) == nullptr);
+  require(lm::Weights(path, model).bytes > 0);
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -111,6 +139,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     safetensors(input);
   } else if (target == "tokenizer") {
     tokenizer(input);
+  } else if (target == "gguf") {
+    gguf(input);
   } else {
     require(target == "settings");
     settings(input);

@@ -152,6 +152,10 @@ struct rope_rotation {
   RopeOptions options;
 
   Index rotary_dim() const { return options.rotary_dim != 0 ? options.rotary_dim : head_dim; }
+  Digest digest(const OpCall& /*call*/) const {
+    const auto bytes = static_cast<Index>(options.divisors.size_bytes());
+    return bytes == 0 ? digest_of_members(*this) : mix_bytes(digest_of_members(*this), options.divisors.data(), bytes);
+  }
 
   // positions [tokens] or [batch, tokens] give a table with two more dimensions, [2, head_dim].
   constexpr InferResult rule(const Layout& positions) const {
@@ -182,6 +186,7 @@ struct rope_rotation {
                          {}};
       for (Index i = 0; i < fill.count && 2 * (first + i) < rotary_dim(); ++i) {
         fill.frequencies[i] = rope_frequency(options, first + i, rotary_dim());
+        if (!options.divisors.empty()) fill.frequencies[i] /= options.divisors[to_size(first + i)];
       }
       ctx.for_each(fill, positions.numel() * fill.count, table, positions);
     }
@@ -196,6 +201,10 @@ struct rope_rotation {
     if (rotary_dim() < 0 || rotary_dim() % 2 != 0 || rotary_dim() > head_dim) {
       fail_on(rank.index(), site, "typeshard: RoPE's rotary_dim is even, and from 0 to head_dim",
               join({"given ", rotary_dim()}));
+    }
+    if (const auto count = static_cast<Index>(options.divisors.size()); count != 0 && count != rotary_dim() / 2) {
+      fail_on(rank.index(), site, "typeshard: RoPE's divisors are one for each rotated pair",
+              join({"given ", count, " for ", rotary_dim() / 2}));
     }
     if (const char* problem = rope_problem(options)) fail_on(rank.index(), site, join({"typeshard: RoPE's ", problem}));
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "typeshard/core/index.hpp"
 
@@ -30,6 +31,8 @@ struct RopeOptions {
   double attention_factor = 0, mscale = 0, mscale_all_dim = 0;
   /// How many of a head's first elements are rotated; 0 means all.
   Index rotary_dim = 0;
+  /// GGUF's `rope_freqs`: none, or what each rotated pair's frequency is divided by. Read only by `rope_rotation`.
+  std::span<const float> divisors{};
 };
 
 namespace detail {
@@ -42,6 +45,9 @@ inline bool is_positive(double x) { return x > 0 && x < __builtin_huge_val(); }
 inline const char* rope_problem(const RopeOptions& o) {
   if (!is_positive(o.theta)) return "theta is more than 0";
   if (!is_positive(o.factor)) return "factor is more than 0";
+  for (const float divisor : o.divisors) {
+    if (!is_positive(divisor)) return "divisors are more than 0";
+  }
   if (o.scaling == RopeScaling::none && o.factor != 1) return "factor is 1 unless a scaling is chosen";
   if (o.scaling <= RopeScaling::linear) return nullptr;
   if (o.original_context <= 0) return "original_context is 1 or more for llama3 and YaRN";

@@ -67,10 +67,14 @@ class SafetensorsWriter {
     join(dimension, array_of(x), form, {"append", where});
   }
 
-  /// Adds the tensor `stored_name` of `files` byte for byte, whatever its type. Every rank makes the same calls. Its
-  /// file stays open, and so may be replaced or removed before `write`. No communication.
-  TYPESHARD_COLD void copy(const std::string& name, const Safetensors& files, const std::string& stored_name) {
+  /// Adds the tensor `stored_name` of `files` byte for byte, if safetensors has its type. Every rank makes the same
+  /// calls. Its file stays open, and so may be replaced or removed before `write`. No communication.
+  TYPESHARD_COLD void copy(const std::string& name, const TensorFile& files, const std::string& stored_name) {
     const detail::StoredTensor& source = files_of(files).entry(stored_name);
+    if (source.dtype.block != 1) {
+      detail::throw_tensor_error(source.file, source.name,
+                                 "is stored as " + std::string(source.dtype.name) + ", which safetensors cannot hold");
+    }
     std::shared_ptr<const detail::InputFile>& file = open_files_[source.file];
     if (device_mesh_of(mesh_).index() == 0) {
       if (!file || file->version() != source.version) file = std::make_shared<detail::InputFile>(source.file);

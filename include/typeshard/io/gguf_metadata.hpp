@@ -38,8 +38,8 @@ template <class T>
 concept GgufScalar = std::integral<T> || std::floating_point<T> || std::same_as<T, std::string>;
 
 template <class T>
-concept GgufValue = GgufScalar<T> ||
-    (GgufScalar<typename T::value_type>&& std::same_as<T, std::vector<typename T::value_type>>);
+concept GgufValue =
+    GgufScalar<T> || (GgufScalar<typename T::value_type> && std::same_as<T, std::vector<typename T::value_type>>);
 
 // Values stay in the header's bytes until they are asked for, so a vocabulary costs one allocation.
 struct GgufMetadata {

@@ -112,8 +112,9 @@ auto load(const M& mesh, const S& shape, const TensorFile& files, const std::str
 }
 
 template <class T = void, class... P, detail::AnyMesh M>
-requires(!Element<T>) auto load(const M& /*mesh*/, const detail::AnyShape auto& /*shape*/, const TensorFile& /*files*/,
-                                const std::string& /*name*/) {
+  requires(!Element<T>)
+auto load(const M& /*mesh*/, const detail::AnyShape auto& /*shape*/, const TensorFile& /*files*/,
+          const std::string& /*name*/) {
   return detail::misused<detail::rule::element_first, M, T>();
 }
 
