@@ -1,4 +1,4 @@
-// Incremental decoding of one sequence, with a KV cache.
+// Incremental decoding of one sequence, or of several of one length, with a KV cache.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +11,7 @@
 #include <tuple>
 #include <type_traits>
 #include <typeshard/backend/cuda/workspace.hpp>
+#include <typeshard/quantized_files.hpp>
 #include <utility>
 #include <vector>
 
@@ -27,12 +28,13 @@ class Decoder {
 
   virtual ~Decoder() = default;
 
-  // Appends tokens, and gives the logits [1, tokens or 1, vocabulary] after them, or an empty handle. It takes one
-  // all-reduce for the embedding, and two for each block.
+  // Appends tokens [batch, tokens], and gives the logits [batch, tokens or 1, vocabulary] after them, or an empty
+  // handle. It takes one all-reduce for the embedding, and two for each block.
   virtual Logits extend(std::span<const Index> tokens, Wanted wanted) = 0;
 
-  // Starts a new sequence.
-  virtual void restart() = 0;
+  // Keeps only the first `length` tokens of each sequence.
+  virtual void restart(Index length) = 0;
+  void restart() { restart(0); }
 
   // The weights, with the dtypes in which the decoder holds them.
   virtual const Weights& weights() const = 0;
@@ -70,10 +72,14 @@ struct TypedLayers {
   Model<Parts> model;
   std::vector<decltype(model.blocks[0]->make_cache(1, 1))> caches;
 
-  TYPESHARD_COLD TypedLayers(const M& mesh, const Settings& settings, const LocalParts& held, Index capacity)
-      : model(mesh, settings, held, [](const auto& /*part*/) {}), caches(model.blocks.size()) {
+  TYPESHARD_COLD TypedLayers(const M& mesh, const Settings& settings, const LocalParts& held)
+      : model(mesh, settings, held, [](const auto& /*part*/) {}) {}
+
+  TYPESHARD_COLD void make_caches(Index batch, Index capacity) {
+    caches.clear();
+    caches.resize(model.blocks.size());
     for (std::size_t i = 0; i < caches.size(); ++i) {
-      if (model.blocks[i]) caches[i] = model.blocks[i]->make_cache(1, capacity);
+      if (model.blocks[i]) caches[i] = model.blocks[i]->make_cache(batch, capacity);
     }
   }
 
@@ -101,9 +107,19 @@ class DecoderOf final : public Decoder<M> {
   using typename Decoder<M>::Logits;
   using typename Decoder<M>::Wanted;
 
-  TYPESHARD_COLD DecoderOf(M mesh, Settings settings, Weights weights, Index capacity, const Progress& progress)
-      : mesh_(std::move(mesh)), settings_(std::move(settings)), weights_(std::move(weights)), capacity_(capacity) {
+  TYPESHARD_COLD DecoderOf(M mesh, Settings settings, Weights weights, Index capacity, const Progress& progress,
+                           Index batch = 1)
+      : mesh_(std::move(mesh)), settings_(std::move(settings)), weights_(std::move(weights)) {
     load(progress);
+    with_batch(batch, capacity);
+  }
+
+  // Starts again, with new caches.
+  TYPESHARD_COLD void with_batch(Index batch, Index capacity) {
+    batch_ = batch;
+    capacity_ = capacity;
+    for_each_type([&](auto& layers) { layers.make_caches(batch, capacity); });
+    tokens_.clear();
   }
 
   Logits extend(std::span<const Index> tokens, Wanted wanted) override {
@@ -117,11 +133,14 @@ class DecoderOf final : public Decoder<M> {
     return logits;
   }
 
-  void restart() override {
-    for_each_type([](auto& layers) {
-      for (auto& cache : layers.caches) cache.truncate(0);
+  using Decoder<M>::restart;
+  void restart(Index length) override {
+    for_each_type([&](auto& layers) {
+      for (std::size_t i = 0; i < layers.caches.size(); ++i) {
+        if (layers.model.blocks[i]) layers.caches[i].truncate(length);
+      }
     });
-    tokens_.clear();
+    tokens_.resize(static_cast<std::size_t>(length * batch_));
   }
 
   const Weights& weights() const override { return weights_; }
@@ -161,13 +180,13 @@ class DecoderOf final : public Decoder<M> {
     if (blocks == 0 && !held.input && !held.output) return;
     cache_bytes_ += blocks * Index{sizeof(A)};
     computes_in_f16_ = computes_in_f16_ || std::same_as<A, f16>;
-    layers_of<P>().emplace(mesh_, settings_, held, capacity_).model.load(reader, weights_.names);
+    layers_of<P>().emplace(mesh_, settings_, held).model.load(reader, weights_.names);
   }
 
   Hidden run_blocks(std::span<const Index> tokens, Wanted wanted) {
-    const Index count = std::ssize(tokens);
-    const Index length = std::ssize(tokens_);
-    const auto ids = distribute<On<tp, Replicate>>(mesh_, View{tokens.data(), Matrix{1, count}});
+    const Index count = std::ssize(tokens) / batch_;
+    const Index length = std::ssize(tokens_) / batch_;
+    const auto ids = distribute<On<tp, Replicate>>(mesh_, View{tokens.data(), Matrix{batch_, count}});
     const auto positions = tabulate<On<tp, Replicate>>(mesh_, Vector{count}, [&](Index i) { return length + i; });
     const auto rotation = Parts::rotation(settings_, positions);
     Hidden x;
@@ -198,37 +217,38 @@ class DecoderOf final : public Decoder<M> {
 
   // Reloads the model in fp32, and replays the sequence. `tokens` are the end of `tokens_`.
   TYPESHARD_COLD Logits extend_in_fp32(std::span<const Index> tokens, Wanted wanted) {
-    if constexpr (sizeof...(Others) == 0) {
-      throw Error("typeshard: the model's activations overflow float16");
-    } else {
-      if (mesh_.rank() == 0) {
-        std::fputs(
-            "note: the activations overflow float16, so the model is loaded again in float32; --dtype bfloat16 "
-            "needs half as much memory\n",
-            stderr);
-      }
-      weights_.convert_to(Stored::f32);
-      load({});
-      std::vector<Index> earlier = std::exchange(tokens_, {});
-      earlier.resize(earlier.size() - tokens.size());
-      read_prompt(mesh_, *this, earlier, false, [](Index /*end*/, const Logits& /*logits*/) {});
-      return extend(tokens, wanted);
+    if (sizeof...(Others) == 0 || batch_ > 1) throw Error("typeshard: the model's activations overflow float16");
+    if (mesh_.rank() == 0) {
+      std::fputs(
+          "note: the activations overflow float16, so the model is loaded again in float32; --dtype bfloat16 "
+          "needs half as much memory\n",
+          stderr);
     }
+    weights_.convert_to(Stored::f32);
+    load({});
+    std::vector<Index> earlier = std::exchange(tokens_, {});
+    earlier.resize(earlier.size() - tokens.size());
+    with_batch(1, capacity_);
+    read_prompt(mesh_, *this, earlier, false, [](Index /*end*/, const Logits& /*logits*/) {});
+    return extend(tokens, wanted);
   }
 
   M mesh_;
   Settings settings_;
   Weights weights_;
-  Index capacity_;
+  Index batch_ = 1, capacity_ = 0;
   std::tuple<std::optional<TypedLayers<Parts, M>>, std::optional<TypedLayers<Others, M>>...> layers_;
   Index cache_bytes_ = 0;
   bool computes_in_f16_ = false;
   std::vector<Index> tokens_;
 };
 
-// Attention, the MLPs and the cache have the weights' type on a GPU, and are fp32 on the CPU.
+// Attention, the MLPs and the cache are fp32 on the CPU. On a GPU they have the weights' type, or bf16 if those are
+// quantised.
 template <class F, class T, class M>
-using DecoderParts = typename F::template parts<T, std::conditional_t<is_on_gpu<M>, T, float>, M, float>;
+using DecoderParts =
+    typename F::template parts<T, std::conditional_t<is_on_gpu<M>, std::conditional_t<Element<T>, T, bf16>, float>, M,
+                               float>;
 
 // `capacity` is the most tokens that the KV cache holds.
 template <class M>
@@ -237,7 +257,14 @@ std::unique_ptr<Decoder<M>> load_decoder(const M& mesh, const Settings& settings
   std::unique_ptr<Decoder<M>> decoder;
   visit_family(settings.family, [&]<class F>(F /*family*/) {
     using Any = DecoderOf<DecoderParts<F, float, M>, M, DecoderParts<F, bf16, M>, DecoderParts<F, f16, M>>;
-    decoder = std::make_unique<Any>(mesh, settings, weights, capacity, progress);
+    if (weights.stored != Stored::quantized) {
+      decoder = std::make_unique<Any>(mesh, settings, weights, capacity, progress);
+    } else if constexpr (std::same_as<F, FamilyOf<DeepSeek>>) {
+      throw Error("typeshard: deepseek_v3 models cannot have quantised weights");
+    } else {
+      decoder =
+          std::make_unique<DecoderOf<DecoderParts<F, Quantized, M>, M>>(mesh, settings, weights, capacity, progress);
+    }
   });
   return decoder;
 }

@@ -7,5 +7,6 @@
 #include "typeshard/backend/dry/kernels.hpp"
 #include "typeshard/backend/dry/launch.hpp"
 #include "typeshard/moe/dry.hpp"
+#include "typeshard/quant/dry.hpp"
 #include "typeshard/quant/mxfp8/dry.hpp"
 #include "typeshard/train/optim/dry.hpp"

@@ -45,7 +45,7 @@ concept MaskOrCache = AnyMask<std::remove_cvref_t<C>> || requires(C& cache) { ca
 
 struct InOrder {};
 
-template <AnyTensor Weight, AnyTensor Bias>
+template <AnyWeight Weight, AnyTensor Bias>
 struct Projection {
   Weight weight;
   /// May be an empty handle.
@@ -93,7 +93,8 @@ struct self_attention {
 /// placements: Replicate on `A` costs one all-reduce, and split along the batch or the tokens one all-gather and one
 /// reduce-scatter. The parameters lie on a view of the mesh that has `kv_axis` and `group_axis` in place of `A`, sized
 /// to balance the heads; their shapes are the same on any mesh. `N` is the type of the head norms' weights.
-template <detail::Floating T, Index Hidden, detail::AnyMesh M, detail::AnyAxis A, detail::Floating N = T>
+template <detail::FloatingLayerElement T, Index Hidden, detail::AnyMesh M, detail::AnyAxis A,
+          detail::Floating N = detail::BiasElement<T>>
 class SelfAttention {
   using Checked = decltype(detail::Reason<detail::Infer<op::axes<A>, M>>::raise());
   using Heads = detail::HeadView<M, static_cast<int>(detail::max(detail::MeshTraits<M>::template index_of<A>(), 0))>;
@@ -103,15 +104,18 @@ class SelfAttention {
 
  private:
   template <class S, int KvDim>
-  using ByKvHead = TensorOn<T, S, view_type, On<kv_axis, Shard<KvDim>>>;
+  using ByKvHead = TensorOn<detail::BiasElement<T>, S, view_type, On<kv_axis, Shard<KvDim>>>;
   template <class S, int KvDim>
-  using ByHead = TensorOn<T, S, view_type, On<kv_axis, Shard<KvDim>>, On<group_axis, Shard<KvDim + 1>>>;
+  using ByHead =
+      TensorOn<detail::BiasElement<T>, S, view_type, On<kv_axis, Shard<KvDim>>, On<group_axis, Shard<KvDim + 1>>>;
+  template <class W, class Bias>
+  using Projection = detail::Projection<detail::WeightLike<T, W>, Bias>;
 
  public:
-  using query_type = detail::Projection<ByHead<Shape<dyn, dyn, dyn, Hidden>, 0>, ByHead<Shape<dyn, dyn, dyn>, 0>>;
-  using key_type = detail::Projection<ByKvHead<Shape<dyn, dyn, Hidden>, 0>, ByKvHead<Shape<dyn, dyn>, 0>>;
+  using query_type = Projection<ByHead<Shape<dyn, dyn, dyn, Hidden>, 0>, ByHead<Shape<dyn, dyn, dyn>, 0>>;
+  using key_type = Projection<ByKvHead<Shape<dyn, dyn, Hidden>, 0>, ByKvHead<Shape<dyn, dyn>, 0>>;
   using output_type =
-      detail::Projection<ByHead<Shape<Hidden, dyn, dyn, dyn>, 1>, TensorOn<T, Shape<Hidden>, view_type>>;
+      Projection<ByHead<Shape<Hidden, dyn, dyn, dyn>, 1>, TensorOn<detail::BiasElement<T>, Shape<Hidden>, view_type>>;
   /// Of elements `K`, with the batch split as `Batch...` says, such as `On<dp, Shard<0>>`.
   template <detail::Floating K, class... Batch>
   using cache_type = KvCache<K, view_type, On<kv_axis, Shard<2>>, Batch...>;
@@ -138,7 +142,7 @@ class SelfAttention {
                    where);
     if (options.qkv_bias)
       allocate_fused(query.bias, key.bias, value.bias, {3, {kv, group, dim}}, {2, {kv, dim}}, where);
-    output.weight = detail::zeros_of<decltype(output.weight)>(view_, {4, {hidden, kv, group, dim}}, where);
+    output.weight = detail::zeros_of<decltype(output.weight)>(view_, {4, {hidden, kv, group, dim}}, where, 3);
     if (options.output_bias) output.bias = detail::zeros_of<decltype(output.bias)>(view_, {1, {hidden}}, where);
     if (!options.head_norms) return;
     query_norm = {view_, Shape<dyn>{dim}, options.norm_eps, where};
@@ -211,11 +215,11 @@ class SelfAttention {
     }
     detail::LayerOverlap other;
     const auto source = enter(other.gather<A>(on_own_mesh(memory, where), where), where);
-    auto k = detail::call_op(where, detail::affine<>{{}, &other}, source, key.weight, key.bias);
-    const auto v = detail::call_op(where, detail::affine<>{{}, &other}, source, value.weight, value.bias);
+    auto k = project(key, source, other, where);
+    const auto v = project(value, source, other, where);
     if (key_norm.weight.has_value()) k = key_norm(k, where);
     const auto heads = [&](const auto& whole, detail::LayerOverlap& overlap) {
-      auto q = detail::call_op(where, detail::affine<>{{}, &overlap}, whole, query.weight, query.bias);
+      auto q = project(query, whole, overlap, where);
       if (query_norm.weight.has_value()) q = query_norm(q, where);
       return ring_attention(q, k, v, mask, options_.scores, where);
     };
@@ -228,6 +232,24 @@ class SelfAttention {
   template <class X>
   using Checks = detail::Infer<op::self_attention<A>, X, detail::Parameter<T, Shape<dyn, Hidden>, M, A, Shard<0>>>;
 
+  template <int Inputs = 1, class Layer, class X>
+  static auto project(const Layer& layer, const X& x, detail::LayerOverlap& overlap, detail::SourceLocation where) {
+    return detail::call_op(where, detail::AffineFor<Inputs, decltype(layer.weight)>::with(&overlap), x, layer.weight,
+                           layer.bias);
+  }
+
+  template <class X>
+  detail::Qkv project_qkv(const X& x, detail::LayerOverlap& overlap, detail::SourceLocation where) const {
+    if constexpr (Element<T>) {
+      return detail::project_qkv<typename M::device_type, typename X::element_type, T>(
+          array_of(x), {&array_of(query.weight), &array_of(key.weight), &array_of(value.weight)},
+          {&array_of(query.bias), &array_of(key.bias), &array_of(value.bias)}, overlap, {name, where});
+    } else {
+      return {{array_of(project(query, x, overlap, where)), array_of(project(key, x, overlap, where)),
+               array_of(project(value, x, overlap, where))}};
+    }
+  }
+
   // Gathers x for `heads(x, overlap)`, and projects and reduces what that gives.
   template <class X, class Attend>
   auto around(const X& x, const Attend& heads, detail::SourceLocation where) const {
@@ -238,11 +260,8 @@ class SelfAttention {
       if constexpr (detail::Traits<std::remove_const_t<decltype(y)>>::is_refused) {
         return detail::RefusedTensor<typename X::element_type, M>();
       } else {
-        const auto project = [&] {
-          return Heads::leave(detail::call_op(where, detail::affine<3>{{}, &overlap}, y, output.weight, output.bias),
-                              mesh_, {name, where});
-        };
-        return overlap.reduce<typename detail::Canonical<X>::type>(device_mesh_of(mesh_), project, where);
+        const auto terms = [&] { return Heads::leave(project<3>(output, y, overlap, where), mesh_, {name, where}); };
+        return overlap.reduce<typename detail::Canonical<X>::type>(device_mesh_of(mesh_), terms, where);
       }
     } else {
       detail::Reason<Inferred>::raise();
@@ -253,18 +272,24 @@ class SelfAttention {
   template <class Q, class K>
   void allocate_fused(Q& q, K& k, K& v, const detail::Extents& queries, const detail::Extents& keys,
                       detail::SourceLocation where) {
-    const detail::TensorSpec first = detail::spec_of<Q>(view_, queries), other = detail::spec_of<K>(view_, keys);
-    detail::Qkv parts = detail::contiguous_zeros({first, other, other}, {name, where});
-    q = Q(std::move(parts.at[0]));
-    k = K(std::move(parts.at[1]));
-    v = K(std::move(parts.at[2]));
+    if constexpr (detail::AnyTensor<Q>) {
+      const detail::TensorSpec first = detail::spec_of<Q>(view_, queries), other = detail::spec_of<K>(view_, keys);
+      detail::Qkv parts = detail::contiguous_zeros({first, other, other}, {name, where});
+      q = Q(std::move(parts.at[0]));
+      k = K(std::move(parts.at[1]));
+      v = K(std::move(parts.at[2]));
+    } else {
+      q = detail::zeros_of<Q>(view_, queries, where);
+      k = detail::zeros_of<K>(view_, keys, where);
+      v = detail::zeros_of<K>(view_, keys, where);
+    }
   }
 
   template <class W>
   void initialize(const W& weight, Key seed, detail::SourceLocation where) const {
     const Index fans = options_.hidden + weight.shape().size() / options_.hidden;
     const W values = detail::xavier_normal<W>(view_, extents_of(weight.shape(where)), fans, seed, where);
-    redistribute_into(weight, values, where);
+    if constexpr (Element<T>) redistribute_into(weight, values, where);
   }
 
   template <class X>
@@ -285,9 +310,7 @@ class SelfAttention {
               detail::SourceLocation where) const {
     using Q = decltype(linear(x, query.weight));
     using K = decltype(linear(x, key.weight));
-    detail::Qkv qkv = detail::project_qkv<typename M::device_type, typename X::element_type, T>(
-        array_of(x), {&array_of(query.weight), &array_of(key.weight), &array_of(value.weight)},
-        {&array_of(query.bias), &array_of(key.bias), &array_of(value.bias)}, overlap, {name, where});
+    detail::Qkv qkv = project_qkv(x, overlap, where);
     Q q(std::move(qkv.at[0]));
     K k(std::move(qkv.at[1]));
     const K v(std::move(qkv.at[2]));

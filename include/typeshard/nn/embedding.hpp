@@ -7,16 +7,25 @@
 #include "typeshard/ops/embedding.hpp"
 
 namespace typeshard {
+namespace detail {
+
+// The operation that looks up the rows of a table of type W.
+template <AnyWeight W>
+struct LookUpFor {
+  static op::embedding with(Index padding) { return {padding}; }
+};
+
+}  // namespace detail
 
 /// `ids [...] -> [..., Hidden]`, with the rows split along axis `A`, where the ids are Replicate. The output is
 /// `Output` on that axis, as for `RowParallelLinear`.
-template <detail::Floating T, Index Rows, Index Hidden, detail::AnyMesh M, detail::AnyAxis A,
+template <detail::FloatingLayerElement T, Index Rows, Index Hidden, detail::AnyMesh M, detail::AnyAxis A,
           detail::BarePlacement Output = Replicate>
 class VocabParallelEmbedding {
   using Checked = decltype(detail::Reason<detail::Infer<op::axes<A>, M>>::raise());
 
  public:
-  using weight_type = detail::Parameter<T, Shape<Rows, Hidden>, M, A, Shard<0>>;
+  using weight_type = detail::WeightOn<T, Shape<Rows, Hidden>, M, A, Shard<0>>;
   using head_type = ColumnParallelLinear<T, Rows, Hidden, M, A>;
 
   weight_type weight;
@@ -43,7 +52,7 @@ class VocabParallelEmbedding {
   template <detail::AnyTensor Ids>
   auto operator()(const Ids& ids, detail::SourceLocation where = {}) const {
     return redistribute<A, typename detail::Innermost<Output>::type>(
-        detail::call_op(where, op::embedding{padding}, weight, ids), where);
+        detail::call_op(where, detail::LookUpFor<weight_type>::with(padding), weight, ids), where);
   }
 };
 

@@ -36,35 +36,50 @@ struct column_parallel {
 namespace detail {
 
 // A layer's parameter. If the mesh lacks the axis, the layer raises one compile error, and these raise none.
-template <Element T, AnyShape S, AnyMesh M, AnyAxis A, BarePlacement P>
-using Parameter = std::conditional_t<allowed<op::axes<A>, M>, TensorOn<T, S, M, On<A, P>>, RefusedTensor<T, M>>;
+template <LayerElement T, AnyShape S, AnyMesh M, AnyAxis A, BarePlacement P>
+using Parameter = std::conditional_t<allowed<op::axes<A>, M>, TensorOn<BiasElement<T>, S, M, On<A, P>>,
+                                     RefusedTensor<BiasElement<T>, M>>;
+
+// The same for a matrix, which may be quantised.
+template <LayerElement T, AnyShape S, AnyMesh M, AnyAxis A, BarePlacement P>
+using WeightOn = WeightLike<T, Parameter<T, S, M, A, P>>;
 
 // A layer of such sizes can be built without being told them.
 template <class S>
 concept StaticShape = product(declared_extents<S>.at, 0, S::dims) != dyn;
 
-template <AnyTensor W>
+template <AnyWeight W>
 TensorSpec spec_of(const MeshHandle& mesh, const Extents& shape) {
-  return {device_mesh_of(mesh), dtype_of<typename W::element_type>, shape, packed<Traits<W>>};
+  return {device_mesh_of(mesh), Traits<W>::declared.dtype, shape, packed<Traits<W>>};
 }
 
-template <AnyTensor W>
-W zeros_of(const MeshHandle& mesh, const Extents& shape, SourceLocation where) {
-  return W(make_zeros(spec_of<W>(mesh, shape), {"a layer", where}));
+// A product contracts its last `inputs` dimensions.
+template <AnyWeight W>
+W zeros_of(const MeshHandle& mesh, const Extents& shape, SourceLocation where, [[maybe_unused]] int inputs = 1) {
+  if constexpr (AnyTensor<W>) {
+    return W(make_zeros(spec_of<W>(mesh, shape), {"a layer", where}));
+  } else {
+    return W(Traits<W>::zeros(spec_of<W>(mesh, shape), inputs, {"a layer", where}));
+  }
 }
 
 // fan_out + fan_in, which are the last two of a layer's sizes.
 constexpr Index fans_of(const Extents& sizes) { return sizes.at[sizes.dims - 2] + sizes.at[sizes.dims - 1]; }
 
 // The standard deviation comes from the global sizes, so it is the same on any mesh.
-template <AnyTensor W>
+template <AnyWeight W>
 W xavier_normal(const MeshHandle& mesh, const Extents& shape, Index fans, Key key, SourceLocation where) {
-  const double stddev = __builtin_sqrt(2 / static_cast<double>(max(fans, 1)));
-  return W(make_normal<typename W::device_type, typename W::element_type>(spec_of<W>(mesh, shape), key, stddev,
-                                                                          {"a layer", where}));
+  if constexpr (AnyTensor<W>) {
+    const double stddev = __builtin_sqrt(2 / static_cast<double>(max(fans, 1)));
+    return W(make_normal<typename W::device_type, typename W::element_type>(spec_of<W>(mesh, shape), key, stddev,
+                                                                            {"a layer", where}));
+  } else {
+    CompileError<rule::quantized_from_key.id, Key, typename W::mesh_type>::raise();
+    return W();
+  }
 }
 
-template <AnyTensor W>
+template <AnyWeight W>
 W xavier_normal(const MeshHandle& mesh, const ShapeValue& shape, Key key, SourceLocation where) {
   return xavier_normal<W>(mesh, extents_of(shape), fans_of(extents_of(shape)), key, where);
 }
@@ -79,7 +94,7 @@ B initial_bias(const M& mesh, const S& weight, WithBias wanted, SourceLocation w
 }
 
 // Checks a shape as it is passed, because g++ drops the user's line from an error in an inherited constructor.
-template <AnyTensor W, AnyShape S = typename W::shape_type>
+template <AnyWeight W, AnyShape S = typename W::shape_type>
 struct WeightShape {
   S shape;
 
@@ -97,7 +112,7 @@ struct WeightShape {
 // The parameters of a linear layer, which the two kinds split differently.
 // `Output` gives each layer a base of its own: nvcc 13 crashes if two classes inherit the same constructor, with a
 // default `SourceLocation`.
-template <AnyTensor Weight, AnyTensor Bias, class Output = void>
+template <AnyWeight Weight, AnyTensor Bias, class Output = void>
 struct LinearParameters {
   using weight_type = Weight;
   using bias_type = Bias;
@@ -150,8 +165,8 @@ struct Innermost<Shard<Dim, Depth>> {
 
 /// `x [..., In] -> [..., Out]`, with the outputs split along axis `A`. On that axis the input is Replicate, or split
 /// along a leading dimension after any other axis (sequence parallelism), which the layer all-gathers first.
-template <Element T, Index Out, Index In, detail::AnyMesh M, detail::AnyAxis A>
-class ColumnParallelLinear : public detail::LinearParameters<detail::Parameter<T, Shape<Out, In>, M, A, Shard<0>>,
+template <detail::LayerElement T, Index Out, Index In, detail::AnyMesh M, detail::AnyAxis A>
+class ColumnParallelLinear : public detail::LinearParameters<detail::WeightOn<T, Shape<Out, In>, M, A, Shard<0>>,
                                                              detail::Parameter<T, Shape<Out>, M, A, Shard<0>>> {
   using Checked = decltype(detail::Reason<detail::Infer<op::axes<A>, M>>::raise());
 
@@ -174,9 +189,9 @@ class ColumnParallelLinear : public detail::LinearParameters<detail::Parameter<T
 /// `x [..., In] -> [..., Out]`, with the inputs split along axis `A`, as a column-parallel layer leaves them. The
 /// output is `Output` on that axis: `Replicate` by an all-reduce, `Shard<Dim>` by a reduce-scatter (sequence
 /// parallelism, after any other axis that splits `Dim`), or `Partial<>` with no communication.
-template <Element T, Index Out, Index In, detail::AnyMesh M, detail::AnyAxis A,
+template <detail::LayerElement T, Index Out, Index In, detail::AnyMesh M, detail::AnyAxis A,
           detail::BarePlacement Output = Replicate>
-class RowParallelLinear : public detail::LinearParameters<detail::Parameter<T, Shape<Out, In>, M, A, Shard<1>>,
+class RowParallelLinear : public detail::LinearParameters<detail::WeightOn<T, Shape<Out, In>, M, A, Shard<1>>,
                                                           detail::Parameter<T, Shape<Out>, M, A, Replicate>, Output> {
   using Checked = decltype(detail::Reason<detail::Infer<op::axes<A>, M>>::raise());
 

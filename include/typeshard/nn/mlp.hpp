@@ -39,7 +39,7 @@ auto applied_like(LayerOverlap& overlap, const Layer& layer, const H& hidden, So
 }  // namespace detail
 
 /// `down(gelu(up(x)))` on x [..., Hidden], with `Ffn` split along axis `A`.
-template <Element T, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis A>
+template <detail::LayerElement T, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis A>
 class GeluMlp {
  public:
   using up_type = ColumnParallelLinear<T, Ffn, Hidden, M, A>;
@@ -95,10 +95,10 @@ class GeluMlp {
 
 /// `down(silu(gate(x)) * up(x))` on x [..., Hidden], with `Ffn` split along axis `A`. Gate and up are one product,
 /// and a dimension of their weight, so that no split can separate a pair.
-template <Element T, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis A>
+template <detail::LayerElement T, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis A>
 class SwiGluMlp {
  public:
-  using gate_up_type = detail::Parameter<T, Shape<2, Ffn, Hidden>, M, A, Shard<1>>;
+  using gate_up_type = detail::WeightOn<T, Shape<2, Ffn, Hidden>, M, A, Shard<1>>;
   using gate_up_bias_type = detail::Parameter<T, Shape<2, Ffn>, M, A, Shard<1>>;
   using down_type = RowParallelLinear<T, Hidden, Ffn, M, A, Partial<>>;
 

@@ -5,6 +5,7 @@
 #include <concepts>
 #include <utility>
 
+#include "typeshard/nn/weight.hpp"
 #include "typeshard/ops/linear.hpp"
 #include "typeshard/runtime/chunked_product.hpp"
 #include "typeshard/tensor/redistribute.hpp"
@@ -27,6 +28,11 @@ class LayerOverlap final : OperandSource {
     } else {
       return Gathered(start_gather(x, packed<Traits<Gathered>>, where));
     }
+  }
+
+  // For a product that cannot be cut into chunks.
+  void finish_gather() {
+    if (arriving_) std::exchange(arriving_, {})->for_each_block([](const Array& /*block*/) {});
   }
 
   // Between an MLP's products.
@@ -172,21 +178,27 @@ struct affine : op::linear<Inputs> {
   }
 };
 
+// The operation that multiplies by a weight of type W.
+template <int Inputs, AnyWeight W>
+struct AffineFor {
+  static affine<Inputs> with(LayerOverlap* overlap) { return {{}, overlap}; }
+};
+
 // `linear(redistribute<A, Replicate>(x), weight, bias)`.
-template <AnyAxis A, AnyTensor X, AnyTensor W, AnyTensor B>
+template <AnyAxis A, AnyTensor X, AnyWeight W, AnyTensor B>
 auto gather_and_multiply(LayerOverlap& overlap, const X& x, const W& weight, const B& bias, SourceLocation where) {
-  return call_op(where, affine<>{{}, &overlap}, overlap.gather<A>(x, where), weight, bias);
+  return call_op(where, AffineFor<1, W>::with(&overlap), overlap.gather<A>(x, where), weight, bias);
 }
 
 // `redistribute<P...>(linear(x, weight, bias))`.
-template <class... P, AnyTensor X, AnyTensor W, AnyTensor B>
+template <class... P, AnyTensor X, AnyWeight W, AnyTensor B>
 auto multiply_and_reduce(LayerOverlap& overlap, const X& x, const W& weight, const B& bias, SourceLocation where) {
-  using Terms = decltype(call_op(where, affine<>{}, x, weight, bias));
+  using Terms = decltype(call_op(where, AffineFor<1, W>::with(nullptr), x, weight, bias));
   using Result = decltype(redistribute<P...>(Terms(), where));
   if constexpr (Traits<Result>::is_refused) {
     return Result();
   } else {
-    const auto project = [&] { return call_op(where, affine<>{{}, &overlap}, x, weight, bias); };
+    const auto project = [&] { return call_op(where, AffineFor<1, W>::with(&overlap), x, weight, bias); };
     return overlap.reduce<Result>(described(array_of(x), {affine<>::name, where}).mesh, project, where);
   }
 }

@@ -65,6 +65,7 @@ enum class Access : std::uint8_t {
   ours,       // only the library can write it, so results may share it
   exposed,    // the user may hold a pointer to write through
   read_only,  // borrowed from a pointer to const, and possibly written by its owner
+  packed,     // it has no block, and its external owner is a PackedPiece
 };
 
 struct Block {

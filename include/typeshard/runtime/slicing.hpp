@@ -6,10 +6,17 @@
 
 namespace typeshard::detail {
 
+// The piece of a quantised tensor, which is not stored as elements.
+struct PackedPiece : Erased {
+  virtual Array sliced(const TensorImpl& x, const Layout& to, const CallSite& site) const = 0;
+};
+
 // x in a layout that needs nothing from other ranks, except in reproducible mode. It may share x's memory, so it must
 // not become a result.
 [[gnu::noinline]] inline Array fit(const Array& x, const Layout& layout, const CallSite& site) {
   if (layout == x->layout) return x;
+  if (x->storage && x->storage->access == Access::packed)
+    return static_cast<const PackedPiece&>(*x->storage->external_owner).sliced(*x, layout, site);
   if (x->rank().reproducible() != nullptr && communicates(x->layout, layout))
     return move_to(*x, {x->mesh, layout}, site);
   const Box box = own_box(x->mesh, layout);

@@ -116,8 +116,9 @@ TYPESHARD_RULE(block_dimension, "typeshard: MXFP8 has one scale for each 32 valu
 TYPESHARD_RULE(block_inputs, "typeshard: the inputs of an MXFP8 product are whole blocks of 32; pad them to a multiple of 32")
 TYPESHARD_RULE(block_cut, "typeshard: this split would cut an MXFP8 block of 32 values apart; make the blocks a dimension, as in [..., blocks, 32] or Interleaved<32>, and split that")
 TYPESHARD_RULE(block_split, "typeshard: this axis's rule cuts a dimension of MXFP8 blocks elsewhere than the values that they stand for; make the blocks a dimension of both operands, as linear<2> takes them, or split by Shares")
-TYPESHARD_RULE(block_elements, "typeshard: MXFP8 is made from, and decoded to, float, bf16 or f16; convert with cast<float>")
+TYPESHARD_RULE(block_elements, "typeshard: a quantised tensor is made from, and decoded to, float, bf16 or f16; convert with cast<float>")
 TYPESHARD_RULE(partial_blocks, "typeshard: a quantised tensor cannot be Partial, since its terms would be rounded apart; reduce it with redistribute<Axis, Replicate> before it is quantised")
+TYPESHARD_RULE(quantized_from_key, "typeshard: a Quantized layer has no format to draw its weights in; build it without a Key and load them, or assign it quantize(w, type)")
 
 // Partial values.
 
