@@ -8,11 +8,15 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from generate import LONG, PROMPT, Side, check_logits
+from generate_sides import PROMPT, SHORT, Turn, check_logits, rates, start_ours
 from random_llama import Job, start_finetune
 from sides import print_table, say
 
-WORK = {"prompt": f"{PROMPT}-token prompt", "decoding": "decoding", "late": f"decoding after {LONG} tokens"}
+WORK = {
+    f"{PROMPT}-token prompt": Turn(prompt=PROMPT),
+    "decoding": Turn(kept=SHORT, steps=48),
+    f"decoding after {PROMPT} tokens": Turn(kept=PROMPT, steps=24),
+}
 LAYOUTS = ("--tp 2", "--dp 2", "--dp 2 --fsdp --micro-batches 2", "--cp 2", "--pp 2 --micro-batches 4", "--tp 2 --bf16")
 
 
@@ -22,15 +26,15 @@ def row(case: str, default: float, reproducible: float, most_cost: float) -> lis
 
 def generation_rows(program: Path, folder: Path, rounds: int) -> list[list[str]]:
     rows = []
-    for name, ranks, threads in (("two ranks", "2", "1"), ("one rank of two threads", "1", "2")):
+    for name, ranks, threads in (("two ranks", 2, 1), ("one rank of two threads", 1, 2)):
         say(f"reproducible: generating on {name}")
         with ExitStack() as stack:
-            sides = [Side(stack, mode, program, folder, ranks, threads, mode) for mode in ("default", "reproducible")]
-            check_logits(sides)
-            for _ in range(rounds):
-                for side in sides:
-                    side.measure()
-        rows += [row(f"{case}, {name}", sides[0].rate(work), sides[1].rate(work), 1.1) for work, case in WORK.items()]
+            modes = ("default", "reproducible")
+            sides = [start_ours(stack, mode, program, folder, ranks, threads, mode) for mode in modes]
+            for case, turn in WORK.items():
+                default, reproducible = rates(sides, [turn], rounds)
+                check_logits(sides)
+                rows.append(row(f"{case}, {name}", default, reproducible, 1.1))
     return rows
 
 
