@@ -30,7 +30,7 @@ from generate_sides import (
 from random_llama import Job
 from sides import say
 
-TITLES = {"smollm2": "SmolLM2-135M", "llama-1b": "a random Llama of 1.2B"}
+TITLES = {"smollm2": "SmolLM2-135M", "llama-1b": "Random 1.2B Llama"}
 # Each kind of work, in the order in which one fills the cache for the next, and its target for quantised weights.
 WORKS = {
     "decoding": ("decoding", 2.0),
