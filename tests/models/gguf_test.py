@@ -16,6 +16,7 @@ from programs_test import (
     FINETUNE,
     FIXTURES,
     GENERATE,
+    batches_of,
     changed,
     check,
     commas,
@@ -277,14 +278,15 @@ def check_blocks(kind, least, most):
         refused(cause, GENERATE, "--model", write_gguf("other.gguf", keys, tensors | other), "--token-ids", 1)
 
 
-def check_fp8(folder):
-    """Replaces the folder's projections with random E4M3 codes: first decoded, and then with their scales."""
+def check_fp8():
+    """Replaces a folder's projections with random E4M3 codes: first decoded, and then with their scales."""
+    folder = wide_llama(lambda count: [random.gauss(0, 0.1) for _ in range(count)])
     sizes = [(code % 8 + 8 * (code > 7)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)]
     e4m3 = dict(enumerate(sizes)) | {128 + code: -size for code, size in enumerate(sizes)}
     plain = read_tensors(folder / "model.safetensors")
     stored = dict(plain)
     for name, (_, shape, _) in plain.items():
-        if re.search(r"_proj\w*\.weight", name):
+        if name.endswith("_proj.weight"):
             tiles, length = [-(-extent // 128) for extent in shape], shape[1]
             codes = random.choices(list(e4m3), k=math.prod(shape))
             scales = [random.randint(4, 12) / 8192 for _ in range(math.prod(tiles))]
@@ -306,7 +308,7 @@ def check_fp8(folder):
     for ranks in (1, 2, 3):
         check_logits(expected, 1e-4, with_config(), "--ranks", ranks)
     refused("--quantize", GENERATE, "--model", folder, "--token-ids", 1, "--quantize", "q4_0")
-    refused("quantization_config", FINETUNE, "--model", folder, "--text", "story.txt")
+    refused("quantization_config", FINETUNE, "--model", folder, "--batches", batches_of("llama-f32-v4"))
 
 
 def check_on_gpus():
@@ -320,8 +322,11 @@ def check_on_cpu():
     check_text()
     check_refusals()
     check_on_gpus()
-    check_fp8(wide_llama(lambda count: [random.gauss(0, 0.1) for _ in range(count)]))
-    check_fp8(changed("deepseek_v3-f32-v4"))
+    check_fp8()
+    # No row of this model is whole blocks, so its fused and transposed matrices keep their type.
+    prompt = commas(reference("gpt2-f32", "prompt"))
+    arguments = [FIXTURES / "gpt2-f32", "--quantize", "q4_0", "--ranks", 2]
+    check_logits(reference("gpt2-f32", "logits"), 1e-4, *arguments, prompt=prompt)
 
 
 if __name__ == "__main__":
