@@ -16,18 +16,18 @@ namespace mxr = mx_reference;
 
 using Blocked = Shape<dyn, dyn, 32>;
 template <class Dp, class Tp>
-using Quantized = Mxfp8Tensor<Blocked, Plane, Dp, Tp>;
+using Mxfp8Batch = Mxfp8Tensor<Blocked, Plane, Dp, Tp>;
 
 struct many : Axis<"many", 32> {};
 using Wide = Mesh<Device, many>;
 template <class S, class Placement>
 using OnWide = Tensor<float, S, Wide, Placement>;
 
-static_assert(std::same_as<decltype(quantize(Batch<S0, S1>())), Quantized<S0, S1>>);
+static_assert(std::same_as<decltype(quantize(Batch<S0, S1>())), Mxfp8Batch<S0, S1>>);
 static_assert(!allowed<op::quantize, Batch<S0, S2>> && !allowed<op::quantize, Batch<S0, P>> &&
               !allowed<op::quantize, Batch<S0, S1, double>> && !allowed<op::quantize, OnWide<Shape<4, 64>, R>>);
-static_assert(!allowed<op::quantized<op::redistribute<R, S2>>, Quantized<S0, S1>> &&
-              !allowed<op::quantized<op::redistribute<R, P>>, Quantized<S0, S1>>);
+static_assert(!allowed<op::quantized<op::redistribute<R, S2>>, Mxfp8Batch<S0, S1>> &&
+              !allowed<op::quantized<op::redistribute<R, P>>, Mxfp8Batch<S0, S1>>);
 using Linear = op::quantized<op::linear<>, Mxfp8<>>;
 static_assert(allowed<Linear, OnWide<Shape<3, 2048>, S1>, OnWide<Shape<5, 2048>, S1>> &&
               !allowed<Linear, OnWide<Shape<3, 1536>, S1>, OnWide<Shape<5, 1536>, R>> &&
@@ -73,7 +73,7 @@ TEST_CASE("a quantised tensor is stored and sent at 8.25 bits a value") {
       const Traffic halves{mesh.traffic().collectives - before.collectives,
                            mesh.traffic().bytes_received - before.bytes_received};
       expect.spent(halves);
-      expect.exactly(dequantize<bf16>(typed<Quantized<Dp, Tp>>(redistribute<Dp, Tp>(q))),
+      expect.exactly(dequantize<bf16>(typed<Mxfp8Batch<Dp, Tp>>(redistribute<Dp, Tp>(q))),
                      mxr::rounded(values, BlockScaling::round_up),
                      {halves.collectives, halves.bytes_received / 64 * 33});
     };
@@ -194,7 +194,7 @@ TEST_CASE("quantised tensors are saved as PyTorch saves them, and load on any me
   const Safetensors pytorch(std::filesystem::exists(beside) ? beside : "tests/quant/pytorch.safetensors");
   for (const Sizes& sizes : {Sizes{1, 1}, {3, 2}, {1, 4}}) {
     stock::in_folder(sizes, [&](const Plane& mesh, const std::filesystem::path& folder) {
-      const auto w = typed<Quantized<S0, S1>>(load_mxfp8<S0, S1>(mesh, Blocked{4, 5}, pytorch, "w"));
+      const auto w = typed<Mxfp8Batch<S0, S1>>(load_mxfp8<S0, S1>(mesh, Blocked{4, 5}, pytorch, "w"));
       CHECK(to_bytes(w) == mxr::pytorch_bytes(BlockScaling::round_up));
       Mxfp8Writer writer(mesh);
       writer.add("w", w);

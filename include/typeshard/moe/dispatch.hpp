@@ -121,7 +121,8 @@ class TokenDispatcher {
         site_(site),
         shard_axes_(axes & axes_splitting(gate_up.layout, bit(feature_dim))),
         // A rank that has none of its experts' features gets no tokens.
-        local_{gate_up.box.offset[0], gate_up.box.count > 0 ? gate_up.box.extent[0] : 0} {}
+        local_{gate_up.box.offset[0],
+               product(gate_up.box.extent, 0, gate_up.box.dims) > 0 ? gate_up.box.extent[0] : 0} {}
   TokenDispatcher(const TokenDispatcher&) = delete;
 
   // Tokens are packed even without an all-to-all, so that experts see the same values on any mesh.

@@ -1,6 +1,7 @@
 // The weights of SwiGLU experts, which a shared expert and routed ones hold alike, and their shapes.
 #pragma once
 
+#include <concepts>
 #include <type_traits>
 #include <utility>
 
@@ -59,8 +60,19 @@ struct MlpExtents {
 };
 
 // If the layer is invalid it raises one compile error, and its parameters raise none.
-template <class Inferred, Element T, AnyShape S, AnyMesh M, class... P>
-using ExpertParameter = std::conditional_t<Inferred::ok, TensorOn<T, S, M, P...>, RefusedTensor<T, M>>;
+template <class Inferred, LayerElement T, AnyShape S, AnyMesh M, class... P>
+using ExpertParameter = WeightLike<
+    T, std::conditional_t<Inferred::ok, TensorOn<BiasElement<T>, S, M, P...>, RefusedTensor<BiasElement<T>, M>>>;
+
+// `Quantized` is a precision of its own, from <typeshard/quantized_experts.hpp>, and goes with no other.
+template <class T, class Precision>
+concept TakesPrecision = Element<T> || (AnyPrecision<T> && std::same_as<Precision, FullPrecision>);
+template <LayerElement T, AnyPrecision Precision>
+using PrecisionWith = std::conditional_t<Element<T>, Precision, T>;
+
+// How many of `down`'s dimensions are features.
+template <PairLayout Pairs>
+inline constexpr int down_inputs = Pairs::block > 0 ? 2 : 1;
 
 // For sizes [experts, hidden, ffn] or [hidden, ffn].
 inline MlpExtents checked_mlp(const DeviceMesh& mesh, const Extents& sizes, Index block, const CallSite& site) {
@@ -68,7 +80,7 @@ inline MlpExtents checked_mlp(const DeviceMesh& mesh, const Extents& sizes, Inde
   return MlpExtents(sizes, block);
 }
 
-template <class Shapes, PairLayout Pairs, AnyShape Sizes, AnyTensor GateUp, AnyTensor Down>
+template <class Shapes, PairLayout Pairs, AnyShape Sizes, AnyWeight GateUp, AnyWeight Down>
 struct ExpertWeights {
   using pairs_type = Pairs;
   using sizes_type = Sizes;
@@ -87,7 +99,7 @@ struct ExpertWeights {
     if constexpr (!Traits<GateUp>::is_refused) {
       const MlpExtents shapes = checked_mlp(device_mesh_of(mesh), extents_of(sizes), Pairs::block, {"a layer", where});
       gate_up = zeros_of<GateUp>(mesh, shapes.gate_up, where);
-      down = zeros_of<Down>(mesh, shapes.down, where);
+      down = zeros_of<Down>(mesh, shapes.down, where, down_inputs<Pairs>);
     }
   }
 

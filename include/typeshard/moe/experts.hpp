@@ -41,7 +41,7 @@ struct NoSharedExpert {
 /// `experts(x, router(x)) + shared(x)`, in the placements of x. The router and the shared expert lie on x's mesh, and
 /// the shared expert computes while the tokens travel. It may be left out of the type, or left empty.
 template <class RouterType, class Routed, class Shared = detail::NoSharedExpert>
-  requires detail::AnyTensor<typename RouterType::bias_type> && detail::AnyTensor<typename Routed::gate_up_type>
+  requires detail::AnyTensor<typename RouterType::bias_type> && detail::AnyWeight<typename Routed::gate_up_type>
 class MixtureOfExperts {
   using Operation = detail::OperationIn<typename Routed::precision_type, op::routed_experts>;
 

@@ -22,6 +22,10 @@ inline Index token_count(const TensorImpl& x) { return product(x.box.extent, 0, 
 // Operands are read as matrices, whatever their layouts; results are rank-local.
 template <Device D, class Gemm, Element X, class W>
 struct GroupedProducts {
+  // Whether a few outputs at a time cost no more than all at once.
+  static constexpr bool takes_tiles = std::same_as<D, Cpu>;
+  static constexpr ExpertGemm reproducible_gemm = nullptr;
+
   const TensorImpl& weights;
   Index out, in;
   Counts counts;
@@ -123,7 +127,7 @@ class FusedMlp {
   // `pairs`, if given, receives FC1's output, which is all that the gradient needs besides the operands.
   [[gnu::noinline]] Array forward(const TensorImpl& x, const Array& scale, Array* pairs) const {
     // cuBLASLt has no SwiGLU epilogue, so a GPU writes FC1's output whole, and one launch gates all groups.
-    if constexpr (std::same_as<D, Cpu>) {
+    if constexpr (decltype(fc1_)::takes_tiles) {
       if (pairs == nullptr) return forward_in_tiles(x, scale);
     }
     Array whole = fc1_.forward(x);

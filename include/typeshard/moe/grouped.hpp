@@ -62,9 +62,9 @@ struct PrecisionOf<FullPrecision> {
     return weight;
   }
 
-  // A stored weight, as an operand in the weight's own layout.
+  // A stored weight, as an operand in the weight's own layout, of which the last dimensions are inputs.
   template <AnyTensor W>
-  static const W& operand(const W& stored, SourceLocation /*where*/) {
+  static const W& operand(const W& stored, SourceLocation /*where*/, int /*inputs*/ = 1) {
     return stored;  // NOLINT(bugprone-return-const-ref-from-parameter)
   }
 

@@ -187,28 +187,44 @@ concept ExpertLayer = PairLayout<typename Layer::pairs_type> && AnyShape<typenam
 }  // namespace detail
 
 /// A `SharedExpert` of sizes [hidden, ffn], or `RoutedExperts` of sizes [experts, hidden, ffn], in its own gate/up
-/// layout and element type, whatever the file's are. Each rank reads only its own piece. No communication.
+/// layout and element type, whatever the file's are. A `Quantized` layer keeps the file's formats, and needs
+/// <typeshard/quantized_files.hpp>. Each rank reads only its own piece. No communication.
 template <detail::ExpertLayer Layer>
 Layer load_experts(const typename Layer::mesh_type& mesh, const typename Layer::sizes_type& sizes,
-                   const Safetensors& files, const StoredExperts& names, detail::SourceLocation where = {}) {
+                   const TensorFile& files, const StoredExperts& names, detail::SourceLocation where = {}) {
   using GateUp = typename Layer::gate_up_type;
   using Down = typename Layer::down_type;
-  using T = typename GateUp::element_type;
-  using Reader = detail::ExpertReader<T>;
+  constexpr Index block = Layer::pairs_type::block;
   const detail::CallSite site{"load_experts", where};
   const detail::DeviceMesh& ranks = device_mesh_of(mesh);
-  const detail::MlpExtents shapes = detail::checked_mlp(ranks, extents_of(sizes), Layer::pairs_type::block, site);
+  const detail::MlpExtents shapes = detail::checked_mlp(ranks, extents_of(sizes), block, site);
   const detail::StoredMatrices stored(names, extents_of(sizes), ranks, site);
-  const Reader reader(files_of(files), stored, Layer::pairs_type::block);
-  reader.check_names();
-  return Layer(
-      GateUp(make_filled(detail::spec_of<GateUp>(mesh, shapes.gate_up), {Reader::fill_gate_up, &reader}, site)),
-      Down(make_filled(detail::spec_of<Down>(mesh, shapes.down), {Reader::fill_down, &reader}, site)));
+  if constexpr (!detail::AnyTensor<GateUp>) {
+    if (stored.is_fused() && names.interleave != block) {
+      fail_on(ranks.rank().index(), site,
+              "typeshard: a quantised layer takes a fused gate/up matrix only in its own layout",
+              detail::join({"interleave ", names.interleave, ", the layer's ", block}));
+    }
+    Layer layer(mesh, sizes, where);
+    for_each_stored_part(stored, block,
+                         [&](const std::string& name, const StoredAs& form, bool is_down, int /*along*/) {
+                           is_down ? load_into(layer.down, files, name, form, {}, where)
+                                   : load_into(layer.gate_up, files, name, form, {}, where);
+                         });
+    return layer;
+  } else {
+    using Reader = detail::ExpertReader<typename GateUp::element_type>;
+    const Reader reader(files_of(files), stored, block);
+    reader.check_names();
+    return Layer(
+        GateUp(make_filled(detail::spec_of<GateUp>(mesh, shapes.gate_up), {Reader::fill_gate_up, &reader}, site)),
+        Down(make_filled(detail::spec_of<Down>(mesh, shapes.down), {Reader::fill_down, &reader}, site)));
+  }
 }
 
 /// Adds such a layer's weights to a writer, in the layout that `names` gives, as `T` or their own type.
 template <class T = void, detail::ExpertLayer Layer>
-  requires(std::is_void_v<T> || Element<T>)
+  requires(std::is_void_v<T> || Element<T>) && detail::AnyTensor<typename Layer::down_type>
 void add_experts(SafetensorsWriter& writer, const Layer& layer, const StoredExperts& names,
                  detail::SourceLocation where = {}) {
   const detail::CallSite site{"add_experts", where};

@@ -41,7 +41,7 @@ struct RoutedExpertsOp {
   // `forward` leaves this for `backward`.
   mutable std::optional<DispatchPlan> plan{};
 
-  template <AnyTensor X, AnyTensor Ids, AnyTensor Weights, AnyTensor GateUp, AnyTensor Down>
+  template <AnyTensor X, AnyTensor Ids, AnyTensor Weights, AnyWeight GateUp, AnyWeight Down>
   static constexpr InferResult infer() {
     if (Traits<GateUp>::is_refused) return Status{already_refused};
     if (const Status status = check_operands<X, Ids, Weights>(); !status.ok()) return status;
@@ -66,7 +66,7 @@ struct RoutedExpertsOp {
       if (!std::same_as<Gemm, DefaultGemm>) refuse_as_irreproducible(ctx->rank(), ctx->site, "routed experts in MXFP8");
       if (overlap_work) overlap_work();
       Array kept[5];
-      mode->experts_forward(call, kept);
+      mode->experts_forward(call, kept, GroupedProducts<D, Gemm, X, W>::reproducible_gemm);
       return ctx.save_for_backward(ctx->template ref<const W>(call.operand(fc1)),
                                    ctx->template ref<const W>(call.operand(fc2)), kept[0], kept[1], kept[2], kept[3],
                                    kept[4]);
@@ -96,7 +96,8 @@ struct RoutedExpertsOp {
   void backward(const Context<D>& ctx, In<X> dy, In<W> gate_up, In<W> down, const Array& received, const Array& scales,
                 const Array& pairs, const Array& by_rank, const Array& by_expert) const {
     BackwardContext& grad = *ctx->grad;
-    if (Reproducible* mode = ctx->rank().reproducible()) return mode->experts_backward(grad);
+    if (Reproducible* mode = ctx->rank().reproducible())
+      return mode->experts_backward(grad, GroupedProducts<D, Gemm, X, W>::reproducible_gemm);
     const TokenPermutations<D, X> permutations{*plan, {by_rank}, {by_expert}, ctx->site};
     const FusedMlp<D, Gemm, X, W> mlp(*gate_up, *down, mlp_sizes(*dy, *down, lead), plan->counts, ctx->site);
     const Array d_rows = permutations.permute_by_expert(*permutations.dispatch(array_of(dy)));
@@ -121,7 +122,7 @@ auto call_experts(const Layer& layer, const X& x, const Ids& ids, const Weights&
   using Policy = PrecisionOf<typename Layer::precision_type>;
   using Op = OperationIn<typename Layer::precision_type, Plain>;
   const auto& gate_up = Policy::operand(layer.gate_up, where);
-  const auto& down = Policy::operand(layer.down, where);
+  const auto& down = Policy::operand(layer.down, where, down_inputs<typename Layer::pairs_type>);
   const bool is_same_mesh =
       is_on_experts_mesh(array_of(x), array_of(gate_up), array_of(down),
                          std::same_as<typename Traits<X>::mesh, typename Layer::mesh_type>, {Op::name, where});
@@ -133,7 +134,7 @@ template <class A>
 concept AxisOrVoid = AnyAxis<A> || std::is_void_v<A>;
 
 // `Tp` is no axis or one.
-template <Element T, Index Count, Index Hidden, Index Ffn, AnyMesh M, PairLayout Pairs, AnyAxis Ep, AnyAxis... Tp>
+template <LayerElement T, Index Count, Index Hidden, Index Ffn, AnyMesh M, PairLayout Pairs, AnyAxis Ep, AnyAxis... Tp>
 struct RoutedTypesOn {
   using Inferred = Infer<op::expert_layer<Pairs, Ffn, Ep, Tp...>, M>;
   using Shapes = MlpShapes<Pairs, Hidden, Ffn, Count>;
@@ -144,9 +145,9 @@ struct RoutedTypesOn {
                     ExpertParameter<Inferred, T, typename Shapes::down, M, On<Ep, Shard<0>>, On<Tp, Shard<2>>...>>;
 };
 
-template <Element T, Index Count, Index Hidden, Index Ffn, AnyMesh M, PairLayout Pairs, AnyAxis Ep, AxisOrVoid Tp>
+template <LayerElement T, Index Count, Index Hidden, Index Ffn, AnyMesh M, PairLayout Pairs, AnyAxis Ep, AxisOrVoid Tp>
 struct RoutedTypes : RoutedTypesOn<T, Count, Hidden, Ffn, M, Pairs, Ep, Tp> {};
-template <Element T, Index Count, Index Hidden, Index Ffn, AnyMesh M, PairLayout Pairs, AnyAxis Ep>
+template <LayerElement T, Index Count, Index Hidden, Index Ffn, AnyMesh M, PairLayout Pairs, AnyAxis Ep>
 struct RoutedTypes<T, Count, Hidden, Ffn, M, Pairs, Ep, void> : RoutedTypesOn<T, Count, Hidden, Ffn, M, Pairs, Ep> {};
 
 }  // namespace detail
@@ -160,9 +161,10 @@ struct routed_experts : RoutedExpertsOp<DefaultGemm> {};
 
 /// `Count` SwiGLU experts on the fused path, split along axis `Ep`; with an axis `Tp`, so are their `Ffn` features.
 /// Neither size need divide. Built from the two weights, or at random from sizes [experts, hidden, ffn].
-template <Element T, Index Count, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis Ep,
+template <detail::LayerElement T, Index Count, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis Ep,
           detail::AxisOrVoid Tp = void, detail::PairLayout Pairs = Halves,
           detail::AnyPrecision Precision = FullPrecision>
+  requires detail::TakesPrecision<T, Precision>
 class RoutedExperts : public detail::PrecisionOf<Precision>::template Pair<
                           typename detail::RoutedTypes<T, Count, Hidden, Ffn, M, Pairs, Ep, Tp>::Weights> {
   using Types = detail::RoutedTypes<T, Count, Hidden, Ffn, M, Pairs, Ep, Tp>;
@@ -170,7 +172,7 @@ class RoutedExperts : public detail::PrecisionOf<Precision>::template Pair<
   using Checked = decltype(detail::Reason<typename Types::Inferred>::raise());
 
  public:
-  using precision_type = Precision;
+  using precision_type = detail::PrecisionWith<T, Precision>;
   static constexpr bool is_fused = true;
 
   using Base::Base;

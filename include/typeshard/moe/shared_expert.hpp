@@ -9,7 +9,7 @@
 namespace typeshard {
 namespace detail {
 
-template <Element T, Index Hidden, Index Ffn, AnyMesh M, AnyAxis A, PairLayout Pairs, AnyPrecision Precision>
+template <LayerElement T, Index Hidden, Index Ffn, AnyMesh M, AnyAxis A, PairLayout Pairs, AnyPrecision Precision>
 struct SharedTypes {
   using Inferred = Infer<op::expert_layer<Pairs, Ffn, A>, M>;
   using Shapes = MlpShapes<Pairs, Hidden, Ffn>;
@@ -55,8 +55,10 @@ auto unfused_expert(const X& x, const Layer& layer, SourceLocation where) {
 /// `down(silu(gate(x)) * up(x))` on x [tokens..., Hidden], with `Ffn` split along axis `A`, which is the only one that
 /// it communicates on. The output has the input's placements: Replicate there costs one all-reduce, and split tokens
 /// one all-gather and one reduce-scatter. Built from its two weights, or at random from sizes [hidden, ffn].
-template <Element T, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis A, detail::PairLayout Pairs = Halves,
-          detail::MlpPath Path = Fused, detail::AnyPrecision Precision = FullPrecision>
+template <detail::LayerElement T, Index Hidden, Index Ffn, detail::AnyMesh M, detail::AnyAxis A,
+          detail::PairLayout Pairs = Halves, detail::MlpPath Path = Fused,
+          detail::AnyPrecision Precision = FullPrecision>
+  requires detail::TakesPrecision<T, Precision>
 class SharedExpert : public detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs, Precision>::Weights {
   using Types = detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs, Precision>;
   using Base = typename Types::Weights;
@@ -87,11 +89,13 @@ class SharedExpert : public detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs, Pre
     if constexpr (Inferred::ok) {
       using Result = typename detail::Build<typename X::element_type, M, Inferred>::type;
       if (described(array_of(x), {Op::name, where}).rank().reproducible() != nullptr) {
-        return Result(detail::Array(array_of(reproducible_terms(x, where))));
+        return Result(detail::Array(array_of(linear_terms(x, where))));
       }
     }
     if constexpr (is_fused || !Inferred::ok) {
       return fused_terms(x, where);
+    } else if constexpr (!Element<T>) {
+      return linear_terms(x, where);
     } else {
       return detail::unfused_expert<Base, Precision>(x, *this, where);
     }
@@ -101,18 +105,17 @@ class SharedExpert : public detail::SharedTypes<T, Hidden, Ffn, M, A, Pairs, Pre
   template <detail::AnyTensor X>
   auto fused_terms(const X& x, detail::SourceLocation where) const {
     using Op = detail::OperationIn<Precision, op::shared_expert>;
-    using Policy = detail::PrecisionOf<Precision>;
+    using Policy = detail::PrecisionOf<detail::PrecisionWith<T, Precision>>;
     return detail::call_op<detail::Infer<Op, X, decltype(this->gate_up), decltype(this->down)>>(
-        where, Op{}, x, Policy::operand(this->gate_up, where), Policy::operand(this->down, where),
-        detail::scale_operand<X>(NoScale{}));
+        where, Op{}, x, Policy::operand(this->gate_up, where),
+        Policy::operand(this->down, where, detail::down_inputs<Pairs>), detail::scale_operand<X>(NoScale{}));
   }
 
-  // `linear` can sum over split features in that mode, where the fused operation would gather its weights.
+  // `linear` can sum over split features in reproducible mode, where the fused operation would gather its weights.
   template <detail::AnyTensor X>
-  auto reproducible_terms(const X& x, detail::SourceLocation where) const {
+  auto linear_terms(const X& x, detail::SourceLocation where) const {
     if constexpr (std::same_as<Precision, FullPrecision>) {
-      return linear<(std::same_as<Pairs, Halves> ? 1 : 2)>(swiglu(linear(x, this->gate_up, where), where), this->down,
-                                                           where);
+      return linear<detail::down_inputs<Pairs>>(swiglu(linear(x, this->gate_up, where), where), this->down, where);
     } else {
       return fused_terms(x, where);
     }

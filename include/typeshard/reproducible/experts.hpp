@@ -15,9 +15,11 @@ template <std::floating_point V>
 class Experts {
  public:
   // All of the ids, and this rank's pieces of FC1 and FC2.
-  Experts(const TensorImpl& ids, const TensorImpl& fc1, const TensorImpl& fc2, const CallSite& site)
+  Experts(const TensorImpl& ids, const TensorImpl& fc1, const TensorImpl& fc2, ExpertGemm quantized,
+          const CallSite& site)
       : fc1_(fc1),
         fc2_(fc2),
+        quantized_(quantized),
         site_(site),
         top_k_(ids.box.extent[ids.box.dims - 1]),
         tokens_(product(ids.box.extent, 0, ids.box.dims - 1)),
@@ -120,10 +122,10 @@ class Experts {
                 const SummedDims& summed) const {
     Index n = &weight == &fc1_ ? 2 * features_ : hidden_, k = &weight == &fc1_ ? hidden_ : features_;
     if (how == Transpose::nn) std::swap(n, k);
-    gemm(rank_,
-         {how, dtype_of<V>, weight.layout.dtype, rows, n, k, a, weight.data + e * n * k * weight.element_size(),
-          nullptr, c},
-         summed, site_);
+    UntypedProduct p{how, dtype_of<V>, weight.layout.dtype, rows, n, k, a, nullptr, nullptr, c};
+    if (quantized_ != nullptr) return quantized_(weight, e, p, summed, site_);
+    p.b = weight.data + e * n * k * weight.element_size();
+    gemm(rank_, p, summed, site_);
   }
 
   void combine(const TensorImpl& rows, const V* weights, V* y) const {
@@ -139,6 +141,7 @@ class Experts {
   }
 
   const TensorImpl &fc1_, &fc2_;
+  ExpertGemm quantized_;
   const CallSite& site_;
   Rank& rank_ = fc1_.rank();
   Index top_k_, tokens_;
@@ -152,11 +155,11 @@ class Experts {
 };
 
 // Keeps x, the ids, the weights, FC1's output and the choices' results.
-inline void experts_forward(OpCall& call, Array (&kept)[5]) {
+inline void experts_forward(OpCall& call, Array (&kept)[5], ExpertGemm quantized) {
   const CallSite& site = call.site;
   call.promise_results();
-  for (int k = 0; k < 5; ++k) {
-    // Replicas of the experts share them out.
+  for (int k = 0; k < (quantized != nullptr ? 3 : 5); ++k) {
+    // Replicas of the experts share them out, unless that would repack them.
     const Layout& given = call.given(k)->layout;
     call.slice(k, k < 3 ? with_placements(given, {}) : split_instead(given, replica_axes(given), bit(0)));
     if (k < 3) kept[k] = call.operand(k);
@@ -164,14 +167,14 @@ inline void experts_forward(OpCall& call, Array (&kept)[5]) {
   const Layout& layout = kept[0]->layout;
   const Array x = converted(kept[0], wide_type(layout.dtype), site), y = allocate(call.mesh, x->layout, site);
   with_wide_type(layout.dtype, [&]<class V>(V /*type*/) {
-    std::tie(kept[3], kept[4]) = Experts<V>(*kept[1], *call.operand(3), *call.operand(4), site)
+    std::tie(kept[3], kept[4]) = Experts<V>(*kept[1], *call.operand(3), *call.operand(4), quantized, site)
                                      .forward(x->as<V>(), kept[2]->as<V>(), y->as<V>());
   });
   call.result() = converted(y, layout.dtype, site);
 }
 
 // FC1 and FC2 are saved before those.
-inline void experts_backward(RunningSums& sums, BackwardContext& grad) {
+inline void experts_backward(RunningSums& sums, BackwardContext& grad, ExpertGemm quantized) {
   const CallSite& site = grad.site();
   const Array* kept = grad.saved + 2;
   const DType wide = kept[2]->layout.dtype;
@@ -183,7 +186,7 @@ inline void experts_backward(RunningSums& sums, BackwardContext& grad) {
                   site, [&](RunningSum& sum) { use(&sum); });
   };
   with_wide_type(wide, [&]<class V>(V /*type*/) {
-    const Experts<V> experts(*kept[1], *grad.saved[0], *grad.saved[1], site);
+    const Experts<V> experts(*kept[1], *grad.saved[0], *grad.saved[1], quantized, site);
     with_sum(3, [&](RunningSum* d_fc1) {
       with_sum(4, [&](RunningSum* d_fc2) {
         experts.backward(dy->as<V>(), x->as<V>(), kept[2]->as<V>(), kept[3]->as<V>(), dx->as<V>(), d_fc1, d_fc2);

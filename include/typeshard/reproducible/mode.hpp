@@ -61,8 +61,12 @@ class Mode final : public Reproducible {
   void embedding_backward(BackwardContext& grad, const Array& ids, Index padding) override {
     reproducible::embedding_backward(sums_, grad, ids, padding);
   }
-  void experts_forward(OpCall& call, Array (&kept)[5]) override { reproducible::experts_forward(call, kept); }
-  void experts_backward(BackwardContext& grad) override { reproducible::experts_backward(sums_, grad); }
+  void experts_forward(OpCall& call, Array (&kept)[5], ExpertGemm quantized) override {
+    reproducible::experts_forward(call, kept, quantized);
+  }
+  void experts_backward(BackwardContext& grad, ExpertGemm quantized) override {
+    reproducible::experts_backward(sums_, grad, quantized);
+  }
 
   void accumulate(GradNode& node, Array term, const autograd::ReplicaSet* replica_set) override {
     sums_.accumulate(node, std::move(term), replica_set);

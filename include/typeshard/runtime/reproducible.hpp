@@ -44,6 +44,10 @@ struct SummedDims {
   int begin = 0, end = 0;
 };
 
+// A product whose b is that of a rank's experts in `weight`, which is quantised. Collective among those that share it.
+using ExpertGemm = void (*)(const TensorImpl& weight, Index expert, UntypedProduct product, const SummedDims& k,
+                            const CallSite& site);
+
 // The library's operations give no floating Partial<Sum> in this mode: each finishes its sums itself, in an order that
 // only the global sizes decide. A tensor whose type is Partial<Sum> then has a replicated layout.
 class Reproducible : public Erased {
@@ -67,9 +71,9 @@ class Reproducible : public Erased {
   // `terms` has a global layout, to which operand k was broadcast.
   virtual void broadcast_backward(BackwardContext& grad, int k, const Array& terms) = 0;
   virtual void embedding_backward(BackwardContext& grad, const Array& ids, Index padding) = 0;
-  // Writes `kept`, which the backward pass gets again.
-  virtual void experts_forward(OpCall& call, Array (&kept)[5]) = 0;
-  virtual void experts_backward(BackwardContext& grad) = 0;
+  // Writes `kept`, which the backward pass gets again. `quantized` is null for plain weights.
+  virtual void experts_forward(OpCall& call, Array (&kept)[5], ExpertGemm quantized) = 0;
+  virtual void experts_backward(BackwardContext& grad, ExpertGemm quantized) = 0;
 
   // Adds a term to a node's gradient.
   virtual void accumulate(autograd::GradNode& node, Array term, const autograd::ReplicaSet* replica_set) = 0;

@@ -88,7 +88,7 @@ struct PrecisionOf<Mxfp8Weights<Rule>> : PrecisionOf<Mxfp8<Rule>> {
     return StoredWeight<W>::from(weight, Rule, where);
   }
 
-  static ArrayOf<mx::Block> operand(const base::Handle& stored, SourceLocation where) {
+  static ArrayOf<mx::Block> operand(const base::Handle& stored, SourceLocation where, int /*inputs*/ = 1) {
     return {mx::unblocked(array_of(stored), {"a layer", where})};
   }
 
