@@ -11,6 +11,7 @@
 #include <tuple>
 #include <type_traits>
 #include <typeshard/backend/cuda/workspace.hpp>
+#include <typeshard/quantized_experts.hpp>
 #include <typeshard/quantized_files.hpp>
 #include <utility>
 #include <vector>
@@ -259,8 +260,6 @@ std::unique_ptr<Decoder<M>> load_decoder(const M& mesh, const Settings& settings
     using Any = DecoderOf<DecoderParts<F, float, M>, M, DecoderParts<F, bf16, M>, DecoderParts<F, f16, M>>;
     if (weights.stored != Stored::quantized) {
       decoder = std::make_unique<Any>(mesh, settings, weights, capacity, progress);
-    } else if constexpr (std::same_as<F, FamilyOf<DeepSeek>>) {
-      throw Error("typeshard: deepseek_v3 models cannot have quantised weights");
     } else {
       decoder =
           std::make_unique<DecoderOf<DecoderParts<F, Quantized, M>, M>>(mesh, settings, weights, capacity, progress);

@@ -103,7 +103,7 @@ struct DeepSeek : Llama<T, A, M, N> {
       file.tensor("mlp.gate.weight", mlp.router.weight);
       file.tensor("mlp.gate.e_score_correction_bias", mlp.router.bias);
       if (mlp.shared.down.has_value()) stored_mlp(file, is_routed() ? "mlp.shared_experts." : "mlp.", mlp.shared, -1);
-      for (Index e = 0; is_routed() && e < mlp.experts.down.template extent<0>(); ++e) {
+      for (Index e = 0; is_routed() && e < mlp.router.weight.template extent<0>(); ++e) {
         stored_mlp(file, "mlp.experts." + std::to_string(e) + ".", mlp.experts, e);
       }
     }

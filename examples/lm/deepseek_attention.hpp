@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <string>
+#include <type_traits>
 #include <typeshard/experts.hpp>
 #include <vector>
 
@@ -14,10 +15,14 @@ namespace lm {
 // tp splits the heads, which need not divide evenly. The down-projections into the latents are small, and replicated.
 template <class T, class A, class M, class N>
 class LatentAttention {
+  // T may be `Quantized`, whose biases are float.
+  using B = typeshard::detail::BiasElement<T>;
   template <Index... E>
-  using Whole = TensorOn<T, Shape<E...>, M>;
-  template <int HeadDim, Index... E>
-  using ByHead = TensorOn<T, Shape<E...>, M, On<tp, Shard<HeadDim>>>;
+  using Bias = TensorOn<B, Shape<E...>, M>;
+  template <Index... E>
+  using Whole = typeshard::detail::WeightLike<T, Bias<E...>>;
+  template <class U, int HeadDim>
+  using ByHead = typeshard::detail::WeightOn<U, Shape<dyn, dyn, dyn>, M, tp, Shard<HeadDim>>;
 
  public:
   // It holds the latents, which all heads share. Attending to those rounds otherwise than training does, so in
@@ -37,19 +42,18 @@ class LatentAttention {
     const Index hidden = model.hidden;
     const Index heads = model.heads;
     if (sizes_.query_rank > 0) {
-      query_down_ = zeros<T, On<tp, Replicate>>(mesh, Matrix{sizes_.query_rank, hidden});
-      if (model.qkv_bias) query_bias_ = zeros<T, On<tp, Replicate>>(mesh, Vector{sizes_.query_rank});
+      make(query_down_, mesh, Matrix{sizes_.query_rank, hidden});
+      if (model.qkv_bias) make(query_bias_, mesh, Vector{sizes_.query_rank});
       query_norm_ = {mesh, Vector{sizes_.query_rank}, sizes_.norm_eps};
     }
     const Index query_inputs = sizes_.query_rank > 0 ? sizes_.query_rank : hidden;
-    query_up_ = zeros<T, On<tp, Shard<0>>>(mesh, Shape<dyn, dyn, dyn>{heads, model.head_dim, query_inputs});
-    latent_down_ = zeros<T, On<tp, Replicate>>(mesh, Shape<1, dyn, dyn>{sizes_.kv_rank + rope_dims_, hidden});
-    if (model.qkv_bias) latent_bias_ = zeros<T, On<tp, Replicate>>(mesh, Shape<1, dyn>{sizes_.kv_rank + rope_dims_});
+    make(query_up_, mesh, Shape<dyn, dyn, dyn>{heads, model.head_dim, query_inputs});
+    make(latent_down_, mesh, Shape<1, dyn, dyn>{sizes_.kv_rank + rope_dims_, hidden});
+    if (model.qkv_bias) make(latent_bias_, mesh, Shape<1, dyn>{sizes_.kv_rank + rope_dims_});
     latent_norm_ = {mesh, Vector{sizes_.kv_rank}, sizes_.norm_eps};
-    latent_up_ =
-        zeros<T, On<tp, Shard<0>>>(mesh, Shape<dyn, dyn, dyn>{heads, sizes_.plain_dims + value_dims_, sizes_.kv_rank});
-    output_ = zeros<T, On<tp, Shard<1>>>(mesh, Shape<dyn, dyn, dyn>{hidden, heads, value_dims_});
-    if (model.output_bias) output_bias_ = zeros<T, On<tp, Replicate>>(mesh, Vector{hidden});
+    make(latent_up_, mesh, Shape<dyn, dyn, dyn>{heads, sizes_.plain_dims + value_dims_, sizes_.kv_rank});
+    make(output_, mesh, Shape<dyn, dyn, dyn>{hidden, heads, value_dims_});
+    if (model.output_bias) make(output_bias_, mesh, Vector{hidden});
   }
 
   // The result has x's placements. If tp splits the tokens, the latents are all-gathered, being shorter than x.
@@ -93,14 +97,27 @@ class LatentAttention {
     const bool is_ranked = query_down_.has_value();
     if (is_ranked) file.linear("self_attn.q_a_proj", query_down_, query_bias_);
     file.tensor("self_attn.q_a_layernorm.weight", query_norm_.weight);
-    file.linear(is_ranked ? "self_attn.q_b_proj" : "self_attn.q_proj", query_up_, Whole<dyn, dyn>{});
+    file.linear(is_ranked ? "self_attn.q_b_proj" : "self_attn.q_proj", query_up_, Bias<dyn, dyn>{});
     file.linear("self_attn.kv_a_proj_with_mqa", latent_down_, latent_bias_);
     file.tensor("self_attn.kv_a_layernorm.weight", latent_norm_.weight);
-    file.linear("self_attn.kv_b_proj", latent_up_, Whole<dyn, dyn>{});
+    if constexpr (Element<T>) {
+      file.linear("self_attn.kv_b_proj", latent_up_, Bias<dyn, dyn>{});
+    } else {
+      ByHead<T, 0> quantized;
+      make(quantized, latent_up_.mesh(), latent_up_.shape());
+      file.linear("self_attn.kv_b_proj", quantized, Bias<dyn, dyn>{});
+      latent_up_ = dequantize<A>(quantized);
+    }
     file.linear("self_attn.o_proj", output_, output_bias_);
   }
 
  private:
+  // Zeros, to be loaded.
+  template <class W>
+  static void make(W& weight, const M& mesh, const typename W::shape_type& shape) {
+    weight = typeshard::detail::zeros_of<W>(mesh, extents_of(shape), {});
+  }
+
   template <int In>
   static auto project(const auto& x, const auto& weight, const auto& bias) {
     return bias.has_value() ? linear<In>(x, weight, bias) : linear<In>(x, weight);
@@ -179,19 +196,19 @@ class LatentAttention {
   AttentionOptions options_;
 
   Whole<dyn, dyn> query_down_;
-  Whole<dyn> query_bias_;
+  Bias<dyn> query_bias_;
   RmsNorm<N, dyn, M> query_norm_;
   // [heads, plain + rope, query_rank or hidden]
-  ByHead<0, dyn, dyn, dyn> query_up_;
+  ByHead<T, 0> query_up_;
   // [1, kv_rank + rope, hidden]
   Whole<1, dyn, dyn> latent_down_;
-  Whole<1, dyn> latent_bias_;
+  Bias<1, dyn> latent_bias_;
   RmsNorm<N, dyn, M> latent_norm_;
-  // [heads, plain + value, kv_rank]
-  ByHead<0, dyn, dyn, dyn> latent_up_;
+  // [heads, plain + value, kv_rank]. Absorbing multiplies by its transpose too, so loading dequantises it.
+  mutable ByHead<std::conditional_t<Element<T>, T, A>, 0> latent_up_;
   // [hidden, heads, value]
-  ByHead<1, dyn, dyn, dyn> output_;
-  Whole<dyn> output_bias_;
+  ByHead<T, 1> output_;
+  Bias<dyn> output_bias_;
 };
 
 }  // namespace lm

@@ -278,15 +278,14 @@ def check_blocks(kind, least, most):
         refused(cause, GENERATE, "--model", write_gguf("other.gguf", keys, tensors | other), "--token-ids", 1)
 
 
-def check_fp8():
+def check_fp8_folder(folder, *layouts):
     """Replaces a folder's projections with random E4M3 codes: first decoded, and then with their scales."""
-    folder = wide_llama(lambda count: [random.gauss(0, 0.1) for _ in range(count)])
     sizes = [(code % 8 + 8 * (code > 7)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)]
     e4m3 = dict(enumerate(sizes)) | {128 + code: -size for code, size in enumerate(sizes)}
     plain = read_tensors(folder / "model.safetensors")
     stored = dict(plain)
     for name, (_, shape, _) in plain.items():
-        if name.endswith("_proj.weight"):
+        if "_proj" in name and len(shape) == 2:
             tiles, length = [-(-extent // 128) for extent in shape], shape[1]
             codes = random.choices(list(e4m3), k=math.prod(shape))
             scales = [random.randint(4, 12) / 8192 for _ in range(math.prod(tiles))]
@@ -303,12 +302,35 @@ def check_fp8():
         (folder / "config.json").write_text(json.dumps(config | {"quantization_config": fp8}))
         return folder
 
+    for layout in layouts:
+        check_logits(expected, 1e-4, with_config(), "--ranks", *layout)
+    return with_config
+
+
+def check_fp8():
+    folder = wide_llama(lambda count: [random.gauss(0, 0.1) for _ in range(count)])
+    with_config = check_fp8_folder(folder, [1], [2], [3])
     for key, value in (("quant_method", "gptq"), ("weight_block_size", [1, 32]), ("activation_scheme", "static")):
         refused(key, GENERATE, "--model", with_config(**{key: value}), "--token-ids", 1)
-    for ranks in (1, 2, 3):
-        check_logits(expected, 1e-4, with_config(), "--ranks", ranks)
-    refused("--quantize", GENERATE, "--model", folder, "--token-ids", 1, "--quantize", "q4_0")
+    refused("--quantize", GENERATE, "--model", with_config(), "--token-ids", 1, "--quantize", "q4_0")
     refused("quantization_config", FINETUNE, "--model", folder, "--batches", batches_of("llama-f32-v4"))
+
+
+def check_deepseek():
+    check_fp8_folder(changed("deepseek_v3-f32-v4"), [1], [4, "--ep", 2], [3, "--reproducible"])
+    # Rows of whole blocks. Every token takes every expert, so that rounding cannot change its choice.
+    folder = changed("deepseek_v3-bf16", hidden_size=64, moe_intermediate_size=32, num_experts_per_tok=12, topk_group=3)
+    tensors = {}
+    for name, (_, shape, _) in read_tensors(folder / "model.safetensors").items():
+        wide = [{22: 64, 9: 32}.get(extent, extent) for extent in shape]
+        tensors[name] = ("F32", wide, [random.gauss(len(wide) == 1, 0.1) for _ in range(math.prod(wide))])
+    write_tensors(folder / "model.safetensors", tensors)
+    expected, _ = logits_of(folder)
+    check_logits(expected, 0.05, folder, "--quantize", "q8_0", "--ranks", 4, "--ep", 2)
+    one, six = (
+        logits_of(folder, "--quantize", "q4_0", "--reproducible", "--ranks", *r)[0] for r in ([1], [6, "--ep", 2])
+    )
+    check("the same bits from quantised experts on any ranks", one == six != [])
 
 
 def check_on_gpus():
@@ -323,6 +345,7 @@ def check_on_cpu():
     check_refusals()
     check_on_gpus()
     check_fp8()
+    check_deepseek()
     # No row of this model is whole blocks, so its fused and transposed matrices keep their type.
     prompt = commas(reference("gpt2-f32", "prompt"))
     arguments = [FIXTURES / "gpt2-f32", "--quantize", "q4_0", "--ranks", 2]
