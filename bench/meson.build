@@ -34,7 +34,7 @@ peers_of = {
 }
 
 # The files of examples/ that read a model's folder.
-model_folder = '../examples/lm/settings.cpp ../examples/lm/decoding.cpp ../examples/lm/weights.cpp ../examples/lm/folder.cpp'
+model_folder = '../examples/lm/settings.cpp ../examples/lm/decoding.cpp ../examples/lm/weights.cpp ../examples/lm/folder.cpp ../examples/lm/gguf_*.cpp'
 model_folder = declare_dependency(sources: run_command(list_files, meson.current_source_dir(), model_folder, check: true).stdout().split())
 peers_of += {'generate': [json, model_folder], 'attention': [json, declare_dependency(sources: '../examples/lm/folder.cpp')]}
 
