@@ -258,8 +258,7 @@ TEST_CASE("every instruction set's kernels give the same product, for any range 
         const detail::quant::Product<float> p{
             rows,    31,       k, input.data(), detail::quant::piece_of(*array_of(q)).sections[0].panels, 3,
             nullptr, y.data(), 31};
-        std::vector<std::byte> workspace(std::size_t(cpu::panel_workspace_bytes(p)));
-        cpu::multiply_panels(p, workspace.data(), kind);
+        cpu::multiply_panels(device_mesh_of(mesh).rank(), p, kind, {});
         return Values(y.begin(), y.end());
       };
       const Values best = product(kinds[0], 10);

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <thread>
 
+#include "typeshard/core/read_ahead.hpp"
+
 namespace typeshard::detail {
 
 // Leaves out the time during which the process was stopped.
@@ -60,6 +62,7 @@ inline ThreadId current_thread_id() { return std::this_thread::get_id(); }
 inline const ThreadId no_thread{};
 
 inline void relax_processor() {
+  if (read_ahead.step()) return;
 #if defined(__x86_64__) || defined(__i386__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)

@@ -86,6 +86,9 @@ class LayerOverlap final : OperandSource {
     reduced_ = ChunkedReduction(product, labels(), {*mesh_, to, combine_}, chunks, arriving_ ? this : nullptr).result();
   }
 
+  // What a quantised product has made of its input, which the layer's next one may share.
+  Ref<Erased> prepared;
+
  private:
   // `of_output` differs from the rows of the gathered input, and of the hidden values, only in its last dimension.
   TYPESHARD_COLD Array block_for(const Box& of_output, Index index) override {

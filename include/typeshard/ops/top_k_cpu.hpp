@@ -19,6 +19,21 @@ class TopKHeap {
     if (candidate.beats(heap_[0])) replace_top(candidate, k_);
   }
 
+  // Of consecutive indices, which come after all that were offered so far.
+  template <Element X>
+  void offer(const X* values, Index count, Index first) {
+    constexpr Index run = 32;
+    for (Index i = 0; i < count; i += run) {
+      // Compilers vectorise this test, and most runs end with it.
+      int may_beat = i + run > count || heap_[0].index < 0;
+      if (may_beat == 0) {
+        const T worst = heap_[0].value;
+        for (Index j = 0; j < run; ++j) may_beat |= static_cast<T>(values[i + j]) <= worst ? 0 : 1;
+      }
+      for (Index j = i; may_beat != 0 && j < min(i + run, count); ++j) offer({values[j], first + j});
+    }
+  }
+
   // Best first.
   void sort() {
     for (Index size = k_ - 1; size > 0; --size) {
@@ -47,7 +62,7 @@ template <Element T>
 void launch_kernel(Cpu /*device*/, Queue& /*queue*/, const LocalTopK<T>& p) {
   cpu::share_rows(p.rows.count, 4 * p.rows.length, [=](Index row) {
     TopKHeap<Wide<T>> best(p.out + row * p.k, p.k);
-    for (Index i = 0; i < p.rows.length; ++i) best.offer({p.x[row * p.rows.length + i], p.rows.offset + i});
+    best.offer(p.x + row * p.rows.length, p.rows.length, p.rows.offset);
     best.sort();
   });
 }

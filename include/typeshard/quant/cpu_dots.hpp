@@ -122,7 +122,14 @@ struct Avx512VnniDots {
   }
 };
 
-// g++ 12 widens signed bytes one at a time.
+// g++ 12 may take two instructions for these.
+TYPESHARD_AVX2 inline void broadcast_word(const std::uint32_t& from, Vec<std::uint32_t, 8>& to) {
+  asm("vpbroadcastd {%1, %0|%0, %1}" : "=x"(to) : "m"(from));
+}
+TYPESHARD_AVX512 inline void broadcast_word(const std::uint32_t& from, Vec<std::uint32_t, 16>& to) {
+  asm("vpbroadcastd {%1, %0|%0, %1}" : "=v"(to) : "m"(from));
+}
+// It widens signed bytes one at a time.
 TYPESHARD_AVX2 inline void sign_extend(const void* from, Vec<std::int32_t, 8>& to) {
   asm("vpmovsxbd {%1, %0|%0, %1}" : "=x"(to) : "m"(*static_cast<const char(*)[8]>(from)));
 }
@@ -131,6 +138,7 @@ TYPESHARD_AVX512 inline void sign_extend(const void* from, Vec<std::int32_t, 16>
 }
 #endif
 
+inline void broadcast_word(const std::uint32_t& from, Vec<std::uint32_t, 4>& to) { to = broadcast<4>(from); }
 inline void sign_extend(const void* from, Vec<std::int32_t, 4>& to) {
   to = load<4>(static_cast<const std::int8_t*>(from));
 }

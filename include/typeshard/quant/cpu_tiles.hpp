@@ -7,24 +7,15 @@
 #include <type_traits>
 
 #include "typeshard/backend/cpu/gemm_problem.hpp"
+#include "typeshard/quant/cpu_activations.hpp"
 #include "typeshard/quant/cpu_dots.hpp"
-#include "typeshard/quant/panels.hpp"
 
 namespace typeshard::detail::cpu {
 
-// A group of a row of activations in 8 bits, for integer codes.
-struct RoundedGroup {
-  std::uint32_t steps[8];
-  float scale;
-  // Of its values, by which a min is multiplied.
-  float sum;
-  // What takes the codes' zero off each dot product: those of the two halves, or that of the whole.
-  std::uint32_t start[2];
-};
-
-// The same for other codes.
-struct PlainGroup {
-  float values[quant::group_values];
+// A group of a panel for many rows of activations, which then need not each take it apart.
+struct UnpackedGroup {
+  std::uint32_t steps[8][quant::panel_rows];
+  float scales[2][quant::panel_rows];
 };
 
 // The product of all the rows of `a` with the weight's rows from `begin` to `end`, which go to c's first columns.
@@ -37,6 +28,9 @@ struct PanelProduct {
   const float* bias;
   float* c;
   Index stride;
+  // For many rows and integer codes: unpacks a panel, to every `step`-th group; and room for a tile's panels.
+  void (*unpack)(const quant::Panels* b, const std::byte* panel, UnpackedGroup* out, Index step);
+  UnpackedGroup* unpacked;
 };
 
 // As quant::RowReader, for W rows.
@@ -69,41 +63,83 @@ struct LaneReader {
   }
 };
 
-// Each of the two structs below adds one group's terms to a tile of R rows of activations by V vectors.
+// visit(r, v) for a tile of R rows of activations by V vectors.
+template <int R, int V, class Visit>
+TYPESHARD_INLINE void each(const Visit& visit) {
+  TYPESHARD_UNROLL
+  for (int i = 0; i < R * V; ++i) visit(i / V, i % V);
+}
+
+// Takes a group's codes apart, for W rows.
 template <class Dots, int Bits, bool HasTable = false>
+struct PackedCodes {
+  using Words = typename Dots::Words;
+  static constexpr int bits = Bits;
+  // Of what `step` gives.
+  static constexpr int code_bits = HasTable ? 8 : Bits;
+
+  template <int W>
+  TYPESHARD_INLINE static Words step(const quant::Encoding& e, const LaneReader<W>& read, int number) {
+    Words codes = quant::codes_of<Bits>(read, number);
+    if constexpr (HasTable) {
+      Words table{};
+      for (int i = 0; i < W; i += 4) __builtin_memcpy(reinterpret_cast<std::uint32_t*>(&table) + i, e.table, 16);
+      Dots::look_up(codes, table);
+    }
+    return codes;
+  }
+
+  template <int Bytes>
+  TYPESHARD_INLINE static void run(const quant::Panels* panels, const std::byte* panel, UnpackedGroup* out,
+                                   Index apart) {
+    constexpr int W = Bytes / 4;
+    const quant::Panels b = *panels;
+    for (const quant::GroupPlace* at = b.places; at != b.places + b.groups; ++at, out += apart) {
+      for (Index lane = 0; lane < quant::panel_rows; lane += W) {
+        const LaneReader<W> read{panel + at->words, lane};
+        Vec<float, W> first, second;
+        quant::scales_of(b.encoding.scales, read, read.words + Bits * quant::word_stride, panel + at->shared, first,
+                         second);
+        store<W>(out->scales[0] + lane, first);
+        store<W>(out->scales[1] + lane, second);
+        TYPESHARD_UNROLL
+        for (int i = 0; i < 8; ++i) store<W>(out->steps[i] + lane, step(b.encoding, read, i));
+      }
+    }
+  }
+};
+
+// Each of the two structs below adds one group's terms to a tile, except for those of its mins.
+template <class Dots, class Packed, int Bits = Packed::code_bits>
 struct IntegerCodes {
   using Operand = RoundedGroup;
   using Words = typename Dots::Words;
-  static constexpr int bits = Bits;
-  static constexpr int code_bits = HasTable ? 8 : Bits;
+  static constexpr int bits = Packed::bits;
   static constexpr int halves = Bits == 6 ? 2 : 1;
 
   template <int W, int R, int V>
   TYPESHARD_INLINE static void add(Vec<float, W> (&sums)[R][V], const quant::Encoding& e, const Operand* a,
                                    const LaneReader<W> (&read)[V], const Vec<float, W> (&scales)[2][V]) {
-    constexpr bool is_unsigned = Dots::is_unsigned(code_bits);
+    constexpr bool is_unsigned = Dots::is_unsigned(Bits);
     constexpr int steps = 8 / halves;
-    constexpr int run = Dots::run(code_bits) > 0 ? static_cast<int>(min(Dots::run(code_bits), steps)) : 0;
-    Words table{};
-    for (int i = 0; HasTable && i < W; i += 4)
-      __builtin_memcpy(reinterpret_cast<std::uint32_t*>(&table) + i, e.table, 16);
+    constexpr int run = static_cast<int>(min(Dots::run(Bits), steps));
     TYPESHARD_UNROLL
     for (int half = 0; half < halves; ++half) {
       Words dots[R][V];
       [[maybe_unused]] Words narrow[R][V] = {};
-      each<R, V>([&](int r, int v)
-                     TYPESHARD_KERNEL_LAMBDA { dots[r][v] = broadcast<W>(is_unsigned ? a[r].start[half] : 0U); });
+      Words x{};
+      each<R, V>([&](int r, int v) TYPESHARD_KERNEL_LAMBDA {
+        if (is_unsigned && v == 0) broadcast_word(a[r].start[half], x);
+        dots[r][v] = x;
+      });
       TYPESHARD_UNROLL
       for (int step = half * steps; step < (half + 1) * steps; ++step) {
         Words codes[V];
         TYPESHARD_UNROLL
-        for (int v = 0; v < V; ++v) {
-          codes[v] = quant::codes_of<Bits>(read[v], step);
-          if constexpr (HasTable) Dots::look_up(codes[v], table);
-          if constexpr (!is_unsigned) codes[v] ^= 0x80808080U;
-        }
+        for (int v = 0; v < V; ++v) codes[v] = Packed::step(e, read[v], step) ^ (is_unsigned ? 0U : 0x80808080U);
         each<R, V>([&](int r, int v) TYPESHARD_KERNEL_LAMBDA {
-          Dots::template add<code_bits>(run > 0 ? narrow[r][v] : dots[r][v], codes[v], broadcast<W>(a[r].steps[step]));
+          if (v == 0) broadcast_word(a[r].steps[step], x);
+          Dots::template add<Bits>(run > 0 ? narrow[r][v] : dots[r][v], codes[v], x);
           if constexpr (run > 0) {
             if ((step + 1) % run != 0) return;
             Dots::widen(narrow[r][v]);
@@ -117,14 +153,6 @@ struct IntegerCodes {
         sums[r][v] += dot * (scales[half][v] * a[r].scale);
       });
     }
-    if (Bits < 6 && !HasTable && e.has_min())
-      each<R, V>([&](int r, int v) TYPESHARD_KERNEL_LAMBDA { sums[r][v] += scales[1][v] * a[r].sum; });
-  }
-
-  template <int R, int V, class Visit>
-  TYPESHARD_INLINE static void each(const Visit& visit) {
-    TYPESHARD_UNROLL
-    for (int i = 0; i < R * V; ++i) visit(i / V, i % V);
   }
 };
 
@@ -177,48 +205,77 @@ struct FloatCodes {
 // The rows of a tile, where there is more than one.
 constexpr int panel_tile_rows(int vector_bytes) { return vector_bytes == 64 ? 8 : 4; }
 
-// With one row of activations, memory sets the pace, and a core reads several long runs of it faster than one. So a
-// tile's panels lie far apart. With more, the next panels are prefetched while all the rows pass over these.
+// With a few rows of activations, taken one at a time, memory sets the pace, and a core reads several long runs of it
+// faster than one. So a tile's panels lie far apart. With more, the next panels are prefetched while all the rows pass
+// over these.
 template <class Codes, bool IsOneRow>
 struct MultiplyPanels {
   template <int Bytes>
   TYPESHARD_INLINE static void run(const PanelProduct* arguments) {
-    constexpr int W = Bytes / 4, R = IsOneRow ? 1 : panel_tile_rows(Bytes), V = IsOneRow || Bytes == 16 ? 4 : 2;
+    constexpr bool is_integer = std::same_as<typename Codes::Operand, RoundedGroup>, unpacks = is_integer && !IsOneRow;
+    constexpr int W = Bytes / 4, R = IsOneRow ? 1 : panel_tile_rows(Bytes);
+    // One row of floats needs four chains of multiply-adds to keep up with memory.
+    constexpr int V = Bytes == 16 || (IsOneRow && (Bytes == 32 || !is_integer)) ? 4 : 2;
     constexpr int per_panel = quant::panel_rows / W, streams = V / per_panel;
-    constexpr Index lines = Codes::bits + (Codes::bits <= 8 ? 1 : 0), lead = 1024;
+    constexpr Index lead = 8192 / streams;
     const PanelProduct p = *arguments;
     const Index first = p.begin / quant::panel_rows, last = (p.end - 1) / quant::panel_rows;
     const Index tiles = (last - first) / streams + 1;
-    const Index share = ceil_div(streams * lines, ceil_div(p.rows, R));
+    const Index share = ceil_div(streams * p.b.panel_bytes, ceil_div(p.rows, R) * p.b.groups * cache_line);
     for (Index tile = 0; tile < tiles; ++tile) {
       Index numbers[streams];
       const std::byte* panels[streams];
       for (int s = 0; s < streams; ++s) {
         numbers[s] = first + (IsOneRow ? s * tiles + tile : tile * streams + s);
         panels[s] = p.b.data + min(numbers[s], last) * p.b.panel_bytes;
+        if constexpr (unpacks) p.unpack(&arguments->b, panels[s], p.unpacked + s, streams);
       }
       const auto* a = static_cast<const typename Codes::Operand*>(p.a);
       Index ahead = streams * p.b.panel_bytes;
       for (Index row = 0; row < p.rows; row += R) {
         Vec<float, W> sums[R][V] = {};
-        for (const quant::GroupPlace* at = p.b.places; at != p.b.places + p.b.groups; ++at, a += R) {
+        [[maybe_unused]] Vec<float, W> mins[R][V] = {};
+        for (Index g = 0; g < p.b.groups; ++g, a += R) {
           LaneReader<W> read[V];
           Vec<float, W> scales[2][V];
           TYPESHARD_UNROLL
           for (int v = 0; v < V; ++v) {
-            const std::byte* panel = panels[v / per_panel];
-            read[v] = {panel + at->words, Index{v % per_panel} * W};
-            quant::scales_of(p.b.encoding.scales, read[v], read[v].words + Codes::bits * quant::word_stride,
-                             panel + at->shared, scales[0][v], scales[1][v]);
-            if (!IsOneRow || v % per_panel != 0) continue;
+            const Index lane = Index{v % per_panel} * W;
+            if constexpr (unpacks) {
+              const UnpackedGroup& group = p.unpacked[g * streams + v / per_panel];
+              read[v] = {reinterpret_cast<const std::byte*>(group.steps), lane};
+              scales[0][v] = load<W>(group.scales[0] + lane);
+              scales[1][v] = load<W>(group.scales[1] + lane);
+            } else {
+              const std::byte* panel = panels[v / per_panel];
+              read[v] = {panel + p.b.places[g].words, lane};
+              quant::scales_of(p.b.encoding.scales, read[v], read[v].words + Codes::bits * quant::word_stride,
+                               panel + p.b.places[g].shared, scales[0][v], scales[1][v]);
+            }
+            if (!IsOneRow || lane != 0) continue;
             TYPESHARD_UNROLL
-            for (Index line = 0; line < lines; ++line) prefetch(read[v].words, lead + line * cache_line);
+            for (int line = 0; line < Codes::bits + (Codes::bits <= 8 ? 1 : 0); ++line)
+              prefetch(read[v].words, lead + line * cache_line);
           }
-          for (Index line = 0; !IsOneRow && line < share && ahead < 2 * streams * p.b.panel_bytes; ++line) {
+          for (Index line = 0; !IsOneRow && line < share && ahead < p.b.panel_bytes * 2 * streams; ++line) {
             prefetch<2>(panels[0], ahead);
             ahead += cache_line;
           }
           Codes::add(sums, p.b.encoding, a, read, scales);
+          if constexpr (is_integer && IsOneRow)
+            each<1, V>([&](int /*r*/, int v) TYPESHARD_KERNEL_LAMBDA { mins[0][v] += scales[1][v] * a->sum; });
+        }
+        if constexpr (is_integer) {
+          if (p.b.encoding.has_min()) {
+            // A pass of their own, since the first has no registers to spare.
+            for (Index g = 0; unpacks && g < p.b.groups; ++g) {
+              each<R, V>([&](int r, int v) TYPESHARD_KERNEL_LAMBDA {
+                mins[r][v] += load<W>(p.unpacked[g * streams + v / per_panel].scales[1] + Index{v % per_panel} * W) *
+                              a[(g - p.b.groups) * R + r].sum;
+              });
+            }
+            each<R, V>([&](int r, int v) TYPESHARD_KERNEL_LAMBDA { sums[r][v] += mins[r][v]; });
+          }
         }
         alignas(cache_line) float results[R][V * W];
         TYPESHARD_UNROLL
@@ -246,74 +303,6 @@ struct MultiplyPanels {
   [[gnu::noinline]] static void write_some(Index begin, Index end, float* c, Index column, const float* results,
                                            const float* bias) {
     for (Index i = begin; i < end; ++i) c[column + i] = bias != nullptr ? results[i] + bias[column + i] : results[i];
-  }
-};
-
-// Copies or rounds rows [begin, end) of x [rows, length] into groups. Rows past its last are zeros.
-template <Floating X>
-struct PrepareRows {
-  const quant::Panels& b;
-  const X* x;
-  Index rows, length, tile_rows;
-  void* out;
-
-  template <int Bytes>
-  TYPESHARD_INLINE static void run(const PrepareRows* self, Index begin, Index end) {
-    constexpr int W = Bytes / 4, vectors = quant::group_values / W;
-    const quant::Panels b = self->b;
-    for (Index row = begin; row < end; ++row) {
-      const Index height = self->tile_rows;
-      Index next = row / height * b.groups * height + row % height;
-      for (const quant::GroupPlace* at = b.places; at != b.places + b.groups; ++at, next += height) {
-        Vec<float, W> values[vectors] = {};
-        if (row < self->rows) {
-          const X* from = self->x + row * self->length + at->column;
-          X padded[quant::group_values];
-          if (at->end - at->begin < quant::group_values) {
-            for (int i = 0; i < quant::group_values; ++i)
-              padded[i] = i >= at->begin && i < at->end ? from[i - at->begin] : X(0);
-            from = padded;
-          }
-          TYPESHARD_UNROLL
-          for (int v = 0; v < vectors; ++v) values[v] = load<W>(from + Index{v} * W);
-        }
-        if (b.encoding.is_integer()) {
-          round<W>(values, b.encoding, static_cast<RoundedGroup*>(self->out)[next]);
-        } else {
-          __builtin_memcpy(static_cast<PlainGroup*>(self->out) + next, values, sizeof values);
-        }
-      }
-    }
-  }
-
-  // To the nearest multiple of the largest magnitude over 127. An infinity or a NaN makes the scale a NaN.
-  template <int W>
-  TYPESHARD_INLINE static void round(const Vec<float, W> (&values)[quant::group_values / W], const quant::Encoding& e,
-                                     RoundedGroup& out) {
-    using Ints = Vec<std::int32_t, W>;
-    constexpr int vectors = quant::group_values / W;
-    constexpr float rounder = 0x1.8p23F;
-    Ints magnitudes{}, sums{};
-    TYPESHARD_UNROLL
-    for (const auto& v : values) magnitudes = vmax(magnitudes, same_bits<Ints>(v) & 0x7fffffff);
-    const auto bits = static_cast<std::uint32_t>(horizontal_max(magnitudes));
-    const bool is_finite = bits < 0x7f800000U;
-    // Below that, 127 over it would overflow.
-    const float largest = float_of(bits > bits_of(0x1p-120F) ? bits : bits_of(0x1p-120F));
-    const float inverse = 127 / largest;
-    TYPESHARD_UNROLL
-    for (int v = 0; v < vectors; ++v) {
-      const Ints q = same_bits<Ints>(values[v] * inverse + rounder) << 24 >> 24;
-      store<W>(reinterpret_cast<std::int8_t*>(out.steps) + Index{v} * W, q);
-      // The two halves' sums share a lane.
-      sums += v < vectors / 2 ? q : q * 65536;
-    }
-    const std::int32_t both = horizontal_sum(sums);
-    const std::int32_t low = static_cast<std::int16_t>(both), high = (both - low) / 65536;
-    out.scale = is_finite ? largest * (1.0F / 127) : __builtin_nanf("");
-    out.sum = out.scale * static_cast<float>(low + high);
-    out.start[0] = static_cast<std::uint32_t>(-e.zero * (e.has_halves() ? low : low + high));
-    out.start[1] = static_cast<std::uint32_t>(-e.zero * high);
   }
 };
 

@@ -35,6 +35,14 @@ concept Activation = Half<T> || std::same_as<T, float>;
   return inputs == piece.inputs ? w : *state->keep(moved(w, w.mesh, w.layout, site, inputs));
 }
 
+inline Prepared* prepared_for(const TensorImpl& x, LayerOverlap* layer) {
+  if (layer == nullptr) return nullptr;
+  if (!layer->prepared) layer->prepared = Ref<Erased>(new Prepared);
+  auto* prepared = static_cast<Prepared*>(layer->prepared.get());
+  if (std::exchange(prepared->serial, x.serial) != x.serial) prepared->groups = {};
+  return prepared;
+}
+
 // x's dimensions from `at` on stand for w's outputs, and are split as the piece's are.
 inline Layout split_like(Layout x, int at, const TensorImpl& w) {
   for (int a = 0; a < x.axes; ++a) {
@@ -151,7 +159,8 @@ struct quantized_linear {
     const int batch = x.dims() - Inputs;
     const auto multiply = [&](const TensorImpl& in, const TensorImpl& out) {
       quant::multiply<D>(ctx->rank(), piece, {0, piece.height}, product(in.box.extent, 0, batch), in.as<const X>(),
-                         bias ? bias->as<const float>() : nullptr, out.as<X>(), ctx->site);
+                         bias ? bias->as<const float>() : nullptr, out.as<X>(), ctx->site,
+                         quant::prepared_for(in, overlap));
     };
     if (ctx->rank().reproducible() == nullptr || piece.held == w->layout) {
       multiply(*x, *array_of(y));

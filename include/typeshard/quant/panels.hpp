@@ -126,6 +126,8 @@ struct DecodeTile {
   }
 };
 
+struct Prepared;
+
 // c [m, n] = a [m, k] times the transpose of rows [first_row, first_row + n) of b, plus bias [n] if that is not null.
 // The rows of c lie `stride` apart. No size is 0. Each device overloads `quantized_mm` for it.
 template <Floating X>
@@ -137,6 +139,8 @@ struct Product {
   const float* bias;
   X* c;
   Index stride;
+  // May be null.
+  Prepared* prepared = nullptr;
 };
 
 }  // namespace typeshard::detail::quant

@@ -73,13 +73,16 @@ void multiply_decoded(Rank& rank, const Product<X>& p, const CallSite& site) {
 // y [m, rows.extent] = x [m, w.width] times the transpose of those rows of the piece, plus the bias if it is not null.
 template <Device D, Floating X>
 [[gnu::noinline]] void multiply(Rank& rank, const Piece& w, Range rows, Index m, const X* x, const float* bias, X* y,
-                                const CallSite& site) {
+                                const CallSite& site, Prepared* prepared = nullptr) {
   if (m == 0) return;
+  Prepared own;
   w.for_each_section(rows, [&](const Section* section, Index first, Index column, Index n) {
     const float* own_bias = bias != nullptr ? bias + column : nullptr;
     if (section != nullptr && w.width > 0) {
-      return quantized_mm(
-          D{}, rank, Product<X>{m, n, w.width, x, section->panels, first, own_bias, y + column, rows.extent}, site);
+      return quantized_mm(D{}, rank,
+                          Product<X>{m, n, w.width, x, section->panels, first, own_bias, y + column, rows.extent,
+                                     prepared != nullptr ? prepared : &own},
+                          site);
     }
     const Workspace one_row(rank, n * Index{sizeof(X)}, site);
     Kernels<D>::map(rank.queue(), Identity{}, DenseLoop{n}, reinterpret_cast<X*>(one_row.data()),

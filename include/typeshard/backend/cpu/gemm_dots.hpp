@@ -9,6 +9,7 @@
 #include "typeshard/backend/cpu/simd.hpp"
 #include "typeshard/core/element.hpp"
 #include "typeshard/core/index.hpp"
+#include "typeshard/core/read_ahead.hpp"
 
 namespace typeshard::detail::cpu {
 
@@ -131,7 +132,7 @@ class DotProduct {
   // Four rows each of A and B of this length stay in the first-level cache, for a B that is passed over again.
   static constexpr Index most_depth = 4096 / bytes_of<T>;
   // The least distance, in bytes, at which a prefetch hides the wait for memory.
-  static constexpr Index lead = 1024;
+  static constexpr Index lead = 2048;
   // Up to so many rows, memory sets the pace.
   static constexpr Index most_spread_rows = 4;
 
@@ -169,6 +170,7 @@ class DotProduct {
         copy_block(isa, rows, columns, sums, sums_ld_, g_.c + i * g_.ldc + j, g_.ldc);
       }
     }
+    if (g_.ldb == g_.k) read_ahead.note(g_.b, g_.n * g_.k * bytes_of<W>);
   }
 
  private:
