@@ -70,6 +70,16 @@ TYPESHARD_INLINE void each(const Visit& visit) {
   for (int i = 0; i < R * V; ++i) visit(i / V, i % V);
 }
 
+// For one row of activations. Spread over a group's steps, since a burst of prefetches stalls the core. About 8 KiB are
+// under way over all of a tile's panels.
+template <int R, int W, int V>
+TYPESHARD_INLINE void prefetch_word(const LaneReader<W> (&read)[V], int word) {
+  constexpr int per_panel = quant::panel_rows / W;
+  TYPESHARD_UNROLL
+  for (int v = 0; R == 1 && v < V; v += per_panel)
+    prefetch(read[v].words, Index{8192} * per_panel / V + word * quant::word_stride);
+}
+
 // Takes a group's codes apart, for W rows.
 template <class Dots, int Bits, bool HasTable = false>
 struct PackedCodes {
@@ -134,6 +144,8 @@ struct IntegerCodes {
       });
       TYPESHARD_UNROLL
       for (int step = half * steps; step < (half + 1) * steps; ++step) {
+        if (step <= bits) prefetch_word<R>(read, step);
+        if (step == 7 && bits == 8) prefetch_word<R>(read, 8);
         Words codes[V];
         TYPESHARD_UNROLL
         for (int v = 0; v < V; ++v) codes[v] = Packed::step(e, read[v], step) ^ (is_unsigned ? 0U : 0x80808080U);
@@ -184,7 +196,9 @@ struct FloatCodes {
   TYPESHARD_INLINE static void add(Vec<float, W> (&sums)[R][V], const quant::Encoding& /*e*/, const Operand* a,
                                    const LaneReader<W> (&read)[V], const Vec<float, W> (&scales)[2][V]) {
     Vec<float, W> dots[R][V] = {};
+    if (Bits == 8) prefetch_word<R>(read, 8);
     for (int word = 0; word < Bits; ++word) {
+      prefetch_word<R>(read, word);
       TYPESHARD_UNROLL
       for (int i = 0; i < 32 / Bits; ++i) {
         TYPESHARD_UNROLL
@@ -217,7 +231,6 @@ struct MultiplyPanels {
     // One row of floats needs four chains of multiply-adds to keep up with memory.
     constexpr int V = Bytes == 16 || (IsOneRow && (Bytes == 32 || !is_integer)) ? 4 : 2;
     constexpr int per_panel = quant::panel_rows / W, streams = V / per_panel;
-    constexpr Index lead = 8192 / streams;
     const PanelProduct p = *arguments;
     const Index first = p.begin / quant::panel_rows, last = (p.end - 1) / quant::panel_rows;
     const Index tiles = (last - first) / streams + 1;
@@ -252,10 +265,6 @@ struct MultiplyPanels {
               quant::scales_of(p.b.encoding.scales, read[v], read[v].words + Codes::bits * quant::word_stride,
                                panel + p.b.places[g].shared, scales[0][v], scales[1][v]);
             }
-            if (!IsOneRow || lane != 0) continue;
-            TYPESHARD_UNROLL
-            for (int line = 0; line < Codes::bits + (Codes::bits <= 8 ? 1 : 0); ++line)
-              prefetch(read[v].words, lead + line * cache_line);
           }
           for (Index line = 0; !IsOneRow && line < share && ahead < p.b.panel_bytes * 2 * streams; ++line) {
             prefetch<2>(panels[0], ahead);
