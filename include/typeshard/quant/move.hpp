@@ -117,9 +117,14 @@ class Move {
     std::vector<std::pair<Delivery, std::size_t>> outgoing;
     Index bytes[2] = {};
     std::vector<Coverage> had, wanted;
+    // A GPU's transport keeps a plan for each purpose, and needs a bound on the messages that is the same on all.
+    Digest purpose = mix_index(mix_layout(0, to_.held), from_.inputs);
+    Index most_groups = 0, longest = 0;
     for (const auto& [at, there] : members_) {
       had.emplace_back(from_.held, at, from_.inputs);
-      wanted.emplace_back(to_.held, there, to_.inputs);
+      const Box& box = wanted.emplace_back(to_.held, there, to_.inputs).box;
+      for (int d = 0; d < box.dims; ++d) purpose = mix_index(purpose, box.offset[d]);
+      most_groups = max(most_groups, product(box.extent, 0, box.dims - to_.inputs) * std::ssize(wanted.back().groups));
     }
     const auto between = [&](std::size_t from, std::size_t to) {
       return Delivery(had[from], had[to], wanted[to], false);
@@ -137,10 +142,10 @@ class Move {
     }
     Queue& queue = rank_.queue();
     std::vector<std::byte> host(queue.holds_data() ? to_size(bytes[0]) : 0);
-    Digest purpose = mix_layout(0, to_.held);
     for (const Section& section : from_.sections) {
       purpose =
           mix_text(mix_index(mix_index(purpose, section.global.offset), section.global.extent), section.format->name);
+      longest = max(longest, most_groups * Delivery::group_bytes(section.format->encoding));
       const HostSection source(rank_, section);
       Group group{};
       for (auto& [delivery, next] : outgoing) {
@@ -155,7 +160,7 @@ class Move {
     }
     const Workspace sent(rank_, bytes[0], site_), received(rank_, bytes[1], site_);
     if (!host.empty()) queue.upload(dense_copy(bytes[0]), 1, host.data(), sent.data());
-    NeighborExchange(rank_, list.transfer(as_type(from_.held, DType::u8), purpose, 0))
+    NeighborExchange(rank_, list.transfer(as_type(from_.held, DType::u8), purpose, longest))
         .run(sent.data(), received.data(), x_.lineage, site_);
     host.resize(queue.holds_data() ? to_size(bytes[1]) : 0);
     if (!host.empty()) queue.download(received.data(), host.data(), bytes[1]);
