@@ -10,5 +10,6 @@
 #include "typeshard/typeshard.hpp"
 
 #if defined(__CUDACC__) || defined(TYPESHARD_HOST_KERNELS)
+#include "typeshard/quant/cuda.cuh"
 #include "typeshard/quant/mxfp8/cuda.cuh"
 #endif

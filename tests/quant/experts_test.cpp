@@ -1,11 +1,10 @@
 // Tests shared and routed experts whose weights are QuantizedTensors, against one device and the decoded weights.
-#include "typeshard/expert_files.hpp"
-#include "typeshard/quantized_experts.hpp"
-
-#include "gguf_reference.hpp"
 #include "moe/reference.hpp"
+#include "quant/gguf_reference.hpp"
 #include "support/reproducible.hpp"
 #include "train/saving.hpp"
+#include "typeshard/expert_files.hpp"
+#include "typeshard/quantized_experts.hpp"
 
 namespace {
 

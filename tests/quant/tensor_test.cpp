@@ -4,8 +4,10 @@
 #include <numeric>
 
 #include "reference.hpp"
+#include "support/reproducible.hpp"
 #include "train/saving.hpp"
 #include "typeshard/mxfp8_safetensors.hpp"
+#include "typeshard/quantized.hpp"
 
 namespace {
 
@@ -57,6 +59,7 @@ TEST_CASE("quantised bytes are PyTorch's on any mesh, for zeros, ties, subnormal
     CHECK(same_values(values_of(dequantize(rounded_up)),
                       mxr::pytorch_values(mxr::pytorch_bytes(BlockScaling::round_up))));
     CHECK(same_values(values_of(dequantize(floored)), mxr::pytorch_values(mxr::pytorch_bytes(BlockScaling::floor))));
+    CHECK(same_values(values_of(dequantize(quantize(x, QuantType::mxfp8))), values_of(dequantize(rounded_up))));
   });
 }
 
@@ -170,6 +173,24 @@ TEST_CASE("linear decodes a stored weight, whose blocks need not divide, and giv
   }
 }
 
+TEST_CASE("a stored weight's inputs may be more dimensions than its blocks, in reproducible mode too") {
+  const mxr::Linear layer{mxr::uneven({19, 192}, 2), BlockScaling::round_up, true};
+  const Dense input = mxr::uneven({3, 192}, 1);
+  for (const bool is_reproducible : {false, std::same_as<Device, Cpu>}) {
+    on_mesh<Plane>({2, 2}, [&](Plane mesh) {
+      if (is_reproducible) make_reproducible(mesh);
+      using Four = Shape<dyn, dyn, dyn, dyn>;
+      const auto w = quantize(place<Tensor<float, Four, Plane, S0, S1>>(mesh, ref::reshape(layer.w, {19, 3, 2, 32})));
+      CHECK(values_of(dequantize(to_local(w))) == values_of(to_local(dequantize(w))));
+      const auto x = place<Tensor<float, Four, Plane, R, S1>>(mesh, ref::reshape(input, {3, 3, 2, 32})).requires_grad();
+      const auto y = linear<3>(x, w);
+      expect_close(values_of(y), layer.forward(input).values, 2e-6);
+      const Dense dy = weighted_backward(y);
+      expect_close(values_of(x.grad()), layer.input_gradient(dy).values, 2e-6);
+    });
+  }
+}
+
 TEST_CASE("products and gradients larger than one tile") {
   on_mesh<Plane>({1, 1}, [](Plane mesh) {
     // Rows of 32 equal values, which need no rounding.
@@ -200,6 +221,11 @@ TEST_CASE("quantised tensors are saved as PyTorch saves them, and load on any me
       writer.add("w", w);
       writer.add("again", redistribute<R, S1>(w));
       writer.write(folder / "ours");
+      const auto flat = quantize(place<Matrix<S0, S0>>(mesh, ref::reshape(pytorch_inputs(), {20, 32})));
+      Mxfp8Writer other(mesh);
+      other.add("w", flat);
+      other.write(folder / "flat");
+      CHECK(to_bytes(load_mxfp8<S0, S0>(mesh, flat.shape(), Safetensors(folder / "flat"), "w")) == to_bytes(w));
       const Safetensors ours(folder / "ours");
       CHECK(ours.shape("w") == pytorch.shape("w"));
       CHECK(ours.shape("w_scale") == pytorch.shape("w_scale"));

@@ -43,7 +43,7 @@ struct GroupedProducts {
 
   // y [rows, outputs.extent] from x [rows, in], by those rows of one group's weight.
   void forward(Index group, Range outputs, Index rows, const X* x, X* y) const {
-    const W* w = Gemm::advance(weights.as<const W>(), (group * out + outputs.offset) * in);
+    const W* w = weights.as<const W>() + (group * out + outputs.offset) * in;
     Gemm::template run<D, Transpose::nt>(weights.rank(), Product<X, W>{rows, outputs.extent, in, x, w, nullptr, y},
                                          site);
   }

@@ -121,8 +121,6 @@ struct TypedOp<Op, D, Types<Y...>, Types<X...>, std::index_sequence<R...>, std::
   static constexpr OpTraits traits = traits_of<Op>;
   static constexpr bool is_differentiable = traits.is_untyped || ((Floating<Y> || ...) && (Floating<X> || ...));
 
-  static constexpr Mask quantized = ((Element<X> ? 0 : bit(K)) | ...);
-
   static auto call_forward(const Op& op, OpCall& call) {
     return op.forward(Context<D>(call), call.ref<Y>(call.result(R))..., call.ref<const X>(call.operand(K))...);
   }
@@ -202,8 +200,7 @@ struct InfoOf<Op, D, Types<Y...>, Types<X...>> {
                                 {Typed::Parts::ask, Typed::Parts::has_static_rule},
                                 Typed::digest(),
                                 Typed::forward,
-                                Typed::Parts::independent_dims(),
-                                Typed::quantized};
+                                Typed::Parts::independent_dims()};
 };
 
 // What an operation that `is_untyped` gets on every device. It uses only the queue.

@@ -49,8 +49,6 @@ struct OpInfo : GradFn {
   void (*forward)(const void* op, OpCall& call);
   // Those of its first operand that reproducible mode may leave split. Null for none.
   Mask (*independent_dims)(const void* op, const OpCall& call);
-  // The operands that are stored in blocks, not as elements.
-  Mask quantized;
 };
 
 // A byte for each operand: the dimensions that its type makes a static 1.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <concepts>
 #include <numeric>
+#include <type_traits>
 
 #include "typeshard/moe/experts.hpp"
 #include "typeshard/quant/ops.hpp"
@@ -48,6 +49,22 @@ void expert_gemm(const TensorImpl& weight, Index expert, UntypedProduct p, const
   std::copy_n(in(y, with_placements(outputs, {}))->template as<const float>(), p.m * p.n, c);
 }
 
+// The products with some of a piece's rows, which `mx::Gemm` has too.
+struct Gemm {
+  template <Device D, Activation X>
+  static void multiply(Rank& rank, const Piece& w, Range rows, Index m, const X* x, X* y, const CallSite& site) {
+    quant::multiply<D>(rank, w, rows, m, x, nullptr, y, site);
+  }
+  template <Device D, Activation X>
+  static void multiply_transposed(Rank& rank, const Piece& w, Range rows, Index m, const X* dy, X* dx,
+                                  const CallSite& site) {
+    const auto dense = [&](Index n, const X* b, X* c) {
+      gemm<D, Transpose::nn>(rank, detail::Product<X, X>{m, n, rows.extent, dy, b, nullptr, c}, site);
+    };
+    quant::multiply_transposed<D, X>(rank, w, rows, m, dx, dense, site);
+  }
+};
+
 // `with_inputs`, before an operation starts.
 [[gnu::noinline]] inline Array operand_with(const Array& w, int inputs, const CallSite& site) {
   OpState state(usable(w, site).mesh, site);
@@ -63,13 +80,15 @@ struct PrecisionOf<Quantized> : PrecisionOf<FullPrecision> {
   }
 };
 
-template <Device D, quant::Activation X>
-struct GroupedProducts<D, DefaultGemm, X, quant::Groups> {
+template <Device D, class Gemm, Element X, class W>
+  requires(!Element<W>)
+struct GroupedProducts<D, Gemm, X, W> {
+  using Products = std::conditional_t<std::same_as<Gemm, DefaultGemm>, quant::Gemm, Gemm>;
   // Each call rounds its inputs again.
   static constexpr bool takes_tiles = false;
   // That mode has only the CPU.
   static constexpr ExpertGemm reproducible_gemm = [] {
-    if constexpr (std::same_as<D, Cpu>)
+    if constexpr (std::same_as<D, Cpu> && std::same_as<Gemm, DefaultGemm>)
       return quant::expert_gemm<D>;
     else
       return nullptr;
@@ -80,32 +99,21 @@ struct GroupedProducts<D, DefaultGemm, X, quant::Groups> {
   Counts counts;
   const CallSite& site;
 
-  Array forward(const TensorImpl& x) const {
-    return for_each_group(x, in, out, [&](Range rows, Index m, const X* a, X* c) {
-      quant::multiply<D>(weights.rank(), quant::piece_of(weights), rows, m, a, nullptr, c, site);
-    });
-  }
-
+  Array forward(const TensorImpl& x) const { return for_each_group(x, in, out, Products::template multiply<D, X>); }
   Array input_gradient(const TensorImpl& dy) const {
-    return for_each_group(dy, out, in, [&](Range rows, Index m, const X* a, X* dx) {
-      const auto dense = [&](Index n, const X* b, X* c) {
-        gemm<D, Transpose::nn>(weights.rank(), Product<X, X>{m, n, out, a, b, nullptr, c}, site);
-      };
-      quant::multiply_transposed<D, X>(weights.rank(), quant::piece_of(weights), rows, m, dx, dense, site);
-    });
+    return for_each_group(dy, out, in, Products::template multiply_transposed<D, X>);
   }
-
   // The weights are frozen.
   static Array weight_gradient(const TensorImpl& /*dy*/, const TensorImpl& /*x*/) { return {}; }
 
  private:
   // From rows of k values to rows of n.
-  template <std::invocable<Range, Index, const X*, X*> Visit>
-  Array for_each_group(const TensorImpl& x, Index k, Index n, const Visit& visit) const {
+  Array for_each_group(const TensorImpl& x, Index k, Index n, decltype(&quant::Gemm::multiply<D, X>) multiply) const {
     Array y =
         local_matrix(weights.rank(), dtype_of<X>, std::accumulate(counts.begin(), counts.end(), Index{0}), n, site);
     for (Index group = 0, row = 0; const Index count : counts) {
-      visit(Range{group++ * out, out}, count, x.as<const X>() + row * k, y->as<X>() + row * n);
+      multiply(weights.rank(), quant::piece_of(weights), {group++ * out, out}, count, x.as<const X>() + row * k,
+               y->as<X>() + row * n, site);
       row += count;
     }
     return y;

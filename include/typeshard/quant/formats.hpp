@@ -8,6 +8,7 @@
 #include "typeshard/quant/formats/fp8.hpp"
 #include "typeshard/quant/formats/iq4_nl.hpp"
 #include "typeshard/quant/formats/mxfp4.hpp"
+#include "typeshard/quant/formats/mxfp8.hpp"
 #include "typeshard/quant/formats/plain.hpp"
 #include "typeshard/quant/formats/q4_0.hpp"
 #include "typeshard/quant/formats/q4_1.hpp"

@@ -121,7 +121,7 @@ class StoredMatrix {
     scales_ = &files_.entry(scale_name_);
     format = is_tiled ? &fp8_block : &mxfp8;
     std::vector<Index> shape = stored_.shape;
-    if (shape.size() < 2) refuse("is no matrix");
+    if (shape.size() < (is_tiled ? 2U : 1U)) refuse("is no matrix");
     for (auto extent = shape.end() - (is_tiled ? 2 : 1); extent != shape.end(); ++extent)
       *extent = ceil_div(*extent, format->block_values);
     if (scales_->shape != shape) throw_shape_error(*scales_, shape);
@@ -187,7 +187,7 @@ TYPESHARD_COLD inline void load_rows(TensorImpl& x, const TensorFiles& files, co
     part.offset[dimension_at(form, d)] = window.offset[d];
     part.extent[dimension_at(form, d)] = window.extent[d];
   }
-  Ref<Piece> piece(new Piece(x.mesh, x.layout, inputs));
+  Ref<Piece> piece = piece_of(x).like(x.mesh, x.layout, inputs);
   if (window.count < whole_box(x.layout).count) piece->sections = piece_of(x).sections;
   if (!piece->sections.empty() && piece_of(x).inputs != inputs)
     matrix.refuse("has rows of another length than the weight's other parts");

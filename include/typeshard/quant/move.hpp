@@ -183,7 +183,7 @@ class Move {
 // `inputs`, unless it is 0, makes rows of the same length from more dimensions or fewer.
 TYPESHARD_COLD inline Array moved(const TensorImpl& x, const DeviceMesh& mesh, const Layout& to, const CallSite& site,
                                   int inputs = 0) {
-  Ref<Piece> piece(new Piece(mesh, to, inputs > 0 ? inputs : piece_of(x).inputs));
+  Ref<Piece> piece = piece_of(x).like(mesh, to, inputs > 0 ? inputs : piece_of(x).inputs);
   Move(x, mesh, *piece, site).run();
   return array_with(storage_of(x.rank(), std::move(piece), site), mesh, to);
 }

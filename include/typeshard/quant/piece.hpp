@@ -103,6 +103,13 @@ struct Piece final : PackedPiece, Coverage {
   TYPESHARD_COLD Piece(const Layout& layout, const DeviceMesh& mesh, int row_dims)
       : Coverage(layout, mesh.coordinate(), row_dims), held(layout), inputs(row_dims) {}
 
+  // An empty one, which is held in its own layout if this one must be.
+  TYPESHARD_COLD Ref<Piece> like(const DeviceMesh& mesh, const Layout& layout, int row_dims) const {
+    Ref<Piece> piece(keeps_layout ? new Piece(layout, mesh, row_dims) : new Piece(mesh, layout, row_dims));
+    piece->keeps_layout = keeps_layout;
+    return piece;
+  }
+
   // In move.hpp.
   inline Array sliced(const TensorImpl& x, const Layout& to, const CallSite& site) const override;
 
@@ -129,6 +136,8 @@ struct Piece final : PackedPiece, Coverage {
   }
 
   Layout held;
+  // Even in reproducible mode, as an Mxfp8Tensor's does.
+  bool keeps_layout = false;
   int inputs;
   Index height = product(box.extent, 0, box.dims - inputs);
   Index width = product(box.extent, box.dims - inputs, box.dims);

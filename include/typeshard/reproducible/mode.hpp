@@ -1,7 +1,6 @@
 // Puts reproducible mode together, and gathers the operands of the operations that have no way of their own.
 #pragma once
 
-#include "typeshard/quant/mxfp8/array.hpp"
 #include "typeshard/reproducible/experts.hpp"
 
 namespace typeshard::detail {
@@ -29,8 +28,9 @@ inline void gather_operands(OpCall& call, Mask independent_dims, UnitDims units)
     const TensorImpl& x = *call.given(k);
     const Layout layout = split_instead(x.layout, axes, k == 0 ? independent_dims : 0);
     if (layout == x.layout) continue;
-    call.replace_operand(k, has(call.info().quantized, k) ? mx::move_blocks(x, x.mesh, layout, call.site)
-                                                          : move_to(x, {x.mesh, layout}, call.site));
+    const bool is_packed = x.storage && x.storage->access == Access::packed;
+    call.replace_operand(k,
+                         is_packed ? fit(call.given(k), layout, call.site) : move_to(x, {x.mesh, layout}, call.site));
   }
 }
 

@@ -135,21 +135,17 @@ struct DefaultGemm {
   static void run(Rank& rank, const Product<X, W>& problem, const CallSite& site) {
     gemm<D, B>(rank, problem, site);
   }
-  template <Element W>
-  static const W* advance(const W* b, Index elements) {
-    return b + elements;
-  }
 };
 
 // One product for each group, as torch._grouped_mm: `counts` gives each its m, or for `tn` its k, and every operand
 // holds the groups' matrices one after another.
-template <Device D, Transpose B, class Gemm = DefaultGemm, Element X, class W>
+template <Device D, Transpose B, class Gemm = DefaultGemm, Element X, Element W>
 void grouped_gemm(Rank& rank, Product<X, W> p, Counts counts, const CallSite& site) {
   for (const Index count : counts) {
     (B == Transpose::tn ? p.k : p.m) = count;
     if (p.m > 0) Gemm::template run<D, B>(rank, p, site);
     p.a += p.m * p.k;
-    p.b = Gemm::advance(p.b, p.k * p.n);
+    p.b += p.k * p.n;
     p.c += p.m * p.n;
   }
 }

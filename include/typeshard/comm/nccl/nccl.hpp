@@ -108,8 +108,8 @@ class NcclBackend final : public CommBackend {
     constexpr ncclRedOp_t operations[] = {ncclSum, ncclMax, ncclMin};
     const Layout& layout = t.call.transfer->from;
     const DType dtype = t.op.is_widened ? DType::f32 : layout.dtype;
-    // What NCCL never reduces is sent as bytes. So are MXFP8 blocks, for which a layout has no type.
-    const bool as_bytes = t.size() == 1 || !is_one_of(dtype, kinds::standard);
+    // What NCCL never reduces is sent as bytes.
+    const bool as_bytes = !is_one_of(dtype, kinds::standard);
     const ncclDataType_t type = as_bytes ? ncclUint8 : types[static_cast<int>(dtype)];
     const Index each = as_bytes ? t.size() : 1;
     const ncclRedOp_t operation = operations[static_cast<int>(reduction_of(layout))];

@@ -5,8 +5,6 @@
 
 namespace typeshard::detail::quant {
 
-inline constexpr Format mxfp8{"MXFP8", {8, Codes::e4m3, Scales::e8m0}};
-
 // Each row keeps its own copy of its tile's scale.
 inline constexpr Format fp8_block{"FP8_BLOCK", {8, Codes::e4m3, Scales::shared_f32}, 128};
 

@@ -1,78 +1,100 @@
-// Arrays of MXFP8 blocks: their memory, and how they move.
-//
-// Such an array has the layout and the box of the values that it stands for, so that every rule and check applies to
-// it. Only its box's `count` differs: that measures its memory, which keeps code that reads `bytes()` inside it. No
-// such array is ever written again, so results may share its memory.
+// The array of an Mxfp8Tensor, which is a `quant::Piece` with one section of whole groups, and its views.
 #pragma once
 
-#include "typeshard/core/trace.hpp"
+#include <concepts>
+#include <cstdint>
+#include <utility>
+
 #include "typeshard/quant/mxfp8/rules.hpp"
-#include "typeshard/runtime/data.hpp"
+#include "typeshard/quant/product.hpp"
 #include "typeshard/tensor/mesh.hpp"
 
 namespace typeshard::detail::mx {
 
 constexpr Index blocks_in(const Box& box) { return product(box.extent, 0, box.dims) / block_values; }
 
-// Over the memory of x from block `first` on.
-inline Array view_blocks(const TensorImpl& x, const DeviceMesh& mesh, const Layout& layout, Box box, Index first = 0) {
-  box.count = blocks_in(box) * block_bytes / size_of(layout.dtype);
-  void* node = mesh.rank().spare_nodes().take(sizeof(TensorImpl));
-  return Array(new (node) TensorImpl(mesh, layout, box, x.storage, x.data + first * block_bytes));
+// How many dimensions make a row, until a product says otherwise.
+constexpr int usual_inputs(const Layout& x) {
+  return x.dims > 2 && x.extent[x.dims - 2] * block_values <= quant::max_row_length ? 2 : 1;
 }
 
-// Uninitialised. Kernels may read the whole of any word that holds part of a block.
-[[gnu::noinline]] inline Array allocate_blocks(const DeviceMesh& mesh, const Layout& layout, const Box& box,
-                                               const CallSite& site) {
-  const Array memory = allocate_bytes(mesh, ceil_div(blocks_in(box) * block_bytes, 4) * 4, site);
-  return view_blocks(*memory, mesh, layout, box);
-}
+// For each group of `to`, in the order of its memory: copies the block of that number, from `blocks` or else `from`.
+struct FillPanels {
+  static constexpr int group_bytes = block_bytes * quant::panel_rows, scales = block_values * quant::panel_rows;
 
-// [..., blocks, 32] as the bytes that it occupies. The planner has no type of one byte, and takes them for words.
-constexpr Layout as_bytes(Layout layout) {
-  layout.dtype = DType::u32;
-  layout.extent[layout.dims - 1] = block_bytes;
-  return layout;
-}
+  quant::Panels to, from;
+  const Block* blocks;
+  Index count;
 
-// `to` has x's shape. Neither is Partial, so it takes one transfer at most, and none if the piece is only sliced.
-[[gnu::noinline]] inline Array move_blocks(const TensorImpl& x, const DeviceMesh& mesh, const Layout& to,
-                                           const CallSite& site) {
-  Rank& rank = x.rank();
-  const Schedule& schedule = rank.schedules().find(x.mesh, as_bytes(x.layout), mesh, as_bytes(to));
-  const Box box = own_box(mesh, to);
-  if (schedule.count() == 0) return view_blocks(x, mesh, to, box);
-
-  Array result = allocate_blocks(mesh, to, box, site);
-  Transfer transfer = schedule.stage(0).transfer;
-  if (transfer.kind == Collective::none) {
-    rank.queue().copy(transfer.own().incoming, 1, x.data, result->data);
-    return result;
+  TYPESHARD_KERNEL void operator()(Index i, quant::GroupPlace* places) const {
+    constexpr Index lanes = quant::panel_rows;
+    const Index lane = i % lanes, g = i / lanes % to.groups, b = (i / lanes / to.groups * lanes + lane) * to.groups + g;
+    if (b < to.groups)
+      places[g] = {{static_cast<int>(g) * block_values, 0, block_values}, static_cast<int>(g) * group_bytes, 0};
+    std::uint32_t words[block_values / 4] = {};
+    std::uint8_t scale = 0;
+    if (b < count && blocks != nullptr) {
+      __builtin_memcpy(words, blocks[b].values, sizeof words);
+      scale = blocks[b].scale;
+    } else if (b < count) {
+      const quant::RowReader read{from.panel_of(b / from.groups) + b % from.groups * group_bytes,
+                                  b / from.groups % lanes};
+      for (int w = 0; w < block_values / 4; ++w) words[w] = read(w);
+      scale = read.field<std::uint8_t>(read.words + scales, 0);
+    }
+    std::byte* group = to.data + i / lanes * group_bytes;
+    for (int w = 0; w < block_values / 4; ++w) reinterpret_cast<std::uint32_t*>(group)[w * lanes + lane] = words[w];
+    group[scales + lane] = std::byte{scale};
   }
-  rank.traffic().collectives += 1;
-  rank.traffic().bytes_received += schedule.stage(0).bytes_received / transfer.element_size;
-  transfer.element_size = 1;
-  transfer.signature = mix_text(transfer.signature, "mxfp8");
-  const Workspace workspace(rank, rank.queue().is_host() ? 0 : rank.transport().scratch_bytes(transfer), site);
-  Call call{&transfer, x.data, result->data, nullptr, transfer.signature, site, nullptr, workspace.data()};
-  OpScope::sign(call, rank);
-  rank.transport().wait(rank.transport().start(call, Overlap::none));
-  return result;
+};
+
+// An array in rows of `inputs` dimensions, with `fill(piece)` as this rank's part of its section.
+template <std::invocable<const quant::Piece&> Fill>
+Array make_blocks(const DeviceMesh& mesh, const Layout& layout, int inputs, const Fill& fill, const CallSite& site) {
+  Ref<quant::Piece> piece(new quant::Piece(layout, mesh, inputs));
+  piece->keeps_layout = true;
+  quant::Section& section = piece->sections.emplace_back(piece->box.count > 0 ? fill(*piece) : quant::Section{});
+  section.global = {0, product(layout.extent, 0, layout.dims - inputs)};
+  section.local = {0, piece->height};
+  section.format = &quant::mxfp8;
+  return quant::array_with(quant::storage_of(mesh.rank(), std::move(piece), site), mesh, layout);
 }
 
-// Onto `target`, or x's own mesh if that is null.
-[[gnu::noinline]] inline Array redistribute_blocks(const Array& x, const DeviceMesh* target, Packed placements,
-                                                   const CallSite& site) {
-  const Traced traced = operation_span(site);
-  const OpScope scope(described(x, site).rank(), site);
-  const DeviceMesh& source = enter({&x}, site);
-  const DeviceMesh& mesh = target != nullptr ? *target : source;
-  if (&mesh.rank() != &source.rank()) refuse_meshes(source, mesh, site);
-  const Layout to = with_placements(replicated_over(x->layout, mesh), placements);
-  if (mesh.rank().checks() && mesh.size() > source.size()) verify_sizes(mesh, to, site);
-  Array y = move_blocks(*x, mesh, to, site);
-  scope.finish(*y);
-  return y;
+// Without leaving the device.
+template <Device D>
+[[gnu::noinline]] quant::Section filled(Rank& rank, const quant::Piece& piece, const Block* blocks,
+                                        const quant::Panels& from, const CallSite& site) {
+  const Index groups = std::ssize(piece.groups),
+              count = ceil_div(piece.height, quant::panel_rows) * quant::panel_rows * groups;
+  quant::Section section{};
+  section.memory = make_storage(rank, count * block_bytes + groups * Index{sizeof(quant::GroupPlace)}, site);
+  std::byte* data = section.memory->block.data;
+  auto* places = reinterpret_cast<quant::GroupPlace*>(data + count * block_bytes);
+  section.panels = {quant::mxfp8.encoding, groups, groups * FillPanels::group_bytes, places, data};
+  if constexpr (holds_data<D>) {
+    Kernels<D>::for_each(rank.queue(), FillPanels{section.panels, from, blocks, piece.height * groups}, count, places);
+  } else {
+    Kernels<D>::count_bytes(rank.queue(), 2 * count * block_bytes);
+  }
+  return section;
+}
+
+// The same blocks on this rank, in the same order. It shares x's memory, unless its rows have another length.
+template <Device D>
+[[gnu::noinline]] Array reshaped(const Array& x, const DeviceMesh& mesh, const Layout& layout, int inputs,
+                                 const CallSite& site) {
+  const quant::Piece& old = quant::piece_of(*x);
+  if (inputs == old.inputs && &mesh == &x->mesh && layout == x->layout) return x;
+  const auto fill = [&](const quant::Piece& piece) {
+    return piece.width == old.width ? old.sections[0]
+                                    : filled<D>(mesh.rank(), piece, nullptr, old.sections[0].panels, site);
+  };
+  return with_value_of(make_blocks(mesh, layout, inputs, fill, site), x, nullptr, site);
+}
+
+template <Device D>
+Array in_rows(const Array& x, int inputs, const CallSite& site) {
+  return reshaped<D>(x, x->mesh, x->layout, inputs, site);
 }
 
 // x [..., K] as [..., K / 32, 32]. Where an axis cuts K into multiples of a block, the result lies on a view of x's
@@ -97,7 +119,8 @@ constexpr Layout as_bytes(Layout layout) {
 }
 
 // The way back, for blocks that have been quantised. The two must be split at the same values.
-[[gnu::noinline]] inline Array unblocked(const Array& x, const CallSite& site) {
+template <Device D>
+[[gnu::noinline]] Array unblocked(const Array& x, int inputs, const CallSite& site) {
   const DeviceMesh* mesh = &usable(x, site).mesh;
   for (int a = 0; a < x->layout.axes; ++a) {
     const SplitRule* split = split_of(x->layout, a);
@@ -107,15 +130,7 @@ constexpr Layout as_bytes(Layout layout) {
   layout.splits = mesh->grid().layout.splits;
   require(rules::block_inputs(layout, layout.dims - 1), *mesh, site);
   require(rules::same_blocks(layout, x->layout), *mesh, site);
-  return with_value_of(view_blocks(*x, *mesh, layout, own_box(*mesh, layout)), x, nullptr, site);
-}
-
-// x in a layout that needs nothing from other ranks, and without a copy where its blocks lie in one run.
-inline Array fit_blocks(const Array& x, const Layout& layout, const CallSite& site) {
-  if (layout == x->layout) return x;
-  const Copy loops = copy_between(own_box(x->mesh, as_bytes(x->layout)), own_box(x->mesh, as_bytes(layout)));
-  if (!is_one_run(loops)) return move_blocks(*x, x->mesh, layout, site);
-  return view_blocks(*x, x->mesh, layout, own_box(x->mesh, layout), loops.offset[0] / block_bytes);
+  return reshaped<D>(x, *mesh, layout, inputs, site);
 }
 
 }  // namespace typeshard::detail::mx

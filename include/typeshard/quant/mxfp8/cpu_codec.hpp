@@ -157,9 +157,9 @@ void launch_kernel(Cpu /*device*/, Queue& /*queue*/, const mx::Quantization<T>& 
 
 template <mx::Quantizable T>
 void launch_kernel(Cpu /*device*/, Queue& /*queue*/, const mx::Dequantization<T>& p) {
-  for (Index row = 0; row < p.rows; ++row) {
-    cpu::dispatch<cpu::DecodeBlocks>(p.blocks, p.x + row * p.stride, p.out + row * p.blocks * mx::block_values);
-  }
+  cpu::in_parallel(p.blocks, 1024, [&](Index begin, Index end) {
+    cpu::dispatch<cpu::DecodeBlocks>(end - begin, p.x + begin, p.out + begin * mx::block_values);
+  });
 }
 
 }  // namespace typeshard::detail

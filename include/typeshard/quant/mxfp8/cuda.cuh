@@ -4,11 +4,10 @@
 #include <cstdint>
 
 #include "typeshard/backend/cuda/blas.hpp"
-#include "typeshard/backend/cuda/fold.hpp"
 #include "typeshard/backend/cuda/map.hpp"
 #include "typeshard/backend/cuda/options.hpp"
-#include "typeshard/quant/mxfp8/cuda_workspace.hpp"
 #include "typeshard/quant/mxfp8/block.hpp"
+#include "typeshard/quant/mxfp8/cuda_workspace.hpp"
 #include "typeshard/runtime/rank.hpp"
 
 namespace typeshard::detail {
@@ -102,45 +101,13 @@ __global__ void quantize_kernel(mx::Quantization<T> p) {
 
 template <mx::Quantizable T>
 __global__ void dequantize_kernel(mx::Dequantization<T> p) {
-  for (Index item = first_item(); item < p.rows * p.blocks * parts_in_block; item += item_step()) {
-    const Index b = item / parts_in_block;
-    const mx::Block& block = p.x[p.rows > 1 ? b / p.blocks * p.stride + b % p.blocks : b];
+  for (Index item = first_item(); item < p.blocks * parts_in_block; item += item_step()) {
+    const mx::Block& block = p.x[item / parts_in_block];
     Pack<float, block_part> values = decode_part(block, item % parts_in_block);
     const float scale = mx::scale_value(block.scale);
     TYPESHARD_EACH_LANE
     for (float& value : values.at) value = value * mx::half_factor * scale;
     store(p.out + item * block_part, block_part, values);
-  }
-}
-
-// A warp takes one row of b, and decodes it in registers once for all the rows of `a`, which is p.a decoded.
-template <mx::Quantizable X>
-__global__ void block_dots_kernel(mx::Product<X> p, const bf16* a) {
-  const Index parts = p.blocks * parts_in_block;
-  for (Index column = blockIdx.x; column < p.n; column += gridDim.x) {
-    float sums[few_rows] = {};
-    for (Index part = threadIdx.x; part < parts; part += warp_threads) {
-      const mx::Block& block = p.b[column * p.blocks + part / parts_in_block];
-      const Pack<float, block_part> values = decode_part(block, part % parts_in_block);
-      const float scale = mx::scale_value(block.scale);
-      TYPESHARD_EACH_LANE
-      for (int row = 0; row < few_rows; ++row) {
-        if (row >= p.m) break;
-        Stored<block_part, bf16> stored;
-        stored.read(a + (row * parts + part) * block_part);
-        const Pack<float, block_part> x = stored.widened();
-        float sum = 0;
-        TYPESHARD_EACH_LANE
-        for (int i = 0; i < block_part; ++i) sum += x.at[i] * values.at[i];
-        sums[row] += sum * scale;
-      }
-    }
-    TYPESHARD_EACH_LANE
-    for (int row = 0; row < few_rows; ++row) {
-      if (row >= p.m) break;
-      const float sum = across_block<warp_threads>(sums[row], Add{});
-      if (threadIdx.x == 0) p.c[row * p.n + column] = narrow<X>(sum * mx::half_factor);
-    }
   }
 }
 
@@ -161,10 +128,10 @@ void launch_kernel(Cuda /*device*/, Queue& queue, const mx::Quantization<T>& p) 
 
 template <mx::Quantizable T>
 void launch_kernel(Cuda /*device*/, Queue& queue, const mx::Dequantization<T>& p) {
-  gpu::run_items(gpu::stream_of(queue), gpu::dequantize_kernel<T>, p.rows * p.blocks * gpu::parts_in_block, p);
+  gpu::run_items(gpu::stream_of(queue), gpu::dequantize_kernel<T>, p.blocks * gpu::parts_in_block, p);
 }
 
-// bf16 holds the decoded values exactly, so many rows go through the tensor cores, a tile of each operand at a time.
+// bf16 holds the decoded values exactly, so they go through the tensor cores, a tile of each operand at a time.
 template <mx::Quantizable X>
 void scaled_mm(Cuda device, Rank& rank, const mx::Product<X>& p, const CallSite& site) {
   Queue& queue = rank.queue();
@@ -175,19 +142,15 @@ void scaled_mm(Cuda device, Rank& rank, const mx::Product<X>& p, const CallSite&
   auto* sums = reinterpret_cast<float*>(workspace.data() + tiling.sums);
   for (Index i = 0; i < p.m; i += tiling.rows) {
     const Index rows = min(tiling.rows, p.m - i);
-    launch_kernel(device, queue, mx::Dequantization<bf16>{1, rows * p.blocks, p.a + i * p.blocks, 0, a});
-    if (p.m <= gpu::few_rows) {
-      gpu::run_blocks(gpu::stream_of(queue), gpu::block_dots_kernel<X>, gpu::grid_of(p.n), gpu::warp_threads, p, a);
-      return;
-    }
+    launch_kernel(device, queue, mx::Dequantization<bf16>{rows * p.blocks, p.a + i * p.blocks, a});
     for (Index j = 0; j < p.n; j += tiling.columns) {
       const Index columns = min(tiling.columns, p.n - j);
-      launch_kernel(device, queue, mx::Dequantization<bf16>{1, columns * p.blocks, p.b + j * p.blocks, 0, b});
+      launch_kernel(device, queue, mx::Dequantization<bf16>{columns * p.blocks, p.b + j * p.blocks, b});
       gpu::Blas::of(gpu::device_of(queue))
           .multiply({rows, columns, p.blocks * mx::block_values, Transpose::nt, DType::bf16, DType::f32, a, b, nullptr,
                      sums});
       gpu::run_items(gpu::stream_of(queue), gpu::store_tile_kernel<X>, rows * columns, rows, columns, sums,
-                     p.c + i * p.n + j, p.n);
+                     p.c + i * p.stride + j, p.stride);
     }
   }
 }

@@ -9,14 +9,14 @@ struct BlockTiling {
   // Of a decoded tile, unless its rows are so long that too few would fit.
   static constexpr Index tile_bytes = Index{16} << 20;
 
-  // Of a and of b in a tile. Few rows of a read b in place, and need no tile of it.
+  // Of a and of b in a tile.
   Index rows, columns;
   // Offsets in workspace memory, where a's tile comes first.
   Index b, sums, bytes;
 
   BlockTiling(Index m, Index n, Index blocks)
       : rows(even_split(m, 4 * max_rows(blocks))),
-        columns(m <= few_rows ? 0 : even_split(n, max_rows(blocks))),
+        columns(even_split(n, max_rows(blocks))),
         b(decoded_bytes(rows, blocks)),
         sums(b + decoded_bytes(columns, blocks)),
         bytes(sums + rows * columns * 4) {}

@@ -10,9 +10,8 @@ namespace typeshard::detail {
 template <mx::Quantizable X>
 void scaled_mm(Dry /*device*/, Rank& rank, const mx::Product<X>& p, const CallSite& site) {
   dry::DryQueue& queue = dry::queue_of(rank.queue());
-  const Index bytes = queue.hardware().is_gpu ? gpu::BlockTiling(p.m, p.n, p.blocks).bytes
-                                              : cpu::BlockProduct<X>(p, cpu::best_isa()).workspace_bytes();
-  const Workspace workspace(rank, bytes, site);
+  if (!queue.hardware().is_gpu) return decoded_mm<Dry>(rank, p, site);
+  const Workspace workspace(rank, gpu::BlockTiling(p.m, p.n, p.blocks).bytes, site);
   const auto m = static_cast<double>(p.m);
   const auto n = static_cast<double>(p.n);
   const auto blocks = static_cast<double>(p.blocks);

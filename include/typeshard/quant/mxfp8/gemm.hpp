@@ -27,15 +27,6 @@ class QuantizedMatrix {
   Workspace memory_;
 };
 
-// Of a [m, k] and b [n, k], both in blocks along k.
-template <Device D, Quantizable X>
-[[gnu::noinline]] void block_gemm(Rank& rank, Index m, Index n, Index k, const Block* a, const Block* b, X* c,
-                                  const CallSite& site) {
-  if (m == 0 || n == 0) return;
-  if (k == 0) return rank.queue().fill(reinterpret_cast<std::byte*>(c), m * n, sizeof(X), 0);
-  scaled_mm(D{}, rank, Product<X>{m, n, ceil_div(k, block_values), a, b, c}, site);
-}
-
 // Takes the place of `DefaultGemm`. Blocks start at each matrix's first element, so groups share no scale.
 template <BlockScaling Rule>
 struct Gemm {
@@ -44,41 +35,45 @@ struct Gemm {
 
   template <Device D, Transpose B, Quantizable X, Quantizable W>
   static void run(Rank& rank, const detail::Product<X, W>& p, const CallSite& site) {
-    const QuantizedMatrix<D> b(rank, Quantization<W>{p.n, p.k, p.b, B != Transpose::nt, Rule, nullptr}, site);
+    if (p.m == 0 || p.n == 0) return;
+    if (p.k == 0) return rank.queue().fill(reinterpret_cast<std::byte*>(p.c), p.m * p.n, sizeof(X), 0);
     const QuantizedMatrix<D> a(rank, Quantization<X>{p.m, p.k, p.a, B == Transpose::tn, Rule, nullptr}, site);
-    block_gemm<D>(rank, p.m, p.n, p.k, a.blocks(), b.blocks(), p.c, site);
-  }
-
-  // With a stored weight. For the input's gradient it has no original to round along its outputs, so its values are
-  // used as they are, a few columns at a time.
-  template <Device D, Transpose B, Quantizable X>
-  static void run(Rank& rank, const detail::Product<X, Block>& p, const CallSite& site) {
-    if constexpr (B == Transpose::nt) {
-      const QuantizedMatrix<D> a(rank, Quantization<X>{p.m, p.k, p.a, false, Rule, nullptr}, site);
-      block_gemm<D>(rank, p.m, p.n, p.k, a.blocks(), p.b, p.c, site);
-    } else {
-      using W = std::conditional_t<Half<X>, bf16, float>;
-      const Index blocks = p.n / block_values;
-      const Index width = min(blocks, max(2, (Index{1} << 16) / max(p.k, 1)));
-      const Workspace panel(rank, p.k * width * block_values * Index{sizeof(W)}, site);
-      const Workspace tile(rank, p.m * width * block_values * Index{sizeof(X)}, site);
-      for (Index first = 0; p.m > 0 && first < blocks; first += width) {
-        const Dequantization<W> part{p.k, min(width, blocks - first), p.b + first, blocks,
-                                     reinterpret_cast<W*>(panel.data())};
-        const Index columns = part.blocks * block_values;
-        run_kernel<D>(rank.queue(), part);
-        gemm<D, B>(rank,
-                   detail::Product<X, W>{p.m, columns, p.k, p.a, part.out, nullptr, reinterpret_cast<X*>(tile.data())},
-                   site);
-        rank.queue().copy(strided_rows(p.m, columns, columns, p.n), sizeof(X), tile.data(),
-                          reinterpret_cast<std::byte*>(p.c + first * block_values));
-      }
+    // With few rows, a CPU multiplies by b's blocks while they are in its cache.
+    const Index step = std::same_as<D, Cpu> && B == Transpose::nt && p.m <= 4 ? 16 * cpu::team_size() : p.n;
+    for (Index j = 0; j < p.n; j += step) {
+      const Quantization<W> part{min(step, p.n - j), p.k, p.b + j * p.k, B != Transpose::nt, Rule, nullptr};
+      const QuantizedMatrix<D> b(rank, part, site);
+      scaled_mm(D{}, rank, Product<X>{p.m, part.rows, part.blocks(), a.blocks(), b.blocks(), p.c + j, p.n}, site);
     }
   }
 
-  template <class W>
-  static const W* advance(const W* b, Index elements) {
-    return b + (std::same_as<W, Block> ? elements / block_values : elements);
+  // `quant::multiply` of x as it is rounded, which an f16 might not hold.
+  template <Device D, Quantizable X>
+  [[gnu::noinline]] static void multiply(Rank& rank, const quant::Piece& w, Range rows, Index m, const X* x, X* y,
+                                         const CallSite& site) {
+    using V = std::conditional_t<std::same_as<X, f16>, float, X>;
+    if (m == 0) return;
+    const QuantizedMatrix<D> blocks(rank, Quantization<X>{m, w.width, x, false, Rule, nullptr}, site);
+    const Workspace values(rank, m * (w.width + (std::same_as<X, V> ? 0 : rows.extent)) * Index{sizeof(V)}, site);
+    V* a = reinterpret_cast<V*>(values.data());
+    run_kernel<D>(rank.queue(), Dequantization<V>{m * w.width / block_values, blocks.blocks(), a});
+    if constexpr (std::same_as<X, V>) {
+      quant::multiply<D>(rank, w, rows, m, a, nullptr, y, site);
+    } else {
+      quant::multiply<D>(rank, w, rows, m, a, nullptr, a + m * w.width, site);
+      Kernels<D>::map(rank.queue(), Identity{}, DenseLoop{m * rows.extent}, y, Input<V>{a + m * w.width});
+    }
+  }
+
+  // A stored weight has no original to round along its outputs, so the input's gradient takes its values as they are.
+  template <Device D, Quantizable X>
+  static void multiply_transposed(Rank& rank, const quant::Piece& w, Range rows, Index m, const X* dy, X* dx,
+                                  const CallSite& site) {
+    using W = std::conditional_t<Half<X>, bf16, float>;
+    const auto dense = [&](Index n, const W* b, X* c) {
+      gemm<D, Transpose::nn>(rank, detail::Product<X, W>{m, n, rows.extent, dy, b, nullptr, c}, site);
+    };
+    quant::multiply_transposed<D, W>(rank, w, rows, m, dx, dense, site);
   }
 };
 

@@ -1,15 +1,12 @@
 // Loads and saves quantised tensors as safetensors: values [..., K] in F8_E4M3, and scales [..., K / 32] in F8_E8M0.
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
 #include <filesystem>
-#include <span>
 #include <string>
 #include <vector>
 
-#include "typeshard/io/safetensors.hpp"
 #include "typeshard/io/sharded_file.hpp"
+#include "typeshard/quant/load.hpp"
 #include "typeshard/quant/mxfp8/tensor.hpp"
 
 namespace typeshard {
@@ -28,15 +25,13 @@ struct quantized<op::load<void, P...>> {
 
 namespace detail::mx {
 
-// Bounds the host memory that loading from, or saving to, a file takes beside the piece itself.
+// How many are written at once.
 inline constexpr Index staged_blocks = Index{1} << 16;
 
 inline std::string scale_name(const std::string& name) { return name + "_scale"; }
 
 TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::string& name, const TensorSpec& spec,
                                         const CallSite& site) {
-  OpScope scope = scope_of(spec, site);
-  scope.add_argument(mix_text(0, name.c_str()));
   const Layout layout = checked_layout(spec, site);
   require(rules::quantize(layout).status, spec.mesh, site);
   const StoredTensor& values = files.entry(name);
@@ -45,54 +40,13 @@ TYPESHARD_COLD inline Array load_blocks(const TensorFiles& files, const std::str
                        "is stored as " + std::string(values.dtype.name) +
                            "; expected F8_E4M3. To round it, load it in its own type and call quantize");
   }
-  const StoredTensor& scales = files.entry(scale_name(name));
-  // Writers older than the format's own type for scales store the same bytes as U8.
-  if (scales.dtype.name != "F8_E8M0" && scales.dtype.name != "U8") {
-    throw_tensor_error(scales.file, scales.name,
-                       "is stored as " + std::string(scales.dtype.name) + "; expected F8_E8M0 or U8");
-  }
-  const std::span<const Index> shape(layout.extent, to_size(layout.dims));
-  if (!splits_stored_shape(shape, values.shape)) throw_shape_error(values, shape);
-  Array result = allocate_blocks(spec.mesh, layout, own_box(spec.mesh, layout), site);
-  // Each stored scale stands for one block.
-  const std::size_t dims = shape.size() - 1;
-  const StoredRuns runs =
-      runs_of(scales, {result->layout.extent, dims}, {result->box.offset, dims}, {result->box.extent, dims});
-  if (!spec.mesh.rank().queue().holds_data()) return result;
-
-  const InputFile value_file(values.file);
-  const InputFile scale_file(scales.file);
-  require_unchanged(value_file, values);
-  require_unchanged(scale_file, scales);
-  const Index most = min(staged_blocks, runs.length);
-  std::vector<std::uint8_t> bytes(to_size(most * block_bytes));
-  std::vector<Block> blocks;
-  std::byte* out = result->data;
-  const auto flush = [&] {
-    const Index size = std::ssize(blocks) * block_bytes;
-    if (scope.wants_data(layout))
-      scope.add_data({&spec.mesh, replica_axes(layout)}, hash_bytes(blocks.data(), size), site);
-    if (size > 0)
-      spec.mesh.rank().queue().upload(dense_copy(size), 1, reinterpret_cast<std::byte*>(blocks.data()), out);
-    out += size;
-    blocks.clear();
-  };
-  for (Index run = 0; run < runs.count; ++run) {
-    for (Index done = 0; done < runs.length; done += most) {
-      const Index first = runs.start(run) + done;
-      const Index count = min(most, runs.length - done);
-      std::uint8_t* scale = bytes.data() + count * block_values;
-      value_file.read(values.position + first * block_values, count * block_values, bytes.data());
-      scale_file.read(scales.position + first, count, scale);
-      for (Index b = 0; b < count; ++b) {
-        std::copy_n(bytes.data() + b * block_values, block_values, blocks.emplace_back().values);
-        blocks.back().scale = scale[b];
-      }
-      if (std::ssize(blocks) >= staged_blocks) flush();
-    }
-  }
-  flush();
-  return created(scope, std::move(result), site);
+  // Throws if there is none.
+  files.entry(scale_name(name));
+  if (files.contains(name + "_scale_inv")) throw_tensor_error(values.file, name, "has scales for tiles too");
+  const auto no_rows = [](const quant::Piece& /*piece*/) { return quant::Section{}; };
+  Array result = make_blocks(spec.mesh, layout, usual_inputs(layout), no_rows, site);
+  quant::load_rows(*result, files, name, {}, {}, {}, site);
+  return result;
 }
 
 // `positions` has two entries for each tensor: that of its values, and that of its scales.
@@ -113,11 +67,12 @@ TYPESHARD_COLD inline void write_blocks(const TensorImpl& x, const OutputFile& f
   Layout layout = x.layout;
   layout.extent[layout.dims - 1] = 1;
   const Copy loops = copy_between(own_box(x.mesh, layout), whole_box(layout));
+  const HostBlocks piece(x);
   const Range replica = replica_of(x);
   const Range share = share_of(loops.size(), replica.extent, replica.offset);
   for (Index first = share.offset; first < share.offset + share.extent; first += staged_blocks) {
     const Index count = min(staged_blocks, share.offset + share.extent - first);
-    const Mxfp8Bytes bytes = download_blocks(x, first, count);
+    const Mxfp8Bytes bytes = piece.bytes(first, count);
     for_each_run(loops, first, first + count, [&](Index from, Index to, Index blocks) {
       file.write(values + to * block_values, &bytes.values[to_size((from - first) * block_values)],
                  blocks * block_values);

@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "typeshard/moe/experts.hpp"
+#include "typeshard/quant/experts.hpp"
 #include "typeshard/quant/mxfp8/gemm.hpp"
 #include "typeshard/quant/mxfp8/ops.hpp"
 
@@ -59,12 +59,17 @@ struct QuantizedExpertWeights {
 
   QuantizedExpertWeights() = default;
   QuantizedExpertWeights(decltype(gate_up) first, decltype(down) second)
-      : gate_up(std::move(first)), down(std::move(second)) {}
+      : gate_up(std::move(first)), down(std::move(second)) {
+    // Once, and not in each call.
+    if (!down.has_value()) return;
+    down = decltype(down)(
+        mx::in_rows<typename mesh_type::device_type>(array_of(down), down_inputs<pairs_type> + 1, {"a layer", {}}));
+  }
 
   /// From the same layer in another precision.
   explicit QuantizedExpertWeights(const Weights& layer, SourceLocation where = {})
-      : gate_up(StoredWeight<gate_up_type>::from(layer.gate_up, Rule, where)),
-        down(StoredWeight<down_type>::from(layer.down, Rule, where)) {}
+      : QuantizedExpertWeights{StoredWeight<gate_up_type>::from(layer.gate_up, Rule, where),
+                               StoredWeight<down_type>::from(layer.down, Rule, where)} {}
 
   // There is nothing to train.
   void parameters(auto& /*list*/) const {}
@@ -88,16 +93,17 @@ struct PrecisionOf<Mxfp8Weights<Rule>> : PrecisionOf<Mxfp8<Rule>> {
     return StoredWeight<W>::from(weight, Rule, where);
   }
 
-  static ArrayOf<mx::Block> operand(const base::Handle& stored, SourceLocation where, int /*inputs*/ = 1) {
-    return {mx::unblocked(array_of(stored), {"a layer", where})};
+  template <AnyMxfp8 Q>
+  static ArrayOf<mx::Block> operand(const Q& stored, SourceLocation where, int inputs = 1) {
+    return {mx::unblocked<typename Q::device_type>(array_of(stored), inputs, {"a layer", where})};
   }
 
   template <AnyMxfp8 Q>
-  static auto stacked(const Q& stored, const LocalShape<dyn, dyn, dyn>& shape, SourceLocation /*where*/) {
-    const TensorImpl& piece = *array_of(stored);
+  static auto stacked(const Q& stored, const LocalShape<dyn, dyn, dyn>& shape, SourceLocation where) {
     const Layout layout = rules::in_blocks(with_shape(Layout{}, rules::decoded_type, extents_of(shape))).layout;
     return LocalMxfp8Tensor<LocalShape<dyn, dyn, dyn, mx::block_values>, typename Q::device_type>(
-        mx::view_blocks(piece, piece.rank().alone(), layout, whole_box(layout)));
+        mx::reshaped<typename Q::device_type>(array_of(stored), array_of(stored)->rank().alone(), layout, 2,
+                                              {"a layer", where}));
   }
 };
 
@@ -143,8 +149,8 @@ struct DispatchFormat<mx::Gemm<Rule>> {
     rank.queue().copy(strided_rows(rows, bytes, bytes + bytes % 2, bytes), 1, payload->data, blocks.data());
     Array tokens = local_matrix(rank, dtype_of<X>, rows, length, site);
     run_kernel<D>(rank.queue(),
-                  mx::Dequantization<X>{1, rows * length / mx::block_values,
-                                        reinterpret_cast<const mx::Block*>(blocks.data()), 0, tokens->as<X>()});
+                  mx::Dequantization<X>{rows * length / mx::block_values,
+                                        reinterpret_cast<const mx::Block*>(blocks.data()), tokens->as<X>()});
     return tokens;
   }
 };

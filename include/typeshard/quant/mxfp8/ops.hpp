@@ -39,7 +39,7 @@ struct InBlocksOp : ViewOp {
   }
 };
 
-// The result has elements Y. Either operand may be stored as blocks, which the driver cannot slice.
+// The result has elements Y. Either operand may be stored as blocks.
 template <int Inputs, BlockScaling Rule, bool IsStored, Element Y>
 struct BlockLinearOp {
   using Gemm = mx::Gemm<Rule>;
@@ -57,17 +57,25 @@ struct BlockLinearOp {
   template <Device D, class X, class W>
   static auto forward(const Context<D>& ctx, Out<Y> y, In<X> given_x, In<W> given_w) {
     const Aligned aligned = rules::linear(given_x->layout, given_w->layout, nullptr, Inputs);
-    const Array x = fitted<X>(*ctx->call, aligned, 0);
-    const Array w = fitted<W>(*ctx->call, aligned, 1);
+    for (const int k : {0, 1}) ctx->call->slice(k, fitted_layout(aligned.pattern, aligned.agreed, k));
+    const Array &x = ctx->call->operand(0), &w = ctx->call->operand(1);
     const LinearSizes n(x->box, w->box, Inputs);
-    if constexpr (std::same_as<X, mx::Block>) {
-      mx::block_gemm<D>(ctx->rank(), n.rows, n.out, n.in, x->as<const X>(), w->as<const W>(), y.data(), ctx->site);
+    if constexpr (IsStored) {
+      const Array rows = mx::in_rows<D>(w, Inputs, ctx->site);
+      if constexpr (std::same_as<X, mx::Block>) {
+        const Array values = quant::dequantized<D, float>(*x, ctx->site);
+        quant::multiply<D>(ctx->rank(), quant::piece_of(*rows), {0, n.out}, n.rows, values->as<const float>(), nullptr,
+                           y.data(), ctx->site);
+      } else {
+        Gemm::template multiply<D>(ctx->rank(), quant::piece_of(*rows), {0, n.out}, n.rows, x->as<const X>(), y.data(),
+                                   ctx->site);
+      }
     } else {
       Gemm::template run<D, Transpose::nt>(
           ctx->rank(), Product<X, W>{n.rows, n.out, n.in, x->as<const X>(), w->as<const W>(), nullptr, y.data()},
           ctx->site);
-      return ctx.save_for_backward(needed_by(bit(1), x), needed_by(bit(0), ctx->template ref<const W>(w)));
     }
+    return ctx.save_for_backward(needed_by(bit(1), x), needed_by(bit(0), ctx->template ref<const W>(w)));
   }
 
   template <Device D, class W>
@@ -76,8 +84,14 @@ struct BlockLinearOp {
     const LinearSizes n(own_box(ctx->mesh, grad.layout(0)), w ? w->box : own_box(ctx->mesh, grad.layout(1)), Inputs);
     if (grad.needs_gradient(0)) {
       const Array dx = allocate_flat(ctx->mesh, dtype_of<Y>, n.rows * n.in, ctx->site);
-      Gemm::template run<D, Transpose::nn>(
-          ctx->rank(), Product<Y, W>{n.rows, n.in, n.out, dy.data(), w.data(), nullptr, dx->as<Y>()}, ctx->site);
+      if constexpr (IsStored) {
+        Gemm::template multiply_transposed<D>(ctx->rank(),
+                                              quant::piece_of(*mx::in_rows<D>(array_of(w), Inputs, ctx->site)),
+                                              {0, n.out}, n.rows, dy.data(), dx->as<Y>(), ctx->site);
+      } else {
+        Gemm::template run<D, Transpose::nn>(
+            ctx->rank(), Product<Y, W>{n.rows, n.in, n.out, dy.data(), w.data(), nullptr, dx->as<Y>()}, ctx->site);
+      }
       grad.accumulate_piece(0, dx);
     }
     if (!grad.needs_gradient(1)) return;
@@ -85,14 +99,6 @@ struct BlockLinearOp {
     Gemm::template run<D, Transpose::tn>(
         ctx->rank(), Product<Y, Y>{n.out, n.in, n.rows, dy.data(), x->as<const Y>(), nullptr, dw->as<Y>()}, ctx->site);
     grad.accumulate_piece(1, dw);
-  }
-
-  template <class T>
-  static Array fitted(OpCall& call, const Aligned& aligned, int k) {
-    const Layout layout = fitted_layout(aligned.pattern, aligned.agreed, k);
-    if (std::same_as<T, mx::Block>) return mx::fit_blocks(call.given(k), layout, call.site);
-    call.slice(k, layout);
-    return call.operand(k);
   }
 };
 
@@ -117,8 +123,12 @@ struct quantize {
     ctx.require(!ctx->call->is_recorded(),
                 "a quantised tensor carries no gradient; train with linear(x, w, Mxfp8<>{}) or a layer of that "
                 "precision, or quantise under NoGrad");
-    ctx->call->result() = mx::allocate_blocks(ctx->mesh, y->layout, y->box, ctx->site);
-    run_kernel<D>(ctx->queue(), mx::Quantization<T>{1, x.numel(), x.data(), false, scaling, y.data()});
+    const mx::QuantizedMatrix<D> rounded(
+        ctx->rank(), mx::Quantization<T>{1, x.numel(), x.data(), false, scaling, nullptr}, ctx->site);
+    const auto fill = [&](const quant::Piece& piece) {
+      return mx::filled<D>(ctx->rank(), piece, rounded.blocks(), {}, ctx->site);
+    };
+    ctx->call->result() = mx::make_blocks(ctx->mesh, y->layout, mx::usual_inputs(y->layout), fill, ctx->site);
   }
 };
 
@@ -133,7 +143,7 @@ struct dequantize {
 
   template <Device D>
   static void forward(const Context<D>& ctx, Out<To> y, In<mx::Block> x) {
-    run_kernel<D>(ctx->queue(), mx::Dequantization<To>{1, mx::blocks_in(x->box), x.data(), 0, y.data()});
+    share_memory(*y, *quant::dequantized<D, To>(*x, ctx->site), ctx->site);
   }
 };
 

@@ -3,12 +3,11 @@
 
 #include "typeshard/ops/linear.hpp"
 #include "typeshard/quant/mxfp8/block.hpp"
+#include "typeshard/quant/piece.hpp"
 
 namespace typeshard::detail::rules {
 
-// The element type that the layout of a quantised tensor names. It holds every decoded value, and mixes with all the
-// types that MXFP8 is made from.
-inline constexpr DType decoded_type = DType::bf16;
+using quant::decoded_type;
 
 constexpr Status block_elements(DType type) {
   return mixes(type, decoded_type) ? Status{} : Status{rule::block_elements, {element_fact(type)}};

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
+#include <optional>
 #include <vector>
 
 #include "typeshard/quant/mxfp8/array.hpp"
@@ -72,21 +74,29 @@ struct Traits<Mxfp8Tensor<S, M, P...>> {
 
 namespace mx {
 
-// Blocks [first, first + count) of this rank's piece.
-[[gnu::noinline]] inline Mxfp8Bytes download_blocks(const TensorImpl& x, Index first, Index count) {
-  std::vector<Block> blocks(to_size(count));
-  if (count > 0) {
-    x.rank().queue().download(x.data + first * block_bytes, reinterpret_cast<std::byte*>(blocks.data()),
-                              count * block_bytes);
+// Reads this rank's piece on the host.
+class HostBlocks {
+ public:
+  explicit HostBlocks(const TensorImpl& x) : groups_(std::ssize(quant::piece_of(x).groups)) {
+    if (blocks_in(x.box) > 0) section_.emplace(x.rank(), quant::piece_of(x).sections[0]);
   }
-  Mxfp8Bytes bytes;
-  bytes.values.reserve(blocks.size() * block_values);
-  for (const Block& block : blocks) {
-    bytes.values.insert(bytes.values.end(), block.values, block.values + block_values);
-    bytes.scales.push_back(block.scale);
+
+  // Zeros in a dry run.
+  TYPESHARD_COLD Mxfp8Bytes bytes(Index first, Index count) const {
+    Mxfp8Bytes all{std::vector<std::uint8_t>(to_size(count * block_values)), std::vector<std::uint8_t>(to_size(count))};
+    quant::Group group{};
+    for (Index b = 0; b < count && section_->has_data(); ++b) {
+      section_->get((first + b) / groups_, (first + b) % groups_, group);
+      std::memcpy(&all.values[to_size(b * block_values)], group.words, block_values);
+      all.scales[to_size(b)] = group.own[0];
+    }
+    return all;
   }
-  return bytes;
-}
+
+ private:
+  Index groups_;
+  std::optional<quant::HostSection> section_;
+};
 
 }  // namespace mx
 }  // namespace detail
@@ -149,7 +159,7 @@ class Mxfp8Tensor : public detail::base::Handle {
     return S(described(array_of(*this), {"shape()", where}).layout.extent, detail::Unchecked{});
   }
 
-  /// What this rank's piece occupies: 33 for each block.
+  /// 33 for each block of this rank's piece.
   Index local_bytes(detail::SourceLocation where = {}) const {
     return detail::mx::blocks_in(described(array_of(*this), {"local_bytes()", where}).box) * detail::mx::block_bytes;
   }
@@ -164,7 +174,8 @@ template <detail::AnyMxfp8 Q>
 std::string to_string(const Q& q, detail::SourceLocation where = {}) {
   const detail::TensorImpl& node = described(array_of(q), {"to_string", where});
   const std::string layout = describe(node.layout, node.mesh.names());
-  return "mxfp8" + layout.substr(layout.find('[')) + ", " + describe_holding(node);
+  return "mxfp8" + layout.substr(layout.find('[')) + ", " +
+         describe_holding(*unallocated(node.mesh, node.layout, own_box(node.mesh, node.layout)));
 }
 
 template <class Chars, detail::AnyMxfp8 Q>
@@ -179,7 +190,7 @@ auto redistribute(const Q& x, detail::SourceLocation where = {}) {
   using M = typename Q::mesh_type;
   if constexpr (Inferred::ok) {
     return detail::BuildQuantized<M, Inferred>(
-        detail::mx::redistribute_blocks(array_of(x), nullptr, detail::packed<Inferred>, {"redistribute", where}));
+        detail::quant::redistribute(array_of(x), nullptr, detail::packed<Inferred>, {"redistribute", where}));
   } else {
     detail::Reason<Inferred>::raise();
     return detail::RefusedQuantized<M>();
@@ -191,7 +202,7 @@ template <class... P, detail::AnyMxfp8 Q, detail::AnyMesh M>
 auto redistribute(const Q& x, const M& mesh, detail::SourceLocation where = {}) {
   using Inferred = detail::Infer<op::quantized<op::redistribute<P...>>, M, Q>;
   if constexpr (Inferred::ok) {
-    return detail::BuildQuantized<M, Inferred>(detail::mx::redistribute_blocks(
+    return detail::BuildQuantized<M, Inferred>(detail::quant::redistribute(
         array_of(x), &device_mesh_of(mesh), detail::packed<Inferred>, {"redistribute", where}));
   } else {
     detail::Reason<Inferred>::raise();
@@ -206,14 +217,15 @@ auto to_local(const Q& x, detail::SourceLocation where = {}) {
   const detail::TensorImpl& node = usable(array_of(x), {"to_local", where});
   const detail::Layout layout = local_layout(node.layout.dtype, node.box);
   return LocalMxfp8Tensor<typename detail::BuildLocalShape<detail::Traits<Q>>::type, typename Q::device_type>(
-      detail::mx::view_blocks(node, node.rank().alone(), layout, whole_box(layout)));
+      detail::mx::reshaped<typename Q::device_type>(array_of(x), node.rank().alone(), layout,
+                                                    detail::quant::piece_of(node).inputs, {"to_local", where}));
 }
 
 /// The whole tensor's bytes, on every rank. Collective.
 template <detail::AnyMxfp8 Q>
 Mxfp8Bytes to_bytes(const Q& x, detail::SourceLocation where = {}) {
-  const detail::Array whole = detail::mx::redistribute_blocks(array_of(x), nullptr, {}, {"to_bytes", where});
-  return detail::mx::download_blocks(*whole, 0, detail::mx::blocks_in(whole->box));
+  const detail::Array whole = detail::quant::redistribute(array_of(x), nullptr, {}, {"to_bytes", where});
+  return detail::mx::HostBlocks(*whole).bytes(0, detail::mx::blocks_in(whole->box));
 }
 
 }  // namespace typeshard
