@@ -72,6 +72,6 @@ stage_aarch64() {
   mkdir -p build/aarch64
   "$compiler" "${flags[@]}" -c tests/main.cpp -o build/aarch64/main.o
   check "the kernels on aarch64" build_and_run build/aarch64/kernels "$compiler" -O1 build/aarch64/main.o \
-    "$(bundles aarch64 1 tests/backend/{gemm,math,simd,team}_test.cpp)"
+    "$(bundles aarch64 1 tests/backend/{gemm,math,simd,team}_test.cpp tests/quant/kernels_test.cpp)"
   check "an MLP on aarch64" build_and_run build/aarch64/mlp "$compiler" tests/consumers/mlp.cpp
 }

@@ -1,6 +1,6 @@
 // A tensor of doubles is quantised
 // MXFP8 rounds from the types that are computed in fp32.
-// error: typeshard: MXFP8 is made from, and decoded to, float, bf16 or f16
+// error: typeshard: a quantised tensor is made from, and decoded to, float, bf16 or f16
 // shows: element<double>
 #include <typeshard/mxfp8.hpp>
 

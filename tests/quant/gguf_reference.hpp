@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "support/ranks.hpp"
 #include "typeshard/quantized_files.hpp"
 
 namespace gguf_reference {

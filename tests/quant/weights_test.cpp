@@ -3,6 +3,7 @@
 #include "support/gradients.hpp"
 #include "support/reproducible.hpp"
 #include "train/saving.hpp"
+#include "typeshard/dry_run.hpp"
 
 namespace {
 
@@ -241,34 +242,25 @@ TEST_CASE("in reproducible mode quantised layers give one rank's bits on any mes
   }
 }
 
-TEST_CASE("every instruction set's kernels give the same product, for any range of a weight's rows") {
-  namespace cpu = detail::cpu;
-  using enum cpu::ByteDots;
-  with_file({1, 1}, weights(), [](const Plane& mesh, const Gguf& file) {
-    std::vector<cpu::ByteDots> kinds{cpu::best_byte_dots(), portable};
-    if (kinds[0] >= avx2) kinds.insert(kinds.end(), {avx2, cpu::byte_dots_for(cpu::Isa::avx2)});
-    for (const gg::Weight& w : weights()) {
-      CAPTURE(w.name);
-      const Index k = w.shape[1];
-      const auto q = load_quantized<R, R>(mesh, Two{37, k}, file, w.name);
-      const Dense x = ref::sample({10, k}, 1);
-      const std::vector<float> input(x.values.begin(), x.values.end());
-      const auto product = [&](cpu::ByteDots kind, Index rows) {
-        std::vector<float> y(std::size_t(rows) * 31);
-        const detail::quant::Product<float> p{
-            rows,    31,       k, input.data(), detail::quant::piece_of(*array_of(q)).sections[0].panels, 3,
-            nullptr, y.data(), 31};
-        cpu::multiply_panels(device_mesh_of(mesh).rank(), p, kind, {});
-        return Values(y.begin(), y.end());
-      };
-      const Values best = product(kinds[0], 10);
-      CHECK(distance(best, ref::linear(x, ref::slice(dense(w), 0, 3, 31))) < 0.006);
-      for (const cpu::ByteDots kind : kinds) {
-        // Only x86-64's baseline has no fused multiply-add.
-        CHECK(distance(product(kind, 10), {{}, best}) <= (kind == portable ? 1e-6 : 0));
-        CHECK(distance(product(kind, 1), {{}, {best.begin(), best.begin() + 31}}) <= (kind == portable ? 1e-6 : 0));
-      }
-    }
+TEST_CASE("a dry run of a quantised layer has the real one's memory and traffic, and reads no data") {
+  with_file({1, 3}, block_weights(), [](const Plane& real, const Gguf& file) {
+    const auto run = [&]<class M>(const M& mesh) {
+      const RowParallelLinear<Quantized, dyn, dyn, M, tp> layer(mesh, Two{32, 96}, WithBias::no);
+      load_into(layer.weight, file, "down");
+      const Index before = mesh.traffic().bytes_received;
+      layer(zeros<float, R, S1>(mesh, Two{6, 96}));
+      redistribute<R, S0>(layer.weight);
+      return std::pair(layer.weight.local_bytes(), mesh.traffic().bytes_received - before);
+    };
+    std::pair<Index, Index> estimate;
+    DryReport report;
+    // A thread is one rank at a time.
+    std::thread([&, rank = real.rank()] {
+      report = dry_run<Mesh<Dry, dp, tp>>({1, 3}, rank, [&](const auto& mesh) { estimate = run(mesh); });
+    }).join();
+    CHECK(file.bytes_read() == 0);
+    CHECK(report.flops == 2 * 6 * 32 * 32);
+    CHECK(estimate == run(real));
   });
 }
 #endif

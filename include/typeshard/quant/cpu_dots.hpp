@@ -64,10 +64,18 @@ struct PortableDots {
 struct ArmDots : PortableDots {
   static constexpr bool is_unsigned(int bits) { return bits < 8; }
   template <int Bits>
-  static void add(Words& sums, const Words& codes, const Words& x) {
-    asm(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(x));
+  TYPESHARD_INLINE static void add(Words& sums, const Words& codes, const Words& x) {
+    // sdot, by its encoding: the assembler refuses its name unless the whole program is for Armv8.2.
+    asm(".ifndef .Ltypeshard_v0\n"
+        ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+        ".set .Ltypeshard_v\\n, \\n\n"
+        ".endr\n"
+        ".endif\n"
+        ".inst 0x4e809400 + .Ltypeshard_%0 + .Ltypeshard_%1 * 32 + .Ltypeshard_%2 * 65536"
+        : "+w"(sums)
+        : "w"(codes), "w"(x));
   }
-  static void look_up(Words& codes, const Words& table) {
+  TYPESHARD_INLINE static void look_up(Words& codes, const Words& table) {
     asm("tbl %0.16b, {%1.16b}, %0.16b" : "+w"(codes) : "w"(table));
   }
 };

@@ -1,8 +1,8 @@
-// Instantiates the kernels of attention, gradients, optimizers, experts and MXFP8 for the real compiler.
+// Instantiates the kernels of attention, gradients, optimizers, experts and quantisation for the real compiler.
 #include "keep.hpp"
 #include "typeshard/experts.hpp"
 #include "typeshard/mxfp8.hpp"
-#include "typeshard/transformer.hpp"
+#include "typeshard/quantized.hpp"
 
 // Picks the GPU's overload.
 template <class... Parameters>
@@ -20,5 +20,6 @@ void keep_layer_kernels() {
   Operations<bf16, bf16, float>::keep_all<op::rope, op::scaled_swiglu<Halves>>();
   keep(&autograd::GradKernelsIn<Cuda, float>::table, &run_kernel<Cuda, RowSum<bf16>>);
   keep(&Optimizers::add_squares<bf16>, &Optimizers::update<bf16, AdamRule>, &Optimizers::update<float, SgdRule>);
+  keep(on_gpu(quantized_mm<bf16>));
   keep(&run_kernel<Cuda, mx::Quantization<bf16>>, on_gpu(scaled_mm<float>));
 }
