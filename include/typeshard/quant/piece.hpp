@@ -111,7 +111,7 @@ struct Piece final : PackedPiece, Coverage {
   }
 
   // In move.hpp.
-  inline Array sliced(const TensorImpl& x, const Layout& to, const CallSite& site) const override;
+  Array sliced(const TensorImpl& x, const Layout& to, const CallSite& site) const override;
 
   // Calls visit(section, row in it, row in `wanted`, count) for the piece's rows in `wanted`, with a null section for
   // those that are zeros.
