@@ -1,6 +1,7 @@
 // Continues a prompt with a Hugging Face or GGUF model whose weights are split between any number of ranks.
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <exception>
 #include <fstream>
@@ -116,6 +117,9 @@ TYPESHARD_COLD void print_notes(const Job& job) {
     note("decoding is greedy; the model's files have do_sample, which --do-sample follows");
   }
   if (job.tokenizer && !job.tokenizer->note().empty()) note(job.tokenizer->note());
+  if (job.weights.unquantized > 0) {
+    note(std::to_string(job.weights.unquantized) + " matrices keep their type, since 32 does not divide their rows");
+  }
   for (const std::string& name : job.weights.other_heads) {
     note(typeshard::detail::in_quotes(name) + " is not used: it belongs to a head that gives no logits");
   }
@@ -226,6 +230,9 @@ void generate(const M& ranks, const Job& job) {
   }
   const double loading = lap(clock);
   auto logits = start(mesh, *decoder, job);
+  if (std::ranges::any_of(to_vector(logits), [](float logit) { return std::isnan(logit); })) {
+    throw Error("typeshard: the model's logits are NaN; its weights may be damaged");
+  }
 
   // Every rank draws the same token, so all stop together.
   std::vector<Index> tokens = job.prompt;

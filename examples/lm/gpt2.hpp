@@ -23,7 +23,7 @@ struct Gpt2 {
 
     // The sum of two Partial values is Partial, so a single reduction serves both lookups.
     auto operator()(const auto& ids, const auto& positions) const {
-      return cast<A>(tokens(ids)) + cast<A>(places(positions));
+      return cast<Embedded<T, A>>(tokens(ids)) + cast<Embedded<T, A>>(places(positions));
     }
 
     void parameters(auto& list) const {

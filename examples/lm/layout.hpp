@@ -1,6 +1,7 @@
 // The mesh axes, and the few types that all model families share.
 #pragma once
 
+#include <type_traits>
 #include <typeshard/transformer.hpp>
 
 #include "settings.hpp"
@@ -23,6 +24,10 @@ constexpr WithBias bias_if(bool wanted) { return wanted ? WithBias::yes : WithBi
 // A lookup is Partial on tp; the caller reduces it into the placements that it needs.
 template <class T, class M>
 using Table = VocabParallelEmbedding<T, dyn, dyn, M, tp, Partial<>>;
+
+// Its type, for activations A. A quantised table gives float, whose terms may not be rounded.
+template <class T, class A>
+using Embedded = std::conditional_t<Element<T>, A, float>;
 
 inline SelfAttentionOptions attention_options(const Settings& model, Index layer) {
   return {.hidden = model.hidden,

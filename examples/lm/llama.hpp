@@ -28,7 +28,7 @@ struct Llama {
     }
 
     // ids [batch, tokens] give [batch, tokens, hidden], Partial on tp.
-    auto operator()(const auto& ids, const auto& /*positions*/) const { return cast<A>(tokens(ids)); }
+    auto operator()(const auto& ids, const auto& /*positions*/) const { return cast<Embedded<T, A>>(tokens(ids)); }
 
     void parameters(auto& list) const { list.add("tokens", tokens); }
     void stored(auto& file) const { file.embedding(tokens.weight); }

@@ -174,7 +174,8 @@ void choose_types(Weights& weights) {
   if (weights.names.head == weights.names.embedding) weights.types.head = weights.types.embedding;
 }
 
-Index bytes_in_memory(const Weights& weights, const std::string& name, Stored part) {
+// Also counts it as `unquantized`, if it is.
+Index bytes_in_memory(Weights& weights, const std::string& name, Stored part) {
   const typeshard::detail::StoredTensor& stored = files_of(weights.files).entry(name);
   const Index count = product(stored.shape);
   if (part == Stored::f32 || is_norm_or_router(name)) return 4 * count;
@@ -182,13 +183,14 @@ Index bytes_in_memory(const Weights& weights, const std::string& name, Stored pa
   if (stored.shape.size() != 2) return 4 * count;
   // GPT-2's linear layers are stored transposed.
   const Index row = stored.shape[name.find(".c_") == std::string::npos ? 1 : 0];
+  if (weights.quantize && row % 32 != 0) ++weights.unquantized;
   if (!weights.quantize || row % 32 != 0) return stored.bytes;
   return count / 32 * (weights.quantize == typeshard::QuantType::q8_0 ? 34 : 18);
 }
 
 void sum_up_types(Weights& weights) {
   weights.stored = weights.types.embedding;
-  weights.bytes = 0;
+  weights.bytes = weights.unquantized = 0;
   for_each_weight(weights, [&](const std::string& name, Stored part) {
     if (part != weights.stored) weights.stored = Stored::f32;
     weights.bytes += bytes_in_memory(weights, name, part);

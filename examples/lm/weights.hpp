@@ -67,6 +67,8 @@ struct Weights {
   Names names;
   PartTypes types;
   std::optional<typeshard::QuantType> quantize;
+  /// How many matrices that leaves as they are.
+  Index unquantized = 0;
   /// The type of all the parts, or f32 if they differ.
   Stored stored = Stored::f32;
   /// The size of the weights in a decoder's memory.

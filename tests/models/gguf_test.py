@@ -223,6 +223,10 @@ def check_refusals():
     }.items():
         refused(f"a.gguf: tensor '{name}'", GENERATE, *changed_file({}, {name: tensor}), "--token-ids", 1)
 
+    kind, shape, values = tensors["output_norm.weight"]
+    damaged = changed_file({}, {"output_norm.weight": (kind, shape, [math.nan] * len(values))})
+    refused("logits are NaN", GENERATE, *damaged, "--token-ids", 1, "--ranks", 2)
+
     model = changed_file({}, {})
     for flag, value in (("--quantize", "q8_0"), ("--dtype", "float32"), ("--logits", "a.gguf")):
         refused(flag, GENERATE, *model, "--token-ids", 1, flag, value)
@@ -326,7 +330,8 @@ def check_deepseek():
         tensors[name] = ("F32", wide, [random.gauss(len(wide) == 1, 0.1) for _ in range(math.prod(wide))])
     write_tensors(folder / "model.safetensors", tensors)
     expected, _ = logits_of(folder)
-    check_logits(expected, 0.05, folder, "--quantize", "q8_0", "--ranks", 4, "--ep", 2)
+    result = check_logits(expected, 0.05, folder, "--quantize", "q8_0", "--ranks", 4, "--ep", 2)
+    check("the matrices that are not quantised", "matrices keep their type" in result.stderr, result)
     one, six = (
         logits_of(folder, "--quantize", "q4_0", "--reproducible", "--ranks", *r)[0] for r in ([1], [6, "--ep", 2])
     )

@@ -132,7 +132,7 @@ inline void write_gguf(const std::string& path, const std::vector<Weight>& weigh
     put(weight.name.size());
     head += weight.name;
     put(int(weight.shape.size()));
-    for (auto extent = weight.shape.rbegin(); extent != weight.shape.rend(); ++extent) put(*extent);
+    for (std::size_t d = weight.shape.size(); d > 0; --d) put(weight.shape[d - 1]);
     put(weight.id), put(data.size());
     data.append(weight.bytes.begin(), weight.bytes.end());
     data.resize((data.size() + 31) / 32 * 32);

@@ -44,7 +44,7 @@ struct RandomPanels {
 std::vector<float> product(const quant::Panels& b, const std::vector<float>& x, Index rows, cpu::ByteDots dots) {
   const cpu::PanelKernel kernel = cpu::panel_kernel_for<>(dots, b.encoding, rows == 1);
   std::vector<cpu::PlainGroup> prepared(std::size_t(rows + 8) * groups);
-  std::vector<cpu::UnpackedGroup> unpacked(2 * groups);
+  std::vector<cpu::UnpackedGroup<32>> unpacked(2 * groups);
   std::vector<float> y(std::size_t(rows * outputs));
   const cpu::PrepareRows<float> a{b, x.data(), rows, length, kernel.tile_rows, prepared.data()};
   cpu::dispatch<cpu::PrepareRows<float>>(&a, Index{0}, (rows - 1) / kernel.tile_rows + 1);
@@ -58,9 +58,12 @@ TEST_CASE("every instruction set multiplies every format's panels, with the same
   std::vector<cpu::ByteDots> kinds{cpu::best_byte_dots(), cpu::ByteDots::portable};
   if (kinds[0] >= cpu::ByteDots::avx2)
     kinds.insert(kinds.end(), {cpu::ByteDots::avx2, cpu::byte_dots_for(cpu::Isa::avx2)});
-  // Rounding keeps these, and some rows have only the largest, which would overflow a narrow sum.
+  // Rounding keeps these, with any offset. One row has only the largest, which would overflow a narrow sum.
   std::vector<float> x;
-  for (Index i = 0; i < 11 * length; ++i) x.push_back(i % 8 == 0 || i / length == 1 ? 127 : float(i * 37 % 255 - 127));
+  for (Index i = 0; i < 11 * length; ++i) {
+    const Index row = i / length, level = i % 8 == 0 || row == 1 ? 254 : (i % 8 == 1 ? 0 : i * 37 % 255);
+    x.push_back(float(level - (row == 1 ? 0 : row * 25)));
+  }
   for (const quant::Format* format : quant::formats) {
     CAPTURE(std::string(format->name));
     const RandomPanels b(format->encoding);

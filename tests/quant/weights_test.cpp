@@ -215,6 +215,10 @@ TEST_CASE("layers hold quantised weights of mixed formats, on any ranks") {
       const RowParallelLinear<Quantized, dyn, dyn, Plane, tp> layer(mesh, Two{32, 96}, WithBias::no);
       Expect(mesh).refusal([&] { layer(place<Matrix<R, S1>>(mesh, ref::sample({1, 96}, 1))); },
                            {"nothing has been loaded"});
+      const SwiGluMlp<Quantized, dyn, dyn, Plane, tp> mlp(mesh, Two{32, 96}, WithBias::no);
+      load_into(mlp.gate_up, file, "gate", {.parts = {{0, 0}}, .shape = {96, 32}});
+      Expect(mesh).refusal([&] { mlp(place<Matrix<R, R>>(mesh, ref::sample({1, 32}, 1))); },
+                           {"96 rows of Q4_1+unloaded"});
       stock::expect_error([&] { load_into(layer.weight, file, "gate"); }, {"'gate' has shape [96, 32]"});
       stock::expect_error([&] { load_into(layer.weight, file, "gate", {.order = {1, 0}}); }, {"cannot be transposed"});
       stock::expect_error([&] { quantize_into(layer.weight, QuantType::q8_0, file, "down"); }, {"cannot be quantised"});

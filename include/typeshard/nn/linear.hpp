@@ -103,6 +103,7 @@ struct WeightShape {
       : shape(extents_of(given).at, Unchecked{}) {
     if constexpr (std::is_constructible_v<S, Shape<E...>>) {
       shape = S(given, where);
+      if constexpr (!AnyTensor<W>) CompileError<rule::quantized_from_key.id, Key, typename W::mesh_type>::raise();
     } else if constexpr (!Traits<W>::is_refused) {
       CompileError<rule::layer_shape.id, Shape<E...>, S>::raise();
     }

@@ -40,14 +40,13 @@ constexpr auto kernel_of_width() {
 }
 
 // x86-64's baseline has only the kernel for one row, which it repeats.
-template <int Bytes, class ForOne, class ForMany = ForOne, class Packed = void>
+template <int Bytes, class ForOne, class ForMany = typename ForOne::ForMany>
 PanelKernel panel_kernel([[maybe_unused]] bool is_one_row) {
   if constexpr (vector_registers(Bytes) * Bytes > 256) {
-    PanelKernel many{kernel_of_width<Bytes, MultiplyPanels<ForMany, false>, const PanelProduct*>(),
-                     panel_tile_rows(Bytes)};
-    if constexpr (!std::is_void_v<Packed>)
-      many.unpack = kernel_of_width<Bytes, Packed, const quant::Panels*, const std::byte*, UnpackedGroup*, Index>();
-    if (!is_one_row) return many;
+    if (!is_one_row) {
+      return {kernel_of_width<Bytes, MultiplyPanels<ForMany, false>, const PanelProduct*>(), panel_tile_rows(Bytes),
+              kernel_of_width<Bytes, ForOne, const quant::Panels*, const std::byte*, void*, Index>()};
+    }
   }
   return {kernel_of_width<Bytes, MultiplyPanels<ForOne, true>, const PanelProduct*>(), 1};
 }
@@ -58,7 +57,7 @@ PanelKernel integer_kernel(bool is_one_row) {
   // Once they are unpacked, codes of any width are alike to most instruction sets.
   constexpr int width = Bits != 6 && Dots::is_unsigned(8) ? 8 : Packed::code_bits;
   return panel_kernel<sizeof(typename Dots::Words), IntegerCodes<Dots, Packed>,
-                      IntegerCodes<Dots, PackedCodes<Dots, 8>, width>, Packed>(is_one_row);
+                      IntegerCodes<Dots, PackedCodes<Dots, 8>, width>>(is_one_row);
 }
 
 template <class Dots>
@@ -106,8 +105,10 @@ struct PanelPlan {
       : row_bytes(p.b.groups * (p.b.encoding.is_integer() ? Index{sizeof(RoundedGroup)} : Index{sizeof(PlainGroup)})),
         rows(p.m <= few_rows ? p.m : even_block(p.m, max(64, block_bytes / row_bytes), 8)),
         columns(p.n * p.m * p.k < 16 * least_share ? p.n : ceil_div(p.n, Index{32} * team_size()) * 32),
-        unpacked(p.m > few_rows && p.b.encoding.is_integer() ? 2 * p.b.groups : 0),
-        sums(shares(p.n) * unpacked * Index{sizeof(UnpackedGroup)}),
+        unpacked((p.m > few_rows ? 2 * p.b.groups : 0) * (p.b.encoding.is_integer()
+                                                              ? Index{sizeof(UnpackedGroup<8>)}
+                                                              : Index{sizeof(UnpackedGroup<quant::group_values>)})),
+        sums(shares(p.n) * unpacked),
         bytes(sums + (Half<X> ? rows * p.n * 4 : 0)) {}
 
   Index shares(Index n) const { return ceil_div(n, columns); }
@@ -115,7 +116,7 @@ struct PanelPlan {
   Index row_bytes;
   // Of a block, and of a thread's share.
   Index rows, columns;
-  // Each thread has so many groups, at the start.
+  // The bytes of each thread's tile, which come first.
   Index unpacked;
   Index sums, bytes;
 };
@@ -149,7 +150,7 @@ void multiply_panels(Rank& rank, const quant::Product<X>& p, ByteDots dots, cons
           Half<X> ? reinterpret_cast<float*>(workspace + plan.sums) + begin : reinterpret_cast<float*>(c),
           Half<X> ? p.n : p.stride,
           kernel.unpack,
-          reinterpret_cast<UnpackedGroup*>(workspace) + share * plan.unpacked};
+          workspace + share * plan.unpacked};
       kernel.run(&part);
       if constexpr (Half<X>)
         copy_block(best_isa(), a.rows, end - begin, static_cast<const float*>(part.c), p.n, c, p.stride);

@@ -9,12 +9,12 @@
 
 namespace typeshard::detail::cpu {
 
-// A group of a row of activations in 8 bits, for integer codes.
+// A group of a row of activations in 8 bits, for integer codes. A value is its byte times the scale, plus the offset.
 struct RoundedGroup {
   std::uint32_t steps[8];
   float scale;
-  // Of its values, by which a min is multiplied.
-  float sum;
+  // The offset, which multiplies the sum of a weight's group; and the sum of the values, which multiplies its min.
+  float factors[2];
   // What takes the codes' zero off each dot product: those of the two halves, or that of the whole.
   std::uint32_t start[2];
 };
@@ -48,7 +48,8 @@ struct PrepareRows {
         for (Index row = tile * p.tile_rows; row < (tile + 1) * p.tile_rows; ++row) {
           from[count] = p.x + min(row, p.rows - 1) * p.length + at.column;
           if (at.end - at.begin < quant::group_values) from[count] = pad(from[count], at, padded[count]);
-          if (++count < W && next + count < end * per_tile) continue;
+          ++count;
+          if (count < W && next + count < end * per_tile) continue;
           for (Index i = count; i < W; ++i) from[i] = from[0];
           if (p.b.encoding.is_integer()) {
             round<W>(from, count, p.b.encoding, static_cast<RoundedGroup*>(p.out) + next);
@@ -80,33 +81,42 @@ struct PrepareRows {
     if constexpr (2 * Run < W) fold<IsSum, 2 * Run, W>(v);
   }
 
-  // To the nearest multiple of the largest magnitude over 127. An infinity or a NaN makes the scale a NaN.
+  // To 255 levels between the least and the largest, of which one is 0. A group's extreme often lies far from the
+  // others, so that is much finer than levels about 0. An infinity or a NaN makes the scale a NaN.
   template <int W>
   TYPESHARD_INLINE static void round(const X* const (&from)[W], Index count, const quant::Encoding& e,
                                      RoundedGroup* out) {
     using Ints = Vec<std::int32_t, W>;
     using Floats = Vec<float, W>;
     constexpr int half = quant::group_values / 2;
-    constexpr float rounder = 0x1.8p23F;
-    Ints folded[W];
+    const auto nearest = [](const Floats& v) TYPESHARD_KERNEL_LAMBDA {
+      return same_bits<Ints>(same_bits<Vec<std::uint32_t, W>>(v + 0x1.8p23F) << 16U) >> 16;
+    };
+    // The magnitudes, as bits, on each side of 0.
+    Ints folded[W], below[W];
     for (int i = 0; i < W; ++i) {
-      folded[i] = Ints{};
+      folded[i] = below[i] = Ints{};
       TYPESHARD_UNROLL
-      for (int k = 0; k < quant::group_values; k += W)
-        folded[i] = vmax(folded[i], same_bits<Ints>(load<W>(from[i] + k)) & 0x7fffffff);
+      for (int k = 0; k < quant::group_values; k += W) {
+        const Ints bits = same_bits<Ints>(load<W>(from[i] + k));
+        folded[i] = vmax(folded[i], bits);
+        below[i] = vmax(below[i], bits ^ INT32_MIN);
+      }
     }
     fold<false, 1, W>(folded);
-    const Ints is_infinite = (0x7f7fffff - folded[0]) >> 31;
+    fold<false, 1, W>(below);
+    const Ints is_infinite = (0x7f7fffff - vmax(folded[0], below[0])) >> 31;
+    const Floats up = same_bits<Floats>(folded[0]) * 0.5F, down = same_bits<Floats>(below[0]) * 0.5F;
     // Below that, 127 over it would overflow.
-    const auto largest = same_bits<Floats>(vmax(folded[0], same_bits<Ints>(broadcast<W>(0x1p-120F))));
-    float inverse[W];
-    store<W>(inverse, 127.0F / largest);
+    const auto radius = same_bits<Floats>(vmax(same_bits<Ints>(up + down), same_bits<Ints>(broadcast<W>(0x1p-120F))));
+    const Floats inverse = 127.0F / radius;
+    const Ints zero = nearest((down - up) * inverse);
     for (Index i = 0; i < count; ++i) {
       folded[i] = Ints{};
       TYPESHARD_UNROLL
       for (int k = 0; k < quant::group_values; k += W) {
-        const Ints q =
-            same_bits<Ints>(same_bits<Vec<std::uint32_t, W>>(load<W>(from[i] + k) * inverse[i] + rounder) << 24U) >> 24;
+        Ints q = vmax(nearest(load<W>(from[i] + k) * inverse[i]) + zero[i], Ints{} - 127);
+        q = q < 127 ? q : 127;
         store<W>(reinterpret_cast<std::int8_t*>(out[i].steps) + k, q);
         // The two halves' sums share a lane.
         folded[i] += k < half ? q : q * 65536;
@@ -116,12 +126,14 @@ struct PrepareRows {
     for (Index i = count; i < W; ++i) folded[i] = folded[0];
     fold<true, 1, W>(folded);
     const Ints high = (folded[0] + 32768) >> 16, low = folded[0] - high * 65536;
-    const auto scales = same_bits<Floats>(same_bits<Ints>(largest * (1.0F / 127)) | is_infinite);
-    const Floats sums = scales * __builtin_convertvector(low + high, Floats);
+    const auto scales = same_bits<Floats>(same_bits<Ints>(radius * (1.0F / 127)) | is_infinite);
+    const Floats offsets = scales * __builtin_convertvector(-zero, Floats);
+    const Floats sums = scales * __builtin_convertvector(low + high - zero * quant::group_values, Floats);
     const Ints first = (e.has_halves() ? low : low + high) * -e.zero, second = high * -e.zero;
     for (Index i = 0; i < count; ++i) {
       out[i].scale = scales[i];
-      out[i].sum = sums[i];
+      out[i].factors[0] = offsets[i];
+      out[i].factors[1] = sums[i];
       out[i].start[0] = static_cast<std::uint32_t>(first[i]);
       out[i].start[1] = static_cast<std::uint32_t>(second[i]);
     }

@@ -34,9 +34,9 @@ TYPESHARD_COLD inline ByteDots byte_dots_for([[maybe_unused]] Isa isa) {
 
 // Each struct below has:
 //   is_unsigned(bits)    whether `add` takes such codes as they are, and not as signed bytes with their zero taken off
-//   run(bits)            how many calls of `add` may follow each other before `widen` is needed; 0 if it never is
-//   add(sums, codes, x)  adds the dot products of each lane's codes with the signed bytes of x
-//   look_up(codes, table)
+//   run(bits)            how many calls of `add` may follow each other before `widen` must take their sums; 0 if it
+//   never is add(sums, codes, x)  adds the dot products of each lane's codes with the signed bytes of x look_up(codes,
+//   table)
 struct PortableDots {
   using Words = Vec<std::uint32_t, 4>;
 
@@ -96,11 +96,16 @@ struct Avx2Dots {
       asm("vpsignb {%2, %1, %0|%0, %1, %2}" : "=x"(right) : "x"(x), "x"(codes));
     }
     asm("vpmaddubsw {%2, %1, %0|%0, %1, %2}" : "=x"(pairs) : "x"(left), "x"(right));
-    sums = reinterpret_cast<Words>(reinterpret_cast<Vec<std::uint16_t, 16>>(sums) +
-                                   reinterpret_cast<Vec<std::uint16_t, 16>>(pairs));
+    using Halves = Vec<std::uint16_t, 16>;
+    sums = reinterpret_cast<Words>(reinterpret_cast<Halves>(sums) + reinterpret_cast<Halves>(pairs));
+    // Or g++ would put off the additions, and keep every product on the stack.
+    asm("" : "+x"(sums));
   }
-  TYPESHARD_AVX2 static void widen(Words& sums) {
-    asm("vpmaddwd {%1, %0, %0|%0, %0, %1}" : "+x"(sums) : "xm"(Words{} + 0x00010001U));
+  TYPESHARD_AVX2 static void widen(Words& wide, Words& narrow) {
+    asm("vpmaddwd {%1, %0, %0|%0, %0, %1}" : "+x"(narrow) : "xm"(Words{} + 0x00010001U));
+    wide += narrow;
+    asm("" : "+x"(wide));
+    narrow = Words{};
   }
   TYPESHARD_AVX2 static void look_up(Words& codes, const Words& table) {
     asm("vpshufb {%0, %1, %0|%0, %1, %0}" : "+x"(codes) : "x"(table));

@@ -26,9 +26,9 @@ class StoredMatrix {
       if (type == known->name) format = known;
     }
     if (format == nullptr) {
-      refuse(
-          join({"is stored as ", std::string(type), ", which is not supported; expected F8_E4M3 with its scales, or ",
-                names_of_formats([](const Format& known) { return known.read != nullptr; })}));
+      refuse(join({"is stored as ", std::string(type), ", which is not supported; expected ",
+                   names_of_formats([](const Format& known) { return known.read != nullptr; }),
+                   ", or in safetensors F8_E4M3 with its scales"}));
     }
     if (is_transposed && !is_plain) refuse("has its blocks along its last dimension, so it cannot be transposed");
     // As llama.cpp does, rows that are not whole blocks keep their type.
@@ -156,7 +156,8 @@ TYPESHARD_COLD inline int checked_inputs(const TensorImpl& weight, const Box& wi
   if (within.length != dyn) {
     if (shape.size() != 2 || within.dimension != (is_transposed ? 1 : 0) || within.first < 0 ||
         shape[to_size(within.dimension)] > within.length - within.first) {
-      matrix.refuse("has no such slice; that of a quantised weight is some of a matrix's outputs");
+      matrix.refuse(join({"has no room for ", list_text(shape), " from index ", within.first, " of ", within.length,
+                          " in dimension ", within.dimension, ", which must be a matrix's outputs"}));
     }
     shape[to_size(within.dimension)] = within.length;
   }
@@ -215,7 +216,9 @@ TYPESHARD_COLD inline void load_rows(TensorImpl& x, const TensorFiles& files, co
       const Index end = old.global.offset + old.global.extent;
       if (end <= rows.global || old.global.offset >= rows.global + rows.count) return false;
       if (old.global.offset >= rows.global && end <= rows.global + rows.count) return true;
-      matrix.refuse("would replace only some of the rows that were loaded together");
+      matrix.refuse(
+          "would replace only some of the rows that one call loaded or quantised; load all of those, or start from a "
+          "new layer");
     });
     const auto after =
         std::ranges::partition_point(piece->sections, [&](const Section& s) { return s.global.offset < rows.global; });

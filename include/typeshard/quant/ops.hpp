@@ -22,9 +22,10 @@ concept Activation = Half<T> || std::same_as<T, float>;
   const Piece& piece = piece_of(w);
   const CallSite& site = state->site;
   const auto length = [&](int dims) { return product(w.layout.extent, w.layout.dims - dims, w.layout.dims); };
-  if (piece.sections.empty()) {
+  if (piece.missing_rows > 0) {
     fail_on(w.rank().index(), site,
-            "typeshard: nothing has been loaded into this quantised weight; use load_into, or assign it");
+            "typeshard: nothing has been loaded into some of this quantised weight; use load_into, or assign it",
+            join({piece.missing_rows, " rows of ", describe(w)}));
   }
   if (length(inputs) != length(piece.inputs)) {
     fail_on(w.rank().index(), site,
@@ -145,8 +146,9 @@ struct quantized_linear {
 
   // The input is rounded, which is not linear.
   static constexpr Aligned rule(const Layout& x, const Layout& w, const Layout* bias = nullptr) {
-    const InferResult input = rules::unrounded(x);
-    return input.ok() ? rules::linear(x, w, bias, Inputs) : input;
+    const Mask partial = partial_axes(x);
+    if (partial != 0) return InferResult(refuse_placement(rule::partial_not_linear, x, first_of(partial)));
+    return rules::linear(x, w, bias, Inputs);
   }
   static Digest digest(const OpCall& /*call*/) { return Inputs - 1; }
 

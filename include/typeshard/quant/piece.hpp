@@ -94,7 +94,7 @@ struct Section {
   Panels panels{};
 };
 
-// Rows that no section has are zeros.
+// Rows that no section has decode to zeros.
 struct Piece final : PackedPiece, Coverage {
   // In reproducible mode no rank holds a part of a row, whatever the placements, so that each sum has one order.
   TYPESHARD_COLD Piece(const DeviceMesh& mesh, const Layout& layout, int row_dims)
@@ -143,11 +143,15 @@ struct Piece final : PackedPiece, Coverage {
   Index width = product(box.extent, box.dims - inputs, box.dims);
   // In the order of their rows.
   std::vector<Section> sections;
+  // Of the whole tensor, which no section has.
+  Index missing_rows = 0;
 };
 
 inline const Piece& piece_of(const TensorImpl& x) { return static_cast<const Piece&>(*x.storage->external_owner); }
 
 TYPESHARD_COLD inline Ref<Storage> storage_of(Rank& rank, Ref<Piece> piece, const CallSite& site) {
+  piece->missing_rows = product(piece->held.extent, 0, piece->held.dims - piece->inputs);
+  for (const Section& section : piece->sections) piece->missing_rows -= section.global.extent;
   Ref<Storage> storage = make_storage(rank, 0, site);
   storage->access = Access::packed;
   storage->external_owner = Ref<Erased>(piece.release());

@@ -67,20 +67,21 @@ struct WeightTraits<Quantized> {
 
 namespace quant {
 
-// As in q4_k[...], or q4_k+q6_k[...] if its rows differ.
+// As in Q4_K[...], or Q4_K+Q6_K[...] if its rows differ.
 TYPESHARD_COLD inline std::string describe(const TensorImpl& x) {
   std::string names;
   for (const Format* format : formats) {
     if (std::ranges::count(piece_of(x).sections, format, &Section::format) > 0)
       append(names, {names.empty() ? "" : "+", format->name});
   }
+  if (piece_of(x).missing_rows > 0) append(names, {names.empty() ? "" : "+", "unloaded"});
   const std::string layout = detail::describe(x.layout, x.mesh.names());
-  return join({names.empty() ? "zeros" : names, layout.substr(layout.find('[')), ", ",
+  return join({names, layout.substr(layout.find('[')), ", ",
                describe_holding(*unallocated(x.mesh, x.layout, own_box(x.mesh, x.layout)))});
 }
 
 inline std::optional<QuantType> type_of(const Piece& piece) {
-  if (piece.sections.empty()) return {};
+  if (piece.sections.empty() || piece.missing_rows > 0) return {};
   const Format* format = piece.sections[0].format;
   if (std::ranges::count(piece.sections, format, &Section::format) != std::ssize(piece.sections)) return {};
   return static_cast<QuantType>(std::ranges::find(formats, format) - formats);
@@ -137,7 +138,7 @@ class QuantizedTensor : public detail::base::Handle {
     return S(described(array_of(*this), {"shape()", where}).layout.extent, detail::Unchecked{});
   }
 
-  /// Empty if nothing has been loaded into it, or if its parts have several.
+  /// Empty if some of it has not been loaded, or if its parts have several.
   std::optional<QuantType> type(detail::SourceLocation where = {}) const {
     return type_of(detail::quant::piece_of(described(array_of(*this), {"type()", where})));
   }
@@ -150,6 +151,14 @@ class QuantizedTensor : public detail::base::Handle {
   // There is nothing to train.
   void parameters(auto& /*list*/) const {}
 };
+
+// Compilers quote these lines.
+// clang-format off
+template <detail::AnyQuantized Q> void to_vector(const Q&) = delete;  // typeshard: use to_vector(dequantize(q))
+template <class A, detail::AnyQuantized Q> void matmul(const A&, const Q&) = delete;  // typeshard: use linear(x, q), or dequantize(q)
+template <class A, class B> requires(detail::AnyQuantized<A> || detail::AnyQuantized<B>) void operator+(const A&, const B&) = delete;  // typeshard: dequantize(q) first
+template <class A, class B> requires(detail::AnyQuantized<A> || detail::AnyQuantized<B>) void operator*(const A&, const B&) = delete;  // typeshard: dequantize(q) first
+// clang-format on
 
 /// The format, the layout, and which part this rank holds. For the values, print `dequantize(q)`. No communication.
 template <detail::AnyQuantized Q>
