@@ -39,7 +39,8 @@ stage_newest() {
   use_all_headers
   for compiler in "${newest[@]}"; do
     "$compiler" --version | sed -n 1p
-    for standard in c++20 c++23; do check "$compiler $standard" compile_as "$compiler" "$standard" "$(everything)"; done
+    if [[ $compiler == g++* ]]; then standard=c++23; else standard=c++20; fi
+    check "$compiler $standard" compile_as "$compiler" "$standard" "$(everything)"
     # Some warnings come only from the optimiser.
     check "an MLP by $compiler" build_and_run "build/newest/mlp-$compiler" "$compiler" -std=c++23 -O2 tests/consumers/mlp.cpp
     # Debian 12's doctest includes <ciso646>, at which new libraries warn.

@@ -11,12 +11,11 @@
 
 namespace typeshard::detail::cpu::attention {
 
-// The register tile of a pass over the keys or values. Three rows by four vectors of sums leave just enough of sixteen
-// registers for the operands.
-inline constexpr int pass_rows = 3;
+// The register tile of a pass over the keys or values has three rows or four, whichever pads the queries less, by at
+// most so many vectors of sums.
 inline constexpr int pass_vectors = 4;
 
-// out [pass_rows, columns] = a [pass_rows, depth] times b [depth, columns], as one chain of multiply-adds for each
+// out [Rows, columns] = a [Rows, depth] times b [depth, columns], as one chain of multiply-adds for each
 // element, which starts from `out` if it `continues`. `columns` is a multiple of the register tile.
 template <Floating K>
 struct RowPass {
@@ -33,41 +32,44 @@ struct RowPass {
   Index ahead_bytes;
 };
 
-template <Index MostColumns>
+template <int Rows, Index MostColumns>
 struct MultiplyRows {
   template <int Bytes, Floating K>
   TYPESHARD_INLINE static void run(const RowPass<K>* pass) {
     constexpr int w = Bytes / bytes_of<Wide<K>>;
-    constexpr int vectors = MostColumns / w < pass_vectors ? MostColumns / w : pass_vectors;
+    // Three rows of them leave just enough of sixteen registers for the operands.
+    constexpr int most = Rows > 3 && vector_registers(Bytes) == 16 ? pass_vectors / 2 : pass_vectors;
+    constexpr int vectors = MostColumns / w < most ? MostColumns / w : most;
     const RowPass<K> p = *pass;
     for (Index j = 0; j < p.columns; j += Index{vectors} * w) {
       const auto out = [&](int i)
                            TYPESHARD_KERNEL_LAMBDA { return p.out + i / vectors * p.out_ld + j + i % vectors * w; };
-      Vec<Wide<K>, w> sums[pass_rows * vectors];
+      Vec<Wide<K>, w> sums[Rows * vectors];
       TYPESHARD_UNROLL
-      for (int i = 0; i < pass_rows * vectors; ++i) sums[i] = p.continues ? load<w>(out(i)) : Vec<Wide<K>, w>{};
+      for (int i = 0; i < Rows * vectors; ++i) sums[i] = p.continues ? load<w>(out(i)) : Vec<Wide<K>, w>{};
       for (Index d = 0; d < p.depth; ++d) {
         if (j == 0) prefetch_range(p.ahead, d * p.ahead_bytes, p.ahead_bytes);
         TYPESHARD_UNROLL
         for (int v = 0; v < vectors; ++v) {
           const auto part = load<w>(p.b + d * p.ldb + j + v * w);
           TYPESHARD_UNROLL
-          for (int r = 0; r < pass_rows; ++r) sums[r * vectors + v] += part * p.a[r * p.lda + d];
+          for (int r = 0; r < Rows; ++r) sums[r * vectors + v] += part * p.a[r * p.lda + d];
         }
       }
       TYPESHARD_UNROLL
-      for (int i = 0; i < pass_rows * vectors; ++i) store<w>(out(i), sums[i]);
+      for (int i = 0; i < Rows * vectors; ++i) store<w>(out(i), sums[i]);
     }
   }
 };
 
-// `OnlineSoftmax` for `pass_rows` queries whose scores lie in rows, on one tile. Writes each one's factor for its
+// `OnlineSoftmax` for `Rows` queries whose scores lie in rows, on one tile. Writes each one's factor for its
 // output so far.
+template <int Rows>
 struct SoftmaxRows {
   template <int Bytes, Floating T>
   TYPESHARD_INLINE static void run(T* scores, Index ld, T* maxima, T* sums, T* rescales) {
     constexpr int w = Bytes / bytes_of<T>;
-    for (Index r = 0; r < pass_rows; ++r) {
+    for (Index r = 0; r < Rows; ++r) {
       auto row_max = broadcast<w>(maxima[r]);
       for (Index j = r * ld; j < r * ld + tile_keys; j += w)
         row_max = load<w>(scores + j) > row_max ? load<w>(scores + j) : row_max;
@@ -77,12 +79,12 @@ struct SoftmaxRows {
         store<w>(scores + j, exp_or_zero(load<w>(scores + j) - shift));
       rescales[r] = exp_or_zero(before - shift)[0];
     }
-    T own[pass_rows] = {};
+    T own[Rows] = {};
     for (Index j = 0; j < tile_keys; ++j) {
       TYPESHARD_UNROLL
-      for (Index r = 0; r < pass_rows; ++r) own[r] += scores[r * ld + j];
+      for (Index r = 0; r < Rows; ++r) own[r] += scores[r * ld + j];
     }
-    for (Index r = 0; r < pass_rows; ++r) sums[r] = (broadcast<w>(sums[r]) * rescales[r] + own[r])[0];
+    for (Index r = 0; r < Rows; ++r) sums[r] = (broadcast<w>(sums[r]) * rescales[r] + own[r])[0];
   }
 };
 
@@ -142,8 +144,9 @@ class DecodeAttention {
     V maxima[max_rows], sums[max_rows] = {}, rescales[max_rows];
     for (V& row_max : maxima) row_max = lowest<V>;
     for (Index tile = 0; tile < lead_ + a_.keys; tile += tile_keys) {
-      for (Index r = 0; r < height_; r += pass_rows) {
-        dispatch_on<SoftmaxRows>(isa_, scores_ + r * score_ld_ + tile, score_ld_, maxima + r, sums + r, rescales + r);
+      for (Index r = 0; r < height_; r += pass_rows_) {
+        dispatch_rows<SoftmaxRows<3>, SoftmaxRows<4>>(scores_ + r * score_ld_ + tile, score_ld_, maxima + r, sums + r,
+                                                      rescales + r);
       }
       sum_values(sequence, head, max(tile - lead_, 0), min(tile + tile_keys - lead_, a_.keys));
       for (Index r = 0; r < a_.rows(); ++r) {
@@ -155,6 +158,16 @@ class DecodeAttention {
   }
 
  private:
+  template <class ForThree, class ForFour, class... Args>
+  void dispatch_rows(Args... args) const {
+    pass_rows_ == 3 ? dispatch_on<ForThree>(isa_, args...) : dispatch_on<ForFour>(isa_, args...);
+  }
+
+  template <Index MostColumns, Floating B>
+  void multiply(const RowPass<B>& pass) const {
+    dispatch_rows<MultiplyRows<3, MostColumns>, MultiplyRows<4, MostColumns>>(&pass);
+  }
+
   void scale(Index row, Index length, V factor) const {
     dispatch_on<ScaleRow>(isa_, length, rows_ + row * row_ld_, factor);
   }
@@ -178,7 +191,7 @@ class DecodeAttention {
       }
       transpose_block(isa_, chunk_keys, a_.head_dim, keys, ld, transposed_, chunk_keys);
       const K* next = chunk_ahead(sequence, head, key);
-      for (Index r = 0; r < height_; r += pass_rows) {
+      for (Index r = 0; r < height_; r += pass_rows_) {
         const RowPass<V> pass{a_.head_dim,
                               chunk_keys,
                               rows_ + r * row_ld_,
@@ -190,7 +203,7 @@ class DecodeAttention {
                               false,
                               next,
                               r == 0 ? chunk_keys * bytes_of<K> : 0};
-        dispatch_on<MultiplyRows<chunk_keys>>(isa_, &pass);
+        multiply<chunk_keys>(pass);
       }
     }
     for (Index r = 0; r < height_; ++r) {
@@ -225,10 +238,10 @@ class DecodeAttention {
         pass.ldb = padded_;
         copy_block(isa_, count, a_.value_dim, values, a_.v.token_stride, padded_chunk_, padded_);
       }
-      for (Index r = 0; r < height_; r += pass_rows, pass.ahead_bytes = 0) {
+      for (Index r = 0; r < height_; r += pass_rows_, pass.ahead_bytes = 0) {
         pass.a = scores_ + r * score_ld_ + lead_ + key;
         pass.out = terms_ + r * row_ld_;
-        dispatch_on<MultiplyRows<widest_panel<V>>>(isa_, &std::as_const(pass));
+        multiply<widest_panel<V>>(pass);
       }
     }
   }
@@ -247,7 +260,8 @@ class DecodeAttention {
   Isa isa_;
   WorkspaceAllocator workspace_;
   // The rows, padded with zeros to whole register tiles.
-  Index height_ = round_up(a_.rows(), pass_rows);
+  Index pass_rows_ = round_up(a_.rows(), 4) <= round_up(a_.rows(), 3) ? 4 : 3;
+  Index height_ = round_up(a_.rows(), pass_rows_);
   Index row_ld_ = strip_stride<V>(max(a_.head_dim, a_.value_dim));
   Index padded_ = round_up(a_.value_dim, pass_vectors* vector_bytes(isa_) / bytes_of<V>);
   // The first tile starts so many keys before the first key. A chunk's scores may end after the last.
