@@ -135,7 +135,7 @@ struct LinearParameters {
   /// Xavier-normal weights, with the same values on any mesh.
   LinearParameters(const typename Weight::mesh_type& mesh, const WeightShape<Weight>& given, Key key,
                    WithBias with_bias = WithBias::yes, SourceLocation where = {}) {
-    if constexpr (!Traits<Weight>::is_refused) {
+    if constexpr (AnyTensor<Weight> && !Traits<Weight>::is_refused) {
       weight = xavier_normal<Weight>(mesh, given.shape, key, where);
       bias = initial_bias<Bias>(mesh, given.shape, with_bias, where);
     }

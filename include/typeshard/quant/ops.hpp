@@ -210,7 +210,9 @@ struct quantized_embedding {
 
   static constexpr Aligned rule(const Layout& table, const Layout& ids) {
     if (table.dims < 2) return rules::refuse_dims(table, 2);
-    return embedding::rule(as_type(table, DType::f32), ids);
+    Aligned aligned = embedding::rule(table, ids);
+    aligned.outcome.layout.dtype = DType::f32;
+    return aligned;
   }
 
   template <Device D, Integer Id>
